@@ -1,0 +1,45 @@
+// A cell is one image's rows of one category, or all of them when categories are not used.
+#pragma once
+#include "prelude.cuh"
+
+// Ground truth, sorted by image and category. Within a cell it keeps its given order, which decides ties.
+struct Objects {
+  i64 count;           // G
+  const i32* image;    // [G]
+  const i32* category; // [G] compared as unsigned, as it was sorted
+  const f64* box;      // [G, 4]
+  const u8* flags;     // [G] ObjectFlag
+  const u16* size;     // [G] size class; 0 if the object is ignored
+};
+
+// The objects [first, end).
+struct Span {
+  i32 first, end;
+};
+
+// Finds the objects of a cell, at no cost when the cell or the image is the one asked for last.
+class CellFinder {
+ public:
+  DEVICE Span in_image(const Objects& objects, i32 image) {
+    if (image != last_image) {
+      of_image.first = first_not(0, objects.count, [&](i64 g) { return objects.image[g] < image; });
+      of_image.end = first_not(of_image.first, objects.count, [&](i64 g) { return objects.image[g] == image; });
+      last_image = image, last_category = -1;
+    }
+    return of_image;
+  }
+
+  DEVICE Span in_cell(const Objects& objects, i32 image, u32 category) {
+    const Span all = in_image(objects, image);
+    if (category != last_category) {
+      of_cell.first = first_not(all.first, all.end, [&](i64 g) { return (u32)objects.category[g] < category; });
+      of_cell.end = first_not(of_cell.first, all.end, [&](i64 g) { return (u32)objects.category[g] == category; });
+      last_category = category;
+    }
+    return of_cell;
+  }
+
+ private:
+  i64 last_image = -1, last_category = -1;
+  Span of_image = {0, 0}, of_cell = {0, 0};
+};

@@ -1,0 +1,104 @@
+// Precision and recall from the hits alone, since precision peaks only at true positives: count per chunk, scan, fill.
+#include "chunks.cuh"
+#include "grid.cuh"
+#include "hits.cuh"
+
+// Each chunk has, per cap and lane, its true positives and the correction that its hits make to `ahead`.
+// Corrections may be negative; the unsigned sums wrap to the right value. One item per (chunk, cap).
+KERNEL(count_hits, Hits hits, Chunks chunks, Grid grid, i64 caps, u32* __restrict__ counts) {  // [chunks, M, 2, lanes]
+  const i64 lanes = grid.areas * grid.thresholds;
+  FOR_EACH(item) {
+    const Chunk chunk = chunk_at(chunks, item / caps);
+    const i64 cap = item % caps;
+    for (i64 word = 0; word < grid.words; ++word) {
+      u32 true_positives[64] = {}, correction[64] = {};
+      for (i64 hit = chunk.begin; hit < chunk.end; ++hit) {
+        if (hits.first_cap[hit] > cap) continue;
+        const u64 found = hits.found[hit * grid.words + word];
+        const u32 weight = hits.weight[hit];
+        for (u64 rest = found; rest; rest &= rest - 1) true_positives[lowest_bit(rest)] += weight;
+        for (u64 rest = hits.flipped[hit * grid.words + word]; rest; rest &= rest - 1)
+          correction[lowest_bit(rest)] += found >> lowest_bit(rest) & 1 ? weight : -weight;
+      }
+      for (i64 lane = 64 * word; lane < smaller(lanes, 64 * word + 64); ++lane) {
+        counts[item * 2 * lanes + lane] = true_positives[lane % 64];
+        counts[item * 2 * lanes + lanes + lane] = correction[lane % 64];
+      }
+    }
+  }
+}
+
+// One cap's curves.
+struct Curves {
+  i64 categories;            // K
+  i64 points;                // R
+  const f64* recall_points;  // [R] ascending
+  const u32* objects;        // [K, A] not ignored
+  f64* precision;            // [A, T, R, K] zeroed
+  f64* scores;               // [A, T, R, K] zeroed, or null
+};
+
+// A true positive is the first to reach the recall points that lie above the last one's recall, and gives them its
+// score. Its precision goes, as a maximum, to the highest point that it reaches. One item per chunk.
+KERNEL(trace_curves, Hits hits, Chunks chunks, Grid grid, i64 caps, i64 cap,
+       const u32* __restrict__ before,  // [chunks, M, 2, lanes]
+       Curves curves) {
+  const i64 lanes = grid.areas * grid.thresholds;
+  FOR_EACH(index) {
+    const Chunk chunk = chunk_at(chunks, index);
+    if (chunk.begin >= chunk.end) continue;
+    const u32* start = before + (index * caps + cap) * 2 * lanes;
+    const u32* objects = curves.objects + chunk.category * grid.areas;
+    for (i64 word = 0; word < grid.words; ++word) {
+      u32 true_positives[64], correction[64], points_reached[64];
+      u64 defined = 0;
+      for (i64 lane = 64 * word; lane < smaller(lanes, 64 * word + 64); ++lane) {
+        if (!objects[grid.lane_area[lane]]) continue;
+        const f64 recall = (f64)start[lane] / objects[grid.lane_area[lane]];
+        defined |= 1ull << lane % 64;
+        true_positives[lane % 64] = start[lane];
+        correction[lane % 64] = start[lanes + lane];
+        points_reached[lane % 64] = first_not(0, curves.points, [&](i64 r) { return curves.recall_points[r] <= recall; });
+      }
+      for (i64 hit = chunk.begin; hit < chunk.end; ++hit) {
+        if (hits.first_cap[hit] > cap) continue;
+        const u64 found = hits.found[hit * grid.words + word] & defined;
+        const u32 weight = hits.weight[hit];
+        for (u64 rest = found; rest; rest &= rest - 1) {
+          const int bit = lowest_bit(rest);
+          const i64 lane = 64 * word + bit, area = grid.lane_area[lane];
+          const i64 curve = lane * curves.points * curves.categories + chunk.category;
+          const u32 ahead = hits.ahead[(cap * hits.count + hit) * grid.areas + area] + correction[bit];
+          u32 point = points_reached[bit];
+          for (u32 copy = 1; copy <= weight; ++copy) {
+            const f64 count = ++true_positives[bit];
+            const f64 recall = count / objects[area], precision = count / ((f64)(ahead + copy) + EPSILON);
+            for (; point < curves.points && curves.recall_points[point] <= recall; ++point)
+              if (curves.scores) curves.scores[curve + point * curves.categories] = hits.score[hit];
+            // Positive doubles order as their bits do.
+            if (point) atomic_max((u64*)&curves.precision[curve + (point - 1) * curves.categories], bits_of(precision));
+          }
+          points_reached[bit] = point;
+        }
+        for (u64 rest = hits.flipped[hit * grid.words + word] & defined; rest; rest &= rest - 1)
+          correction[lowest_bit(rest)] += found >> lowest_bit(rest) & 1 ? weight : -weight;
+      }
+    }
+  }
+}
+
+// Takes the suffix maximum, and marks with -1 the curves that have no objects. One item per (lane, category).
+KERNEL(finish_curves, Grid grid, const f64* __restrict__ top_score, Curves curves) {
+  FOR_EACH(item) {
+    const i64 lane = item / curves.categories, category = item % curves.categories;
+    const bool defined = curves.objects[category * grid.areas + grid.lane_area[lane]];
+    f64 best = 0;
+    for (i64 point = curves.points; point--;) {
+      const i64 at = (lane * curves.points + point) * curves.categories + category;
+      best = larger(best, curves.precision[at]);
+      curves.precision[at] = defined ? best : -1;
+      if (curves.scores && (!defined || curves.recall_points[point] <= 0))
+        curves.scores[at] = defined ? top_score[category] : -1;
+    }
+  }
+}

@@ -1,0 +1,26 @@
+// The CPU build: every kernel, and the entry points that Python calls through ctypes.
+#include "all_kernels.inc"
+#include "sort.hpp"
+
+typedef void (*Kernel)(ItemRange, const char*);
+
+EXPORT void launch(Kernel kernel, const char* packed, i64 items, i64 items_per_task, i64 threads) {
+  run_tasks((items + items_per_task - 1) / items_per_task, threads, [&](i64 task) {
+    kernel({task * items_per_task, std::min(items, (task + 1) * items_per_task)}, packed);
+  });
+}
+
+// Runs each item alone, as a GPU thread would, in the order given.
+EXPORT void launch_in_order(Kernel kernel, const char* packed, i64 items, const i64* schedule) {
+  for (i64 turn = 0; turn < items; ++turn) kernel({schedule[turn], schedule[turn] + 1}, packed);
+}
+
+// `order` is [rows] and `scratch` is [2, rows]. Returns false if memory ran out.
+EXPORT bool stable_order(const Key* keys, i64 key_count, i64 rows, i64 threads, i32* order, u64* scratch) {
+  try {
+    Sorter(keys, key_count, rows, threads, order, scratch);
+    return true;
+  } catch (const std::bad_alloc&) {
+    return false;
+  }
+}

@@ -1,0 +1,79 @@
+// Greedy matching, for all the lanes of a word at once. It sees only similarities, never boxes, masks or keypoints.
+//
+// A cell's detections take their turns best score first. In each lane a detection takes, among the objects that reach
+// the threshold and are free or crowds, the greatest (not ignored, similarity, position): the later object wins a tie.
+#include "boxes.cuh"
+#include "cells.cuh"
+#include "grid.cuh"
+
+struct Matching {
+  i64 rows;                // N, sorted by cell and rank
+  const i32* rank;         // [N]
+  const i32* span_first;   // [N]
+  const i32* span_length;  // [N]
+  u64* taken;              // [G, W] zeroed: lanes in which the object is used up
+  u8* matched;             // [N, flag_bytes] zeroed
+  u8* ignored;             // [N, flag_bytes] zeroed: lanes matched to an ignored object
+  i32* partner;            // [N] zeroed, or null: 1 + the place in the span of the object matched in `partner_lane`
+  i64 partner_lane;
+};
+
+template <typename Similarity>
+DEVICE void match_detection(const Matching& m, const Objects& objects, const Grid& grid, i64 row, i64 word,
+                            Similarity similarity) {
+  const i32 first = m.span_first[row], end = first + m.span_length[row];
+  u64 open = grid.reached[grid.thresholds * grid.words + word], matched = 0, ignored = 0;
+  for (int settle_for_ignored = 0; settle_for_ignored < 2; ++settle_for_ignored) {
+    // Each round gives the best object every open lane that it can have, so there are at most 64 rounds.
+    for (i32 contenders = 2; contenders > 1;) {
+      contenders = 0;
+      i32 best = 0;
+      f64 best_value = 0;
+      u64 won = 0;
+      for (i32 object = first; object < end; ++object) {
+        const u64 regular = grid.inside[objects.size[object] * grid.words + word];
+        u64 lanes = open & ~m.taken[object * grid.words + word] & (settle_for_ignored ? ~regular : regular);
+        if (!lanes) continue;
+        const f64 value = similarity(row, object);
+        if (value < grid.floors[0] || !(lanes &= lanes_reached(grid, value, word))) continue;
+        if (contenders++ == 0 || value >= best_value) best = object, best_value = value, won = lanes;
+      }
+      if (!won) break;
+      open &= ~won;
+      if (!(objects.flags[best] & CROWD)) m.taken[best * grid.words + word] |= won;
+      if (settle_for_ignored) ignored |= won;
+      else if (objects.flags[best] & UNCOUNTED) continue;
+      matched |= won;
+      if (m.partner && m.partner_lane / 64 == word && won >> m.partner_lane % 64 & 1) m.partner[row] = 1 + best - first;
+    }
+  }
+  if (matched) store_lanes(grid, m.matched, row, word, matched);
+  if (ignored) store_lanes(grid, m.ignored, row, word, ignored);
+}
+
+// The first row of a cell does the work of the whole cell.
+template <typename Similarity>
+DEVICE void match_cell(const Matching& m, const Objects& objects, const Grid& grid, i64 head, Similarity similarity) {
+  for (i64 row = head; row < m.rows && m.rank[row] == row - head; ++row)
+    if (m.span_length[row])
+      for (i64 word = 0; word < grid.words; ++word) match_detection(m, objects, grid, row, word, similarity);
+}
+
+// Box IoU is cheaper to compute again than to store. One item per row.
+KERNEL(match_boxes, Matching m, Objects objects, Grid grid, const i32* __restrict__ order,
+       const f64* __restrict__ box) {  // [N, 4] in the order given
+  FOR_EACH(head) {
+    match_cell(m, objects, grid, head, [&](i64 row, i32 object) {
+      return box_iou(box_at(box, order[row]), box_at(objects.box, object), objects.flags[object] & CROWD);
+    });
+  }
+}
+
+KERNEL(match_pairs, Matching m, Objects objects, Grid grid,
+       const i64* __restrict__ offsets,       // [N + 1] each row's first pair
+       const f64* __restrict__ similarity) {  // [P]
+  FOR_EACH(head) {
+    match_cell(m, objects, grid, head,
+               [&](i64 row, i32 object) { return similarity[offsets[row] + (object - m.span_first[row])]; });
+  }
+}

@@ -1,0 +1,45 @@
+"""The two devices behind one interface."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import re
+
+from gpucoco.backend.arrays import Array, Column, View
+from gpucoco.backend.base import Backend, Key, index_key, score_key
+from gpucoco.backend.cpu import CpuBackend
+from gpucoco.backend.cuda import CudaBackend
+from gpucoco.errors import DeviceUnavailable, InvalidConfig
+
+__all__ = ["Array", "Backend", "Column", "Key", "View", "backend_for", "index_key", "score_key"]
+
+_CPU = CpuBackend()
+
+
+def backend_for(device: str) -> Backend:
+    """The backend of "cpu", "cuda" (the current GPU) or "cuda:N"."""
+    if device == "cpu":
+        return _CPU
+    if not re.fullmatch(r"cuda(:\d+)?", device):
+        raise InvalidConfig(f'device is {device!r}; it must be "auto", "cpu", "cuda" or "cuda:N"')
+    try:
+        cupy = importlib.import_module("cupy")
+    except ImportError as error:
+        raise DeviceUnavailable(
+            f"{device} needs CuPy ({error}). Install gpucoco's extra for your CUDA version, [cuda12] or [cuda13], "
+            'or evaluate host arrays with device="cpu"'
+        ) from None
+    try:
+        count = cupy.cuda.runtime.getDeviceCount()
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        raise DeviceUnavailable(
+            f'{device} needs an NVIDIA GPU and driver ({error}). Install them, or use device="cpu"'
+        ) from None
+    index = int(device[5:]) if ":" in device else cupy.cuda.runtime.getDevice()
+    if index >= count:
+        raise DeviceUnavailable(f"there is no {device}: this process sees {count} GPU(s)")
+    return _cuda_backend(cupy, index)
+
+
+_cuda_backend = functools.cache(CudaBackend)

@@ -1,0 +1,107 @@
+"""Runs the host build of the kernels on threads, over NumPy arrays."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from gpucoco.backend import source
+from gpucoco.backend.arrays import Array, View, host_array, host_view
+from gpucoco.backend.base import Backend, Key, Shape
+from gpucoco.backend.signature import kernel_signature, struct_signature
+from gpucoco.errors import InvalidConfig
+from gpucoco.profiling import stage
+
+_ROWS_PER_TASK = 16_384  # tens of microseconds: about what waking a thread costs
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    loaded = ctypes.CDLL(str(source.FILES / "libkernels.so"))
+    pointer, buffer, number = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64
+    loaded.launch.argtypes = (pointer, buffer, number, number, number)
+    loaded.stable_order.argtypes = (buffer, number, number, number, pointer, pointer)
+    loaded.stable_order.restype = ctypes.c_bool
+    return loaded
+
+
+@functools.cache
+def entry_point(kernel: str) -> ctypes.c_void_p:
+    return ctypes.cast(library()[f"kernel_{kernel}"], ctypes.c_void_p)
+
+
+def thread_count() -> int:
+    """GPUCOCO_NUM_THREADS, or the number of CPUs that this process may run on."""
+    setting = os.environ.get("GPUCOCO_NUM_THREADS")
+    if not setting:
+        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if not setting.isdecimal() or int(setting) < 1:
+        raise InvalidConfig(f"GPUCOCO_NUM_THREADS is {setting!r}; it must be a positive integer")
+    return int(setting)
+
+
+def _own(data: NDArray[Any]) -> Array:
+    return Array(data, data.ctypes.data, "cpu")
+
+
+class CpuBackend(Backend):
+    device = "cpu"
+    chunk_rows = 8192
+    allocation_unit = 1
+
+    def active(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def empty(self, shape: Shape, dtype: DTypeLike) -> Array:
+        return _own(np.empty(shape, dtype))
+
+    def zeros(self, shape: Shape, dtype: DTypeLike) -> Array:
+        return _own(np.zeros(shape, dtype))
+
+    def upload(self, values: NDArray[Any]) -> Array:
+        return _own(np.require(values, requirements=("C", "A")))
+
+    def download(self, array: Array) -> NDArray[Any]:
+        data: NDArray[Any] = array.data
+        return data
+
+    def view(self, value: Any, field: str) -> View:
+        return host_view(value, field)
+
+    def to_host(self, value: Any, field: str) -> NDArray[Any]:
+        return host_array(value, field)
+
+    def launch(self, kernel: str, items: int, *arguments: Any, cost: int = 1) -> None:
+        packed = kernel_signature(kernel).pack(arguments, "cpu")
+        items_per_task = max(1, _ROWS_PER_TASK // cost if cost else items)
+        threads = thread_count() if items > items_per_task else 1
+        library().launch(entry_point(kernel), packed, items, items_per_task, threads)
+
+    def concatenate(self, arrays: Sequence[Array]) -> Array:
+        return _own(np.concatenate([array.data for array in arrays]))
+
+    def offsets(self, counts: Array) -> Array:
+        offsets = np.zeros(len(counts) + 1, np.int64)
+        np.cumsum(counts.data, dtype=np.int64, out=offsets[1:])
+        return _own(offsets)
+
+    @stage("sort")
+    def order(self, keys: Sequence[Key], rows: int) -> Array:
+        order, scratch = self.empty(rows, np.int32), self.empty((2, rows), np.uint64)
+        packed = b"".join(struct_signature("Key").pack(key, "cpu") for key in keys)
+        if not library().stable_order(packed, len(keys), rows, thread_count(), order.pointer, scratch.pointer):
+            raise MemoryError("out of memory while sorting")
+        return order
+
+    def total_memory(self) -> int:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+    def release_memory(self, keep_bytes: int = 0) -> None:
+        """NumPy caches nothing of size."""

@@ -1,0 +1,156 @@
+"""Runs the kernels on a CUDA GPU through CuPy. No other module touches CuPy.
+
+All work goes on the device's legacy default stream. That is also torch's default stream, so the usual producer needs
+no event, and the memory pool has one stream to cache for.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from struct import Struct
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from gpucoco.backend import source
+from gpucoco.backend.arrays import Array, View, checked_view, device_of, host_array, host_view, is_tensor, tensor_view
+from gpucoco.backend.base import Backend, Key, Shape
+from gpucoco.backend.signature import kernel_signature
+from gpucoco.profiling import stage
+
+COMPILE_OPTIONS = ("--std=c++17", "--fmad=false")
+_BLOCK_THREADS = 128
+_MOST_BLOCKS = 4096  # about twice what an H100 keeps resident; beyond that a thread takes several items
+_NO_KEY = (Key(None, None, 0), 0)
+
+
+class CudaBackend(Backend):
+    chunk_rows = 256
+    allocation_unit = 512
+
+    def __init__(self, cupy: Any, index: int) -> None:
+        self.device = f"cuda:{index}"
+        self.pool = cupy.cuda.MemoryPool()  # private, so that CuPy's and torch's settings and caches are left alone
+        self._cupy = cupy
+        self._index = index
+        self._modules: dict[str, Any] = {}
+        self._launchers: dict[str, Callable[[int, Sequence[Any]], None]] = {}
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        cuda = self._cupy.cuda
+        with cuda.Device(self._index):
+            callers_stream = cuda.get_current_stream()
+            if callers_stream.ptr != 0:  # it produces the caller's CuPy arrays
+                cuda.Stream.null.wait_event(callers_stream.record())
+            with cuda.Stream.null, cuda.using_allocator(self.pool.malloc):
+                yield
+
+    def _own(self, data: Any) -> Array:
+        return Array(data, data.data.ptr, self.device)
+
+    def empty(self, shape: Shape, dtype: DTypeLike) -> Array:
+        return self._own(self._cupy.empty(shape, dtype))
+
+    def zeros(self, shape: Shape, dtype: DTypeLike) -> Array:
+        return self._own(self._cupy.zeros(shape, dtype))
+
+    def upload(self, values: NDArray[Any]) -> Array:
+        return self._own(self._cupy.asarray(values, order="C"))
+
+    def download(self, array: Array) -> NDArray[Any]:
+        values: NDArray[Any] = array.data.get()  # waits
+        return values
+
+    def view(self, value: Any, field: str) -> View:
+        if device_of(value, field) == "cpu":
+            return self._upload_view(host_view(value, field))
+        if is_tensor(value):
+            torch = sys.modules["torch"]
+            producer = torch.cuda.current_stream(self._index)
+            if producer.cuda_stream != 0:
+                torch.cuda.default_stream(self._index).wait_stream(producer)
+            return checked_view(tensor_view(value, self.device), field)
+        # DLPack makes our stream wait for the producer's. CuPy's own stream was waited for on entry.
+        array = value if isinstance(value, self._cupy.ndarray) else self._cupy.from_dlpack(value)
+        return checked_view(
+            View(array, array.data.ptr, self.device, array.dtype.name, array.shape, array.strides), field
+        )
+
+    def _upload_view(self, view: View) -> View:
+        """Sends the elements as plain bits, so that bfloat16 needs no support from NumPy or CuPy."""
+        values = view.owner
+        if is_tensor(values):
+            values = values.detach()
+            values = np.asarray(values.view(sys.modules["torch"].int16) if view.dtype == "bfloat16" else values)
+        array = self.upload(values.view(f"u{values.itemsize}"))
+        return View(array, array.pointer, self.device, view.dtype, view.shape, array.data.strides)
+
+    def to_host(self, value: Any, field: str) -> NDArray[Any]:
+        if device_of(value, field) != "cpu":
+            value = value.cpu() if is_tensor(value) else self.view(value, field).owner.get()  # waits
+        return host_array(value, field)
+
+    def launch(self, kernel: str, items: int, *arguments: Any, cost: int = 1) -> None:
+        launcher = self._launchers.get(kernel) or self._launchers.setdefault(kernel, self._compile(kernel))
+        launcher(items, arguments)
+
+    @stage("compile")
+    def _compile(self, kernel: str) -> Callable[[int, Sequence[Any]], None]:
+        file = source.kernels()[kernel].file
+        if file not in self._modules:
+            self._modules[file] = self._cupy.RawModule(code=source.translation_unit(file), options=COMPILE_OPTIONS)
+        function, signature = self._modules[file].get_function(kernel), kernel_signature(kernel)
+        # CuPy passes an int as 64 bits, a float as a double, and a structured array of one element by value.
+        by_parameter = Struct("=" + "".join(f"{8 * len(f)}s" if len(f) > 1 else f for f in signature.formats))
+        dtypes = [np.dtype([("words", np.uint64, (len(f),))]) if len(f) > 1 else None for f in signature.formats]
+
+        def launcher(items: int, arguments: Sequence[Any]) -> None:
+            packed = signature.pack(arguments, self.device)
+            if items:
+                blocks = min(_MOST_BLOCKS, -(-items // _BLOCK_THREADS))
+                values = zip(by_parameter.unpack(packed), dtypes, strict=True)
+                values_for_cupy = [value if dtype is None else np.frombuffer(value, dtype) for value, dtype in values]
+                function((blocks,), (_BLOCK_THREADS,), (int(items), *values_for_cupy))
+
+        return launcher
+
+    def concatenate(self, arrays: Sequence[Array]) -> Array:
+        joined = self.empty((sum(map(len, arrays)), *arrays[0].shape[1:]), arrays[0].dtype)
+        self._cupy.concatenate([array.data for array in arrays], out=joined.data)
+        return joined
+
+    def offsets(self, counts: Array) -> Array:
+        offsets = self.zeros(len(counts) + 1, np.int64)
+        if len(counts):
+            self._cupy.cumsum(counts.data, dtype=np.int64, out=offsets.data[1:])
+        return offsets
+
+    @stage("sort")
+    def order(self, keys: Sequence[Key], rows: int) -> Array:
+        """Joins the keys into one long integer, and sorts on 64 bits of it at a time, lowest first."""
+        if not rows:
+            return self.empty(0, np.int32)
+        lowest_bits = [sum(key.bits for key in keys[place + 1 :]) for place in range(len(keys))]
+        order = None
+        for start in range(0, lowest_bits[0] + keys[0].bits, 64):
+            parts = [
+                (key, low - start) if -key.bits < low - start < 64 else _NO_KEY
+                for key, low in zip(keys, lowest_bits, strict=True)
+            ]
+            packed, chained = self.empty(rows, np.uint64), self.empty(rows, np.int32)
+            self.launch("pack_keys", rows, *parts, *[_NO_KEY] * (3 - len(parts)), order, packed)
+            self.launch("chain_orders", rows, order, self._own(self._cupy.argsort(packed.data)), chained)  # stable
+            order = chained
+        assert order is not None
+        return order
+
+    def total_memory(self) -> int:
+        return int(self._cupy.cuda.Device(self._index).mem_info[1])
+
+    def release_memory(self, keep_bytes: int = 0) -> None:
+        if self.pool.free_bytes() > keep_bytes:
+            self.pool.free_all_blocks()

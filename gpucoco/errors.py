@@ -1,0 +1,74 @@
+"""The errors and the warning that gpucoco raises."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+
+class EvalError(Exception):
+    """Base of every error that gpucoco raises for its input, its configuration or its state."""
+
+
+class InvalidConfig(EvalError, ValueError):
+    """A parameter or option is wrong, or the call does not fit the evaluator's state."""
+
+
+class InvalidAnnotation(EvalError, ValueError):
+    """Ground truth or detections cannot be scored as given."""
+
+
+class DeviceUnavailable(EvalError, RuntimeError):
+    """The device that was asked for cannot be used."""
+
+
+class OutOfBudget(EvalError, MemoryError):
+    """An update or merge would hold more than the `MemoryBudget`. The evaluator is as it was before."""
+
+    def __init__(self, used_bytes: int, needed_bytes: int, budget_bytes: int, breakdown: Mapping[str, int]) -> None:
+        self.used_bytes, self.needed_bytes, self.budget_bytes = used_bytes, needed_bytes, budget_bytes
+        self.breakdown = dict(breakdown)
+        parts = ", ".join(f"{name} {size:,}" for name, size in breakdown.items())
+        super().__init__(
+            f"this needs {needed_bytes:,} bytes in all, over the budget of {budget_bytes:,}; {used_bytes:,} are in use "
+            f"({parts}). Pass a larger MemoryBudget, or fewer detections"
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.used_bytes, self.needed_bytes, self.budget_bytes, self.breakdown)
+
+
+class PerPairOverflow(EvalError):
+    """The `per_pair` table would have more rows than allowed."""
+
+
+class RankFailed(EvalError, RuntimeError):
+    """Another rank of a distributed evaluation raised an error."""
+
+
+class PartialError(EvalError, ValueError):
+    """Base of the errors of reading and merging partials."""
+
+
+class PartialFormatMismatch(PartialError):
+    """The bytes are damaged, are no partial, or come from another kind of evaluation."""
+
+
+class PartialDatasetMismatch(PartialError):
+    """The partial was made with other ground truth."""
+
+
+class PartialParamsMismatch(PartialError):
+    """The partial was made with other parameters."""
+
+
+class PartialRankCollision(PartialError):
+    """In strict mode, a rank id is missing or repeated."""
+
+
+class PartialPartitionOverlap(PartialError):
+    """An image is in two partials."""
+
+
+class EvalWarning(UserWarning):
+    """The result stands, but differs from pycocotools', leaves input out, or is near the memory budget."""
