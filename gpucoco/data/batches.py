@@ -1,0 +1,254 @@
+"""A batch of detections or of ground truth, as columns that stay in the caller's framework and on its device."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from gpucoco.backend.arrays import device_of, host_array, is_tensor
+from gpucoco.backend.source import enum
+from gpucoco.errors import InvalidAnnotation
+
+BOX_FORMATS = {name.lower(): code for name, code in enum("BoxFormat").items()}
+_RECORD_FIELDS = {
+    "image_ids": "image_id",
+    "category_ids": "category_id",
+    "scores": "score",
+    "boxes": "bbox",
+    "masks": "segmentation",
+    "areas": "area",
+}
+
+
+def _namespace(array: Any) -> Any:
+    """The module whose `concatenate` keeps this array where it is."""
+    if is_tensor(array):
+        return sys.modules["torch"]
+    if type(array).__module__.partition(".")[0] == "cupy":
+        return sys.modules["cupy"]
+    return array.__array_namespace__() if hasattr(array, "__array_namespace__") else None
+
+
+def as_array(value: Any, field: str) -> Any:
+    """Something that can be sliced and concatenated, on the same device."""
+    if _namespace(value) is not None:
+        return value
+    return (
+        host_array(value, field)
+        if device_of(value, field) == "cpu"
+        else importlib.import_module("cupy").from_dlpack(value)
+    )
+
+
+def _length(array: Any) -> int:
+    return int(array.shape[0]) if hasattr(array, "shape") else len(array)
+
+
+def join(parts: Sequence[Any], field: str) -> Any:
+    """Concatenate per-image arrays in their own framework. Empty ones may have any shape and dtype."""
+    filled = [part for part in parts if _length(part)] or parts[:1]
+    if not filled:
+        return np.empty(0)
+    if _namespace(filled[0]) is None:
+        filled = [as_array(part, field) for part in filled]
+    try:
+        return filled[0] if len(filled) == 1 else _namespace(filled[0]).concatenate(filled)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise InvalidAnnotation(f"the images' {field} differ in shape, framework or device: {error}") from None
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Batch:
+    """What detections and ground truth have in common.
+
+    Columns are arrays of NumPy, CuPy, torch or any DLPack producer, of any real dtype and strides, in one of three
+    layouts:
+
+    - flat: `[N, ...]` columns with `image_ids` [N];
+    - ragged: `[N, ...]` columns, image after image, with `counts` [B] and `image_ids` [B];
+    - padded: `[B, N, ...]` columns with `image_ids` [B], and optionally `counts` [B] or a boolean `valid` [B, N].
+
+    `image_ids` and `counts` may be on the host whatever the other columns' device. With ground truth given per batch,
+    ragged and padded batches need no `image_ids`.
+
+    Attributes:
+        boxes: [N, 4] in `box_format`, which is "xyxy", "xywh" or "cxcywh".
+        masks: Dense [N, H, W] or [N, 1, H, W], a list of such arrays (one per image), or N COCO segmentations.
+        mask_threshold: A pixel of a floating-point mask is set if it is greater than this.
+        keypoints: [N, J, 3] or [N, 3J]: x, y and visibility.
+        areas: Places each row in an area range, instead of its geometry. NaN stands for "not given".
+        source: Names the file or list that the rows came from; errors then use COCO's field names.
+    """
+
+    category_ids: Any
+    image_ids: Any = None
+    boxes: Any = None
+    box_format: str | None = None
+    masks: Any = None
+    mask_threshold: float = 0.5
+    keypoints: Any = None
+    areas: Any = None
+    counts: Any = None
+    valid: Any = None
+    source: str | None = None
+
+    KIND: ClassVar[str]
+    DICT_KEYS: ClassVar[dict[str, str]]  # a per-image dict's key for each column
+    COLUMNS: ClassVar[tuple[str, ...]]  # those that must share one device
+
+    def __post_init__(self) -> None:
+        if isinstance(self.image_ids, list | tuple) and self.image_ids and hasattr(self.image_ids[0], "__dlpack__"):
+            self.image_ids = join([id.reshape(-1) for id in self.image_ids], "image_ids")  # one small tensor each
+        if self.boxes is not None and self.box_format not in BOX_FORMATS:
+            raise InvalidAnnotation(
+                f'{self.KIND}: box_format is {self.box_format!r}; with boxes it must be "xyxy", "xywh" or "cxcywh"'
+            )
+
+    def __repr__(self) -> str:
+        columns = {name: getattr(self, name) for name in ("image_ids", "counts", *self.COLUMNS)}
+        shapes = (
+            f"{name}={list(getattr(c, 'shape', None) or [len(c)])}" for name, c in columns.items() if c is not None
+        )
+        return f"{type(self).__name__}({', '.join(shapes)})"
+
+    def field_name(self, column: str) -> str:
+        return _RECORD_FIELDS.get(column, column) if self.source else column
+
+    def error(self, problem: str) -> InvalidAnnotation:
+        return InvalidAnnotation(f"{self.source or self.KIND}: {problem}")
+
+    def device(self) -> str:
+        """Where the columns lie."""
+        first_name, first_device = "", "cpu"
+        for name in self.COLUMNS:
+            column = getattr(self, name)
+            if name == "masks" and isinstance(column, list | tuple):  # RLEs and polygons go with any device
+                column = next((part for part in column[:1] if hasattr(part, "shape")), None)
+            if column is None:
+                continue
+            device = device_of(column, name)
+            if not first_name:
+                first_name, first_device = name, device
+            elif device != first_device:
+                raise self.error(f"{name} is on {device} but {first_name} is on {first_device}; put them on one device")
+        for name in ("image_ids", "counts"):
+            if (device := device_of(getattr(self, name), name)) not in ("cpu", first_device):
+                raise self.error(f"{name} is on {device} but {first_name} is on {first_device}; put them on one device")
+        return first_device
+
+    @classmethod
+    def from_dicts(
+        cls,
+        dicts: Sequence[Mapping[str, Any]] | Mapping[Any, Mapping[str, Any]],
+        image_ids: Any = None,
+        *,
+        box_format: str | None = None,
+        mask_threshold: float = 0.5,
+    ) -> Self:
+        """From one dict per image, or from {image id: dict}, with torchvision's keys.
+
+        Those are `labels`, and `boxes`, `masks` or `keypoints`; `scores` for detections; optionally `iscrowd`, `area`
+        and `ignore` for ground truth. An empty dict is an image with no rows. Without `image_ids`, the dicts'
+        `image_id` is used if they all have one.
+        """
+        if isinstance(dicts, Mapping):
+            image_ids, dicts = list(dicts), list(dicts.values())
+        for index, entry in enumerate(dicts):
+            if not isinstance(entry, Mapping) or (entry and "labels" not in entry):
+                raise InvalidAnnotation(f"{cls.KIND}: image {index} of the batch must be a dict with 'labels'")
+        if image_ids is None and dicts and all("image_id" in entry for entry in dicts):
+            image_ids = [entry["image_id"] for entry in dicts]
+        counts = [_length(entry["labels"]) if entry else 0 for entry in dicts]
+        columns: dict[str, Any] = {}
+        for name, key in cls.DICT_KEYS.items():
+            parts = [entry.get(key) for entry in dicts]
+            if key not in ("labels", "scores") and all(part is None for part in parts):
+                continue
+            for index, (part, count) in enumerate(zip(parts, counts, strict=True)):
+                if part is None and count and key in _FILLERS:
+                    parts[index] = _filled_like(dicts[index]["labels"], _FILLERS[key])
+                elif (length := 0 if part is None else _length(part)) != count:
+                    raise InvalidAnnotation(
+                        f"{cls.KIND}: image {index} of the batch has {count} labels but {length} {key}"
+                    )
+            present = [part for part in parts if part is not None]
+            columns[name] = _join_masks(present) if name == "masks" else join(present, key)
+        return cls(image_ids=image_ids, counts=counts, box_format=box_format, mask_threshold=mask_threshold, **columns)
+
+
+_FILLERS = {"iscrowd": 0.0, "ignore": 0.0, "area": np.nan}  # for an optional key that only some images have
+
+
+def _filled_like(labels: Any, value: float) -> Any:
+    labels = as_array(labels, "labels")
+    namespace = _namespace(labels)
+    return namespace.full_like(labels, value, dtype=namespace.float32)
+
+
+def _join_masks(parts: Sequence[Any]) -> list[Any]:
+    """Dense masks stay apart, since sizes differ and a copy would be large. Segmentations become one list."""
+    return [mask for part in parts if _length(part) for mask in ([part] if hasattr(part, "shape") else part)]
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Detections(Batch):
+    """A batch of detections. See `Batch` for the layouts and the shared columns."""
+
+    scores: Any
+
+    KIND = "detections"
+    DICT_KEYS: ClassVar[dict[str, str]] = {
+        "category_ids": "labels",
+        **{name: name for name in ("scores", "boxes", "masks", "keypoints")},
+    }
+    COLUMNS = (*DICT_KEYS, "areas", "valid")
+
+    @classmethod
+    def from_rows(cls, rows: Any, image_ids: Any = None, *, box_format: str, counts: Any = None) -> Self:
+        """From rows of (four box numbers, score, class): [N, 6], padded [B, N, 6], or a list of one [n, 6] per image.
+
+        Columns after the sixth are ignored. `image_ids` may be one id for all of [N, 6].
+        """
+        if isinstance(rows, list | tuple) and all(hasattr(part, "shape") for part in rows):
+            rows, counts = join(rows, "rows"), [_length(part) for part in rows]
+        rows = as_array(rows, "rows")
+        if tuple(rows.shape) == (0,):
+            rows = rows.reshape(0, 6)
+        if rows.ndim not in (2, 3) or rows.shape[-1] < 6:
+            raise InvalidAnnotation(f"detections: rows has shape {list(rows.shape)}; it must be [N, 6] or [B, N, 6]")
+        if rows.ndim == 2 and counts is None and (image_ids is None or isinstance(image_ids, int | str | np.integer)):
+            image_ids, counts = None if image_ids is None else [image_ids], [len(rows)]
+        return cls(
+            image_ids=image_ids,
+            counts=counts,
+            boxes=rows[..., :4],
+            box_format=box_format,
+            scores=rows[..., 4],
+            category_ids=rows[..., 5],
+        )
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Targets(Batch):
+    """A batch of ground truth. See `Batch` for the layouts and the shared columns.
+
+    Attributes:
+        iscrowd: Nonzero for a crowd.
+        ignore: Nonzero for an object to ignore; read only with `Params(honor_ignore=True)`.
+    """
+
+    iscrowd: Any = None
+    ignore: Any = None
+
+    KIND = "targets"
+    DICT_KEYS: ClassVar[dict[str, str]] = {
+        "category_ids": "labels",
+        "areas": "area",
+        **{name: name for name in ("boxes", "masks", "keypoints", "iscrowd", "ignore")},
+    }
+    COLUMNS = (*DICT_KEYS, "valid")

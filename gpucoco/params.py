@@ -1,0 +1,165 @@
+"""What to evaluate: the grid, the IoU type and the protocol."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from gpucoco.data.ids import Id, plain_id
+from gpucoco.errors import InvalidConfig
+
+T = TypeVar("T")
+
+IOU_TYPES = ("bbox", "segm", "keypoints", "boundary")
+PROTOCOLS = ("coco", "lvis")
+COCO_AREAS = {"all": (0.0, 1e10), "small": (0.0, 1024.0), "medium": (1024.0, 9216.0), "large": (9216.0, 1e10)}
+_PERSON_SIGMAS = (0.26, 0.25, 0.25, 0.35, 0.35, 0.79, 0.79, 0.72, 0.72, 0.62, 0.62, 1.07, 1.07, 0.87, 0.87, 0.89, 0.89)
+COCO_SIGMAS = tuple(sigma / 10 for sigma in _PERSON_SIGMAS)
+
+MOST_ENTRIES = {"iou_thresholds": 1001, "recall_thresholds": 100_001, "area_ranges": 256, "max_dets": 256}
+
+
+def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
+    if value not in choices:
+        raise InvalidConfig(f"{name} is {value!r}; it must be one of {', '.join(map(repr, choices))}")
+
+
+def _entries(name: str, values: Any, convert: Callable[[Any], T], kind: str) -> tuple[T, ...]:
+    try:
+        if isinstance(values, str):
+            raise TypeError
+        entries = tuple(map(convert, values.tolist() if hasattr(values, "tolist") else values))
+    except (TypeError, ValueError):
+        raise InvalidConfig(f"{name} must be a list of {kind}, not {values!r:.200}") from None
+    if name in MOST_ENTRIES and not 0 < len(entries) <= MOST_ENTRIES[name]:
+        raise InvalidConfig(f"{name} has {len(entries)} entries; it must have 1 to {MOST_ENTRIES[name]}")
+    return entries
+
+
+def _within(value: T, valid: bool) -> T:
+    if not valid:
+        raise ValueError
+    return value
+
+
+def _fraction(value: Any) -> float:
+    return _within(float(value), 0 <= float(value) <= 1)
+
+
+def _positive(value: Any) -> float:
+    return _within(float(value), 0 < float(value) < math.inf)
+
+
+def _range(ends: Any) -> tuple[float, float]:
+    low, high = map(float, ends)
+    return _within((low, high), low <= high)
+
+
+def sorted_caps(max_dets: Iterable[int]) -> tuple[int, ...]:
+    caps = _entries(
+        "max_dets", max_dets, lambda cap: _within(operator.index(cap), 0 < cap < 2**63), "positive integers"
+    )
+    return tuple(sorted(caps))
+
+
+def distinct_ids(name: str, ids: Iterable[Id]) -> tuple[Id, ...]:
+    return tuple(dict.fromkeys(_entries(name, ids, plain_id, "ids")))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Params:
+    """The parameters of an evaluation. The defaults are pycocotools' for the IoU type, or lvis' for that protocol.
+
+    Attributes:
+        iou_type: "bbox", "segm", "keypoints" or "boundary".
+        iou_thresholds: Used as given, in any order. Default: 0.5 to 0.95 in steps of 0.05.
+        recall_thresholds: Likewise. Default: 0 to 1 in steps of 0.01.
+        area_ranges: {label: (low, high)}, both ends included. A plain list of pairs is labelled "all", "small",
+            "medium", "large", "area4" and so on (keypoints have no "small").
+        max_dets: Caps on the detections per image and category; they are sorted. LVIS has one cap, per image.
+        use_cats: If false, detections match objects of any category.
+        image_ids: Evaluate only these images, and drop other detections.
+        category_ids: Likewise.
+        protocol: "coco" or "lvis". Default: whichever the dataset is.
+        sigmas: One per keypoint. Default: COCO's 17.
+        dilation_ratio: The width of a boundary, as a fraction of the image's diagonal.
+        detection_area: "box" or "mask": what places an unmatched detection in an area range. Default: as pycocotools'
+            `loadRes` for files and records, the geometry being scored for tensors.
+        honor_ignore: Ignore objects whose `ignore` field is set, as well as crowds.
+        retain_iou: Keep each cell's IoU matrix, for `retained_ious` and the per-detection and per-pair tables.
+    """
+
+    iou_type: str = "bbox"
+    iou_thresholds: Sequence[float] = tuple(np.linspace(0.5, 0.95, 10).tolist())
+    recall_thresholds: Sequence[float] = tuple(np.linspace(0, 1, 101).tolist())
+    area_ranges: Mapping[str, Sequence[float]] | Sequence[Sequence[float]] | None = None
+    max_dets: Sequence[int] | None = None
+    use_cats: bool = True
+    image_ids: Sequence[Id] | None = None
+    category_ids: Sequence[Id] | None = None
+    protocol: str | None = None
+    sigmas: Sequence[float] | None = None
+    dilation_ratio: float = 0.02
+    detection_area: str | None = None
+    honor_ignore: bool = False
+    retain_iou: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice("iou_type", self.iou_type, IOU_TYPES)
+        check_choice("protocol", self.protocol, (*PROTOCOLS, None))
+        check_choice("detection_area", self.detection_area, ("box", "mask", None))
+        tidy: dict[str, Any] = {name: bool(getattr(self, name)) for name in ("use_cats", "honor_ignore", "retain_iou")}
+        for name in ("iou_thresholds", "recall_thresholds"):
+            tidy[name] = _entries(name, getattr(self, name), _fraction, "numbers from 0 to 1")
+        if not 0 <= self.dilation_ratio <= 1:
+            raise InvalidConfig(f"dilation_ratio is {self.dilation_ratio!r}; it must be from 0 to 1")
+        tidy["dilation_ratio"] = float(self.dilation_ratio)
+        if self.area_ranges is not None:
+            tidy["area_ranges"] = self.areas
+        if self.max_dets is not None:
+            tidy["max_dets"] = sorted_caps(self.max_dets)
+        if self.sigmas is not None:
+            tidy["sigmas"] = _entries("sigmas", self.sigmas, _positive, "positive numbers")
+        for name in ("image_ids", "category_ids"):
+            if getattr(self, name) is not None:
+                tidy[name] = distinct_ids(name, getattr(self, name))
+        for name, value in tidy.items():
+            object.__setattr__(self, name, value)
+        if self.protocol == "lvis" and (len(self.caps) != 1 or self.iou_type == "keypoints" or not self.use_cats):
+            raise InvalidConfig(
+                "the LVIS protocol takes one cap in max_dets, categories, and boxes or masks; "
+                'pass protocol="coco" to score this dataset by COCO\'s rules'
+            )
+
+    @property
+    def areas(self) -> dict[str, tuple[float, float]]:
+        """The area ranges in force, by label."""
+        defaults = {
+            label: ends for label, ends in COCO_AREAS.items() if (self.iou_type, label) != ("keypoints", "small")
+        }
+        given = defaults if self.area_ranges is None else self.area_ranges
+        ranges = _entries(
+            "area_ranges", given.values() if isinstance(given, Mapping) else given, _range, "(low, high) pairs"
+        )
+        if isinstance(given, Mapping):
+            return dict(zip(map(str, given), ranges, strict=True))
+        return dict(zip([*defaults, *(f"area{n}" for n in range(len(defaults), len(ranges)))], ranges, strict=False))
+
+    @property
+    def caps(self) -> tuple[int, ...]:
+        """The caps in force, ascending."""
+        if self.max_dets is not None:
+            return tuple(self.max_dets)
+        return (300,) if self.protocol == "lvis" else (20,) if self.iou_type == "keypoints" else (1, 10, 100)
+
+    def resolved(self, protocol: str) -> Params:
+        """These parameters with every default filled in, for a dataset of the given protocol."""
+        chosen = dataclasses.replace(self, protocol=self.protocol or protocol)
+        sigmas = (self.sigmas or COCO_SIGMAS) if self.iou_type == "keypoints" else None
+        return dataclasses.replace(chosen, area_ranges=chosen.areas, max_dets=chosen.caps, sigmas=sigmas)

@@ -1,0 +1,26 @@
+"""What to tell the user for each member of `enum Fault` in status.cuh: the field, and what is wrong with it."""
+
+FAULTS = {
+    "UNKNOWN_IMAGE": (
+        "image_ids",
+        "is {value!r}, an image that the ground truth does not list. Check that both come from the same split, or "
+        "select images with Params(image_ids=...)",
+    ),
+    "REPEATED_IMAGE": (
+        "image_ids",
+        'is {value!r}, an image that was already given. Give each image once, or pass duplicates="first"',
+    ),
+    "BAD_COUNT": ("counts", "is {value!r}; it must be an integer from 0 to the padded length"),
+    "UNKNOWN_CATEGORY": (
+        "category_ids",
+        "is {value!r}, which is not a known category. If the model numbers its classes differently, pass a label_map; "
+        'to drop such rows, pass unknown_categories="ignore"',
+    ),
+    "BAD_SCORE": ("scores", "is {value!r}; it must be a finite number"),
+    "BAD_AREA": ("areas", "is {value!r}; it must be a finite number"),
+    "BAD_BOX": ("boxes", "is missing or not finite ({value!r}); it must be four finite numbers with a finite area"),
+    "NEGATIVE_BOX": (
+        "boxes",
+        'is {value!r}, which has a negative size. Correct it, or score it as pycocotools does with parity="strict"',
+    ),
+}

@@ -1,0 +1,83 @@
+"""The tables behind grid.cuh: lanes of (area range, IoU threshold), and size classes."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucoco.backend import Array, Backend
+from gpucoco.params import Params
+
+
+class Grid(NamedTuple):
+    """`struct Grid` of grid.cuh."""
+
+    thresholds: int
+    areas: int
+    words: int
+    flag_bytes: int
+    edge_count: int
+    floors: Array
+    reached: Array
+    edges: Array
+    inside: Array
+    area_sizes: Array
+    lane_area: Array
+
+    @property
+    def lanes(self) -> int:
+        return self.areas * self.thresholds
+
+    @property
+    def size_classes(self) -> int:
+        return 2 * self.edge_count + 1
+
+
+def iou_floors(params: Params) -> NDArray[np.float64]:
+    """The least similarity that meets each threshold. The reference lets 1 - 1e-10 stand for 1."""
+    return np.minimum(params.iou_thresholds, 1 - 1e-10)
+
+
+def area_edges(params: Params) -> NDArray[np.float64]:
+    return np.array(sorted({end for ends in params.areas.values() for end in ends}))
+
+
+def area_sizes(params: Params) -> NDArray[np.int32]:
+    """[A, 2]: the first and last size class of each area range."""
+    return (2 * np.searchsorted(area_edges(params), list(params.areas.values())) + 1).astype(np.int32)
+
+
+def sizes_in_areas(params: Params) -> NDArray[np.bool_]:
+    """[size classes, A]: whether each size class lies in each area range."""
+    ends = area_sizes(params)
+    sizes = np.arange(ends.max() + 2)[:, None]
+    inside: NDArray[np.bool_] = (ends[:, 0] <= sizes) & (sizes <= ends[:, 1])
+    return inside
+
+
+def _as_words(lanes: NDArray[Any]) -> NDArray[np.uint64]:
+    padded = np.zeros((len(lanes), -(-lanes.shape[1] // 64) * 64), np.bool_)
+    padded[:, : lanes.shape[1]] = lanes
+    return np.packbits(padded, axis=1, bitorder="little").view(np.uint64)
+
+
+def make_grid(backend: Backend, params: Params) -> Grid:
+    floors, edges, in_areas = iou_floors(params), area_edges(params), sizes_in_areas(params)
+    thresholds, areas = len(floors), in_areas.shape[1]
+    floor_places = np.argsort(np.argsort(floors))
+    reached = _as_words(np.tile(floor_places < np.arange(thresholds + 1)[:, None], areas))
+    return Grid(
+        thresholds=thresholds,
+        areas=areas,
+        words=reached.shape[1],
+        flag_bytes=-(-areas * thresholds // 8),
+        edge_count=len(edges),
+        floors=backend.upload(np.sort(floors)),
+        reached=backend.upload(reached),
+        edges=backend.upload(edges),
+        inside=backend.upload(_as_words(np.repeat(in_areas, thresholds, axis=1))),
+        area_sizes=backend.upload(area_sizes(params)),
+        lane_area=backend.upload(np.repeat(np.arange(areas, dtype=np.int32), thresholds)),
+    )

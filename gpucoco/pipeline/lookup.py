@@ -1,0 +1,78 @@
+"""Maps the caller's ids to indices, on the device when they are numbers."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucoco.backend import Array, Backend, View
+from gpucoco.backend.arrays import host_array
+from gpucoco.backend.source import enum
+from gpucoco.data.ids import Ids, id_array, plain_id
+
+REFUSE, DROP, KEEP_ID = (enum("NoIndex")[name] for name in ("REFUSE", "DROP", "KEEP_ID"))
+
+
+class IdMap(NamedTuple):
+    """`struct IdMap` of ids.cuh."""
+
+    ids: Array | None
+    indices: Array | None
+    size: int
+    otherwise: int
+
+
+def make_id_map(backend: Backend, ids: NDArray[Any], indices: NDArray[Any], otherwise: int) -> IdMap:
+    if not len(ids):
+        return IdMap(None, None, 0, otherwise)
+    low, high = int(ids.min()), int(ids.max())
+    if high - low < 2 * len(ids) + 1024 and otherwise != KEEP_ID:  # with the gaps filled, a lookup needs no search
+        filled = np.full(high - low + 1, otherwise, np.int64)
+        filled[ids - low] = indices
+        ids, indices = low + np.arange(len(filled)), filled
+    by_id = np.argsort(ids, kind="stable")
+    sorted_ids, sorted_indices = (backend.upload(column[by_id].astype(np.int64)) for column in (ids, indices))
+    return IdMap(sorted_ids, sorted_indices, len(ids), otherwise)
+
+
+def id_column(ids: Any, field: str) -> Any:
+    """A list of ids as an array that keeps them exact. Arrays are returned as they are."""
+    if not isinstance(ids, list | tuple | range):
+        return ids if hasattr(ids, "__dlpack__") else host_array(ids, field)
+    return host_array(ids, field) if len(ids) and isinstance(ids[0], list | tuple) else id_array(ids)
+
+
+def _whole_number(value: Any) -> int:
+    """The value if it is an int32, otherwise something that KEEP_ID refuses."""
+    try:
+        return max(-REFUSE, min(int(plain_id(value)), REFUSE))
+    except (TypeError, ValueError):
+        return REFUSE
+
+
+class Lookup:
+    """Gives `indices[n]` for `ids.values[n]`, and `otherwise` for the rest."""
+
+    def __init__(self, backend: Backend, ids: Ids, indices: NDArray[Any], otherwise: int) -> None:
+        self._backend, self._ids, self._indices, self._otherwise = backend, ids, indices, otherwise
+
+    @functools.cached_property
+    def _by_id(self) -> IdMap:
+        return make_id_map(self._backend, self._ids.array, self._indices, self._otherwise)
+
+    @functools.cached_property
+    def _by_position(self) -> IdMap:
+        return make_id_map(self._backend, np.arange(len(self._ids)), self._indices, self._otherwise)
+
+    def read(self, ids: Any, field: str) -> tuple[View, IdMap]:
+        """A view of the ids, and the map to read it through. Text and huge ids are resolved on the host."""
+        backend = self._backend
+        if self._ids.numeric and not (isinstance(ids, np.ndarray) and ids.dtype.kind in "OUT"):
+            return backend.view(ids, field), self._by_id
+        ids = backend.to_host(ids, field)
+        if self._otherwise == KEEP_ID:
+            return backend.view(np.vectorize(_whole_number, [np.int64])(ids), field), self._by_id
+        return backend.view(self._ids.find(ids), field), self._by_position

@@ -1,0 +1,166 @@
+"""From checked batches to rows of the store: rank, find candidates, match."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpucoco.backend import Array, Backend, index_key, score_key
+from gpucoco.backend.arrays import ABSENT
+from gpucoco.data.batches import Targets
+from gpucoco.pipeline.geometry import geometry_for
+from gpucoco.pipeline.geometry.base import Pairs
+from gpucoco.pipeline.grid import iou_floors, make_grid
+from gpucoco.pipeline.intake import MOST_ROWS, Intake
+from gpucoco.pipeline.plan import Plan
+from gpucoco.pipeline.rows import Rows, Table
+from gpucoco.profiling import stage
+
+
+class Spans(NamedTuple):
+    """int32 [N] each: the run of objects that each ranked detection might match."""
+
+    first: Array
+    length: Array
+
+
+def objects_struct(objects: Rows) -> tuple[Any, ...]:
+    """`struct Objects` of cells.cuh."""
+    return (len(objects), *(objects[name] for name in ("image", "category", "box", "flags", "size")))
+
+
+class Matcher:
+    """The stages that run on each batch, for one plan on one device."""
+
+    def __init__(self, backend: Backend, plan: Plan) -> None:
+        self.backend, self.plan = backend, plan
+        self.grid = make_grid(backend, plan.params)
+        self.geometry = geometry_for(backend, plan)
+        self._detection_categories = plan.category_lookup(backend, plan.label_map)
+        self._target_categories = plan.category_lookup(backend, None)
+        self._cap = MOST_ROWS if plan.lvis else min(plan.params.caps[-1], MOST_ROWS)
+        floor = float(iou_floors(plan.params).min())
+        self._box_floor = 0.0 if plan.params.retain_iou else self.geometry.box_floor(floor)
+        self.needs_pairs = plan.params.retain_iou or not self.geometry.is_box_iou
+
+    @stage("intake")
+    def read_detections(self, intake: Intake, slot_image: Array) -> Rows:
+        labels, image, category = intake.labels(slot_image, self._detection_categories)
+        score = self.backend.empty(intake.rows, np.float64)
+        self.backend.launch("intake_detections", intake.rows, labels, intake.column("scores"), score, intake.status)
+        return self.read_geometry(intake, Rows({"image": image, "category": category, "score": score}))
+
+    @stage("intake")
+    def read_targets(self, intake: Intake, slot_image: Array) -> Rows:
+        labels, image, category = intake.labels(slot_image, self._target_categories)
+        flags = self.backend.empty(intake.rows, np.uint8)
+        crowd = intake.optional_column("iscrowd")
+        ignore = intake.optional_column("ignore") if self.plan.params.honor_ignore else ABSENT
+        self.backend.launch("intake_objects", intake.rows, labels, crowd, ignore, flags, intake.status)
+        return self.read_geometry(intake, Rows({"image": image, "category": category, "flags": flags}))
+
+    def read_geometry(self, intake: Intake, rows: Rows) -> Rows:
+        self.geometry.read(intake, rows)
+        batch = intake.batch
+        if batch.areas is not None and (isinstance(batch, Targets) or self.plan.params.detection_area is None):
+            self.backend.launch(
+                "intake_areas", intake.rows, intake.column("areas"), rows["image"], rows["area"], intake.status
+            )
+        return rows
+
+    @stage("prepare ground truth")
+    def sort_objects(self, given: Rows, image_count: int, first_id: int) -> Rows:
+        """The kept objects by image and category, with `size`, and with `id` counting from `first_id` as given."""
+        backend = self.backend
+        keys = [index_key(given["image"], image_count), index_key(given["category"], self.plan.category_count)]
+        order = backend.order(keys, len(given))[: given.kept]
+        columns = {name: backend.take(column, order) for name, column in given.columns.items()}
+        columns["size"] = backend.empty(given.kept, np.uint16)
+        backend.launch("classify_objects", given.kept, columns["area"], columns["flags"], self.grid, columns["size"])
+        columns["id"] = self._number(order, first_id)
+        return Rows(columns, given.kept, given.pools)
+
+    def _number(self, order: Array, first_id: int) -> Array:
+        ids = self.backend.empty(len(order), np.int64)
+        self.backend.launch("number_rows", len(order), order, first_id, ids)
+        return ids
+
+    @stage("rank")
+    def _rank(self, given: Rows, image_count: int, wide_scores: bool) -> tuple[Array, Table]:
+        backend, use_cats = self.backend, self.plan.params.use_cats
+        image, score = index_key(given["image"], image_count), score_key(given["score"], wide_scores)
+        category = index_key(given["category"], self.plan.category_count)
+        # Without categories, the reference lists an image's detections category by category, which decides ties.
+        order = backend.order([image, category, score] if use_cats else [image, score, category], len(given))
+        order = order[: given.kept]
+        dtypes = {"image": np.int32, "category": np.int32, "score": np.float64, "rank": np.int32, "size": np.uint16}
+        ranked = {name: backend.empty(given.kept, dtype) for name, dtype in dtypes.items()}
+        columns = tuple(given[name] for name in ("image", "category", "score", "area"))
+        backend.launch("rank_detections", given.kept, columns, order, use_cats, self.grid, tuple(ranked.values()))
+        return order, ranked
+
+    @stage("candidates")
+    def _find_spans(self, given: Rows, order: Array, ranked: Table, objects: Rows) -> Spans:
+        spans = Spans(self.backend.empty(given.kept, np.int32), self.backend.empty(given.kept, np.int32))
+        self.backend.launch(
+            "find_spans",
+            given.kept,
+            *(tuple(ranked.values()), order, given["box"], objects_struct(objects)),
+            *(self.plan.params.use_cats, self._cap, self._box_floor, *spans),
+            cost=4,
+        )
+        return spans
+
+    @stage("similarity")
+    def _measure(
+        self, given: Rows, order: Array, spans: Spans, objects: Rows, reserve_pairs: Callable[[int], object]
+    ) -> tuple[Array, Pairs, Array]:
+        backend = self.backend
+        offsets = backend.offsets(spans.length)
+        count = int(backend.download(offsets[-1:])[0])
+        reserve_pairs(count)
+        pairs = Pairs(backend.empty(count, np.int32), backend.empty(count, np.int32))
+        backend.launch("list_pairs", given.kept, order, spans.first, offsets, *pairs)
+        return offsets, pairs, self.geometry.measure(pairs, given, objects)
+
+    @stage("match")
+    def match(
+        self,
+        given: Rows,
+        objects: Rows,
+        *,
+        image_count: int,
+        wide_scores: bool,
+        first_id: int,
+        reserve_pairs: Callable[[int], object],
+    ) -> dict[str, Table]:
+        """New rows for the store's tables, by image, cell and rank. Rows beyond the largest cap match nothing.
+
+        `reserve_pairs` is told the number of pairs before they are allocated, and may raise.
+        """
+        backend, grid, params, count = self.backend, self.grid, self.plan.params, given.kept
+        order, ranked = self._rank(given, image_count, wide_scores)
+        spans = self._find_spans(given, order, ranked, objects)
+        matched, ignored = (backend.zeros((count, grid.flag_bytes), np.uint8) for _ in range(2))
+        partner = backend.zeros(count, np.int32) if params.retain_iou else None
+        taken = backend.zeros((len(objects), grid.words), np.uint64)
+        matching = (count, ranked["rank"], *spans, taken, matched, ignored, partner, self.plan.main_lane)
+        tables = {"detections": {**ranked, "matched": matched, "ignored": ignored}}
+        if not self.needs_pairs:
+            backend.launch("match_boxes", count, matching, objects_struct(objects), grid, order, given["box"], cost=4)
+            return tables
+
+        offsets, pairs, similarity = self._measure(given, order, spans, objects, reserve_pairs)
+        backend.launch("match_pairs", count, matching, objects_struct(objects), grid, offsets, similarity, cost=4)
+        if partner is not None:
+            tables["ious"] = {"image": backend.take(given["image"], pairs.detection), "iou": similarity}
+            tables["detections"] |= {
+                "id": self._number(order, first_id),
+                "area": backend.take(given["area"], order),
+                "box": backend.take(given["box"], order),
+                "pairs": spans.length,
+                "partner": partner,
+            }
+        return tables

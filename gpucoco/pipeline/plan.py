@@ -1,0 +1,124 @@
+"""Settles, on the host, what an evaluation covers and how it treats each id."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucoco.backend import Backend
+from gpucoco.backend.arrays import host_array
+from gpucoco.data.dataset import Dataset
+from gpucoco.data.ids import Id, Ids, plain_id
+from gpucoco.errors import InvalidConfig
+from gpucoco.params import Params, check_choice
+from gpucoco.pipeline.lookup import DROP, KEEP_ID, REFUSE, Lookup
+
+
+def read_label_map(label_map: Any) -> dict[Id, Id] | None:
+    """From {label: category id}, or a sequence of category ids that labels index."""
+    if label_map is None:
+        return None
+    try:
+        if not isinstance(label_map, Mapping):
+            label_map = dict(enumerate(label_map.tolist() if hasattr(label_map, "tolist") else label_map))
+        return {plain_id(label): plain_id(id) for label, id in label_map.items()}
+    except (TypeError, ValueError) as error:
+        raise InvalidConfig(f"label_map must map labels to category ids: {error}") from None
+
+
+def _as_listed(listed: Ids, wanted: Any) -> list[Id]:
+    """The wanted ids, spelled as they are listed where they are."""
+    return [listed.values[place] if (place := listed.position(id)) >= 0 else id for id in wanted]
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    dataset: Dataset | None
+    params: Params  # resolved
+    parity: str
+    label_map: dict[Id, Id] | None
+    unknown_categories: str
+    duplicates: str
+
+    def __post_init__(self) -> None:
+        check_choice("parity", self.parity, ("corrected", "strict"))
+        check_choice("unknown_categories", self.unknown_categories, ("error", "ignore"))
+        check_choice("duplicates", self.duplicates, ("error", "first"))
+        if self.lvis and (self.dataset is None or self.dataset.protocol != "lvis"):
+            raise InvalidConfig(
+                'protocol="lvis" needs a dataset whose images have neg_category_ids and whose categories have frequency'
+            )
+        if self.dataset and self.images and (unlisted := self.dataset.images.find(self.images.array) < 0).any():
+            id = self.images.values[unlisted.argmax()]
+            raise InvalidConfig(f"image_ids has {id!r}, which {self.dataset.source} does not list")
+
+    @property
+    def strict(self) -> bool:
+        return self.parity == "strict"
+
+    @property
+    def lvis(self) -> bool:
+        return self.params.protocol == "lvis"
+
+    @functools.cached_property
+    def images(self) -> Ids | None:
+        """The images evaluated; None if they arrive with the batches."""
+        if self.dataset is None:
+            return None
+        wanted = self.params.image_ids
+        return self.dataset.images if wanted is None else Ids(_as_listed(self.dataset.images, wanted))
+
+    @functools.cached_property
+    def categories(self) -> Ids | None:
+        """The categories evaluated; None if they are whichever labels turn up.
+
+        Without `use_cats` they stay in the caller's order, which decides ties as in the reference.
+        """
+        wanted = self.params.category_ids
+        if wanted is None:
+            return None if self.dataset is None else self.dataset.categories
+        wanted = wanted if self.dataset is None else _as_listed(self.dataset.categories, wanted)
+        return Ids(wanted, keep_order=not self.params.use_cats)
+
+    @property
+    def category_count(self) -> int | None:
+        """How many category indices rows may have. LVIS has one more, for the detections that it sets aside."""
+        return None if self.categories is None else len(self.categories) + self.lvis
+
+    @functools.cached_property
+    def main_lane(self) -> int:
+        """The lane whose matched objects are recorded: area "all" at IoU 0.5, or else the first of each."""
+        thresholds, areas = list(self.params.iou_thresholds), list(self.params.areas)
+        area = areas.index("all") if "all" in areas else 0
+        return area * len(thresholds) + (thresholds.index(0.5) if 0.5 in thresholds else 0)
+
+    def image_lookup(self, backend: Backend) -> Lookup:
+        assert self.images is not None
+        otherwise = REFUSE if self.params.image_ids is None else DROP
+        return Lookup(backend, self.images, np.arange(len(self.images)), otherwise)
+
+    def category_lookup(self, backend: Backend, label_map: Mapping[Id, Id] | None) -> Lookup:
+        lenient = self.strict or self.unknown_categories == "ignore" or self.params.category_ids is not None
+        # An LVIS detection in another category still takes up one of its image's 300 places.
+        otherwise = REFUSE if not lenient else len(self.categories or ()) if self.lvis else DROP
+        if label_map is None:
+            if self.categories is None:
+                return Lookup(backend, Ids(()), np.empty(0, np.int64), KEEP_ID)
+            return Lookup(backend, self.categories, np.arange(len(self.categories)), otherwise)
+        labels = Ids(label_map)
+        ids = [label_map[label] for label in labels.values]
+        if self.categories is None:
+            return Lookup(backend, labels, _int32_labels(ids), otherwise)
+        places = np.array([self.categories.position(id) for id in ids], np.int64)
+        return Lookup(backend, labels, np.where(places >= 0, places, otherwise), otherwise)
+
+
+def _int32_labels(ids: list[Id]) -> NDArray[Any]:
+    if not all(isinstance(id, int) and -(2**31) <= id < 2**31 for id in ids):
+        raise InvalidConfig("without a dataset or category_ids, label_map must map to 32-bit integers")
+    return host_array(ids, "label_map")

@@ -1,0 +1,41 @@
+"""Detections or objects as columns on a device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from gpucoco.backend import Array, Backend
+
+Table = dict[str, Array]  # columns of one length
+
+
+@dataclass
+class Rows:
+    """The output of an intake.
+
+    Every row has `image` and `category` (int32), `box` (float64 xywh) and `area`. Detections add `score`, objects add
+    `flags`, and a geometry may add more. Rows with image -1 are left out, and their other values mean nothing.
+    """
+
+    columns: Table
+    kept: int = 0
+    pools: Table = field(default_factory=dict)  # data of varying length, which columns index into
+
+    def __getitem__(self, name: str) -> Array:
+        return self.columns[name]
+
+    def __len__(self) -> int:
+        return len(self.columns["image"])
+
+    def arrays(self) -> Iterator[tuple[str, Array]]:
+        yield from self.columns.items()
+        yield from self.pools.items()
+
+
+def concatenate_rows(backend: Backend, parts: Sequence[Rows]) -> Rows:
+    """Joins rows that have no pools."""
+    if len(parts) == 1:
+        return parts[0]
+    columns = {name: backend.concatenate([part[name] for part in parts]) for name in parts[0].columns}
+    return Rows(columns, sum(part.kept for part in parts))

@@ -1,0 +1,138 @@
+"""Prepares a dataset's annotations for matching."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucoco.backend.source import enum
+from gpucoco.data.batches import Targets
+from gpucoco.data.dataset import Dataset
+from gpucoco.data.ids import Ids
+from gpucoco.errors import EvalWarning, InvalidAnnotation
+from gpucoco.pipeline.intake import Intake, new_statuses
+from gpucoco.pipeline.matching import Matcher
+from gpucoco.pipeline.plan import Plan
+from gpucoco.pipeline.rows import Rows
+from gpucoco.profiling import stage
+
+_FLAGS = enum("ObjectFlag")
+
+
+def _places(evaluated: Ids | None, listed: Ids, positions: NDArray[np.int32]) -> NDArray[np.int32]:
+    """Turns positions in the dataset's list into positions among those evaluated, or -1."""
+    assert evaluated is not None
+    return positions if evaluated is listed else np.append(evaluated.find(listed.array), np.int32(-1))[positions]
+
+
+def _last_with_same_id(ids: NDArray[Any]) -> NDArray[np.intp]:
+    values = ids.tolist()
+    last = dict(zip(values, range(len(values)), strict=True))
+    return np.fromiter(map(last.__getitem__, values), np.intp, len(values))
+
+
+def annotation_rows(plan: Plan, dataset: Dataset, evaluated: NDArray[np.bool_]) -> NDArray[np.intp] | None:
+    """The annotations that the reference would load, if they are not simply the evaluated ones.
+
+    It goes through the images in order and fetches their annotations by id, so a repeated id yields its last record.
+    """
+    if not plan.strict:
+        return None
+    if dataset.annotation_ids.dtype == object and None in (ids := dataset.annotation_ids.tolist()):
+        raise InvalidAnnotation(
+            f'{dataset.source}: annotations: record {ids.index(None)}: id is missing, which parity="strict" refuses as '
+            "pycocotools does. Use the default parity"
+        )
+    last = _last_with_same_id(dataset.annotation_ids)
+    if (last == np.arange(len(last))).all():
+        return None
+    rows = np.flatnonzero(evaluated)
+    return last[rows[np.argsort(dataset.image[rows], kind="stable")]]
+
+
+def object_flags(plan: Plan, dataset: Dataset) -> NDArray[np.uint8]:
+    crowd = dataset.iscrowd & (not plan.lvis)
+    ignored = crowd | (dataset.ignore & (plan.params.honor_ignore or plan.lvis))
+    uncounted = (dataset.annotation_ids == 0) & plan.strict
+    flags: NDArray[Any] = crowd * _FLAGS["CROWD"] | ignored * _FLAGS["IGNORED"] | uncounted * _FLAGS["UNCOUNTED"]
+    return flags.astype(np.uint8)
+
+
+def warn_of_corrections(plan: Plan) -> None:
+    """Says, once per dataset, where the default parity departs from a figure that pycocotools would give."""
+    dataset = plan.dataset
+    if dataset is None or plan.strict or dataset.cache.get("warned of ids"):
+        return
+    dataset.cache["warned of ids"] = True
+    ids = dataset.annotation_ids.tolist()
+    distinct = set(ids)
+    if None in distinct:  # pycocotools gives no figure at all
+        return
+    if len(distinct) < len(ids):
+        defect = "annotation ids repeat. pycocotools would replace each by the last annotation with that id"
+    elif 0 in distinct:
+        defect = "an annotation has id 0. pycocotools would count a match with it as a false positive"
+    else:
+        return
+    warnings.warn(
+        f'{dataset.source}: {defect}; gpucoco treats ids as labels, so its figures differ. parity="strict" copies that',
+        EvalWarning,
+        stacklevel=3,
+    )
+
+
+def dataset_objects(matcher: Matcher) -> Rows:
+    """The evaluated annotations on the device, sorted. `id` is the annotation's place in the dataset.
+
+    The dataset keeps the last such preparation per device and IoU type, so masks are rasterised once.
+    """
+    plan, dataset = matcher.plan, matcher.plan.dataset
+    assert dataset is not None
+    slot, settings = ("objects", matcher.backend, plan.params.iou_type), (plan.params, plan.parity)
+    if dataset.cache.get(slot, (None,))[0] != settings:
+        dataset.cache[slot] = settings, _prepare(matcher, dataset)
+    objects: Rows = dataset.cache[slot][1]
+    return objects
+
+
+@stage("prepare ground truth")
+def _prepare(matcher: Matcher, dataset: Dataset) -> Rows:
+    backend, plan = matcher.backend, matcher.plan
+    image = _places(plan.images, dataset.images, dataset.image)
+    category = _places(plan.categories, dataset.categories, dataset.category)
+    evaluated = (image >= 0) & (category >= 0)
+    rows = annotation_rows(plan, dataset, evaluated)
+
+    def chosen(column: Any) -> Any:
+        if rows is None:
+            return column
+        return column[rows] if isinstance(column, np.ndarray) else [column[row] for row in rows]
+
+    iou_type = plan.params.iou_type
+    targets = Targets(
+        category_ids=chosen(category),
+        boxes=chosen(dataset.boxes),
+        box_format="xywh",
+        masks=chosen(dataset.segmentations) if iou_type in ("segm", "boundary") else None,
+        keypoints=chosen(dataset.keypoints) if iou_type == "keypoints" else None,
+        areas=chosen(dataset.areas),
+        source=f"{dataset.source}: annotations",
+    )
+    labels = {
+        "image": np.where(evaluated, image, np.int32(-1)),
+        "category": np.maximum(category, 0),
+        "flags": object_flags(plan, dataset),
+    }
+    status, _ = new_statuses(backend, 1)
+    intake = Intake(backend, targets, status)
+    given = Rows({name: backend.upload(chosen(column)) for name, column in labels.items()})
+    given.kept = int(np.count_nonzero(chosen(evaluated)))
+    matcher.read_geometry(intake, given)
+    intake.check(backend.download(status)[0])
+    objects = matcher.sort_objects(given, len(plan.images or ()), first_id=0)
+    if rows is not None:
+        objects.columns["id"] = backend.upload(rows.astype(np.int64)[backend.download(objects["id"])])
+    return objects

@@ -1,0 +1,159 @@
+"""The result of an evaluation, and the rules that turn curves into its figures."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucoco.backend import backend_for
+from gpucoco.params import COCO_AREAS, Params
+from gpucoco.pipeline.accumulate import Curves
+from gpucoco.pipeline.plan import Plan
+from gpucoco.profiling import stage
+
+_FREQUENCIES = ("r", "c", "f")
+
+
+class Figure(NamedTuple):
+    """The mean of one slice of precision ("AP") or recall ("AR")."""
+
+    name: str
+    kind: str
+    cap: int
+    area: str = "all"
+    iou: float | None = None
+    frequency: str | None = None
+
+
+def list_figures(plan: Plan, caps: tuple[int, ...]) -> tuple[list[Figure], list[Figure]]:
+    """The figures of `stats`, in the reference's order, and the further ones that `metrics` adds."""
+    keypoints = plan.params.iou_type == "keypoints"
+    sizes = ("medium", "large") if keypoints else ("small", "medium", "large")
+
+    def by_iou(kind: str, cap: int) -> list[Figure]:
+        return [Figure(f"{kind}50", kind, cap, iou=0.5), Figure(f"{kind}75", kind, cap, iou=0.75)]
+
+    def by_size(kind: str, cap: int) -> list[Figure]:
+        return [Figure(kind + size[0], kind, cap, size) for size in sizes]
+
+    def recall_at(caps: tuple[int, ...]) -> list[Figure]:
+        return [Figure(f"AR{cap}", "AR", cap) for cap in caps]
+
+    # The reference asks for the literal caps 20 and 100, and gives -1 if they were not evaluated.
+    if keypoints:
+        cap = 20 if 20 in caps or plan.strict else caps[-1]
+        stats = [f for kind in ("AP", "AR") for f in (Figure(kind, kind, cap), *by_iou(kind, cap), *by_size(kind, cap))]
+        further = tuple(other for other in caps if other != cap)
+    else:
+        cap, further = caps[:3][-1], caps[3:]
+        headline_cap = 100 if len(caps) >= 3 and (100 in caps or plan.strict) else cap
+        by_frequency = [Figure(f"AP{f}", "AP", cap, frequency=f) for f in _FREQUENCIES if plan.lvis]
+        stats = [Figure("AP", "AP", headline_cap), *by_iou("AP", cap), *by_size("AP", cap), *by_frequency]
+        stats += [*recall_at(caps[:3]), *by_size("AR", cap)]
+    other_areas = [area for area in plan.params.areas if area not in COCO_AREAS]
+    extras = [Figure(f"{kind}_{area}", kind, cap, area) for kind in ("AP", "AR") for area in other_areas]
+    return stats, [*extras, *(Figure(f"AP_at_{cap}", "AP", cap) for cap in further), *recall_at(further)]
+
+
+def figure_slice(figure: Figure, plan: Plan, curves: Curves) -> tuple[int, int, Any, Any] | None:
+    """The figure's cap, area, thresholds and categories, as indices; None if the grid lacks it."""
+    areas = list(plan.params.areas)
+    if figure.cap not in curves.caps or figure.area not in areas:
+        return None
+    area = areas.index(figure.area)
+    categories = curves.objects[:, area] > 0  # the others are -1, and are left out of the mean
+    if figure.frequency and (dataset := plan.dataset):
+        listed = dict(zip(dataset.category_ids, dataset.frequencies, strict=True))
+        categories &= np.array([listed.get(id) == figure.frequency for id in curves.category_ids], np.bool_)
+    thresholds = slice(None) if figure.iou is None else np.equal(plan.params.iou_thresholds, figure.iou)
+    return curves.caps.index(figure.cap), area, thresholds, categories
+
+
+def _mean(figure: Figure, plan: Plan, curves: Curves, precision_at: Callable[[int], NDArray[np.float64]]) -> float:
+    if (place := figure_slice(figure, plan, curves)) is None:
+        return -1.0
+    cap, area, thresholds, categories = place
+    values = (precision_at(cap)[area] if figure.kind == "AP" else curves.recall[:, :, area, cap])[thresholds]
+    values = (values if categories.all() else values.compress(categories, axis=-1)).ravel()
+    if (copies := curves.caps.count(figure.cap)) > 1:
+        values = values.repeat(copies)
+    # The same values in the same order through np.mean: its pairwise sum decides the last bit.
+    return float(np.mean(values)) if values.size else -1.0
+
+
+class Summary:
+    """The figures and curves of one evaluation. `print` it for the familiar lines.
+
+    Attributes:
+        stats: float64, in the order of pycocotools (12 figures; 10 for keypoints) or lvis (13). -1 means undefined.
+        metrics: The same by name ("AP", "AP50", "APs", "AR100", ...), with those of further caps and area ranges.
+        recall: [T, K, A, M] over IoU thresholds, categories, area ranges and caps.
+        precision: [T, R, K, A, M], with R recall points. Computed when first read.
+        scores: Like `precision`: the score at which each recall point is reached.
+        category_ids: The K axis.
+        max_dets: The M axis. LVIS results have no such axis.
+        params: The parameters, with their defaults filled in.
+        device: Where the evaluation ran.
+    """
+
+    @stage("summarize")
+    def __init__(self, plan: Plan, curves: Curves, device: str) -> None:
+        self.params: Params = plan.params
+        self.device = device
+        self.category_ids, self.max_dets = curves.category_ids, curves.caps
+        self.recall = curves.recall[..., 0] if plan.lvis else curves.recall
+        self.figures, extras = list_figures(plan, curves.caps)
+        precision_at = functools.cache(lambda cap: curves.trace(cap)[0])
+        self.metrics = {figure.name: _mean(figure, plan, curves, precision_at) for figure in (*self.figures, *extras)}
+        self.stats: NDArray[np.float64] = np.array([self.metrics[figure.name] for figure in self.figures])
+        self._curves: Curves | None = curves
+
+    @functools.cached_property
+    def _arrays(self) -> list[NDArray[np.float64]]:
+        assert self._curves is not None
+        by_cap = [self._curves.trace(cap, with_scores=True) for cap in range(len(self.max_dets))]
+        self._curves = None
+        areas, *others = by_cap[0][0].shape
+        arrays = [np.empty((*others, areas, len(by_cap))) for _ in range(2)]
+        for cap, traced in enumerate(by_cap):
+            for array, values in zip(arrays, traced, strict=True):
+                array[..., cap] = np.moveaxis(values, 0, -1)
+        return [array[..., 0] for array in arrays] if self.params.protocol == "lvis" else arrays
+
+    @property
+    def precision(self) -> NDArray[np.float64]:
+        return self._arrays[0]
+
+    @property
+    def scores(self) -> NDArray[np.float64]:
+        return self._arrays[1]
+
+    def leave_device(self) -> None:
+        """Hold no device memory from now on. The CPU traces the same curves if they are read."""
+        if self._curves is not None:
+            with self._curves.backend.active():
+                self._curves = self._curves.moved_to(backend_for("cpu"))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_arrays": self._arrays, **vars(self)}
+
+    def _line(self, figure: Figure) -> str:
+        title = "Average Precision " if figure.kind == "AP" else "Average Recall    "
+        first, last = self.params.iou_thresholds[0], self.params.iou_thresholds[-1]
+        iou = f"{first:0.2f}:{last:0.2f}" if figure.iou is None else f"{figure.iou:0.2f}"
+        area, cap = figure.area, f"{figure.cap:>3} "
+        if self.params.protocol == "lvis":
+            area, cap = area if area == "all" else area[0], f"{cap}catIds={figure.frequency or 'all':>3}"
+        value = self.metrics[figure.name]
+        return f" {title} ({figure.kind}) @[ IoU={iou:<9} | area={area:>6} | maxDets={cap}] = {value:0.3f}"
+
+    def __str__(self) -> str:
+        return "\n".join(map(self._line, self.figures))
+
+    def __repr__(self) -> str:
+        figures = ", ".join(f"{name}={self.metrics[name]:.3f}" for name in ("AP", "AP50", "AP75"))
+        return f"Summary({self.params.iou_type}, {figures}, device={self.device!r})"
