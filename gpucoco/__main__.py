@@ -1,0 +1,5 @@
+import sys
+
+from gpucoco.cli import main
+
+sys.exit(main())

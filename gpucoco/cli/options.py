@@ -1,0 +1,66 @@
+"""The options that say what to evaluate, shared by every command."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+from typing import Any
+
+from gpucoco.params import IOU_TYPES, PROTOCOLS, Params
+from gpucoco.state.budget import MemoryBudget
+
+
+def integers(text: str) -> list[int]:
+    return [int(part) for part in text.split(",")]
+
+
+def numbers(text: str) -> list[float]:
+    return [float(part) for part in text.split(",")]
+
+
+def ids(text: str) -> list[str]:
+    return text.split(",")
+
+
+def label_map(text: str) -> dict[str, str]:
+    return {label: id for label, id in (pair.split("=") for pair in text.split(","))}  # noqa: C416
+
+
+def add_evaluation_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("what to evaluate")
+    group.add_argument("--iou-type", choices=IOU_TYPES, help="default: bbox")
+    group.add_argument("--protocol", choices=PROTOCOLS, help="default: whichever the ground truth is")
+    group.add_argument("--max-dets", type=integers, metavar="1,10,100", help="caps on detections per image and class")
+    group.add_argument("--iou-thresholds", type=numbers, metavar="0.5,0.75")
+    group.add_argument("--image-ids", type=ids, metavar="ID,ID", help="only these images")
+    group.add_argument("--category-ids", type=ids, metavar="ID,ID", help="only these categories")
+    group.add_argument("--no-cats", dest="use_cats", action="store_false", help="match across categories")
+    group.add_argument("--sigmas", type=numbers, metavar="S,S", help="one per keypoint; default: COCO's 17")
+    group.add_argument("--dilation-ratio", type=float, help="for boundary IoU; default: 0.02")
+    group.add_argument("--detection-area", choices=("box", "mask"), help="default: the box if the results have one")
+    group.add_argument("--honor-ignore", action="store_true", help="ignore objects whose ignore field is set")
+    group.add_argument("--label-map", type=label_map, metavar="LABEL=ID,...", help="renumber the results' categories")
+    group.add_argument("--unknown-categories", choices=("error", "ignore"), default="error")
+    group.add_argument("--parity", choices=("corrected", "strict"), default="corrected", help="strict copies defects")
+    parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    parser.add_argument("--budget", type=int, metavar="BYTES", help="the most memory to hold for matches")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def params_from(arguments: argparse.Namespace) -> Params:
+    given = {field.name: getattr(arguments, field.name, None) for field in dataclasses.fields(Params)}
+    settings: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    return Params(**settings)
+
+
+def evaluator_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    labels = arguments.label_map and {
+        int(label) if label.lstrip("-").isdecimal() else label: id for label, id in arguments.label_map.items()
+    }
+    return {
+        "parity": arguments.parity,
+        "device": arguments.device,
+        "budget": MemoryBudget(arguments.budget),
+        "label_map": labels,
+        "unknown_categories": arguments.unknown_categories,
+    }

@@ -1,0 +1,71 @@
+"""The commands that print a summary: eval, merge and demo."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from gpucoco import synthetic
+from gpucoco.cli.options import add_evaluation_options, evaluator_options, params_from
+from gpucoco.evaluator import StreamingEvaluator
+from gpucoco.files import replacing
+
+
+def add_commands(commands: Any) -> None:
+    evaluate = commands.add_parser("eval", help="score a results file")
+    evaluate.add_argument("ground_truth", metavar="GT", help="a COCO or LVIS annotation file")
+    evaluate.add_argument("results", metavar="DT", help="a results file")
+    evaluate.add_argument("--partial", metavar="OUT", help="write the matches to OUT for merge, instead of scoring")
+    evaluate.add_argument("--rank", type=int, help="this shard's number, for --partial")
+    evaluate.set_defaults(run=_evaluate)
+
+    merge = commands.add_parser("merge", help="score the union of partials, made with the same options")
+    merge.add_argument("ground_truth", metavar="GT")
+    merge.add_argument("partials", metavar="PARTIAL", nargs="+", type=Path)
+    merge.add_argument("--duplicates", choices=("error", "first"), default="error", help="for an image in two partials")
+    merge.set_defaults(run=_merge)
+
+    demo = commands.add_parser("demo", help="score a generated example")
+    demo.set_defaults(run=_demo)
+    for parser in (evaluate, merge, demo):
+        add_evaluation_options(parser)
+
+
+def _evaluate(arguments: argparse.Namespace) -> None:
+    evaluator = StreamingEvaluator(arguments.ground_truth, params_from(arguments), **evaluator_options(arguments))
+    evaluator.update(arguments.results)
+    if arguments.partial is None:
+        _report(evaluator, arguments)
+        return
+    with replacing(arguments.partial) as file:
+        file.write(evaluator.snapshot_to_partial(arguments.rank))
+    print(f"wrote {evaluator.detections_seen:,} matched detections to {arguments.partial}", file=sys.stderr)
+
+
+def _merge(arguments: argparse.Namespace) -> None:
+    partials = [path.read_bytes() for path in arguments.partials]
+    options = evaluator_options(arguments) | {"duplicates": arguments.duplicates}
+    _report(
+        StreamingEvaluator.from_partials(arguments.ground_truth, params_from(arguments), partials, **options), arguments
+    )
+
+
+def _demo(arguments: argparse.Namespace) -> None:
+    shape = synthetic.Shape(images=1_000, categories=80, objects_per_image=7.3, detections_per_image=100)
+    truth, results = synthetic.generate(shape)
+    dataset = synthetic.as_annotation_file(shape, truth, results)
+    evaluator = StreamingEvaluator(dataset, params_from(arguments), **evaluator_options(arguments))
+    evaluator.update(synthetic.as_detections(results))
+    print(
+        f"{evaluator.detections_seen:,} generated detections on {shape.images:,} images, on {evaluator.device}",
+        file=sys.stderr,
+    )
+    _report(evaluator, arguments)
+
+
+def _report(evaluator: StreamingEvaluator, arguments: argparse.Namespace) -> None:
+    summary = evaluator.snapshot()
+    print(json.dumps({"stats": summary.stats.tolist(), "metrics": summary.metrics}) if arguments.json else summary)

@@ -1,0 +1,80 @@
+"""Multi-rank evaluation on torch.distributed. Every rank of the group must make the same calls."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from gpucoco.errors import RankFailed
+from gpucoco.evaluator import StreamingEvaluator
+from gpucoco.profiling import stage
+from gpucoco.summary import Summary
+
+
+def _in_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+@stage("gather")
+def _exchange(message: bytes, group: Any) -> list[memoryview]:
+    """Every rank's bytes, by rank. No pickle is involved."""
+    on_gpu = dist.get_backend(group) == "nccl"
+    device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+
+    def all_gather(mine: torch.Tensor) -> list[torch.Tensor]:
+        everyones = [torch.empty_like(mine) for _ in range(dist.get_world_size(group))]
+        dist.all_gather(everyones, mine, group=group)
+        return [tensor.cpu() for tensor in everyones]
+
+    lengths = [int(length) for length in all_gather(torch.tensor([len(message)], device=device))]
+    padded = np.zeros(max(1, *lengths), np.uint8)
+    padded[: len(message)] = np.frombuffer(message, np.uint8)
+    received = all_gather(torch.from_numpy(padded).to(device))
+    return [tensor.numpy()[:length].data for tensor, length in zip(received, lengths, strict=True)]
+
+
+@contextmanager
+def fail_together(group: Any = None) -> Iterator[None]:
+    """If the block raises on any rank, it raises on all: there its own error, elsewhere `RankFailed`.
+
+    Ranks meet at the end of the block, which must make no collective calls of its own.
+    """
+    if not _in_group():
+        yield
+        return
+    try:
+        yield
+    except Exception as error:
+        _exchange(f"{type(error).__name__}: {error}".encode(errors="replace"), group)
+        raise
+    for rank, failure in enumerate(_exchange(b"", group)):
+        if failure:
+            raise RankFailed(f"rank {rank} failed with {bytes(failure).decode()}")
+
+
+def gather(evaluator: StreamingEvaluator, group: Any = None) -> StreamingEvaluator:
+    """A new evaluator that holds every rank's images, on every rank. The given one is unchanged.
+
+    Of an image that several ranks have, as `DistributedSampler` arranges by padding, the lowest rank's copy is kept.
+    Without a process group the result is a copy.
+    """
+    with fail_together(group):
+        partial = evaluator.snapshot_to_partial(rank_id=dist.get_rank(group) if _in_group() else 0)
+    partials = _exchange(partial, group) if _in_group() else [memoryview(partial)]
+    options = evaluator.options | {"duplicates": "first"}
+    if evaluator.device != "cpu":
+        options["device"] = evaluator.device
+    with fail_together(group):
+        return StreamingEvaluator.from_partials(evaluator.dataset, evaluator.params, partials, **options)
+
+
+def snapshot(evaluator: StreamingEvaluator, group: Any = None, **options: Any) -> Summary:
+    """The summary over every rank's images, on every rank. Options are those of `StreamingEvaluator.snapshot`."""
+    merged = gather(evaluator, group)
+    with fail_together(group):
+        return merged.finalize(**options)

@@ -1,0 +1,1 @@
+"""What an evaluator holds between updates, and its serialized form."""

@@ -1,0 +1,127 @@
+"""An evaluator's state on the host, image by image, and the merging of several."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucoco.data.ids import Id
+from gpucoco.errors import PartialFormatMismatch, PartialPartitionOverlap
+from gpucoco.pipeline.plan import Plan
+from gpucoco.profiling import stage
+
+Columns = dict[str, NDArray[Any]]
+
+
+@dataclass
+class Contents:
+    """Each table's rows are grouped by image, in the order of `images`. `counts` stands in for the `image` column."""
+
+    images: NDArray[np.int32]  # the images given, as indices
+    image_ids: Sequence[Id] | None  # by index, when they came with the batches
+    counts: dict[str, NDArray[np.int64]]  # per table, the rows of each image
+    tables: dict[str, Columns]
+    duplicates_dropped: int
+    rank_id: int | None = None
+
+
+def _runs(starts: NDArray[Any], counts: NDArray[Any]) -> list[slice]:
+    """The row ranges of some images, with neighbours joined."""
+    starts, ends = starts[counts > 0], (starts + counts)[counts > 0]
+    if not len(starts):
+        return [slice(0, 0)]
+    breaks = starts[1:] != ends[:-1]
+    return list(map(slice, starts[np.append(True, breaks)].tolist(), ends[np.append(breaks, True)].tolist()))
+
+
+def _joined(parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def group_by_image(columns: Columns, images: NDArray[np.int32]) -> tuple[NDArray[np.int64], Columns]:
+    """Orders a table by image, given that each image's rows are together and that `images` ascends."""
+    image = columns["image"]
+    run_starts = np.flatnonzero(np.append(True, image[1:] != image[:-1])[: len(image)])
+    places = np.searchsorted(images, image[run_starts])
+    starts, counts = np.zeros((2, len(images)), np.int64)
+    starts[places], counts[places] = run_starts, np.diff(run_starts, append=len(image))
+    runs = _runs(starts, counts)
+    return counts, {name: _joined([column[run] for run in runs]) for name, column in columns.items() if name != "image"}
+
+
+def _shared_indices(parts: Sequence[Contents], plan: Plan) -> tuple[list[NDArray[Any]], Sequence[Id] | None, int]:
+    """Each part's images in one numbering, the ids that it stands for if the parts brought any, and its size."""
+    if plan.images is not None:
+        return [part.images for part in parts], None, len(plan.images)
+    with_ids = {part.image_ids is not None for part in parts if len(part.images)}
+    if len(with_ids) > 1:
+        raise PartialFormatMismatch("some partials have image ids and some do not; give ids on every rank or on none")
+    if with_ids == {True}:
+        index: dict[Id, int] = {}
+        indices = [
+            np.array([index.setdefault(id, len(index)) for id in part.image_ids or ()], np.int32) for part in parts
+        ]
+        return indices, list(index), len(index)
+    firsts = [0, *itertools.accumulate(len(part.images) for part in parts)]
+    return [part.images + first for part, first in zip(parts, firsts, strict=False)], None, firsts[-1]
+
+
+@dataclass
+class Merge:
+    """Which rows of which parts make up the union. Nothing is copied until `contents` is called."""
+
+    parts: Sequence[Contents]
+    kept: list[NDArray[np.bool_]]  # per part and image
+    images: NDArray[np.int32]
+    image_ids: Sequence[Id] | None
+
+    def counts(self) -> dict[str, NDArray[np.int64]]:
+        pairs = list(zip(self.parts, self.kept, strict=True))
+        return {
+            table: np.concatenate([part.counts[table][kept] for part, kept in pairs]) for table in self.parts[0].counts
+        }
+
+    @stage("merge")
+    def contents(self) -> Contents:
+        tables = {table: self._table(table, columns) for table, columns in self.parts[0].tables.items()}
+        dropped = sum(
+            part.duplicates_dropped + int((~kept).sum()) for part, kept in zip(self.parts, self.kept, strict=True)
+        )
+        return Contents(self.images, self.image_ids, self.counts(), tables, dropped)
+
+    def _table(self, table: str, names: Mapping[str, object]) -> Columns:
+        pieces: dict[str, list[NDArray[Any]]] = {name: [] for name in names}
+        last_id = 0
+        for part, kept in zip(self.parts, self.kept, strict=True):
+            counts, columns = part.counts[table], part.tables[table]
+            if "id" in columns:  # each part numbered its rows from 1
+                columns = {**columns, "id": columns["id"] + last_id}
+                last_id = int(columns["id"].max(initial=last_id))
+            runs = _runs((np.cumsum(counts) - counts)[kept], counts[kept])
+            for name, column in columns.items():
+                pieces[name] += [column[run] for run in runs]
+        return {name: np.concatenate(columns) for name, columns in pieces.items()}
+
+
+def plan_merge(parts: Sequence[Contents], plan: Plan) -> Merge:
+    """Lowest rank first. An image in two parts is an error, unless the plan keeps its first copy."""
+    parts = sorted(parts, key=lambda part: (part.rank_id is None, part.rank_id or 0))
+    indices, ids, count = _shared_indices(parts, plan)
+    owner, kept = np.full(count, -1), []
+    for number, images in enumerate(indices):
+        kept.append(owner[images] < 0)
+        if plan.duplicates != "first" and not kept[-1].all():
+            image = images[kept[-1].argmin()]
+            id = (ids or (plan.images.values if plan.images else ()))[image]
+            raise PartialPartitionOverlap(
+                f"image {id!r} is in the partials of both rank {parts[owner[image]].rank_id} and rank "
+                f'{parts[number].rank_id}. Shard the images without repeats, or pass duplicates="first"'
+            )
+        owner[images[kept[-1]]] = number
+    images = np.concatenate([images[mask] for images, mask in zip(indices, kept, strict=True)]).astype(np.int32)
+    return Merge(parts, kept, images, ids)

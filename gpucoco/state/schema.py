@@ -1,0 +1,39 @@
+"""The store's tables and columns. Partials hold the same ones, so a change here is a change of their format."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+Schema = dict[str, dict[str, np.dtype[Any]]]  # a dtype's shape is that of one row
+
+
+def store_schema(*, lanes: int, retain_iou: bool, own_objects: bool) -> Schema:
+    """`own_objects` says that ground truth arrives with the batches, and so is stored too."""
+    flags = ("u1", (-(-lanes // 8),))
+    tables: dict[str, dict[str, Any]] = {
+        "detections": {
+            "image": "<i4",
+            "category": "<i4",
+            "score": "<f8",
+            "rank": "<i4",  # in its cell, from 0
+            "size": "<u2",  # size class of its area
+            "matched": flags,  # one bit per lane
+            "ignored": flags,  # lanes matched to an ignored object
+        }
+    }
+    if own_objects:
+        tables["objects"] = {"image": "<i4", "category": "<i4", "size": "<u2"}  # size class 0 if ignored
+    if retain_iou:
+        tables["detections"] |= {
+            "id": "<i8",
+            "area": "<f8",
+            "box": ("<f8", (4,)),
+            "pairs": "<i4",  # its rows in "ious": one per object of the cell, or none beyond the largest cap
+            "partner": "<i4",  # 1 + the place in the cell of the object matched in the plan's main lane, or 0
+        }
+        tables["ious"] = {"image": "<i4", "iou": "<f8"}
+        if own_objects:
+            tables["objects"]["id"] = "<i8"
+    return {table: {name: np.dtype(dtype) for name, dtype in columns.items()} for table, columns in tables.items()}
