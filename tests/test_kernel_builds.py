@@ -1,0 +1,121 @@
+"""Guards on the kernels that need no GPU: the NVRTC build and its arithmetic, launch checks, and the sanitizers."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from gpucoco.backend import backend_for, source
+from gpucoco.backend.cuda import COMPILE_OPTIONS
+from gpucoco.backend.signature import kernel_signature
+
+ROOT = Path(__file__).parents[1]
+KERNEL_FILES = sorted({kernel.file for kernel in source.kernels().values()})
+ADDED_BY_CUPY = ("--device-as-default-execution-space", "-ftz=true")
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs NVRTC or GCC's sanitizers")
+
+
+def test_installed_kernels_are_current():
+    """The library is built in the step that installs these copies, so if they are current then so is it."""
+    for path in (ROOT / "cuda_kernels").rglob("*.*"):
+        installed = source.FILES.joinpath(*path.relative_to(ROOT / "cuda_kernels").parts)
+        assert installed.read_bytes() == path.read_bytes(), f"{path.name} has changed: install the package again"
+
+
+def compile_with_nvrtc(code, architecture, options=COMPILE_OPTIONS):
+    from cuda.bindings import nvrtc
+
+    _, program = nvrtc.nvrtcCreateProgram(code.encode(), b"kernels.cu", 0, [], [])
+    flags = [flag.encode() for flag in (*options, *ADDED_BY_CUPY, f"-arch={architecture}")]
+    (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
+
+    def fetch(what):
+        text = b" " * getattr(nvrtc, f"nvrtcGet{what}Size")(program)[1]
+        getattr(nvrtc, f"nvrtcGet{what}")(program, text)
+        return text.decode()
+
+    assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, fetch("ProgramLog")
+    return fetch("PTX")
+
+
+def inexact_instructions(ptx):
+    """Fused or flushed arithmetic, and float64 arithmetic without .rn, which the assembler would be free to fuse."""
+    return set(re.findall(r"\b(?:(?:fma|mad)\.\S*f(?:32|64)|\w+\.\S*(?:ftz|approx)\S*|(?:add|sub|mul)\.f64)", ptx))
+
+
+@linux_only
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
+@pytest.mark.parametrize("file", KERNEL_FILES)
+def test_nvrtc_builds_exact_arithmetic(file, architecture):
+    ptx = compile_with_nvrtc(source.translation_unit(file), architecture)
+    assert not inexact_instructions(ptx)
+    for name, kernel in source.kernels().items():
+        if kernel.file == file:  # what the launcher packs must be what the GPU build expects
+            declared = re.search(rf"\.entry {name}\((.*?)\)", ptx, re.DOTALL)[1].split(",")[1:]
+            sizes = [int(size[1]) if (size := re.search(r"\[(\d+)\]", entry)) else 8 for entry in declared]
+            assert sizes == [8 * len(words) for words in kernel_signature(name).formats]
+
+
+@linux_only
+def test_the_arithmetic_check_sees_fusing_and_flushing():
+    assert inexact_instructions(compile_with_nvrtc(source.translation_unit("boxes.cu"), "sm_90", ["--std=c++17"]))
+    widen = 'extern "C" __global__ void widen(const float* a, double* b) { *b = *a; }'
+    assert inexact_instructions(compile_with_nvrtc(widen, "sm_90"))
+
+
+def test_launches_are_checked(device):
+    backend = backend_for(device)
+    with backend.active():
+        order, ids = backend.zeros(4, np.int32), backend.empty(4, np.int64)
+        foreign = backend_for("cpu").empty(4, np.int64)
+        foreign.device = "cuda:99"
+        for arguments, message in (
+            ((order, 1), "takes 3 values, not 2"),
+            ((order, 1, order), r"number_rows.id takes i64\*"),
+            ((order, 1, foreign), "cuda:99"),
+            ((np.zeros(4, np.int32), 1, ids), "not ndarray"),
+        ):
+            with pytest.raises(TypeError, match=message):
+                backend.launch("number_rows", 4, *arguments)
+
+
+@linux_only
+def test_kernels_under_the_sanitizers(tmp_path):
+    """Builds the kernels with the address and undefined-behaviour sanitizers, and runs the tests marked for that."""
+    package = tmp_path / "gpucoco_kernels"
+    shutil.copytree(ROOT / "cuda_kernels", package)
+    (package / "__init__.py").touch()
+    (package / "all_kernels.inc").write_text("".join(f'#include "{file}"\n' for file in KERNEL_FILES))
+    flags = "-std=c++17 -O1 -g -shared -fPIC -pthread -ffp-contract=off -fno-strict-aliasing -fno-sanitize-recover=all"
+    sanitizers = "-fsanitize=address,undefined,float-cast-overflow"
+    build = [
+        "g++",
+        *flags.split(),
+        sanitizers,
+        f"-I{package}",
+        package / "host/library.cpp",
+        "-o",
+        package / "libkernels.so",
+    ]
+    subprocess.run(build, check=True)
+    preload = [
+        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    # The package is imported by its path, ahead of any import hook of an editable install.
+    start = (
+        "import importlib.util as u, sys, pytest\n"
+        f"spec = u.spec_from_file_location('gpucoco_kernels', {str(package / '__init__.py')!r})\n"
+        "sys.modules[spec.name] = u.module_from_spec(spec)\n"
+        "sys.modules['torch'] = sys.modules['cupy'] = None\n"
+        "sys.exit(pytest.main(['-x', '-q', '-s', '-p', 'no:cacheprovider', '-m', 'kernels and not gpu']))"
+    )
+    environment = {**os.environ, "LD_PRELOAD": " ".join(preload), "ASAN_OPTIONS": "detect_leaks=0"}
+    run = subprocess.run([sys.executable, "-c", start], cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout[-3000:] + run.stderr[-6000:]
+    assert " passed" in run.stdout

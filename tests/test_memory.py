@@ -1,0 +1,151 @@
+"""The budget, the account of memory, and what an update costs, counted on the simulated GPU."""
+
+import gc
+import itertools
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import gpucoco
+from gpucoco import Detections, EvalWarning, MemoryBudget, OutOfBudget, Params, StreamingEvaluator, Targets, synthetic
+from gpucoco.state import manager
+from tests.oracle import assert_same_summary
+
+SHAPE = synthetic.Shape(images=200, categories=5, objects_per_image=5, detections_per_image=100)
+OBJECTS, FOUND = synthetic.generate(SHAPE)
+TRUTH = synthetic.as_annotation_file(SHAPE, OBJECTS, FOUND)
+
+
+def images(first, end, put=np.asarray):
+    return synthetic.as_detections({name: put(column[100 * first : 100 * end]) for name, column in FOUND.items()})
+
+
+@pytest.mark.parametrize("retain_iou", [False, True])
+def test_account_matches_the_pool(simulated_gpu, monkeypatch, retain_iou):
+    monkeypatch.setattr(manager, "PENDING_ROWS", 5000)
+    evaluator = StreamingEvaluator(TRUTH, Params(retain_iou=retain_iou), device="cuda")
+    for first in range(0, 200, 20):
+        evaluator.update(images(first, first + 20))
+        if first == 100:
+            evaluator.snapshot()
+        gc.collect()
+        assert evaluator.memory_used_bytes == pytest.approx(simulated_gpu.backend.pool.used, rel=0.1)
+    assert list(evaluator.memory_breakdown) == ["cells", "scores", "match_flags"]
+
+
+def test_account_matches_the_heap_at_40_bytes_per_detection():
+    dataset = gpucoco.Dataset.load(TRUTH)
+    gpucoco.evaluate(TRUTH, images(0, 1))  # fills the one-time caches
+    tracemalloc.start()
+    evaluator = StreamingEvaluator(dataset)
+    evaluator.update(images(0, 200))
+    evaluator.snapshot()
+    gc.collect()
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert evaluator.memory_used_bytes == pytest.approx(held, rel=0.1)
+    assert held <= 40 * 20_000
+
+
+@pytest.mark.parametrize("retain_iou", [False, True])
+def test_budget_is_never_passed(device, retain_iou):
+    params, limit = Params(retain_iou=retain_iou), 400_000
+    evaluator = StreamingEvaluator(
+        TRUTH, params, device=device, budget=MemoryBudget(bytes=limit, soft_warn_fraction=0.5)
+    )
+    reports = []
+
+    def fill():
+        for first in range(0, 200, 5):
+            reports.append(evaluator.update(images(first, first + 5, device.put)))
+            assert evaluator.memory_used_bytes <= limit
+
+    with pytest.warns(EvalWarning, match="budget") as warned, pytest.raises(OutOfBudget, match="400,000") as refusal:
+        fill()
+    assert len(warned) == sum(report.soft_warn_triggered for report in reports) == 1
+    assert refusal.value.needed_bytes > limit >= refusal.value.used_bytes == sum(refusal.value.breakdown.values())
+    expected, partial = gpucoco.evaluate(TRUTH, images(0, 5 * len(reports))), evaluator.snapshot_to_partial()
+    assert_same_summary(evaluator.snapshot(), expected)
+    assert_same_summary(StreamingEvaluator.from_partials(TRUTH, params, [partial]).snapshot(), expected)
+    with pytest.raises(OutOfBudget):
+        StreamingEvaluator.from_partials(TRUTH, params, [partial], budget=MemoryBudget(bytes=limit // 2))
+
+
+def test_refusal_comes_before_allocation(simulated_gpu):
+    evaluator = StreamingEvaluator(TRUTH, device="cuda", budget=MemoryBudget(bytes=300_000))
+    evaluator.update(images(0, 1))
+    pool = simulated_gpu.backend.pool
+    pool.peak = pool.used
+    with pytest.raises(OutOfBudget):
+        evaluator.update(images(1, 200))
+    assert pool.peak - pool.used <= 1024
+
+
+@pytest.mark.parametrize("retain_iou", [False, True])
+def test_failed_allocations_leave_the_state_intact(simulated_gpu, monkeypatch, retain_iou):
+    monkeypatch.setattr(manager, "PENDING_ROWS", 250)
+    evaluator = StreamingEvaluator(TRUTH, Params(retain_iou=retain_iou), device="cuda")
+    evaluator.update(images(0, 1))
+    evaluator.update(images(1, 2))
+    for step in (lambda: evaluator.update(images(2, 5)), evaluator.snapshot):
+        for allowed in itertools.count():
+            simulated_gpu.backend.pool.allocations_left = allowed
+            try:
+                result = step()
+                break
+            except MemoryError:
+                pass
+        assert allowed > 10
+    simulated_gpu.backend.pool.allocations_left = None
+    assert evaluator.detections_seen == 500
+    assert_same_summary(result, gpucoco.evaluate(TRUTH, images(0, 5)))
+
+
+def test_finalize_gives_the_memory_back(simulated_gpu):
+    evaluator = StreamingEvaluator(TRUTH, device="cuda")
+    evaluator.update(images(0, 1))
+    empty = simulated_gpu.backend.pool.used
+    evaluator.update(images(1, 200))
+    summary = evaluator.finalize()
+    assert simulated_gpu.backend.pool.total_bytes() <= empty
+    assert_same_summary(summary, gpucoco.evaluate(TRUTH, images(0, 200)))
+
+
+@pytest.mark.parametrize("per_batch", [False, True])
+def test_cost_of_an_update(simulated_gpu, per_batch):
+    evaluator = StreamingEvaluator(None if per_batch else TRUTH, device="cuda")
+    costs = []
+    for first, end in ((0, 1), (1, 2), (2, 18), (18, 200)):
+        batch = images(first, end, simulated_gpu.to_device)
+        columns = {
+            "counts": [100] * (end - first),
+            "category_ids": batch.category_ids,
+            "boxes": batch.boxes,
+            "box_format": "xywh",
+        }
+        sides = (Detections(**columns, scores=batch.scores), Targets(**columns)) if per_batch else (batch,)
+        simulated_gpu.counts.clear()
+        evaluator.update(*sides)
+        costs.append({name: simulated_gpu.counts[name] for name in ("launches", "waits", "downloaded")})
+    expected = (
+        {"launches": 4, "waits": 1, "downloaded": 80} if per_batch else {"launches": 3, "waits": 1, "downloaded": 40}
+    )
+    assert costs[1:] == [expected] * 3  # the first prepares the ground truth
+
+
+def test_matching_adds_no_wait_and_a_fixed_number_of_launches(simulated_gpu, monkeypatch):
+    monkeypatch.setattr(manager, "PENDING_ROWS", 0)
+    evaluator = StreamingEvaluator(TRUTH, device="cuda")
+    costs = []
+    for first, end in ((0, 1), (1, 2), (2, 200)):
+        simulated_gpu.counts.clear()
+        evaluator.update(images(first, end, simulated_gpu.to_device))
+        costs.append(dict(simulated_gpu.counts))
+    assert costs[1:] == [{"launches": 9, "waits": 1, "downloaded": 40}] * 2
+
+
+def test_large_arrays_cross_only_when_read(simulated_gpu):
+    summary = gpucoco.evaluate(TRUTH, images(0, 200, simulated_gpu.to_device))
+    for_stats = simulated_gpu.counts["downloaded"]
+    assert for_stats < summary.precision.nbytes / 2 < simulated_gpu.counts["downloaded"] - for_stats
