@@ -1,0 +1,1 @@
+"""Times gpucoco beside its peers. Run `python -m bench --help`."""

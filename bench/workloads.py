@@ -1,0 +1,87 @@
+"""The named box workloads."""
+
+import dataclasses
+import functools
+
+import numpy as np
+
+import gpucoco
+from gpucoco import synthetic
+from gpucoco.synthetic import Shape
+
+COCO = Shape(5_000, 80, 7.3, 100)
+
+
+def _rows_at_random(truth, results, rng):
+    order = rng.permutation(len(results["score"]))
+    return {name: column[order] for name, column in results.items()}
+
+
+def _images_at_random(truth, results, rng):
+    order = rng.permutation(np.arange(len(results["score"])).reshape(COCO.images, -1)).ravel()
+    return {name: column[order] for name, column in results.items()}
+
+
+def _float64(truth, results, rng):
+    return results | {name: results[name] * rng.uniform(0.999, 1, results[name].shape) for name in ("score", "bbox")}
+
+
+def _on_the_objects(truth, results, rng):
+    """Nine detections in ten lie closely on an object of their own."""
+    kept = np.isin(truth["image_id"], results["image_id"])
+    boxes, count = truth["bbox"][kept], int(kept.sum())
+    error = np.where(rng.random((count, 1)) < 0.9, 0.03, 1) * rng.normal(size=(count, 2))
+    return {
+        "image_id": truth["image_id"][kept],
+        "category_id": truth["category_id"][kept],
+        "bbox": np.hstack([boxes[:, :2] + error * boxes[:, 2:], boxes[:, 2:]]).astype(np.float32),
+        "score": rng.random(count, np.float32),
+    }
+
+
+# name: (shape, a change to the generated detections)
+WORKLOADS = {
+    "small": (Shape(100, 80, 7.3, 100), None),
+    "coco": (COCO, None),
+    "rfdetr": (Shape(5_000, 80, 7.3, 300), None),
+    "ties": (Shape(1_000, 80, 7.3, 100, score_decimals=2), None),
+    "dense": (Shape(1_000, 1, 150.0, 400, typical_side=25.0), None),
+    "many-classes": (Shape(20_000, 1_203, 12.0, 300), None),
+    "ten-times": (Shape(50_000, 80, 7.3, 300), None),
+    "one-class": (Shape(5_000, 1, 7.3, 100), None),
+    "5000-classes": (Shape(2_000, 5_000, 12.0, 100), None),
+    "equal-scores": (COCO, lambda truth, results, rng: results | {"score": np.ones_like(results["score"])}),
+    "unsorted": (COCO, _rows_at_random),
+    "shuffled-images": (COCO, _images_at_random),
+    "float64": (COCO, _float64),
+    "one-image": (Shape(1, 1, 500.0, 100_000, typical_side=12.0), None),
+    "mostly-matching": (Shape(5_000, 80, 60.0, 100), _on_the_objects),
+}
+
+
+@dataclasses.dataclass
+class Workload:
+    shape: Shape
+    objects: dict  # columns under COCO's field names
+    results: dict  # likewise
+    truth: dict  # as an annotation file holds it
+
+    @property
+    def caps(self):
+        return [1, 10, self.shape.detections_per_image]
+
+    @property
+    def params(self):
+        return gpucoco.Params(max_dets=self.caps)
+
+    def rows(self):
+        """pycocotools' [N, 7], float64."""
+        return np.column_stack([self.results[name] for name in ("image_id", "bbox", "score", "category_id")])
+
+
+@functools.lru_cache(maxsize=1)
+def workload(name, seed=0):
+    shape, change = WORKLOADS[name]
+    objects, results = synthetic.generate(shape, seed)
+    truth = synthetic.as_annotation_file(shape, objects, results)
+    return Workload(shape, objects, change(objects, results, np.random.default_rng(seed)) if change else results, truth)
