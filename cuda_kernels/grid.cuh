@@ -20,7 +20,8 @@ struct Grid {
 };
 
 // UNCOUNTED is pycocotools' object with id 0: it is used up by a match that then does not count.
-enum ObjectFlag { CROWD = 1, IGNORED = 2, UNCOUNTED = 4 };
+// COUNTED_JOINTS is an object whose `num_keypoints` field is positive.
+enum ObjectFlag { CROWD = 1, IGNORED = 2, UNCOUNTED = 4, COUNTED_JOINTS = 8 };
 
 DEVICE u16 size_class(const Grid& grid, f64 area) {
   int size = 0;

@@ -13,7 +13,8 @@ enum Fault {
   BAD_SCORE,
   BAD_AREA,
   BAD_BOX,
-  NEGATIVE_BOX
+  NEGATIVE_BOX,
+  BAD_KEYPOINTS
 };
 
 // The earliest record wins, whichever thread finds it.

@@ -23,4 +23,9 @@ FAULTS = {
         "boxes",
         'is {value!r}, which has a negative size. Correct it, or score it as pycocotools does with parity="strict"',
     ),
+    "BAD_KEYPOINTS": (
+        "keypoints",
+        "must be three finite numbers (x, y, visibility) for each of the sigmas. For a skeleton other than COCO's 17 "
+        "points, pass sigmas, one per keypoint",
+    ),
 }

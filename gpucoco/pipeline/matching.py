@@ -14,6 +14,7 @@ from gpucoco.pipeline.geometry import geometry_for
 from gpucoco.pipeline.geometry.base import Pairs
 from gpucoco.pipeline.grid import iou_floors, make_grid
 from gpucoco.pipeline.intake import MOST_ROWS, Intake
+from gpucoco.pipeline.lvis import federate
 from gpucoco.pipeline.plan import Plan
 from gpucoco.pipeline.rows import Rows, Table
 from gpucoco.profiling import stage
@@ -88,9 +89,11 @@ class Matcher:
         return ids
 
     @stage("rank")
-    def _rank(self, given: Rows, image_count: int, wide_scores: bool) -> tuple[Array, Table]:
+    def _rank(self, given: Rows, objects: Rows, image_count: int, wide_scores: bool) -> tuple[Array, Table]:
         backend, use_cats = self.backend, self.plan.params.use_cats
         image, score = index_key(given["image"], image_count), score_key(given["score"], wide_scores)
+        if self.plan.lvis:
+            given = federate(backend, self.plan, given, [image, score], objects)
         category = index_key(given["category"], self.plan.category_count)
         # Without categories, the reference lists an image's detections category by category, which decides ties.
         order = backend.order([image, category, score] if use_cats else [image, score, category], len(given))
@@ -141,7 +144,7 @@ class Matcher:
         `reserve_pairs` is told the number of pairs before they are allocated, and may raise.
         """
         backend, grid, params, count = self.backend, self.grid, self.plan.params, given.kept
-        order, ranked = self._rank(given, image_count, wide_scores)
+        order, ranked = self._rank(given, objects, image_count, wide_scores)
         spans = self._find_spans(given, order, ranked, objects)
         matched, ignored = (backend.zeros((count, grid.flag_bytes), np.uint8) for _ in range(2))
         partner = backend.zeros(count, np.int32) if params.retain_iou else None

@@ -14,6 +14,7 @@ from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import Ids
 from gpucoco.errors import EvalWarning, InvalidAnnotation
 from gpucoco.pipeline.intake import Intake, new_statuses
+from gpucoco.pipeline.lvis import judged_cells
 from gpucoco.pipeline.matching import Matcher
 from gpucoco.pipeline.plan import Plan
 from gpucoco.pipeline.rows import Rows
@@ -56,13 +57,21 @@ def annotation_rows(plan: Plan, dataset: Dataset, evaluated: NDArray[np.bool_]) 
 def object_flags(plan: Plan, dataset: Dataset) -> NDArray[np.uint8]:
     crowd = dataset.iscrowd & (not plan.lvis)
     ignored = crowd | (dataset.ignore & (plan.params.honor_ignore or plan.lvis))
-    uncounted = (dataset.annotation_ids == 0) & plan.strict
-    flags: NDArray[Any] = crowd * _FLAGS["CROWD"] | ignored * _FLAGS["IGNORED"] | uncounted * _FLAGS["UNCOUNTED"]
-    return flags.astype(np.uint8)
+    keypoints = plan.params.iou_type == "keypoints"
+    flags = {
+        "CROWD": crowd,
+        "IGNORED": ignored | ((dataset.num_keypoints == 0) & keypoints),
+        "UNCOUNTED": (dataset.annotation_ids == 0) & plan.strict,
+        "COUNTED_JOINTS": (dataset.num_keypoints > 0) & keypoints,
+    }
+    return np.asarray(sum(flagged * _FLAGS[name] for name, flagged in flags.items()), np.uint8)
 
 
 def warn_of_corrections(plan: Plan) -> None:
     """Says, once per dataset, where the default parity departs from a figure that pycocotools would give."""
+    if plan.params.iou_type == "keypoints" and not plan.params.use_cats and not plan.strict:
+        message = 'without categories pycocotools matches no keypoints; gpucoco does. parity="strict" copies its zeros'
+        warnings.warn(message, EvalWarning, stacklevel=3)
     dataset = plan.dataset
     if dataset is None or plan.strict or dataset.cache.get("warned of ids"):
         return
@@ -98,12 +107,18 @@ def dataset_objects(matcher: Matcher) -> Rows:
     return objects
 
 
+def _evaluated_pairs(plan: Plan, dataset: Dataset, pairs: NDArray[np.int32] | None) -> NDArray[np.int32]:
+    image, category = (np.empty((0, 2), np.int32) if pairs is None else pairs).T
+    places = _places(plan.images, dataset.images, image), _places(plan.categories, dataset.categories, category)
+    return np.stack(places, axis=1)
+
+
 @stage("prepare ground truth")
 def _prepare(matcher: Matcher, dataset: Dataset) -> Rows:
     backend, plan = matcher.backend, matcher.plan
     image = _places(plan.images, dataset.images, dataset.image)
     category = _places(plan.categories, dataset.categories, dataset.category)
-    evaluated = (image >= 0) & (category >= 0)
+    evaluated = (image >= 0) & (category >= 0) & ~((dataset.areas <= 0) & plan.lvis)
     rows = annotation_rows(plan, dataset, evaluated)
 
     def chosen(column: Any) -> Any:
@@ -135,4 +150,8 @@ def _prepare(matcher: Matcher, dataset: Dataset) -> Rows:
     objects = matcher.sort_objects(given, len(plan.images or ()), first_id=0)
     if rows is not None:
         objects.columns["id"] = backend.upload(rows.astype(np.int64)[backend.download(objects["id"])])
+    if plan.lvis:
+        present = chosen(np.stack([labels["image"], category], axis=1))
+        listed = (_evaluated_pairs(plan, dataset, p) for p in (dataset.negative_pairs, dataset.incomplete_pairs))
+        objects.pools |= judged_cells(backend, present, *listed)
     return objects

@@ -62,7 +62,6 @@ def _scored_content(plan: Plan, dataset: Dataset) -> Iterator[Any]:
         yield dataset.boxes[rows]
     if plan.params.iou_type == "keypoints":
         yield [dataset.keypoints[row] for row in rows]
-        yield dataset.num_keypoints[rows] == 0
     if plan.lvis:
         yield dataset.frequencies
         yield from (

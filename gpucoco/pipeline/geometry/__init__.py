@@ -5,9 +5,10 @@ from __future__ import annotations
 from gpucoco.backend import Backend
 from gpucoco.pipeline.geometry.base import Geometry
 from gpucoco.pipeline.geometry.boxes import Boxes
+from gpucoco.pipeline.geometry.keypoints import Keypoints
 from gpucoco.pipeline.plan import Plan
 
-_GEOMETRIES: dict[str, type[Geometry]] = {"bbox": Boxes}
+_GEOMETRIES: dict[str, type[Geometry]] = {"bbox": Boxes, "keypoints": Keypoints}
 
 
 def geometry_for(backend: Backend, plan: Plan) -> Geometry:

@@ -1,0 +1,109 @@
+// Keypoints: intake, and object keypoint similarity (OKS).
+#include "boxes.cuh"
+#include "columns.cuh"
+#include "grid.cuh"
+#include "status.cuh"
+
+// A column whose parts are joints, each of x, y and visibility, `value_stride` bytes apart.
+struct Joints {
+  Column column;
+  i64 count;  // J
+  i64 value_stride;
+};
+
+DEVICE f64 joint_value(const Joints& joints, const char* row, i64 joint, int which) {
+  return load_number(row + joint * joints.column.part_stride + which * joints.value_stride, joints.column.type);
+}
+
+// Also gives the box around all the points, labelled or not, which is where loadRes takes a detection's area from.
+KERNEL(intake_keypoints, Joints joints, const i32* __restrict__ image,
+       f64* __restrict__ points,  // [N, J, 2]
+       f64* __restrict__ box, f64* __restrict__ area, u64* __restrict__ status) {
+  FOR_EACH(row) {
+    if (image[row] < 0) continue;
+    const char* address = address_of(joints.column, row);
+    f64 left = joint_value(joints, address, 0, 0), top = joint_value(joints, address, 0, 1), right = left, bottom = top;
+    bool finite = true;
+    for (i64 joint = 0; joint < joints.count; ++joint) {
+      const f64 x = points[2 * (row * joints.count + joint)] = joint_value(joints, address, joint, 0);
+      const f64 y = points[2 * (row * joints.count + joint) + 1] = joint_value(joints, address, joint, 1);
+      left = smaller(left, x), right = larger(right, x), top = smaller(top, y), bottom = larger(bottom, y);
+      finite &= is_finite(x + y);
+    }
+    ((Box*)box)[row] = {left, top, right - left, bottom - top};
+    area[row] = (right - left) * (bottom - top);
+    if (!finite || !is_finite(area[row])) report_fault(status, row, BAD_KEYPOINTS);
+  }
+}
+
+// An object with no labelled joint is ignored, unless its file counted some.
+KERNEL(intake_visibility, Joints joints, const i32* __restrict__ image,
+       u8* __restrict__ labelled,  // [G, J]
+       u8* __restrict__ flags, u64* __restrict__ status) {
+  FOR_EACH(row) {
+    if (image[row] < 0) continue;
+    bool any = false;
+    for (i64 joint = 0; joint < joints.count; ++joint) {
+      const f64 visibility = joint_value(joints, address_of(joints.column, row), joint, 2);
+      if (!is_finite(visibility)) report_fault(status, row, BAD_KEYPOINTS);
+      any |= labelled[row * joints.count + joint] = visibility > 0;
+    }
+    if (!any && !(flags[row] & COUNTED_JOINTS)) flags[row] |= IGNORED;
+  }
+}
+
+// e^x to within an ULP, from plain sums and products. The libraries' exp differs between the two devices.
+DEVICE f64 exponential(f64 x) {
+  if (!(x > -708)) return 0;
+  x = smaller(x, 700.0);
+  const f64 doublings = floor(x * 1.4426950408889634 + 0.5);
+  const f64 rest = (x - doublings * 0.693145751953125) - doublings * 1.4286068203094173e-06;  // ln 2, in two parts
+  f64 series = 0, factorial = 6227020800.0;
+#pragma unroll
+  for (int power = 13; power >= 2; factorial /= power--) series = series * rest + 1 / factorial;
+  return (1 + (rest + rest * rest * series)) * from_bits((u64)((i64)doublings + 1023) << 52);
+}
+
+struct Figures {
+  const f64* points;   // [G, J, 2]
+  const u8* labelled;  // [G, J]
+  const f64* box;      // [G, 4]
+  const f64* area;     // [G]
+};
+
+KERNEL(measure_keypoints, const i32* __restrict__ pair_detection, const i32* __restrict__ pair_object,  // [P]
+       const f64* __restrict__ detected_points,                                                        // [N, J, 2]
+       Figures objects, i64 joints,
+       const f64* __restrict__ variances,  // [J]: (2 sigma)^2
+       f64* __restrict__ similarity) {
+  FOR_EACH(pair) {
+    const i64 object = pair_object[pair];
+    const f64* found = detected_points + 2 * joints * pair_detection[pair];
+    const f64* wanted = objects.points + 2 * joints * object;
+    const u8* labelled = objects.labelled + joints * object;
+    const Box box = box_at(objects.box, object);
+    i64 labelled_count = 0;
+    for (i64 joint = 0; joint < joints; ++joint) labelled_count += labelled[joint];
+    const i64 terms = labelled_count ? labelled_count : joints;
+
+    i64 joint = -1;
+    const auto next_term = [&] {
+      do ++joint;
+      while (labelled_count && !labelled[joint]);
+      const f64 x = found[2 * joint], y = found[2 * joint + 1];
+      f64 dx = x - wanted[2 * joint], dy = y - wanted[2 * joint + 1];
+      if (!labelled_count) {  // the distance outside the box, widened by its own size on each side
+        dx = larger(0.0, (box.x - box.width) - x) + larger(0.0, x - (box.x + box.width * 2));
+        dy = larger(0.0, (box.y - box.height) - y) + larger(0.0, y - (box.y + box.height * 2));
+      }
+      return exponential(-((dx * dx + dy * dy) / variances[joint] / (objects.area[object] + EPSILON) / 2));
+    };
+    // NumPy's sum: eight strided lanes joined in pairs, then the leftovers in order.
+    f64 lanes[8] = {};
+    for (i64 round = 0; round < terms / 8; ++round)
+      for (f64& lane : lanes) lane += next_term();
+    f64 sum = ((lanes[0] + lanes[1]) + (lanes[2] + lanes[3])) + ((lanes[4] + lanes[5]) + (lanes[6] + lanes[7]));
+    for (i64 leftover = 0; leftover < terms % 8; ++leftover) sum += next_term();
+    similarity[pair] = sum / terms;
+  }
+}

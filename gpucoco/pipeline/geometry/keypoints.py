@@ -1,0 +1,76 @@
+"""Object keypoint similarity."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from gpucoco.backend import Array, Column
+from gpucoco.backend.arrays import ABSENT
+from gpucoco.data.batches import Targets
+from gpucoco.pipeline.geometry.base import Geometry, Pairs
+from gpucoco.pipeline.geometry.boxes import read_boxes
+from gpucoco.pipeline.intake import Intake
+from gpucoco.pipeline.rows import Rows
+
+
+class Keypoints(Geometry):
+    @property
+    def _sigmas(self) -> tuple[float, ...]:
+        return tuple(self.plan.params.sigmas or ())
+
+    def read(self, intake: Intake, rows: Rows) -> None:
+        backend, count, image, joints = self.backend, intake.rows, rows["image"], self._joints(intake)
+        shapes = {"points": (count, len(self._sigmas), 2), "box": (count, 4), "area": (count,)}
+        columns = {name: backend.empty(shape, np.float64) for name, shape in shapes.items()}
+        cost = len(self._sigmas)
+        backend.launch("intake_keypoints", count, joints, image, *columns.values(), intake.status, cost=cost)
+        is_truth = isinstance(intake.batch, Targets)
+        if is_truth:
+            labelled = columns["labelled"] = backend.empty((count, len(self._sigmas)), np.uint8)
+            backend.launch("intake_visibility", count, joints, image, labelled, rows["flags"], intake.status, cost=cost)
+        if is_truth or self.plan.params.detection_area == "box":
+            columns |= read_boxes(intake, image, self.plan)
+        rows.columns |= columns
+
+    def _joints(self, intake: Intake) -> tuple[Column, int, int]:
+        """`struct Joints` of keypoints.cu."""
+        joints, given = len(self._sigmas), intake.batch.keypoints
+        if not intake.rows:
+            return ABSENT, joints, 0
+        if intake.batch.source and isinstance(given, list):  # records, of which those that are scored must fit
+            given = _rectangular(given, 3 * joints)
+        view, row_axes = intake.view("keypoints", given), len(intake.shape)
+        column = view.column(row_axes) if view.shape[:row_axes] == intake.shape else None
+        if column and view.shape[row_axes:] == (joints, 3):
+            return column, joints, view.strides[-1]
+        if column and view.shape[row_axes:] == (3 * joints,):
+            return column._replace(part_stride=3 * column.part_stride), joints, column.part_stride
+        raise intake.batch.error(
+            f"keypoints has shape {list(view.shape)}, but with {joints} sigmas it must be "
+            f"{[*intake.shape, joints, 3]}. For another skeleton, pass sigmas, one per keypoint"
+        )
+
+    def box_floor(self, floor: float) -> float:
+        return 0.0
+
+    def measure(self, pairs: Pairs, detections: Rows, objects: Rows) -> Array:
+        backend, count = self.backend, len(pairs.object)
+        if self.plan.strict and not self.plan.params.use_cats:  # the reference looks in a category that does not exist
+            return backend.zeros(count, np.float64)
+        similarity, variances = backend.empty(count, np.float64), backend.upload((np.array(self._sigmas) * 2) ** 2)
+        figures = tuple(objects[name] for name in ("points", "labelled", "box", "area"))
+        backend.launch(
+            "measure_keypoints",
+            count,
+            *(*pairs, detections["points"], figures, len(variances), variances, similarity),
+            cost=4 * len(variances),
+        )
+        return similarity
+
+
+def _rectangular(records: list[Any], length: int) -> Any:
+    """A record of another length becomes NaN, which the intake refuses by its number."""
+    unusable = [np.nan] * length
+    return np.array([unusable if record is None or len(record) != length else record for record in records], np.float64)
