@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +28,7 @@ class Dataset:
     images: Ids
     image_sizes: NDArray[np.int64]  # [I, 2] height and width, 0 if not given
     file_names: Sequence[str | None]
+    image_records: Any  # the "images" list as given: JSON text or Python objects
     categories: Ids
     category_names: Sequence[str]
 
@@ -56,7 +57,13 @@ class Dataset:
         """Read a path, JSON bytes, a dict, or a pycocotools-like COCO object. A `Dataset` is returned as it is."""
         if isinstance(source, Dataset):
             return source
-        dataset = _from_records(*schema.decode(getattr(source, "dataset", source), schema.GroundTruth, "ground truth"))
+        source = getattr(source, "dataset", source)
+        truth, name = schema.decode(source, schema.GroundTruth, "ground truth")
+        if isinstance(source, Mapping):
+            images = source["images"]
+        else:
+            images = bytes(schema.decode(source, schema.ImageList, name)[0].images)
+        dataset = _from_records(truth, name, images)
         if left_out := np.count_nonzero((dataset.image < 0) | (dataset.category < 0)):
             warnings.warn(
                 f"{dataset.source}: {left_out} annotation(s) on an image or category that is not listed are left out",
@@ -73,6 +80,12 @@ class Dataset:
     def category_ids(self) -> tuple[Id, ...]:
         return self.categories.values
 
+    def image_field(self, name: str) -> list[Any]:
+        """Any field of the image records, such as "license": one value per image of `images`, None where absent."""
+        records, _ = schema.decode(self.image_records, list[dict[str, Any]], self.source)
+        values = {plain_id(record["id"]): record.get(name) for record in records}
+        return [values[id] for id in self.image_ids]
+
     @functools.cached_property
     def protocol(self) -> str:
         """ "lvis" if the images and categories have LVIS' fields, otherwise "coco"."""
@@ -86,7 +99,7 @@ class Dataset:
         return {**vars(self), "cache": {}}
 
 
-def _from_records(truth: schema.GroundTruth, source: str) -> Dataset:
+def _from_records(truth: schema.GroundTruth, source: str, given_images: Any) -> Dataset:
     image_records = {plain_id(image.id): image for image in truth.images}
     category_records = {plain_id(category.id): category for category in truth.categories}
     images, categories = Ids(image_records), Ids(category_records)
@@ -106,6 +119,7 @@ def _from_records(truth: schema.GroundTruth, source: str) -> Dataset:
         images=images,
         image_sizes=np.array([(image.height or 0, image.width or 0) for image in image_list], np.int64).reshape(-1, 2),
         file_names=[image.file_name for image in image_list],
+        image_records=given_images,
         categories=categories,
         category_names=[category.name or str(category.id) for category in category_list],
         frequencies=[category.frequency for category in category_list],

@@ -50,6 +50,10 @@ class GroundTruth(msgspec.Struct):
     annotations: list[Annotation] = []
 
 
+class ImageList(msgspec.Struct):
+    images: msgspec.Raw
+
+
 class Result(msgspec.Struct, gc=False):
     image_id: RawId
     category_id: RawId
