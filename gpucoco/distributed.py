@@ -21,8 +21,10 @@ def _in_group() -> bool:
 
 
 @stage("gather")
-def _exchange(message: bytes, group: Any) -> list[memoryview]:
+def exchange(message: bytes, group: Any = None) -> list[memoryview]:
     """Every rank's bytes, by rank. No pickle is involved."""
+    if not _in_group():
+        return [memoryview(message)]
     on_gpu = dist.get_backend(group) == "nccl"
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
 
@@ -44,15 +46,12 @@ def fail_together(group: Any = None) -> Iterator[None]:
 
     Ranks meet at the end of the block, which must make no collective calls of its own.
     """
-    if not _in_group():
-        yield
-        return
     try:
         yield
     except Exception as error:
-        _exchange(f"{type(error).__name__}: {error}".encode(errors="replace"), group)
+        exchange(f"{type(error).__name__}: {error}".encode(errors="replace"), group)
         raise
-    for rank, failure in enumerate(_exchange(b"", group)):
+    for rank, failure in enumerate(exchange(b"", group)):
         if failure:
             raise RankFailed(f"rank {rank} failed with {bytes(failure).decode()}")
 
@@ -65,7 +64,7 @@ def gather(evaluator: StreamingEvaluator, group: Any = None) -> StreamingEvaluat
     """
     with fail_together(group):
         partial = evaluator.snapshot_to_partial(rank_id=dist.get_rank(group) if _in_group() else 0)
-    partials = _exchange(partial, group) if _in_group() else [memoryview(partial)]
+    partials = exchange(partial, group)
     options = evaluator.options | {"duplicates": "first"}
     if evaluator.device != "cpu":
         options["device"] = evaluator.device

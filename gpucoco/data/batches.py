@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
+import itertools
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -45,21 +47,34 @@ def as_array(value: Any, field: str) -> Any:
     )
 
 
-def _length(array: Any) -> int:
-    return int(array.shape[0]) if hasattr(array, "shape") else len(array)
+def _lengths(parts: Sequence[Any]) -> list[int]:
+    """A tensor's `shape` is several times quicker to read than its `len`. A missing part has length 0."""
+    try:
+        return [part.shape[0] for part in parts]
+    except AttributeError:
+        return [0 if part is None else part.shape[0] if hasattr(part, "shape") else len(part) for part in parts]
 
 
-def join(parts: Sequence[Any], field: str) -> Any:
+def join(parts: Sequence[Any], field: str, lengths: Sequence[int] | None = None) -> Any:
     """Concatenate per-image arrays in their own framework. Empty ones may have any shape and dtype."""
-    filled = [part for part in parts if _length(part)] or parts[:1]
+    filled = list(itertools.compress(parts, lengths or _lengths(parts))) or [p for p in parts if p is not None][:1]
     if not filled:
         return np.empty(0)
-    if _namespace(filled[0]) is None:
+    if (namespace := _namespace(filled[0])) is None:
         filled = [as_array(part, field) for part in filled]
+        namespace = _namespace(filled[0])
     try:
-        return filled[0] if len(filled) == 1 else _namespace(filled[0]).concatenate(filled)
+        return filled[0] if len(filled) == 1 else namespace.concatenate(filled)
     except (RuntimeError, TypeError, ValueError) as error:
         raise InvalidAnnotation(f"the images' {field} differ in shape, framework or device: {error}") from None
+
+
+def _join_ids(ids: Sequence[Any]) -> Any:
+    """From one small array per image."""
+    if is_tensor(ids[0]):
+        with contextlib.suppress(RuntimeError, TypeError):  # the general route copes, or names the fault
+            return sys.modules["torch"].stack(ids).reshape(-1)
+    return join([id.reshape(-1) for id in ids], "image_ids")
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -103,7 +118,7 @@ class Batch:
 
     def __post_init__(self) -> None:
         if isinstance(self.image_ids, list | tuple) and self.image_ids and hasattr(self.image_ids[0], "__dlpack__"):
-            self.image_ids = join([id.reshape(-1) for id in self.image_ids], "image_ids")  # one small tensor each
+            self.image_ids = _join_ids(self.image_ids)
         if self.boxes is not None and self.box_format not in BOX_FORMATS:
             raise InvalidAnnotation(
                 f'{self.KIND}: box_format is {self.box_format!r}; with boxes it must be "xyxy", "xywh" or "cxcywh"'
@@ -158,27 +173,37 @@ class Batch:
         """
         if isinstance(dicts, Mapping):
             image_ids, dicts = list(dicts), list(dicts.values())
-        for index, entry in enumerate(dicts):
-            if not isinstance(entry, Mapping) or (entry and "labels" not in entry):
-                raise InvalidAnnotation(f"{cls.KIND}: image {index} of the batch must be a dict with 'labels'")
+        columns = cls.join_dicts(dicts, cls.DICT_KEYS.values())
         if image_ids is None and dicts and all("image_id" in entry for entry in dicts):
             image_ids = [entry["image_id"] for entry in dicts]
-        counts = [_length(entry["labels"]) if entry else 0 for entry in dicts]
-        columns: dict[str, Any] = {}
+        return cls(image_ids=image_ids, box_format=box_format, mask_threshold=mask_threshold, **columns)
+
+    @classmethod
+    def join_dicts(cls, dicts: Sequence[Mapping[str, Any]], keys: Collection[str]) -> dict[str, Any]:
+        """`counts` and the columns for these keys of per-image dicts, as arguments for the constructor."""
+        for index, entry in enumerate(dicts):
+            if not isinstance(entry, (dict, Mapping)) or ("labels" not in entry and entry):
+                raise InvalidAnnotation(f"{cls.KIND}: image {index} of the batch must be a dict with 'labels'")
+        labels = [entry.get("labels") for entry in dicts]
+        counts = _lengths(labels)
+        columns = {"counts": counts, "category_ids": join(labels, "labels", counts)}
+        present = {"scores"}.union(*dicts)
         for name, key in cls.DICT_KEYS.items():
-            parts = [entry.get(key) for entry in dicts]
-            if key not in ("labels", "scores") and all(part is None for part in parts):
+            if name in columns or key not in present or key not in keys:
                 continue
-            for index, (part, count) in enumerate(zip(parts, counts, strict=True)):
-                if part is None and count and key in _FILLERS:
-                    parts[index] = _filled_like(dicts[index]["labels"], _FILLERS[key])
-                elif (length := 0 if part is None else _length(part)) != count:
-                    raise InvalidAnnotation(
-                        f"{cls.KIND}: image {index} of the batch has {count} labels but {length} {key}"
-                    )
-            present = [part for part in parts if part is not None]
-            columns[name] = _join_masks(present) if name == "masks" else join(present, key)
-        return cls(image_ids=image_ids, counts=counts, box_format=box_format, mask_threshold=mask_threshold, **columns)
+            parts = [entry.get(key) for entry in dicts]
+            if (lengths := _lengths(parts)) != counts or not any(counts):
+                if key != "scores" and all(part is None for part in parts):
+                    continue
+                for index, (length, count) in enumerate(zip(lengths, counts, strict=True)):
+                    if parts[index] is None and count and key in _FILLERS:
+                        parts[index] = _filled_like(labels[index], _FILLERS[key])
+                    elif length != count:
+                        raise InvalidAnnotation(
+                            f"{cls.KIND}: image {index} of the batch has {count} labels but {length} {key}"
+                        )
+            columns[name] = _join_masks(parts, counts) if name == "masks" else join(parts, key, counts)
+        return columns
 
 
 _FILLERS = {"iscrowd": 0.0, "ignore": 0.0, "area": np.nan}  # for an optional key that only some images have
@@ -190,9 +215,9 @@ def _filled_like(labels: Any, value: float) -> Any:
     return namespace.full_like(labels, value, dtype=namespace.float32)
 
 
-def _join_masks(parts: Sequence[Any]) -> list[Any]:
+def _join_masks(parts: Sequence[Any], counts: Sequence[int]) -> list[Any]:
     """Dense masks stay apart, since sizes differ and a copy would be large. Segmentations become one list."""
-    return [mask for part in parts if _length(part) for mask in ([part] if hasattr(part, "shape") else part)]
+    return [mask for part in itertools.compress(parts, counts) for mask in ([part] if hasattr(part, "shape") else part)]
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -215,7 +240,7 @@ class Detections(Batch):
         Columns after the sixth are ignored. `image_ids` may be one id for all of [N, 6].
         """
         if isinstance(rows, list | tuple) and all(hasattr(part, "shape") for part in rows):
-            rows, counts = join(rows, "rows"), [_length(part) for part in rows]
+            rows, counts = join(rows, "rows"), _lengths(rows)
         rows = as_array(rows, "rows")
         if tuple(rows.shape) == (0,):
             rows = rows.reshape(0, 6)
