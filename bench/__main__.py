@@ -8,6 +8,7 @@ import json
 import platform
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 from tabulate import tabulate
@@ -78,6 +79,7 @@ def main():
     parser.add_argument("--patience", type=float, default=8, help="seconds after which a peer is not timed again")
     parser.add_argument("--save", type=Path, metavar="FILE", help="also write the measurements as JSON")
     arguments = parser.parse_args()
+    warnings.filterwarnings("ignore", "hotcoco: max_dets")
     cases = all_cases()
     if arguments.list:
         return print(*cases, sep="\n")

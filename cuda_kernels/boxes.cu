@@ -17,14 +17,14 @@ DEVICE Box read_box(const char* address, i64 stride, i64 type, i64 format) {
 
 KERNEL(intake_boxes, Column boxes, i64 format, i64 refuse_negative,
        const i32* __restrict__ image,  // [N]
-       f64* __restrict__ box,          // [N, 4] xywh; rows left out are not written
+       f64* __restrict__ box,          // [N, 4] xywh
        f64* __restrict__ area,         // [N]
        u64* __restrict__ status) {
   FOR_EACH(row) {
-    if (image[row] < 0) continue;
     const char* address = address_of(boxes, row);
-    const Box read = boxes.type == FLOAT32 ? read_box(address, boxes.part_stride, FLOAT32, format)  // the usual case
-                                           : read_box(address, boxes.part_stride, boxes.type, format);
+    const Box read = image[row] < 0          ? Box{}
+                     : boxes.type == FLOAT32 ? read_box(address, boxes.part_stride, FLOAT32, format)  // the usual case
+                                             : read_box(address, boxes.part_stride, boxes.type, format);
     ((Box*)box)[row] = read;
     const f64 product = area[row] = read.width * read.height;
     if (!is_finite((read.x + read.width) + (read.y + read.height) + product)) report_fault(status, row, BAD_BOX);

@@ -23,3 +23,20 @@ DEVICE f64 box_iou(const Box& detection, const Box& object, bool crowd) {
   const f64 own = detection.width * detection.height;
   return shared / (crowd ? own : (own + object.width * object.height) - shared);
 }
+
+// An IoU of `floor` takes that fraction of the detection's width and of its height, crowd or not. So the object must
+// reach that far in from each side: at 0.5, to the centre. Few objects do, and it takes no product to tell.
+struct Core {
+  Pair low, high;
+};
+
+DEVICE Core core_of(const Box& box, f64 floor) {
+  const f64 across = floor * box.width - 1e-9 * (fabs(box.x) + box.width);  // less a margin for rounding
+  const f64 down = floor * box.height - 1e-9 * (fabs(box.y) + box.height);
+  return {Pair{box.x + across, box.y + down}, Pair{box.x + box.width - across, box.y + box.height - down}};
+}
+
+DEVICE bool reaches(const f64* box, const Core& core) {
+  const Pair corner = {box[0], box[1]}, size = {box[2], box[3]};
+  return all_at_most(core.low, corner + size, corner, core.high);
+}

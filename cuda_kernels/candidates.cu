@@ -45,26 +45,26 @@ KERNEL(classify_objects, const f64* __restrict__ area, const u8* __restrict__ fl
   FOR_EACH(object) size[object] = flags[object] & IGNORED ? 0 : size_class(grid, area[object]);
 }
 
-// A detection's span runs from the first to the last object of its cell whose box IoU reaches `floor`. Most are empty
-// or hold one object, and none needs memory in proportion to the overlaps.
+// A detection's span runs from the first to the last object of its cell whose box IoU reaches `floor`. Most are
+// empty or hold one object, and none needs memory in proportion to the overlaps.
 KERNEL(find_spans, Ranked ranked, const i32* __restrict__ order,
        const f64* __restrict__ box,  // [N, 4] in the order given
        Objects objects, i64 use_cats, i64 cap, f64 floor,
        i32* __restrict__ span_first, i32* __restrict__ span_length) {  // [N]
   CellFinder finder;
   FOR_EACH(row) {
+    prefetch(box + 4ll * order[smaller(row + LOOK_AHEAD, ITEMS_END - 1)]);
     const Span cell = use_cats ? finder.in_cell(objects, ranked.image[row], ranked.category[row])
                                : finder.in_image(objects, ranked.image[row]);
     Span span = {cell.first, ranked.rank[row] < cap ? cell.end : cell.first};
     if (floor > 0 && span.first < span.end) {
       const Box detection = box_at(box, order[row]);
+      const Core core = core_of(detection, floor);
       span = {cell.end, cell.first};
       for (i32 object = cell.first; object < cell.end; ++object) {
-        const Box other = box_at(objects.box, object);
-        if (intersection(detection, other) == 0) continue;
-        const bool near = box_iou(detection, other, objects.flags[object] & CROWD) >= floor;
-        span.first = smaller(span.first, near ? object : cell.end);
-        span.end = near ? object + 1 : span.end;
+        if (!reaches(objects.box + 4ll * object, core)) continue;
+        if (box_iou(detection, box_at(objects.box, object), objects.flags[object] & CROWD) >= floor)
+          span = {smaller(span.first, object), object + 1};
       }
     }
     span_first[row] = span.first;

@@ -17,25 +17,27 @@ struct Span {
   i32 first, end;
 };
 
-// Finds the objects of a cell, at no cost when the cell or the image is the one asked for last.
+// Finds the objects of a cell. It searches little when cells are asked for in order, and most have no objects.
 class CellFinder {
  public:
   DEVICE Span in_image(const Objects& objects, i32 image) {
     if (image != last_image) {
       of_image.first = first_not(0, objects.count, [&](i64 g) { return objects.image[g] < image; });
       of_image.end = first_not(of_image.first, objects.count, [&](i64 g) { return objects.image[g] == image; });
-      last_image = image, last_category = -1;
+      last_image = image, last_category = -1, of_cell = {of_image.first, of_image.first};
     }
     return of_image;
   }
 
   DEVICE Span in_cell(const Objects& objects, i32 image, u32 category) {
     const Span all = in_image(objects, image);
-    if (category != last_category) {
-      of_cell.first = first_not(all.first, all.end, [&](i64 g) { return (u32)objects.category[g] < category; });
-      of_cell.end = first_not(of_cell.first, all.end, [&](i64 g) { return (u32)objects.category[g] == category; });
-      last_category = category;
-    }
+    if (category == last_category) return of_cell;
+    const i32 from = category > last_category ? of_cell.end : all.first;
+    of_cell = {from, from}, last_category = category;
+    if (from == all.end || (u32)objects.category[from] > category) return of_cell;
+    if ((u32)objects.category[from] < category)
+      of_cell.first = first_not(from, all.end, [&](i64 g) { return (u32)objects.category[g] < category; });
+    of_cell.end = first_not(of_cell.first, all.end, [&](i64 g) { return (u32)objects.category[g] == category; });
     return of_cell;
   }
 

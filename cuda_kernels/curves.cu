@@ -38,6 +38,16 @@ struct Curves {
   f64* scores;               // [A, T, R, K] zeroed, or null
 };
 
+DEVICE i64 place_of(const Curves& curves, i64 lane, i64 point, i64 category) {
+  return (lane * curves.points + point) * curves.categories + category;
+}
+
+// Positive doubles order as their bits do.
+DEVICE void offer_precision(const Curves& curves, i64 lane, i64 category, i64 points_reached, f64 precision) {
+  if (points_reached && precision > 0)
+    atomic_max((u64*)&curves.precision[place_of(curves, lane, points_reached - 1, category)], bits_of(precision));
+}
+
 // A true positive is the first to reach the recall points that lie above the last one's recall, and gives them its
 // score. Its precision goes, as a maximum, to the highest point that it reaches. One item per chunk.
 KERNEL(trace_curves, Hits hits, Chunks chunks, Grid grid, i64 caps, i64 cap,
@@ -51,11 +61,13 @@ KERNEL(trace_curves, Hits hits, Chunks chunks, Grid grid, i64 caps, i64 cap,
     const u32* objects = curves.objects + chunk.category * grid.areas;
     for (i64 word = 0; word < grid.words; ++word) {
       u32 true_positives[64], correction[64], points_reached[64];
+      f64 best[64];  // the highest precision since the last point was reached
       u64 defined = 0;
       for (i64 lane = 64 * word; lane < smaller(lanes, 64 * word + 64); ++lane) {
         if (!objects[grid.lane_area[lane]]) continue;
         const f64 recall = (f64)start[lane] / objects[grid.lane_area[lane]];
         defined |= 1ull << lane % 64;
+        best[lane % 64] = 0;
         true_positives[lane % 64] = start[lane];
         correction[lane % 64] = start[lanes + lane];
         points_reached[lane % 64] = first_not(0, curves.points, [&](i64 r) { return curves.recall_points[r] <= recall; });
@@ -67,21 +79,23 @@ KERNEL(trace_curves, Hits hits, Chunks chunks, Grid grid, i64 caps, i64 cap,
         for (u64 rest = found; rest; rest &= rest - 1) {
           const int bit = lowest_bit(rest);
           const i64 lane = 64 * word + bit, area = grid.lane_area[lane];
-          const i64 curve = lane * curves.points * curves.categories + chunk.category;
           const u32 ahead = hits.ahead[(cap * hits.count + hit) * grid.areas + area] + correction[bit];
-          u32 point = points_reached[bit];
           for (u32 copy = 1; copy <= weight; ++copy) {
-            const f64 count = ++true_positives[bit];
-            const f64 recall = count / objects[area], precision = count / ((f64)(ahead + copy) + EPSILON);
-            for (; point < curves.points && curves.recall_points[point] <= recall; ++point)
-              if (curves.scores) curves.scores[curve + point * curves.categories] = hits.score[hit];
-            // Positive doubles order as their bits do.
-            if (point) atomic_max((u64*)&curves.precision[curve + (point - 1) * curves.categories], bits_of(precision));
+            const f64 count = ++true_positives[bit], recall = count / objects[area];
+            for (u32& point = points_reached[bit]; point < curves.points && curves.recall_points[point] <= recall; ++point) {
+              offer_precision(curves, lane, chunk.category, point, best[bit]);
+              best[bit] = 0;
+              if (curves.scores) curves.scores[place_of(curves, lane, point, chunk.category)] = hits.score[hit];
+            }
+            best[bit] = larger(best[bit], count / ((f64)(ahead + copy) + EPSILON));
           }
-          points_reached[bit] = point;
         }
         for (u64 rest = hits.flipped[hit * grid.words + word] & defined; rest; rest &= rest - 1)
           correction[lowest_bit(rest)] += found >> lowest_bit(rest) & 1 ? weight : -weight;
+      }
+      for (; defined; defined &= defined - 1) {
+        const int bit = lowest_bit(defined);
+        offer_precision(curves, 64 * word + bit, chunk.category, points_reached[bit], best[bit]);
       }
     }
   }
@@ -94,7 +108,7 @@ KERNEL(finish_curves, Grid grid, const f64* __restrict__ top_score, Curves curve
     const bool defined = curves.objects[category * grid.areas + grid.lane_area[lane]];
     f64 best = 0;
     for (i64 point = curves.points; point--;) {
-      const i64 at = (lane * curves.points + point) * curves.categories + category;
+      const i64 at = place_of(curves, lane, point, category);
       best = larger(best, curves.precision[at]);
       curves.precision[at] = defined ? best : -1;
       if (curves.scores && (!defined || curves.recall_points[point] <= 0))

@@ -89,6 +89,11 @@ KERNEL(list_hits, Sorted sorted, Stored rows, Chunks chunks, Grid grid,
     i64 hit = first_hit[chunk.category] + own[sorted.counters - 1];
     for (i64 at = chunk.begin; at < chunk.end; ++at) {
       const u32 weight = weight_at(sorted, rows, at), bucket = sorted.tag[at] >> 1;
+      if (const i64 soon = at + LOOK_AHEAD; soon < chunk.end && sorted.tag[soon] & 1) {
+        prefetch(rows.score + sorted.order[soon]);
+        prefetch(rows.matched + sorted.order[soon] * grid.flag_bytes);
+        prefetch(rows.ignored + sorted.order[soon] * grid.flag_bytes);
+      }
       if (sorted.tag[at] & (weight != 0)) {
         const i32 row = sorted.order[at];
         hits.score[hit] = rows.score[row];

@@ -51,10 +51,14 @@ DEVICE void match_detection(const Matching& m, const Objects& objects, const Gri
   if (ignored) store_lanes(grid, m.ignored, row, word, ignored);
 }
 
-// The first row of a cell does the work of the whole cell.
+// The first row of a cell that has a span does the work of the whole cell.
 template <typename Similarity>
-DEVICE void match_cell(const Matching& m, const Objects& objects, const Grid& grid, i64 head, Similarity similarity) {
-  for (i64 row = head; row < m.rows && m.rank[row] == row - head; ++row)
+DEVICE void match_cell(const Matching& m, const Objects& objects, const Grid& grid, i64 lead, Similarity similarity) {
+  if (!m.span_length[lead]) return;
+  const i64 head = lead - m.rank[lead];
+  for (i64 earlier = lead - 1; earlier >= head; --earlier)
+    if (m.span_length[earlier]) return;
+  for (i64 row = lead; row < m.rows && m.rank[row] == row - head; ++row)
     if (m.span_length[row])
       for (i64 word = 0; word < grid.words; ++word) match_detection(m, objects, grid, row, word, similarity);
 }
@@ -62,8 +66,10 @@ DEVICE void match_cell(const Matching& m, const Objects& objects, const Grid& gr
 // Box IoU is cheaper to compute again than to store. One item per row.
 KERNEL(match_boxes, Matching m, Objects objects, Grid grid, const i32* __restrict__ order,
        const f64* __restrict__ box) {  // [N, 4] in the order given
-  FOR_EACH(head) {
-    match_cell(m, objects, grid, head, [&](i64 row, i32 object) {
+  FOR_EACH(lead) {
+    const i64 soon = smaller(lead + 4 * LOOK_AHEAD, m.rows - 1);
+    prefetch(box + 4ll * order[m.span_length[soon] ? soon : lead]);
+    match_cell(m, objects, grid, lead, [&](i64 row, i32 object) {
       return box_iou(box_at(box, order[row]), box_at(objects.box, object), objects.flags[object] & CROWD);
     });
   }
@@ -72,8 +78,8 @@ KERNEL(match_boxes, Matching m, Objects objects, Grid grid, const i32* __restric
 KERNEL(match_pairs, Matching m, Objects objects, Grid grid,
        const i64* __restrict__ offsets,       // [N + 1] each row's first pair
        const f64* __restrict__ similarity) {  // [P]
-  FOR_EACH(head) {
-    match_cell(m, objects, grid, head,
+  FOR_EACH(lead) {
+    match_cell(m, objects, grid, lead,
                [&](i64 row, i32 object) { return similarity[offsets[row] + (object - m.span_first[row])]; });
   }
 }

@@ -25,6 +25,7 @@ typedef double f64;
 
 #define DEVICE __device__ __forceinline__
 #define KERNEL(name, ...) extern "C" __global__ void name(const i64 items, __VA_ARGS__)
+#define ITEMS_END items
 #define FOR_EACH(item) \
   for (i64 item = (i64)blockIdx.x * blockDim.x + threadIdx.x; item < items; item += (i64)gridDim.x * blockDim.x)
 
@@ -43,6 +44,18 @@ DEVICE int count_bits(u64 word) { return __popcll(word); }
 DEVICE u64 bits_of(f64 value) { return (u64)__double_as_longlong(value); }
 DEVICE f64 from_bits(u64 bits) { return __longlong_as_double((i64)bits); }
 
+// The GPU hides the wait for memory behind other threads.
+DEVICE void prefetch(const void*) {}
+
+// Two numbers that the CPU adds and compares in one instruction.
+struct Pair {
+  f64 first, second;
+};
+DEVICE Pair operator+(Pair a, Pair b) { return {a.first + b.first, a.second + b.second}; }
+DEVICE bool all_at_most(Pair a, Pair b, Pair c, Pair d) {
+  return a.first <= b.first && a.second <= b.second && c.first <= d.first && c.second <= d.second;
+}
+
 // CuPy compiles with -ftz=true, under which a plain cast would turn denormal float32 scores into zero.
 DEVICE f64 widen_float32(u32 bits) {
   f64 wide;
@@ -55,6 +68,7 @@ DEVICE f64 widen_float32(u32 bits) {
 #endif
 
 const i32 LARGEST_I32 = 0x7fffffff;
+const i64 LOOK_AHEAD = 32;  // rows between a prefetch and its use
 const f64 EPSILON = 2.220446049250313e-16;  // 2^-52
 
 template <typename T> DEVICE T smaller(T a, T b) { return a < b ? a : b; }

@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 import sys
+import types
 from pathlib import Path
 
 import hypothesis
@@ -28,6 +29,7 @@ def has_gpu():
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, rather than skip, without a GPU")
+    parser.addoption("--unpooled", action="store_true", help="allocate each GPU array apart, for compute-sanitizer")
 
 
 def pytest_configure(config):
@@ -35,6 +37,8 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "kernels: also run under the sanitizers")
     if config.getoption("--require-gpu") and not has_gpu():
         raise pytest.UsageError("--require-gpu was given, but CuPy is not installed or finds no GPU")
+    if config.getoption("--unpooled"):  # an overrun within a pool's block would go unseen
+        backend_for("cuda:0").pool = types.SimpleNamespace(malloc=None, free_bytes=lambda: 0)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -33,4 +33,7 @@ def test_order_is_lexsort(device, scores, rows, segments, monkeypatch):
         }
         for names in (["segment", "score", "other"], ["segment", "other", "score"], ["score"]):
             order = backend.download(backend.order([keys[name][0] for name in names], rows))
-            np.testing.assert_array_equal(order, np.lexsort([keys[name][1] for name in reversed(names)]))
+            expected = np.lexsort([keys[name][1] for name in reversed(names)])
+            wanted = np.count_nonzero(segment >= 0) if "segment" in names else rows
+            np.testing.assert_array_equal(order[:wanted], expected[:wanted])
+            np.testing.assert_array_equal(np.sort(order[wanted:]), np.sort(expected[wanted:]))

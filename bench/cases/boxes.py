@@ -52,6 +52,13 @@ def evaluate(name, setting):
     return one_call(workload(name, setting.seed), setting, target=target)
 
 
+def from_host(name, setting):
+    """NumPy arrays evaluated on the device. Its time on the two devices shows from what size an upload pays."""
+    work = workload(name, setting.seed)
+    dataset, detections = gpucoco.Dataset.load(work.truth), synthetic.as_detections(work.results)
+    return Case(lambda: gpucoco.evaluate(dataset, detections, work.params, device=setting.device).stats, peers={})
+
+
 def lvis(name, setting):
     """Each image lists eight absent categories, and one present category in ten as not exhaustively labelled."""
     work, rng = workload(name, setting.seed), np.random.default_rng(setting.seed)
@@ -189,6 +196,7 @@ def merge(name, setting):
 
 CASES = {
     **{f"evaluate/{name}": functools.partial(evaluate, name) for name in WORKLOADS},
+    **{f"from-host/{name}": functools.partial(from_host, name) for name in ("small", "coco", "rfdetr")},
     **{f"lvis/{name}": functools.partial(lvis, name) for name in ("small", "many-classes")},
     **{
         f"stream-{size}/{name}": functools.partial(stream, name, size)

@@ -18,6 +18,7 @@ struct ItemRange {
   static void name(ItemRange, __VA_ARGS__);                                                             \
   EXPORT void kernel_##name(ItemRange items, const char* packed) { call_packed(name, items, packed); } \
   static void name(const ItemRange items, __VA_ARGS__)
+#define ITEMS_END items.end
 #define FOR_EACH(item) for (i64 item = items.begin; item < items.end; ++item)
 
 // NumPy arrays may be unaligned.
@@ -61,3 +62,10 @@ DEVICE int count_bits(u64 word) { return __builtin_popcountll(word); }
 DEVICE u64 bits_of(f64 value) { return load<u64>((const char*)&value); }
 DEVICE f64 from_bits(u64 bits) { return load<f64>((const char*)&bits); }
 DEVICE f64 widen_float32(u32 bits) { return load<float>((const char*)&bits); }
+DEVICE void prefetch(const void* address) { __builtin_prefetch(address); }
+
+typedef f64 Pair __attribute__((vector_size(16)));
+DEVICE bool all_at_most(Pair a, Pair b, Pair c, Pair d) {
+  const auto holds = (a <= b) & (c <= d);
+  return holds[0] & holds[1];
+}

@@ -2,6 +2,7 @@
 // the cache, reads a minor key only among ties, and leaves rows that are already in order alone.
 #pragma once
 
+#include <memory>
 #include <numeric>
 #include <utility>
 #include <vector>
@@ -11,112 +12,146 @@
 
 class Sorter {
  public:
-  Sorter(const Key* keys, i64 key_count, i64 rows, i64 threads, i32* order, u64* scratch)
-      : keys(keys), key_count(key_count), threads(threads), order(order), values(scratch), spare(scratch + rows),
-        largest_task(std::max<i64>(1 << 15, std::min<i64>(1 << 19, rows / (2 * threads)))) {
-    std::vector<Range> tasks;
-    split({0, rows, 0}, true, tasks);
-    // Neighbouring ranges are handed out together, the largest bundles first.
-    std::vector<std::pair<size_t, size_t>> bundles;
-    for (size_t first = 0, last = 0; last < tasks.size();)
-      if (++last == tasks.size() || tasks[last].end - tasks[first].begin > 1 << 13)
-        bundles.emplace_back(first, last), first = last;
-    const auto size = [&](const auto& bundle) { return tasks[bundle.second - 1].end - tasks[bundle.first].begin; };
-    std::stable_sort(bundles.begin(), bundles.end(), [&](auto a, auto b) { return size(a) > size(b); });
-    run_tasks(bundles.size(), threads, [&](i64 bundle) {
-      for (size_t task = bundles[bundle].first; task < bundles[bundle].second; ++task) sort(tasks[task]);
-    });
+  Sorter(const Key* keys, i64 key_count, i64 rows, i64 threads, i32* order)
+      : keys(keys), key_count(key_count), threads(threads), order(order),
+        largest_task(std::clamp<i64>(rows / (2 * threads), 1 << 15, 1 << 19)) {
+    if (rows <= largest_task) {
+      std::iota(order, order + rows, 0);
+      tasks.push_back({0, rows, 0});
+    } else {
+      split_rows(rows);
+    }
+    finish_tasks();
   }
 
  private:
   // Positions [begin, end) of the order, whose rows tie on every key before `key`.
   struct Range {
     i64 begin, end, key;
+    i64 length() const { return end - begin; }
   };
 
   struct Spread {
     u64 lowest = ~0ull, highest = 0;
     bool ascending = true;
+
+    void add(u64 value) {
+      ascending &= value >= highest;
+      lowest = smaller(lowest, value), highest = larger(highest, value);
+    }
   };
 
   static int bit_length(u64 value) { return value ? 64 - __builtin_clzll(value) : 0; }
 
-  // Reads the range's key into `values`.
-  Spread gather(const Range& range) {
-    const Key key = keys[range.key];
-    Spread spread;
-    const auto read_all = [&](auto read) {
-      for (i64 at = range.begin; at < range.end; ++at) {
-        const u64 value = values[at] = read(order[at]);
-        spread.ascending &= value >= spread.highest;
-        spread.lowest = smaller(spread.lowest, value);
-        spread.highest = larger(spread.highest, value);
-      }
-    };
-    if (key.scores) read_all([&](i32 row) { return score_key(key.scores[row], key.bits); });
-    else read_all([&](i32 row) { return index_key(key.indices[row], key.bits); });
-    return spread;
+  // Rows whose major key is -1 are of no interest, so they need no order among themselves.
+  bool settled(const Range& range) const {
+    return range.length() < 2 || range.key == key_count ||
+           (range.key > 0 && keys[0].indices && keys[0].indices[order[range.begin]] == -1);
   }
 
-  // Cuts a range, on all threads, into tasks small enough for one. The first call also numbers the rows.
-  void split(const Range& range, bool first_call, std::vector<Range>& tasks) {
-    const i64 length = range.end - range.begin;
-    if (range.key == key_count || length <= largest_task) {
-      if (first_call) std::iota(order, order + length, 0);
-      if (range.key < key_count && length > 1) tasks.push_back(range);
-      return;
-    }
-    const i64 parts = std::min(threads, length >> 14);
-    const auto part_of = [&](i64 part) {
-      return Range{range.begin + length * part / parts, range.begin + length * (part + 1) / parts, range.key};
-    };
-    std::vector<Spread> spreads(parts);
+  // Calls `use` with a function from a row to its key, so that the kind of key is not asked for each row.
+  template <typename Use> auto with_key(i64 index, Use use) const {
+    const Key key = keys[index];
+    return key.scores ? use([key](i64 row) { return score_key(key.scores[row], key.bits); })
+                      : use([key](i64 row) { return index_key(key.indices[row], key.bits); });
+  }
+
+  i64 part_count(const Range& range) const { return std::min(threads, range.length() >> 14); }
+
+  template <typename Run> void in_parts(const Range& range, Run run) const {
+    const i64 parts = part_count(range);
     run_tasks(parts, threads, [&](i64 part) {
-      const Range own = part_of(part);
-      if (first_call) std::iota(order + own.begin, order + own.end, own.begin);
-      spreads[part] = gather(own);
+      run(part, range.length() * part / parts, range.length() * (part + 1) / parts);
+    });
+  }
+
+  // Rows still in their given order need no copy of their keys.
+  void split_rows(i64 rows) {
+    with_key(0, [&](auto key) { split({0, rows, 0}, key, [](i64 row) { return (i32)row; }); });
+  }
+
+  // Makes tasks of a range, cutting it first if it is too much for one thread.
+  void add(const Range& range) {
+    if (settled(range)) return;
+    if (range.length() <= largest_task) return tasks.push_back(range);
+    const std::unique_ptr<u64[]> values(new u64[range.length()]);
+    const std::unique_ptr<i32[]> rows(new i32[range.length()]);
+    with_key(range.key, [&](auto key) {
+      in_parts(range, [&](i64, i64 begin, i64 end) {
+        for (i64 at = begin; at < end; ++at) values[at] = key(rows[at] = order[range.begin + at]);
+      });
+    });
+    split(range, [data = values.get()](i64 at) { return data[at]; }, [data = rows.get()](i64 at) { return data[at]; });
+  }
+
+  // One stable pass on the leading bits of a key, on all threads. `at` counts from the start of the range.
+  template <typename Value, typename Row> void split(const Range& range, Value value, Row row) {
+    const i64 parts = part_count(range);
+    i32* const placed = order + range.begin;
+    std::vector<Spread> spreads(parts);
+    in_parts(range, [&](i64 part, i64 begin, i64 end) {
+      Spread spread;
+      for (i64 at = begin; at < end; ++at) spread.add(value(at)), placed[at] = row(at);
+      spreads[part] = spread;
     });
     Spread all;
-    for (const Spread& part : spreads)
-      all = {smaller(all.lowest, part.lowest), larger(all.highest, part.highest),
-             all.ascending && part.ascending && part.lowest >= all.highest};
+    for (const Spread& part : spreads) all.add(part.lowest), all.add(part.highest), all.ascending &= part.ascending;
 
     if (all.ascending) {
-      for (i64 begin = range.begin, end; begin < range.end; begin = end) {
-        end = std::upper_bound(values + begin, values + range.end, values[begin]) - values;
-        split({begin, end, range.key + 1}, false, tasks);
+      for (i64 begin = 0, end; begin < range.length(); begin = end) {
+        const auto ties = [&](i64 at) { return value(at) == value(begin); };
+        i64 reach = 1;
+        while (begin + reach < range.length() && ties(begin + reach)) reach *= 2;
+        end = first_not(begin + reach / 2, std::min(begin + reach, range.length()), ties);
+        add({range.begin + begin, range.begin + end, range.key + 1});
       }
       return;
     }
 
-    const int shift = std::max(0, bit_length(all.highest - all.lowest) - 11);
-    const i64 buckets = ((all.highest - all.lowest) >> shift) + 1, stride = buckets + 16;  // no shared cache lines
+    const u64 lowest = all.lowest;
+    const int shift = std::max(0, bit_length(all.highest - lowest) - 11);
+    const i64 buckets = ((all.highest - lowest) >> shift) + 1, stride = buckets + 16;  // no shared cache lines
     std::vector<u32> places(parts * stride);
-    run_tasks(parts, threads, [&](i64 part) {
-      const Range own = part_of(part);
-      u32* counts = &places[part * stride];
-      for (i64 at = own.begin; at < own.end; ++at) ++counts[(values[at] - all.lowest) >> shift];
+    in_parts(range, [=, &places](i64 part, i64 begin, i64 end) {
+      u32* __restrict__ counts = &places[part * stride];
+      for (i64 at = begin; at < end; ++at) ++counts[(value(at) - lowest) >> shift];
     });
-    u32 place = range.begin;
+    u32 place = 0;
     for (i64 bucket = 0; bucket < buckets; ++bucket)
       for (i64 part = 0; part < parts; ++part) place += std::exchange(places[part * stride + bucket], place);
-    i32* const previous = (i32*)spare;
-    if (!first_call)
-      run_tasks(parts, threads, [&](i64 part) {
-        const Range own = part_of(part);
-        std::copy(order + own.begin, order + own.end, previous + own.begin);
-      });
-    run_tasks(parts, threads, [&](i64 part) {
-      const Range own = part_of(part);
-      u32* next = &places[part * stride];
-      for (i64 at = own.begin; at < own.end; ++at)
-        order[next[(values[at] - all.lowest) >> shift]++] = first_call ? at : previous[at];
+    in_parts(range, [=, &places](i64 part, i64 begin, i64 end) {
+      u32* __restrict__ next = &places[part * stride];
+      for (i64 at = begin; at < end; ++at) placed[next[(value(at) - lowest) >> shift]++] = row(at);
     });
-    for (i64 bucket = 0, begin = range.begin; bucket < buckets; ++bucket) {
+    for (i64 bucket = 0, begin = 0; bucket < buckets; ++bucket) {
       const i64 end = places[(parts - 1) * stride + bucket];
-      split({begin, end, range.key + (shift == 0)}, false, tasks);
-      begin = end;
+      add({range.begin + std::exchange(begin, end), range.begin + end, range.key + (shift == 0)});
     }
+  }
+
+  // Neighbouring tasks are handed out together, the largest bundles first.
+  void finish_tasks() {
+    struct Bundle {
+      size_t first, end;
+      i64 rows;
+    };
+    std::vector<Bundle> bundles;
+    for (size_t task = 0; task < tasks.size(); ++task) {
+      if (bundles.empty() || bundles.back().rows > 1 << 13) bundles.push_back({task, task, 0});
+      bundles.back().end = task + 1, bundles.back().rows += tasks[task].length();
+    }
+    std::stable_sort(bundles.begin(), bundles.end(), [](const Bundle& a, const Bundle& b) { return a.rows > b.rows; });
+    // Each thread starts on a bundle of its own, and none that it takes later is larger.
+    const i64 workers = std::min<i64>(threads, bundles.size());
+    std::vector<std::unique_ptr<u64[]>> scratch;
+    for (i64 worker = 0; worker < workers; ++worker) scratch.emplace_back(new u64[2 * bundles[worker].rows]);
+    std::atomic<size_t> next(workers);
+    run_tasks(workers, threads, [&](i64 worker) {
+      u64* const values = scratch[worker].get();
+      for (size_t bundle = worker; bundle < bundles.size(); bundle = next++)
+        for (size_t task = bundles[bundle].first; task < bundles[bundle].end; ++task)
+          sort(tasks[task], values, values + tasks[task].length());
+    });
   }
 
   bool precedes(i32 a, i32 b, i64 key) const {
@@ -127,63 +162,71 @@ class Sorter {
     return false;
   }
 
-  bool in_order(const Range& range) const {
-    for (i64 at = range.begin + 1; at < range.end; ++at)
-      if (precedes(order[at], order[at - 1], range.key)) return false;
-    return true;
+  static bool descending(const f64* scores, const i32* rows, i64 length) {
+    bool so_far = true;
+    for (i64 at = 1; at < length && (so_far || at % 16); ++at) so_far &= scores[rows[at - 1]] >= scores[rows[at]];
+    return so_far;
   }
 
-  // Finishes a range on this thread.
-  void sort(const Range& range) {
-    const i64 length = range.end - range.begin;
-    if (range.key == key_count) return;
+  // Finishes a range on this thread. `values` and `spare` each have room for it.
+  void sort(const Range& range, u64* values, u64* spare) const {
+    if (settled(range)) return;
+    const i64 length = range.length();
+    i32* const rows = order + range.begin;
     if (length <= 12) {
-      for (i64 at = range.begin + 1; at < range.end; ++at)
-        for (i64 to = at; to > range.begin && precedes(order[to], order[to - 1], range.key); --to)
-          std::swap(order[to], order[to - 1]);
+      for (i64 at = 1; at < length; ++at)
+        for (i64 to = at; to > 0 && precedes(rows[to], rows[to - 1], range.key); --to) std::swap(rows[to], rows[to - 1]);
       return;
     }
-    // Detectors emit their best boxes first, so a stable pass on this key often settles the last one too.
-    const bool settles = range.key + 1 == key_count ||
-                         (range.key + 2 == key_count && keys[range.key + 1].scores &&
-                          in_order({range.begin, range.end, range.key + 1}));
-    const Spread spread = gather(range);
-    const int span = bit_length(spread.highest - spread.lowest);
-    const u64* sorted = values;
-    int dropped = 0, row_bits = 0;
+    // Detectors emit their best boxes first, so a stable pass on this key often settles the scores after it too.
+    const Key& last = keys[key_count - 1];
+    const bool final = range.key + 1 == key_count ||
+                       (range.key + 2 == key_count && last.scores && descending(last.scores, rows, length));
+    const Spread spread = with_key(range.key, [=](auto key) {
+      Spread spread;
+      for (i64 at = 0; at < length; ++at) spread.add(values[at] = key(rows[at]));
+      return spread;
+    });
+    int unread_bits = 0, row_bits = 0;
     if (!spread.ascending) {
       // Sort on the leading bits, packed above the row. The rest is read only for rows that tie on those.
-      const int widest = std::min(11, bit_length(length) + 1);
+      const int span = bit_length(spread.highest - spread.lowest), widest = std::min(11, bit_length(length) + 1);
       const int bits = std::min({span, 32, 2 * bit_length(length) + 4});
       const int passes = (bits + widest - 1) / widest, digit = (bits + passes - 1) / passes;
-      dropped = span - bits, row_bits = 32;
-      for (i64 at = range.begin; at < range.end; ++at)
-        values[at] = (values[at] - spread.lowest) >> dropped << 32 | (u32)order[at];
-      u64 *from = values, *to = spare;
-      for (int pass = 0; pass < passes; ++pass, std::swap(from, to))
-        counting_pass(from + range.begin, to + range.begin, length, 32 + pass * digit, digit);
-      for (i64 at = range.begin; at < range.end; ++at) order[at] = (i32)from[at];
-      sorted = from;
+      unread_bits = span - bits, row_bits = 32;
+      for (i64 at = 0; at < length; ++at) values[at] = (values[at] - spread.lowest) >> unread_bits << 32 | (u32)rows[at];
+      for (int pass = 0; pass < passes; ++pass, std::swap(values, spare))
+        counting_pass(values, spare, length, 32 + pass * digit, digit);
+      for (i64 at = 0; at < length; ++at) rows[at] = (i32)values[at];
     }
-    if (settles && !dropped) return;
-    for (i64 begin = range.begin, end; begin < range.end; begin = end) {
-      for (end = begin + 1; end < range.end && sorted[end] >> row_bits == sorted[begin] >> row_bits;) ++end;
-      if (end - begin > 1) sort({begin, end, range.key + !dropped});
+    if (final && !unread_bits) return;
+    for (i64 begin = 0, end; begin + 1 < length; begin = end) {
+      for (end = begin + 1; end < length && (values[end] ^ values[begin]) >> row_bits == 0;) ++end;
+      if (end - begin > 1)
+        sort({range.begin + begin, range.begin + end, range.key + !unread_bits}, values + begin, spare + begin);
     }
   }
 
+  // The two halves have counters of their own: a digit that repeats would otherwise wait on its own last count.
   static __attribute__((noinline)) void counting_pass(const u64* from, u64* to, i64 length, int shift, int bits) {
-    u32 places[1 << 11];
+    u32 front[1 << 11], back[1 << 11];
     const u64 mask = (1 << bits) - 1;
-    std::fill_n(places, mask + 1, 0);
-    for (i64 at = 0; at < length; ++at) ++places[from[at] >> shift & mask];
-    std::exclusive_scan(places, places + mask + 1, places, 0u);
-    for (i64 at = 0; at < length; ++at) to[places[from[at] >> shift & mask]++] = from[at];
+    const i64 half = length / 2;
+    std::fill_n(front, mask + 1, 0), std::fill_n(back, mask + 1, 0);
+    for (i64 at = 0; at < half; ++at) ++front[from[at] >> shift & mask], ++back[from[half + at] >> shift & mask];
+    back[from[length - 1] >> shift & mask] += length % 2;
+    for (u32 digit = 0, place = 0; digit <= mask; ++digit)
+      place += std::exchange(front[digit], place), place += std::exchange(back[digit], place);
+    for (i64 at = 0; at < half; ++at) {
+      const u64 early = from[at], late = from[half + at];
+      to[front[early >> shift & mask]++] = early, to[back[late >> shift & mask]++] = late;
+    }
+    if (length % 2) to[back[from[length - 1] >> shift & mask]] = from[length - 1];
   }
 
   const Key* const keys;
   const i64 key_count, threads;
   i32* const order;
-  u64 *const values, *const spare;  // [rows] each; a range uses only its own positions
   const i64 largest_task;
+  std::vector<Range> tasks;
 };

@@ -82,7 +82,9 @@ class Backend(ABC):
 
     @abstractmethod
     def order(self, keys: Sequence[Key], rows: int) -> Array:
-        """int32 [rows]: the stable order by up to three keys, major first."""
+        """int32 [rows]: the stable order by up to three keys, major first. Rows whose major index is -1 come last,
+        in any order.
+        """
 
     @abstractmethod
     def total_memory(self) -> int: ...

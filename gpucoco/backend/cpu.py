@@ -27,7 +27,7 @@ def library() -> ctypes.CDLL:
     loaded = ctypes.CDLL(str(source.FILES / "libkernels.so"))
     pointer, buffer, number = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64
     loaded.launch.argtypes = (pointer, buffer, number, number, number)
-    loaded.stable_order.argtypes = (buffer, number, number, number, pointer, pointer)
+    loaded.stable_order.argtypes = (buffer, number, number, number, pointer)
     loaded.stable_order.restype = ctypes.c_bool
     return loaded
 
@@ -60,10 +60,15 @@ class CpuBackend(Backend):
         return nullcontext()
 
     def empty(self, shape: Shape, dtype: DTypeLike) -> Array:
-        return _own(np.empty(shape, dtype))
+        data = np.empty(shape, dtype)
+        # The same address as data.ctypes.data in a fifth of the time, but only for arrays with something in them.
+        return Array(data, ctypes.addressof(ctypes.c_char.from_buffer(data)), "cpu") if data.size else _own(data)
 
     def zeros(self, shape: Shape, dtype: DTypeLike) -> Array:
-        return _own(np.zeros(shape, dtype))
+        # np.zeros maps untouched pages, and each would fault twice: when first read, and when first written.
+        array = self.empty(shape, dtype)
+        array.data.fill(0)
+        return array
 
     def upload(self, values: NDArray[Any]) -> Array:
         return _own(np.require(values, requirements=("C", "A")))
@@ -94,9 +99,9 @@ class CpuBackend(Backend):
 
     @stage("sort")
     def order(self, keys: Sequence[Key], rows: int) -> Array:
-        order, scratch = self.empty(rows, np.int32), self.empty((2, rows), np.uint64)
+        order = self.empty(rows, np.int32)
         packed = b"".join(struct_signature("Key").pack(key, "cpu") for key in keys)
-        if not library().stable_order(packed, len(keys), rows, thread_count(), order.pointer, scratch.pointer):
+        if not library().stable_order(packed, len(keys), rows, thread_count(), order.pointer):
             raise MemoryError("out of memory while sorting")
         return order
 
