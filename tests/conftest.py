@@ -35,6 +35,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a real GPU")
     config.addinivalue_line("markers", "kernels: also run under the sanitizers")
+    config.addinivalue_line("markers", "whole_gpu: fills the GPU, so nothing else may be using it")
     if config.getoption("--require-gpu") and not has_gpu():
         raise pytest.UsageError("--require-gpu was given, but CuPy is not installed or finds no GPU")
     if config.getoption("--unpooled"):  # an overrun within a pool's block would go unseen
