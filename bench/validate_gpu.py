@@ -1,4 +1,4 @@
-"""Checks gpucoco on this machine's GPU, in under eight minutes and with no network: python3 bench/validate_gpu.py WHEELS
+"""Checks gpucoco on this machine's GPU, in under eight minutes and with no network.
 
 It installs the wheels and this source tree into a temporary folder, runs the GPU tests, three compute-sanitizer tools
 and the benchmark, and prints a table. The exit status is 0 only if every check ran and passed.
