@@ -14,7 +14,9 @@ enum Fault {
   BAD_AREA,
   BAD_BOX,
   NEGATIVE_BOX,
-  BAD_KEYPOINTS
+  BAD_KEYPOINTS,
+  BAD_RLE_TEXT,
+  BAD_RLE_SUM
 };
 
 // The earliest record wins, whichever thread finds it.

@@ -12,14 +12,15 @@ import pytest
 
 import gpucoco
 from gpucoco import InvalidConfig, Params, StreamingEvaluator
+from tests.mask_scenes import QUIET_PYCOCOTOOLS, mask_scene
 from tests.oracle import assert_matches_reference, assert_same_bits, reference
 from tests.scenes import image_ids, on_images, scene
 
-pytestmark = pytest.mark.kernels
+pytestmark = [pytest.mark.kernels, QUIET_PYCOCOTOOLS]
 
 
-def federated(seed):
-    truth, results = scene(seed, categories=7, detections=40)
+def federated(seed, make_scene=scene):
+    truth, results = make_scene(seed, categories=7, detections=40)
     rng = np.random.default_rng(seed)
     listed = [category["id"] for category in truth["categories"]]
     for place, category in enumerate(truth["categories"]):
@@ -32,7 +33,8 @@ def federated(seed):
         annotation["ignore"] = int(rng.random() < 0.1)
         annotation["area"] *= rng.random() > 0.1
     for result in results[::9]:
-        result["bbox"][2] = 0
+        if "bbox" in result:  # a mask scene has empty masks of its own
+            result["bbox"][2] = 0
     return truth, results
 
 
@@ -76,6 +78,13 @@ def test_against_lvis(device, lvis_reference, seed, cap):
         shards[number % 2].update(on_images(results, [id]))
     merged = StreamingEvaluator.from_partials(truth, params, [s.finalize_to_partial() for s in shards], device=device)
     assert_matches_lvis(merged.snapshot(), lvis_reference(truth, results, params))
+
+
+@pytest.mark.parametrize(("seed", "cap"), [(0, 300), (1, 300), (2, 11)])
+def test_masks_against_lvis(device, lvis_reference, seed, cap):
+    truth, results = federated(seed, mask_scene)
+    params = Params(iou_type="segm", max_dets=[cap])
+    assert_matches_lvis(gpucoco.evaluate(truth, results, params, device=device), lvis_reference(truth, results, params))
 
 
 def test_other_categories_still_use_up_the_cap(device, lvis_reference):

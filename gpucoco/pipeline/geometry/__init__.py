@@ -6,9 +6,15 @@ from gpucoco.backend import Backend
 from gpucoco.pipeline.geometry.base import Geometry
 from gpucoco.pipeline.geometry.boxes import Boxes
 from gpucoco.pipeline.geometry.keypoints import Keypoints
+from gpucoco.pipeline.geometry.masks import Boundaries, Segmentations
 from gpucoco.pipeline.plan import Plan
 
-_GEOMETRIES: dict[str, type[Geometry]] = {"bbox": Boxes, "keypoints": Keypoints}
+_GEOMETRIES: dict[str, type[Geometry]] = {
+    "bbox": Boxes,
+    "segm": Segmentations,
+    "keypoints": Keypoints,
+    "boundary": Boundaries,
+}
 
 
 def geometry_for(backend: Backend, plan: Plan) -> Geometry:

@@ -1,0 +1,157 @@
+"""A replacement for `pycocotools.mask`, with the same results. It runs on the CPU.
+
+An RLE is {"size": [height, width], "counts": bytes}. Functions that take a list of RLEs take a single one too, and then
+return a single result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucoco.backend import backend_for
+from gpucoco.backend.arrays import host_array
+from gpucoco.backend.source import enum
+from gpucoco.errors import InvalidAnnotation
+from gpucoco.masks import rle
+from gpucoco.masks.dense import Stack, paint
+from gpucoco.masks.forms import Forms
+from gpucoco.masks.iou import MaskPairs, mask_iou, tight_boxes
+from gpucoco.masks.polygons import box_outlines
+from gpucoco.masks.runs import FIELDS, BadMask, Masks, new_table
+from gpucoco.pipeline.faults import FAULTS, first_fault
+from gpucoco.pipeline.intake import new_statuses
+
+__all__ = ["area", "decode", "encode", "frPyObjects", "iou", "merge", "toBbox"]
+
+Rle = dict[str, Any]
+_CPU = backend_for("cpu")
+
+
+def _to_runs(forms: Forms) -> Masks:
+    status, _ = new_statuses(_CPU, 1)
+    masks = forms.to_runs(_CPU, status)
+    if word := int(status.data[0, 0]):
+        name, row = first_fault(word)
+        raise BadMask(row, FAULTS[name][1])
+    return masks
+
+
+def _read(rles: Any) -> Masks:
+    rles = [rles] if isinstance(rles, Mapping) else rles
+    return _to_runs(Forms([], rles, np.ones(len(rles), np.bool_)))
+
+
+def _sizes(masks: Masks) -> NDArray[Any]:
+    sizes: NDArray[Any] = masks.table.data[:, :2]
+    return sizes
+
+
+def _boxes(masks: Masks) -> NDArray[np.float64]:
+    return _CPU.download(tight_boxes(_CPU, masks, _CPU.zeros(len(masks.table), np.float64)))
+
+
+def encode(bimask: Any) -> Any:
+    """The RLE of a [H, W] mask, or a list of them for [H, W, N]. Any memory order and real dtype will do."""
+    pixels = host_array(bimask, "bimask")
+    if pixels.ndim not in (2, 3):
+        raise InvalidAnnotation(f"bimask has shape {list(pixels.shape)}; it must be [H, W] or [H, W, N]")
+    stack = pixels[None] if pixels.ndim == 2 else pixels.transpose(2, 0, 1)
+    if stack.size:
+        rles = rle.spell(_CPU, _to_runs(Forms([Stack(stack, 0)], [], np.ones(len(stack), np.bool_))))
+    else:
+        rles = [{"size": list(mask.shape), "counts": b"0"} for mask in stack]
+    return rles[0] if pixels.ndim == 2 else rles
+
+
+def decode(rleObjs: Any) -> NDArray[np.uint8]:
+    """[H, W, N] in Fortran order, from RLEs of one size."""
+    masks = _read(rleObjs)
+    sizes = _sizes(masks)
+    if (sizes != sizes[:1]).any():
+        raise InvalidAnnotation("the RLEs differ in size; decode them one at a time")
+    pixels = paint(_CPU, masks, *(sizes[0].tolist() if len(sizes) else (0, 0)))
+    return pixels[:, :, 0] if isinstance(rleObjs, Mapping) else pixels
+
+
+def area(rleObjs: Any) -> Any:
+    """uint32 [N]: the number of pixels in each mask."""
+    pixels = _read(rleObjs).table.data[:, FIELDS["pixels"]].astype(np.uint32)
+    return pixels[0] if isinstance(rleObjs, Mapping) else pixels
+
+
+def toBbox(rleObjs: Any) -> NDArray[np.float64]:
+    """[N, 4]: each mask's tight box as x, y, width and height."""
+    boxes = _boxes(_read(rleObjs))
+    return boxes[0] if isinstance(rleObjs, Mapping) else boxes
+
+
+def merge(rleObjs: Sequence[Rle], intersect: int = 0) -> Rle:
+    """The union of the masks, or their intersection. With none, or with differing sizes, an RLE of size [0, 0]."""
+    masks = _read(rleObjs)
+    sizes = _sizes(masks)
+    if not len(sizes) or (sizes != sizes[0]).any():
+        return {"size": [0, 0], "counts": b""}
+    if len(sizes) == 1 and isinstance(counts := rleObjs[0]["counts"], bytes | str):
+        return {"size": sizes[0].tolist(), "counts": counts.encode() if isinstance(counts, str) else counts}
+    merged = Masks(new_table(_CPU, sizes[:1]), _CPU.empty(masks.runs.shape, np.uint32))
+    _CPU.launch("merge_masks", 1, masks.table, len(sizes), masks.runs, len(sizes) if intersect else 1, *merged)
+    return rle.spell(_CPU, merged)[0]
+
+
+def frPyObjects(pyobj: Any, h: int, w: int) -> Any:
+    """RLEs from a list of polygons, of uncompressed RLEs or of xywh boxes. One of these alone gives one RLE."""
+    if isinstance(pyobj, Mapping) or (len(pyobj) and np.isscalar(pyobj[0])):
+        return frPyObjects([pyobj], h, w)[0]
+    if not len(pyobj):
+        return []
+    if isinstance(pyobj[0], Mapping):
+        sizes = _sizes(_read(pyobj)).tolist()
+        counts = (rle.spell_counts(_CPU, np.array(own["counts"], np.int64)) for own in pyobj)
+        return [{"size": size, "counts": text} for size, text in zip(sizes, counts, strict=True)]
+    outlines = box_outlines(_as_boxes(pyobj, "pyobj")) if len(pyobj[0]) == 4 else [[part] for part in pyobj]
+    forms = Forms([], outlines, np.ones(len(outlines), np.bool_), fewest_points=0)
+    forms.sizes[:] = h, w
+    return rle.spell(_CPU, _to_runs(forms))
+
+
+def _as_boxes(given: Any, name: str) -> NDArray[np.float64]:
+    boxes = host_array(given, name)
+    if boxes.shape[-1:] != (4,) or boxes.ndim > 2 or boxes.dtype.kind not in "iuf":
+        raise InvalidAnnotation(f"{name} must be [N, 4] boxes, like its first entry or the other argument")
+    return boxes.reshape(-1, 4).astype(np.float64)
+
+
+def iou(dt: Any, gt: Any, pyiscrowd: Any) -> Any:
+    """[D, G]: the IoU of two lists of RLEs or of xywh boxes; an empty list if either is empty.
+
+    For a crowd the divisor is the detection's area. Masks whose sizes differ and whose tight boxes overlap get -1.
+    """
+    if not len(dt) or not len(gt):
+        return []
+    if len(pyiscrowd) != len(gt):
+        raise InvalidAnnotation(
+            f"iscrowd has {len(pyiscrowd)} entries; it must have one for each of the {len(gt)} in gt"
+        )
+    flags = _CPU.upload(np.asarray(pyiscrowd).astype(np.bool_) * np.uint8(enum("ObjectFlag")["CROWD"]))
+
+    def box_iou(detections: NDArray[np.float64], objects: NDArray[np.float64]) -> NDArray[np.float64]:
+        values = _CPU.empty(len(objects) * len(detections), np.float64)
+        boxes = _CPU.upload(detections), _CPU.upload(objects)
+        _CPU.launch("measure_boxes", len(values), *pairs(len(detections), len(objects)), *boxes, flags, values)
+        return _CPU.download(values).reshape(len(objects), -1).T
+
+    def pairs(detections: int, objects: int) -> Any:
+        return map(_CPU.upload, np.indices((objects, detections), np.int32).reshape(2, -1)[::-1])
+
+    if not isinstance(dt[0], Mapping) or not isinstance(gt[0], Mapping):
+        return box_iou(_as_boxes(dt, "dt"), _as_boxes(gt, "gt"))
+    detections, objects = _read(dt), _read(gt)
+    listed = MaskPairs._make((*pairs(len(dt), len(gt)), *detections, *objects, flags, 0.0))
+    values = _CPU.download(mask_iou(_CPU, listed)).reshape(len(gt), -1).T
+    if (differ := (_sizes(detections)[:, None] != _sizes(objects)).any(axis=2)).any():
+        values[differ] = np.where(box_iou(_boxes(detections), _boxes(objects))[differ] > 0, -1, 0)
+    return values

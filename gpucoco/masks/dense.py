@@ -1,0 +1,105 @@
+"""Dense masks to runs, and back."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucoco.backend import Backend, View
+from gpucoco.backend.arrays import device_of
+from gpucoco.backend.source import enum
+from gpucoco.masks.runs import STRIP_COLUMNS, BadMask, Builder, Integers, Masks, shares, starts
+
+_TILE_ROWS = enum("MaskTile")["TILE_ROWS"]
+# Tiles, of 65 bytes each, that are packed in one go. On the CPU they stay in the cache; a GPU waits once per piece.
+PIECE_TILES = {"cpu": 1 << 18, "cuda": 1 << 21}
+
+
+class Stack(NamedTuple):
+    """The caller's [..., H, W] array. Its masks, in C order, belong to the rows from `first_row` on."""
+
+    array: Any
+    first_row: int
+
+
+def _float_bits(value: float, dtype: str) -> int:
+    if dtype == "bfloat16":
+        bits = _float_bits(value, "float32")
+        return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16  # to nearest, ties to even
+    with np.errstate(over="ignore"):
+        return int.from_bytes(np.array(value, np.dtype(dtype).newbyteorder("<")).tobytes(), "little")
+
+
+@functools.lru_cache(maxsize=64)
+def _pixel_rule(dtype: str, threshold: float) -> tuple[int, int, int, int]:
+    """`struct PixelRule`. The threshold is rounded to the masks' dtype, as `masks > threshold` rounds it."""
+    size = 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
+    if "float" not in dtype:
+        return size, 1, -1, 0
+    bits, infinity, sign = _float_bits(threshold, dtype), _float_bits(np.inf, dtype), 1 << 8 * size - 1
+    if bits > sign:
+        return size, 0, infinity + 1, bits - sign
+    return size, bits % sign + 1, max(0, infinity - bits % sign), 0
+
+
+def _places(views: Sequence[View], first_rows: Sequence[int]) -> tuple[Integers, Integers]:
+    """Each mask's row, and its `struct DenseMask`."""
+    runs = []  # evenly spaced masks: how many, the first one's row, their distance, and the first one's place
+    for view, row in zip(views, first_rows, strict=True):
+        axes = [axis for axis in zip(view.shape[:-2], view.strides[:-2], strict=True) if axis[0] != 1]
+        (images, image_stride), (count, stride) = [(1, 0), (1, 0), *axes][-2:]
+        for image in range(images):
+            runs.append((count, row + image * count, stride, view.pointer + image * image_stride, *view.strides[-2:]))
+    table = np.array(runs, np.int64)
+    first = starts(table[:, 0])
+    within = np.arange(first[-1]) - first[:-1].repeat(table[:, 0])
+    table = table.repeat(table[:, 0], axis=0)
+    table[:, 3] += within * table[:, 2]
+    return table[:, 1] + within, table[:, 3:]
+
+
+def add_dense(builder: Builder, stacks: Sequence[Stack], kept: NDArray[np.bool_], threshold: float) -> None:
+    backend = builder.backend
+    by_dtype: dict[str, list[tuple[View, int]]] = {}
+    for array, row in stacks:
+        if (device := device_of(array, "masks")) not in ("cpu", backend.device):
+            raise BadMask(row, f"is on {device}, but the other arrays are on {backend.device}; put them on one device")
+        view = backend.view(array, "masks")
+        by_dtype.setdefault(view.dtype, []).append((view, row))
+    for dtype, views in by_dtype.items():
+        rows, places = _places(*zip(*views, strict=True))
+        rows, places = rows[wanted := kept[rows]], places[wanted]
+        heights, widths = builder.sizes[rows].T
+        strips = -(-widths // STRIP_COLUMNS)
+        tiles = strips * -(-heights // _TILE_ROWS)
+        piece = starts(tiles)[:-1] // PIECE_TILES[backend.device.partition(":")[0]]
+        cuts = [0, *(np.flatnonzero(piece[1:] != piece[:-1]) + 1).tolist(), len(rows)]
+        for part in itertools.starmap(slice, itertools.pairwise(cuts)):
+            _add_piece(builder, rows[part], places[part], strips[part], tiles[part], _pixel_rule(dtype, threshold))
+
+
+def _add_piece(
+    builder: Builder, rows: Integers, places: Integers, strips: Integers, tiles: Integers, rule: tuple[int, ...]
+) -> None:
+    backend, first_strip, first_tile = builder.backend, starts(strips), starts(tiles)
+    strip_count, tile_count = int(first_strip[-1]), int(first_tile[-1])
+    group, run_counts = builder.group(rows, first_strip), backend.zeros(strip_count, np.uint32)
+    words = backend.empty((tile_count, STRIP_COLUMNS), np.uint32)
+    packed = backend.upload(first_tile), backend.empty(tile_count, np.uint8), words
+    backend.launch("pack_tiles", tile_count, group, backend.upload(places), rule, packed, run_counts, cost=8)
+    first_run = backend.offsets(run_counts)
+    runs = builder.allocate(int(backend.download(first_run[-1:])[0]))  # waits, so the caller's pixels have been read
+    backend.launch("trace_tiles", strip_count, group, packed, first_run, runs, cost=32)
+
+
+def paint(backend: Backend, masks: Masks, height: int, width: int) -> NDArray[np.uint8]:
+    """[H, W, N] in Fortran order, from masks of that size."""
+    count, parts = len(masks.table), shares(backend)
+    pixels = backend.zeros((count, width, height), np.uint8)
+    backend.launch("paint_masks", count * parts, *masks, parts, pixels, cost=2048)
+    return backend.download(pixels).T

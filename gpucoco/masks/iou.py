@@ -1,0 +1,47 @@
+"""Mask IoU and boundary IoU of listed pairs."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpucoco.backend import Array, Backend
+from gpucoco.masks.runs import Masks, shares
+
+
+class MaskPairs(NamedTuple):
+    """`struct MaskPairs` of masks_iou.cu."""
+
+    detection: Array
+    object: Array
+    detection_masks: Array
+    detection_runs: Array
+    object_masks: Array
+    object_runs: Array
+    object_flags: Array
+    floor: float
+
+
+def tight_boxes(backend: Backend, masks: Masks, area: Array) -> Array:
+    """float64 [N, 4] xywh. Also gives each mask's pixel count to `area`, where that is NaN."""
+    box = backend.empty((len(area), 4), np.float64)
+    backend.launch("describe_masks", len(area), masks.table, box, area)
+    return box
+
+
+def mask_iou(backend: Backend, pairs: MaskPairs) -> Array:
+    count, parts = len(pairs.object), shares(backend)
+    shared, similarity = backend.zeros(count, np.uint32), backend.empty(count, np.float64)
+    backend.launch("intersect_masks", count * parts, pairs, parts, shared, cost=64)
+    backend.launch("measure_masks", count, pairs, shared, similarity)
+    return similarity
+
+
+def boundary_iou(backend: Backend, pairs: MaskPairs, reaches: Array) -> Array:
+    """`reaches` is the width of each detection's band, and its objects'."""
+    count, parts = len(pairs.object), shares(backend)
+    similarity, tallies = mask_iou(backend, pairs), backend.zeros((count, 2), np.uint32)
+    backend.launch("intersect_bands", count * parts, pairs, parts, reaches, similarity, tallies, cost=1024)
+    backend.launch("measure_bands", count, tallies, similarity)
+    return similarity
