@@ -1,4 +1,4 @@
-"""NVTX ranges around the stages, and a stopwatch on the same stages."""
+"""NVTX ranges around the stages, and observers of the same stages: a stopwatch, or a progress bar."""
 
 from __future__ import annotations
 
@@ -8,12 +8,23 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import ParamSpec, TypeVar
+from typing import ParamSpec, Protocol, TypeVar
 
 import nvtx
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+
+OUTSIDE = "other"  # the stage of whatever is in no stage
+
+
+class Observer(Protocol):
+    def switch_to(self, name: str) -> str:
+        """Called as each stage begins or resumes. Returns the stage that it follows."""
+
+    def advance(self, done: int, total: int) -> None:
+        """How far the current stage has come, in any unit."""
 
 
 class _Stopwatch:
@@ -22,7 +33,7 @@ class _Stopwatch:
     def __init__(self, synchronize: Callable[[], object]) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
         self._synchronize = synchronize
-        self._current = "other"
+        self._current = OUTSIDE
         self._since = time.perf_counter()
 
     def switch_to(self, name: str) -> str:
@@ -32,8 +43,16 @@ class _Stopwatch:
         previous, self._current, self._since = self._current, name, now
         return previous
 
+    def advance(self, done: int, total: int) -> None:
+        pass
 
-_stopwatch: ContextVar[_Stopwatch | None] = ContextVar("stopwatch", default=None)
+
+_observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
+
+
+def report_progress(done: int, total: int) -> None:
+    if (observer := _observer.get()) is not None:
+        observer.advance(done, total)
 
 
 def stage(name: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
@@ -44,14 +63,14 @@ def stage(name: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
 
         @functools.wraps(function)
         def run(*args: P.args, **kwargs: P.kwargs) -> T:
-            stopwatch = _stopwatch.get()
-            if stopwatch is None:
+            observer = _observer.get()
+            if observer is None:
                 return annotated(*args, **kwargs)
-            outer = stopwatch.switch_to(name)
+            outer = observer.switch_to(name)
             try:
                 return annotated(*args, **kwargs)
             finally:
-                stopwatch.switch_to(outer)
+                observer.switch_to(outer)
 
         return run
 
@@ -59,12 +78,18 @@ def stage(name: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
 
 
 @contextmanager
+def observed_by(observer: Observer) -> Iterator[None]:
+    token = _observer.set(observer)
+    try:
+        yield
+    finally:
+        observer.switch_to(OUTSIDE)
+        _observer.reset(token)
+
+
+@contextmanager
 def time_stages(synchronize: Callable[[], object] = lambda: None) -> Iterator[dict[str, float]]:
     """Collect the seconds spent in each stage. On a GPU, pass a function that waits for the device."""
     stopwatch = _Stopwatch(synchronize)
-    token = _stopwatch.set(stopwatch)
-    try:
+    with observed_by(stopwatch):
         yield stopwatch.seconds
-    finally:
-        stopwatch.switch_to("other")
-        _stopwatch.reset(token)

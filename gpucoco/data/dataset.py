@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import functools
+import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucoco.data import schema
-from gpucoco.data.ids import Id, Ids, id_array, plain_id
-from gpucoco.errors import EvalWarning
+from gpucoco.data import columns, schema, sources
+from gpucoco.data.columns import Columns, number_array
+from gpucoco.data.ids import Id, Ids, record_ids
+from gpucoco.errors import EvalWarning, InvalidAnnotation
 from gpucoco.profiling import stage
 
 
@@ -28,7 +31,6 @@ class Dataset:
     images: Ids
     image_sizes: NDArray[np.int64]  # [I, 2] height and width, 0 if not given
     file_names: Sequence[str | None]
-    image_records: Any  # the "images" list as given: JSON text or Python objects
     categories: Ids
     category_names: Sequence[str]
 
@@ -46,8 +48,11 @@ class Dataset:
     iscrowd: NDArray[np.bool_]
     ignore: NDArray[np.bool_]
     num_keypoints: NDArray[np.int64]  # -1 if not given
-    segmentations: Sequence[Any]  # polygons, an RLE or None
-    keypoints: Sequence[Sequence[float] | None]
+
+    # What most runs never read stays as it was given, JSON text or the caller's objects, until it is asked for.
+    given_images: Any
+    given_segmentations: Sequence[Any]
+    given_keypoints: Sequence[Any]
 
     cache: dict[Any, Any] = field(default_factory=dict)  # what evaluators derive from the dataset and can share
 
@@ -57,19 +62,10 @@ class Dataset:
         """Read a path, JSON bytes, a dict, or a pycocotools-like COCO object. A `Dataset` is returned as it is."""
         if isinstance(source, Dataset):
             return source
-        source = getattr(source, "dataset", source)
-        truth, name = schema.decode(source, schema.GroundTruth, "ground truth")
-        if isinstance(source, Mapping):
-            images = source["images"]
-        else:
-            images = bytes(schema.decode(source, schema.ImageList, name)[0].images)
-        dataset = _from_records(truth, name, images)
-        if left_out := np.count_nonzero((dataset.image < 0) | (dataset.category < 0)):
-            warnings.warn(
-                f"{dataset.source}: {left_out} annotation(s) on an image or category that is not listed are left out",
-                EvalWarning,
-                stacklevel=3,
-            )
+        with sources.opened(getattr(source, "dataset", source), "ground truth") as (content, name):
+            dataset = _from_lists(_lists(content, name), name)
+        for doubt in _doubts(dataset):
+            warnings.warn(f"{name}: {doubt}", EvalWarning, stacklevel=3)
         return dataset
 
     @property
@@ -82,9 +78,30 @@ class Dataset:
 
     def image_field(self, name: str) -> list[Any]:
         """Any field of the image records, such as "license": one value per image of `images`, None where absent."""
-        records, _ = schema.decode(self.image_records, list[dict[str, Any]], self.source)
-        values = {plain_id(record["id"]): record.get(name) for record in records}
-        return [values[id] for id in self.image_ids]
+        records = sources.as_objects(self.given_images, self.source)
+        ids = columns.from_objects(records, schema.Identified, self.source)["id"]
+        values: list[Any] = [None] * len(self.images)
+        for position, record in zip(self.images.find(record_ids(ids)).tolist(), records, strict=True):
+            values[position] = record.get(name, values[position])
+        return values
+
+    @functools.cached_property
+    def segmentations(self) -> list[Any]:
+        """Per annotation: polygons, an RLE or None."""
+        where = f"{self.source}: annotations"
+        return columns.segmentations([sources.as_objects(given, where) for given in self.given_segmentations], where)
+
+    @functools.cached_property
+    def keypoints(self) -> list[Sequence[float] | None]:
+        """Per annotation: x, y and visibility of each point. An object that has none, and claims none, gets zeros."""
+        where = f"{self.source}: annotations"
+        given = [sources.as_objects(given, where) for given in self.given_keypoints]
+        lists = columns.coerce(lambda _: given, schema.extended(schema.Record, "keypoints"), where)["keypoints"]
+        unlabelled = next(([0.0] * len(points) for points in lists if points), None)
+        return [
+            _without_gaps(points) if points else unlabelled if count <= 0 else None
+            for points, count in zip(lists, self.num_keypoints.tolist(), strict=True)
+        ]
 
     @functools.cached_property
     def protocol(self) -> str:
@@ -96,43 +113,134 @@ class Dataset:
         return f"Dataset({self.source!r}: {counts})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "cache": {}}
+        return {**{name: getattr(self, name) for name in self.__dataclass_fields__}, "cache": {}}
 
 
-def _from_records(truth: schema.GroundTruth, source: str, given_images: Any) -> Dataset:
-    image_records = {plain_id(image.id): image for image in truth.images}
-    category_records = {plain_id(category.id): category for category in truth.categories}
-    images, categories = Ids(image_records), Ids(category_records)
-    image_list = [image_records[id] for id in images.values]
-    category_list = [category_records[id] for id in categories.values]
-    annotations = truth.annotations
+def _without_gaps(points: list[float]) -> list[float]:
+    """A point that is not labelled may have null or NaN for its coordinates, which are never read."""
+    if not math.isnan(sum(points)) or len(points) % 3:
+        return points
+    return [number if points[place // 3 * 3 + 2] != 0 else 0.0 for place, number in enumerate(points)]
 
-    def pairs(lists: list[list[schema.RawId] | None]) -> NDArray[np.int32] | None:
-        if all(ids is None for ids in lists):
-            return None
-        image = np.repeat(np.arange(len(lists), dtype=np.int32), [len(ids or ()) for ids in lists])
-        category = categories.find(id_array([id for ids in lists for id in ids or ()]))
-        return np.stack([image, category], axis=1)[category >= 0]
 
+def _lists(content: Any, name: str) -> Mapping[str, Any]:
+    if isinstance(content, sources.Input) and content.opening == b"{":
+        content = content.document(schema.AnnotationFile, schema.Document)
+    if isinstance(content, sources.Input | list):
+        raise InvalidAnnotation(
+            f"{name}: it is a list or a table, as results are; ground truth is a JSON object with images, categories "
+            "and annotations. Give the ground truth first and the results second"
+        )
+    if not isinstance(content, Mapping):
+        raise InvalidAnnotation(
+            f"{name} is of type {type(content).__name__}; it must be a path, JSON bytes, a dict or a COCO object"
+        )
+    if content.get("images") is None and content.get("annotations") is None:
+        raise InvalidAnnotation(f"{name}: images and annotations are missing; give a COCO or LVIS annotation file")
+    return content
+
+
+def _listing(records: Any, kind: type[schema.Record], where: str, telling: Sequence[str]) -> tuple[Ids, Columns]:
+    """The images or the categories, once each and in order. Entries that share an id must agree on `telling`."""
+    given = sources.read_columns(records, kind, where)
+    ids = record_ids(given["id"]).tolist()
+    if float in set(map(type, ids)):
+        for row, id in enumerate(ids):
+            if isinstance(id, float) and not id.is_integer():
+                raise InvalidAnnotation(f"{where}: record {row}: id is {id}; it must be an integer or text")
+        ids = [int(id) if isinstance(id, float) else id for id in ids]
+    if any("\N{REPLACEMENT CHARACTER}" in id for id in ids if isinstance(id, str)):  # distinct ids may have merged
+        raise InvalidAnnotation(f"{where}: an id has characters that are not UTF-8; save the file as UTF-8")
+    last = dict(zip(ids, range(len(ids)), strict=True))
+    for row, id in enumerate(ids if len(last) < len(ids) else ()):
+        for name, values in given.items():
+            earlier, later = values[row], values[last[id]]
+            if later is None or later != later:
+                values[last[id]] = earlier
+            elif name in telling and earlier not in (None, later) and earlier == earlier:
+                raise InvalidAnnotation(
+                    f"{where}: records {row} and {last[id]} both have id {id!r}, but {name} is {earlier!r} in one and "
+                    f"{later!r} in the other. Give each an id of its own"
+                )
+    listed = Ids(last)
+    rows = [last[id] for id in listed.values]
+    return listed, {name: [values[row] for row in rows] for name, values in given.items()}
+
+
+def _whole(numbers: Sequence[float | None], otherwise: int) -> NDArray[np.int64]:
+    """Counts and sizes. Anything but a whole number from 0 up is taken for a placeholder."""
+    array = number_array(numbers)
+    return np.where((array >= 0) & (array == np.floor(array)), np.minimum(array, 2.0**53), otherwise).astype(np.int64)
+
+
+def _flags(values: Sequence[float | None]) -> NDArray[np.bool_]:
+    return np.asarray(np.abs(number_array(values)) > 0)
+
+
+def _texts(values: Sequence[Any]) -> list[str | None]:
+    return [None if value is None or value != value else str(value) for value in values]
+
+
+def _pairs(lists: Sequence[list[schema.RawId] | None], categories: Ids) -> NDArray[np.int32] | None:
+    if all(ids is None for ids in lists):
+        return None
+    image = np.repeat(np.arange(len(lists), dtype=np.int32), [len(ids or ()) for ids in lists])
+    category = categories.find(record_ids([id for ids in lists for id in ids or ()]))
+    return np.stack([image, category], axis=1)[category >= 0]
+
+
+def _labels(ids: list[schema.RawId | None]) -> NDArray[Any]:
+    array = record_ids(ids)
+    if array.dtype == object:
+        array[array != array] = None
+    return array
+
+
+def _from_lists(lists: Mapping[str, Any], source: str) -> Dataset:
+    given = [] if lists.get("annotations") is None else lists["annotations"]
+    annotations = sources.read_columns(given, schema.Annotation, f"{source}: annotations")
+
+    def listed(name: str, id_field: str) -> Any:
+        """A list that is absent altogether is whatever the annotations name. Text is copied out of the file's."""
+        if (records := lists.get(name)) is None:
+            return [{"id": id} for id in dict.fromkeys(annotations[id_field])]
+        return records.copy() if isinstance(records, msgspec.Raw) else sources.as_list(records, f"{source}: {name}")
+
+    given_images = listed("images", "image_id")
+    images, image = _listing(given_images, schema.Image, f"{source}: images", ("file_name", "width", "height"))
+    categories, category = _listing(
+        listed("categories", "category_id"), schema.Category, f"{source}: categories", ("name",)
+    )
+    areas = number_array(annotations["area"])
     return Dataset(
         source=source,
         images=images,
-        image_sizes=np.array([(image.height or 0, image.width or 0) for image in image_list], np.int64).reshape(-1, 2),
-        file_names=[image.file_name for image in image_list],
-        image_records=given_images,
+        image_sizes=np.stack([_whole(image[side], 0) for side in ("height", "width")], axis=1),
+        file_names=_texts(image["file_name"]),
         categories=categories,
-        category_names=[category.name or str(category.id) for category in category_list],
-        frequencies=[category.frequency for category in category_list],
-        negative_pairs=pairs([image.neg_category_ids for image in image_list]),
-        incomplete_pairs=pairs([image.not_exhaustive_category_ids for image in image_list]),
-        annotation_ids=id_array([a.id for a in annotations]),
-        image=images.find(id_array([a.image_id for a in annotations])),
-        category=categories.find(id_array([a.category_id for a in annotations])),
-        boxes=np.array([a.bbox or (np.nan,) * 4 for a in annotations], np.float64).reshape(-1, 4),
-        areas=np.array([a.area for a in annotations], np.float64),
-        iscrowd=np.array([a.iscrowd for a in annotations], np.bool_),
-        ignore=np.array([a.ignore for a in annotations], np.bool_),
-        num_keypoints=np.array([-1 if a.num_keypoints is None else a.num_keypoints for a in annotations], np.int64),
-        segmentations=[a.segmentation for a in annotations],
-        keypoints=[a.keypoints for a in annotations],
+        category_names=[name or str(id) for name, id in zip(_texts(category["name"]), categories.values, strict=True)],
+        frequencies=_texts(category["frequency"]),
+        negative_pairs=_pairs(image["neg_category_ids"], categories),
+        incomplete_pairs=_pairs(image["not_exhaustive_category_ids"], categories),
+        annotation_ids=_labels(annotations["id"]),
+        image=images.find(record_ids(annotations["image_id"])),
+        category=categories.find(record_ids(annotations["category_id"])),
+        boxes=columns.row_array(annotations["bbox"], 4),
+        areas=np.full_like(areas, np.nan) if (areas == -1).all() else areas,  # a placeholder
+        iscrowd=_flags(annotations["iscrowd"]),
+        ignore=_flags(annotations["ignore"]),
+        num_keypoints=_whole(annotations["num_keypoints"], -1),
+        given_images=given_images,
+        given_segmentations=annotations["segmentation"],
+        given_keypoints=annotations["keypoints"],
     )
+
+
+def _doubts(dataset: Dataset) -> Iterator[str]:
+    if left_out := np.count_nonzero((dataset.image < 0) | (dataset.category < 0)):
+        yield f"{left_out} annotation(s) on an image or category that is not listed are left out"
+    if len(dataset.areas) > 1 and not dataset.areas.any() and (dataset.boxes[:, 2:] > 0).all():
+        yield (
+            "every annotation has area 0, which is scored as given, as pycocotools scores it. If 0 is a placeholder, "
+            "remove the field, and areas are taken from the geometry"
+        )

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 import re
+import struct
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Id = int | str
+_EXACT_FLOATS = 2**53
 
 
 def plain_id(value: Any) -> Id:
@@ -34,10 +37,32 @@ def id_array(ids: Sequence[Any]) -> NDArray[Any]:
     return np.fromiter(ids, object, len(ids))
 
 
-def _other_spelling(id: Id) -> Id | None:
+def record_ids(ids: Sequence[Any] | NDArray[Any]) -> NDArray[Any]:
+    """`id_array` for a column of the schema, in which 2.0 is 2 and a text that repeats is held once."""
+    if isinstance(ids, np.ndarray):  # a table's
+        if np.can_cast(ids.dtype, np.int64):
+            return ids.astype(np.int64, copy=False)
+        ids = ids.tolist()
+    with contextlib.suppress(struct.error):
+        return np.frombuffer(bytearray(struct.pack(f"{len(ids)}q", *ids)), np.int64)
+    distinct = {id: int(id) if type(id) is float and id.is_integer() and abs(id) < _EXACT_FLOATS else id for id in ids}
+    return id_array(list(map(distinct.__getitem__, ids)))
+
+
+def _number(id: Id) -> int | None:
+    """The integer that an id spells: 139 for "139", "000139" and "139.0"."""
     if isinstance(id, int):
-        return str(id)
-    return int(id) if re.fullmatch(r"-?\d{1,100}", id) else None
+        return id
+    digits = re.fullmatch(r"(-?\d{1,100})(\.0*)?", id)
+    return int(digits[1]) if digits else None
+
+
+def _unique_places(keys: Iterable[Any]) -> dict[Any, int]:
+    """Each key's place, or -1 if it comes twice."""
+    places: dict[Any, int] = {}
+    for place, key in enumerate(keys):
+        places[key] = -1 if key in places else place
+    return places | {None: -1}
 
 
 class Ids:
@@ -62,14 +87,28 @@ class Ids:
     def positions(self) -> dict[Id, int]:
         return dict(zip(self.values, range(len(self)), strict=True))
 
+    @functools.cached_property
+    def _by_number(self) -> dict[Any, int]:
+        return _unique_places(map(_number, self.values))
+
+    @functools.cached_property
+    def _by_float(self) -> dict[Any, int]:
+        numbers = map(_number, self.values)
+        return _unique_places(float(number) if number and number.bit_length() < 1000 else None for number in numbers)
+
     def position(self, value: Any) -> int:
-        """An id's place, or -1. Where "2" is not listed it means 2, and the other way round."""
+        """An id's place, or -1. An id that is not listed means the one listed id, if any, that is the same number.
+
+        A float beyond 53 bits has lost digits, so it means the one listed id, if any, that rounds to it.
+        """
+        if isinstance(value, float) and abs(value) >= _EXACT_FLOATS:
+            return self._by_float.get(value, -1)
         try:
             id = plain_id(value)
         except (TypeError, ValueError, RuntimeError):
             return -1
         found = self.positions.get(id)
-        return self.positions.get(_other_spelling(id), -1) if found is None else found  # type: ignore[arg-type]
+        return self._by_number.get(_number(id), -1) if found is None else found
 
     def find(self, ids: NDArray[Any]) -> NDArray[np.int32]:
         """`position` of each element."""

@@ -1,77 +1,93 @@
-"""The COCO formats as one typed schema. msgspec decodes and coerces into it, from JSON text or Python objects."""
+"""The COCO formats as one typed schema, for JSON text, Python objects and tables alike. Other fields are skipped."""
 
-from __future__ import annotations
-
-import codecs
-import os
-from pathlib import Path
-from typing import Any, TypeVar
+import functools
+from typing import Any
 
 import msgspec
 
-from gpucoco.errors import InvalidAnnotation
-
-T = TypeVar("T")
 RawId = int | str | float
+Flag = float | bool
 Box = tuple[float, float, float, float]
+NULL = msgspec.Raw(b"null")  # a Raw field is left as text until someone needs it
 
 
-class Image(msgspec.Struct, gc=False):
+class Record(msgspec.Struct, gc=False):
+    pass
+
+
+class Identified(Record):
     id: RawId
-    width: int | None = None
-    height: int | None = None
-    file_name: str | None = None
+
+
+class Image(Identified):
+    width: float | None = None
+    height: float | None = None
+    file_name: RawId | None = None
     neg_category_ids: list[RawId] | None = None
     not_exhaustive_category_ids: list[RawId] | None = None
 
 
-class Category(msgspec.Struct, gc=False):
-    id: RawId
-    name: str | None = None
-    frequency: str | None = None
+class Category(Identified):
+    name: RawId | None = None
+    frequency: RawId | None = None
 
 
-class Annotation(msgspec.Struct, gc=False):
+class Annotation(Record):
     image_id: RawId
     category_id: RawId
     id: RawId | None = None
     bbox: Box | None = None
     area: float | None = None
-    iscrowd: int | bool | None = None
-    ignore: int | bool | None = None
-    segmentation: Any = None
-    keypoints: list[float] | None = None
-    num_keypoints: int | None = None
+    iscrowd: Flag | None = None
+    ignore: Flag | None = None
+    num_keypoints: float | None = None
+    segmentation: msgspec.Raw = NULL
+    keypoints: msgspec.Raw = NULL
 
 
-class GroundTruth(msgspec.Struct):
-    images: list[Image]
-    categories: list[Category]
-    annotations: list[Annotation] = []
-
-
-class ImageList(msgspec.Struct):
-    images: msgspec.Raw
-
-
-class Result(msgspec.Struct, gc=False):
+class Result(Record):
     image_id: RawId
     category_id: RawId
     score: float
     bbox: Box | None = None
+
+
+class LeadingResult(Result):
+    """Enough of the first result to tell which geometries it has."""
+
     segmentation: Any = None
-    keypoints: list[float] | None = None
+    keypoints: Any = None
 
 
-def decode(source: Any, schema: type[T], kind: str) -> tuple[T, str]:
-    """Read a path, JSON bytes or Python objects. Returns the value, and a name for the source to use in errors."""
-    name = os.fspath(source) if isinstance(source, str | os.PathLike) else kind
-    try:
-        if isinstance(source, str | os.PathLike):
-            source = Path(source).read_bytes()
-        if isinstance(source, bytes | bytearray | memoryview):
-            return msgspec.json.decode(bytes(source).removeprefix(codecs.BOM_UTF8), type=schema, strict=False), name
-        plain = msgspec.to_builtins(source, builtin_types=[bytes], enc_hook=lambda value: value.tolist())
-        return msgspec.convert(plain, schema, strict=False), name
-    except msgspec.MsgspecError as error:
-        raise InvalidAnnotation(f"{name}: not valid COCO JSON: {error}") from None
+class Document(Record):
+    """An annotation file, or results wrapped as one."""
+
+    images: msgspec.Raw = NULL
+    categories: msgspec.Raw = NULL
+    annotations: msgspec.Raw = NULL
+
+
+class AnnotationFile(Document):
+    """The same with its longest list decoded in the same pass."""
+
+    annotations: list[Annotation] | None = None  # type: ignore[assignment]
+
+
+_ON_REQUEST: dict[str, Any] = {"segmentation": Any, "keypoints": list[float] | None, "area": float | None}
+
+
+@functools.cache
+def extended(base: type[Record], *names: str) -> type[Record]:
+    """A schema with further fields, which cost time to decode and which only some runs read."""
+    further = [(name, _ON_REQUEST[name], None) for name in names]
+    return msgspec.defstruct(base.__name__, further, bases=(base,)) if names else base  # type: ignore[return-value]
+
+
+@functools.cache
+def fields(schema: type[Record]) -> tuple[msgspec.structs.FieldInfo, ...]:
+    return msgspec.structs.fields(schema)
+
+
+@functools.cache
+def list_decoder(schema: type[Record]) -> msgspec.json.Decoder[Any]:
+    return msgspec.json.Decoder(list[schema], strict=False)  # type: ignore[valid-type]

@@ -1,0 +1,204 @@
+"""Brings untidy values to the schema's types, a field at a time, or names the first record that has no one reading."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import operator
+import reprlib
+import struct
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucoco.data import schema
+from gpucoco.errors import InvalidAnnotation
+
+Columns = dict[str, Any]  # a list per field of a schema, or an array where a table had one
+_PLACEHOLDERS = {"", "-", "n/a", "na", "nan", "none", "null", "unknown"}
+
+
+def _builtin(value: Any) -> Any:
+    """For what msgspec does not know: NumPy's and torch's scalars and arrays."""
+    if isinstance(value, np.floating):  # several times quicker than tolist
+        return float(value)
+    if isinstance(value, np.integer):
+        return int(value)
+    return value.tolist() if hasattr(value, "tolist") else repr(value)
+
+
+def builtins(value: Any) -> Any:
+    return msgspec.to_builtins(value, enc_hook=_builtin, builtin_types=(bytes, bytearray))
+
+
+def _unwrapped(value: Any) -> Any:
+    """Without the lists of one around it. An empty list or dict, or a NaN, stands for nothing."""
+    while isinstance(value, list | tuple) and len(value) == 1:
+        value = value[0]
+    return None if value in ([], (), {}) or value != value else value
+
+
+def _is_placeholder(value: Any) -> bool:
+    return isinstance(value, str) and value.strip().lower() in _PLACEHOLDERS
+
+
+def _number(value: Any) -> Any:
+    """msgspec reads only JSON's spellings of a number in text; float also reads " +.5" and "007"."""
+    value = _unwrapped(value)
+    if not isinstance(value, str):
+        return value
+    with contextlib.suppress(ValueError):
+        return None if _is_placeholder(value) else float(value)
+    return value
+
+
+def _numbers(value: Any) -> Any:
+    value = _unwrapped(value)
+    if isinstance(value, str):
+        value = None if _is_placeholder(value) else value.strip("[]() ").replace(",", " ").split()
+    if not isinstance(value, list | tuple):
+        return value
+    numbers = [_number(part) for part in value]
+    if all(number is None for number in numbers):
+        return None
+    return [math.nan if number is None else number for number in numbers]
+
+
+def _keypoints(value: Any) -> Any:
+    value = _unwrapped(value)
+    if isinstance(value, list | tuple) and all(isinstance(point, list | tuple) and len(point) == 3 for point in value):
+        value = [number for point in value for number in point]
+    return _numbers(value)
+
+
+def _ids(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else None if _is_placeholder(value) else _unwrapped(value)
+
+
+# By the field's type: what tidies a value that msgspec refuses, and what the value must be.
+_KINDS: dict[Any, tuple[Callable[[Any], Any], str]] = {
+    schema.RawId | None: (_unwrapped, "an integer or text"),
+    float | None: (_number, "a number"),
+    schema.Flag | None: (_number, "0 or 1"),
+    schema.Box | None: (_numbers, "four numbers: x, y, width, height"),
+    list[float] | None: (_keypoints, "a list of x, y and visibility for each keypoint"),
+    list[schema.RawId] | None: (_ids, "a list of category ids"),
+}
+
+
+class _Fault(Exception):
+    """Its arguments are a record's place in the batch, and the problem."""
+
+
+def _converted(values: Sequence[Any], field: msgspec.structs.FieldInfo) -> Any:
+    if field.type in (Any, msgspec.Raw):
+        return values
+    with contextlib.suppress(msgspec.ValidationError):
+        return msgspec.convert(values, list[field.type], strict=False)  # type: ignore[name-defined]
+    with contextlib.suppress(msgspec.ValidationError, RecursionError, TypeError):
+        values = builtins(values)
+        return msgspec.convert(values, list[field.type], strict=False)  # type: ignore[name-defined]
+    tidy, wanted = _KINDS[field.type | None]
+    converted = []
+    for place, value in enumerate(values):
+        try:
+            converted.append(msgspec.convert(tidy(builtins(value)), field.type, strict=False))
+        except (msgspec.ValidationError, RecursionError, TypeError):
+            if value is None and field.name == "score":
+                wanted += ". Give the ground truth first and the results second, each result with its confidence"
+            found = "missing" if value is None else reprlib.repr(value)
+            raise _Fault(place, f"{field.name} is {found}; it must be {wanted}") from None
+    return converted
+
+
+def coerce(given: Callable[[str], Sequence[Any]], kind: type[schema.Record], where: str, first: int = 0) -> Columns:
+    """The schema's columns from `given(field)`. `first` is the number of the first record, for errors."""
+    columns, faults = {}, []
+    for field in schema.fields(kind):
+        try:
+            values = given(field.name)
+            columns[field.name] = values if isinstance(values, np.ndarray) else _converted(values, field)
+        except _Fault as fault:
+            faults.append(fault.args)
+    if faults:
+        place, problem = min(faults, key=lambda fault: fault[0])
+        raise InvalidAnnotation(f"{where}: record {first + place}: {problem}")
+    return columns
+
+
+def from_objects(records: Sequence[Any], kind: type[schema.Record], where: str, first: int = 0) -> Columns:
+    if not all(issubclass(record_type, Mapping) for record_type in set(map(type, records))):
+        place = next(place for place, record in enumerate(records) if not isinstance(record, Mapping))
+        from_objects(records[:place], kind, where, first)  # an earlier fault comes first
+        required = ", ".join(field.name for field in schema.fields(kind) if field.required)
+        raise InvalidAnnotation(
+            f"{where}: record {first + place} is {reprlib.repr(records[place])}; it must be an object with {required}"
+        )
+    return coerce(lambda name: [record.get(name) for record in records], kind, where, first)
+
+
+def from_structs(records: list[schema.Record], kind: type[schema.Record]) -> Columns:
+    return {name: list(map(operator.attrgetter(name), records)) for name in kind.__struct_fields__}
+
+
+def joined(batches: Iterable[Columns]) -> Columns:
+    columns: Columns = {}
+    for batch in batches:
+        for name, values in batch.items():
+            columns.setdefault(name, []).extend(values)
+    return columns
+
+
+def number_array(numbers: Sequence[float | None]) -> NDArray[np.float64]:
+    """NaN for None."""
+    if isinstance(numbers, list) and numbers and numbers[0] is None and numbers.count(None) == len(numbers):
+        return np.full(len(numbers), np.nan)
+    return np.asarray(numbers, np.float64)
+
+
+def row_array(rows: Sequence[Sequence[float] | None], width: int) -> NDArray[np.float64]:
+    """[N, width], with NaN for a row that is absent or of another length."""
+    if isinstance(rows, np.ndarray):
+        return np.asarray(rows, np.float64) if rows.shape[1] == width else np.full((len(rows), width), np.nan)
+    pack, absent = struct.Struct(f"{width}d").pack, (math.nan,) * width
+    packed = bytearray().join([pack(*row if row and len(row) == width else absent) for row in rows])
+    return np.frombuffer(packed, np.float64).reshape(-1, width)
+
+
+def segmentations(values: Sequence[Any], where: str, first: int = 0) -> list[Any]:
+    """Python objects as the JSON values that they stand for. What is inside them is checked where they are drawn."""
+    plain = []
+    for place, value in enumerate(values, first):
+        if getattr(value, "ndim", 0) > 1 and len(value) > 1:
+            raise InvalidAnnotation(
+                f"{where}: record {place}: segmentation is an array of shape {list(value.shape)}; it must be an RLE "
+                "or a list of polygons. Give dense masks as Detections(masks=...)"
+            )
+        try:
+            plain.append(_segmentation(value))
+        except (RecursionError, TypeError):
+            raise InvalidAnnotation(
+                f"{where}: record {place}: segmentation is {reprlib.repr(value)}; it must be an RLE or polygons"
+            ) from None
+    return plain
+
+
+def _segmentation(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        counts = value.get("counts")
+        counts = counts.decode("latin-1") if isinstance(counts, bytes | bytearray) else _lists(counts)
+        return {"size": _lists(value.get("size")), "counts": counts} if value else None
+    return None if _is_placeholder(value) or (isinstance(value, float) and value != value) else _lists(value)
+
+
+_JSON_SCALARS = {int, float, str, type(None)}
+
+
+def _lists(value: Any) -> Any:
+    """Copies only what is not plain already."""
+    if type(value) in _JSON_SCALARS or (type(value) is list and _JSON_SCALARS.issuperset(map(type, value))):
+        return value
+    return list(map(_lists, value)) if isinstance(value, list | tuple) else builtins(value)

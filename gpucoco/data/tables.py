@@ -1,0 +1,108 @@
+"""Results as columns under COCO's field names: a Parquet file, or an Arrow, pandas or Polars table. Needs pyarrow."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpucoco.data import columns, schema
+from gpucoco.data.pieces import FileText, Text
+from gpucoco.errors import InvalidAnnotation
+from gpucoco.profiling import report_progress
+
+MOST_ROWS = 2**31 - 1
+_BATCH_ROWS = 1 << 16
+_SCALARS, _LISTS = ("image_id", "category_id", "score", "area"), ("bbox", "keypoints")
+
+
+def is_table(value: object) -> bool:
+    return hasattr(value, "__arrow_c_stream__")
+
+
+@contextmanager
+def _arrow(name: str) -> Iterator[Any]:
+    """pyarrow, with its errors turned into ours."""
+    try:
+        arrow = importlib.import_module("pyarrow")
+    except ImportError:
+        raise InvalidAnnotation(f"{name}: reading a table needs pyarrow: pip install 'gpucoco[parquet]'") from None
+    try:
+        yield arrow
+    except MemoryError:
+        raise
+    except (arrow.ArrowException, OSError, UnicodeError) as error:
+        raise InvalidAnnotation(f"{name}: not a readable table: {error}. Write it again in full") from None
+
+
+class Table(NamedTuple):
+    names: Sequence[str]
+    rows: int
+    read: Callable[[list[str], int], Iterator[Any]]  # Arrow batches of some columns, of at most so many rows
+
+    def batches(self, kind: type[schema.Record], where: str, size: int = _BATCH_ROWS) -> Iterator[columns.Columns]:
+        if self.rows > MOST_ROWS:
+            raise InvalidAnnotation(f"{where}: {self.rows:,} rows are more than the limit of {MOST_ROWS:,}")
+        if self.rows and (missing := [name for name in ("image_id", "category_id", "score") if name not in self.names]):
+            raise InvalidAnnotation(
+                f"{where}: the column {missing[0]} is missing; a table needs image_id, category_id, score, and bbox, "
+                "segmentation or keypoints"
+            )
+        names, first = [name for name in kind.__struct_fields__ if name in self.names], 0
+        if repeated := [name for name in names if self.names.count(name) > 1]:
+            raise InvalidAnnotation(f"{where}: there are two columns named {repeated[0]}; remove one")
+        with _arrow(where) as arrow:
+            for batch in self.read(names, size) if self.rows else ():
+                yield columns.coerce(functools.partial(_column, arrow, batch), kind, where, first)
+                first += len(batch)
+                report_progress(first, self.rows)
+        if not first:
+            yield columns.from_objects([], kind, where)
+
+
+def _numbers(arrow: Any, column: Any) -> Any:
+    """A column of plain numbers as an array, or else None."""
+    if column.null_count or not (arrow.types.is_integer(column.type) or arrow.types.is_floating(column.type)):
+        return None
+    return np.from_dlpack(column)  # to_numpy would import pandas
+
+
+def _column(arrow: Any, batch: Any, name: str) -> Any:
+    """An array where the column is tidy, otherwise Python values for the schema to coerce."""
+    if name not in batch.schema.names:
+        return [None] * len(batch)
+    column, array = batch[name], None
+    if name in _SCALARS:
+        array = _numbers(arrow, column)
+    elif name in _LISTS and len(column) and not column.null_count:
+        width = None
+        if arrow.types.is_fixed_size_list(column.type):
+            width = column.type.list_size
+            values = column.values.slice(column.offset * width, len(column) * width)
+        elif arrow.types.is_list(column.type) or arrow.types.is_large_list(column.type):
+            offsets = np.from_dlpack(column.offsets)
+            lengths = np.diff(offsets)
+            width = int(lengths[0]) if (lengths == lengths[0]).all() else None
+            values = column.values[int(offsets[0]) : int(offsets[-1])]
+        if width and (width == 4 or name != "bbox") and (array := _numbers(arrow, values)) is not None:
+            array = array.reshape(-1, width)
+    return column.to_pylist() if array is None else array
+
+
+def from_memory(source: Any, name: str) -> Table:
+    with _arrow(name) as arrow:
+        table = arrow.table(source)
+    return Table(table.column_names, len(table), lambda names, size: iter(table.select(names).to_batches(size)))
+
+
+def from_parquet(text: Text, name: str) -> Table:
+    with _arrow(name) as arrow:
+        source = arrow.OSFile(name) if isinstance(text, FileText) else arrow.BufferReader(text.read(0, text.size))
+        file = importlib.import_module("pyarrow.parquet").ParquetFile(source)
+        return Table(
+            file.schema_arrow.names, file.metadata.num_rows, lambda names, size: file.iter_batches(size, columns=names)
+        )
