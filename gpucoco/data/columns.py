@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import operator
 import reprlib
@@ -19,6 +20,7 @@ from gpucoco.errors import InvalidAnnotation
 
 Columns = dict[str, Any]  # a list per field of a schema, or an array where a table had one
 _PLACEHOLDERS = {"", "-", "n/a", "na", "nan", "none", "null", "unknown"}
+_JSON_SCALARS = {int, float, str, bool, type(None)}
 
 
 def _builtin(value: Any) -> Any:
@@ -27,7 +29,7 @@ def _builtin(value: Any) -> Any:
         return float(value)
     if isinstance(value, np.integer):
         return int(value)
-    return value.tolist() if hasattr(value, "tolist") else repr(value)
+    return value.tolist() if hasattr(value, "tolist") else reprlib.repr(value)
 
 
 def builtins(value: Any) -> Any:
@@ -164,41 +166,42 @@ def row_array(rows: Sequence[Sequence[float] | None], width: int) -> NDArray[np.
     if isinstance(rows, np.ndarray):
         return np.asarray(rows, np.float64) if rows.shape[1] == width else np.full((len(rows), width), np.nan)
     pack, absent = struct.Struct(f"{width}d").pack, (math.nan,) * width
-    packed = bytearray().join([pack(*row if row and len(row) == width else absent) for row in rows])
+    try:
+        packed = bytearray().join(itertools.starmap(pack, rows))  # type: ignore[arg-type]
+    except (TypeError, struct.error):
+        packed = bytearray().join([pack(*row if row and len(row) == width else absent) for row in rows])
     return np.frombuffer(packed, np.float64).reshape(-1, width)
 
 
-def segmentations(values: Sequence[Any], where: str, first: int = 0) -> list[Any]:
-    """Python objects as the JSON values that they stand for. What is inside them is checked where they are drawn."""
-    plain = []
+def is_given(shape: Any) -> bool:
+    """Whether a segmentation or a list of keypoints is more than a placeholder."""
+    return hasattr(shape, "__len__") and len(shape) > 0 and not _is_placeholder(shape)
+
+
+def segmentations(values: list[Any], where: str, first: int = 0) -> list[Any]:
+    """With None for placeholders and lists for arrays. What is inside them is checked where they are drawn."""
+    if {dict, list, type(None)}.issuperset(map(type, values)):
+        return values
+    tidy = []
     for place, value in enumerate(values, first):
-        if getattr(value, "ndim", 0) > 1 and len(value) > 1:
+        if getattr(value, "ndim", 0) > 1 and len(value) > 1:  # its rows would pass for polygons
             raise InvalidAnnotation(
                 f"{where}: record {place}: segmentation is an array of shape {list(value.shape)}; it must be an RLE "
                 "or a list of polygons. Give dense masks as Detections(masks=...)"
             )
-        try:
-            plain.append(_segmentation(value))
-        except (RecursionError, TypeError):
-            raise InvalidAnnotation(
-                f"{where}: record {place}: segmentation is {reprlib.repr(value)}; it must be an RLE or polygons"
-            ) from None
-    return plain
+        value = value.tolist() if hasattr(value, "tolist") else value
+        tidy.append(None if _is_placeholder(value) or (isinstance(value, float) and math.isnan(value)) else value)
+    return tidy
 
 
-def _segmentation(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        counts = value.get("counts")
-        counts = counts.decode("latin-1") if isinstance(counts, bytes | bytearray) else _lists(counts)
-        return {"size": _lists(value.get("size")), "counts": counts} if value else None
-    return None if _is_placeholder(value) or (isinstance(value, float) and value != value) else _lists(value)
-
-
-_JSON_SCALARS = {int, float, str, type(None)}
-
-
-def _lists(value: Any) -> Any:
-    """Copies only what is not plain already."""
+def as_json(value: Any, depth: int = 4) -> Any:
+    """A segmentation of Python objects as the JSON value that it stands for. What is plain already is not copied."""
     if type(value) in _JSON_SCALARS or (type(value) is list and _JSON_SCALARS.issuperset(map(type, value))):
         return value
-    return list(map(_lists, value)) if isinstance(value, list | tuple) else builtins(value)
+    if isinstance(value, bytes | bytearray):
+        return value.decode("latin-1")
+    if depth and isinstance(value, Mapping):
+        return {key: as_json(value[key], depth - 1) for key in ("size", "counts") if key in value}
+    if depth and isinstance(value, list | tuple):
+        return [as_json(part, depth - 1) for part in value]
+    return _builtin(value)

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucoco.data import columns, schema, sources
+from gpucoco.data import columns, schema, sources, stand_ins
 from gpucoco.data.columns import Columns, number_array
 from gpucoco.data.ids import Id, Ids, record_ids
 from gpucoco.errors import EvalWarning, InvalidAnnotation
@@ -88,8 +88,7 @@ class Dataset:
     @functools.cached_property
     def segmentations(self) -> list[Any]:
         """Per annotation: polygons, an RLE or None."""
-        where = f"{self.source}: annotations"
-        return columns.segmentations([sources.as_objects(given, where) for given in self.given_segmentations], where)
+        return _segmentations(self.given_segmentations, f"{self.source}: annotations")
 
     @functools.cached_property
     def keypoints(self) -> list[Sequence[float] | None]:
@@ -114,6 +113,24 @@ class Dataset:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**{name: getattr(self, name) for name in self.__dataclass_fields__}, "cache": {}}
+
+
+def _segmentations(given: Sequence[Any], where: str) -> list[Any]:
+    values = columns.segmentations([sources.as_objects(value, where) for value in given], where)
+    return [
+        columns.as_json(value) if isinstance(value, Mapping) or type(source) is not msgspec.Raw else value
+        for source, value in zip(given, values, strict=True)
+    ]
+
+
+def _boxes(annotations: Columns, where: str) -> NDArray[np.float64]:
+    boxes = columns.row_array(annotations["bbox"], 4)
+    if np.isnan(boxes[:, 0]).any():
+        pairs = zip(annotations["segmentation"], np.isnan(boxes[:, 0]).tolist(), strict=True)
+        stand_ins.measure_rles(
+            _segmentations([mask if absent else None for mask, absent in pairs], where), boxes, where
+        )
+    return boxes
 
 
 def _without_gaps(points: list[float]) -> list[float]:
@@ -225,7 +242,7 @@ def _from_lists(lists: Mapping[str, Any], source: str) -> Dataset:
         annotation_ids=_labels(annotations["id"]),
         image=images.find(record_ids(annotations["image_id"])),
         category=categories.find(record_ids(annotations["category_id"])),
-        boxes=columns.row_array(annotations["bbox"], 4),
+        boxes=_boxes(annotations, f"{source}: annotations"),
         areas=np.full_like(areas, np.nan) if (areas == -1).all() else areas,  # a placeholder
         iscrowd=_flags(annotations["iscrowd"]),
         ignore=_flags(annotations["ignore"]),

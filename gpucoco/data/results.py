@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from gpucoco.data import columns, schema, sources, tables, workers
+from gpucoco.data import columns, schema, sources, stand_ins, tables, workers
 from gpucoco.data.batches import Detections, as_array
 from gpucoco.data.columns import Columns
 from gpucoco.data.dataset import Dataset
@@ -69,32 +66,16 @@ def _from_records(source: Any, params: Params, dataset: Dataset | None) -> Detec
     source = {"annotations": [], **source.dataset} if is_coco_object else source
     with sources.opened(source, "results") as (content, name):
         records, where = _records(content, name, dataset)
-        leading = _leading_geometry(records, where)
-        masks_scored = params.iou_type in ("segm", "boundary")
-        wanted = {
-            "segmentation": masks_scored or params.detection_area == "mask" or leading == "segmentation",
-            "keypoints": params.iou_type == "keypoints" or leading == "keypoints",
-            "area": is_coco_object,  # such records have been through loadRes, or were given areas by hand
-        }
-        kind = schema.extended(schema.Result, *(name for name in wanted if wanted[name]))
-        found = _joined(list(_arrays(records, kind, where, leading, params)))
-
-    boxes, masks, areas = found["bbox"], found.get("segmentation"), None
-    if leading == "bbox" and params.iou_type != "bbox":
-        with np.errstate(all="ignore"):  # the intake names the record
-            areas = boxes[:, 2] * boxes[:, 3]
-    if leading == "bbox" and masks_scored and masks is not None:
-        _outline_boxes(masks, boxes)
-    if is_coco_object:
-        areas = found["area"] if areas is None else np.where(np.isnan(found["area"]), areas, found["area"])
+        reading = _Reading(where, params, _leading_geometry(records, where), is_coco_object)
+        found = _joined(list(reading.arrays(records)))
     return Detections(
         image_ids=found["image_id"],
         category_ids=found["category_id"],
         scores=found["score"],
-        boxes=None if leading == "segmentation" and masks_scored else boxes,
+        boxes=found["bbox"],
         box_format="xywh",
-        areas=areas,
-        masks=masks,
+        areas=found.get("area"),
+        masks=found.get("segmentation"),
         keypoints=found.get("keypoints"),
         source=where,
     )
@@ -130,37 +111,65 @@ def _leading_geometry(records: Records, where: str) -> str:
     first = {name: values[:1] for name, values in next(batches).items()}
     if not np.isnan(columns.row_array(first["bbox"], 4)).all():
         return "bbox"
-    if any(columns.segmentations(first["segmentation"], where)):
-        return "segmentation"
-    return "keypoints" if any(columns.segmentations(list(first["keypoints"]), where)) else "bbox"
+    return next((name for name in ("segmentation", "keypoints") if any(map(columns.is_given, first[name]))), "bbox")
 
 
-def _arrays(records: Records, kind: type[schema.Record], where: str, leading: str, params: Params) -> Iterator[Columns]:
-    """The records as arrays, in batches. Segmentations stay a list."""
-    start, first = None, 0
-    if isinstance(records, JsonList) and kind is schema.Result:
-        packed, start = workers.pack_boxes(records)
-        rows = np.frombuffer(packed, _BOX_ROW)
-        first = len(rows)
-        yield {name: rows[name] for name in kind.__struct_fields__}
-    if isinstance(records, tables.Table):
-        batches = records.batches(kind, where)
-    else:
-        batches = sources.batches(records, kind, where, start, first)
-    for batch in batches:
-        if leading == "keypoints" and (params.iou_type == "bbox" or params.detection_area == "box"):
-            batch["bbox"] = list(map(_extent, batch["keypoints"]))
-        convert: dict[str, Callable[[Any], Any]] = {
-            "image_id": record_ids,
-            "category_id": record_ids,
-            "score": columns.number_array,
-            "area": columns.number_array,
-            "bbox": functools.partial(columns.row_array, width=4),
-            "keypoints": functools.partial(columns.row_array, width=3 * len(params.sigmas or COCO_SIGMAS)),
-            "segmentation": functools.partial(columns.segmentations, where=where, first=first),
+class _Reading(NamedTuple):
+    where: str
+    params: Params
+    leading: str
+    keeps_areas: bool  # a COCO object's records have been through loadRes, or were given areas by hand
+
+    @property
+    def scores_masks(self) -> bool:
+        return self.params.iou_type in ("segm", "boundary")
+
+    @property
+    def measures_masks(self) -> bool:
+        """Whether masks give boxes or areas to another geometry."""
+        return not self.scores_masks and (self.leading == "segmentation" or self.params.detection_area == "mask")
+
+    def arrays(self, records: Records) -> Iterator[Columns]:
+        """The records as arrays, in batches. Segmentations stay a list."""
+        wanted = {
+            "segmentation": self.scores_masks or self.measures_masks,
+            "keypoints": "keypoints" in (self.params.iou_type, self.leading),
+            "area": self.keeps_areas,
         }
-        yield {name: convert[name](values) for name, values in batch.items()}
-        first += len(batch["score"])
+        kind = schema.extended(schema.Result, *(name for name in wanted if wanted[name]))
+        start, first = None, 0
+        if isinstance(records, JsonList) and kind is schema.Result:
+            packed, start = workers.pack_boxes(records)
+            first = len(rows := np.frombuffer(packed, _BOX_ROW))
+            yield {name: rows[name] for name in kind.__struct_fields__}
+        if isinstance(records, tables.Table):
+            batches = records.batches(kind, self.where)
+        else:
+            batches = sources.batches(records, kind, self.where, start, first)
+        for batch in batches:
+            yield self._as_arrays(batch, first)
+            first += len(batch["score"])
+
+    def _as_arrays(self, batch: Columns, first: int) -> Columns:
+        params, boxes, areas = self.params, batch["bbox"], None
+        if self.leading == "keypoints" and (params.iou_type == "bbox" or params.detection_area == "box"):
+            boxes = list(map(stand_ins.extent, batch["keypoints"]))
+        found: Columns = {name: record_ids(batch[name]) for name in ("image_id", "category_id")}
+        found["score"], boxes = columns.number_array(batch["score"]), columns.row_array(boxes, 4)
+        if self.scores_masks:
+            found["segmentation"] = columns.segmentations(batch["segmentation"], self.where, first)
+        if params.iou_type == "keypoints":
+            found["keypoints"] = columns.row_array(batch["keypoints"], 3 * len(params.sigmas or COCO_SIGMAS))
+        if self.measures_masks or (self.leading == "segmentation" and params.detection_area == "box"):
+            masks = columns.segmentations(batch["segmentation"], self.where, first)
+            areas = stand_ins.measure_rles(masks, boxes := boxes.copy(), self.where, first)
+        elif self.leading == "bbox" and params.iou_type != "bbox":
+            with np.errstate(all="ignore"):  # the intake names the record
+                areas = boxes[:, 2] * boxes[:, 3]
+        if self.keeps_areas and params.detection_area is None:
+            given = columns.number_array(batch["area"])
+            areas = given if areas is None else np.where(np.isnan(given), areas, given)
+        return found | {"bbox": boxes} | ({} if areas is None else {"area": areas})
 
 
 def _joined(batches: list[Columns]) -> Columns:
@@ -171,20 +180,3 @@ def _joined(batches: list[Columns]) -> Columns:
         parts = [batch.pop(name) for batch in batches]
         found[name] = np.concatenate(parts) if isinstance(parts[0], np.ndarray) else [*itertools.chain(*parts)]
     return found
-
-
-def _extent(points: Sequence[float] | None) -> schema.Box | None:
-    """The box around all the points, labelled or not."""
-    if points is None or not len(points) or len(points) % 3 or math.isnan(sum(points[0::3]) + sum(points[1::3])):
-        return None
-    left, right, top, bottom = (float(end(points[axis::3])) for axis in (0, 1) for end in (min, max))
-    return left, top, right - left, bottom - top
-
-
-def _outline_boxes(masks: list[Any], boxes: NDArray[np.float64]) -> None:
-    """A result that has a box and no mask is scored as the box's polygon."""
-    for row in [row for row, mask in enumerate(masks) if mask is None]:
-        left, top, width, height = boxes[row].tolist()
-        right, bottom = left + width, top + height
-        if math.isfinite(right + bottom):
-            masks[row] = [[left, top, left, bottom, right, bottom, right, top]]

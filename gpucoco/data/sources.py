@@ -21,7 +21,7 @@ from gpucoco.profiling import report_progress
 MOST_BYTES = 32 << 30
 PARQUET = b"PAR1"
 _HEAD_BYTES = 1 << 16
-_BATCH_RECORDS = 4096
+_BATCH_RECORDS = 2048
 # What msgspec raises for text that is no JSON or does not fit the schema. The standard library then has a turn.
 _REFUSED = msgspec.MsgspecError, UnicodeError, RecursionError
 
@@ -154,11 +154,11 @@ def batches(
     """The records, a batch at a time and one batch at least. JSON may be resumed at a cut, whose record is `first`."""
     if isinstance(records, JsonList):
         yield from _json_batches(records, kind, where, records.start if start is None else start, first)
-    elif records and isinstance(records[0], kind):
-        yield columns.from_structs(records, kind)
-    else:
-        for at in range(0, len(records) or 1, _BATCH_RECORDS):
-            yield columns.from_objects(records[at : at + _BATCH_RECORDS], kind, where, at)
+        return
+    is_decoded = bool(records) and isinstance(records[0], kind)
+    for at in range(0, len(records) or 1, _BATCH_RECORDS):
+        batch = records[at : at + _BATCH_RECORDS]
+        yield columns.from_structs(batch, kind) if is_decoded else columns.from_objects(batch, kind, where, at)
 
 
 def read_columns(records: Any, kind: type[schema.Record], where: str) -> Columns:
