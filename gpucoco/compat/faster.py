@@ -1,0 +1,70 @@
+"""The spellings of faster-coco-eval that Ultralytics and D-FINE use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gpucoco.compat.cocoeval import COCOeval
+from gpucoco.params import Params
+
+
+class COCOeval_faster(COCOeval):
+    """`lvis_style` is the LVIS protocol in full, with its one cap of 300 per image. `separate_eval` changes nothing."""
+
+    def __init__(
+        self,
+        cocoGt: Any = None,
+        cocoDt: Any = None,
+        iouType: str = "segm",
+        *,
+        print_function: Callable[[str], object] | None = None,
+        lvis_style: bool = False,
+        separate_eval: bool = False,
+        kpt_oks_sigmas: Any = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(cocoGt, cocoDt, iouType, **options)
+        self.print_function = print_function
+        if lvis_style:
+            self._protocol, self.params.maxDets = "lvis", list(Params(protocol="lvis").caps)
+        if kpt_oks_sigmas is not None:
+            self.params.kpt_oks_sigmas = np.array(kpt_oks_sigmas)
+
+    def _print(self, line: str) -> None:
+        (self.print_function or print)(line)
+
+    @property
+    def _evalImgs_cpp(self) -> Any:
+        return self.evalImgs
+
+    @_evalImgs_cpp.setter
+    def _evalImgs_cpp(self, entries: Any) -> None:
+        self.evalImgs = entries
+
+    @property
+    def stats_as_dict(self) -> dict[str, float]:
+        """`stats` under faster-coco-eval's names: "AP_all", "AP_50", "AP_small", "APr" and so on."""
+        summary = self._figures()
+        caps = summary.params.caps
+        ordinals = dict(zip(caps, ("all", "second", "third"), strict=False))
+        by_ordinal = caps == (1, 10, 100) or self._protocol == "lvis"
+        named = {}
+        for figure in summary.figures:
+            if figure.frequency:
+                name = figure.name
+            elif figure.iou:
+                name = f"{figure.kind}_{figure.iou * 100:.0f}"
+            elif figure.name == f"AR{figure.cap}":
+                name = f"AR_{ordinals[figure.cap] if by_ordinal else figure.cap}"
+            else:
+                name = f"{figure.kind}_{figure.area}"
+            named[name] = summary.metrics[figure.name]
+        return named
+
+    def run(self) -> None:
+        self.evaluate()
+        self.accumulate()
+        self.summarize()

@@ -1,0 +1,123 @@
+"""From COCO objects to a fed `StreamingEvaluator`, accepting what pycocotools accepts."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Iterable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from gpucoco.compat.sources import Record, Results, unread_columns, unread_source
+from gpucoco.data.batches import Detections
+from gpucoco.data.dataset import Dataset
+from gpucoco.data.ids import Id
+from gpucoco.data.results import as_detections
+from gpucoco.errors import EvalWarning, InvalidConfig
+from gpucoco.evaluator import StreamingEvaluator
+from gpucoco.params import Params
+
+
+def new_evaluator(dataset: Dataset, params: Params, **options: Any) -> StreamingEvaluator:
+    """One that scores ground truth of negative size as pycocotools does, whatever the parity."""
+    evaluator = StreamingEvaluator(dataset, params, **options)
+    negative = np.flatnonzero(dataset.boxes[:, 2:].ravel() < 0) // 2
+    if not len(negative) or options.get("parity") == "strict" or params.iou_type not in ("bbox", "keypoints"):
+        return evaluator
+    warnings.warn(
+        f"{dataset.source}: {len(set(negative))} box(es) have a negative size, first that of annotation "
+        f"{dataset.annotation_ids[negative[0]]}. They are scored as pycocotools scores them",
+        EvalWarning,
+        stacklevel=4,
+    )
+    # Strict parity takes such boxes. New ids keep its other defects away.
+    renumbered = dataclasses.replace(dataset, annotation_ids=np.arange(len(dataset.image)) + 1, cache={})
+    options["parity"] = "strict"
+    return StreamingEvaluator(renumbered, params, **options)
+
+
+def warn_of_unlisted(unlisted: Sequence[Any]) -> None:
+    if unlisted:
+        warnings.warn(
+            f"detections in categories that the ground truth does not list ({str(unlisted[:10])[1:-1]}) are left out, "
+            "as in pycocotools. If the model numbers its classes differently, the figures mean nothing",
+            EvalWarning,
+            stacklevel=4,
+        )
+
+
+@dataclasses.dataclass
+class Inputs:
+    """Both sides as they were when they were read."""
+
+    dataset: Dataset
+    detections: Detections
+    params: Params
+    detection_ids: Sequence[Any] | None = None  # by default 1 to N
+
+    def evaluate(self, *, retain_iou: bool, **options: Any) -> StreamingEvaluator:
+        params = dataclasses.replace(self.params, retain_iou=True) if retain_iou else self.params
+        evaluator = new_evaluator(self.dataset, params, **options)
+        evaluator.update(self.detections)
+        return evaluator
+
+    def warn_of_dropped(self, evaluator: StreamingEvaluator) -> None:
+        labels = self.detections.category_ids
+        if evaluator.detections_seen < len(labels):
+            given = set(labels.tolist()) if labels.dtype == object else np.unique(labels).tolist()
+            warn_of_unlisted([label for label in given if self.dataset.categories.position(label) < 0])
+
+
+def annotations_on(coco: Any, image_ids: Iterable[Id]) -> list[Record]:
+    by_image = coco.imgToAnns
+    return [annotation for id in image_ids for annotation in by_image.get(id, ())]
+
+
+def _dataset(coco: Any, annotations: list[Record], image_ids: Sequence[Id], category_ids: Sequence[Id]) -> Dataset:
+    """An image or category that is asked for but not listed is empty, as in pycocotools."""
+    images, categories = coco.imgs, {id: {"id": id} for id in category_ids} | coco.cats
+    return Dataset.load(
+        {
+            "images": [images.get(id) or {"id": id} for id in image_ids],
+            "categories": list(categories.values()),
+            "annotations": annotations,
+        }
+    )
+
+
+def _with_records(dataset: Dataset, records: list[Record], params: Params) -> Inputs:
+    """Records that a COCO object holds keep their own ids and areas."""
+    detections = as_detections(SimpleNamespace(dataset={"annotations": records}), params, None)
+    return Inputs(dataset, detections, params, [record.get("id") for record in records])
+
+
+def from_objects(truth: Any, results: Any, image_ids: list[Id], params: Params, parity: str) -> Inputs:
+    """Dicts that have been handed out may have changed, so they are read anew; only those of the images asked for."""
+    if truth is None or results is None:
+        raise InvalidConfig("cocoGt and cocoDt must be set before evaluate()")
+    dataset, category_ids = unread_columns(truth), params.category_ids or ()
+    if dataset is None or 2 * len(image_ids) < len(dataset.images) or set(image_ids) - dataset.images.positions.keys():
+        if parity == "strict" and len(truth.anns) < len(truth.dataset.get("annotations", ())):
+            # Ids repeat, so an annotation on any image may take the place of one that is asked for.
+            dataset = _dataset(truth, truth.dataset["annotations"], [*truth.imgs, *image_ids], category_ids)
+        else:
+            dataset = _dataset(truth, annotations_on(truth, image_ids), image_ids, category_ids)
+    params = dataclasses.replace(params, image_ids=image_ids)
+    source = unread_source(results)
+    if isinstance(source, Results) and (detections := source.detections(params, dataset)):
+        return Inputs(dataset, detections, params)
+    return _with_records(dataset, annotations_on(results, image_ids), params)
+
+
+def from_cells(truth: Any, objects: list[Record], found: list[Record], params: Params, *, measured: bool) -> Inputs:
+    """From the lists that `_prepare` makes, whose `ignore` flags are final. Unless `measured`, without the geometry."""
+    if any(annotation.get("iscrowd") and not annotation["ignore"] for annotation in objects):
+        raise InvalidConfig("_prepare() left a crowd unignored, which gpucoco cannot score; set its iscrowd to 0")
+    blank = {} if measured else {"bbox": [0, 0, 0, 0], "segmentation": None, "keypoints": None}
+    params = dataclasses.replace(params, honor_ignore=True, iou_type=params.iou_type if measured else "bbox")
+    objects = [annotation | blank | {"num_keypoints": 1} for annotation in objects]
+    image_ids = list({record["image_id"]: None for record in (*objects, *found)})
+    dataset = _dataset(truth, objects, image_ids, params.category_ids or ())
+    return _with_records(dataset, [record | blank for record in found], params)
