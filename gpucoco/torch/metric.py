@@ -1,0 +1,190 @@
+"""torchmetrics' `MeanAveragePrecision`, on `StreamingEvaluator`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torchmetrics import Metric
+
+from gpucoco.data.batches import BOX_FORMATS
+from gpucoco.data.ids import Id
+from gpucoco.errors import InvalidConfig
+from gpucoco.params import Params, check_choice, sorted_caps
+from gpucoco.state.budget import MemoryBudget
+from gpucoco.summary import Summary
+from gpucoco.torch.tally import GEOMETRY_KEYS, Dicts, Tally
+
+_SIZES = ("small", "medium", "large")
+
+
+def _float32(values: Any) -> torch.Tensor:
+    return torch.tensor(values, dtype=torch.float32, device="cpu")
+
+
+class MeanAveragePrecision(Metric):
+    """`torchmetrics.detection.MeanAveragePrecision`'s arguments, inputs and results, matched where the tensors lie.
+
+    If every target has an `image_id`, a sampler's repeats are left out. `backend` and `compute_on_cpu` change nothing.
+    `parity` and `budget` are `StreamingEvaluator`'s.
+    """
+
+    is_differentiable = False
+    higher_is_better = True
+    full_state_update = True
+    plot_lower_bound = 0.0
+    plot_upper_bound = 1.0
+
+    def __init__(
+        self,
+        box_format: str = "xyxy",
+        iou_type: str | Sequence[str] = "bbox",
+        iou_thresholds: Sequence[float] | None = None,
+        rec_thresholds: Sequence[float] | None = None,
+        max_detection_thresholds: Sequence[int] | None = None,
+        class_metrics: bool = False,
+        extended_summary: bool = False,
+        average: str = "macro",
+        backend: str = "pycocotools",
+        *,
+        parity: str = "corrected",
+        budget: MemoryBudget | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.iou_type = (iou_type,) if isinstance(iou_type, str) else tuple(iou_type)
+        for each in self.iou_type or [None]:
+            check_choice("iou_type", each, tuple(GEOMETRY_KEYS))
+        check_choice("box_format", box_format, tuple(BOX_FORMATS))
+        check_choice("class_metrics", class_metrics, (False, True))
+        check_choice("extended_summary", extended_summary, (False, True))
+        check_choice("average", average, ("macro", "micro"))
+        check_choice("backend", backend, ("pycocotools", "faster_coco_eval"))
+        check_choice("parity", parity, ("corrected", "strict"))
+        if self.dist_sync_fn is not None:
+            raise InvalidConfig("dist_sync_fn cannot be used: the state is not tensors. Pass process_group instead")
+        self.box_format, self.average, self.parity, self.budget = box_format, average, parity, budget
+        self.class_metrics, self.extended_summary = class_metrics, extended_summary
+        grid = Params(  # torchmetrics' default grids are rounded to float32
+            iou_thresholds=iou_thresholds or torch.linspace(0.5, 0.95, 10, device="cpu").tolist(),
+            recall_thresholds=rec_thresholds or torch.linspace(0.0, 1.0, 101, device="cpu").tolist(),
+        )
+        self.iou_thresholds, self.rec_thresholds = list(grid.iou_thresholds), list(grid.recall_thresholds)
+        self.max_detection_thresholds = list(sorted_caps(max_detection_thresholds or grid.caps))
+        if len(self.max_detection_thresholds) != 3:
+            raise InvalidConfig(f"max_detection_thresholds is {max_detection_thresholds}; it must have length 3")
+
+    # The state. None of it goes through `add_state`, so a MetricCollection never takes two metrics for one.
+
+    @functools.cached_property
+    def _tally(self) -> Tally:
+        """Made at first use, so that attributes set after construction count, as they do in torchmetrics."""
+        keys = [(iou_type, self.average) for iou_type in self.iou_type]
+        # Micro averaging hides the classes, which are reported all the same.
+        keys += [(iou_type, "macro") for iou_type in (self.iou_type if self.class_metrics else [min(self.iou_type)])]
+        params = {
+            (iou_type, average): Params(
+                iou_type=iou_type,
+                iou_thresholds=self.iou_thresholds,
+                recall_thresholds=self.rec_thresholds,
+                max_dets=self.max_detection_thresholds,
+                retain_iou=self.extended_summary and average == self.average,
+            )
+            for iou_type, average in keys
+        }
+        return Tally(params, self.box_format, parity=self.parity, budget=self.budget, device=self._evaluator_device())
+
+    def _evaluator_device(self) -> str:
+        """A metric left on the CPU follows its tensors, since torchmetrics' own takes them on any device."""
+        return str(self.device) if self.device.type == "cuda" else "auto"
+
+    def _copy_state_dict(self) -> dict[str, Any]:
+        """What `forward` and `sync` put aside. Both then replace the tally and never change it, so it needs no copy."""
+        return {**super()._copy_state_dict(), "_tally": self._tally}
+
+    def _sync_dist(self, dist_sync_fn: Any = None, process_group: Any = None) -> None:
+        super()._sync_dist(dist_sync_fn, process_group)
+        self._tally = self._tally.gather(process_group or self.process_group)
+
+    def _apply(self, fn: Callable[..., Any], exclude_state: Sequence[str] = "") -> torch.nn.Module:
+        before = self.device
+        super()._apply(fn, exclude_state)
+        if self.device != before and "_tally" in vars(self):
+            for evaluator in self._tally.evaluators.values():
+                evaluator.to(self._evaluator_device())
+        return self
+
+    def reset(self) -> None:
+        super().reset()
+        tally = vars(self).pop("_tally", None)
+        if tally and self._should_unsync:  # false within `forward`, which still needs it
+            for evaluator in tally.evaluators.values():
+                evaluator.reset()  # gives the device's memory back
+
+    def persistent(self, mode: bool = False) -> None:
+        if mode:
+            raise InvalidConfig("this metric's state cannot go into a state_dict; pickle the metric to keep it")
+
+    def update(self, preds: Dicts, target: Dicts) -> None:
+        """Add a batch, given as one dict per image. Both have `labels`, and `boxes` or `masks` or both.
+
+        `preds` also have `scores`; `target` may have `iscrowd`, `area` and `image_id`.
+        """
+        self._tally.update(preds, target)
+
+    # The results
+
+    def compute(self) -> dict[str, Any]:
+        """torchmetrics' result dict, as tensors on the CPU."""
+        tally = self._tally
+        result: dict[str, Any] = {}
+        images = tally.scored_images()
+        summary_of = functools.cache(lambda key: tally.summary(key, list(images.values())))
+        caps = self.max_detection_thresholds
+        names = ["map", "map_50", "map_75", *(f"map_{size}" for size in _SIZES)]
+        names += [f"mar_{suffix}" for suffix in (*caps, *_SIZES)]
+        for iou_type in self.iou_type:
+            evaluator = tally.evaluators[iou_type, self.average]
+            own: dict[str, Any]
+            if not images or (self.iou_type == ("segm",) and not evaluator.detections_seen):
+                own = {name: _float32(-1) for name in names}  # torchmetrics evaluates nothing then
+            else:
+                summary = summary_of((iou_type, self.average))
+                own = dict(zip(names, _float32(summary.stats), strict=True))
+                if self.extended_summary:
+                    own["ious"] = _ious(evaluator.retained_ious or {}, images, summary.category_ids)
+                    own |= {
+                        name: torch.from_numpy(getattr(summary, name)) for name in ("precision", "recall", "scores")
+                    }
+                by_class = _per_class(summary_of((iou_type, "macro"))) if self.class_metrics else (-1, -1)
+                own["map_per_class"], own[f"mar_{caps[-1]}_per_class"] = map(_float32, by_class)
+            prefix = f"{iou_type}_" if len(self.iou_type) > 1 else ""
+            result |= {prefix + name: value for name, value in own.items()}
+        classes = summary_of((min(self.iou_type), "macro")).category_ids
+        return result | {"classes": torch.tensor(classes, dtype=torch.int32, device="cpu")}
+
+    def plot(self, val: Any = None, ax: Any = None) -> Any:
+        """Plot one result or a sequence of them; by default, that of `compute`."""
+        return self._plot(val, ax)
+
+
+def _per_class(summary: Summary) -> tuple[Any, Any]:
+    """[K] each: AP at the headline's cap, and recall at the largest. A class with no objects is -1 throughout."""
+    classes, cap = len(summary.category_ids), summary.figures[0].cap
+    recall = np.ascontiguousarray(summary.recall[:, :, 0, -1].T).mean(axis=1)
+    if cap not in summary.max_dets or not classes:
+        return np.full(classes, -1.0), recall
+    precision = summary.precision[:, :, :, 0, summary.max_dets.index(cap)].reshape(-1, classes)
+    return np.ascontiguousarray(precision.T).mean(axis=1), recall
+
+
+def _ious(retained: Mapping[tuple[Id, Id], Any], images: Mapping[Id, int], classes: Sequence[Id]) -> dict[Any, Any]:
+    """{(image, class): float32 [D, G]}, with an empty list where either is missing."""
+    return {
+        (name, label): _float32(retained[label, position]) if (label, position) in retained else []
+        for name, position in images.items()
+        for label in classes
+    }

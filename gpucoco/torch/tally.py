@@ -1,0 +1,149 @@
+"""The state of a `MeanAveragePrecision`: its evaluators, fed by torchmetrics' rules."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from gpucoco import distributed
+from gpucoco.data.batches import Detections, Targets
+from gpucoco.data.ids import Id
+from gpucoco.errors import InvalidAnnotation
+from gpucoco.evaluator import StreamingEvaluator
+from gpucoco.params import Params
+from gpucoco.pipeline.accumulate import Curves, Ranking
+from gpucoco.pipeline.labels import relabel
+from gpucoco.summary import Summary
+from gpucoco.torch.image_log import ImageLog, read_ids
+
+Dicts = Sequence[Mapping[str, Any]]
+Columns = dict[str, Any]  # arguments of `Detections` or `Targets`
+GEOMETRY_KEYS = {"bbox": "boxes", "segm": "masks"}
+
+
+def _corners(given: Any) -> torch.Tensor:
+    """torchmetrics takes centre boxes to corners first, and the round trip can change a width's last bit."""
+    boxes = torch.as_tensor(given)
+    if boxes.shape[1:] != (4,):  # empty, or for the evaluator to refuse
+        return boxes
+    centres, halves = boxes[:, :2], 0.5 * boxes[:, 2:]
+    return torch.cat([centres - halves, centres + halves], dim=1)
+
+
+def _pixel_counts(masks: Sequence[Any], step: int = 1) -> torch.Tensor:
+    """Of every `step`-th row and column."""
+    if not all(getattr(part, "ndim", 0) >= 3 for part in masks):
+        raise InvalidAnnotation("targets: masks must be one [N, H, W] tensor per image")
+    sampled = (torch.as_tensor(part)[..., ::step, ::step] for part in masks)
+    return torch.cat(
+        [(p > 0.5 if p.is_floating_point() else p.bool()).flatten(1).sum(1, dtype=torch.int32) for p in sampled]
+    )
+
+
+def _one_class(columns: Columns) -> Columns:
+    return columns | {"category_ids": torch.zeros_like(torch.as_tensor(columns["category_ids"]))}
+
+
+class Tally:
+    """One evaluator for each (IoU type, "macro" or "micro"). All hold the same images at the same positions."""
+
+    def __init__(self, params: Mapping[tuple[str, str], Params], box_format: str, **options: Any) -> None:
+        self.evaluators = {key: StreamingEvaluator(None, each, **options) for key, each in params.items()}
+        self._box_format = box_format
+        self._geometry = {GEOMETRY_KEYS[iou_type] for iou_type, _ in params}
+        self._log = ImageLog()
+
+    def update(self, preds: Dicts, target: Dicts) -> None:
+        if not isinstance(preds, Sequence) or not isinstance(target, Sequence) or len(preds) != len(target):
+            raise InvalidAnnotation("preds and target must be lists of the same length, with one dict per image")
+        found = Detections.join_dicts(preds, {"scores", *self._geometry})
+        truth = Targets.join_dicts(target, {"iscrowd", "area", *self._geometry})
+        for columns in (found, truth):
+            columns["box_format"] = "xyxy" if self._box_format == "cxcywh" else self._box_format
+            if self._box_format == "cxcywh" and "boxes" in columns:
+                columns["boxes"] = _corners(columns["boxes"])
+        self._settle_areas(truth)
+        ids = read_ids([entry.get("image_id") for entry in target]) if target and "image_id" in target[0] else None
+        objects = None if ids is None else self._describe(truth)
+        self._feed(found, truth)
+        if ids is None or objects is None:
+            self._log.add_unnamed(len(target))
+        else:
+            self._log.add_named(ids, truth["counts"], objects)
+
+    def _settle_areas(self, truth: Columns) -> None:
+        """An area that is not positive counts as missing. If masks are scored at all, they stand in for it."""
+        derived: Any = torch.nan
+        if len(self._geometry) > 1 and truth.get("masks"):
+            derived = _pixel_counts(truth["masks"]).double()
+        if "areas" in truth:
+            given = torch.as_tensor(truth["areas"])
+            truth["areas"] = torch.where(given > 0, given, derived)
+        elif derived is not torch.nan:
+            truth["areas"] = derived
+
+    @staticmethod
+    def _describe(truth: Columns) -> torch.Tensor:
+        """A row of numbers per object that tells one image's ground truth from another's."""
+        labels = torch.as_tensor(truth["category_ids"])
+        try:
+            shapes = torch.as_tensor(truth["boxes"]) if "boxes" in truth else _pixel_counts(truth["masks"], step=4)
+            return torch.column_stack([labels, shapes])
+        except (KeyError, RuntimeError, ValueError):  # no objects, or a fault that the evaluator names
+            return torch.empty(0)
+
+    def _feed(self, found: Columns, truth: Columns) -> None:
+        fed = 0
+        try:
+            for (_, average), evaluator in self.evaluators.items():
+                sides = (found, truth) if average == "macro" else (_one_class(found), _one_class(truth))
+                evaluator.update(Detections(**sides[0]), Targets(**sides[1]))
+                fed += 1
+        except BaseException:
+            if fed:  # keep the positions aligned, and never score these
+                nothing: Dicts = [{}] * len(found["counts"])
+                for evaluator in itertools.islice(self.evaluators.values(), fed, None):
+                    evaluator.update(Detections.from_dicts(nothing), Targets.from_dicts(nothing))
+                self._log.add_unnamed(len(nothing), withdrawn=True)
+            raise
+
+    def gather(self, group: Any) -> Tally:
+        """Every rank's images, in a new tally."""
+        gathered = copy.copy(self)
+        gathered.evaluators = {key: distributed.gather(each, group) for key, each in self.evaluators.items()}
+        gathered._log = self._log.gather(group)
+        return gathered
+
+    def scored_images(self) -> dict[Id, int]:
+        """See `ImageLog.scored`."""
+        return self._log.scored(self._score_sums)
+
+    def _score_sums(self) -> NDArray[Any]:
+        with next(iter(self.evaluators.values())).matches() as matches:
+            image, score = (matches.backend.download(matches.tables["detections"][name]) for name in ("image", "score"))
+            return np.bincount(image, score, minlength=len(matches.images))
+
+    def summary(self, key: tuple[str, str], positions: Sequence[int]) -> Summary:
+        """Over the images at these positions, with ties broken in this order."""
+        evaluator = self.evaluators[key]
+        with evaluator.matches() as matches:
+            arrival, count = np.arange(len(matches.images)), len(positions)
+            if np.array_equal(positions, arrival):
+                return evaluator.snapshot()
+            places = np.full(len(arrival), count)  # those left out share the place after the last
+            places[positions] = np.arange(count)
+            tables = {
+                name: {**table, "image": relabel(matches.backend, table["image"], arrival, places)}
+                for name, table in matches.tables.items()
+                if name != "ious"
+            }
+            weights = matches.image_weights(np.arange(count, dtype=np.int32))
+            curves = Curves(Ranking(dataclasses.replace(matches, tables=tables)), weights)
+            return Summary(matches.plan, curves, evaluator.device)

@@ -1,0 +1,216 @@
+"""`gpucoco.torch.MeanAveragePrecision` against torchmetrics' own, bit for bit."""
+
+import copy
+import importlib
+import pickle
+import sys
+
+import pytest
+
+from gpucoco import InvalidAnnotation, InvalidConfig, compat
+
+torch = pytest.importorskip("torch")
+torchmetrics = pytest.importorskip("torchmetrics")
+scenes = importlib.import_module("tests.torch_scenes")
+Ours = importlib.import_module("gpucoco.torch").MeanAveragePrecision
+Theirs = importlib.import_module("torchmetrics.detection").MeanAveragePrecision
+metric_inputs, assert_same_result = scenes.metric_inputs, scenes.assert_same_result
+
+EVERYTHING = {"class_metrics": True, "extended_summary": True}
+PREDS, TARGET = metric_inputs(0)
+
+
+def fed(kind, preds, target, **options):
+    metric = kind(**options)
+    metric.warn_on_many_detections = False
+    for start in range(0, len(preds), 4):
+        metric.update(preds[start : start + 4], target[start : start + 4])
+    return metric
+
+
+def compare(preds, target, **options):
+    ours = fed(Ours, preds, target, **options).compute()
+    assert_same_result(ours, fed(Theirs, preds, target, **options).compute())
+    return ours
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int64], ids=str)
+@pytest.mark.parametrize("box_format", ["xyxy", "xywh", "cxcywh"])
+def test_boxes_are_converted_by_the_same_route(box_format, dtype):
+    preds, target = metric_inputs(1, box_format, dtype=dtype, scale=1.013)
+    assert compare(preds, target, box_format=box_format, extended_summary=True)["map"] > 0
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        EVERYTHING,
+        {"average": "micro"},
+        {"average": "micro", **EVERYTHING},
+        {"iou_thresholds": [0.75, 0.3], "rec_thresholds": [0.0, 0.4, 1.0], **EVERYTHING},
+        {"max_detection_thresholds": [100, 1, 2], **EVERYTHING},
+        {"max_detection_thresholds": [100, 300, 1000], "class_metrics": True},
+    ],
+    ids=lambda options: "+".join(options),
+)
+@pytest.mark.parametrize("iou_type", ["bbox", "segm", ("bbox", "segm"), ("segm", "bbox")], ids=str)
+def test_options(iou_type, options):
+    preds, target = metric_inputs(2, masks=True)
+    if iou_type == "segm":  # see the test of images without ground truth
+        preds, target = zip(*((p, t) for p, t in zip(preds, target, strict=True) if len(t["labels"])), strict=True)
+    if isinstance(iou_type, tuple) and options == {"average": "micro", **EVERYTHING}:
+        # torchmetrics' per-class pass leaves the second IoU type macro-averaged.
+        options = {"average": "micro", "iou_type": iou_type}
+        ours, theirs = fed(Ours, preds, target, class_metrics=True, **options), fed(Theirs, preds, target, **options)
+        assert ours.compute()[f"{iou_type[1]}_map"] == theirs.compute()[f"{iou_type[1]}_map"]
+    else:
+        compare(preds, target, iou_type=iou_type, **options)
+
+
+def test_on_each_device(device):
+    preds, target = metric_inputs(3, masks=True, device=device.for_torch)
+    options = {"iou_type": ("bbox", "segm"), **EVERYTHING}
+    metric = fed(Ours, preds[:4], target[:4], **options).to(device.for_torch)
+    for evaluator in metric._tally.evaluators.values():
+        evaluator.to(device)
+    metric.update(preds[4:], target[4:])
+    expected = fed(Theirs, preds, target, **options).compute()
+    assert_same_result(metric.compute(), expected)
+    moved = metric.cpu().clone()
+    moved.update([], [])
+    assert_same_result(moved.compute(), expected)
+
+
+@pytest.mark.filterwarnings("ignore:The ``compute`` method")
+@pytest.mark.parametrize("iou_type", ["bbox", "segm"])
+def test_empty_inputs(iou_type):
+    preds, target = metric_inputs(2, masks=True, images=1)
+    none, nothing = ([{key: value[:0] for key, value in side[0].items()}] for side in (preds, target))
+    assert len(preds[0]["labels"])
+    assert len(target[0]["labels"])
+    for sides in (([], []), (none, target), (none, nothing), (preds, nothing))[: 4 if iou_type == "bbox" else 3]:
+        compare(*sides, iou_type=iou_type, **EVERYTHING)
+
+
+def test_the_headline_is_given_without_100_among_the_caps():
+    options = {"max_detection_thresholds": [1, 10, 500], "class_metrics": True}
+    ours, theirs = (fed(kind, PREDS, TARGET, **options).compute() for kind in (Ours, Theirs))
+    at_100 = fed(Theirs, PREDS, TARGET, class_metrics=True).compute()  # no cell has that many
+    assert theirs["map"] == -1
+    assert_same_result(ours, theirs | {key: at_100[key] for key in ("map", "map_per_class")})
+    assert_same_result(fed(Ours, PREDS, TARGET, parity="strict", **options).compute(), theirs)
+
+
+def test_masks_on_images_without_ground_truth_are_false_positives():
+    preds, target = metric_inputs(2, masks=True)
+    target[0] = {key: value[:0] for key, value in target[0].items()}
+    ours, theirs = (fed(kind, preds, target, iou_type="segm").compute() for kind in (Ours, Theirs))
+    with_boxes = fed(Theirs, preds, target, iou_type=("bbox", "segm")).compute()
+    assert ours["map"] < theirs["map"]
+    assert_same_result(ours, {key: with_boxes.get(f"segm_{key}", theirs[key]) for key in theirs})
+
+
+def test_forward_reset_and_copies():
+    ours, theirs = Ours(class_metrics=True), Theirs(class_metrics=True)
+    for part in (slice(3), slice(3, 6)):
+        assert_same_result(ours(PREDS[part], TARGET[part]), theirs(PREDS[part], TARGET[part]))
+    twins = [ours.clone(), pickle.loads(pickle.dumps(ours)), ours.half().to("cpu")]
+    theirs.update(PREDS[6:], TARGET[6:])
+    for twin in twins:
+        twin.update(PREDS[6:], TARGET[6:])
+        assert_same_result(twin.compute(), theirs.compute())
+    for metric in (ours, theirs):
+        metric.reset()
+        metric.update(PREDS[:2], TARGET[:2])
+    assert_same_result(ours.compute(), theirs.compute())
+    assert ours.state_dict() == {}
+
+
+def test_in_a_collection():
+    def results(kind):
+        collection = torchmetrics.MetricCollection({"macro": kind(), "micro": kind(average="micro")}, prefix="val/")
+        collection.update(PREDS[:3], TARGET[:3])
+        collection.update(PREDS[3:6], TARGET[3:6])
+        return [collection(PREDS[6:], TARGET[6:]), collection.clone().compute()]
+
+    for ours, theirs in zip(results(Ours), results(Theirs), strict=True):
+        assert_same_result(ours, theirs)
+
+
+def with_ids(target, ids):
+    return [entry | {"image_id": id} for entry, id in zip(target, ids, strict=True)]
+
+
+@pytest.mark.parametrize("make_id", [int, "{:02}".format, torch.tensor, lambda n: torch.tensor([n])])
+@pytest.mark.parametrize("iou_type", ["bbox", "segm"])
+def test_with_image_ids_order_and_repeats_do_not_matter(iou_type, make_id):
+    preds, target = metric_inputs(0, masks=True)
+    order = [4, 8, 4, 0, 2, 7, 1, 3, 6, 5, 0]
+    named = with_ids([target[n] for n in order], map(make_id, order))
+    ours = pickle.loads(pickle.dumps(fed(Ours, [preds[n] for n in order], named, iou_type=iou_type)))
+    assert_same_result(ours.compute(), fed(Ours, preds, target, iou_type=iou_type).compute())
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [[0] * 9, [0, 1, 2, 3] * 2 + [0], [*range(8), 3], [*range(8), None], [torch.zeros(2)] * 9],
+    ids=["constant", "place in the batch", "one collision", "missing", "not an id"],
+)
+def test_ids_that_do_not_identify_the_images_drop_nothing(ids):
+    compare(PREDS, with_ids(TARGET, ids), **EVERYTHING)
+
+
+def test_a_second_pass_with_other_scores_is_no_repeat():
+    later = [entry | {"scores": 1 - entry["scores"]} for entry in PREDS]
+    compare(PREDS + later, with_ids(TARGET, range(9)) * 2)
+
+
+def test_the_callers_tensors_are_neither_kept_nor_changed():
+    preds, target = copy.deepcopy((PREDS, with_ids(TARGET, torch.arange(9).split(1))))
+    metric = Ours()
+    for pred, entry in zip(preds, target, strict=True):
+        metric([pred | {"scores": pred["scores"].clone().requires_grad_()}], [entry])
+    assert all(torch.equal(ours[key], given[key]) for ours, given in zip(target, TARGET, strict=True) for key in given)
+    for entry in (*preds, *target):
+        for tensor in entry.values():
+            tensor.zero_()
+    metric.update(PREDS, with_ids(TARGET, range(9)))
+    assert_same_result(metric.compute(), fed(Theirs, PREDS, TARGET).compute())
+
+
+def test_a_refused_batch_leaves_no_trace():
+    preds, target = metric_inputs(2, masks=True)
+    options = {"iou_type": ("segm", "bbox")}
+    metric = fed(Ours, preds[:4], target[:4], **options)
+    for bad, words in (
+        ([preds[0] | {"boxes": preds[0]["boxes"] * torch.nan}], "image 0 of the batch, record 0: boxes"),
+        ([preds[0] | {"scores": preds[0]["scores"][1:]}], "labels but"),
+        ([{key: value for key, value in preds[0].items() if key != "masks"}], "masks"),
+        (preds[:2], "same length"),
+    ):
+        with pytest.raises(InvalidAnnotation, match=words):
+            metric.update(bad, target[:1])
+    metric.update(preds[4:], target[4:])
+    assert_same_result(metric.compute(), fed(Theirs, preds, target, **options).compute())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"box_format": "x"}, {"iou_type": "x"}, {"average": "x"}, {"max_detection_thresholds": [1]}, {"dist_sync_fn": id}],
+)
+def test_wrong_options(options):
+    with pytest.raises(InvalidConfig, match=next(iter(options))):
+        Ours(**options)
+
+
+def test_torchmetrics_itself_after_install(monkeypatch):
+    preds, target = metric_inputs(2, masks=True)
+    options = {"iou_type": ("bbox", "segm"), **EVERYTHING}
+    expected = fed(Theirs, preds, target, **options).compute()
+    for name in ("", ".coco", ".cocoeval", ".mask"):
+        monkeypatch.setitem(sys.modules, f"pycocotools{name}", None)
+    compat.install()
+    metric = fed(Theirs, preds, target, **options)
+    assert metric._coco_backend.cocoeval is compat.COCOeval
+    assert_same_result(metric.compute(), expected)
