@@ -1,0 +1,187 @@
+"""The drop-in classes, from what a training loop or a script hands them to the summary figures."""
+
+import contextlib
+import functools
+import io
+import itertools
+import statistics
+import time
+import timeit
+
+import numpy as np
+
+from bench import peers
+from bench.harness import Case
+from bench.workloads import workload
+from gpucoco import compat, synthetic
+
+BATCH = 16
+MAP_KEYS = ("map", "map_50", "map_75", "map_small", "map_medium", "map_large")
+MAP_KEYS += ("mar_1", "mar_10", "mar_{cap}", "mar_small", "mar_medium", "mar_large")
+
+
+def tensor_batches(work, setting):
+    """(image ids, preds, target) for each batch, as lists of dicts of float32 and int64 tensors with xyxy boxes."""
+    import torch
+
+    ids = [image["id"] for image in work.truth["images"]]
+
+    def dicts(columns, **keys):
+        boxes = columns["bbox"].astype(np.float32)
+        columns = {key: columns[name] for key, name in keys.items()} | {
+            "boxes": np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]]),
+            "ends": np.searchsorted(columns["image_id"], ids, "right"),
+        }
+        runs = itertools.pairwise([0, *columns.pop("ends")])
+        return [{key: torch.tensor(c[a:b], device=setting.device) for key, c in columns.items()} for a, b in runs]
+
+    preds = dicts(work.results, labels="category_id", scores="score")
+    objects = work.objects | {"area": work.objects["area"].astype(np.float32)}
+    target = dicts(objects, labels="category_id", area="area", iscrowd="iscrowd")
+    return [tuple(side[at : at + BATCH] for side in (ids, preds, target)) for at in range(0, len(ids), BATCH)]
+
+
+def host_columns(batches, side, *keys):
+    """A peer's quickest way from the dicts: one concatenation and one copy per field, then image ids and xywh boxes."""
+    import torch
+
+    dicts = [entry for batch in batches for entry in batch[side]]
+    boxes = torch.cat([entry["boxes"] for entry in dicts])
+    boxes[:, 2:] -= boxes[:, :2]
+    ids = np.repeat([id for batch in batches for id in batch[0]], [entry["boxes"].shape[0] for entry in dicts])
+    return ids, boxes.cpu().numpy(), *(torch.cat([entry[key] for entry in dicts]).cpu().numpy() for key in keys)
+
+
+def host_rows(batches):
+    return np.column_stack(host_columns(batches, 1, "scores", "labels"))
+
+
+def timed_updates(update, batches, seconds):
+    seconds.clear()
+    for batch in batches:
+        start = time.perf_counter()
+        update(*batch)
+        seconds.append(time.perf_counter() - start)
+
+
+def update_note(ours, seconds):
+    ours()
+    return {f"update of {BATCH} dicts": f"median {1e6 * statistics.median(seconds):.0f} us"}
+
+
+def metric_job(kind, work, batches, seconds, **options):
+    def run():
+        metric = kind(max_detection_thresholds=work.caps, **options)
+        metric.warn_on_many_detections = False
+        timed_updates(lambda ids, preds, target: metric.update(preds, target), batches, seconds)
+        result = metric.compute()
+        return [float(result[key.format(cap=work.caps[-1])]) for key in MAP_KEYS]
+
+    return run
+
+
+def metric(name, setting):
+    """The peers get the same detections, but their ground truth already loaded, and use the float64 grids."""
+    from gpucoco.torch import MeanAveragePrecision
+
+    work, seconds = workload(name, setting.seed), []
+    batches = tensor_batches(work, setting)
+    ours = metric_job(MeanAveragePrecision, work, batches, seconds)
+    return Case(
+        ours,
+        peers.contenders(setting, work.truth, lambda peer: host_rows(batches), work.caps),
+        target=2,
+        agree=lambda ours, theirs: np.allclose(ours[1:], theirs[1:], rtol=0, atol=2e-3),
+        notes=lambda _: update_note(ours, seconds),
+    )
+
+
+def metric_against_torchmetrics(name, setting):
+    from torchmetrics import detection
+
+    from gpucoco.torch import MeanAveragePrecision
+
+    work = workload(name, setting.seed)
+    batches = tensor_batches(work, setting)
+    theirs = metric_job(detection.MeanAveragePrecision, work, batches, [], backend="faster_coco_eval")
+    return Case(metric_job(MeanAveragePrecision, work, batches, []), {"torchmetrics": theirs}, target=20)
+
+
+def coco_evaluator(name, setting):
+    from gpucoco.torch import CocoEvaluator
+
+    work, seconds = workload(name, setting.seed), []
+    batches, evaluator = tensor_batches(work, setting), CocoEvaluator(work.truth, ["bbox"])
+    evaluator.coco_eval["bbox"].params.maxDets = work.caps
+
+    def ours():
+        evaluator.cleanup()
+        timed_updates(lambda ids, preds, _: evaluator.update(dict(zip(ids, preds, strict=True))), batches, seconds)
+        evaluator.synchronize_between_processes()
+        evaluator.accumulate()
+        evaluator.summarize()
+        return evaluator.coco_eval["bbox"].stats
+
+    contenders = peers.contenders(setting, work.truth, lambda peer: host_rows(batches), work.caps)
+    return Case(ours, contenders, target=2, notes=lambda _: update_note(ours, seconds))
+
+
+def compat_case(name, setting):
+    work = workload(name, setting.seed)
+    truth, rows = compat.COCO(peers.write_truth(work.truth, setting)), work.rows()
+
+    def run(truth):
+        evaluation = compat.COCOeval(truth, truth.loadRes(rows), "bbox", device=setting.device)
+        evaluation.params.maxDets = work.caps
+        evaluation.evaluate()
+        peers.finish(evaluation)
+        return evaluation
+
+    def notes(seconds):
+        with contextlib.redirect_stdout(io.StringIO()):
+            evaluation, as_dicts = run(truth), compat.COCO(work.truth)
+            reading = timeit.timeit(lambda: evaluation.eval, number=1)
+            from_dicts = min(timeit.repeat(lambda: run(as_dicts), number=1, repeat=3))
+        return {"reading eval": f"+{reading * 1e3:.0f} ms", "with ground truth as dicts": f"{from_dicts * 1e3:.0f} ms"}
+
+    contenders = peers.contenders(setting, work.truth, lambda peer: rows, work.caps)
+    return Case(lambda: run(truth).stats, contenders, target=2, notes=notes)
+
+
+def compat_batches(name, setting):
+    """torchvision's own evaluator class: results and `evalImgs` for each batch, merged and assigned at the end."""
+    from pycocotools.coco import COCO
+    from pycocotools.cocoeval import COCOeval
+
+    work = workload(name, setting.seed)
+    path, records = peers.write_truth(work.truth, setting), synthetic.as_records(work.results)
+    ids, step = [image["id"] for image in work.truth["images"]], work.shape.detections_per_image
+
+    def job(truth, evaluator_class):
+        def run():
+            evaluation, blocks = evaluator_class(truth, iouType="bbox"), []
+            for at in range(0, len(ids), BATCH):
+                evaluation.cocoDt = truth.loadRes([dict(r) for r in records[at * step : (at + BATCH) * step]])
+                evaluation.params.imgIds = ids[at : at + BATCH]
+                evaluation.evaluate()
+                blocks.append(np.asarray(evaluation.evalImgs).reshape(-1, 4, len(evaluation.params.imgIds)))
+            evaluation.evalImgs = list(np.concatenate(blocks, axis=2).flatten())
+            evaluation.params.imgIds = evaluation._paramsEval.imgIds = ids
+            return peers.finish(evaluation)
+
+        return run
+
+    return Case(job(compat.COCO(path), compat.COCOeval), {"pycocotools": job(COCO(path), COCOeval)}, target=2)
+
+
+CASES = {
+    f"{interface}/{name}": functools.partial(build, name)
+    for interface, build, names in (
+        ("metric", metric, ("small", "rfdetr")),
+        ("metric-torchmetrics", metric_against_torchmetrics, ("small", "rfdetr")),
+        ("coco-evaluator", coco_evaluator, ("small", "rfdetr")),
+        ("compat", compat_case, ("small", "coco", "rfdetr")),
+        ("compat-batches", compat_batches, ("small", "ties")),
+    )
+    for name in names
+}
