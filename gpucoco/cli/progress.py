@@ -10,7 +10,7 @@ from typing import Any
 from gpucoco.profiling import OUTSIDE
 
 QUIET_SECONDS = 0.5  # a shorter run shows nothing, and does not load tqdm
-_REDRAW_SECONDS = 0.1
+REDRAW_SECONDS = 0.1
 
 
 class ProgressBar:
@@ -32,7 +32,7 @@ class ProgressBar:
     def advance(self, done: int, total: int) -> None:
         if (now := time.monotonic()) < self._next_drawing or self._stage == OUTSIDE:
             return
-        self._next_drawing = now + _REDRAW_SECONDS
+        self._next_drawing = now + REDRAW_SECONDS
         if self._bar is None:
             self._bar = importlib.import_module("tqdm").tqdm(file=sys.stderr, leave=False, bar_format="{desc}")
         self._bar.n, self._bar.total = done, total

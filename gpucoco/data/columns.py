@@ -20,6 +20,7 @@ from gpucoco.errors import InvalidAnnotation
 
 Columns = dict[str, Any]  # a list per field of a schema, or an array where a table had one
 _PLACEHOLDERS = {"", "-", "n/a", "na", "nan", "none", "null", "unknown"}
+_UNFIT = msgspec.ValidationError, RecursionError, TypeError, UnicodeError
 _JSON_SCALARS = {int, float, str, bool, type(None)}
 
 
@@ -98,9 +99,9 @@ class _Fault(Exception):
 def _converted(values: Sequence[Any], field: msgspec.structs.FieldInfo) -> Any:
     if field.type in (Any, msgspec.Raw):
         return values
-    with contextlib.suppress(msgspec.ValidationError):
+    with contextlib.suppress(*_UNFIT):
         return msgspec.convert(values, list[field.type], strict=False)  # type: ignore[name-defined]
-    with contextlib.suppress(msgspec.ValidationError, RecursionError, TypeError):
+    with contextlib.suppress(*_UNFIT):
         values = builtins(values)
         return msgspec.convert(values, list[field.type], strict=False)  # type: ignore[name-defined]
     tidy, wanted = _KINDS[field.type | None]
@@ -108,7 +109,7 @@ def _converted(values: Sequence[Any], field: msgspec.structs.FieldInfo) -> Any:
     for place, value in enumerate(values):
         try:
             converted.append(msgspec.convert(tidy(builtins(value)), field.type, strict=False))
-        except (msgspec.ValidationError, RecursionError, TypeError):
+        except _UNFIT:
             if value is None and field.name == "score":
                 wanted += ". Give the ground truth first and the results second, each result with its confidence"
             found = "missing" if value is None else reprlib.repr(value)
@@ -152,6 +153,13 @@ def joined(batches: Iterable[Columns]) -> Columns:
         for name, values in batch.items():
             columns.setdefault(name, []).extend(values)
     return columns
+
+
+def texts(values: Sequence[Any]) -> list[str | None]:
+    """Names, fit to be printed: JSON can spell half a character."""
+    return [
+        None if value is None or value != value else str(value).encode(errors="replace").decode() for value in values
+    ]
 
 
 def number_array(numbers: Sequence[float | None]) -> NDArray[np.float64]:

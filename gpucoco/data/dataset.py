@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,10 +15,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco.data import columns, schema, sources, stand_ins
-from gpucoco.data.columns import Columns, number_array
+from gpucoco.data.columns import Columns, number_array, texts
 from gpucoco.data.ids import Id, Ids, record_ids
 from gpucoco.errors import EvalWarning, InvalidAnnotation
 from gpucoco.profiling import stage
+
+_NOT_UTF8 = re.compile("[\ufffd\ud800-\udfff]")  # what stands in for bytes that could not be decoded
 
 
 @dataclass(eq=False, repr=False)
@@ -166,7 +169,7 @@ def _listing(records: Any, kind: type[schema.Record], where: str, telling: Seque
             if isinstance(id, float) and not id.is_integer():
                 raise InvalidAnnotation(f"{where}: record {row}: id is {id}; it must be an integer or text")
         ids = [int(id) if isinstance(id, float) else id for id in ids]
-    if any("\N{REPLACEMENT CHARACTER}" in id for id in ids if isinstance(id, str)):  # distinct ids may have merged
+    if _NOT_UTF8.search("".join([id for id in ids if type(id) is str])):  # distinct ids may have merged
         raise InvalidAnnotation(f"{where}: an id has characters that are not UTF-8; save the file as UTF-8")
     last = dict(zip(ids, range(len(ids)), strict=True))
     for row, id in enumerate(ids if len(last) < len(ids) else ()):
@@ -192,10 +195,6 @@ def _whole(numbers: Sequence[float | None], otherwise: int) -> NDArray[np.int64]
 
 def _flags(values: Sequence[float | None]) -> NDArray[np.bool_]:
     return np.asarray(np.abs(number_array(values)) > 0)
-
-
-def _texts(values: Sequence[Any]) -> list[str | None]:
-    return [None if value is None or value != value else str(value) for value in values]
 
 
 def _pairs(lists: Sequence[list[schema.RawId] | None], categories: Ids) -> NDArray[np.int32] | None:
@@ -233,10 +232,10 @@ def _from_lists(lists: Mapping[str, Any], source: str) -> Dataset:
         source=source,
         images=images,
         image_sizes=np.stack([_whole(image[side], 0) for side in ("height", "width")], axis=1),
-        file_names=_texts(image["file_name"]),
+        file_names=texts(image["file_name"]),
         categories=categories,
-        category_names=[name or str(id) for name, id in zip(_texts(category["name"]), categories.values, strict=True)],
-        frequencies=_texts(category["frequency"]),
+        category_names=[name or str(id) for name, id in zip(texts(category["name"]), categories.values, strict=True)],
+        frequencies=texts(category["frequency"]),
         negative_pairs=_pairs(image["neg_category_ids"], categories),
         incomplete_pairs=_pairs(image["not_exhaustive_category_ids"], categories),
         annotation_ids=_labels(annotations["id"]),

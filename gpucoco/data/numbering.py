@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from gpucoco.data import schema, sources
+from gpucoco.data.columns import texts
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import Ids, record_ids
 from gpucoco.errors import InvalidAnnotation
@@ -24,9 +25,9 @@ def _renamed(
 ) -> Iterator[tuple[str, str, str]]:
     """For each record whose id has another name in the ground truth: a message, its name and that one."""
     given = sources.read_columns([] if records is None else records, kind, where)
-    for row, position in enumerate(ids.find(record_ids(given["id"])).tolist()):
-        name, listed = given[field][row], names[position] if position >= 0 else None
-        if isinstance(name, str) and name and listed and name != listed:
+    positions = ids.find(record_ids(given["id"])).tolist()
+    for row, (position, name) in enumerate(zip(positions, texts(given[field]), strict=True)):
+        if name and position >= 0 and (listed := names[position]) and name != listed:
             id = ids.values[position]
             yield (
                 f"{where}: record {row}: {field} is {name!r}, but id {id!r} is {listed!r} in the ground truth",

@@ -104,7 +104,8 @@ def _parse(data: bytes | memoryview, text: Text, start: int, where: str) -> Any:
         blocks = (bytes(text.read(block, min(at, block + (1 << 20)))) for block in range(0, at, 1 << 20))
         line = 1 + sum(block.count(b"\n") for block in blocks)
         near = str(text.read(max(0, at - 30), at + 30), "utf-8", "replace")
-        problem = "it is cut off" if cut_short else error.msg
+        ends_open = text.size - at < 10 and not near.rstrip().endswith(("]", "}"))
+        problem = "it is cut off" if cut_short or ends_open else error.msg.removesuffix(" at")
         raise InvalidAnnotation(
             f"{where}: not valid JSON at line {line}, byte {at:,} of {text.size:,}, near {near!r}: {problem}. "
             "Write it again in full, as one JSON value"

@@ -16,7 +16,7 @@ from gpucoco.errors import InvalidAnnotation
 from gpucoco.profiling import report_progress
 
 MOST_ROWS = 2**31 - 1
-_BATCH_ROWS = 1 << 16
+BATCH_ROWS = 1 << 16
 _SCALARS, _LISTS = ("image_id", "category_id", "score", "area"), ("bbox", "keypoints")
 
 
@@ -44,7 +44,7 @@ class Table(NamedTuple):
     rows: int
     read: Callable[[list[str], int], Iterator[Any]]  # Arrow batches of some columns, of at most so many rows
 
-    def batches(self, kind: type[schema.Record], where: str, size: int = _BATCH_ROWS) -> Iterator[columns.Columns]:
+    def batches(self, kind: type[schema.Record], where: str, size: int | None = None) -> Iterator[columns.Columns]:
         if self.rows > MOST_ROWS:
             raise InvalidAnnotation(f"{where}: {self.rows:,} rows are more than the limit of {MOST_ROWS:,}")
         if self.rows and (missing := [name for name in ("image_id", "category_id", "score") if name not in self.names]):
@@ -56,7 +56,7 @@ class Table(NamedTuple):
         if repeated := [name for name in names if self.names.count(name) > 1]:
             raise InvalidAnnotation(f"{where}: there are two columns named {repeated[0]}; remove one")
         with _arrow(where) as arrow:
-            for batch in self.read(names, size) if self.rows else ():
+            for batch in self.read(names, size or BATCH_ROWS) if self.rows else ():
                 yield columns.coerce(functools.partial(_column, arrow, batch), kind, where, first)
                 first += len(batch)
                 report_progress(first, self.rows)
