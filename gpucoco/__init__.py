@@ -1,5 +1,11 @@
 """A streaming COCO evaluator that runs on the GPU, and returns pycocotools' numbers bit for bit."""
 
+from gpucoco.analysis.calibration import Calibration
+from gpucoco.analysis.cells import Cells
+from gpucoco.analysis.comparison import Comparison, compare
+from gpucoco.analysis.errors import ConfusionMatrix, ErrorTypes
+from gpucoco.analysis.operating_points import OperatingPoints
+from gpucoco.analysis.tables import Tables
 from gpucoco.data.batches import Detections, Targets
 from gpucoco.data.dataset import Dataset
 from gpucoco.errors import (
@@ -24,15 +30,21 @@ from gpucoco.state.budget import MemoryBudget
 from gpucoco.summary import Summary
 
 __all__ = [
+    "Calibration",
+    "Cells",
+    "Comparison",
+    "ConfusionMatrix",
     "Dataset",
     "Detections",
     "DeviceUnavailable",
+    "ErrorTypes",
     "EvalError",
     "EvalWarning",
     "GridMeta",
     "InvalidAnnotation",
     "InvalidConfig",
     "MemoryBudget",
+    "OperatingPoints",
     "OutOfBudget",
     "Params",
     "PartialDatasetMismatch",
@@ -45,7 +57,9 @@ __all__ = [
     "RankFailed",
     "StreamingEvaluator",
     "Summary",
+    "Tables",
     "Targets",
     "UpdateReport",
+    "compare",
     "evaluate",
 ]

@@ -7,10 +7,13 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 
+from gpucoco.analysis.cells import Cells
+from gpucoco.analysis.methods import Analyses
+from gpucoco.analysis.tables import Tables, make_tables
 from gpucoco.backend import Backend, backend_for
 from gpucoco.data.batches import Targets
 from gpucoco.data.dataset import Dataset
@@ -19,7 +22,7 @@ from gpucoco.data.results import as_detections
 from gpucoco.errors import EvalWarning, InvalidAnnotation, InvalidConfig
 from gpucoco.params import Params
 from gpucoco.pipeline.accumulate import Curves, Ranking
-from gpucoco.pipeline.matches import Matches
+from gpucoco.pipeline.matches import ImageIds, Matches
 from gpucoco.pipeline.plan import Plan, read_label_map
 from gpucoco.pipeline.truth import warn_of_corrections
 from gpucoco.retained import RetainedIous
@@ -53,7 +56,7 @@ class GridMeta:
     image_id_to_index: Mapping[Id, int]
 
 
-class StreamingEvaluator:
+class StreamingEvaluator(Analyses):
     """Matches detections batch by batch, and scores them at any time. Batching and order never change a bit.
 
     Args:
@@ -188,25 +191,20 @@ class StreamingEvaluator:
     # Results
 
     @contextmanager
-    def matches(self) -> Iterator[Matches]:
+    def matches(self, image_ids: ImageIds = None) -> Iterator[Matches]:
         """The stored matches, with their device active. For building analyses; not a stable interface."""
         with self._live() as state:
-            yield state.matches()
+            yield state.matches().on_images(image_ids, state.submitted)
 
     def _curves(self, max_dets: Any = None, image_ids: Any = None, category_ids: Any = None) -> Curves:
-        with self.matches() as matches:
-            weights = None
-            if isinstance(image_ids, str) and image_ids == "submitted":
-                weights = matches.image_weights(self._state.submitted())
-            elif image_ids is not None:
-                weights = matches.image_weights(matches.positions("image_ids", image_ids))
-            return Curves(Ranking(matches, max_dets, category_ids), weights)
+        with self.matches(image_ids) as matches:
+            return Curves(Ranking(matches, max_dets, category_ids), matches.chosen_weights)
 
     def snapshot(
         self,
         *,
         max_dets: Iterable[int] | None = None,
-        image_ids: Iterable[Id] | Literal["submitted"] | None = None,
+        image_ids: ImageIds = None,
         category_ids: Iterable[Id] | None = None,
     ) -> Summary:
         """Score what has been given so far. The dataset's other images count as misses.
@@ -222,6 +220,34 @@ class StreamingEvaluator:
         summary.leave_device()
         self._close()
         return summary
+
+    def snapshot_with_tables(
+        self,
+        tables: Iterable[str] | None = None,
+        *,
+        with_boxes: bool = False,
+        per_pair_min_iou: float = 0.1,
+        per_pair_max_rows: int = 10_000_000,
+        image_ids: ImageIds = None,
+    ) -> tuple[Summary, Tables]:
+        """`snapshot`, and the tables: per_image and per_class, and with `retain_iou` per_detection and per_pair."""
+        with self.matches(image_ids) as matches:
+            curves = Curves(Ranking(matches), matches.chosen_weights)
+            made = make_tables(matches, curves, tables, with_boxes, per_pair_min_iou, per_pair_max_rows)
+            return Summary(self._plan, curves, self.device), made
+
+    def finalize_with_tables(self, tables: Iterable[str] | None = None, **options: Any) -> tuple[Summary, Tables]:
+        """`snapshot_with_tables`, and then give the memory back."""
+        summary, made = self.snapshot_with_tables(tables, **options)
+        summary.leave_device()
+        self._close()
+        return summary, made
+
+    def snapshot_with_cells(self, *, image_ids: ImageIds = None) -> tuple[Summary, Cells]:
+        """`snapshot`, and the matches behind it, which outlast later updates and `reset`."""
+        with self.matches(image_ids) as matches:
+            curves = Curves(Ranking(matches), matches.chosen_weights)
+            return Summary(self._plan, curves, self.device), Cells(matches, self._state.submitted())
 
     def _close(self) -> None:
         self.reset()

@@ -93,6 +93,7 @@ class Params:
             `loadRes` for files and records, the geometry being scored for tensors.
         honor_ignore: Ignore objects whose `ignore` field is set, as well as crowds.
         retain_iou: Keep each cell's IoU matrix, for `retained_ious` and the per-detection and per-pair tables.
+        error_analysis: Also match across classes, for `error_types` and `confusion_matrix`.
     """
 
     iou_type: str = "bbox"
@@ -109,12 +110,16 @@ class Params:
     detection_area: str | None = None
     honor_ignore: bool = False
     retain_iou: bool = False
+    error_analysis: bool = False
 
     def __post_init__(self) -> None:
         check_choice("iou_type", self.iou_type, IOU_TYPES)
         check_choice("protocol", self.protocol, (*PROTOCOLS, None))
         check_choice("detection_area", self.detection_area, ("box", "mask", None))
-        tidy: dict[str, Any] = {name: bool(getattr(self, name)) for name in ("use_cats", "honor_ignore", "retain_iou")}
+        switches = ("use_cats", "honor_ignore", "retain_iou", "error_analysis")
+        tidy: dict[str, Any] = {name: bool(getattr(self, name)) for name in switches}
+        if self.error_analysis and not self.use_cats:
+            raise InvalidConfig("error_analysis tells classes apart, so it needs use_cats")
         for name in ("iou_thresholds", "recall_thresholds"):
             tidy[name] = _entries(name, getattr(self, name), _fraction, "numbers from 0 to 1")
         if not 0 <= self.dilation_ratio <= 1:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import json
 import sys
 from pathlib import Path
 from typing import Any
 
 from gpucoco import synthetic
+from gpucoco.cli.explaining import add_compare_command, add_explaining_options, params_to_explain, print_and_explain
 from gpucoco.cli.options import add_evaluation_options, evaluator_options, params_from
+from gpucoco.errors import InvalidConfig
 from gpucoco.evaluator import StreamingEvaluator
 from gpucoco.files import replacing
 
@@ -32,13 +33,17 @@ def add_commands(commands: Any) -> None:
     demo.set_defaults(run=_demo)
     for parser in (evaluate, merge, demo):
         add_evaluation_options(parser)
+        add_explaining_options(parser)
+    add_compare_command(commands)
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
-    evaluator = StreamingEvaluator(arguments.ground_truth, params_from(arguments), **evaluator_options(arguments))
+    if arguments.partial is not None and (arguments.per_class or arguments.tables or arguments.report):
+        raise InvalidConfig("--partial scores nothing; pass --per-class, --tables and --report to merge")
+    evaluator = StreamingEvaluator(arguments.ground_truth, params_to_explain(arguments), **evaluator_options(arguments))
     evaluator.update(arguments.results)
     if arguments.partial is None:
-        _report(evaluator, arguments)
+        print_and_explain(evaluator, arguments, Path(arguments.results).name)
         return
     with replacing(arguments.partial) as file:
         file.write(evaluator.snapshot_to_partial(arguments.rank))
@@ -48,24 +53,18 @@ def _evaluate(arguments: argparse.Namespace) -> None:
 def _merge(arguments: argparse.Namespace) -> None:
     partials = [path.read_bytes() for path in arguments.partials]
     options = evaluator_options(arguments) | {"duplicates": arguments.duplicates}
-    _report(
-        StreamingEvaluator.from_partials(arguments.ground_truth, params_from(arguments), partials, **options), arguments
-    )
+    merged = StreamingEvaluator.from_partials(arguments.ground_truth, params_from(arguments), partials, **options)
+    print_and_explain(merged, arguments, Path(arguments.ground_truth).name)
 
 
 def _demo(arguments: argparse.Namespace) -> None:
     shape = synthetic.Shape(images=1_000, categories=80, objects_per_image=7.3, detections_per_image=100)
     truth, results = synthetic.generate(shape)
     dataset = synthetic.as_annotation_file(shape, truth, results)
-    evaluator = StreamingEvaluator(dataset, params_from(arguments), **evaluator_options(arguments))
+    evaluator = StreamingEvaluator(dataset, params_to_explain(arguments), **evaluator_options(arguments))
     evaluator.update(synthetic.as_detections(results))
     print(
         f"{evaluator.detections_seen:,} generated detections on {shape.images:,} images, on {evaluator.device}",
         file=sys.stderr,
     )
-    _report(evaluator, arguments)
-
-
-def _report(evaluator: StreamingEvaluator, arguments: argparse.Namespace) -> None:
-    summary = evaluator.snapshot()
-    print(json.dumps({"stats": summary.stats.tolist(), "metrics": summary.metrics}) if arguments.json else summary)
+    print_and_explain(evaluator, arguments, "Generated example")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +17,8 @@ from gpucoco.params import distinct_ids
 from gpucoco.pipeline.grid import Grid
 from gpucoco.pipeline.plan import Plan
 from gpucoco.pipeline.rows import Table
+
+ImageIds: TypeAlias = Iterable[Id] | Literal["submitted"] | None
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Matches:
     categories: Ids
     tables: dict[str, Table]  # "detections", "objects", and "ious" with retain_iou
     wide_scores: bool
+    chosen: NDArray[np.int32] | None = None  # the ascending positions of the images to score; None for all
 
     def positions(self, name: str, ids: Iterable[Id]) -> NDArray[np.int32]:
         """The ascending positions of some `image_ids` or `category_ids`, all of which must have been evaluated."""
@@ -46,3 +51,19 @@ class Matches:
     def image_weights(self, positions: NDArray[np.int32]) -> Array:
         """Weights that count these images once and no others."""
         return self.backend.upload(np.bincount(positions, minlength=len(self.images)).astype(np.uint32))
+
+    def on_images(self, image_ids: ImageIds, submitted: Callable[[], NDArray[np.int32]]) -> Matches:
+        """These matches with only some of their images chosen."""
+        if image_ids is None:
+            return self
+        as_given = isinstance(image_ids, str) and image_ids == "submitted"
+        chosen = submitted() if as_given else self.positions("image_ids", image_ids)
+        return replace(self, chosen=chosen if self.chosen is None else np.intersect1d(chosen, self.chosen))
+
+    @functools.cached_property
+    def chosen_weights(self) -> Array | None:
+        return None if self.chosen is None else self.image_weights(self.chosen)
+
+    @property
+    def scored_images(self) -> NDArray[np.int32]:
+        return np.arange(len(self.images), dtype=np.int32) if self.chosen is None else self.chosen

@@ -19,12 +19,28 @@ from gpucoco.pipeline.plan import Plan
 from gpucoco.pipeline.rows import Rows, Table
 from gpucoco.profiling import stage
 
+BACKGROUND_IOU = 0.1  # TIDE's: a detection that overlaps no object more than this is on the background
+
 
 class Spans(NamedTuple):
     """int32 [N] each: the run of objects that each ranked detection might match."""
 
     first: Array
     length: Array
+
+
+class Matching(NamedTuple):
+    """`struct Matching` of matching.cu."""
+
+    rows: int
+    rank: Array
+    span_first: Array
+    span_length: Array
+    taken: Array
+    matched: Array
+    ignored: Array
+    partner: Array | None
+    partner_lane: int
 
 
 def objects_struct(objects: Rows) -> tuple[Any, ...]:
@@ -41,7 +57,6 @@ class Matcher:
         self.geometry = geometry_for(backend, plan)
         self._detection_categories = plan.category_lookup(backend, plan.label_map)
         self._target_categories = plan.category_lookup(backend, None)
-        self._cap = MOST_ROWS if plan.lvis else min(plan.params.caps[-1], MOST_ROWS)
         floor = float(iou_floors(plan.params).min())
         self._box_floor = 0.0 if plan.params.retain_iou else self.geometry.box_floor(floor)
         self.needs_pairs = plan.params.retain_iou or not self.geometry.is_box_iou
@@ -98,20 +113,26 @@ class Matcher:
         # Without categories, the reference lists an image's detections category by category, which decides ties.
         order = backend.order([image, category, score] if use_cats else [image, score, category], len(given))
         order = order[: given.kept]
+        return order, self._in_order(given, order, use_cats)
+
+    def _in_order(self, given: Rows, order: Array, use_cats: bool) -> Table:
+        backend = self.backend
         dtypes = {"image": np.int32, "category": np.int32, "score": np.float64, "rank": np.int32, "size": np.uint16}
         ranked = {name: backend.empty(given.kept, dtype) for name, dtype in dtypes.items()}
         columns = tuple(given[name] for name in ("image", "category", "score", "area"))
         backend.launch("rank_detections", given.kept, columns, order, use_cats, self.grid, tuple(ranked.values()))
-        return order, ranked
+        return ranked
 
     @stage("candidates")
-    def _find_spans(self, given: Rows, order: Array, ranked: Table, objects: Rows) -> Spans:
+    def _find_spans(
+        self, given: Rows, order: Array, ranked: Table, objects: Rows, use_cats: bool, cap: int, floor: float
+    ) -> Spans:
         spans = Spans(self.backend.empty(given.kept, np.int32), self.backend.empty(given.kept, np.int32))
         self.backend.launch(
             "find_spans",
             given.kept,
             *(tuple(ranked.values()), order, given["box"], objects_struct(objects)),
-            *(self.plan.params.use_cats, self._cap, self._box_floor, *spans),
+            *(use_cats, cap, floor, *spans),
             cost=4,
         )
         return spans
@@ -145,25 +166,63 @@ class Matcher:
         """
         backend, grid, params, count = self.backend, self.grid, self.plan.params, given.kept
         order, ranked = self._rank(given, objects, image_count, wide_scores)
-        spans = self._find_spans(given, order, ranked, objects)
-        matched, ignored = (backend.zeros((count, grid.flag_bytes), np.uint8) for _ in range(2))
-        partner = backend.zeros(count, np.int32) if params.retain_iou else None
-        taken = backend.zeros((len(objects), grid.words), np.uint64)
-        matching = (count, ranked["rank"], *spans, taken, matched, ignored, partner, self.plan.main_lane)
-        tables = {"detections": {**ranked, "matched": matched, "ignored": ignored}}
-        if not self.needs_pairs:
+        spans = self._find_spans(given, order, ranked, objects, params.use_cats, self.plan.cell_cap, self._box_floor)
+        matching = self._new_matching(ranked, spans, objects, with_partners=params.retain_iou)
+        tables = {"detections": {**ranked, "matched": matching.matched, "ignored": matching.ignored}}
+        if self.needs_pairs:
+            offsets, pairs, similarity = self._measure(given, order, spans, objects, reserve_pairs)
+            backend.launch("match_pairs", count, matching, objects_struct(objects), grid, offsets, similarity, cost=4)
+        else:
             backend.launch("match_boxes", count, matching, objects_struct(objects), grid, order, given["box"], cost=4)
-            return tables
-
-        offsets, pairs, similarity = self._measure(given, order, spans, objects, reserve_pairs)
-        backend.launch("match_pairs", count, matching, objects_struct(objects), grid, offsets, similarity, cost=4)
-        if partner is not None:
+        if params.error_analysis:
+            keys = [index_key(ranked["image"], image_count), score_key(ranked["score"], wide_scores)]
+            tables["detections"] |= self._diagnose(given, order, ranked, matching, objects, backend.order(keys, count))
+        if matching.partner is not None:
             tables["ious"] = {"image": backend.take(given["image"], pairs.detection), "iou": similarity}
             tables["detections"] |= {
                 "id": self._number(order, first_id),
                 "area": backend.take(given["area"], order),
                 "box": backend.take(given["box"], order),
                 "pairs": spans.length,
-                "partner": partner,
+                "partner": matching.partner,
             }
         return tables
+
+    def _new_matching(self, ranked: Table, spans: Spans, objects: Rows, *, with_partners: bool) -> Matching:
+        backend, count = self.backend, len(spans.first)
+        matched, ignored = (backend.zeros((count, self.grid.flag_bytes), np.uint8) for _ in range(2))
+        partner = backend.zeros(count, np.int32) if with_partners else None
+        taken = backend.zeros((len(objects), self.grid.words), np.uint64)
+        return Matching(count, ranked["rank"], *spans, taken, matched, ignored, partner, self.plan.main_lane)
+
+    @stage("diagnose")
+    def _diagnose(
+        self, given: Rows, order: Array, ranked: Table, within: Matching, objects: Rows, by_score: Array
+    ) -> Table:
+        """The error analysis' columns. `by_score` lists the ranked rows by image and descending score."""
+        backend, plan, grid, count = self.backend, self.plan, self.grid, given.kept
+        foreground = float(iou_floors(plan.params)[plan.main_lane % grid.thresholds])
+        background = min(BACKGROUND_IOU, foreground)
+        order = backend.take(order, by_score)
+        in_image = self._in_order(given, order, use_cats=False)
+        spans = self._find_spans(given, order, in_image, objects, False, MOST_ROWS, self.geometry.box_floor(background))
+        set_aside = len(plan.categories or ()) if plan.lvis else 2**32  # which no label equals
+        suspects = (by_score, ranked["category"], ranked["rank"], within.matched, within.ignored)
+        suspects_struct = (*suspects, plan.cell_cap, set_aside, *spans)
+        backend.launch("empty_unscored_spans", count, suspects_struct)
+        offsets, _, similarity = self._measure(given, order, spans, objects, lambda pairs: None)  # none are kept
+        across, listed = self._new_matching(in_image, spans, objects, with_partners=True), objects_struct(objects)
+        backend.launch("match_pairs", count, across, listed, grid, offsets, similarity, cost=4)
+
+        dtypes = {"diagnosis": np.uint8, "blamed_category": np.int32, "paired_category": np.int32}
+        columns = {name: backend.empty(count, dtype) for name, dtype in dtypes.items()}
+        evidence = (offsets, similarity, across.partner, within.taken, objects["id"], plan.main_lane)
+        claims = backend.empty(count, np.int32), backend.zeros(len(objects), np.uint64)
+        backend.launch(
+            "diagnose_detections",
+            count,
+            *(suspects_struct, (*evidence, foreground, background), listed, grid, tuple(columns.values()), *claims),
+            cost=4,
+        )
+        backend.launch("mark_fixable", count, by_score, *claims, columns["diagnosis"])
+        return columns

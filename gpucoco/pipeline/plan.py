@@ -16,6 +16,7 @@ from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import Id, Ids, plain_id
 from gpucoco.errors import InvalidConfig
 from gpucoco.params import Params, check_choice
+from gpucoco.pipeline.intake import MOST_ROWS
 from gpucoco.pipeline.lookup import DROP, KEEP_ID, REFUSE, Lookup
 
 
@@ -96,6 +97,11 @@ class Plan:
         thresholds, areas = list(self.params.iou_thresholds), list(self.params.areas)
         area = areas.index("all") if "all" in areas else 0
         return area * len(thresholds) + (thresholds.index(0.5) if 0.5 in thresholds else 0)
+
+    @property
+    def cell_cap(self) -> int:
+        """The most detections that are scored in a cell. LVIS has a cap per image instead."""
+        return MOST_ROWS if self.lvis else min(self.params.caps[-1], MOST_ROWS)
 
     def image_lookup(self, backend: Backend) -> Lookup:
         assert self.images is not None

@@ -26,6 +26,11 @@ def _digest(*values: Any) -> str:
 
 
 def params_hash(plan: Plan) -> str:
+    return _digest(scoring_hash(plan), plan.params.error_analysis)
+
+
+def scoring_hash(plan: Plan) -> str:
+    """Of the parameters that can change a summary."""
     params = plan.params
     return _digest(
         [params.iou_thresholds, params.recall_thresholds, list(params.areas.items()), params.caps],

@@ -22,7 +22,7 @@ from gpucoco.pipeline.truth import dataset_objects
 from gpucoco.profiling import stage
 from gpucoco.state.contents import Contents, Merge, group_by_image
 from gpucoco.state.images import ArrivingImages, ListedImages
-from gpucoco.state.schema import store_schema
+from gpucoco.state.schema import CATEGORY_COLUMNS, store_schema
 from gpucoco.state.store import Account, Store
 
 # Small box batches wait until there are this many rows, and are then matched together: matching takes a dozen
@@ -47,7 +47,10 @@ class StateManager:
         self.backend, self.plan, self._budget_bytes = backend, plan, budget_bytes
         self._matcher = Matcher(backend, plan)
         self._schema = store_schema(
-            lanes=self._matcher.grid.lanes, retain_iou=plan.params.retain_iou, own_objects=plan.dataset is None
+            lanes=self._matcher.grid.lanes,
+            retain_iou=plan.params.retain_iou,
+            error_analysis=plan.params.error_analysis,
+            own_objects=plan.dataset is None,
         )
         self.clear()
 
@@ -191,11 +194,11 @@ class StateManager:
                 for table in tables.values():
                     table["image"] = relabel(backend, table["image"], np.arange(len(places)), places)
         if categories is None:
-            labelled = tables["detections"], tables["objects"]
-            labels = distinct_labels(backend, [table["category"] for table in labelled])
+            labelled = [(table, name) for table in tables.values() for name in CATEGORY_COLUMNS if name in table]
+            labels = distinct_labels(backend, [table[name] for table, name in labelled])
             categories = Ids(labels.tolist())
-            for table in labelled:
-                table["category"] = relabel(backend, table["category"], labels, np.arange(len(labels)))
+            for table, name in labelled:
+                table[name] = relabel(backend, table[name], labels, np.arange(len(labels)))
         assert images is not None
         return Matches(backend, plan, self._matcher.grid, images, categories, tables, self._wide_scores)
 

@@ -37,6 +37,7 @@ class Header(msgspec.Struct, forbid_unknown_fields=True):
     iou_type: str
     parity: str
     retain_iou: bool
+    error_analysis: bool
     grid: tuple[Count, Count, Count] | None  # K, A, I; None with ground truth per batch
     lanes: Count
     size_classes: Count
@@ -64,6 +65,7 @@ def _header(plan: Plan, rank_id: int | None) -> Header:
         iou_type=params.iou_type,
         parity=plan.parity,
         retain_iou=params.retain_iou,
+        error_analysis=params.error_analysis,
         grid=None if plan.images is None else (len(plan.categories or ()), len(params.areas), len(plan.images)),
         lanes=len(params.areas) * len(params.iou_thresholds),
         size_classes=2 * len(area_edges(params)) + 1,
@@ -110,7 +112,12 @@ def _open(partial: bytes | memoryview) -> Document:
 def _contents(document: Document, plan: Plan) -> Contents:
     """The document's arrays, in place. Raises ValueError or a msgspec error."""
     header = document.header
-    schema = store_schema(lanes=header.lanes, retain_iou=header.retain_iou, own_objects=header.grid is None)
+    schema = store_schema(
+        lanes=header.lanes,
+        retain_iou=header.retain_iou,
+        error_analysis=header.error_analysis,
+        own_objects=header.grid is None,
+    )
     stored = {table: {"image", *entry.columns} for table, entry in document.tables.items()}
     if stored != {table: set(columns) for table, columns in schema.items()} or not header.lanes:
         raise ValueError("it does not have the expected tables and columns")
@@ -142,7 +149,7 @@ def read_partials(partials: Iterable[bytes | memoryview], plan: Plan, *, check_r
             document = _open(partial)
             compared = ["iou_type", "parity", "retain_iou", "grid"]
             if document.header.params_hash == ours.params_hash:
-                compared += ["lanes", "size_classes"]
+                compared += ["error_analysis", "lanes", "size_classes"]
             for name in compared:
                 if (theirs := getattr(document.header, name)) != getattr(ours, name):
                     raise ValueError(f"its {name} is {theirs!r}, and this evaluation's is {getattr(ours, name)!r}")
@@ -156,7 +163,10 @@ def read_partials(partials: Iterable[bytes | memoryview], plan: Plan, *, check_r
     ):
         for number, header in enumerate(headers):
             if getattr(header, name) != getattr(ours, name):
-                raise error_type(f"partial {number} was made with other {what}; use the same on every rank")
+                hint = (
+                    "" if header.error_analysis == ours.error_analysis else f" (error_analysis={header.error_analysis})"
+                )
+                raise error_type(f"partial {number} was made with other {what}{hint}; use the same on every rank")
     ranks = [header.rank_id for header in headers]
     for number, rank in enumerate(ranks if plan.strict and check_ranks else ()):
         if rank is None or ranks.index(rank) != number:

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucoco.backend.source import enum
 from gpucoco.pipeline.plan import Plan
 from gpucoco.state.contents import Columns, Contents
+from gpucoco.state.schema import CATEGORY_COLUMNS
 
 
 def _require(condition: Any, what: str) -> None:
@@ -35,7 +37,7 @@ def check_ranges(contents: Contents, plan: Plan, lanes: int, size_classes: int, 
         _require(all(len(column) == rows for column in columns.values()), f"{table} column lengths")
         limits = {"size": (0, size_classes), "id": (1, 2**48), "iou": (0, np.inf), "score": _FINITE, "area": _FINITE}
         if same_params and plan.category_count is not None:
-            limits["category"] = (0, plan.category_count)
+            limits |= dict.fromkeys(CATEGORY_COLUMNS, (0, plan.category_count))
         for name in limits.keys() & columns.keys():
             _require(_between(columns[name], *limits[name]), f"{name} values")
     _check_detections(contents.tables["detections"], contents.counts, lanes)
@@ -57,3 +59,14 @@ def _check_detections(columns: Columns, counts: dict[str, NDArray[np.int64]], la
         _require(_between(pairs, 0, np.inf) and (pairs_before[ends] == np.cumsum(counts["ious"])).all(), "pair counts")
         _require(((rank[1:] == 0) | (pairs[1:] == 0) | (pairs[1:] == pairs[:-1])).all(), "pair counts")
         _require(((partner >= 0) & (partner <= pairs)).all(), "matched objects")
+    if "diagnosis" in columns:
+        _require(_possible_diagnoses()[columns["diagnosis"]].all(), "diagnoses")
+
+
+def _possible_diagnoses() -> NDArray[np.bool_]:
+    types, flags = enum("ErrorType"), enum("DiagnosisFlag")
+    errors = [
+        *range(types["ERROR_TYPES"]),
+        *(types[name] | flags["FIXABLE"] for name in ("WRONG_CLASS", "WRONG_PLACE")),
+    ]
+    return np.isin(np.arange(256), np.add.outer(errors, [0, flags["PAIRED"], flags["ABSORBED"]]))

@@ -8,8 +8,11 @@ import numpy as np
 
 Schema = dict[str, dict[str, np.dtype[Any]]]  # a dtype's shape is that of one row
 
+# The columns that hold categories: as indices, or as labels while the classes are not yet fixed.
+CATEGORY_COLUMNS = ("category", "blamed_category", "paired_category")
 
-def store_schema(*, lanes: int, retain_iou: bool, own_objects: bool) -> Schema:
+
+def store_schema(*, lanes: int, retain_iou: bool, error_analysis: bool, own_objects: bool) -> Schema:
     """`own_objects` says that ground truth arrives with the batches, and so is stored too."""
     flags = ("u1", (-(-lanes // 8),))
     tables: dict[str, dict[str, Any]] = {
@@ -36,4 +39,10 @@ def store_schema(*, lanes: int, retain_iou: bool, own_objects: bool) -> Schema:
         tables["ious"] = {"image": "<i4", "iou": "<f8"}
         if own_objects:
             tables["objects"]["id"] = "<i8"
+    if error_analysis:
+        tables["detections"] |= {
+            "diagnosis": "u1",  # error type and flags, as in diagnosis.cuh
+            "blamed_category": "<i4",  # of the object that its error is about, or else its own
+            "paired_category": "<i4",  # of the object that it takes when classes do not matter, or else its own
+        }
     return {table: {name: np.dtype(dtype) for name, dtype in columns.items()} for table, columns in tables.items()}

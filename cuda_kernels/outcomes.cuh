@@ -1,0 +1,54 @@
+// What a stored detection counts as in one lane. Every analysis reads the store through this.
+#pragma once
+#include "grid.cuh"
+
+// NOT_COUNTED is the protocol's ignored detection: matched to an ignored object, or unmatched and outside the range.
+enum Outcome { TRUE_POSITIVE, FALSE_POSITIVE, NOT_COUNTED, UNSCORED };
+
+// The store's detections, and which of them an analysis covers.
+struct Judged {
+  const i32* image;
+  const i32* category;
+  const f64* score;
+  const i32* rank;
+  const u16* size;
+  const u8* matched;
+  const u8* ignored;
+  const u32* image_weight;  // [I] 0 for an image that is left out, or null
+  i64 cap;
+  i64 categories;  // LVIS sets detections aside under this index
+  i64 use_cats;
+  f64 min_score;
+};
+
+DEVICE bool is_scored(const Judged& rows, i64 row) {
+  return rows.rank[row] < rows.cap && rows.category[row] < rows.categories && rows.score[row] >= rows.min_score &&
+         (!rows.image_weight || rows.image_weight[rows.image[row]]);
+}
+
+// The row's place on the results' category axis.
+DEVICE i32 class_of(const Judged& rows, i64 row) { return rows.use_cats ? rows.category[row] : 0; }
+
+DEVICE bool flag_in_lane(const Grid& grid, const u8* flags, i64 row, i64 lane) {
+  return flags[row * grid.flag_bytes + (lane >> 3)] >> (lane & 7) & 1;
+}
+
+DEVICE bool size_in_lane(const Grid& grid, u16 size, i64 lane) {
+  return grid.inside[size * grid.words + (lane >> 6)] >> (lane & 63) & 1;
+}
+
+DEVICE u8 outcome_of(const Judged& rows, const Grid& grid, i64 row, i64 lane) {
+  if (!is_scored(rows, row)) return UNSCORED;
+  if (flag_in_lane(grid, rows.matched, row, lane))
+    return flag_in_lane(grid, rows.ignored, row, lane) ? NOT_COUNTED : TRUE_POSITIVE;
+  return size_in_lane(grid, rows.size[row], lane) ? FALSE_POSITIVE : NOT_COUNTED;
+}
+
+// At how many of an area range's thresholds the row has this flag.
+DEVICE int flags_in_area(const Grid& grid, const u8* flags, i64 row, i64 area) {
+  const auto below = [](i64 bit) { return bit <= 0 ? 0 : bit >= 64 ? ~0ull : (1ull << bit) - 1; };
+  int count = 0;
+  for (i64 word = 0, low = area * grid.thresholds; word < grid.words; ++word, low -= 64)
+    count += count_bits(load_lanes(grid, flags, row, word) & below(low + grid.thresholds) & ~below(low));
+  return count;
+}

@@ -1,0 +1,1 @@
+"""Explanations of a score, computed on the device from the stored matches."""

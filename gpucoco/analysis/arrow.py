@@ -1,0 +1,65 @@
+"""Arrow tables from NumPy columns, and their files. pyarrow is slow to import, so that waits until a table is made."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucoco.files import replacing
+
+ArrowTable: TypeAlias = Any  # pyarrow.Table
+FILE_FORMATS = ("parquet", "csv")
+
+
+class Nullable(NamedTuple):
+    values: NDArray[Any]
+    missing: NDArray[np.bool_]
+
+
+class Coded(NamedTuple):
+    """A column of few distinct texts."""
+
+    codes: NDArray[np.int8]
+    texts: Sequence[str]
+
+
+def nan_as_null(values: NDArray[np.float64]) -> Nullable:
+    return Nullable(values, np.isnan(values))
+
+
+def _array(column: NDArray[Any] | Nullable | Coded) -> Any:
+    import pyarrow as pa
+
+    if isinstance(column, Coded):
+        return pa.DictionaryArray.from_arrays(column.codes, column.texts)
+    values, missing = column if isinstance(column, Nullable) else (column, None)
+    if values.dtype == object:  # names, or ids that int64 cannot hold
+        texts = np.fromiter((None if value is None else str(value) for value in values), object, len(values))
+        return pa.array(texts, pa.string(), mask=missing)
+    return pa.array(values, mask=missing)
+
+
+def make_table(columns: Mapping[str, NDArray[Any] | Nullable | Coded]) -> ArrowTable:
+    import pyarrow as pa
+
+    return pa.table({name: _array(column) for name, column in columns.items()})
+
+
+def write_table(table: ArrowTable, path: str | os.PathLike[str], file_format: str) -> None:
+    import pyarrow as pa
+    from pyarrow import compute, csv, parquet
+
+    def as_text(column: Any) -> Any:
+        """A spreadsheet runs a cell that begins like a formula, even a quoted one, unless an apostrophe comes first."""
+        is_text = pa.types.is_string(column.type)
+        return compute.replace_substring_regex(column, r"^(\s*[=+\-@]|[\t\r\n])", r"'\1") if is_text else column
+
+    with replacing(path) as file:
+        if file_format == "csv":
+            csv.write_csv(pa.table(list(map(as_text, table.columns)), table.column_names), file)
+        else:
+            parquet.write_table(table, file)

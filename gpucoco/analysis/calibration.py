@@ -1,0 +1,119 @@
+"""Whether scores are probabilities: in each bin of scores, the share of true positives against the mean score."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucoco.analysis.arrow import ArrowTable, make_table
+from gpucoco.analysis.outcomes import checked_count, classes_of, iou_of, lane_at, ratio
+from gpucoco.analysis.sweeps import Sweep
+from gpucoco.errors import InvalidConfig
+from gpucoco.params import check_choice
+from gpucoco.pipeline.matches import Matches
+from gpucoco.profiling import stage
+
+_Z = 1.959963984540054  # of a 95% interval
+_MOST_BINS = 10_000
+
+
+class NotProbabilities(InvalidConfig):
+    """Some scores lie outside [0, 1], so calibration has no meaning for them."""
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """The calibration of the scores at one IoU threshold. Figures are NaN where there is nothing to measure.
+
+    Attributes:
+        ece: The expected calibration error: the bins' mean |accuracy - mean score|, weighted by their counts.
+        mce: The greatest such gap.
+        effective_n_bins: The bins that remain once repeated edges have merged.
+        reliability: One row per bin.
+        per_class: `ece`, `mce` and `n` of each class, on the same bins. None unless asked for, as is the next.
+        reliability_per_class: One row per class and bin.
+    """
+
+    ece: float
+    mce: float
+    n_detections: int
+    effective_n_bins: int
+    iou: float
+    reliability: ArrowTable = field(repr=False)
+    per_class: ArrowTable | None = field(repr=False)
+    reliability_per_class: ArrowTable | None = field(repr=False)
+
+
+@stage("calibration")
+def calibrate(
+    matches: Matches,
+    iou: float | None = None,
+    n_bins: int = 15,
+    binning: str = "quantile",
+    min_score: float = 0.05,
+    per_class: bool = False,
+) -> Calibration:
+    check_choice("binning", binning, ("quantile", "equal_width"))
+    lane, n_bins = lane_at(matches.plan, iou), checked_count("n_bins", n_bins, _MOST_BINS)
+    sweep = Sweep.overall(matches, lane, min_score)
+    edges = _edges(sweep, n_bins, binning)
+    bins, figures = _bin(sweep, edges)
+    class_tables: list[ArrowTable | None] = [None, None]
+    if per_class:
+        classes, (class_bins, class_figures) = classes_of(matches), _bin(sweep.by_class(), edges)
+        places = np.arange(len(classes.ids))
+        repeated = places.repeat(len(bins["count"]))
+        class_tables = [
+            make_table({"class_id": places, **class_figures, **classes.columns()}),
+            make_table({"class_id": repeated, **class_bins, **classes.columns(repeated)}),
+        ]
+    ece, mce, count = (figures[name].item() for name in ("ece", "mce", "n"))
+    return Calibration(ece, mce, count, len(bins["count"]), iou_of(matches.plan, lane), make_table(bins), *class_tables)
+
+
+def _edges(sweep: Sweep, n_bins: int, binning: str) -> NDArray[np.float64]:
+    """Distinct and ascending. Quantiles are np.quantile's, from the two scores on either side of each."""
+    last = len(sweep.score) - 1
+    if last < 0:
+        return np.zeros(1)
+    places = last * (np.arange(n_bins + 1) / n_bins)
+    below, part = np.divmod(places, 1)
+    low, high = sweep.read(sweep.score, last - np.stack([below, np.minimum(below + 1, last)])) + 0.0  # no -0
+    if low[0] < 0 or high[-1] > 1:
+        raise NotProbabilities(
+            f"calibration needs scores from 0 to 1, and these run from {low[0]:g} to {high[-1]:g}; pass probabilities"
+        )
+    if binning == "equal_width":
+        return np.unique(np.linspace(low[0], 1, n_bins + 1))
+    return np.unique(np.where(part < 0.5, low + (high - low) * part, high - (high - low) * (1 - part)))
+
+
+def _bin(sweep: Sweep, edges: NDArray[np.float64]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The reliability columns, by segment and bin, and the figures of each segment."""
+    cuts = sweep.cuts(np.append(edges[:-1], math.inf))  # the last bin is closed
+    count, found = -np.diff(cuts), -np.diff(sweep.read(sweep.found_before, cuts))
+    mean_score, accuracy = ratio(sweep.score_sums(cuts), count), ratio(found, count)
+    gap, n = accuracy - mean_score, np.where(count > 0, count, np.nan)
+    middle, scale = accuracy + _Z**2 / (2 * n), 1 + _Z**2 / n  # Wilson's interval
+    reach = _Z * np.sqrt(accuracy * (1 - accuracy) / n + _Z**2 / (4 * n**2))
+    columns = {
+        "bin_id": np.arange(len(edges) - 1),
+        "score_lo": edges[:-1],
+        "score_hi": edges[1:],
+        "mean_score": mean_score,
+        "accuracy": accuracy,
+        "count": count,
+        "gap": gap,
+        "ci_lo": np.clip((middle - reach) / scale, 0, accuracy),
+        "ci_hi": np.clip((middle + reach) / scale, accuracy, 1),
+    }
+    figures = {
+        "ece": ratio(np.nansum(count * np.abs(gap), axis=1), count.sum(axis=1)),
+        "mce": np.fmax.reduce(np.abs(gap), axis=1, initial=np.nan),
+        "n": np.diff(sweep.bounds),
+    }
+    return {name: np.broadcast_to(column, count.shape).ravel() for name, column in columns.items()}, figures

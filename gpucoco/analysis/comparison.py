@@ -1,0 +1,166 @@
+"""Whether one model is better than another: a paired bootstrap over the images."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucoco.analysis.arrow import ArrowTable, make_table, nan_as_null
+from gpucoco.analysis.bootstrap import Resampler
+from gpucoco.analysis.methods import Analyses
+from gpucoco.analysis.outcomes import (
+    checked_count,
+    checked_number,
+    classes_of,
+    count_objects,
+    main_area,
+    ratio,
+)
+from gpucoco.analysis.tables import class_means
+from gpucoco.errors import InvalidConfig
+from gpucoco.pipeline.accumulate import Curves, Ranking
+from gpucoco.pipeline.matches import ImageIds
+from gpucoco.profiling import stage
+from gpucoco.state.fingerprints import dataset_hash, scoring_hash
+from gpucoco.summary import Summary, list_figures
+
+_MOST_DRAWS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Two models on the same images. `print` it for a table.
+
+    The tables have the columns `a`, `b`, `difference` (b - a), `ci_lo` and `ci_hi` (its percentile interval), and
+    `b_better` (the share of draws in which b scored higher, ties counting half). What is undefined is null.
+
+    Attributes:
+        metrics: One row per `metric` of the summary.
+        per_class: AP, one row per class that has objects.
+        a: The first model's summary; `b` is the second's.
+        draws: {metric: [n_bootstrap, 2]}, a's and b's figure in each draw. NaN where a draw has no object for it.
+    """
+
+    metrics: ArrowTable = field(repr=False)
+    per_class: ArrowTable = field(repr=False)
+    a: Summary
+    b: Summary
+    draws: dict[str, NDArray[np.float64]] = field(repr=False)
+    confidence: float
+
+    def __str__(self) -> str:
+        rows = [row for row in self.metrics.to_pylist() if row["difference"] is not None]
+        width = max((len(row["metric"]) for row in rows), default=0)
+        lines = [f"{'':{width}}       a       b    b - a  {100 * self.confidence:g}% interval"]
+        for row in rows:
+            interval = "" if row["ci_lo"] is None else f"[{row['ci_lo']:+.4f}, {row['ci_hi']:+.4f}]"
+            mark = "  *" if interval and not row["ci_lo"] <= 0 <= row["ci_hi"] else ""
+            lines.append(
+                f"{row['metric']:{width}}  {row['a']:.4f}  {row['b']:.4f}  {row['difference']:+.4f}  {interval}{mark}"
+            )
+        return "\n".join([*lines, "* the interval excludes 0"])
+
+
+class _Model:
+    """One side's summary, and what its draws need. It keeps only the classes that have objects, which both share."""
+
+    def __init__(self, source: Analyses, image_ids: ImageIds) -> None:
+        if not isinstance(source, Analyses):
+            raise InvalidConfig(
+                f"compare takes two StreamingEvaluators, or cells from snapshot_with_cells, not {type(source).__name__}"
+            )
+        with source.matches(image_ids) as matches:
+            self.matches, plan, ranking = matches, matches.plan, Ranking(matches)
+            curves, area = Curves(ranking, matches.chosen_weights), main_area(plan)
+            self.summary = Summary(plan, curves, matches.backend.device)
+            figures = {figure.name: figure for listed in list_figures(plan, curves.caps) for figure in listed}
+            self.resampler = Resampler(ranking, curves, list(figures.values()))
+            present = np.flatnonzero(curves.objects[:, area])
+            self.classes = classes_of(matches).columns(present)
+            self._kept = np.append(np.arange(len(figures)), len(figures) + present)
+            class_ap = class_means(curves.trace(len(curves.caps) - 1)[0][area])
+            observed = np.append([self.summary.metrics[name] for name in figures], class_ap[present])
+            self.observed = np.where(observed < 0, np.nan, observed)
+            self.setup = {
+                "IoU types, parity or parameters": (plan.params.iou_type, plan.parity, scoring_hash(plan)),
+                "images": matches.images.array[matches.scored_images].tolist(),
+                "ground truth": (
+                    dataset_hash(plan),
+                    self.classes["category_id"].tolist(),
+                    curves.objects[present].tolist(),
+                    count_objects(matches, "image")[matches.scored_images].tolist(),
+                ),
+            }
+
+    def score(self, drawn: NDArray[np.uint32]) -> NDArray[np.float64]:
+        counts = np.zeros((len(drawn), len(self.matches.images)), np.uint32)
+        counts[:, slice(None) if self.matches.chosen is None else self.matches.chosen] = drawn
+        with self.matches.backend.active():
+            return self.resampler.score(counts)[:, self._kept]
+
+
+@stage("compare")
+def compare(
+    a: Analyses,
+    b: Analyses,
+    n_bootstrap: int = 1000,
+    seed: int = 0,
+    *,
+    confidence: float = 0.95,
+    image_ids: ImageIds = None,
+) -> Comparison:
+    """Compare two evaluators, or their cells, that share their ground truth and parameters.
+
+    Each draw takes as many images as there are, with replacement, and scores both models on them. The same seed gives
+    the same result on every device.
+    """
+    n_bootstrap = checked_count("n_bootstrap", n_bootstrap, _MOST_DRAWS)
+    if not 0 < checked_number("confidence", confidence) < 1:
+        raise InvalidConfig(f"confidence is {confidence!r}; it must be between 0 and 1")
+    if not isinstance(seed, int | np.integer) or seed < 0:
+        raise InvalidConfig(f"seed is {seed!r}; it must be a non-negative integer")
+    image_ids = image_ids if isinstance(image_ids, str | None) else list(image_ids)
+    models = first, second = _Model(a, image_ids), _Model(b, image_ids)
+    for what, value in first.setup.items():
+        if second.setup[what] != value:
+            raise InvalidConfig(f"the two evaluations have different {what}; a paired comparison needs the same")
+
+    rng, images = np.random.default_rng(seed), len(first.matches.scored_images)
+    step = min(model.resampler.draws_at_once for model in models)
+    draws = np.empty((n_bootstrap, len(first.observed), 2))
+    for begin in range(0, n_bootstrap, step):
+        drawn = np.empty((min(step, n_bootstrap - begin), images), np.uint32)
+        for counts in drawn:
+            counts[:] = np.bincount(rng.integers(images, size=images), minlength=images)
+        for side, model in enumerate(models):
+            draws[begin : begin + step, :, side] = model.score(drawn)
+
+    columns, names = _differences(first.observed, second.observed, draws, confidence), list(first.summary.metrics)
+
+    def table(labels: dict[str, Any], rows: slice) -> ArrowTable:
+        return make_table(labels | {name: nan_as_null(column[rows]) for name, column in columns.items()})
+
+    return Comparison(
+        metrics=table({"metric": np.array(names, object)}, slice(len(names))),
+        per_class=table(first.classes, slice(len(names), None)),
+        a=first.summary,
+        b=second.summary,
+        draws={name: draws[:, place].copy() for place, name in enumerate(names)},
+        confidence=confidence,
+    )
+
+
+def _differences(
+    a: NDArray[np.float64], b: NDArray[np.float64], draws: NDArray[np.float64], confidence: float
+) -> dict[str, NDArray[np.float64]]:
+    gains = draws[..., 1] - draws[..., 0]
+    counted = np.count_nonzero(~np.isnan(gains), axis=0)
+    interval = np.full((2, len(a)), np.nan)
+    if counted.any():
+        tails = [(1 - confidence) / 2, (1 + confidence) / 2]
+        interval[:, counted > 0] = np.nanquantile(gains[:, counted > 0], tails, axis=0)
+    better = ratio((gains > 0).sum(axis=0) + (gains == 0).sum(axis=0) / 2, counted)
+    return {"a": a, "b": b, "difference": b - a, "ci_lo": interval[0], "ci_hi": interval[1], "b_better": better}

@@ -1,0 +1,167 @@
+"""TIDE's error types and the confusion matrix, from the diagnoses that `Params(error_analysis=True)` stores."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucoco.analysis.arrow import ArrowTable, Nullable, make_table, nan_as_null
+from gpucoco.analysis.outcomes import Classes, classes_of, count_objects, iou_of, judged_rows, ratio, select
+from gpucoco.analysis.reweighting import Lineup, mean_per_category, padded_weightings
+from gpucoco.backend import Array, index_key, score_key
+from gpucoco.backend.source import enum
+from gpucoco.errors import InvalidConfig
+from gpucoco.pipeline.matches import Matches
+from gpucoco.profiling import stage
+
+# TIDE's names. Its six types come first; the last two are its other view of the same errors.
+_DETECTION_ERRORS = {
+    "Cls": "WRONG_CLASS",
+    "Loc": "WRONG_PLACE",
+    "Both": "WRONG_BOTH",
+    "Dupe": "DUPLICATE",
+    "Bkg": "BACKGROUND",
+}
+MAIN_ERRORS = (*_DETECTION_ERRORS, "Miss")
+_FIXES = (None, *MAIN_ERRORS, "FalsePos", "FalseNeg")
+
+
+@dataclass(frozen=True)
+class ErrorTypes:
+    """TIDE's errors at one IoU threshold: "Cls", "Loc", "Both", "Dupe", "Bkg", "Miss"; and "FalsePos", "FalseNeg".
+
+    Attributes:
+        ap: The AP at that threshold. NaN without objects.
+        delta_ap: How much the AP would rise if all errors of a type, and no others, were fixed.
+        counts: How many there are.
+        per_class: `ap`, and `delta_ap_cls`, `n_cls` and so on, for each class.
+    """
+
+    iou: float
+    ap: float
+    delta_ap: dict[str, float]
+    counts: dict[str, int]
+    per_class: ArrowTable = field(repr=False)
+
+    def __str__(self) -> str:
+        lines = [f"{name:8}  {self.counts[name]:>11,}  {delta:+.4f}" for name, delta in self.delta_ap.items()]
+        return "\n".join([f"{'Error':8}  {'Count':>11}  Cost in AP{100 * self.iou:g} (now {self.ap:.4f})", *lines])
+
+
+@dataclass(frozen=True)
+class ConfusionMatrix:
+    """`counts[true class, detected class]`, [K + 1, K + 1] in the order of `category_ids`.
+
+    The last row holds the detections that found no object, and the last column the objects that nothing found.
+    """
+
+    iou: float
+    counts: NDArray[np.int64]
+    classes: Classes = field(repr=False)
+
+    @property
+    def category_ids(self) -> list[Any]:
+        return list(self.classes.ids.tolist())
+
+    @property
+    def table(self) -> ArrowTable:
+        """The entries that are not 0, greatest first. A null class is the background."""
+        true, detected = np.nonzero(self.counts)
+        order = np.argsort(-self.counts[true, detected], kind="stable")
+        columns: dict[str, Any] = {}
+        for side, places in (("true", true[order]), ("detected", detected[order])):
+            background = places == len(self.classes.ids)
+            for name, values in self.classes.columns(np.where(background, 0, places)).items():
+                columns[f"{side}_{name}"] = Nullable(values, background)
+        return make_table(columns | {"count": self.counts[true, detected][order]})
+
+
+def _diagnoses(matches: Matches) -> Array:
+    if not matches.plan.params.error_analysis:
+        raise InvalidConfig("this needs matches across classes: evaluate with Params(error_analysis=True)")
+    return matches.tables["detections"]["diagnosis"]
+
+
+@stage("confusion matrix")
+def count_confusions(matches: Matches, min_score: float | None = None) -> ConfusionMatrix:
+    backend, lane, diagnosis = matches.backend, matches.plan.main_lane, _diagnoses(matches)
+    found = backend.zeros((len(matches.categories) + 1,) * 2, np.uint32)
+    judged, paired = judged_rows(matches, min_score=min_score), matches.tables["detections"]["paired_category"]
+    backend.launch("count_confusions", len(diagnosis), judged, matches.grid, lane, diagnosis, paired, found, cost=0)
+    counts = backend.download(found).astype(np.int64)
+    counts[:-1, -1] = count_objects(matches, "category") - counts[:-1].sum(axis=1)
+    return ConfusionMatrix(iou_of(matches.plan, lane), counts, classes_of(matches))
+
+
+def _rank_with_fixes(matches: Matches) -> tuple[Lineup, NDArray[np.int64]]:
+    """The detections and the true positives that fixes would add, grouped by kind; and the counts [K, kinds]."""
+    backend, rows, diagnosis = matches.backend, matches.tables["detections"], _diagnoses(matches)
+    judged, stored, classes = judged_rows(matches), len(diagnosis), len(matches.categories)
+    flags = backend.empty(stored, np.uint8)
+    backend.launch("flag_fixable", stored, judged, diagnosis, rows["blamed_category"], flags)
+    fixable = select(backend, flags).places
+    count = stored + len(fixable)
+    dtypes = np.int32, np.float64, np.int32, np.int32, np.uint8, np.uint8
+    category, score, image, kind, is_hit, is_false = listed = [backend.empty(count, dtype) for dtype in dtypes]
+    backend.launch(
+        "list_error_rows",
+        count,
+        *(judged, matches.grid, matches.plan.main_lane, diagnosis, rows["blamed_category"], stored, fixable, listed),
+    )
+    by_class = index_key(category, classes)
+    keys = [by_class, score_key(score, matches.wide_scores), index_key(image, len(matches.images))]
+    order = backend.order(keys, count)
+    starts = backend.segment_starts(by_class, order, classes)
+    counts = backend.zeros((classes, enum("ErrorKind")["ERROR_KINDS"]), np.uint32)
+    parts = 1 + count // (backend.chunk_rows * max(1, classes))
+    backend.launch(
+        "count_error_kinds", classes * parts, backend.take(kind, order), starts, parts, counts, cost=backend.chunk_rows
+    )
+    lineup = Lineup(backend, matches.plan, order, starts, is_hit, is_false, kind)
+    return lineup, backend.download(counts).astype(np.int64)
+
+
+@stage("error types")
+def weigh_errors(matches: Matches) -> ErrorTypes:
+    """A fix drops the false positives of its type, and may add true positives or drop objects: it is a weighting."""
+    backend, (lineup, kinds), objects = matches.backend, _rank_with_fixes(matches), count_objects(matches, "category")
+    types = {name: enum("ErrorType")[member] for name, member in _DETECTION_ERRORS.items()}
+    ignored, fixed = (enum("ErrorKind")[name] for name in ("IGNORED_KINDS", "FIXED_KINDS"))
+    counts = {name: kinds[:, type] + kinds[:, ignored + type] for name, type in types.items()}
+    unfound = objects - kinds[:, 0]
+    counts["Miss"] = unfound - kinds[:, fixed:].sum(axis=1)
+    counts |= {"FalsePos": kinds[:, 1:ignored].sum(axis=1), "FalseNeg": unfound}
+
+    weights = np.zeros((kinds.shape[1], padded_weightings(len(_FIXES))), np.uint32)
+    weights[:ignored, : len(_FIXES)] = 1
+    weights[1:ignored, _FIXES.index("FalsePos")] = 0
+    for name, type in types.items():
+        weights[type, _FIXES.index(name)] = 0
+    for name in ("Cls", "Loc"):
+        weights[fixed + types[name], _FIXES.index(name)] = 1
+    remaining = np.zeros((len(objects), weights.shape[1]), np.uint32)
+    for place, fix in enumerate(_FIXES):
+        remaining[:, place] = objects - counts[fix] if fix in ("Miss", "FalseNeg") else objects
+
+    totals, means = backend.upload(remaining), backend.empty(remaining.shape, np.float64)
+    all_found = backend.zeros(len(lineup.hit_rows), np.uint8)  # TRUE_POSITIVE
+    mean_per_category(backend, lineup.trace(all_found, 1, backend.upload(weights), totals)[0], totals, means)
+    ap = backend.download(means)[:, : len(_FIXES)].copy()
+    # As in TIDE, a class whose objects a fix has all dropped stays in the mean, at 0, if it has false positives.
+    ap[np.isnan(ap) & ((objects > 0) & (counts["FalsePos"] > 0))[:, None]] = 0
+    overall = ratio(np.nansum(ap, axis=0), np.count_nonzero(~np.isnan(ap), axis=0))
+
+    columns: dict[str, Any] = {**classes_of(matches).columns(), "ap": nan_as_null(ap[:, 0])}
+    gains = dict(zip(counts, (ap[:, 1:] - ap[:, :1]).T, strict=True))
+    columns |= {f"delta_ap_{name.lower()}": nan_as_null(gain) for name, gain in gains.items()}
+    columns |= {f"n_{name.lower()}": count for name, count in counts.items()}
+    return ErrorTypes(
+        iou=iou_of(matches.plan, matches.plan.main_lane),
+        ap=float(overall[0]),
+        delta_ap=dict(zip(counts, (overall[1:] - overall[0]).tolist(), strict=True)),
+        counts={name: int(count.sum()) for name, count in counts.items()},
+        per_class=make_table(columns),
+    )

@@ -1,0 +1,81 @@
+"""Precision, recall and F1 of the detections that reach a score threshold."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucoco.analysis.arrow import ArrowTable, make_table, nan_as_null
+from gpucoco.analysis.outcomes import checked_number, classes_of, count_objects, iou_of, lane_at, ratio
+from gpucoco.analysis.sweeps import Sweep
+from gpucoco.pipeline.matches import Matches
+from gpucoco.profiling import stage
+
+
+@dataclass(frozen=True)
+class OperatingPoints:
+    """A threshold keeps the detections with at least that score. Overall figures pool the classes' counts.
+
+    Every table has the columns `threshold`, `precision`, `recall`, `f1`, `tp`, `fp` and `fn`.
+
+    Attributes:
+        best: Those columns at the threshold with the greatest F1 of any. It is None without a true positive.
+        curve: One row per threshold asked for.
+        best_per_class: Each class at its own best threshold.
+        curve_per_class: One row per class and threshold.
+    """
+
+    iou: float
+    best: dict[str, Any]
+    curve: ArrowTable = field(repr=False)
+    best_per_class: ArrowTable = field(repr=False)
+    curve_per_class: ArrowTable = field(repr=False)
+
+
+@stage("operating points")
+def find_operating_points(
+    matches: Matches, iou: float | None = None, thresholds: Sequence[float] | None = None
+) -> OperatingPoints:
+    lane, classes, objects = lane_at(matches.plan, iou), classes_of(matches), count_objects(matches, "category")
+    overall = Sweep.overall(matches, lane)
+    if thresholds is None:
+        ends = overall.read(overall.score, np.array([len(overall.score) - 1, 0])) if len(overall.score) else (0, 1)
+        grid = np.arange(101) / 100 if 0 <= ends[0] <= ends[1] <= 1 else np.linspace(ends[0], ends[1], 101)
+    else:
+        grid = np.array([checked_number("a threshold", value) for value in np.ravel(thresholds).tolist()], np.float64)
+    best, curve = _points(overall, objects.sum(keepdims=True), grid)
+    class_best, class_curve = _points(overall.by_class(), objects, grid)
+    return OperatingPoints(
+        iou_of(matches.plan, lane),
+        make_table(best).to_pylist()[0],
+        make_table(curve),
+        make_table(classes.columns() | class_best),
+        make_table(classes.columns(np.arange(len(objects)).repeat(len(grid))) | class_curve),
+    )
+
+
+def _points(sweep: Sweep, objects: NDArray[np.int64], grid: NDArray[np.float64]) -> list[dict[str, Any]]:
+    """The columns at each segment's best threshold, and at each of the grid's."""
+    begins, best = sweep.bounds[:-1, None], sweep.best_cuts(objects)[:, None]
+    best_threshold = np.full(best.shape, np.nan)
+    best_threshold[best >= 0] = sweep.read(sweep.score, best[best >= 0] - 1) + 0.0  # no -0
+
+    def columns(thresholds: NDArray[np.float64], cuts: NDArray[np.int64]) -> dict[str, Any]:
+        found = sweep.read(sweep.found_before, cuts) - sweep.read(sweep.found_before, begins)
+        kept, wanted = cuts - begins, objects[:, None]
+        rates = {
+            "threshold": np.broadcast_to(thresholds, cuts.shape),
+            "precision": ratio(found, kept),
+            "recall": ratio(found, wanted),
+            "f1": ratio(2 * found, kept + wanted),
+        }
+        counts = {"tp": found, "fp": kept - found, "fn": wanted - found}
+        return {name: nan_as_null(rate.ravel()) for name, rate in rates.items()} | {
+            name: count.ravel() for name, count in counts.items()
+        }
+
+    return [columns(best_threshold, np.maximum(best, begins)), columns(grid, sweep.cuts(grid))]
