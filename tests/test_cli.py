@@ -7,9 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from gpucoco import Params
+from gpucoco import Params, compare
+from gpucoco.analysis.tables import TABLE_NAMES
 from gpucoco.cli import main
 from gpucoco.files import replacing
+from tests.analysis_scenes import fed
 from tests.oracle import reference
 from tests.scenes import image_ids, on_images, scene
 
@@ -51,6 +53,45 @@ def test_shards_merge(capsys):
     assert "both rank 0 and rank 2" in capsys.readouterr().err
 
 
+def test_per_class_tables_and_report(capsys):
+    assert (
+        main(
+            ["eval", "gt.json", "dt.json", "--per-class", "--error-analysis", "--tables", "out", "--report", "out.html"]
+        )
+        == 0
+    )
+    summary, classes, errors = capsys.readouterr().out.split("\n\n")
+    assert f"{summary}\n" == reference(TRUTH, RESULTS).printed
+    assert all(category["name"] in classes for category in TRUTH["categories"])
+    assert "Dupe" in errors
+    assert sorted(path.name for path in Path("out").iterdir()) == sorted(f"{name}.parquet" for name in TABLE_NAMES)
+    assert Path("out.html").read_text().count("<svg") == 6
+
+
+def test_explaining_merged_shards(capsys):
+    for name in ("first", "rest"):
+        assert main(f"eval gt.json {name}.json --partial {name}.partial --error-analysis".split()) == 0
+    printed = []
+    for folder, command in (("a", "merge gt.json first.partial rest.partial"), ("b", "eval gt.json dt.json")):
+        options = f"--error-analysis --per-class --json --tables {folder} --table per_image --table-format csv"
+        assert main(f"{command} {options}".split()) == 0
+        printed.append(json.loads(capsys.readouterr().out))
+    assert printed[0] == printed[1]
+    assert list(printed[0]) == ["stats", "metrics", "per_class", "errors"]
+    assert [path.read_text() for path in Path("a").iterdir()] == [Path("b/per_image.csv").read_text()]
+
+
+def test_compare(capsys):
+    command = ["compare", "gt.json", "first.json", "dt.json", "--n-bootstrap", "30", "--seed", "2", "--per-class"]
+    assert main([*command, "--json"]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    expected = compare(fed(TRUTH, on_images(RESULTS, IDS[:4])), fed(TRUTH, RESULTS), 30, 2)
+    assert [{"metric": name} | row for name, row in printed["metrics"].items()] == expected.metrics.to_pylist()
+    assert printed["per_class"] == expected.per_class.to_pylist()
+    assert main(command) == 0
+    assert capsys.readouterr().out.startswith(f"{expected}\n\ncategory_id")
+
+
 def test_demo(capsys):
     assert main(["demo"]) == 0
     assert len(capsys.readouterr().out.splitlines()) == 12
@@ -64,6 +105,9 @@ def test_demo(capsys):
         ("eval gt.json dt.json --budget 100", "budget"),
         ("eval gt.json dt.json --partial absent/out", "absent/out"),
         ("merge gt.json dt.json", "partial 0"),
+        ("eval gt.json dt.json --partial out --report out.html", "to merge"),
+        ("eval gt.json dt.json --tables gt.json", "gt.json"),
+        ("compare gt.json dt.json dt.json --n-bootstrap 0", "n_bootstrap"),
     ],
 )
 def test_failures_are_one_line(capsys, command, cause):

@@ -133,6 +133,11 @@ def resealed(whole, edit):
         ("tables.detections.columns.pairs", "i4", 2**30),
         ("tables.detections.columns.partner", "i4", 2**30),
         ("tables.ious.columns.iou", "f8", np.inf),
+        ("tables.detections.columns.diagnosis", "u1", 6),
+        ("tables.detections.columns.diagnosis", "u1", 13),
+        ("tables.detections.columns.blamed_category", "i4", -1),
+        ("tables.detections.columns.paired_category", "i4", 3),
+        ("header.error_analysis", None, False),
         ("tables.detections.columns.rank", None, b""),
         ("tables.detections.columns.matched", None, b"123"),
         ("tables.detections.columns", None, {}),
@@ -151,7 +156,7 @@ def test_out_of_range_contents_under_a_valid_checksum(path, dtype, value):
             value if dtype is None else node[leaf][: -np.dtype(dtype).itemsize] + np.array(value, dtype).tobytes()
         )
 
-    params = Params(retain_iou=True)
+    params = Params(retain_iou=True, error_analysis=True)
     assert merge(resealed(partial(params=params), lambda document: None), params=params).detections_seen
     with pytest.raises(PartialFormatMismatch):
         merge(resealed(partial(params=params), edit), params=params)

@@ -80,7 +80,10 @@ def write_report(matches: Matches, path: str | os.PathLike[str], title: str | No
         "objects": sum(row["n_gt"] for row in classes),
         "detections": sum(row["n_dt"] for row in classes),
     }
-    facts = [f"{plan.params.protocol.upper()} {plan.params.iou_type}", *(f"{n:,} {what}" for what, n in counts.items())]
+    facts = [
+        f"{'LVIS' if plan.lvis else 'COCO'} {plan.params.iou_type}",
+        *(f"{n:,} {what}" for what, n in counts.items()),
+    ]
     page = _PAGE.format(
         title=escape(title or "Evaluation report"),
         style=importlib.resources.files("gpucoco.analysis").joinpath("report.css").read_text("utf-8"),

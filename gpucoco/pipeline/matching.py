@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from gpucoco.backend import Array, Backend, index_key, score_key
 from gpucoco.backend.arrays import ABSENT
 from gpucoco.data.batches import Targets
 from gpucoco.pipeline.geometry import geometry_for
-from gpucoco.pipeline.geometry.base import Pairs
+from gpucoco.pipeline.geometry.base import Geometry, Pairs
 from gpucoco.pipeline.grid import iou_floors, make_grid
 from gpucoco.pipeline.intake import MOST_ROWS, Intake
 from gpucoco.pipeline.lvis import federate
@@ -139,7 +140,13 @@ class Matcher:
 
     @stage("similarity")
     def _measure(
-        self, given: Rows, order: Array, spans: Spans, objects: Rows, reserve_pairs: Callable[[int], object]
+        self,
+        geometry: Geometry,
+        given: Rows,
+        order: Array,
+        spans: Spans,
+        objects: Rows,
+        reserve_pairs: Callable[[int], object],
     ) -> tuple[Array, Pairs, Array]:
         backend = self.backend
         offsets = backend.offsets(spans.length)
@@ -147,7 +154,7 @@ class Matcher:
         reserve_pairs(count)
         pairs = Pairs(backend.empty(count, np.int32), backend.empty(count, np.int32))
         backend.launch("list_pairs", given.kept, order, spans.first, offsets, *pairs)
-        return offsets, pairs, self.geometry.measure(pairs, given, objects)
+        return offsets, pairs, geometry.measure(pairs, given, objects)
 
     @stage("match")
     def match(
@@ -170,7 +177,7 @@ class Matcher:
         matching = self._new_matching(ranked, spans, objects, with_partners=params.retain_iou)
         tables = {"detections": {**ranked, "matched": matching.matched, "ignored": matching.ignored}}
         if self.needs_pairs:
-            offsets, pairs, similarity = self._measure(given, order, spans, objects, reserve_pairs)
+            offsets, pairs, similarity = self._measure(self.geometry, given, order, spans, objects, reserve_pairs)
             backend.launch("match_pairs", count, matching, objects_struct(objects), grid, offsets, similarity, cost=4)
         else:
             backend.launch("match_boxes", count, matching, objects_struct(objects), grid, order, given["box"], cost=4)
@@ -203,14 +210,18 @@ class Matcher:
         backend, plan, grid, count = self.backend, self.plan, self.grid, given.kept
         foreground = float(iou_floors(plan.params)[plan.main_lane % grid.thresholds])
         background = min(BACKGROUND_IOU, foreground)
+        # A geometry need not measure below its plan's lowest threshold.
+        geometry = geometry_for(backend, replace(plan, params=replace(plan.params, iou_thresholds=[background])))
         order = backend.take(order, by_score)
         in_image = self._in_order(given, order, use_cats=False)
-        spans = self._find_spans(given, order, in_image, objects, False, MOST_ROWS, self.geometry.box_floor(background))
+        spans = self._find_spans(given, order, in_image, objects, False, MOST_ROWS, geometry.box_floor(background))
         set_aside = len(plan.categories or ()) if plan.lvis else 2**32  # which no label equals
         suspects = (by_score, ranked["category"], ranked["rank"], within.matched, within.ignored)
         suspects_struct = (*suspects, plan.cell_cap, set_aside, *spans)
         backend.launch("empty_unscored_spans", count, suspects_struct)
-        offsets, _, similarity = self._measure(given, order, spans, objects, lambda pairs: None)  # none are kept
+        offsets, _, similarity = self._measure(
+            geometry, given, order, spans, objects, lambda pairs: None
+        )  # none are kept
         across, listed = self._new_matching(in_image, spans, objects, with_partners=True), objects_struct(objects)
         backend.launch("match_pairs", count, across, listed, grid, offsets, similarity, cost=4)
 

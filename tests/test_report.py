@@ -1,0 +1,84 @@
+"""The HTML report."""
+
+import html.parser
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from gpucoco import InvalidConfig, Params, StreamingEvaluator
+from tests.analysis_scenes import fed
+from tests.scenes import scene
+from tests.test_lvis import federated
+
+HOSTILE = ["<script>alert(1)</script>", '"><img src=x>', "$\\frac{", "=1+1 &amp;", "猫 {title}"]
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, evaluator, path, **options):
+        super().__init__()
+        self.tags, self.attributes, self.texts = [], [], []
+        evaluator.write_report(path / "report.html", **options)
+        self.feed((path / "report.html").read_text("utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.attributes += attributes
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+    def says(self, words):
+        return any(words in text for text in self.texts)
+
+
+def test_a_full_report_keeps_names_as_text(device, tmp_path):
+    truth, results = scene(0, "distinct", images=12)
+    for category, name in zip(truth["categories"], HOSTILE, strict=True):
+        category["name"] = name
+    for image in truth["images"]:
+        image["file_name"] = f"</td><iframe src='{image['id']}'>.png"
+    evaluator = fed(
+        truth, results, Params(error_analysis=True, area_ranges={"all": (0, 1e9), "<i>": (0, 999)}), device=device
+    )
+    page = Page(evaluator, tmp_path, title="</title><b>run")
+    assert page.tags.count("svg") == 6
+    assert not {"script", "img", "iframe", "b", "i", "link", "image"} & set(page.tags)
+    assert all(value.startswith("#") for name, value in page.attributes if name.endswith(("href", "src")))
+    assert {*HOSTILE, "</title><b>run", "AP_<i>", f"{evaluator.snapshot().stats[0]:.3f}"} <= set(page.texts)
+    assert page.texts.count("$\\frac{") > 1  # in a chart too
+    assert page.says("</td><iframe src=")
+    assert page.says(f"best F1 is {evaluator.operating_points().best['f1']:.3f}")
+
+
+@pytest.mark.parametrize(
+    ("make", "charts", "words"),
+    [
+        (lambda: StreamingEvaluator(), 0, "Nothing to score"),
+        (lambda: fed(scene(0)[0], [], Params(error_analysis=True)), 5, "No detection is a true positive"),
+        (lambda: fed(*scene(0, "logits"), Params(use_cats=False, iou_thresholds=[0.3])), 3, "not probabilities"),
+        (lambda: fed(*scene(0, categories=45, objects=20), route="per batch"), 4, "classes, best first"),
+        (lambda: fed(*federated(0)), 4, "error_analysis=True"),
+    ],
+    ids=["empty", "no detections", "logits", "many classes", "lvis"],
+)
+def test_reports_of_other_evaluations(tmp_path, make, charts, words):
+    page = Page(make(), tmp_path)
+    assert page.tags.count("svg") == charts
+    assert page.says(words)
+
+
+def test_without_matplotlib(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    for name in ("report", "charts"):
+        monkeypatch.delitem(sys.modules, f"gpucoco.analysis.{name}", raising=False)
+        monkeypatch.delattr(f"gpucoco.analysis.{name}", raising=False)
+    with pytest.raises(InvalidConfig, match=r"gpucoco\[report\]"):
+        fed(*scene(0)).write_report(tmp_path / "report.html")
+    assert not list(tmp_path.iterdir())
+
+
+def test_analysis_libraries_load_only_when_used():
+    check = "import sys, gpucoco.cli; sys.exit(bool({'pyarrow', 'matplotlib', 'tabulate'} & set(sys.modules)))"
+    subprocess.run([sys.executable, "-c", check], cwd=Path(__file__).parents[1], check=True)
