@@ -54,12 +54,8 @@ def test_shards_merge(capsys):
 
 
 def test_per_class_tables_and_report(capsys):
-    assert (
-        main(
-            ["eval", "gt.json", "dt.json", "--per-class", "--error-analysis", "--tables", "out", "--report", "out.html"]
-        )
-        == 0
-    )
+    options = "--per-class --error-analysis --tables out --report out.html"
+    assert main(f"eval gt.json dt.json {options}".split()) == 0
     summary, classes, errors = capsys.readouterr().out.split("\n\n")
     assert f"{summary}\n" == reference(TRUTH, RESULTS).printed
     assert all(category["name"] in classes for category in TRUTH["categories"])
