@@ -6,12 +6,11 @@ KERNEL(list_flagged, const i64* __restrict__ before, i32* __restrict__ places) {
   FOR_EACH(at) if (before[at + 1] > before[at]) places[before[at]] = at;
 }
 
-// One item per (lane, listed row), for lanes from `first_lane` on.
-KERNEL(list_outcomes, Judged rows, Grid grid, i64 first_lane, const i32* __restrict__ listed, i64 count,
+// One item per listed row.
+KERNEL(list_outcomes, Judged rows, Grid grid, i64 first_lane, i64 lanes, const i32* __restrict__ listed, i64 count,
        u8* __restrict__ outcome) {  // [lanes, count]
-  FOR_EACH(item) {
-    const i64 lane = item < count ? 0 : item / count;
-    outcome[item] = outcome_of(rows, grid, listed[item - lane * count], first_lane + lane);
+  FOR_EACH(at) {
+    for (i64 lane = 0; lane < lanes; ++lane) outcome[lane * count + at] = outcome_of(rows, grid, listed[at], first_lane + lane);
   }
 }
 

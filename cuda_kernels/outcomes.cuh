@@ -46,9 +46,9 @@ DEVICE u8 outcome_of(const Judged& rows, const Grid& grid, i64 row, i64 lane) {
 
 // At how many of an area range's thresholds the row has this flag.
 DEVICE int flags_in_area(const Grid& grid, const u8* flags, i64 row, i64 area) {
-  const auto below = [](i64 bit) { return bit <= 0 ? 0 : bit >= 64 ? ~0ull : (1ull << bit) - 1; };
-  int count = 0;
-  for (i64 word = 0, low = area * grid.thresholds; word < grid.words; ++word, low -= 64)
-    count += count_bits(load_lanes(grid, flags, row, word) & below(low + grid.thresholds) & ~below(low));
+  const u8* bytes = flags + row * grid.flag_bytes;
+  const i64 first = area * grid.thresholds, last = first + grid.thresholds - 1;
+  int count = -count_bits(bytes[first >> 3] & ((1 << (first & 7)) - 1)) - count_bits(bytes[last >> 3] >> 1 >> (last & 7));
+  for (i64 byte = first >> 3; byte <= last >> 3; ++byte) count += count_bits(bytes[byte]);
   return count;
 }

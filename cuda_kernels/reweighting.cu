@@ -70,41 +70,65 @@ struct RecallPoints {
   const f64* needed;  // [R] the recall below which the point's precision is 0
 };
 
-// Of a true positive's copies the last has both the highest recall and the highest precision, so it stands for all.
-// Curves without objects are not written. One item per (category, threshold, weighting).
-KERNEL(trace_reweighted, Lineup lineup, const u32* __restrict__ weight, i64 weightings,
-       const u32* __restrict__ objects,  // [K, B]
-       const u32* __restrict__ gaps,     // [H, B] the weight of the false positives just before each hit
-       RecallPoints points,
-       f64* __restrict__ precision,  // [T, R, K, B]
-       f64* __restrict__ recall) {   // [T, K, B]
-  const i64 stride = lineup.categories * weightings;
+struct Reweighted {
+  i64 weightings;      // B
+  const u32* weight;   // [groups, B]
+  const u32* objects;  // [K, B]
+  const u32* gaps;     // [H, B] the weight of the false positives just before each hit
+  f64* precision;      // [T, R, K, B] meaningless without objects, as is recall
+  f64* recall;         // [T, K, B]
+};
+
+// One category's curves at one threshold, under WIDTH weightings from `first` on. Of a true positive's copies the last
+// has both the highest recall and the highest precision, so it stands for all.
+template <int WIDTH>
+DEVICE void trace_weightings(const Lineup& lineup, const RecallPoints& points, const Reweighted& r, i64 category,
+                             i64 threshold, i64 first) {
+  const i64 stride = lineup.categories * r.weightings, column = category * r.weightings + first;
+  const u8* outcome = lineup.outcome + threshold * lineup.hits;
+  f64* curve = r.precision + (points.count ? threshold * points.count * stride + column : 0);
+  u32 found[WIDTH] = {}, counted[WIDTH] = {};
+  i64 reached[WIDTH] = {};
+  f64 total[WIDTH], next[WIDTH], best[WIDTH] = {};  // the next recall point, and the best precision since the last
+  const auto advance = [&](int b, f64 recall) {
+    for (; reached[b] < points.count && points.value[reached[b]] <= recall; ++reached[b], best[b] = 0)
+      if (reached[b]) curve[(reached[b] - 1) * stride + b] = best[b];
+    next[b] = reached[b] < points.count ? points.value[reached[b]] : 2;
+  };
+  for (int b = 0; b < WIDTH; ++b) total[b] = larger(r.objects[column + b], 1u), advance(b, 0);
+
+  for (i64 hit = lineup.starts[category], end = lineup.starts[category + 1]; hit < end; ++hit) {
+    const u32* copies = r.weight + lineup.group[hit] * r.weightings + first;
+    const u32 if_found = outcome[hit] == TRUE_POSITIVE ? ~0u : 0, if_counted = outcome[hit] == NOT_COUNTED ? 0 : ~0u;
+    for (int b = 0; b < WIDTH; ++b) found[b] += copies[b] & if_found;
+    if (!points.count) continue;
+    const u32* gap = r.gaps + hit * r.weightings + first;
+    for (int b = 0; b < WIDTH; ++b) counted[b] += gap[b] + (copies[b] & if_counted);
+    if (!if_found) continue;
+    f64 recall[WIDTH], precision[WIDTH];
+    for (int b = 0; b < WIDTH; ++b) recall[b] = found[b] / total[b], precision[b] = found[b] / (counted[b] + EPSILON);
+    for (int b = 0; b < WIDTH; ++b)
+      if (recall[b] >= next[b]) advance(b, recall[b]);
+    for (int b = 0; b < WIDTH; ++b) best[b] = larger(best[b], precision[b]);
+  }
+
+  f64 last[WIDTH];
+  for (int b = 0; b < WIDTH; ++b) last[b] = r.recall[threshold * stride + column + b] = found[b] / total[b];
+  for (i64 point = points.count; point--;) {
+    for (int b = 0; b < WIDTH; ++b) {
+      if (point < reached[b] - 1) best[b] = larger(best[b], curve[point * stride + b]);
+      curve[point * stride + b] = last[b] >= points.needed[point] ? best[b] : 0;
+    }
+  }
+}
+
+// One item per (category, threshold, `width` weightings). A GPU takes one; the CPU takes eight, as vectors.
+KERNEL(trace_reweighted, Lineup lineup, RecallPoints points, Reweighted r, i64 width) {
   FOR_EACH(item) {
-    const i64 b = item % weightings, threshold = item / weightings % lineup.thresholds;
-    const i64 category = item / weightings / lineup.thresholds, column = category * weightings + b;
-    const f64 total = objects[column];
-    if (total == 0) continue;
-    const u8* outcome = lineup.outcome + threshold * lineup.hits;
-    f64* curve = precision + (points.count ? threshold * points.count * stride + column : 0);
-    u32 found = 0, counted = 0;
-    i64 reached = 0;
-    while (reached < points.count && points.value[reached] <= 0) curve[reached++ * stride] = 0;
-    f64 best = 0;  // since the highest point so far was reached
-    for (i64 hit = lineup.starts[category], end = lineup.starts[category + 1]; hit < end; ++hit) {
-      const u32 copies = weight[lineup.group[hit] * weightings + b];
-      found += outcome[hit] == TRUE_POSITIVE ? copies : 0;
-      if (!points.count) continue;
-      counted += gaps[hit * weightings + b] + (outcome[hit] == NOT_COUNTED ? 0 : copies);
-      if (outcome[hit] != TRUE_POSITIVE) continue;
-      for (const f64 now = found / total; reached < points.count && points.value[reached] <= now; ++reached, best = 0)
-        if (reached) curve[(reached - 1) * stride] = best;
-      best = larger(best, found / ((f64)counted + EPSILON));
-    }
-    const f64 last = recall[threshold * stride + column] = found / total;
-    for (i64 point = points.count; point--;) {
-      if (point < reached - 1) best = larger(best, curve[point * stride]);
-      curve[point * stride] = last >= points.needed[point] ? best : 0;
-    }
+    const i64 curve = item * width / r.weightings, first = item * width % r.weightings;
+    const i64 category = curve / lineup.thresholds, threshold = curve % lineup.thresholds;
+    if (width == 1) trace_weightings<1>(lineup, points, r, category, threshold, first);
+    else trace_weightings<WEIGHTINGS_PER_ITEM>(lineup, points, r, category, threshold, first);
   }
 }
 

@@ -17,7 +17,7 @@ from gpucoco.pipeline.matches import Matches
 from gpucoco.summary import Figure, figure_slice
 
 # A GPU needs many draws at once to be full; a CPU is quickest with those that fit its cache.
-_GPU_SCRATCH_BYTES, _CPU_SCRATCH_BYTES = 256 << 20, 8 << 20
+_GPU_SCRATCH_BYTES, _CPU_SCRATCH_BYTES = 256 << 20, 4 << 20
 
 
 class _Curve:

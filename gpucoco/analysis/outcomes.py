@@ -95,7 +95,9 @@ def select(backend: Backend, flags: Array) -> Selection:
 def list_outcomes(matches: Matches, judged: tuple[Any, ...], rows: Array, lane: int, lanes: int = 1) -> Array:
     """uint8 [lanes * rows]: `enum Outcome` of some stored rows, in consecutive lanes."""
     outcome = matches.backend.empty(lanes * len(rows), np.uint8)
-    matches.backend.launch("list_outcomes", len(outcome), judged, matches.grid, lane, rows, len(rows), outcome, cost=4)
+    matches.backend.launch(
+        "list_outcomes", len(rows), judged, matches.grid, lane, lanes, rows, len(rows), outcome, cost=4 * lanes
+    )
     return outcome
 
 

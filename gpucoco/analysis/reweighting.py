@@ -77,10 +77,11 @@ class Lineup:
         precision = backend.empty((thresholds * points, categories, weightings), np.float64)
         recall = backend.empty((thresholds, categories, weightings), np.float64)
         lineup = categories, thresholds, len(self.hit_rows), *self._hits, outcome
+        width = padded_weightings(1) if backend.device == "cpu" else 1
         backend.launch(
             "trace_reweighted",
-            categories * thresholds * weightings,
-            *(lineup, weights, weightings, objects, gaps, self._points, precision, recall),
+            categories * thresholds * weightings // width,
+            *(lineup, self._points, (weightings, weights, objects, gaps, precision, recall), width),
             cost=1 + points + len(self.hit_rows) // max(1, categories),
         )
         return precision, recall
