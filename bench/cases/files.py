@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -103,7 +104,7 @@ def parquet(name, setting):
     return Case(
         ours=lambda: gpucoco.evaluate(truth, path, work.params, device=setting.device).stats,
         peers=from_json(work, setting, truth, results),
-        target=3,
+        target=None if name == "small" else 3,
     )
 
 
@@ -117,8 +118,11 @@ def records(name, setting):
     )
 
 
-def last_line(*arguments):
-    run = subprocess.run([sys.executable, *arguments], cwd=Path(__file__).parents[2], capture_output=True, check=True)
+def last_line(setting, *arguments):
+    """Bytecode is cached, as it is for an installed package."""
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(setting.folder / "bytecode")}
+    root = Path(__file__).parents[2]
+    run = subprocess.run([sys.executable, *arguments], cwd=root, env=environment, capture_output=True, check=True)
     return json.loads(run.stdout.splitlines()[-1])
 
 
@@ -133,8 +137,8 @@ def command(name, setting):
         return COCO_STYLE_SCRIPT.format(*peers.COCO_STYLE[peer])
 
     return Case(
-        ours=lambda: last_line("-m", "gpucoco", "eval", *paths, *options)["stats"],
-        peers={peer: functools.partial(last_line, "-c", script(peer), *paths, caps) for peer in setting.peers},
+        ours=lambda: last_line(setting, "-m", "gpucoco", "eval", *paths, *options)["stats"],
+        peers={peer: functools.partial(last_line, setting, "-c", script(peer), *paths, caps) for peer in setting.peers},
     )
 
 

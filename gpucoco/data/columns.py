@@ -7,7 +7,6 @@ import itertools
 import math
 import operator
 import reprlib
-import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -18,19 +17,22 @@ from numpy.typing import NDArray
 from gpucoco.data import schema
 from gpucoco.errors import InvalidAnnotation
 
-Columns = dict[str, Any]  # a list per field of a schema, or an array where a table had one
+Columns = dict[str, Any]  # a list per field of a schema, or for results an array where they came as NumPy's or Arrow's
 _PLACEHOLDERS = {"", "-", "n/a", "na", "nan", "none", "null", "unknown"}
+_LISTS = list, tuple
 _UNFIT = msgspec.ValidationError, RecursionError, TypeError, UnicodeError
 _JSON_SCALARS = {int, float, str, bool, type(None)}
 
 
 def _builtin(value: Any) -> Any:
     """For what msgspec does not know: NumPy's and torch's scalars and arrays."""
-    if isinstance(value, np.floating):  # several times quicker than tolist
+    if isinstance(value, np.floating):  # several times quicker than its tolist
         return float(value)
     if isinstance(value, np.integer):
         return int(value)
-    return value.tolist() if hasattr(value, "tolist") else reprlib.repr(value)
+    if not hasattr(value, "tolist"):
+        raise TypeError
+    return value.tolist()
 
 
 def builtins(value: Any) -> Any:
@@ -39,7 +41,7 @@ def builtins(value: Any) -> Any:
 
 def _unwrapped(value: Any) -> Any:
     """Without the lists of one around it. An empty list or dict, or a NaN, stands for nothing."""
-    while isinstance(value, list | tuple) and len(value) == 1:
+    while isinstance(value, _LISTS) and len(value) == 1:
         value = value[0]
     return None if value in ([], (), {}) or value != value else value
 
@@ -62,7 +64,7 @@ def _numbers(value: Any) -> Any:
     value = _unwrapped(value)
     if isinstance(value, str):
         value = None if _is_placeholder(value) else value.strip("[]() ").replace(",", " ").split()
-    if not isinstance(value, list | tuple):
+    if not isinstance(value, _LISTS):
         return value
     numbers = [_number(part) for part in value]
     if all(number is None for number in numbers):
@@ -72,13 +74,13 @@ def _numbers(value: Any) -> Any:
 
 def _keypoints(value: Any) -> Any:
     value = _unwrapped(value)
-    if isinstance(value, list | tuple) and all(isinstance(point, list | tuple) and len(point) == 3 for point in value):
+    if isinstance(value, _LISTS) and all(isinstance(point, _LISTS) and len(point) == 3 for point in value):
         value = [number for point in value for number in point]
     return _numbers(value)
 
 
 def _ids(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else None if _is_placeholder(value) else _unwrapped(value)
+    return value if isinstance(value, _LISTS) else None if _is_placeholder(value) else _unwrapped(value)
 
 
 # By the field's type: what tidies a value that msgspec refuses, and what the value must be.
@@ -96,34 +98,51 @@ class _Fault(Exception):
     """Its arguments are a record's place in the batch, and the problem."""
 
 
+def _stacked(values: Sequence[Any], name: str) -> NDArray[Any] | None:
+    """A column of NumPy scalars of one type, or of boxes as NumPy arrays, as one array."""
+    if not values or not isinstance(values[0], np.ndarray if name == "bbox" else np.integer | np.floating):
+        return None
+    with contextlib.suppress(ValueError):
+        if name in ("image_id", "category_id", "score", "bbox") and len(set(map(type, values))) == 1:
+            array = np.array(values)
+            return array if array.dtype.kind in "iuf" and (name != "bbox" or array.shape[1:] == (4,)) else None
+    return None
+
+
 def _converted(values: Sequence[Any], field: msgspec.structs.FieldInfo) -> Any:
+    """Each attempt is slower than the one before, and the last only finds the record to blame."""
     if field.type in (Any, msgspec.Raw):
         return values
+    tidy, _ = _KINDS[field.type | None]
+    column = list[field.type]  # type: ignore[name-defined]
     with contextlib.suppress(*_UNFIT):
-        return msgspec.convert(values, list[field.type], strict=False)  # type: ignore[name-defined]
+        return msgspec.convert(values, column, strict=False)
     with contextlib.suppress(*_UNFIT):
-        values = builtins(values)
-        return msgspec.convert(values, list[field.type], strict=False)  # type: ignore[name-defined]
+        return msgspec.convert(values := builtins(values), column, strict=False)
+    with contextlib.suppress(*_UNFIT):
+        return msgspec.convert(list(map(tidy, values)), column, strict=False)
+    return [_converted_alone(place, value, field) for place, value in enumerate(values)]
+
+
+def _converted_alone(place: int, value: Any, field: msgspec.structs.FieldInfo) -> Any:
     tidy, wanted = _KINDS[field.type | None]
-    converted = []
-    for place, value in enumerate(values):
-        try:
-            converted.append(msgspec.convert(tidy(builtins(value)), field.type, strict=False))
-        except _UNFIT:
-            if value is None and field.name == "score":
-                wanted += ". Give the ground truth first and the results second, each result with its confidence"
-            found = "missing" if value is None else reprlib.repr(value)
-            raise _Fault(place, f"{field.name} is {found}; it must be {wanted}") from None
-    return converted
+    try:
+        return msgspec.convert(tidy(builtins(value)), field.type, strict=False)
+    except _UNFIT:
+        if value is None and field.name == "score":
+            wanted += ". Give the ground truth first and the results second, each result with its confidence"
+        found = "missing" if value is None else reprlib.repr(value)
+        raise _Fault(place, f"{field.name} is {found}; it must be {wanted}") from None
 
 
 def coerce(given: Callable[[str], Sequence[Any]], kind: type[schema.Record], where: str, first: int = 0) -> Columns:
     """The schema's columns from `given(field)`. `first` is the number of the first record, for errors."""
-    columns, faults = {}, []
+    columns, faults, stacks = {}, [], issubclass(kind, schema.Result)
     for field in schema.fields(kind):
         try:
             values = given(field.name)
-            columns[field.name] = values if isinstance(values, np.ndarray) else _converted(values, field)
+            array = values if isinstance(values, np.ndarray) else _stacked(values, field.name) if stacks else None
+            columns[field.name] = _converted(values, field) if array is None else array
         except _Fault as fault:
             faults.append(fault.args)
     if faults:
@@ -173,12 +192,9 @@ def row_array(rows: Sequence[Sequence[float] | None], width: int) -> NDArray[np.
     """[N, width], with NaN for a row that is absent or of another length."""
     if isinstance(rows, np.ndarray):
         return np.asarray(rows, np.float64) if rows.shape[1] == width else np.full((len(rows), width), np.nan)
-    pack, absent = struct.Struct(f"{width}d").pack, (math.nan,) * width
-    try:
-        packed = bytearray().join(itertools.starmap(pack, rows))  # type: ignore[arg-type]
-    except (TypeError, struct.error):
-        packed = bytearray().join([pack(*row if row and len(row) == width else absent) for row in rows])
-    return np.frombuffer(packed, np.float64).reshape(-1, width)
+    absent = (math.nan,) * width
+    numbers = itertools.chain.from_iterable([row if row and len(row) == width else absent for row in rows])
+    return np.fromiter(numbers, np.float64, width * len(rows)).reshape(-1, width)
 
 
 def is_given(shape: Any) -> bool:
@@ -210,6 +226,6 @@ def as_json(value: Any, depth: int = 4) -> Any:
         return value.decode("latin-1")
     if depth and isinstance(value, Mapping):
         return {key: as_json(value[key], depth - 1) for key in ("size", "counts") if key in value}
-    if depth and isinstance(value, list | tuple):
+    if depth and isinstance(value, _LISTS):
         return [as_json(part, depth - 1) for part in value]
-    return _builtin(value)
+    return value.tolist() if hasattr(value, "tolist") else reprlib.repr(value)

@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucoco.data import schema
+
 Id = int | str
-_EXACT_FLOATS = 2**53
 
 
 def plain_id(value: Any) -> Id:
@@ -45,7 +46,7 @@ def record_ids(ids: Sequence[Any] | NDArray[Any]) -> NDArray[Any]:
         ids = ids.tolist()
     with contextlib.suppress(struct.error):
         return np.frombuffer(bytearray(struct.pack(f"{len(ids)}q", *ids)), np.int64)
-    distinct = {id: int(id) if type(id) is float and id.is_integer() and abs(id) < _EXACT_FLOATS else id for id in ids}
+    distinct = {id: schema.exact_id(id) for id in set(ids)}
     return id_array(list(map(distinct.__getitem__, ids)))
 
 
@@ -101,7 +102,7 @@ class Ids:
 
         A float beyond 53 bits has lost digits, so it means the one listed id, if any, that rounds to it.
         """
-        if isinstance(value, float) and abs(value) >= _EXACT_FLOATS:
+        if isinstance(value, float) and abs(value) >= schema.EXACT_FLOATS:
             return self._by_float.get(value, -1)
         try:
             id = plain_id(value)

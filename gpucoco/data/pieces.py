@@ -6,12 +6,13 @@ cut is a valid list only if it also ends at one. Worker processes import this mo
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import struct
 import sys
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -69,19 +70,25 @@ class JsonList:
     def pack_boxes(self, start: int, end: int, rows: bytearray) -> Iterator[int]:
         """Appends box results to `rows`, and yields the cut reached after each piece.
 
-        It stops at the cut `end`, or before the first piece that holds anything but integer ids, scores and boxes.
+        It stops at the cut `end`, or before the first piece that holds anything but whole-number ids, scores and boxes.
         """
-        decode, pack = schema.list_decoder(schema.Result).decode, BOX_ROW.pack
         while start < end:
             stop = min(self.cut_after(start + PIECE_BYTES), end)
             try:
-                records = decode(self.piece(start, stop))
-                rows += b"".join(
-                    [pack(r.image_id, r.category_id, r.score, x, y, w, h) for r in records for x, y, w, h in [r.bbox]]
-                )
+                rows += _packed(schema.list_decoder(schema.Result).decode(self.piece(start, stop)))
             except (ValueError, TypeError, RecursionError, struct.error, msgspec.MsgspecError):
                 return
             yield (start := stop)
+
+
+def _packed(results: list[Any]) -> bytes:
+    pack = BOX_ROW.pack
+    try:
+        rows = [pack(r.image_id, r.category_id, r.score, x, y, w, h) for r in results for x, y, w, h in [r.bbox]]
+    except struct.error:  # ids that went through a float array
+        exact = functools.cache(schema.exact_id)
+        rows = [pack(exact(r.image_id), exact(r.category_id), r.score, *r.bbox) for r in results]
+    return b"".join(rows)
 
 
 def serve(size: int, list_start: int, start: int, end: int) -> None:

@@ -9,6 +9,12 @@ RawId = int | str | float
 Flag = float | bool
 Box = tuple[float, float, float, float]
 NULL = msgspec.Raw(b"null")  # a Raw field is left as text until someone needs it
+EXACT_FLOATS = 2**53
+
+
+def exact_id(id: RawId | None) -> RawId | None:
+    """2.0 is 2. A float too large to hold every digit of an id stays a float."""
+    return int(id) if type(id) is float and id.is_integer() and abs(id) < EXACT_FLOATS else id
 
 
 class Record(msgspec.Struct, gc=False):
