@@ -2,7 +2,7 @@
 //
 // A mask's runs ascend and do not overlap. They may be empty, touch each other, or go on into the next column.
 #pragma once
-#include "prelude.cuh"
+#include "boxes.cuh"
 
 // The pixels [start, end).
 struct alignas(8) Run {
@@ -21,6 +21,13 @@ struct Mask {
   u64 right;
   u64 bottom;
 };
+
+// All zero for an empty mask.
+DEVICE Box tight_box(const Mask& mask) {
+  if (!mask.pixels) return {0, 0, 0, 0};
+  const i32 left = ~mask.not_left, top = ~mask.not_top;
+  return {(f64)left, (f64)top, (f64)((i32)mask.right - left), (f64)((i32)mask.bottom - top)};
+}
 
 // Masks that were given in one form, each cut into work items, and where their runs go.
 struct MaskGroup {
@@ -51,14 +58,16 @@ class MaskTally {
     top = smaller(top, row_end > height ? 0 : row), bottom = larger(bottom, row_end);
   }
 
-  DEVICE void hand_in(Mask& mask) {
+  // `alone` says that no other item adds to this mask, which spares the atomics.
+  DEVICE void hand_in(Mask& mask, bool alone = false) {
     if (!pixels) return;
     const u32 height = mask.height;
-    atomic_add(&mask.pixels, (u64)pixels);
-    atomic_max(&mask.not_left, ~(u64)(first / height));
-    atomic_max(&mask.not_top, ~(u64)top);
-    atomic_max(&mask.right, (u64)((last - 1) / height + 1));
-    atomic_max(&mask.bottom, (u64)smaller(bottom, height));
+    const auto raise = [&](u64& side, u64 value) { alone ? side = value : atomic_max(&side, value); };
+    alone ? mask.pixels = pixels : atomic_add(&mask.pixels, (u64)pixels);
+    raise(mask.not_left, ~(u64)(first / height));
+    raise(mask.not_top, ~(u64)top);
+    raise(mask.right, (last - 1) / height + 1);
+    raise(mask.bottom, smaller(bottom, height));
   }
 
  private:

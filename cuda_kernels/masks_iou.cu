@@ -1,13 +1,6 @@
 // Mask IoU and boundary IoU of listed pairs. Each pair's work is cut into `shares` items.
-#include "boxes.cuh"
 #include "grid.cuh"
 #include "masks.cuh"
-
-// All zero for an empty mask.
-DEVICE Box tight_box(const Mask& mask) {
-  if (!mask.pixels) return {0, 0, 0, 0};
-  return {(f64)~mask.not_left, (f64)~mask.not_top, (f64)(mask.right - ~mask.not_left), (f64)(mask.bottom - ~mask.not_top)};
-}
 
 KERNEL(describe_masks, const Mask* __restrict__ masks,
        f64* __restrict__ box,     // [N, 4]
@@ -30,7 +23,7 @@ struct MaskPairs {
   f64 floor;  // a similarity below this may be given as any other value below it
 };
 
-DEVICE f64 pixel_iou(u64 shared, u64 detection, u64 object, bool crowd) {
+DEVICE f64 pixel_iou(i64 shared, i64 detection, i64 object, bool crowd) {
   return shared ? (f64)shared / (f64)(crowd ? detection : detection + object - shared) : 0;
 }
 
@@ -39,13 +32,26 @@ DEVICE i64 run_reaching(const Run* runs, i64 first, i64 end, i64 pixel) {
   return first_not(first, end, [&](i64 run) { return runs[run].end <= pixel; });
 }
 
+// False if areas and tight boxes alone show that the IoU is 0 or below the floor.
+DEVICE bool needs_runs(const MaskPairs& pairs, i64 pair) {
+  const Mask &a = pairs.detection_masks[pairs.detection[pair]], &b = pairs.object_masks[pairs.object[pair]];
+  const i64 most = smaller((i64)smaller(a.pixels, b.pixels), (i64)intersection(tight_box(a), tight_box(b)));
+  return most && pixel_iou(most, a.pixels, b.pixels, pairs.object_flags[pairs.object[pair]] & CROWD) >= pairs.floor;
+}
+
+// For detections that have only been surveyed. One item per pair.
+KERNEL(count_needed_runs, MaskPairs pairs, u32* __restrict__ run_counts) {  // [N] zeroed
+  FOR_EACH(pair) {
+    const i32 detection = pairs.detection[pair];
+    if (needs_runs(pairs, pair)) atomic_or(&run_counts[detection], (u32)pairs.detection_masks[detection].end);
+  }
+}
+
 KERNEL(intersect_masks, MaskPairs pairs, i64 shares, u32* __restrict__ shared) {  // [P] zeroed
   FOR_EACH(item) {
     const i64 pair = item / shares;
+    if (!needs_runs(pairs, pair)) continue;
     const Mask &a = pairs.detection_masks[pairs.detection[pair]], &b = pairs.object_masks[pairs.object[pair]];
-    const u64 most = smaller(smaller(a.pixels, b.pixels), (u64)intersection(tight_box(a), tight_box(b)));
-    if (!most || pixel_iou(most, a.pixels, b.pixels, pairs.object_flags[pairs.object[pair]] & CROWD) < pairs.floor) continue;
-
     const Share share = share_of(a.first, a.end, item % shares, shares);
     if (share.first == share.end) continue;
     const Run *own = pairs.detection_runs + share.first, *const own_end = pairs.detection_runs + share.end;
@@ -56,7 +62,8 @@ KERNEL(intersect_masks, MaskPairs pairs, i64 shares, u32* __restrict__ shared) {
       const Run x = *own, y = *other;
       const u32 start = larger(x.start, y.start), end = smaller(x.end, y.end);
       pixels += larger(start, end) - start;
-      own += x.end == end, other += y.end == end;
+      if (x.end < y.end) ++own;
+      else ++other;
     }
     if (pixels) atomic_add(&shared[pair], pixels);
   }

@@ -9,7 +9,7 @@
 // Strings are cut into chunks. A count belongs to the chunk that holds its first character.
 struct RleText {
   const u8* characters;
-  const i64* first;  // [M + 1] each string's first character; its runs begin at half that
+  const i64* first;  // [M + 1] each string's first character
   i64 chunk;         // at least 32 characters, so that only a first chunk has counts that are stored whole
 };
 
@@ -21,15 +21,34 @@ struct RleState {
   u64 before_last;
 };
 
-// Moves `state` over a chunk, and tells `take` the index, start and length of each count. False if it is misspelt.
-template <typename Take> DEVICE bool read_rle_chunk(const RleText& text, i64 member, i64 chunk, RleState& state, Take take) {
+struct RleFlaws {
+  bool misspelt, out_of_range;
+};
+
+// Moves `state` over a chunk, and tells `take` the index, start and end of each foreground run.
+template <typename Take>
+DEVICE RleFlaws read_rle_chunk(const RleText& text, i64 member, i64 chunk, RleState& state, Take take) {
   const u8* const characters = text.characters;
   const i64 string_end = text.first[member + 1];
   i64 at = text.first[member] + chunk * text.chunk;
   const i64 end = smaller(at + text.chunk, string_end);
   while (chunk && at < end && (u8)(characters[at - 1] - '0') >= 32) ++at;
   bool misspelt = false;
+  u64 largest = 0;
+  const auto advance = [&](u64 count) { state = {state.counts + 1, state.position + count, count, state.last}; };
   while (at < end) {
+    // Along an outline each column is a background and a foreground count of one character each.
+    if (state.counts % 2 == 0 && state.counts > 2) {
+      for (; at + 1 < end; at += 2) {
+        const u64 first = (u8)(characters[at] - '0'), second = (u8)(characters[at + 1] - '0');
+        if ((first | second) >= 32) break;
+        advance(state.before_last + (first ^ 16) - 16);
+        advance(state.before_last + (second ^ 16) - 16);
+        largest |= state.before_last | state.last;
+        take(state.counts / 2 - 1, state.position - state.last, state.position);
+      }
+      if (at == end) break;
+    }
     u64 digit = (u8)(characters[at++] - '0'), count = (digit ^ 16) - 16;
     if (digit >= 32) {
       count = 0;
@@ -42,11 +61,11 @@ template <typename Take> DEVICE bool read_rle_chunk(const RleText& text, i64 mem
       misspelt |= digit >= 32 || shift > 30;
       count |= ((digit ^ 16) - 16) << shift;
     }
-    if (state.counts > 2) count += state.before_last;
-    take(state.counts, state.position, count);
-    state = {state.counts + 1, state.position + count, count, state.last};
+    advance(state.counts > 2 ? count + state.before_last : count);
+    largest |= state.last;
+    if (state.counts % 2 == 0) take(state.counts / 2 - 1, state.position - state.last, state.position);
   }
-  return !misspelt;
+  return {misspelt, largest >> 32 != 0};
 }
 
 // Reads each chunk that has a successor as if all counts before it were zero. One item per chunk.
@@ -63,9 +82,9 @@ KERNEL(sum_rle_chunks, MaskGroup chunks, RleText text, RleState* __restrict__ st
 }
 
 // Turns those sums into the true state after each chunk. One item per string.
-KERNEL(chain_rle_chunks, MaskGroup chunks, RleState* __restrict__ states) {
+KERNEL(chain_rle_chunks, const i64* __restrict__ first_chunk, RleState* __restrict__ states) {
   FOR_EACH(member) {
-    for (i64 item = chunks.first_item[member] + 1; item + 1 < chunks.first_item[member + 1]; ++item) {
+    for (i64 item = first_chunk[member] + 1; item + 1 < first_chunk[member + 1]; ++item) {
       const RleState from = states[item - 1], own = states[item];
       const u64 counts = own.counts - 3;
       states[item] = {from.counts + counts,
@@ -76,32 +95,62 @@ KERNEL(chain_rle_chunks, MaskGroup chunks, RleState* __restrict__ states) {
   }
 }
 
-// One item per chunk. After a fault the runs mean nothing, and must not be used.
-KERNEL(read_rle_strings, MaskGroup chunks, RleText text, const RleState* __restrict__ states, Run* __restrict__ runs,
-       u64* __restrict__ status) {
+// Checks the strings, and finds each mask's area, box and number of runs, which it leaves in `end`. One item per chunk.
+KERNEL(survey_rle_strings, MaskGroup chunks, RleText text, const RleState* __restrict__ states, u64* __restrict__ status) {
   i64 member = 0;
   FOR_EACH(item) {
     member = member_of(chunks.first_item, chunks.count, item, member);
     Mask& mask = chunks.masks[chunks.rows[member]];
-    const i64 chunk = item - chunks.first_item[member], first_run = text.first[member] / 2;
-    const u64 height = mask.height, total = height * mask.width;
+    const i64 chunk = item - chunks.first_item[member];
+    const u32 height = mask.height;
     RleState state = {0, 0, 0, 0};
     if (chunk) state = states[item - 1];
     MaskTally tally;
-    bool fits = true;
-    const bool spelt = read_rle_chunk(text, member, chunk, state, [&](u64 index, u64 start, u64 count) {
-      fits &= count <= total;
-      if (index % 2 && fits) {
-        runs[first_run + index / 2] = {(u32)start, (u32)(start + count)};
-        tally.add(start, start + count, height);
-      }
-    });
-    tally.hand_in(mask);
+    RleFlaws flaws = read_rle_chunk(text, member, chunk, state, [&](u64, u64 start, u64 end) { tally.add(start, end, height); });
+    tally.hand_in(mask, chunks.first_item[member + 1] - chunks.first_item[member] == 1);
     if (item + 1 == chunks.first_item[member + 1]) {
-      fits &= state.position == total;
-      mask.first = chunks.base + first_run, mask.end = mask.first + state.counts / 2;
+      flaws.out_of_range |= state.position != mask.height * mask.width;
+      mask.end = state.counts / 2;
     }
-    if (!spelt || !fits) report_fault(status, chunks.rows[member], spelt ? BAD_RLE_SUM : BAD_RLE_TEXT);
+    if (flaws.misspelt || flaws.out_of_range)
+      report_fault(status, chunks.rows[member], flaws.misspelt ? BAD_RLE_TEXT : BAD_RLE_SUM);
+  }
+}
+
+// The survey of one whole string, with as few arguments as can be, since setting up a launch is most of its time.
+KERNEL(survey_one_rle, const u8* __restrict__ characters, i64 length, i64 height, i64 width,
+       f64* __restrict__ found) {  // [5] the tight box, and the area or -1 for a malformed string
+  FOR_EACH(only) {
+    const i64 first[2] = {0, length};
+    Mask mask = {(u64)height, (u64)width};
+    RleState state = {0, 0, 0, 0};
+    MaskTally tally;
+    const RleFlaws flaws =
+        read_rle_chunk({characters, first, length}, 0, 0, state, [&](u64, u64 start, u64 end) { tally.add(start, end, height); });
+    tally.hand_in(mask, true);
+    const bool sound = !flaws.misspelt && !flaws.out_of_range && state.position == mask.height * mask.width;
+    if (sound) *(Box*)found = tight_box(mask);
+    found[4] = sound ? (f64)mask.pixels : -1;
+  }
+}
+
+// Writes the runs of the surveyed masks that are given room for them. One item per chunk.
+KERNEL(read_rle_strings, MaskGroup chunks, RleText text, const RleState* __restrict__ states,
+       const i64* __restrict__ first_run,  // [N + 1] by row
+       Run* __restrict__ runs) {
+  i64 member = 0;
+  FOR_EACH(item) {
+    member = member_of(chunks.first_item, chunks.count, item, member);
+    const i64 row = chunks.rows[member], chunk = item - chunks.first_item[member];
+    if (first_run[row] == first_run[row + 1]) continue;
+    RleState state = {0, 0, 0, 0};
+    if (chunk) state = states[item - 1];
+    Run* own = runs + first_run[row];
+    read_rle_chunk(text, member, chunk, state, [&](u64 run, u64 start, u64 end) { own[run] = {(u32)start, (u32)end}; });
+    if (item + 1 == chunks.first_item[member + 1]) {
+      chunks.masks[row].first = chunks.base + first_run[row];
+      chunks.masks[row].end = chunks.base + first_run[row] + state.counts / 2;
+    }
   }
 }
 

@@ -38,7 +38,7 @@ class Scene:
         return [slice(at, at + size * self.per_image) for at in range(0, len(self.rles), size * self.per_image)]
 
     def detections(self, setting):
-        """Makes a batch from rows and their masks. Areas come from boxes, which is the only rule that all peers have."""
+        """Makes a batch from rows and their masks. Areas come from boxes, the only rule that all peers have."""
         names = {"image_ids": "image_id", "category_ids": "category_id", "scores": "score", "boxes": "bbox"}
         columns = {name: setting.put(self.results[field]) for name, field in names.items()}
         return lambda rows, masks: gpucoco.Detections(
@@ -90,7 +90,7 @@ def reading_seconds(stacks, setting):
 
 
 def dense(shape, setting, size=(HEIGHT, WIDTH), dtype=np.bool_):
-    """One [N, H, W] array per image, in batches. The peers copy them to the host and encode them inside their timing."""
+    """One [N, H, W] array per image, in batches. The peers copy and encode them inside their timing."""
     given = scene(shape, setting.seed, size)
     stacks = [
         setting.put(codec.decode(given.rles[rows]).transpose(2, 0, 1).astype(dtype, order="C"))
@@ -139,7 +139,7 @@ def federate(truth, rng):
 
 
 def encoded(shape, setting, iou_type="segm", lvis=False, cold=False):
-    """Compressed RLEs on the host. With `cold`, gpucoco rasterises the ground truth in every run, as in a first epoch."""
+    """Compressed RLEs on the host. With `cold`, we rasterise the ground truth in every run, as in a first epoch."""
     given = scene(shape, setting.seed)
     if lvis:
         federate(given.truth, np.random.default_rng(setting.seed))

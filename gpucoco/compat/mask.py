@@ -6,6 +6,7 @@ return a single result.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,9 +22,7 @@ from gpucoco.masks.dense import Stack, paint
 from gpucoco.masks.forms import Forms
 from gpucoco.masks.iou import MaskPairs, mask_iou, tight_boxes
 from gpucoco.masks.polygons import box_outlines
-from gpucoco.masks.runs import FIELDS, BadMask, Masks, new_table
-from gpucoco.pipeline.faults import FAULTS, first_fault
-from gpucoco.pipeline.intake import new_statuses
+from gpucoco.masks.runs import FIELDS, LONGEST_SIDE, Masks, new_table
 
 __all__ = ["area", "decode", "encode", "frPyObjects", "iou", "merge", "toBbox"]
 
@@ -31,18 +30,31 @@ Rle = dict[str, Any]
 _CPU = backend_for("cpu")
 
 
-def _to_runs(forms: Forms) -> Masks:
-    status, _ = new_statuses(_CPU, 1)
-    masks = forms.to_runs(_CPU, status)
-    if word := int(status.data[0, 0]):
-        name, row = first_fault(word)
-        raise BadMask(row, FAULTS[name][1])
+def _to_runs(forms: Forms, with_runs: bool = True) -> Masks:
+    status = _CPU.zeros(enum("StatusWord")["STATUS_WORDS"], np.uint64)
+    masks = forms.to_runs(_CPU, status) if with_runs else forms.survey(_CPU, status)[0]
+    rle.raise_fault(status.data)
     return masks
 
 
-def _read(rles: Any) -> Masks:
+def _read(rles: Any, with_runs: bool = True) -> Masks:
     rles = [rles] if isinstance(rles, Mapping) else rles
-    return _to_runs(Forms([], rles, np.ones(len(rles), np.bool_)))
+    return _to_runs(Forms([], rles, np.ones(len(rles), np.bool_)), with_runs)
+
+
+def _survey_one(given: Any) -> NDArray[np.float64] | None:
+    """The box and the area of one sound compressed RLE. Frameworks ask mask by mask, so this skips the batch's setup."""
+    try:
+        (height, width), counts = map(operator.index, given["size"]), given["counts"]
+        counts = counts if type(counts) is bytes else counts.encode()
+    except (TypeError, KeyError, ValueError, AttributeError, IndexError):
+        return None
+    if not (0 < height <= LONGEST_SIDE and 0 < width <= LONGEST_SIDE):
+        return None
+    characters, found = _CPU.empty(len(counts), np.uint8), _CPU.empty(5, np.float64)
+    characters.data.data[:] = counts
+    _CPU.launch("survey_one_rle", 1, characters, len(counts), height, width, found)
+    return found.data if found.data[4] >= 0 else None
 
 
 def _sizes(masks: Masks) -> NDArray[Any]:
@@ -79,24 +91,29 @@ def decode(rleObjs: Any) -> NDArray[np.uint8]:
 
 def area(rleObjs: Any) -> Any:
     """uint32 [N]: the number of pixels in each mask."""
-    pixels = _read(rleObjs).table.data[:, FIELDS["pixels"]].astype(np.uint32)
+    if (found := _survey_one(rleObjs)) is not None:
+        return np.uint32(found.item(4))
+    pixels = _read(rleObjs, with_runs=False).table.data[:, FIELDS["pixels"]].astype(np.uint32)
     return pixels[0] if isinstance(rleObjs, Mapping) else pixels
 
 
 def toBbox(rleObjs: Any) -> NDArray[np.float64]:
     """[N, 4]: each mask's tight box as x, y, width and height."""
-    boxes = _boxes(_read(rleObjs))
+    if (found := _survey_one(rleObjs)) is not None:
+        return found[:4]
+    boxes = _boxes(_read(rleObjs, with_runs=False))
     return boxes[0] if isinstance(rleObjs, Mapping) else boxes
 
 
 def merge(rleObjs: Sequence[Rle], intersect: int = 0) -> Rle:
     """The union of the masks, or their intersection. With none, or with differing sizes, an RLE of size [0, 0]."""
+    if len(rleObjs) == 1 and _survey_one(rleObjs[0]) is not None:
+        size, counts = list(map(int, rleObjs[0]["size"])), rleObjs[0]["counts"]
+        return {"size": size, "counts": counts.encode() if isinstance(counts, str) else counts}
     masks = _read(rleObjs)
     sizes = _sizes(masks)
     if not len(sizes) or (sizes != sizes[0]).any():
         return {"size": [0, 0], "counts": b""}
-    if len(sizes) == 1 and isinstance(counts := rleObjs[0]["counts"], bytes | str):
-        return {"size": sizes[0].tolist(), "counts": counts.encode() if isinstance(counts, str) else counts}
     merged = Masks(new_table(_CPU, sizes[:1]), _CPU.empty(masks.runs.shape, np.uint32))
     _CPU.launch("merge_masks", 1, masks.table, len(sizes), masks.runs, len(sizes) if intersect else 1, *merged)
     return rle.spell(_CPU, merged)[0]
@@ -109,7 +126,7 @@ def frPyObjects(pyobj: Any, h: int, w: int) -> Any:
     if not len(pyobj):
         return []
     if isinstance(pyobj[0], Mapping):
-        sizes = _sizes(_read(pyobj)).tolist()
+        sizes = _sizes(_read(pyobj, with_runs=False)).tolist()
         counts = (rle.spell_counts(_CPU, np.array(own["counts"], np.int64)) for own in pyobj)
         return [{"size": size, "counts": text} for size, text in zip(sizes, counts, strict=True)]
     outlines = box_outlines(_as_boxes(pyobj, "pyobj")) if len(pyobj[0]) == 4 else [[part] for part in pyobj]

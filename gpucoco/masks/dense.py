@@ -90,8 +90,9 @@ def _add_piece(
     strip_count, tile_count = int(first_strip[-1]), int(first_tile[-1])
     group, run_counts = builder.group(rows, first_strip), backend.zeros(strip_count, np.uint32)
     words = backend.empty((tile_count, STRIP_COLUMNS), np.uint32)
-    packed = backend.upload(first_tile), backend.empty(tile_count, np.uint8), words
-    backend.launch("pack_tiles", tile_count, group, backend.upload(places), rule, packed, run_counts, cost=8)
+    packed = backend.upload(first_tile), backend.zeros(tile_count, np.uint8), words
+    sweep = 64 if backend.device == "cpu" else 1
+    backend.launch("pack_tiles", tile_count, group, backend.upload(places), rule, packed, sweep, run_counts, cost=8)
     first_run = backend.offsets(run_counts)
     runs = builder.allocate(int(backend.download(first_run[-1:])[0]))  # waits, so the caller's pixels have been read
     backend.launch("trace_tiles", strip_count, group, packed, first_run, runs, cost=32)

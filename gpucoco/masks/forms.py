@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Mapping, Sequence
-from itertools import chain
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -14,9 +13,9 @@ from numpy.typing import NDArray
 from gpucoco.backend import Array, Backend, backend_for
 from gpucoco.backend.arrays import device_of
 from gpucoco.data.batches import as_array
+from gpucoco.masks import rle
 from gpucoco.masks.dense import Stack, add_dense
 from gpucoco.masks.polygons import add_polygons, read_outlines
-from gpucoco.masks.rle import add_counts, add_strings
 from gpucoco.masks.runs import LONGEST_SIDE, BadMask, Builder, Integers, Masks, refuse_any
 
 _PLAIN = {dict, list, type(None)}
@@ -30,14 +29,30 @@ def _is_array(value: Any) -> bool:
     return hasattr(value, "shape") or hasattr(value, "__dlpack__")
 
 
-def _sides(row: int, size: Any) -> list[float]:
+def _usable(sides: NDArray[np.float64]) -> bool:
+    return bool((np.rint(np.minimum(np.maximum(sides, 1), LONGEST_SIDE)) == sides).all())
+
+
+def _size_error(row: int, size: Any) -> BadMask:
+    return BadMask(
+        row, f"has the size {size!r:.60}; it must be [height, width], whole numbers from 1 to {LONGEST_SIDE:,}"
+    )
+
+
+def _tidy_rle(row: int, entry: Any) -> dict[str, Any]:
+    """With a checked size, and with bytes for a string."""
+    if entry is None:
+        raise BadMask(row, 'is missing. Give it a mask, remove the record, or score boxes (iou_type "bbox")')
+    if not isinstance(entry, Mapping) or not {"size", "counts"} <= entry.keys():
+        raise BadMask(row, f'is {entry!r:.60}; it must be a list of polygons, or an RLE with "size" and "counts"')
     try:
-        sides = np.asarray(size, np.float64)
+        sides = np.asarray(entry["size"], np.float64)
     except (TypeError, ValueError, OverflowError):
         sides = np.empty(0)
-    if sides.shape != (2,):
-        raise BadMask(row, f"has the size {size!r:.60}; it must be [height, width]")
-    return list(sides)
+    if sides.shape != (2,) or not _usable(sides):
+        raise _size_error(row, entry["size"])
+    counts = entry["counts"].encode(errors="surrogatepass") if isinstance(entry["counts"], str) else entry["counts"]
+    return {"size": sides.tolist(), "counts": bytes(counts) if isinstance(counts, bytes | bytearray) else counts}
 
 
 def spread(masks: Any, shape: tuple[int, ...]) -> tuple[list[Stack], list[Any]]:
@@ -110,80 +125,62 @@ class Forms:
         self.sizes = np.zeros((len(kept), 2), np.int64)
         self.polygon_rows = np.empty(0, np.int64)
         self._polygons: Sequence[Any] = ()
-        self._encoded: list[tuple[Integers, Sequence[Any]]] = []  # rows and their counts, all of one type
+        self._strings: tuple[Integers, rle.Text] | None = None
+        self._counted: dict[int, Any] = {}
         listed = kept.copy() if stacks else kept
         for array, row in stacks:
             size, rows = array.shape[-2:], slice(row, row + math.prod(array.shape[:-2]))
             if not 0 < min(size) <= max(size) <= LONGEST_SIDE and kept[rows].any():
-                raise self._size_error(row, size)
+                raise _size_error(row, list(size))
             self.sizes[rows], listed[rows] = size, False
         if stacks:
             self.sizes[~kept] = 0
         if len(rows_left := np.flatnonzero(listed)):
-            if not entries:
-                raise self._missing_error(rows_left[0])
-            self._sort(
-                rows_left, entries if len(rows_left) == len(entries) else [entries[r] for r in rows_left.tolist()]
-            )
-
-    @staticmethod
-    def _size_error(row: int, size: Any) -> BadMask:
-        shown = ", ".join(f"{side:g}" for side in size)
-        return BadMask(
-            row, f"has the size [{shown}]; height and width must be whole numbers from 1 to {LONGEST_SIDE:,}"
-        )
-
-    @staticmethod
-    def _missing_error(row: int) -> BadMask:
-        return BadMask(row, 'is missing. Give it a mask, remove the record, or score boxes (iou_type "bbox")')
+            entries = entries or [None] * len(kept)
+            self._sort(rows_left, entries if len(rows_left) == len(kept) else [entries[r] for r in rows_left.tolist()])
 
     def _sort(self, rows: Integers, entries: Sequence[Any]) -> None:
-        if set(map(type, entries)) == {dict}:
-            self._sort_encoded(rows, entries)
-            return
-        # A list that holds one RLE is that RLE.
-        entries = [e[0] if type(e) is list and len(e) == 1 and type(e[0]) is dict else e for e in entries]
-        is_polygon = np.array([isinstance(entry, list | tuple) for entry in entries])
-        self.polygon_rows, self._polygons = (
-            rows[is_polygon],
-            [entries[at] for at in np.flatnonzero(is_polygon).tolist()],
+        with contextlib.suppress(TypeError, KeyError, ValueError, OverflowError):
+            return self._take_strings(rows, entries)
+        polygons, strings, counted = {}, {}, {}
+        for row, entry in zip(rows.tolist(), entries, strict=True):
+            if type(entry) is list and len(entry) == 1 and type(entry[0]) is dict:
+                entry = entry[0]
+            if isinstance(entry, (list, tuple)):
+                polygons[row] = entry
+            elif isinstance((tidy := _tidy_rle(row, entry))["counts"], bytes):
+                strings[row] = tidy
+            else:
+                self.sizes[row], counted[row] = tidy["size"], tidy["counts"]
+        self.polygon_rows, self._polygons, self._counted = (
+            np.array(list(polygons), np.int64),
+            [*polygons.values()],
+            counted,
         )
-        if not is_polygon.all():
-            self._sort_encoded(rows[~is_polygon], [entries[at] for at in np.flatnonzero(~is_polygon).tolist()])
+        if strings:
+            self._take_strings(np.array(list(strings)), list(strings.values()))
 
-    def _sort_encoded(self, rows: Integers, rles: Sequence[Any]) -> None:
-        try:
-            counts, sizes = list(map(itemgetter("counts"), rles)), list(map(itemgetter("size"), rles))
-        except (TypeError, KeyError):
-            for row, rle in zip(rows, rles, strict=True):
-                if rle is None:
-                    raise self._missing_error(row) from None
-                if not isinstance(rle, Mapping) or not {"size", "counts"} <= rle.keys():
-                    problem = f'is {rle!r:.60}; it must be a list of polygons, or an RLE with "size" and "counts"'
-                    raise BadMask(row, problem) from None
-            raise
-        self.sizes[rows] = self._read_sizes(rows, sizes)
-        if len(kinds := set(map(type, counts))) == 1:
-            self._encoded.append((rows, counts))
-            return
-        for kind in sorted(kinds, key=str):
-            places = [place for place, own in enumerate(counts) if type(own) is kind]
-            self._encoded.append((rows[places], [counts[place] for place in places]))
+    def _take_strings(self, rows: Integers, rles: Sequence[Any]) -> None:
+        """Raises, and changes nothing, unless all are compressed RLEs in good order."""
+        text, sizes, repeats = rle.gather(rles)
+        sides = np.array(sizes, np.float64)
+        if sides.shape != (len(sizes), 2) or not _usable(sides):
+            raise ValueError
+        self.sizes[slice(None) if len(rows) == len(self.sizes) else rows] = sides.astype(np.int64).repeat(
+            repeats, axis=0
+        )
+        self._strings = rows, text
 
-    def _read_sizes(self, rows: Integers, sizes: list[Any]) -> NDArray[np.float64]:
-        try:
-            if set(map(list.__len__, sizes)) != {2}:
-                raise ValueError
-            sides = np.fromiter(chain.from_iterable(sizes), np.float64, 2 * len(sizes)).reshape(-1, 2)
-        except (TypeError, ValueError, OverflowError):
-            sides = np.array(list(map(_sides, rows, sizes)))
-        if not (usable := (sides >= 1) & (sides <= LONGEST_SIDE) & (sides == np.floor(sides))).all():
-            raise self._size_error(rows[place := usable.argmin() // 2], sides[place])
-        return sides
+    def survey(self, backend: Backend, status: Array, threshold: float = 0.5) -> tuple[Masks, rle.Strings | None]:
+        """`to_runs`, except that if all masks are compressed RLEs, their runs are left to be read from the strings."""
+        if self._strings is None or self._stacks or self._polygons or self._counted:
+            return self.to_runs(backend, status, threshold), None
+        masks = Builder(backend, self.sizes).finish()
+        return masks, rle.survey(backend, masks.table, *self._strings, status)
 
     def to_runs(self, backend: Backend, status: Array, threshold: float = 0.5) -> Masks:
         """The runs must not be used unless `status` turns out to have no fault."""
-        only_dense = self._stacks and not self._encoded and not self._polygons
+        only_dense = self._stacks and not (self._polygons or self._strings or self._counted)
         if only_dense and backend.device != "cpu" and all(device_of(s.array, "masks") == "cpu" for s in self._stacks):
             # Reading host memory takes less time than sending it, and the runs are small.
             return Masks(*(backend.upload(part.data) for part in self.to_runs(backend_for("cpu"), status, threshold)))
@@ -198,9 +195,8 @@ class Forms:
             add_polygons(builder, rows, read_outlines(rows, self._polygons, self._fewest_points))
         if self._stacks:
             add_dense(builder, self._stacks, self._kept, threshold)
-        for rows, counts in self._encoded:
-            if isinstance(counts[0], str | bytes):
-                add_strings(builder, rows, counts, status)
-            else:
-                add_counts(builder, rows, counts)
+        if self._strings:
+            rle.add_strings(builder, *self._strings, status)
+        if self._counted:
+            rle.add_counts(builder, np.array(list(self._counted)), list(self._counted.values()))
         return builder.finish()

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpucoco.backend import Array, Backend
+from gpucoco.masks.rle import Strings
 from gpucoco.masks.runs import Masks, shares
 
 
@@ -28,6 +29,16 @@ def tight_boxes(backend: Backend, masks: Masks, area: Array) -> Array:
     box = backend.empty((len(area), 4), np.float64)
     backend.launch("describe_masks", len(area), masks.table, box, area)
     return box
+
+
+def read_needed_runs(backend: Backend, pairs: MaskPairs, strings: Strings) -> MaskPairs:
+    """For detections that have only been surveyed. Most are too far from any object for their runs to matter."""
+    run_counts = backend.zeros(len(pairs.detection_masks), np.uint32)
+    backend.launch("count_needed_runs", len(pairs.object), pairs, run_counts, cost=4)
+    first_run = backend.offsets(run_counts)
+    runs = backend.empty((int(backend.download(first_run[-1:])[0]), 2), np.uint32)  # waits
+    strings.launch(backend, "read_rle_strings", pairs.detection_masks, 0, first_run, runs)
+    return pairs._replace(detection_runs=runs)
 
 
 def mask_iou(backend: Backend, pairs: MaskPairs) -> Array:

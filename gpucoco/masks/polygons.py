@@ -61,14 +61,14 @@ def _flatten(polygons: Sequence[Any]) -> Outlines:
 
 def _most_vertices(outlines: Outlines) -> Integers:
     """Of any one part of each mask."""
-    vertices, first_part = np.append(np.diff(outlines.first_vertex), 0), outlines.first_part
+    vertices, first_part = np.diff(outlines.first_vertex, append=outlines.first_vertex[-1]), outlines.first_part
     return np.where(np.diff(first_part) > 0, np.maximum.reduceat(vertices, first_part[:-1]), 0)
 
 
 def read_outlines(rows: Integers, polygons: Sequence[Any], fewest_points: int) -> Outlines:
     try:
         outlines = _flatten(polygons)
-        is_tidy = _most_vertices(outlines).min() >= fewest_points
+        is_tidy = not fewest_points or _most_vertices(outlines).min() >= fewest_points
     except (TypeError, ValueError, OverflowError):
         is_tidy = False
     if not is_tidy:
@@ -95,7 +95,7 @@ def add_polygons(builder: Builder, rows: Integers, outlines: Outlines) -> None:
     # Only the columns between a mask's outermost vertices need strips. A last entry serves masks without vertices.
     fine_x, widths = np.append(vertices[:, 0], vertices[-1:, 0] if len(vertices) else 0), builder.sizes[rows, 1]
     left, right = (
-        np.clip((extreme.reduceat(fine_x, first_vertex[:-1]) + 2) // 5, 0, widths)
+        np.minimum(np.maximum(extreme.reduceat(fine_x, first_vertex[:-1]) + 2, 0) // 5, widths)
         for extreme in (np.minimum, np.maximum)
     )
     first_strip = starts(-((left - right) // STRIP_COLUMNS))

@@ -3,34 +3,84 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from itertools import groupby
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpucoco.backend import Array, Backend
+from gpucoco.backend.source import enum
 from gpucoco.masks.runs import FIELDS, BadMask, Builder, Integers, Masks, shares, starts
-from gpucoco.pipeline.faults import FAULTS
+
+BAD_TEXT = "has counts that are not a COCO run-length string. Write them as mask.encode gives them, decoded as ASCII"
+BAD_SUM = "has run lengths that do not add up to its size, height times width. Encode the mask again"
+_BLOCK = 512  # RLEs; their Python objects stay in the cache over the several passes
 
 
-def add_strings(builder: Builder, rows: Integers, strings: Sequence[Any], status: Array) -> None:
-    """The strings are all text or all bytes. Malformed ones are reported through `status`."""
-    backend = builder.backend
-    try:
-        characters = "".join(strings).encode("ascii") if isinstance(strings[0], str) else b"".join(strings)
-    except UnicodeEncodeError:
-        row = next(row for row, string in zip(rows, strings, strict=True) if not string.isascii())
-        raise BadMask(row, FAULTS["BAD_RLE_TEXT"][1]) from None
-    lengths, chunk = np.fromiter(map(len, strings), np.int64, len(strings)), max(32, backend.chunk_rows)
-    first_chunk = starts(np.maximum(lengths - 1, 0) // chunk + 1)
-    group, chunks = builder.group(rows, first_chunk), int(first_chunk[-1])
-    text = backend.upload(np.frombuffer(characters, np.uint8)), backend.upload(starts(lengths)), chunk
-    states, cost = None, len(characters) // chunks + 1
-    if chunks > len(rows):
-        states = backend.empty((chunks, 4), np.uint64)
-        backend.launch("sum_rle_chunks", chunks, group, text, states, cost=cost)
-        backend.launch("chain_rle_chunks", len(rows), group, states)
-    runs = builder.allocate(len(characters) // 2)
-    backend.launch("read_rle_strings", chunks, group, text, states, runs, status, cost=cost)
+class Text(NamedTuple):
+    """Compressed RLEs, end to end."""
+
+    characters: NDArray[np.uint8]
+    lengths: Integers
+
+
+def gather(rles: Sequence[Any]) -> tuple[Text, list[Any], list[int]]:
+    """Also the sizes, and how many RLEs in a row have each. Raises unless the counts are all text or all bytes."""
+    characters, lengths = bytearray(), np.empty(len(rles), np.int64)
+    sizes, repeats = [], []
+    for first in range(0, len(rles), _BLOCK):
+        block = rles[first : first + _BLOCK]
+        counts = [rle["counts"] for rle in block]
+        characters += b"".join(counts) if type(counts[0]) is bytes else "".join(counts).encode("ascii")
+        lengths[first : first + _BLOCK] = np.fromiter(map(len, counts), np.int64, len(counts))
+        for size, same in groupby(block, itemgetter("size")):
+            sizes.append(size)
+            repeats.append(len(list(same)))
+    if lengths.sum() != len(characters):  # an array of counts passed for bytes
+        raise TypeError
+    return Text(np.frombuffer(characters, np.uint8), lengths), sizes, repeats
+
+
+class Strings(NamedTuple):
+    """Compressed RLEs on a device, in chunks, whose masks have an area and a box but no runs yet."""
+
+    string_rows: Array
+    first_chunk: Array
+    characters: Array
+    first_character: Array
+    chunk_states: Array
+
+    def launch(self, backend: Backend, kernel: str, table: Array, base: int, *arguments: Any) -> None:
+        group = len(self.string_rows), self.string_rows, self.first_chunk, table, base
+        text, chunks = (self.characters, self.first_character, _chunk_length(backend)), len(self.chunk_states)
+        cost = len(self.characters) // chunks // 4 + 1
+        backend.launch(kernel, chunks, group, text, self.chunk_states, *arguments, cost=cost)
+
+
+def _chunk_length(backend: Backend) -> int:
+    return max(32, backend.chunk_rows)
+
+
+def survey(backend: Backend, table: Array, rows: Integers, text: Text, status: Array) -> Strings:
+    """Malformed strings are reported through `status`."""
+    first_chunk = starts(np.maximum(text.lengths - 1, 0) // _chunk_length(backend) + 1)
+    arrays: list[NDArray[Any]] = [rows, first_chunk, text.characters, starts(text.lengths)]
+    strings = Strings._make((*map(backend.upload, arrays), backend.empty((first_chunk[-1], 4), np.uint64)))
+    if first_chunk[-1] > len(rows):
+        strings.launch(backend, "sum_rle_chunks", table, 0)
+        backend.launch("chain_rle_chunks", len(rows), strings.first_chunk, strings.chunk_states)
+    strings.launch(backend, "survey_rle_strings", table, 0, status)
+    return strings
+
+
+def add_strings(builder: Builder, rows: Integers, text: Text, status: Array) -> None:
+    backend, base, room = builder.backend, builder.filled, np.zeros(len(builder.sizes), np.int64)
+    room[rows] = text.lengths // 2  # a run takes at least two characters
+    first_run, strings = starts(room), survey(backend, builder.table, rows, text, status)
+    runs = builder.allocate(first_run[-1])
+    strings.launch(backend, "read_rle_strings", builder.table, base, backend.upload(first_run), runs)
 
 
 def checked_counts(row: int, counts: Any, pixels: int) -> Integers:
@@ -43,8 +93,15 @@ def checked_counts(row: int, counts: Any, pixels: int) -> Integers:
             row, "has counts that are neither a run-length string nor a list of whole numbers that fit its size"
         )
     if numbers.sum() != pixels:
-        raise BadMask(row, FAULTS["BAD_RLE_SUM"][1])
+        raise BadMask(row, BAD_SUM)
     return numbers.astype(np.int64)
+
+
+def raise_fault(status: NDArray[np.uint64]) -> None:
+    """For downloaded status words that only the codec has written to."""
+    if word := int(status[0]):
+        row, code = divmod(~word % 2**62, 256)
+        raise BadMask(row, BAD_TEXT if code == enum("Fault")["BAD_RLE_TEXT"] else BAD_SUM)
 
 
 def add_counts(builder: Builder, rows: Integers, count_lists: Sequence[Any]) -> None:

@@ -63,17 +63,17 @@ class Builder:
 
     def __init__(self, backend: Backend, sizes: Integers) -> None:
         self.backend, self.sizes = backend, sizes
-        self._table = new_table(backend, sizes)
+        self.table = new_table(backend, sizes)
         self._pools: list[Array] = []
-        self._filled = 0
+        self.filled = 0
 
     def group(self, rows: Integers, first_item: Integers) -> tuple[Any, ...]:
         """`struct MaskGroup`. Its runs must be the next to be added."""
-        return len(rows), self.backend.upload(rows), self.backend.upload(first_item), self._table, self._filled
+        return len(rows), self.backend.upload(rows), self.backend.upload(first_item), self.table, self.filled
 
     def add(self, runs: Array) -> Array:
         self._pools.append(runs)
-        self._filled += len(runs)
+        self.filled += len(runs)
         return runs
 
     def allocate(self, count: int) -> Array:
@@ -82,4 +82,4 @@ class Builder:
     def finish(self) -> Masks:
         if not self._pools:
             self.allocate(0)
-        return Masks(self._table, self._pools[0] if len(self._pools) == 1 else self.backend.concatenate(self._pools))
+        return Masks(self.table, self._pools[0] if len(self._pools) == 1 else self.backend.concatenate(self._pools))

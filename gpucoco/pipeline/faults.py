@@ -1,6 +1,6 @@
 """What to tell the user for each member of `enum Fault` in status.cuh: the field, and what is wrong with it."""
 
-from gpucoco.backend.source import enum
+from gpucoco.masks import rle
 
 FAULTS = {
     "UNKNOWN_IMAGE": (
@@ -30,18 +30,6 @@ FAULTS = {
         "must be three finite numbers (x, y, visibility) for each of the sigmas. For a skeleton other than COCO's 17 "
         "points, pass sigmas, one per keypoint",
     ),
-    "BAD_RLE_TEXT": (
-        "masks",
-        "has counts that are not a COCO run-length string. Write them as mask.encode gives them, decoded as ASCII",
-    ),
-    "BAD_RLE_SUM": (
-        "masks",
-        "has run lengths that do not add up to its size, height times width. Encode the mask again",
-    ),
+    "BAD_RLE_TEXT": ("masks", rle.BAD_TEXT),
+    "BAD_RLE_SUM": ("masks", rle.BAD_SUM),
 }
-
-
-def first_fault(word: int) -> tuple[str, int]:
-    """The name of the fault and the number of the record in a nonzero FIRST_FAULT word."""
-    record, code = divmod(~word % 2**62, 256)
-    return next(name for name, own in enum("Fault").items() if own == code), record

@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 from gpucoco.backend import Array, Backend
 from gpucoco.data.batches import Detections
 from gpucoco.masks.forms import BadLayout, Forms, spread
-from gpucoco.masks.iou import MaskPairs, boundary_iou, mask_iou, tight_boxes
+from gpucoco.masks.iou import MaskPairs, boundary_iou, mask_iou, read_needed_runs, tight_boxes
 from gpucoco.masks.polygons import box_outlines
+from gpucoco.masks.rle import Strings
 from gpucoco.masks.runs import LONGEST_SIDE, BadMask, Integers, refuse_any
 from gpucoco.pipeline.geometry.base import Geometry, Pairs
 from gpucoco.pipeline.geometry.boxes import read_boxes
@@ -160,16 +161,20 @@ class Segmentations(Geometry):
                     f"has the size {own[place].tolist()}, but its image or the ground truth there has "
                     f"{wanted[place].tolist()} (height, width). Resize masks to the original image",
                 )
-            masks = forms.to_runs(self.backend, intake.status, float(intake.batch.mask_threshold))
+            arguments = self.backend, intake.status, float(intake.batch.mask_threshold)
+            masks, strings = forms.survey(*arguments) if "score" in rows.columns else (forms.to_runs(*arguments), None)
         rows.columns |= {"mask": masks.table, "box": tight_boxes(self.backend, masks, rows["area"])}
-        rows.pools["runs"] = masks.runs
+        rows.pools |= {"runs": masks.runs, **(strings._asdict() if strings else {})}
 
     def box_floor(self, floor: float) -> float:
         return sys.float_info.min if floor > 0 else 0.0  # masks that match may have tight boxes that barely overlap
 
     def _mask_pairs(self, pairs: Pairs, detections: Rows, objects: Rows) -> MaskPairs:
         sides = (array for rows in (detections, objects) for array in (rows["mask"], rows.pools["runs"]))
-        return MaskPairs._make((*pairs, *sides, objects["flags"], self._floor))
+        listed = MaskPairs._make((*pairs, *sides, objects["flags"], self._floor))
+        if "characters" not in detections.pools:
+            return listed
+        return read_needed_runs(self.backend, listed, Strings._make(detections.pools[name] for name in Strings._fields))
 
     def measure(self, pairs: Pairs, detections: Rows, objects: Rows) -> Array:
         return mask_iou(self.backend, self._mask_pairs(pairs, detections, objects))
