@@ -2,12 +2,12 @@
 #include "grid.cuh"
 #include "masks.cuh"
 
-KERNEL(describe_masks, const Mask* __restrict__ masks,
+KERNEL(describe_masks, const Mask* __restrict__ masks, i64 area_of_box,
        f64* __restrict__ box,     // [N, 4]
        f64* __restrict__ area) {  // [N] filled in where it is NaN
   FOR_EACH(row) {
-    ((Box*)box)[row] = tight_box(masks[row]);
-    if (!is_finite(area[row])) area[row] = masks[row].pixels;
+    const Box tight = ((Box*)box)[row] = tight_box(masks[row]);
+    if (!is_finite(area[row])) area[row] = area_of_box ? tight.width * tight.height : (i64)masks[row].pixels;
   }
 }
 
@@ -42,8 +42,9 @@ DEVICE bool needs_runs(const MaskPairs& pairs, i64 pair) {
 // For detections that have only been surveyed. One item per pair.
 KERNEL(count_needed_runs, MaskPairs pairs, u32* __restrict__ run_counts) {  // [N] zeroed
   FOR_EACH(pair) {
-    const i32 detection = pairs.detection[pair];
-    if (needs_runs(pairs, pair)) atomic_or(&run_counts[detection], (u32)pairs.detection_masks[detection].end);
+    const Mask& mask = pairs.detection_masks[pairs.detection[pair]];
+    u32* count = &run_counts[pairs.detection[pair]];
+    if (!atomic_load(count) && needs_runs(pairs, pair)) atomic_or(count, (u32)(mask.end - mask.first));
   }
 }
 

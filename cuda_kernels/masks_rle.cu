@@ -95,7 +95,7 @@ KERNEL(chain_rle_chunks, const i64* __restrict__ first_chunk, RleState* __restri
   }
 }
 
-// Checks the strings, and finds each mask's area, box and number of runs, which it leaves in `end`. One item per chunk.
+// Checks the strings, and finds each mask's area, box and number of runs, as `end` less `first`. One item per chunk.
 KERNEL(survey_rle_strings, MaskGroup chunks, RleText text, const RleState* __restrict__ states, u64* __restrict__ status) {
   i64 member = 0;
   FOR_EACH(item) {

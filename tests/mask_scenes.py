@@ -10,6 +10,7 @@ from pycocotools import mask as coco_mask
 from pycocotools.cocoeval import COCOeval
 
 from tests.oracle import load_coco
+from tests.scenes import column, on_images
 
 QUIET_PYCOCOTOOLS = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
 SIZES = [(1, 1), (1, 37), (45, 1), (32, 16), (33, 17), (64, 96), (70, 101), (150, 131), (97, 200)]
@@ -96,6 +97,23 @@ def mask_scene(seed, images=7, categories=3, objects=5, detections=9):
                 {"image_id": image_id, "category_id": category, "score": score, "segmentation": as_rle(pixels)}
             )
     return truth, [results[n] for n in rng.permutation(len(results))]
+
+
+def as_dicts(records, truth, form, put=np.asarray):
+    """Per-image dicts with masks "as given", "dense", as "rle" or as "counts"."""
+    keys = {"category_id": "labels", "score": "scores", "iscrowd": "iscrowd"}
+    dicts = []
+    for image in truth["images"]:
+        own = on_images(records, [image["id"]])
+        pixels = np.array([pixels_of(record, truth) for record in own]).reshape(-1, image["height"], image["width"])
+        masks = {
+            "as given": [record["segmentation"] for record in own],
+            "dense": put(pixels),
+            "rle": list(map(as_rle, pixels)),
+            "counts": list(map(as_counts, pixels)),
+        }
+        dicts.append({"masks": masks[form], **{keys[n]: put(column(own, n)) for n in keys if n in records[0]}})
+    return dicts
 
 
 def band(pixels, ratio):

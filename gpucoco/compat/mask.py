@@ -43,7 +43,7 @@ def _read(rles: Any, with_runs: bool = True) -> Masks:
 
 
 def _survey_one(given: Any) -> NDArray[np.float64] | None:
-    """The box and the area of one sound compressed RLE. Frameworks ask mask by mask, so this skips the batch's setup."""
+    """The box and the area of one sound compressed RLE. Frameworks ask mask by mask, so it skips all setup."""
     try:
         (height, width), counts = map(operator.index, given["size"]), given["counts"]
         counts = counts if type(counts) is bytes else counts.encode()

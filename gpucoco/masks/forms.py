@@ -124,7 +124,7 @@ class Forms:
         self._stacks, self._kept, self._fewest_points = stacks, kept, fewest_points
         self.sizes = np.zeros((len(kept), 2), np.int64)
         self.polygon_rows = np.empty(0, np.int64)
-        self._polygons: Sequence[Any] = ()
+        self.polygons: Sequence[Any] = ()
         self._strings: tuple[Integers, rle.Text] | None = None
         self._counted: dict[int, Any] = {}
         listed = kept.copy() if stacks else kept
@@ -152,7 +152,7 @@ class Forms:
                 strings[row] = tidy
             else:
                 self.sizes[row], counted[row] = tidy["size"], tidy["counts"]
-        self.polygon_rows, self._polygons, self._counted = (
+        self.polygon_rows, self.polygons, self._counted = (
             np.array(list(polygons), np.int64),
             [*polygons.values()],
             counted,
@@ -173,26 +173,26 @@ class Forms:
 
     def survey(self, backend: Backend, status: Array, threshold: float = 0.5) -> tuple[Masks, rle.Strings | None]:
         """`to_runs`, except that if all masks are compressed RLEs, their runs are left to be read from the strings."""
-        if self._strings is None or self._stacks or self._polygons or self._counted:
+        if self._strings is None or self._stacks or self.polygons or self._counted:
             return self.to_runs(backend, status, threshold), None
         masks = Builder(backend, self.sizes).finish()
         return masks, rle.survey(backend, masks.table, *self._strings, status)
 
     def to_runs(self, backend: Backend, status: Array, threshold: float = 0.5) -> Masks:
         """The runs must not be used unless `status` turns out to have no fault."""
-        only_dense = self._stacks and not (self._polygons or self._strings or self._counted)
+        only_dense = self._stacks and not (self.polygons or self._strings or self._counted)
         if only_dense and backend.device != "cpu" and all(device_of(s.array, "masks") == "cpu" for s in self._stacks):
             # Reading host memory takes less time than sending it, and the runs are small.
             return Masks(*(backend.upload(part.data) for part in self.to_runs(backend_for("cpu"), status, threshold)))
         builder = Builder(backend, self.sizes)
-        if self._polygons:
+        if self.polygons:
             rows = self.polygon_rows
             refuse_any(
                 rows,
                 ~((self.sizes[rows] > 0) & (self.sizes[rows] <= LONGEST_SIDE)).all(axis=1),
                 f"is a polygon, so its image needs a height and a width from 1 to {LONGEST_SIDE:,}. Add them",
             )
-            add_polygons(builder, rows, read_outlines(rows, self._polygons, self._fewest_points))
+            add_polygons(builder, rows, read_outlines(rows, self.polygons, self._fewest_points))
         if self._stacks:
             add_dense(builder, self._stacks, self._kept, threshold)
         if self._strings:

@@ -24,10 +24,10 @@ class MaskPairs(NamedTuple):
     floor: float
 
 
-def tight_boxes(backend: Backend, masks: Masks, area: Array) -> Array:
-    """float64 [N, 4] xywh. Also gives each mask's pixel count to `area`, where that is NaN."""
+def tight_boxes(backend: Backend, masks: Masks, area: Array, area_of_box: bool = False) -> Array:
+    """float64 [N, 4] xywh. Where `area` is NaN, it gets the mask's pixel count, or the box's area."""
     box = backend.empty((len(area), 4), np.float64)
-    backend.launch("describe_masks", len(area), masks.table, box, area)
+    backend.launch("describe_masks", len(area), masks.table, area_of_box, box, area)
     return box
 
 

@@ -6,7 +6,7 @@ from gpucoco.backend import Backend
 from gpucoco.pipeline.geometry.base import Geometry
 from gpucoco.pipeline.geometry.boxes import Boxes
 from gpucoco.pipeline.geometry.keypoints import Keypoints
-from gpucoco.pipeline.geometry.masks import Boundaries, Segmentations
+from gpucoco.pipeline.geometry.masks import Boundaries, Segmentations, SizedByMask
 from gpucoco.pipeline.plan import Plan
 
 _GEOMETRIES: dict[str, type[Geometry]] = {
@@ -18,4 +18,7 @@ _GEOMETRIES: dict[str, type[Geometry]] = {
 
 
 def geometry_for(backend: Backend, plan: Plan) -> Geometry:
-    return _GEOMETRIES[plan.params.iou_type](backend, plan)
+    geometry = _GEOMETRIES[plan.params.iou_type](backend, plan)
+    if plan.params.detection_area == "mask" and not isinstance(geometry, Segmentations):
+        return SizedByMask(geometry)
+    return geometry

@@ -31,7 +31,7 @@ class Keypoints(Geometry):
             labelled = columns["labelled"] = backend.empty((count, len(self._sigmas)), np.uint8)
             backend.launch("intake_visibility", count, joints, image, labelled, rows["flags"], intake.status, cost=cost)
         if is_truth or self.plan.params.detection_area == "box":
-            columns |= read_boxes(intake, image, self.plan)
+            columns |= read_boxes(intake, image, self.plan.strict)
         rows.columns |= columns
 
     def _joints(self, intake: Intake) -> tuple[Column, int, int]:

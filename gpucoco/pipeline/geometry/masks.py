@@ -39,14 +39,14 @@ def naming_records(intake: Intake) -> Iterator[None]:
         raise intake.batch.error(f"{intake.describe_row(error.row)}: {field} {error.problem}") from None
 
 
-def _read_forms(intake: Intake, kept: NDArray[np.bool_]) -> Forms:
+def read_forms(intake: Intake, kept: NDArray[np.bool_]) -> Forms:
     batch = intake.batch
     if not intake.rows:
         return Forms([], [], kept)
     # As in loadRes, a result that has a box and no mask is scored as the box's outline.
     boxes_stand_in = isinstance(batch, Detections) and batch.source and batch.boxes is not None
     if batch.masks is None and not boxes_stand_in:
-        raise BadLayout("must be given for this IoU type")
+        raise BadLayout('must be given to score masks, and for detection_area="mask"')
     stacks, entries = ([], [None] * intake.rows) if batch.masks is None else spread(batch.masks, intake.shape)
     if boxes_stand_in and not stacks and None in entries:
         boxes = intake.backend.to_host(batch.boxes, "boxes").reshape(-1, 4)
@@ -120,7 +120,7 @@ class Segmentations(Geometry):
     def _side(self, intake: Intake, rows: Rows) -> _Side:
         image = self.backend.download(rows["image"])  # waits
         with naming_records(intake):
-            return _Side(intake, rows, image, _read_forms(intake, image >= 0))
+            return _Side(intake, rows, image, read_forms(intake, image >= 0))
 
     def _read_batch(self, intake: Intake, rows: Rows) -> None:
         sides = [self._side(intake, rows)]
@@ -138,8 +138,8 @@ class Segmentations(Geometry):
             sizes[sizes == 0] = LONGEST_SIDE  # an image with nothing but polygons, which no edge cuts off
         for side in sides:
             self._reduce(side, sizes, first)
-        if self.plan.params.detection_area == "box":
-            rows.columns["area"] = read_boxes(intake, rows["image"], self.plan)["area"]
+        if self.plan.params.detection_area == "box" and intake.batch.boxes is not None:
+            rows.columns["area"] = read_boxes(intake, rows["image"])["area"]
         self._add_columns(sides[-1])
 
     def _check_unsized(self, detections: _Side, unsized: NDArray[np.bool_], first_image: int) -> None:
@@ -150,7 +150,7 @@ class Segmentations(Geometry):
 
     def _reduce(self, side: _Side, image_sizes: Integers, first_image: int) -> None:
         intake, rows, image, forms = side
-        kept = np.flatnonzero(image >= 0)
+        kept, is_detections = np.flatnonzero(image >= 0), isinstance(intake.batch, Detections)
         with naming_records(intake):
             forms.sizes[forms.polygon_rows] = image_sizes[image[forms.polygon_rows] - first_image]
             own, wanted = forms.sizes.take(kept, axis=0), image_sizes.take(image[kept] - first_image, axis=0)
@@ -162,8 +162,9 @@ class Segmentations(Geometry):
                     f"{wanted[place].tolist()} (height, width). Resize masks to the original image",
                 )
             arguments = self.backend, intake.status, float(intake.batch.mask_threshold)
-            masks, strings = forms.survey(*arguments) if "score" in rows.columns else (forms.to_runs(*arguments), None)
-        rows.columns |= {"mask": masks.table, "box": tight_boxes(self.backend, masks, rows["area"])}
+            masks, strings = forms.survey(*arguments) if is_detections else (forms.to_runs(*arguments), None)
+        area_of_box = is_detections and self.plan.params.detection_area == "box"
+        rows.columns |= {"mask": masks.table, "box": tight_boxes(self.backend, masks, rows["area"], area_of_box)}
         rows.pools |= {"runs": masks.runs, **(strings._asdict() if strings else {})}
 
     def box_floor(self, floor: float) -> float:
@@ -200,3 +201,33 @@ class Boundaries(Segmentations):
 
     def measure(self, pairs: Pairs, detections: Rows, objects: Rows) -> Array:
         return boundary_iou(self.backend, self._mask_pairs(pairs, detections, objects), detections["reach"])
+
+
+class SizedByMask(Geometry):
+    """Another geometry, whose detections get the areas of their masks."""
+
+    def __init__(self, scored: Geometry) -> None:
+        super().__init__(scored.backend, scored.plan)
+        self._scored, self._masks = scored, Segmentations(scored.backend, scored.plan)
+        self.is_box_iou = scored.is_box_iou
+
+    def read(self, intake: Intake, rows: Rows) -> None:
+        self._scored.read(intake, rows)
+        batch = intake.batch
+        if not isinstance(batch, Detections):
+            return
+        if batch.masks is None and batch.source and getattr(batch.areas, "dtype", None) == np.float64:
+            # The reader of records has measured their RLEs and let them go.
+            unmeasured = np.isnan(batch.areas) & (self.backend.download(rows["image"]) >= 0)
+            with naming_records(intake):
+                refuse_any(np.arange(intake.rows), unmeasured, 'must be an RLE, for detection_area="mask"')
+            rows.columns["area"] = self.backend.upload(batch.areas)
+        else:
+            self._masks.read(intake, measured := Rows({"image": rows["image"]}))
+            rows.columns["area"] = measured["area"]
+
+    def box_floor(self, floor: float) -> float:
+        return self._scored.box_floor(floor)
+
+    def measure(self, pairs: Pairs, detections: Rows, objects: Rows) -> Array:
+        return self._scored.measure(pairs, detections, objects)
