@@ -58,16 +58,22 @@ class MaskTally {
     top = smaller(top, row_end > height ? 0 : row), bottom = larger(bottom, row_end);
   }
 
-  // `alone` says that no other item adds to this mask, which spares the atomics.
-  DEVICE void hand_in(Mask& mask, bool alone = false) {
+  // For a mask that no other item adds to.
+  DEVICE void write_to(Mask& mask) {
     if (!pixels) return;
     const u32 height = mask.height;
-    const auto raise = [&](u64& side, u64 value) { alone ? side = value : atomic_max(&side, value); };
-    alone ? mask.pixels = pixels : atomic_add(&mask.pixels, (u64)pixels);
-    raise(mask.not_left, ~(u64)(first / height));
-    raise(mask.not_top, ~(u64)top);
-    raise(mask.right, (last - 1) / height + 1);
-    raise(mask.bottom, smaller(bottom, height));
+    mask.pixels = pixels;
+    mask.not_left = ~(u64)(first / height), mask.right = (last - 1) / height + 1;
+    mask.not_top = ~(u64)top, mask.bottom = smaller(bottom, height);
+  }
+
+  DEVICE void add_to(Mask& mask) {
+    if (!pixels) return;
+    Mask part = {mask.height};
+    write_to(part);
+    atomic_add(&mask.pixels, part.pixels);
+    atomic_max(&mask.not_left, part.not_left), atomic_max(&mask.right, part.right);
+    atomic_max(&mask.not_top, part.not_top), atomic_max(&mask.bottom, part.bottom);
   }
 
  private:

@@ -217,7 +217,7 @@ KERNEL(trace_tiles, MaskGroup strips, Tiles tiles,
     }
     MaskTally tally;
     for (i64 run = first_run[item]; run < first_run[item + 1]; ++run) tally.add(runs[run].start, runs[run].end, height);
-    tally.hand_in(mask);
+    tally.add_to(mask);
   }
 }
 

@@ -110,6 +110,6 @@ KERNEL(fill_polygons, MaskGroup strips, Polygons polygons,
     if (parts > 1) keep_covered(own, filled, 1);
     MaskTally tally;
     for (i64 run = 0; run < filled; ++run) tally.add(own[run].start, own[run].end, mask.height);
-    tally.hand_in(mask);
+    tally.add_to(mask);
   }
 }

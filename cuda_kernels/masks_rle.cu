@@ -107,7 +107,8 @@ KERNEL(survey_rle_strings, MaskGroup chunks, RleText text, const RleState* __res
     if (chunk) state = states[item - 1];
     MaskTally tally;
     RleFlaws flaws = read_rle_chunk(text, member, chunk, state, [&](u64, u64 start, u64 end) { tally.add(start, end, height); });
-    tally.hand_in(mask, chunks.first_item[member + 1] - chunks.first_item[member] == 1);
+    if (chunks.first_item[member + 1] - chunks.first_item[member] == 1) tally.write_to(mask);
+    else tally.add_to(mask);
     if (item + 1 == chunks.first_item[member + 1]) {
       flaws.out_of_range |= state.position != mask.height * mask.width;
       mask.end = state.counts / 2;
@@ -127,7 +128,7 @@ KERNEL(survey_one_rle, const u8* __restrict__ characters, i64 length, i64 height
     MaskTally tally;
     const RleFlaws flaws =
         read_rle_chunk({characters, first, length}, 0, 0, state, [&](u64, u64 start, u64 end) { tally.add(start, end, height); });
-    tally.hand_in(mask, true);
+    tally.write_to(mask);
     const bool sound = !flaws.misspelt && !flaws.out_of_range && state.position == mask.height * mask.width;
     if (sound) *(Box*)found = tight_box(mask);
     found[4] = sound ? (f64)mask.pixels : -1;
@@ -163,7 +164,7 @@ KERNEL(adopt_runs, MaskGroup group, const Run* __restrict__ runs, i64 shares) {
     const Share share = share_of(first, end, item % shares, shares);
     MaskTally tally;
     for (i64 run = share.first; run < share.end; ++run) tally.add(runs[run].start, runs[run].end, mask.height);
-    tally.hand_in(mask);
+    tally.add_to(mask);
   }
 }
 
@@ -225,7 +226,7 @@ KERNEL(merge_masks, const Mask* __restrict__ masks, i64 count, const Run* __rest
     keep_covered(merged_runs, filled, depth);
     MaskTally tally;
     for (i64 run = 0; run < filled; ++run) tally.add(merged_runs[run].start, merged_runs[run].end, merged->height);
-    tally.hand_in(*merged);
+    tally.write_to(*merged);
     merged->end = filled;
   }
 }

@@ -11,14 +11,14 @@ from pycocotools import mask as coco_mask
 import gpucoco
 from gpucoco import Detections, InvalidAnnotation, Params, StreamingEvaluator, Targets
 from tests.mask_fuzzing import fuzz_polygons, fuzz_strings
-from tests.mask_scenes import QUIET_PYCOCOTOOLS, as_counts, as_rle, rasterised
+from tests.mask_scenes import QUIET_PYCOCOTOOLS, as_counts, as_rle
 from tests.oracle import assert_same_summary
 
 pytestmark = [pytest.mark.kernels, QUIET_PYCOCOTOOLS]
 
 SEGM = Params(iou_type="segm")
-OUTLINE = [5.0, 4.0, 30.5, 6.0, 28.0, 25.0, 8.0, 20.5]
-PIXELS = rasterised([OUTLINE], 30, 40)
+OUTLINE = [5.0, 4.0, 30.0, 4.0, 30.0, 25.0, 5.0, 25.0]
+PIXELS = np.pad(np.ones((21, 25), bool), ((4, 5), (5, 10)))
 RLE, COUNTS = as_rle(PIXELS), as_counts(PIXELS)["counts"]
 
 

@@ -140,7 +140,7 @@ class Forms:
             self._sort(rows_left, entries if len(rows_left) == len(kept) else [entries[r] for r in rows_left.tolist()])
 
     def _sort(self, rows: Integers, entries: Sequence[Any]) -> None:
-        with contextlib.suppress(TypeError, KeyError, ValueError, OverflowError):
+        with contextlib.suppress(TypeError, LookupError, ValueError, OverflowError, RuntimeError):
             return self._take_strings(rows, entries)
         polygons, strings, counted = {}, {}, {}
         for row, entry in zip(rows.tolist(), entries, strict=True):
