@@ -58,7 +58,7 @@ def test_a_full_report_keeps_names_as_text(device, tmp_path):
         (lambda: StreamingEvaluator(), 0, "Nothing to score"),
         (lambda: fed(scene(0)[0], [], Params(error_analysis=True)), 5, "No detection is a true positive"),
         (lambda: fed(*scene(0, "logits"), Params(use_cats=False, iou_thresholds=[0.3])), 3, "not probabilities"),
-        (lambda: fed(*scene(0, categories=45, objects=20), route="per batch"), 4, "classes, best first"),
+        (lambda: fed(*scene(0, categories=45, objects=20), route="per batch"), 4, "with objects, best first"),
         (lambda: fed(*federated(0)), 4, "error_analysis=True"),
     ],
     ids=["empty", "no detections", "logits", "many classes", "lvis"],

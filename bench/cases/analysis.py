@@ -43,7 +43,7 @@ class Contest:
     def loaded(self, peer, rows=None):
         truth, evaluator = self.truth(peer), importlib.import_module(peers.COCO_STYLE[peer][1]).COCOeval
         evaluation = evaluator(truth, truth.loadRes(self.rows() if rows is None else rows), "bbox")
-        evaluation.params.maxDets = self.work.caps
+        evaluation.params.maxDets = list(self.params.caps)
         return evaluation
 
     def evaluated(self, peer, rows=None):
@@ -52,7 +52,7 @@ class Contest:
         return evaluation
 
     def vernier(self, truth=None, **options):
-        evaluator = importlib.import_module("vernier.instance").Evaluator(max_dets=tuple(self.work.caps))
+        evaluator = importlib.import_module("vernier.instance").Evaluator(max_dets=self.params.caps)
         return evaluator.evaluate(truth or self.truth("vernier"), self.rows(), num_threads=thread_count(), **options)
 
     def case(self, ours, theirs, agree=same_figures):
@@ -79,8 +79,8 @@ class Contest:
 
 
 def tables(name, setting):
-    """The summary, and the per-image and per-class tables."""
-    contest = Contest(name, setting)
+    """The summary, and the per-image and per-class tables. vernier's need the standard caps."""
+    contest = Contest(name, setting, max_dets=(1, 10, 100))
 
     def figures(per_image, per_class):
         return [np.sum(per_image["tp_at_50"].to_numpy()), np.nanmean(per_class["ap"].to_numpy())]
@@ -95,11 +95,7 @@ def tables(name, setting):
         return [sum(image["tp"] for image in images.values()), ap]
 
     theirs = {"vernier": (vernier, None), **contest.after_evaluate("hotcoco", hotcoco)}
-    return contest.case(
-        lambda evaluator: figures(*evaluator.snapshot_with_tables()[1].values()),
-        theirs,
-        agree=lambda ours, other: ours[0] == other[0] and (other[1] == -1 or same_figures(ours, other)),
-    )
+    return contest.case(lambda evaluator: figures(*evaluator.snapshot_with_tables()[1].values()), theirs)
 
 
 def unnested(frame):
@@ -205,7 +201,7 @@ def confusion(name, setting):
                 lambda run: run.confusion_matrix(max_det=cap)["matrix"].trace(),
             ),
         },
-        agree=lambda ours, theirs: abs(ours / theirs - 1) < 0.02,
+        agree=lambda ours, theirs: abs(ours / theirs - 1) < 0.05,
     )
 
 

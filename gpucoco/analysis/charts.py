@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import io
-import textwrap
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec
@@ -65,7 +64,9 @@ def _chart(draw: Callable[Concatenate[Any, P], None]) -> Callable[P, str]:
 
 
 def _short(names: Sequence[str], width: int) -> list[str]:
-    return [(textwrap.wrap(name, width) or [""])[0] + "…" * (len(name) > width) for name in names]
+    """On one line. Long names lose their middle, since related ones often differ only at the end."""
+    lines = (" ".join(name.split()) for name in names)
+    return [line if len(line) <= width else f"{line[: width - 7]}…{line[-6:]}" for line in lines]
 
 
 def _legend_above(axes: Any) -> None:
@@ -103,7 +104,7 @@ def class_ap(axes: Any, names: Sequence[str], ap: Sequence[float]) -> None:
         return
     axes.stairs(ap, np.arange(len(ap) + 1), fill=True, color=BLUE, alpha=0.85)
     axes.axhline(np.mean(ap), color=ORANGE, linewidth=1.5, linestyle="--", label=f"Mean {np.mean(ap):.3f}")
-    axes.set(xlabel=f"{len(ap):,} classes, best first", ylabel="AP", xlim=(0, len(ap)), ylim=(0, 1.02))
+    axes.set(xlabel=f"{len(ap):,} classes with objects, best first", ylabel="AP", xlim=(0, len(ap)), ylim=(0, 1.02))
     _legend_above(axes)
 
 
@@ -146,7 +147,7 @@ def confusions(axes: Any, matrix: ConfusionMatrix) -> None:
     pairs = np.stack([true, detected], axis=1)[np.argsort(-counts[true, detected], kind="stable")]
     ranked = [*pairs[pairs[:, 0] != pairs[:, 1]].ravel(), *np.argsort(-counts[:-1].sum(axis=1), kind="stable")]
     chosen = list(dict.fromkeys(ranked))[:MOST_CONFUSED_CLASSES]
-    places, names = [*chosen, background], _short(matrix.classes.names[chosen].tolist(), 14)
+    places, names = [*chosen, background], _short(matrix.classes.names[chosen].tolist(), 16)
     shown = counts[np.ix_(places, places)]
     share = shown / np.maximum(1, counts[places].sum(axis=1, keepdims=True))
     axes.pcolormesh(np.sqrt(share), cmap="Blues", vmin=0, vmax=1.1, edgecolors="white", linewidth=1.5)

@@ -30,7 +30,7 @@ from gpucoco.summary import Summary, list_figures
 _MOST_DRAWS = 1_000_000
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Comparison:
     """Two models on the same images. `print` it for a table.
 

@@ -51,7 +51,7 @@ class ErrorTypes:
         return "\n".join([f"{'Error':8}  {'Count':>11}  Cost in AP{100 * self.iou:g} (now {self.ap:.4f})", *lines])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ConfusionMatrix:
     """`counts[true class, detected class]`, [K + 1, K + 1] in the order of `category_ids`.
 
