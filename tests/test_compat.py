@@ -102,6 +102,14 @@ def test_changed_params(changes, from_file, tmp_path):
     assert_same_results(finished(ours, evaluate=False), theirs)  # now from evalImgs, since they were read
 
 
+@pytest.mark.parametrize("name", ["coco_val2014_bbox", "coco_val2014_segm", "coco_val2017_keypoints"])
+def test_public_data(name, real_data):
+    coco = compat.COCO(real_data / name / "gt.json")
+    run = compat.COCOeval(coco, coco.loadRes(real_data / name / "dt.json"), name.rpartition("_")[2])
+    expected = json.loads((real_data / name / "expect.json").read_text())["stats"]
+    np.testing.assert_allclose(finished(run).stats, expected, rtol=1e-14)  # recorded with another NumPy's sums
+
+
 def test_default_params():
     for iou_type in ("bbox", "segm", "keypoints"):
         np.testing.assert_equal(vars(compat.Params(iou_type)), vars(THEIRS.Params(iou_type)))

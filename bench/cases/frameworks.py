@@ -28,11 +28,9 @@ def tensor_batches(work, setting):
 
     def dicts(columns, **keys):
         boxes = columns["bbox"].astype(np.float32)
-        columns = {key: columns[name] for key, name in keys.items()} | {
-            "boxes": np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]]),
-            "ends": np.searchsorted(columns["image_id"], ids, "right"),
-        }
-        runs = itertools.pairwise([0, *columns.pop("ends")])
+        runs = itertools.pairwise([0, *np.searchsorted(columns["image_id"], ids, "right")])
+        columns = {key: columns[name] for key, name in keys.items()}
+        columns["boxes"] = np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
         return [{key: torch.tensor(c[a:b], device=setting.device) for key, c in columns.items()} for a, b in runs]
 
     preds = dicts(work.results, labels="category_id", scores="score")
@@ -41,19 +39,15 @@ def tensor_batches(work, setting):
     return [tuple(side[at : at + BATCH] for side in (ids, preds, target)) for at in range(0, len(ids), BATCH)]
 
 
-def host_columns(batches, side, *keys):
-    """A peer's quickest way from the dicts: one concatenation and one copy per field, then image ids and xywh boxes."""
+def host_rows(batches):
+    """A peer's quickest way from the dicts to its [N, 7] array: one concatenation and one copy per field."""
     import torch
 
-    dicts = [entry for batch in batches for entry in batch[side]]
-    boxes = torch.cat([entry["boxes"] for entry in dicts])
+    preds = [entry for _, some, _ in batches for entry in some]
+    boxes, scores, labels = (torch.cat([entry[key] for entry in preds]) for key in ("boxes", "scores", "labels"))
     boxes[:, 2:] -= boxes[:, :2]
-    ids = np.repeat([id for batch in batches for id in batch[0]], [entry["boxes"].shape[0] for entry in dicts])
-    return ids, boxes.cpu().numpy(), *(torch.cat([entry[key] for entry in dicts]).cpu().numpy() for key in keys)
-
-
-def host_rows(batches):
-    return np.column_stack(host_columns(batches, 1, "scores", "labels"))
+    ids = np.repeat([id for some, _, _ in batches for id in some], [entry["boxes"].shape[0] for entry in preds])
+    return np.column_stack([ids, *(column.cpu().numpy() for column in (boxes, scores, labels))])
 
 
 def timed_updates(update, batches, seconds):
@@ -64,8 +58,13 @@ def timed_updates(update, batches, seconds):
         seconds.append(time.perf_counter() - start)
 
 
+def quietly(function, *arguments):
+    with contextlib.redirect_stdout(io.StringIO()):
+        return function(*arguments)
+
+
 def update_note(ours, seconds):
-    ours()
+    quietly(ours)
     return {f"update of {BATCH} dicts": f"median {1e6 * statistics.median(seconds):.0f} us"}
 
 
@@ -128,7 +127,7 @@ def coco_evaluator(name, setting):
 
 def compat_case(name, setting):
     work = workload(name, setting.seed)
-    truth, rows = compat.COCO(peers.write_truth(work.truth, setting)), work.rows()
+    truth, rows = quietly(compat.COCO, peers.write_truth(work.truth, setting)), work.rows()
 
     def run(truth):
         evaluation = compat.COCOeval(truth, truth.loadRes(rows), "bbox", device=setting.device)
@@ -138,10 +137,9 @@ def compat_case(name, setting):
         return evaluation
 
     def notes(seconds):
-        with contextlib.redirect_stdout(io.StringIO()):
-            evaluation, as_dicts = run(truth), compat.COCO(work.truth)
-            reading = timeit.timeit(lambda: evaluation.eval, number=1)
-            from_dicts = min(timeit.repeat(lambda: run(as_dicts), number=1, repeat=3))
+        evaluation, as_dicts = quietly(run, truth), quietly(compat.COCO, work.truth)
+        reading = timeit.timeit(lambda: evaluation.eval, number=1)
+        from_dicts = min(timeit.repeat(lambda: quietly(run, as_dicts), number=1, repeat=3))
         return {"reading eval": f"+{reading * 1e3:.0f} ms", "with ground truth as dicts": f"{from_dicts * 1e3:.0f} ms"}
 
     contenders = peers.contenders(setting, work.truth, lambda peer: rows, work.caps)
@@ -157,7 +155,9 @@ def compat_batches(name, setting):
     path, records = peers.write_truth(work.truth, setting), synthetic.as_records(work.results)
     ids, step = [image["id"] for image in work.truth["images"]], work.shape.detections_per_image
 
-    def job(truth, evaluator_class):
+    def job(truth_class, evaluator_class):
+        truth = quietly(truth_class, path)
+
         def run():
             evaluation, blocks = evaluator_class(truth, iouType="bbox"), []
             for at in range(0, len(ids), BATCH):
@@ -171,7 +171,7 @@ def compat_batches(name, setting):
 
         return run
 
-    return Case(job(compat.COCO(path), compat.COCOeval), {"pycocotools": job(COCO(path), COCOeval)}, target=2)
+    return Case(job(compat.COCO, compat.COCOeval), {"pycocotools": job(COCO, COCOeval)}, target=2)
 
 
 CASES = {

@@ -90,14 +90,16 @@ class Tally:
             truth["areas"] = derived
 
     @staticmethod
-    def _describe(truth: Columns) -> torch.Tensor:
+    def _describe(truth: Columns) -> torch.Tensor | None:
         """A row of numbers per object that tells one image's ground truth from another's."""
-        labels = torch.as_tensor(truth["category_ids"])
+        if not any(truth["counts"]):
+            return torch.empty(0)
         try:
+            labels = torch.as_tensor(truth["category_ids"])
             shapes = torch.as_tensor(truth["boxes"]) if "boxes" in truth else _pixel_counts(truth["masks"], step=4)
             return torch.column_stack([labels, shapes])
-        except (KeyError, RuntimeError, ValueError):  # no objects, or a fault that the evaluator names
-            return torch.empty(0)
+        except (KeyError, RuntimeError, TypeError, ValueError):  # if it is a fault, the evaluator names it
+            return None
 
     def _feed(self, found: Columns, truth: Columns) -> None:
         fed = 0
