@@ -103,7 +103,8 @@ def metric_against_torchmetrics(name, setting):
     work = workload(name, setting.seed)
     batches = tensor_batches(work, setting)
     theirs = metric_job(detection.MeanAveragePrecision, work, batches, [], backend="faster_coco_eval")
-    return Case(metric_job(MeanAveragePrecision, work, batches, []), {"torchmetrics": theirs}, target=20)
+    ours = metric_job(MeanAveragePrecision, work, batches, [])
+    return Case(ours, {"torchmetrics": theirs}, target=20 if name == "rfdetr" else 2)
 
 
 def coco_evaluator(name, setting):

@@ -36,6 +36,13 @@ def _category_axis(p: Any) -> list[Any]:
     return list(p.catIds) if p.useCats else [-1]
 
 
+def _sort_axes(p: Any) -> None:
+    """In place, as pycocotools does. Without `useCats` the categories' order decides ties, and stays."""
+    p.maxDets = sorted(p.maxDets)
+    if p.useCats:
+        p.catIds = sorted_ids("catIds", p.catIds)
+
+
 def _places(name: str, wanted: Sequence[Any], evaluated: Sequence[Any]) -> list[int]:
     places = {value: place for place, value in reversed(list(enumerate(evaluated)))}
     if missing := [value for value in wanted if value not in places]:
@@ -55,6 +62,7 @@ class COCOeval:
     _evaluator: StreamingEvaluator | None = None
     _by_hand: ByHand | None = None
     _summary: Summary | None = None
+    _accumulated: Record  # the entries of `eval` that are not arrays
     _retain_iou = False  # set once cells have been read: the next batch's will be too
 
     def __init__(
@@ -95,22 +103,20 @@ class COCOeval:
             self._print(f"useSegm (deprecated) is not None. Running {p.iouType} evaluation")
         self._print(f"Evaluate annotation type *{p.iouType}*")
         p.imgIds = sorted_ids("imgIds", p.imgIds)
-        params = self._matching_params()
+        params = self._matching_params(image_ids=p.imgIds)
         self._start_from(None)
         if any(getattr(getattr(self, name), "__func__", None) is not own for name, own in _STEPS.items()):
             self._evaluate_by_hand()
         else:
-            given = inputs.from_objects(self.cocoGt, self.cocoDt, p.imgIds, params, self._options["parity"])
+            given = inputs.from_objects(self.cocoGt, self.cocoDt, params, self._options["parity"])
             self._evaluator, self._inputs = given.evaluate(retain_iou=self._retain_iou, **self._options), given
             given.warn_of_dropped(self._evaluator)
         self._paramsEval = copy.deepcopy(p)
         self._print(f"DONE (t={time.perf_counter() - start:0.2f}s).")
 
-    def _matching_params(self) -> gpucoco.params.Params:
-        """`params` without the images. Their categories and caps are sorted in place, as pycocotools does."""
-        p = self.params
-        p.catIds, p.maxDets = sorted_ids("catIds", p.catIds) if p.useCats else p.catIds, sorted(p.maxDets)
-        return dataclasses.replace(grid_of(p, self._protocol), category_ids=p.catIds)
+    def _matching_params(self, image_ids: Sequence[Any] | None = None) -> gpucoco.params.Params:
+        _sort_axes(self.params)
+        return grid_of(self.params, self._protocol, category_ids=self.params.catIds, image_ids=image_ids)
 
     def _start_from(self, evaluator: StreamingEvaluator | None) -> None:
         """Forget the last evaluation, and take these matches if there are any."""
@@ -204,9 +210,7 @@ class COCOeval:
 
     def _plan(self, p: Any) -> Plan:
         dataset = self._evaluator.dataset if self._evaluator else None
-        return Plan(
-            dataset, grid_of(p, self._protocol).resolved("coco"), self._options["parity"], None, "error", "error"
-        )
+        return Plan(dataset, grid_of(p, self._protocol), self._options["parity"], None, "error", "error")
 
     def accumulate(self, p: Any = None) -> None:
         """Make the curves. `p` may select images, categories, area ranges and thresholds, and lower the caps."""
@@ -214,7 +218,7 @@ class COCOeval:
         self._print("Accumulating evaluation results...")
         if not evaluated:
             raise InvalidConfig("Please run evaluate() first")
-        p.catIds, p.maxDets = sorted_ids("catIds", p.catIds) if p.useCats else p.catIds, sorted(p.maxDets)
+        _sort_axes(p)
         _places("maxDets", [max(p.maxDets[-1], evaluated.maxDets[-1])], evaluated.maxDets)
         _places("useCats", [bool(p.useCats)], [bool(evaluated.useCats)])
         thresholds = _places("iouThrs", list(p.iouThrs), list(evaluated.iouThrs))

@@ -93,18 +93,17 @@ def _with_records(dataset: Dataset, records: list[Record], params: Params) -> In
     return Inputs(dataset, detections, params, [record.get("id") for record in records])
 
 
-def from_objects(truth: Any, results: Any, image_ids: list[Id], params: Params, parity: str) -> Inputs:
+def from_objects(truth: Any, results: Any, params: Params, parity: str) -> Inputs:
     """Dicts that have been handed out may have changed, so they are read anew; only those of the images asked for."""
     if truth is None or results is None:
         raise InvalidConfig("cocoGt and cocoDt must be set before evaluate()")
-    dataset, category_ids = unread_columns(truth), params.category_ids or ()
+    dataset, image_ids, category_ids = unread_columns(truth), params.image_ids or (), params.category_ids or ()
     if dataset is None or 2 * len(image_ids) < len(dataset.images) or set(image_ids) - dataset.images.positions.keys():
         if parity == "strict" and len(truth.anns) < len(truth.dataset.get("annotations", ())):
             # Ids repeat, so an annotation on any image may take the place of one that is asked for.
             dataset = _dataset(truth, truth.dataset["annotations"], [*truth.imgs, *image_ids], category_ids)
         else:
             dataset = _dataset(truth, annotations_on(truth, image_ids), image_ids, category_ids)
-    params = dataclasses.replace(params, image_ids=image_ids)
     source = unread_source(results)
     if isinstance(source, Results) and (detections := source.detections(params, dataset)):
         return Inputs(dataset, detections, params)

@@ -43,8 +43,8 @@ def sorted_ids(name: str, ids: Any) -> list[Id]:
     return list(Ids(gpucoco.params.distinct_ids(name, ids)).values)
 
 
-def grid_of(p: Any, protocol: str) -> gpucoco.params.Params:
-    """Everything but the images and categories. `p` may be pycocotools' own."""
+def grid_of(p: Any, protocol: str, **selection: Any) -> gpucoco.params.Params:
+    """With the images and categories of `selection` only. `p` may be pycocotools' own."""
     labels = [*p.areaRngLbl, *(f"area{n}" for n in range(len(p.areaRngLbl), len(p.areaRng)))]
     areas = dict(zip(labels, p.areaRng, strict=False))
     if len(areas) != len(p.areaRng):
@@ -58,4 +58,5 @@ def grid_of(p: Any, protocol: str) -> gpucoco.params.Params:
         use_cats=p.useCats,
         protocol=protocol,
         sigmas=getattr(p, "kpt_oks_sigmas", None) if p.iouType == "keypoints" else None,
+        **selection,
     )
