@@ -89,6 +89,6 @@ class ByHand:
             self._matched_on = {name: np.array(values) for name, values in ious.items() if len(values)}
         if cell in self._matched_on and not np.array_equal(self._matched_on[cell], ious[cell]):
             raise _changed("ious")
-        if list(area) not in self._areas or cap != p.maxDets[-1] or cell not in self._entries[0]:
+        if list(area) not in self._areas or cap != self._params.caps[-1] or cell not in self._entries[0]:
             raise _changed("the area range, the cap or the category")
         return dict(self._entries[self._areas.index(list(area))][cell])

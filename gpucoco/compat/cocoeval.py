@@ -167,10 +167,8 @@ class COCOeval:
                 if p.iouType == "segm":
                     record["segmentation"] = coco.annToRLE(record)
                 if is_truth:
-                    unlabelled = p.iouType == "keypoints" and not record.get(
-                        "num_keypoints", any(record["keypoints"][2::3])
-                    )
-                    record["ignore"] = int(unlabelled or bool(record.get("iscrowd")))
+                    labelled = p.iouType != "keypoints" or record.get("num_keypoints", any(record["keypoints"][2::3]))
+                    record["ignore"] = int(bool(record.get("iscrowd")) or not labelled)
                 cells[record["image_id"], record["category_id"]].append(record)
         return cells
 
@@ -191,7 +189,7 @@ class COCOeval:
         if hand is None or hand.gts is not self._gts or hand.dts is not self._dts:
             if self._protocol == "lvis":
                 raise InvalidConfig("LVIS cannot be evaluated cell by cell; use gpucoco.StreamingEvaluator")
-            params = self._matching_params()
+            params = grid_of(self.params, "coco", category_ids=self.params.catIds)  # the caller's order stays
             hand = self._by_hand = ByHand(self.cocoGt, self._gts, self._dts, self.params, params, self._options)
         return hand
 
