@@ -50,6 +50,11 @@ def test_what_looks_like_a_cut_is_not_taken_for_one(notes, piece_bytes, indent, 
         assert_read_as(json.dumps(records, indent=indent, ensure_ascii=False).encode(), records)
 
 
+def test_the_shortest_records_fit():
+    records = [{"image_id": 1, "category_id": 1, "bbox": [1, 1, 1, 1], "score": 1}] * 3000
+    assert_read_as(json.dumps(records, separators=",:").encode(), records)
+
+
 @pytest.mark.parametrize("spelling", ["%s", '"%s"', "[%s]"])
 def test_floats_are_correctly_rounded(spelling):
     """The hardest decimals lie at, and just beside, the midpoint of two neighbouring floats."""
@@ -76,9 +81,10 @@ def shared(monkeypatch, tmp_path):
         (path := tmp_path / "dt.json").write_text(json.dumps(records))
         return path
 
-    def watched(output, start, rows):
-        write.shares.append((reached := collect(output, start, rows)) - start)
-        return reached
+    def watched(output, start, room):
+        reached, size = collect(output, start, room)
+        write.shares.append(reached - start)
+        return reached, size
 
     write.shares = []
     monkeypatch.setattr(workers, "_collect", watched)

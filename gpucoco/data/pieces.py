@@ -67,18 +67,18 @@ class JsonList:
         """The records between two cuts, as a list. Each byte keeps its distance from `start`."""
         return b"".join((b"[", self.text.read(start + 1, stop), b"]" if stop < self.size else b""))
 
-    def pack_boxes(self, start: int, end: int, rows: bytearray) -> Iterator[int]:
-        """Appends box results to `rows`, and yields the cut reached after each piece.
+    def pack_boxes(self, start: int, end: int) -> Iterator[tuple[int, bytes]]:
+        """For each piece of box results, the cut where it ends and a BOX_ROW for each record.
 
         It stops at the cut `end`, or before the first piece that holds anything but whole-number ids, scores and boxes.
         """
         while start < end:
             stop = min(self.cut_after(start + PIECE_BYTES), end)
             try:
-                rows += _packed(schema.list_decoder(schema.Result).decode(self.piece(start, stop)))
+                rows = _packed(schema.list_decoder(schema.Result).decode(self.piece(start, stop)))
             except (ValueError, TypeError, RecursionError, struct.error, msgspec.MsgspecError):
                 return
-            yield (start := stop)
+            yield (start := stop), rows
 
 
 def _packed(results: list[Any]) -> bytes:
@@ -93,8 +93,10 @@ def _packed(results: list[Any]) -> bytes:
 
 def serve(size: int, list_start: int, start: int, end: int) -> None:
     """A worker: packs its share of the file on its standard input, and writes its report and the rows."""
-    rows = bytearray()
-    reached = max(JsonList(FileText(0, size), list_start).pack_boxes(start, end, rows), default=start)
+    reached, rows = start, bytearray()
+    for stop, piece_rows in JsonList(FileText(0, size), list_start).pack_boxes(start, end):
+        reached = stop
+        rows += piece_rows
     sys.stdout.buffer.write(REPORT.pack(reached, len(rows)))
     sys.stdout.buffer.write(rows)
     sys.stdout.buffer.flush()

@@ -14,13 +14,11 @@ from gpucoco.data.columns import Columns
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import record_ids
 from gpucoco.data.numbering import check_same_numbering
-from gpucoco.data.pieces import BOX_ROW, JsonList
+from gpucoco.data.pieces import JsonList
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.params import COCO_SIGMAS, Params
 from gpucoco.profiling import stage
 
-_BOX_ROW = np.dtype([("image_id", np.int64), ("category_id", np.int64), ("score", np.float64), ("bbox", np.float64, 4)])
-assert _BOX_ROW.itemsize == BOX_ROW.size
 Records = JsonList | list[Any] | tables.Table
 
 
@@ -139,8 +137,8 @@ class _Reading(NamedTuple):
         kind = schema.extended(schema.Result, *(name for name in wanted if wanted[name]))
         start, first = None, 0
         if isinstance(records, JsonList) and kind is schema.Result:
-            packed, start = workers.pack_boxes(records)
-            first = len(rows := np.frombuffer(packed, _BOX_ROW))
+            rows, start = workers.pack_boxes(records)
+            first = len(rows)
             yield {name: rows[name] for name in kind.__struct_fields__}
         if isinstance(records, tables.Table):
             batches = records.batches(kind, self.where)

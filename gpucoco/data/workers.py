@@ -6,17 +6,21 @@ import contextlib
 import itertools
 import sys
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from gpucoco.backend.cpu import thread_count
-from gpucoco.data.pieces import REPORT, FileText, JsonList
+from gpucoco.data.pieces import BOX_ROW, REPORT, FileText, JsonList
 from gpucoco.profiling import report_progress
 
 START_UP_BYTES = 12 << 20  # about what this process decodes while a worker starts
 LEAST_SHARE_BYTES = 12 << 20
 MOST_WORKERS = 15
+_BOX_ROW = np.dtype([("image_id", np.int64), ("category_id", np.int64), ("score", np.float64), ("bbox", np.float64, 4)])
+assert _BOX_ROW.itemsize == BOX_ROW.size
 
 # A fresh interpreter is safe beside threads and CUDA, where a fork is not, and unlike multiprocessing it does not run
 # the caller's script again. The bare package stands in for gpucoco/__init__.py, whose imports would slow the start.
@@ -63,28 +67,29 @@ def _start(records: JsonList, start: int, end: int, stack: contextlib.ExitStack)
     return worker.stdout
 
 
-def _collect(output: IO[bytes], start: int, rows: bytearray) -> int:
-    """Appends a worker's rows and returns the cut that it reached. One that died has reached nothing."""
-    if len(report := output.read(REPORT.size)) < REPORT.size:
-        return start
-    (reached, size), before = REPORT.unpack(report), len(rows)
-    while block := output.read(1 << 18):
-        rows += block
-    if len(rows) - before == size:
-        return int(reached)
-    del rows[before:]
-    return start
+def _collect(output: Any, start: int, room: memoryview) -> tuple[int, int]:
+    """Reads a worker's rows into `room`. Returns the cut that it reached and their size, or nothing if it died."""
+    if len(report := output.read(REPORT.size)) == REPORT.size:
+        reached, size = REPORT.unpack(report)
+        if output.readinto(room[:size]) == size:
+            return reached, size
+    return start, 0
 
 
-def pack_boxes(records: JsonList) -> tuple[bytearray, int]:
+def pack_boxes(records: JsonList) -> tuple[NDArray[np.void], int]:
     """The leading records that `JsonList.pack_boxes` takes, and the cut where they end."""
-    rows, at, cuts = bytearray(), records.start, _cuts(records)
+    # A row is shorter than its record's text can be, and pages that are never written take no memory.
+    room, filled = np.empty(records.size, np.uint8).data, 0
+    at, cuts = records.start, _cuts(records)
     with contextlib.ExitStack() as stack:
         outputs = [_start(records, start, end, stack) for start, end in itertools.pairwise(cuts)]
         for output, end in zip([None, *outputs], cuts, strict=True):
-            at = _collect(output, at, rows) if output else at
-            for at in records.pack_boxes(at, end, rows):  # noqa: B020
+            at, size = _collect(output, at, room[filled:]) if output else (at, 0)
+            filled += size
+            for stop, rows in records.pack_boxes(at, end):
+                room[filled : filled + len(rows)] = rows
+                at, filled = stop, filled + len(rows)
                 report_progress(at, end)
             if at < end:  # an untidy piece, or a wrong guess at a cut, which leaves the later shares unproven
                 break
-    return rows, at
+    return np.frombuffer(room[:filled], _BOX_ROW), at
