@@ -1,4 +1,4 @@
-"""Damaged RLEs and wild polygons: each must be refused, or give exactly the expected pixels.
+"""Damaged RLEs, wild polygons and odd dense views: each must be refused, or give exactly the expected pixels.
 
 The suite runs a few seeds. For more, set GPUCOCO_FUZZ_SEEDS and run the sanitizer test of test_kernel_builds.py.
 """
@@ -9,7 +9,7 @@ from pycocotools import mask as coco_mask
 from gpucoco.backend import backend_for
 from gpucoco.masks import rle
 from gpucoco.masks.dense import paint
-from gpucoco.masks.forms import Forms
+from gpucoco.masks.forms import Forms, spread
 from gpucoco.masks.iou import tight_boxes
 from gpucoco.masks.runs import BadMask
 from tests.mask_scenes import SIZES, as_rle, random_mask, random_polygons, rasterised
@@ -21,7 +21,7 @@ def assert_reads_as(device, mask, size, expected):
     with backend.active():
         status = backend.zeros(1, np.uint64)
         try:
-            forms = Forms([], [mask], np.ones(1, bool))
+            forms = Forms(*spread([mask], (1,)), np.ones(1, bool))
             forms.sizes[:] = size
             masks = forms.to_runs(backend, status)
             rle.raise_fault(backend.download(status))
@@ -80,3 +80,15 @@ def fuzz_polygons(device, seed):
     polygons += [rng.uniform(-5, 50, 2 * rng.integers(3)).tolist() for _ in range(rng.integers(3))]
     is_sound = all(abs(coordinate) <= 1e6 for part in polygons for coordinate in part)
     return assert_reads_as(device, polygons, size, rasterised(polygons, *size) if is_sound else None)
+
+
+def fuzz_dense(device, seed):
+    """A window of an array of any size, so that the wide loads meet every alignment and both ends of the memory."""
+    rng = np.random.default_rng(seed)
+    size = rng.integers(1, [(20, 20), (150, 150), (40, 1200), (2200, 20)][rng.integers(4)]).tolist()
+    pixels, margins = random_mask(rng, *size), rng.choice([0, 0, 1, 5], (2, 2))
+    stored = np.pad(pixels, margins, constant_values=True).astype(
+        rng.choice(list("?hefd")), order=rng.choice(list("CF"))
+    )
+    window = stored[margins[0, 0] :, margins[1, 0] :][: size[0], : size[1]]
+    return assert_reads_as(device, device.put(window), size, pixels)

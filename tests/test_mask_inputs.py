@@ -10,12 +10,13 @@ from pycocotools import mask as coco_mask
 
 import gpucoco
 from gpucoco import Detections, InvalidAnnotation, Params, StreamingEvaluator, Targets
-from tests.mask_fuzzing import fuzz_polygons, fuzz_strings
+from tests.mask_fuzzing import fuzz_dense, fuzz_polygons, fuzz_strings
 from tests.mask_scenes import QUIET_PYCOCOTOOLS, as_counts, as_rle
 from tests.oracle import assert_same_summary
 
 pytestmark = [pytest.mark.kernels, QUIET_PYCOCOTOOLS]
 
+SEEDS = range(int(os.environ.get("GPUCOCO_FUZZ_SEEDS", 150)))
 SEGM = Params(iou_type="segm")
 OUTLINE = [5.0, 4.0, 30.0, 4.0, 30.0, 25.0, 5.0, 25.0]
 PIXELS = np.pad(np.ones((21, 25), bool), ((4, 5), (5, 10)))
@@ -191,5 +192,9 @@ def test_mask_areas_need_masks():
 
 @pytest.mark.parametrize("fuzz", [fuzz_strings, fuzz_polygons])
 def test_fuzzing(device, fuzz):
-    outcomes = [fuzz(device, seed) for seed in range(int(os.environ.get("GPUCOCO_FUZZ_SEEDS", 150)))]
+    outcomes = [fuzz(device, seed) for seed in SEEDS]
     assert 0.1 < np.mean(outcomes) < 0.9  # some were taken and some refused
+
+
+def test_fuzzing_dense_views(device):
+    assert all(fuzz_dense(device, seed) for seed in SEEDS)
