@@ -49,7 +49,8 @@ KERNEL(diagnose_detections, Suspects suspects, Evidence evidence, Objects object
   FOR_EACH(at) {
     const i32 row = suspects.row[at], category = suspects.category[row], first = suspects.span_first[at];
     const i64 lane = evidence.lane;
-    const bool found = flag_in_lane(grid, suspects.matched, row, lane) && !flag_in_lane(grid, suspects.ignored, row, lane);
+    const bool found =
+        flag_in_lane(grid, suspects.matched, row, lane) && !flag_in_lane(grid, suspects.ignored, row, lane);
     u8 diagnosis = NO_ERROR;
     i32 blamed = -1;
     if (is_suspect(suspects, row) && !found) {
@@ -60,7 +61,8 @@ KERNEL(diagnose_detections, Suspects suspects, Evidence evidence, Objects object
         if (value < evidence.background || !size_in_lane(grid, objects.size[object], lane)) continue;
         if (objects.category[object] == category) {
           if (value > own_value) own = object, own_value = value;
-        } else if (value > other_value || (value == other_value && evidence.object_id[object] < evidence.object_id[other])) {
+        } else if (value > other_value ||
+                   (value == other_value && evidence.object_id[object] < evidence.object_id[other])) {
           other = object, other_value = value;
         }
       }

@@ -8,7 +8,9 @@ enum ErrorKind { IGNORED_KINDS = 6, FIXED_KINDS = 12, ERROR_KINDS = 15 };
 
 KERNEL(flag_fixable, Judged rows, const u8* __restrict__ diagnosis, const i32* __restrict__ blamed_category,
        u8* __restrict__ fixable) {
-  FOR_EACH(row) fixable[row] = diagnosis[row] & FIXABLE && is_scored(rows, row) && blamed_category[row] < rows.categories;
+  FOR_EACH(row) {
+    fixable[row] = diagnosis[row] & FIXABLE && is_scored(rows, row) && blamed_category[row] < rows.categories;
+  }
 }
 
 struct ErrorRows {
@@ -41,7 +43,8 @@ KERNEL(list_error_rows, Judged rows, Grid grid, i64 lane, const u8* __restrict__
 KERNEL(count_error_kinds, const i32* __restrict__ kind, const i32* __restrict__ starts, i64 parts,
        u32* __restrict__ counts) {  // [K, ERROR_KINDS] zeroed
   FOR_EACH(item) {
-    const i64 category = item / parts, part = item % parts, first = starts[category], rows = starts[category + 1] - first;
+    const i64 category = item / parts, part = item % parts;
+    const i64 first = starts[category], rows = starts[category + 1] - first;
     u32 own[ERROR_KINDS] = {};
     for (i64 at = first + rows * part / parts, end = first + rows * (part + 1) / parts; at < end; ++at) ++own[kind[at]];
     for (int k = 0; k < ERROR_KINDS; ++k)
@@ -56,7 +59,8 @@ KERNEL(count_confusions, Judged rows, Grid grid, i64 lane, const u8* __restrict_
   u32 run = 0;
   FOR_EACH(row) {
     const bool paired = diagnosis[row] & PAIRED;
-    if (!is_scored(rows, row) || diagnosis[row] & ABSORBED || !(paired || size_in_lane(grid, rows.size[row], lane))) continue;
+    if (!is_scored(rows, row) || diagnosis[row] & ABSORBED) continue;
+    if (!paired && !size_in_lane(grid, rows.size[row], lane)) continue;
     const i64 entry = (paired ? paired_category[row] : rows.categories) * (rows.categories + 1) + rows.category[row];
     if (entry != current && run) atomic_add(&counts[current], run), run = 0;
     current = entry, ++run;

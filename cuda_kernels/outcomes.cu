@@ -10,7 +10,8 @@ KERNEL(list_flagged, const i64* __restrict__ before, i32* __restrict__ places) {
 KERNEL(list_outcomes, Judged rows, Grid grid, i64 first_lane, i64 lanes, const i32* __restrict__ listed, i64 count,
        u8* __restrict__ outcome) {  // [lanes, count]
   FOR_EACH(at) {
-    for (i64 lane = 0; lane < lanes; ++lane) outcome[lane * count + at] = outcome_of(rows, grid, listed[at], first_lane + lane);
+    for (i64 lane = 0; lane < lanes; ++lane)
+      outcome[lane * count + at] = outcome_of(rows, grid, listed[at], first_lane + lane);
   }
 }
 

@@ -48,7 +48,9 @@ DEVICE u8 outcome_of(const Judged& rows, const Grid& grid, i64 row, i64 lane) {
 DEVICE int flags_in_area(const Grid& grid, const u8* flags, i64 row, i64 area) {
   const u8* bytes = flags + row * grid.flag_bytes;
   const i64 first = area * grid.thresholds, last = first + grid.thresholds - 1;
-  int count = -count_bits(bytes[first >> 3] & ((1 << (first & 7)) - 1)) - count_bits(bytes[last >> 3] >> 1 >> (last & 7));
+  int count = 0;
   for (i64 byte = first >> 3; byte <= last >> 3; ++byte) count += count_bits(bytes[byte]);
-  return count;
+  // Less the lanes of neighbouring ranges that share the first and the last byte.
+  count -= count_bits(bytes[first >> 3] & ((1 << (first & 7)) - 1));
+  return count - count_bits(bytes[last >> 3] >> 1 >> (last & 7));
 }

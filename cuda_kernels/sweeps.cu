@@ -22,7 +22,8 @@ KERNEL(find_cuts, Sweep sweep, const f64* __restrict__ thresholds, i64 count, i3
   FOR_EACH(item) {
     const i64 segment = item / count;
     const f64 threshold = thresholds[item % count];
-    cuts[item] = first_not(sweep.starts[segment], sweep.starts[segment + 1], [&](i64 at) { return sweep.score[at] >= threshold; });
+    cuts[item] = first_not(sweep.starts[segment], sweep.starts[segment + 1],
+                           [&](i64 at) { return sweep.score[at] >= threshold; });
   }
 }
 

@@ -31,7 +31,8 @@ KERNEL(describe_detections, const i32* __restrict__ listed, const u8* __restrict
     const i32 row = listed[at], first = retained.first_object[row], partner = retained.partner[row];
     found_object[at] = outcome[at] == TRUE_POSITIVE && first >= 0 && partner ? first + partner - 1 : -1;
     f64 best = -1;
-    for (i64 pair = retained.offsets[row]; pair < retained.offsets[row + 1]; ++pair) best = larger(best, retained.iou[pair]);
+    for (i64 pair = retained.offsets[row]; pair < retained.offsets[row + 1]; ++pair)
+      best = larger(best, retained.iou[pair]);
     best_iou[at] = best;
   }
 }

@@ -219,9 +219,7 @@ class Matcher:
         suspects = (by_score, ranked["category"], ranked["rank"], within.matched, within.ignored)
         suspects_struct = (*suspects, plan.cell_cap, set_aside, *spans)
         backend.launch("empty_unscored_spans", count, suspects_struct)
-        offsets, _, similarity = self._measure(
-            geometry, given, order, spans, objects, lambda pairs: None
-        )  # none are kept
+        offsets, _, similarity = self._measure(geometry, given, order, spans, objects, reserve_pairs=lambda _: None)
         across, listed = self._new_matching(in_image, spans, objects, with_partners=True), objects_struct(objects)
         backend.launch("match_pairs", count, across, listed, grid, offsets, similarity, cost=4)
 
