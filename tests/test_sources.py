@@ -108,7 +108,9 @@ def arrow(monkeypatch):
 
 
 def parquet(arrow, table):
-    arrow.parquet.write_table(table, file := io.BytesIO(), row_group_size=20)
+    arrow.parquet.write_table(
+        table, file := io.BytesIO(), compression="none", row_group_size=20, write_page_checksum=True
+    )
     return file.getvalue()
 
 
@@ -166,6 +168,7 @@ def test_bad_tables(arrow, monkeypatch):
     for source, message in [
         (table.drop_columns("score"), "the column score is missing"),
         (table.append_column("score", table["score"]), "two columns named score"),
+        (whole.replace(np.float64(results[1]["score"]).tobytes(), bytes(8)), "checksum"),
         (whole[:-20], "not a readable table"),
         (whole[:4] + bytes(200) + whole[204:], "not a readable table"),
     ]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpucoco.data import columns, schema, sources, stand_ins, tables, workers
 from gpucoco.data.batches import Detections, as_array
@@ -162,12 +163,23 @@ class _Reading(NamedTuple):
             masks = columns.segmentations(batch["segmentation"], self.where, first)
             areas = stand_ins.measure_rles(masks, boxes := boxes.copy(), self.where, first)
         elif self.leading == "bbox" and params.iou_type != "bbox":
-            with np.errstate(all="ignore"):  # the intake names the record
-                areas = boxes[:, 2] * boxes[:, 3]
+            areas = self._box_areas(boxes, first)
         if self.keeps_areas and params.detection_area is None:
             given = columns.number_array(batch["area"])
             areas = given if areas is None else np.where(np.isnan(given), areas, given)
         return found | {"bbox": boxes} | ({} if areas is None else {"area": areas})
+
+    def _box_areas(self, boxes: NDArray[np.float64], first: int) -> NDArray[np.float64]:
+        """NaN for a record without a box, which then takes its area from the geometry that is scored."""
+        with np.errstate(all="ignore"):
+            areas = boxes[:, 2] * boxes[:, 3]
+            is_bad = ~np.isfinite(boxes[:, 0] + boxes[:, 1] + areas)
+        if is_bad.any() and (is_bad := is_bad & ~np.isnan(boxes).all(axis=1)).any():
+            row = int(is_bad.argmax())
+            raise InvalidAnnotation(
+                f"{self.where}: record {first + row}: bbox is {boxes[row].tolist()}; it must be four finite numbers"
+            )
+        return areas
 
 
 def _joined(batches: list[Columns]) -> Columns:

@@ -33,9 +33,9 @@ def _arrow(name: str) -> Iterator[Any]:
         raise InvalidAnnotation(f"{name}: reading a table needs pyarrow: pip install 'gpucoco[parquet]'") from None
     try:
         yield arrow
-    except MemoryError:
+    except (InvalidAnnotation, MemoryError):
         raise
-    except (arrow.ArrowException, OSError, UnicodeError) as error:
+    except (arrow.ArrowException, OSError, ValueError) as error:
         raise InvalidAnnotation(f"{name}: not a readable table: {error}. Write it again in full") from None
 
 
@@ -102,7 +102,7 @@ def from_memory(source: Any, name: str) -> Table:
 def from_parquet(text: Text, name: str) -> Table:
     with _arrow(name) as arrow:
         source = arrow.OSFile(name) if isinstance(text, FileText) else arrow.BufferReader(text.read(0, text.size))
-        file = importlib.import_module("pyarrow.parquet").ParquetFile(source)
+        file = importlib.import_module("pyarrow.parquet").ParquetFile(source, page_checksum_verification=True)
         return Table(
             file.schema_arrow.names, file.metadata.num_rows, lambda names, size: file.iter_batches(size, columns=names)
         )
