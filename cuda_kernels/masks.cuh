@@ -53,8 +53,9 @@ class MaskTally {
  public:
   DEVICE void add(u32 start, u32 end, u32 height) {
     if (start == end) return;
-    const u32 row = start % height, row_end = row + (end - start);
-    first = smaller(first, start), last = end, pixels += end - start;
+    if (start - next_column >= height) next_column = start - start % height;  // most runs are in the next column
+    const u32 row = start - next_column, row_end = row + (end - start);
+    first = smaller(first, start), last = end, pixels += end - start, next_column += height;
     top = smaller(top, row_end > height ? 0 : row), bottom = larger(bottom, row_end);
   }
 
@@ -77,7 +78,7 @@ class MaskTally {
   }
 
  private:
-  u32 pixels = 0, first = ~0u, last = 0, top = ~0u, bottom = 0;
+  u32 pixels = 0, first = ~0u, last = 0, top = ~0u, bottom = 0, next_column = 0;
 };
 
 // For a mask whose items have their runs at `first_run` [items + 1].

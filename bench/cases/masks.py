@@ -154,8 +154,7 @@ def encoded(shape, setting, iou_type="segm", lvis=False, cold=False):
     caps = [300] if lvis else [1, 10, 100]
     if iou_type == "segm":
         return Case(ours, peers.contenders(setting, given.truth, peer_results, caps, iou_type, lvis), target=2)
-    able = tuple(peer for peer in setting.peers if peer in ("ultrafast-pycocotools", "faster-coco-eval"))
-    jobs = peers.contenders(dataclasses.replace(setting, peers=able), given.truth, peer_results, caps, iou_type)
+    jobs = {}  # hotcoco has no boundary IoU, and ultrafast-pycocotools takes minutes over it
     if "vernier" in setting.peers:
         from vernier import _core
 
@@ -178,5 +177,5 @@ CASES = {
     "masks/rle-first-epoch": functools.partial(encoded, COCO, cold=True),
     "masks/rle-crowded": functools.partial(encoded, Shape(300, 1, 100.0, 100, typical_side=40)),
     "masks/lvis": functools.partial(encoded, Shape(1_000, 1_203, 12.0, 300), lvis=True),
-    "masks/boundary": functools.partial(encoded, Shape(300, 80, 7.3, 100), iou_type="boundary"),
+    "masks/boundary": functools.partial(encoded, Shape(500, 80, 7.3, 100), iou_type="boundary"),
 }

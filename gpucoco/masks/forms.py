@@ -72,7 +72,7 @@ def spread(masks: Any, shape: tuple[int, ...]) -> tuple[list[Stack], list[Any]]:
             f"is a {type(masks).__name__}; it must be an array, a list of arrays or a list of segmentations"
         )
     if len(shape) == 1:
-        stacks, entries, count = _spread_list(list(masks), 0)
+        stacks, entries, count = _spread_list(masks if type(masks) is list else list(masks), 0)
         if count != rows:
             raise BadLayout(f"has {count} masks, but there are {rows} rows")
         return stacks, entries

@@ -28,19 +28,23 @@ class Text(NamedTuple):
 
 def gather(rles: Sequence[Any]) -> tuple[Text, list[Any], list[int]]:
     """Also the sizes, and how many RLEs in a row have each. Raises unless the counts are all text or all bytes."""
-    characters, lengths = bytearray(), np.empty(len(rles), np.int64)
+    characters, lengths, filled = np.empty(0, np.uint8), np.empty(len(rles), np.int64), 0
     sizes, repeats = [], []
     for first in range(0, len(rles), _BLOCK):
         block = rles[first : first + _BLOCK]
         counts = [rle["counts"] for rle in block]
-        characters += b"".join(counts) if type(counts[0]) is bytes else "".join(counts).encode("ascii")
+        joined = b"".join(counts) if type(counts[0]) is bytes else "".join(counts).encode("ascii")
+        if (end := filled + len(joined)) > len(characters):  # unlike a bytearray's, NumPy's memory has large pages
+            characters, earlier = np.empty(end * min(8, 2 * len(rles) // (first + len(block))), np.uint8), characters
+            characters[:filled] = earlier[:filled]
+        characters.data[filled:end], filled = joined, end
         lengths[first : first + _BLOCK] = np.fromiter(map(len, counts), np.int64, len(counts))
         for size, same in groupby(block, itemgetter("size")):
             sizes.append(size)
             repeats.append(len(list(same)))
-    if lengths.sum() != len(characters):  # an array of counts passed for bytes
+    if lengths.sum() != filled:  # an array of counts passed for bytes
         raise TypeError
-    return Text(np.frombuffer(characters, np.uint8), lengths), sizes, repeats
+    return Text(characters[:filled], lengths), sizes, repeats
 
 
 class Strings(NamedTuple):

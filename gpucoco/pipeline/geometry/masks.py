@@ -48,7 +48,8 @@ def read_forms(intake: Intake, kept: NDArray[np.bool_]) -> Forms:
     if batch.masks is None and not boxes_stand_in:
         raise BadLayout('must be given to score masks, and for detection_area="mask"')
     stacks, entries = ([], [None] * intake.rows) if batch.masks is None else spread(batch.masks, intake.shape)
-    if boxes_stand_in and not stacks and None in entries:
+    if boxes_stand_in and not stacks and not all(entries):
+        entries = entries.copy()
         boxes = intake.backend.to_host(batch.boxes, "boxes").reshape(-1, 4)
         outlined = np.flatnonzero(np.array([entry is None for entry in entries]) & ~np.isnan(boxes).any(axis=1))
         for row, outline in zip(outlined.tolist(), box_outlines(boxes[outlined]), strict=True):
