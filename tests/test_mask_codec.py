@@ -101,3 +101,6 @@ def test_nothing_and_mismatches():
         ours.iou([[0, 0, 1, 1]], [small], [0])
     with pytest.raises(InvalidAnnotation, match="mask 1 has run lengths that do not add up"):
         ours.decode([small, {"size": [3, 4], "counts": b"4"}])
+    for counts, message in (("", "do not add up"), ("4", "do not add up"), ("é", "not a COCO run-length string")):
+        with pytest.raises(InvalidAnnotation, match=message):
+            ours.area({"size": [3, 4], "counts": counts})

@@ -68,6 +68,7 @@ BAD = {
     "words": ([["a", "b", "c", "d", "e", "f"]], "not a list of polygons"),
     "digits": (["123456"], "no polygon of three"),
     "ragged": ([[1, 2, [3, 4], 5, 6, 7]], "not a list of polygons"),
+    "pixels as lists": (PIXELS.astype(int).tolist(), "a row of numbers for each row"),
     "two RLEs": ([RLE, RLE], "not a list of polygons"),
     "null coordinate": ([[0, 0, 5, None, 5, 5]], "coordinate nan"),
     "absurd coordinate": ([[0, 0, 1e18, 0, 5, 5]], r"coordinate 1e\+18"),

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib
+import json
 import math
 import timeit
 from concurrent.futures import ThreadPoolExecutor
@@ -166,6 +167,24 @@ def encoded(shape, setting, iou_type="segm", lvis=False, cold=False):
     return Case(ours, jobs, target=2)
 
 
+def files(shape, setting):
+    """From both files on disk, with results as detectron2 writes them: a box and an RLE each."""
+    given, results = scene(shape, setting.seed), setting.folder / "dt.json"
+    records = zip(synthetic.as_records(given.results), given.rles, strict=True)
+    results.write_text(json.dumps([record | {"segmentation": rle} for record, rle in records], default=bytes.decode))
+    truth = peers.write_truth(given.truth, setting)
+
+    def job(peer):
+        source = results.read_bytes() if peer == "vernier" else str(results)
+        return peers.score(peer, peers.load_truth(peer, truth), source, [1, 10, 100], "segm")
+
+    return Case(
+        ours=lambda: gpucoco.evaluate(truth, results, gpucoco.Params(iou_type="segm"), device=setting.device).stats,
+        peers={peer: functools.partial(job, peer) for peer in setting.peers},
+        target=1,
+    )
+
+
 SMALL, COCO = Shape(100, 80, 7.3, 100), Shape(2_000, 80, 7.3, 100)
 CASES = {
     "masks/dense": functools.partial(dense, Shape(32, 80, 7.3, 100)),
@@ -176,6 +195,7 @@ CASES = {
     "masks/rle": functools.partial(encoded, COCO),
     "masks/rle-first-epoch": functools.partial(encoded, COCO, cold=True),
     "masks/rle-crowded": functools.partial(encoded, Shape(300, 1, 100.0, 100, typical_side=40)),
+    "masks/files": functools.partial(files, COCO),
     "masks/lvis": functools.partial(encoded, Shape(1_000, 1_203, 12.0, 300), lvis=True),
     "masks/boundary": functools.partial(encoded, Shape(500, 80, 7.3, 100), iou_type="boundary"),
 }

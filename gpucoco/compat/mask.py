@@ -38,7 +38,7 @@ def _to_runs(forms: Forms, with_runs: bool = True) -> Masks:
 
 
 def _read(rles: Any, with_runs: bool = True) -> Masks:
-    rles = [rles] if isinstance(rles, Mapping) else rles
+    rles = [rles] if isinstance(rles, Mapping) else list(rles)
     return _to_runs(Forms([], rles, np.ones(len(rles), np.bool_)), with_runs)
 
 

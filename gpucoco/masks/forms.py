@@ -142,7 +142,7 @@ class Forms:
     def _sort(self, rows: Integers, entries: Sequence[Any]) -> None:
         with contextlib.suppress(TypeError, LookupError, ValueError, OverflowError, RuntimeError):
             return self._take_strings(rows, entries)
-        polygons, strings, counted = {}, {}, {}
+        polygons, strings = {}, {}
         for row, entry in zip(rows.tolist(), entries, strict=True):
             if type(entry) is list and len(entry) == 1 and type(entry[0]) is dict:
                 entry = entry[0]
@@ -151,12 +151,8 @@ class Forms:
             elif isinstance((tidy := _tidy_rle(row, entry))["counts"], bytes):
                 strings[row] = tidy
             else:
-                self.sizes[row], counted[row] = tidy["size"], tidy["counts"]
-        self.polygon_rows, self.polygons, self._counted = (
-            np.array(list(polygons), np.int64),
-            [*polygons.values()],
-            counted,
-        )
+                self.sizes[row], self._counted[row] = tidy["size"], tidy["counts"]
+        self.polygon_rows, self.polygons = np.array(list(polygons), np.int64), list(polygons.values())
         if strings:
             self._take_strings(np.array(list(strings)), list(strings.values()))
 
@@ -166,9 +162,8 @@ class Forms:
         sides = np.array(sizes, np.float64)
         if sides.shape != (len(sizes), 2) or not _usable(sides):
             raise ValueError
-        self.sizes[slice(None) if len(rows) == len(self.sizes) else rows] = sides.astype(np.int64).repeat(
-            repeats, axis=0
-        )
+        places = slice(None) if len(rows) == len(self.sizes) else rows
+        self.sizes[places] = sides.astype(np.int64).repeat(repeats, axis=0)
         self._strings = rows, text
 
     def survey(self, backend: Backend, status: Array, threshold: float = 0.5) -> tuple[Masks, rle.Strings | None]:

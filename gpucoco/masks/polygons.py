@@ -26,10 +26,7 @@ def box_outlines(boxes: NDArray[Any]) -> list[list[list[float]]]:
     """Each xywh box as a polygon."""
     left, top, width, height = boxes.T
     right, bottom = left + width, top + height
-    corners: list[list[list[float]]] = (
-        np.array([[left, top, left, bottom, right, bottom, right, top]]).T.swapaxes(1, 2).tolist()
-    )
-    return corners
+    return [[outline] for outline in np.array([left, top, left, bottom, right, bottom, right, top]).T.tolist()]
 
 
 def tidy_parts(row: int, polygons: Any) -> list[list[float]]:
@@ -91,9 +88,15 @@ def read_outlines(rows: Integers, polygons: Sequence[Any], fewest_points: int) -
 
 def add_polygons(builder: Builder, rows: Integers, outlines: Outlines) -> None:
     backend, first_vertex = builder.backend, outlines.first_vertex[outlines.first_part]
+    heights, widths = builder.sizes[rows].T
+    refuse_any(
+        rows,
+        (heights >= 8) & (np.diff(outlines.first_part) == heights) & (np.diff(first_vertex) == heights * (widths // 2)),
+        "is a list with a row of numbers for each row of the image. Give a dense mask as an array, or encode it",
+    )
     vertices = (5 * outlines.coordinates + 0.5).astype(np.int32)
     # Only the columns between a mask's outermost vertices need strips. A last entry serves masks without vertices.
-    fine_x, widths = np.append(vertices[:, 0], vertices[-1:, 0] if len(vertices) else 0), builder.sizes[rows, 1]
+    fine_x = np.append(vertices[:, 0], vertices[-1:, 0] if len(vertices) else 0)
     left, right = (
         np.minimum(np.maximum(extreme.reduceat(fine_x, first_vertex[:-1]) + 2, 0) // 5, widths)
         for extreme in (np.minimum, np.maximum)
