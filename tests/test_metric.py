@@ -138,6 +138,13 @@ def test_in_a_collection():
         assert_same_result(ours, theirs)
 
 
+def test_sharing_state_through_a_compute_group_is_refused():
+    collection = torchmetrics.MetricCollection({"a": Ours(), "b": Ours()}, compute_groups=[["a", "b"]])
+    collection.update(PREDS, TARGET)
+    with pytest.raises(ValueError, match="compute_groups"):
+        collection.compute()
+
+
 def with_ids(target, ids):
     return [entry | {"image_id": id} for entry, id in zip(target, ids, strict=True)]
 

@@ -139,6 +139,8 @@ class MeanAveragePrecision(Metric):
 
     def compute(self) -> dict[str, Any]:
         """torchmetrics' result dict, as tensors on the CPU."""
+        if self._update_count and "_tally" not in vars(self):
+            raise InvalidConfig("this metric cannot share another's state: leave it out of compute_groups")
         tally = self._tally
         result: dict[str, Any] = {}
         images = tally.scored_images()
