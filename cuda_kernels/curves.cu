@@ -15,10 +15,9 @@ KERNEL(count_hits, Hits hits, Chunks chunks, Grid grid, i64 caps, u32* __restric
       for (i64 hit = chunk.begin; hit < chunk.end; ++hit) {
         if (hits.first_cap[hit] > cap) continue;
         const u64 found = hits.found[hit * grid.words + word];
-        const u32 weight = hits.weight[hit];
-        for (u64 rest = found; rest; rest &= rest - 1) true_positives[lowest_bit(rest)] += weight;
+        for (u64 rest = found; rest; rest &= rest - 1) ++true_positives[lowest_bit(rest)];
         for (u64 rest = hits.flipped[hit * grid.words + word]; rest; rest &= rest - 1)
-          correction[lowest_bit(rest)] += found >> lowest_bit(rest) & 1 ? weight : -weight;
+          correction[lowest_bit(rest)] += found >> lowest_bit(rest) & 1 ? 1 : -1;
       }
       for (i64 lane = 64 * word; lane < smaller(lanes, 64 * word + 64); ++lane) {
         counts[item * 2 * lanes + lane] = true_positives[lane % 64];
@@ -75,23 +74,21 @@ KERNEL(trace_curves, Hits hits, Chunks chunks, Grid grid, i64 caps, i64 cap,
       for (i64 hit = chunk.begin; hit < chunk.end; ++hit) {
         if (hits.first_cap[hit] > cap) continue;
         const u64 found = hits.found[hit * grid.words + word] & defined;
-        const u32 weight = hits.weight[hit];
         for (u64 rest = found; rest; rest &= rest - 1) {
           const int bit = lowest_bit(rest);
           const i64 lane = 64 * word + bit, area = grid.lane_area[lane];
-          const u32 ahead = hits.ahead[(cap * hits.count + hit) * grid.areas + area] + correction[bit];
-          for (u32 copy = 1; copy <= weight; ++copy) {
-            const f64 count = ++true_positives[bit], recall = count / objects[area];
-            for (u32& point = points_reached[bit]; point < curves.points && curves.recall_points[point] <= recall; ++point) {
-              offer_precision(curves, lane, chunk.category, point, best[bit]);
-              best[bit] = 0;
-              if (curves.scores) curves.scores[place_of(curves, lane, point, chunk.category)] = hits.score[hit];
-            }
-            best[bit] = larger(best[bit], count / ((f64)(ahead + copy) + EPSILON));
+          const u32 counted = hits.ahead[(cap * hits.count + hit) * grid.areas + area] + correction[bit] + 1;
+          const f64 count = ++true_positives[bit], recall = count / objects[area];
+          u32& point = points_reached[bit];
+          for (; point < curves.points && curves.recall_points[point] <= recall; ++point) {
+            offer_precision(curves, lane, chunk.category, point, best[bit]);
+            best[bit] = 0;
+            if (curves.scores) curves.scores[place_of(curves, lane, point, chunk.category)] = hits.score[hit];
           }
+          best[bit] = larger(best[bit], count / ((f64)counted + EPSILON));
         }
         for (u64 rest = hits.flipped[hit * grid.words + word] & defined; rest; rest &= rest - 1)
-          correction[lowest_bit(rest)] += found >> lowest_bit(rest) & 1 ? weight : -weight;
+          correction[lowest_bit(rest)] += found >> lowest_bit(rest) & 1 ? 1 : -1;
       }
       for (; defined; defined &= defined - 1) {
         const int bit = lowest_bit(defined);

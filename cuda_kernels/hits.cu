@@ -37,7 +37,7 @@ KERNEL(tag_rows, Stored rows, Grid grid,
 struct Sorted {
   const i32* order;         // [N] stored rows by category, descending score, image and rank
   const u32* tag;           // [N] in that order
-  const u32* image_weight;  // [I], or null for all ones
+  const u32* image_weight;  // [I] 1 for an image to score and 0 for the others, or null for all ones
   i64 caps;                 // M
   i64 counters;             // per chunk: one for each (cap, size class), and the last for hits
 };
@@ -54,7 +54,7 @@ KERNEL(count_rows, Sorted sorted, Stored rows, Chunks chunks, u32* __restrict__ 
     for (i64 at = chunk.begin; at < chunk.end; ++at) {
       const u32 weight = weight_at(sorted, rows, at);
       own[sorted.tag[at] >> 1] += weight;
-      hits += sorted.tag[at] & (weight != 0);
+      hits += sorted.tag[at] & weight;
     }
     own[sorted.counters - 1] = hits;
   }
@@ -94,11 +94,10 @@ KERNEL(list_hits, Sorted sorted, Stored rows, Chunks chunks, Grid grid,
         prefetch(rows.matched + sorted.order[soon] * grid.flag_bytes);
         prefetch(rows.ignored + sorted.order[soon] * grid.flag_bytes);
       }
-      if (sorted.tag[at] & (weight != 0)) {
+      if (sorted.tag[at] & weight) {
         const i32 row = sorted.order[at];
         hits.score[hit] = rows.score[row];
         hits.first_cap[hit] = bucket / sizes;
-        hits.weight[hit] = weight;
         for (i64 word = 0; word < grid.words; ++word) {
           const u64 ignored = load_lanes(grid, rows.ignored, row, word);
           const u64 found = load_lanes(grid, rows.matched, row, word) & ~ignored;
@@ -136,7 +135,7 @@ KERNEL(count_objects, const i32* __restrict__ image, const i32* __restrict__ cat
        u32* __restrict__ counts) {  // [K, size classes] zeroed
   FOR_EACH(object) {
     const i32 place = category_axis[category[object]];
-    const u32 weight = image_weight ? image_weight[image[object]] : 1;
-    if (place >= 0 && weight) atomic_add(&counts[place * size_count(grid) + size[object]], weight);
+    if (place >= 0 && (!image_weight || image_weight[image[object]]))
+      atomic_add(&counts[place * size_count(grid) + size[object]], 1u);
   }
 }

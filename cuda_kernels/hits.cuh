@@ -6,7 +6,6 @@ struct Hits {
   i64 count;      // H
   f64* score;     // [H]
   u16* first_cap; // [H] index of the lowest cap that admits the detection
-  u32* weight;    // [H] how many times its image counts
   u64* found;     // [H, W] lanes where it is a true positive
   u64* flipped;   // [H, W] lanes where matching changed whether it counts: to yes if found, otherwise to no
   u32* ahead;     // [M, H, A] detections before it that would count had nothing matched

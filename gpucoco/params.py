@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import operator
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -126,7 +128,7 @@ class Params:
             raise InvalidConfig(f"dilation_ratio is {self.dilation_ratio!r}; it must be from 0 to 1")
         tidy["dilation_ratio"] = float(self.dilation_ratio)
         if self.area_ranges is not None:
-            tidy["area_ranges"] = self.areas
+            tidy["area_ranges"] = OrderedDict(self.areas)  # so that order counts when parameters are compared
         if self.max_dets is not None:
             tidy["max_dets"] = sorted_caps(self.max_dets)
         if self.sigmas is not None:
@@ -142,7 +144,7 @@ class Params:
                 'pass protocol="coco" to score this dataset by COCO\'s rules'
             )
 
-    @property
+    @functools.cached_property
     def areas(self) -> dict[str, tuple[float, float]]:
         """The area ranges in force, by label."""
         defaults = {
@@ -159,12 +161,15 @@ class Params:
     @property
     def caps(self) -> tuple[int, ...]:
         """The caps in force, ascending."""
-        if self.max_dets is not None:
-            return tuple(self.max_dets)
-        return (300,) if self.protocol == "lvis" else (20,) if self.iou_type == "keypoints" else (1, 10, 100)
+        return tuple(self.max_dets or _default_caps(self.iou_type, self.protocol))
 
     def resolved(self, protocol: str) -> Params:
         """These parameters with every default filled in, for a dataset of the given protocol."""
-        chosen = dataclasses.replace(self, protocol=self.protocol or protocol)
+        protocol = self.protocol or protocol
         sigmas = (self.sigmas or COCO_SIGMAS) if self.iou_type == "keypoints" else None
-        return dataclasses.replace(chosen, area_ranges=chosen.areas, max_dets=chosen.caps, sigmas=sigmas)
+        caps = self.max_dets or _default_caps(self.iou_type, protocol)
+        return dataclasses.replace(self, protocol=protocol, area_ranges=self.areas, max_dets=caps, sigmas=sigmas)
+
+
+def _default_caps(iou_type: str, protocol: str | None) -> tuple[int, ...]:
+    return (300,) if protocol == "lvis" else (20,) if iou_type == "keypoints" else (1, 10, 100)

@@ -134,3 +134,13 @@ def test_public_data(device, real_data, folder):
     assert summary.stats.tolist() == (
         expected if np.lib.NumpyVersion(np.__version__) >= "2.3.0" else pytest.approx(expected)
     )
+
+
+def test_one_dataset_under_changing_settings(device):
+    """A dataset keeps what the last evaluator prepared, which the next must not use unless it fits."""
+    truth, results = scene(0)
+    dataset, areas = gpucoco.Dataset.load(truth), list(Params().areas.items())
+    for settings in ({}, {"area_ranges": dict(areas[::-1])}, {"image_ids": image_ids(truth)[:4]}, {"use_cats": False}):
+        params = Params(**settings)
+        summary = gpucoco.evaluate(dataset, results, params, device=device)
+        assert_matches_reference(summary, reference(truth, results, params))

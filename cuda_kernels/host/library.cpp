@@ -24,3 +24,9 @@ EXPORT bool stable_order(const Key* keys, i64 key_count, i64 rows, i64 threads, 
     return false;
   }
 }
+
+// `offsets` is [rows + 1]. NumPy's cumsum takes several times as long when it has to widen.
+EXPORT void running_sum(const char* counts, i64 type, i64 element_bytes, i64 rows, i64* offsets) {
+  i64 sum = offsets[0] = 0;
+  for (i64 row = 0; row < rows; ++row) offsets[row + 1] = sum += load_integer(counts + row * element_bytes, type);
+}

@@ -18,7 +18,7 @@ _DLPACK_HOST, _DLPACK_CUDA = (1, 3), (2, 13)  # plain and pinned; plain and mana
 class Array:
     """A C-contiguous array on a backend's device. Only kernels and `Backend.download` read it."""
 
-    __slots__ = ("data", "device", "dtype", "pointer", "shape")
+    __slots__ = ("data", "device", "dtype", "nbytes", "pointer", "shape")
 
     def __init__(self, data: Any, pointer: int, device: str) -> None:
         self.data = data
@@ -26,6 +26,7 @@ class Array:
         self.device = device
         self.shape: tuple[int, ...] = data.shape
         self.dtype: np.dtype[Any] = data.dtype
+        self.nbytes: int = data.nbytes
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -38,10 +39,6 @@ class Array:
     @property
     def row_bytes(self) -> int:
         return math.prod(self.shape[1:]) * self.dtype.itemsize
-
-    @property
-    def nbytes(self) -> int:
-        return int(self.data.nbytes)
 
 
 class View(NamedTuple):
@@ -137,9 +134,12 @@ def host_array(value: Any, field: str) -> np.ndarray[Any, Any]:
 
 
 def host_view(value: Any, field: str) -> View:
-    if is_tensor(value):
+    if type(value) is np.ndarray and value.dtype.isnative:
+        array = value
+    elif is_tensor(value):
         return checked_view(tensor_view(value, "cpu"), field)
-    array = host_array(value, field)
+    else:
+        array = host_array(value, field)
     # dtype.name is computed on each read; the scalar type's name is not, but C's long long has one of its own.
     dtype = array.dtype.type.__name__
     dtype = dtype if dtype in _ELEMENT_TYPES else array.dtype.name

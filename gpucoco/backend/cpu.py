@@ -29,6 +29,7 @@ def library() -> ctypes.CDLL:
     loaded.launch.argtypes = (pointer, buffer, number, number, number)
     loaded.stable_order.argtypes = (buffer, number, number, number, pointer)
     loaded.stable_order.restype = ctypes.c_bool
+    loaded.running_sum.argtypes = (pointer, number, number, number, pointer)
     return loaded
 
 
@@ -60,7 +61,7 @@ class CpuBackend(Backend):
         return nullcontext()
 
     def empty(self, shape: Shape, dtype: DTypeLike) -> Array:
-        data = np.empty(shape, dtype)
+        data: Any = np.empty(shape, dtype)
         # The same address as data.ctypes.data in a fifth of the time, but only for arrays with something in them.
         return Array(data, ctypes.addressof(ctypes.c_char.from_buffer(data)), "cpu") if data.size else _own(data)
 
@@ -93,9 +94,9 @@ class CpuBackend(Backend):
         return _own(np.concatenate([array.data for array in arrays]))
 
     def offsets(self, counts: Array) -> Array:
-        offsets = np.zeros(len(counts) + 1, np.int64)
-        np.cumsum(counts.data, dtype=np.int64, out=offsets[1:])
-        return _own(offsets)
+        offsets, element_type = self.empty(len(counts) + 1, np.int64), host_view(counts.data, "counts").element_type
+        library().running_sum(counts.pointer, element_type, counts.row_bytes, len(counts), offsets.pointer)
+        return offsets
 
     @stage("sort")
     def order(self, keys: Sequence[Key], rows: int) -> Array:

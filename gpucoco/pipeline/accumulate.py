@@ -38,7 +38,6 @@ class Hits(NamedTuple):
     size: int
     score: Array
     first_cap: Array
-    weight: Array
     found: Array
     flipped: Array
     ahead: Array
@@ -108,7 +107,7 @@ class Ranking:
 
 
 class Curves:
-    """The curves of a ranking, with each image counted `image_weight` times (uint32 [I]; default once).
+    """The curves of a ranking, on the images whose `image_weight` (uint32 [I]) is 1 rather than 0; default all.
 
     It keeps only the hits, not the store. `recall` is ready at once; precision is traced one cap at a time, on demand.
     """
@@ -140,7 +139,6 @@ class Curves:
             size,
             score=backend.empty(size, np.float64),
             first_cap=backend.empty(size, np.uint16),
-            weight=backend.empty(size, np.uint32),
             found=backend.empty((size, grid.words), np.uint64),
             flipped=backend.empty((size, grid.words), np.uint64),
             ahead=backend.empty((caps, size, grid.areas), np.uint32),
@@ -173,8 +171,7 @@ class Curves:
         return recall
 
     @stage("curves")
-    def trace_on_device(self, cap: int, with_scores: bool = False) -> list[Array]:
-        """[precision] or [precision, scores] at `caps[cap]`, each [A, T, R, K] with the recall points ascending."""
+    def _trace_ascending(self, cap: int, with_scores: bool) -> list[Array]:
         backend, grid, hits, categories = self.backend, self._grid, self._hits, len(self.category_ids)
         shape = grid.areas, grid.thresholds, len(self._recall_points), categories
         traced = [backend.zeros(shape, np.float64) for _ in range(1 + with_scores)]
@@ -189,9 +186,9 @@ class Curves:
         return traced
 
     def trace(self, cap: int, with_scores: bool = False) -> list[NDArray[np.float64]]:
-        """`trace_on_device` on the host, with the recall points in the caller's order."""
+        """[precision] or [precision, scores] at `caps[cap]`, each [A, T, R, K]."""
         with self.backend.active():
-            traced = [self.backend.download(array) for array in self.trace_on_device(cap, with_scores)]
+            traced = [self.backend.download(array) for array in self._trace_ascending(cap, with_scores)]
         points = self._recall_points
         if (np.diff(points) >= 0).all():
             return traced

@@ -50,7 +50,9 @@ class Matches:
 
     def image_weights(self, positions: NDArray[np.int32]) -> Array:
         """Weights that count these images once and no others."""
-        return self.backend.upload(np.bincount(positions, minlength=len(self.images)).astype(np.uint32))
+        weights = np.zeros(len(self.images), np.uint32)
+        weights[positions] = 1
+        return self.backend.upload(weights)
 
     def on_images(self, image_ids: ImageIds, submitted: Callable[[], NDArray[np.int32]]) -> Matches:
         """These matches with only some of their images chosen."""

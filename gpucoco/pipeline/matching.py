@@ -54,9 +54,15 @@ class Matcher:
 
     def __init__(self, backend: Backend, plan: Plan) -> None:
         self.backend, self.plan = backend, plan
-        self.grid = make_grid(backend, plan.params)
+        self.grid = plan.shared(backend, "grid", lambda: make_grid(backend, plan.params))
         self.geometry = geometry_for(backend, plan)
-        self._detection_categories = plan.category_lookup(backend, plan.label_map)
+        self._detection_categories = plan.shared(
+            backend,
+            "categories",
+            lambda: plan.category_lookup(backend, plan.label_map),
+            plan.label_map,
+            plan.unknown_categories,
+        )
         self._target_categories = plan.category_lookup(backend, None)
         floor = float(iou_floors(plan.params).min())
         self._box_floor = 0.0 if plan.params.retain_iou else self.geometry.box_floor(floor)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,8 @@ from gpucoco.errors import InvalidConfig
 from gpucoco.params import Params, check_choice
 from gpucoco.pipeline.intake import MOST_ROWS
 from gpucoco.pipeline.lookup import DROP, KEEP_ID, REFUSE, Lookup
+
+T = TypeVar("T")
 
 
 def read_label_map(label_map: Any) -> dict[Id, Id] | None:
@@ -54,9 +56,9 @@ class Plan:
             raise InvalidConfig(
                 'protocol="lvis" needs a dataset whose images have neg_category_ids and whose categories have frequency'
             )
-        if self.dataset and self.images and (unlisted := self.dataset.images.find(self.images.array) < 0).any():
-            id = self.images.values[unlisted.argmax()]
-            raise InvalidConfig(f"image_ids has {id!r}, which {self.dataset.source} does not list")
+        for id in self.params.image_ids or ():
+            if self.dataset and self.dataset.images.position(id) < 0:
+                raise InvalidConfig(f"image_ids has {id!r}, which {self.dataset.source} does not list")
 
     @property
     def strict(self) -> bool:
@@ -103,10 +105,23 @@ class Plan:
         """The most detections that are scored in a cell. LVIS has a cap per image instead."""
         return MOST_ROWS if self.lvis else min(self.params.caps[-1], MOST_ROWS)
 
+    def shared(self, backend: Backend, name: str, build: Callable[[], T], *also: object) -> T:
+        """`build()`, which depends only on the parameters, the parity and `also`, and gives something read-only.
+
+        The dataset keeps the last one of each name, device and IoU type for the next evaluator.
+        """
+        if self.dataset is None:
+            return build()
+        slot, settings = (name, backend, self.params.iou_type), (self.params, self.parity, also)
+        kept: tuple[object, T] | None = self.dataset.cache.get(slot)
+        if kept is None or kept[0] != settings:
+            kept = self.dataset.cache[slot] = settings, build()
+        return kept[1]
+
     def image_lookup(self, backend: Backend) -> Lookup:
-        assert self.images is not None
-        otherwise = REFUSE if self.params.image_ids is None else DROP
-        return Lookup(backend, self.images, np.arange(len(self.images)), otherwise)
+        images, otherwise = self.images, REFUSE if self.params.image_ids is None else DROP
+        assert images is not None
+        return self.shared(backend, "images", lambda: Lookup(backend, images, np.arange(len(images)), otherwise))
 
     def category_lookup(self, backend: Backend, label_map: Mapping[Id, Id] | None) -> Lookup:
         lenient = self.strict or self.unknown_categories == "ignore" or self.params.category_ids is not None

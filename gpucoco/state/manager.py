@@ -86,8 +86,8 @@ class StateManager:
     def memory_used(self) -> int:
         return self._fixed_account.total + self._store.account.total + self._pending_account.total
 
-    def _reserve(self, rows: dict[str, int]) -> int:
-        """Raises unless the store has room for the pending rows and these. Returns what it would then hold."""
+    def _reserve(self, rows: dict[str, int]) -> None:
+        """Raises unless the store has room for the pending rows and these."""
         store = self._store
         needed = self._fixed_account.total + store.account.total + store.bytes_for(self._pending_rows)
         needed += store.bytes_for(rows)
@@ -95,7 +95,6 @@ class StateManager:
             raise OutOfBudget(self.memory_used(), needed, self._budget_bytes, self.memory_breakdown())
         if self.detections_seen + rows["detections"] > MOST_ROWS:
             raise InvalidAnnotation(f"an evaluator holds at most {MOST_ROWS:,} detections")
-        return needed
 
     @stage("update")
     def add(self, detections: Detections, targets: Targets | None, named: Batch | None) -> tuple[int, int]:
@@ -134,12 +133,12 @@ class StateManager:
             self._match_pending()
         if not self._matcher.needs_pairs and count <= PENDING_ROWS:
             arrays = arrival.arrays()
-            size = sum([self.backend.footprint(array.nbytes) for _, array in arrays])
-            if self.memory_used() + size <= self._budget_bytes:
+            self._pending_account.add(arrays)
+            if self.memory_used() <= self._budget_bytes:
                 self._pending.append(arrival)
                 self._pending_rows = {table: self._pending_rows[table] + rows[table] for table in rows}
-                self._pending_account.add(arrays)
                 return
+            self._pending_account.add(arrays, sign=-1)
         self._match_pending()
         self._match(arrival, rows)
 

@@ -17,15 +17,14 @@ class Account:
     def __init__(self, backend: Backend, arrays: Iterable[tuple[str, Array]] = ()) -> None:
         self._backend = backend
         self.breakdown = {"cells": 0, "scores": 0, "match_flags": 0}
+        self.total = 0
         self.add(arrays)
 
     def add(self, arrays: Iterable[tuple[str, Array]], sign: int = 1) -> None:
         for name, array in arrays:
-            self.breakdown[_GROUPS.get(name, "cells")] += sign * self._backend.footprint(array.nbytes)
-
-    @property
-    def total(self) -> int:
-        return sum(self.breakdown.values())
+            size = sign * self._backend.footprint(array.nbytes)
+            self.breakdown[_GROUPS.get(name, "cells")] += size
+            self.total += size
 
 
 class Store:
@@ -34,13 +33,14 @@ class Store:
         self._chunks: dict[str, dict[str, list[Array]]] = {
             table: {name: [] for name in columns} for table, columns in schema.items()
         }
-        self._row_bytes = {table: [dtype.itemsize for dtype in columns.values()] for table, columns in schema.items()}
+        self._row_bytes = {table: sum(d.itemsize for d in columns.values()) for table, columns in schema.items()}
+        self._rounding = sum(map(len, schema.values())) * (backend.allocation_unit - 1)
         self.account = Account(backend)
 
     def bytes_for(self, rows: Mapping[str, int]) -> int:
-        """What one more chunk would take, with this many rows per table."""
-        footprint = self._backend.footprint
-        return sum(footprint(size * count) for table, count in rows.items() for size in self._row_bytes.get(table, ()))
+        """The most that one more chunk would take, with this many rows per table."""
+        exact = sum([size * rows.get(table, 0) for table, size in self._row_bytes.items()])
+        return exact and exact + self._rounding
 
     def append(self, tables: Mapping[str, Table]) -> None:
         """Takes the schema's columns from the given tables. It allocates nothing on the device."""
