@@ -34,8 +34,10 @@ def gather(rles: Sequence[Any]) -> tuple[Text, list[Any], list[int]]:
         block = rles[first : first + _BLOCK]
         counts = [rle["counts"] for rle in block]
         joined = b"".join(counts) if type(counts[0]) is bytes else "".join(counts).encode("ascii")
-        if (end := filled + len(joined)) > len(characters):  # unlike a bytearray's, NumPy's memory has large pages
-            characters, earlier = np.empty(end * min(8, 2 * len(rles) // (first + len(block))), np.uint8), characters
+        if (end := filled + len(joined)) > len(characters):
+            # Twice the likely total, so that it is seldom copied. Pages that stay untouched cost nothing.
+            room = min(2 * end * len(rles) // (first + len(block)), 8 * end + (256 << 20))
+            characters, earlier = np.empty(room, np.uint8), characters
             characters[:filled] = earlier[:filled]
         characters.data[filled:end], filled = joined, end
         lengths[first : first + _BLOCK] = np.fromiter(map(len, counts), np.int64, len(counts))
