@@ -16,12 +16,14 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pycocotools import mask as coco_mask
 
 import gpucoco
 from gpucoco import InvalidAnnotation, Params
 from gpucoco.data import pieces, sources, workers
 from gpucoco.data.results import as_detections
-from tests.scenes import scene
+from tests.oracle import assert_matches_reference, reference
+from tests.scenes import image_ids, scene
 from tests.untidy import Files, clean
 
 RESULTS = scene(1, "distinct", images=40)[1]
@@ -113,7 +115,10 @@ def test_a_share_that_begins_inside_a_record_is_not_used(shared):
 
 @pytest.mark.parametrize(
     "program",
-    ["raise SystemExit(1)", "import struct, sys; sys.stdout.buffer.write(struct.pack('qq', 9999, 112) + bytes(56))"],
+    [
+        "raise SystemExit(1)",
+        "import struct, sys; sys.stdout.buffer.write(struct.pack('4q', 9999, 112, 0, 0) + bytes(56))",
+    ],
 )
 def test_a_worker_that_dies_loses_nothing(shared, monkeypatch, program):
     monkeypatch.setattr(workers, "_PROGRAM", program)
@@ -214,3 +219,27 @@ def check_damage(seed):
 def test_damage_gives_figures_or_a_refusal_and_the_same_from_text_as_from_objects():
     for seed in range(300):
         check_damage(seed)
+
+
+@pytest.mark.parametrize("with_boxes", [True, False])
+@pytest.mark.parametrize("polygon_at", [None, 0, len(RESULTS) // 2])
+@pytest.mark.parametrize("some_images", [False, True])
+def test_masks_are_packed_in_shares_too(shared, with_boxes, polygon_at, some_images):
+    truth = scene(1, "distinct", images=40)[0]
+
+    def outline(record):
+        x, y, width, height = record["bbox"]
+        return [[x, y, x + width, y, x + width, y + height, x, y + height / 2]]
+
+    truth["annotations"] = [a | {"segmentation": outline(a)} for a in truth["annotations"]]
+    records = []
+    for result in RESULTS:
+        (rle,) = coco_mask.frPyObjects(outline(result), 240, 320)
+        record = result | {"segmentation": rle | {"counts": rle["counts"].decode()}}
+        records.append(record if with_boxes else {name: value for name, value in record.items() if name != "bbox"})
+    params = Params(iou_type="segm", image_ids=image_ids(truth)[::2] if some_images else None)
+    expected = reference(truth, records, params)
+    if polygon_at is not None:
+        records[polygon_at]["segmentation"] = outline(RESULTS[polygon_at])
+    assert_matches_reference(gpucoco.evaluate(truth, shared(records), params), expected)
+    assert polygon_at is not None or all(shared.shares)

@@ -176,6 +176,3 @@ def test_bad_tables(arrow, monkeypatch):
             gpucoco.evaluate(truth, source)
     with pytest.raises(InvalidAnnotation, match="ground truth first"):
         gpucoco.evaluate(whole, truth)
-    monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(InvalidAnnotation, match="pip install"):
-        gpucoco.evaluate(truth, whole)

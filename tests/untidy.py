@@ -312,7 +312,7 @@ SHAPES = {
     "masks_then_boxes": as_reference(lambda f: _with_boxes(f).set("results", "bbox", ABSENT, FIRST), results="segm"),
     "bad_mask_scored_as_box": Case(
         lambda f: f.set("results", "segmentation", {"size": [240, 320], "counts": "11"}, slice(40, 41)),
-        "record 40: segmentation has counts",
+        "record 40: segmentation has run lengths",
         results="segm",
     ),
     "objects_with_only_rles": Case(

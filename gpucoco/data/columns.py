@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from gpucoco.data import schema
 from gpucoco.errors import InvalidAnnotation
+from gpucoco.masks.rle import PackedRles
 
 Columns = dict[str, Any]  # a list per field of a schema, or for results an array where they came as NumPy's or Arrow's
 _PLACEHOLDERS = {"", "-", "n/a", "na", "nan", "none", "null", "unknown"}
@@ -202,9 +203,9 @@ def is_given(shape: Any) -> bool:
     return hasattr(shape, "__len__") and len(shape) > 0 and not _is_placeholder(shape)
 
 
-def segmentations(values: list[Any], where: str, first: int = 0) -> list[Any]:
+def segmentations(values: Sequence[Any], where: str, first: int = 0) -> Sequence[Any]:
     """With None for placeholders and lists for arrays. What is inside them is checked where they are drawn."""
-    if {dict, list, type(None)}.issuperset(map(type, values)):
+    if isinstance(values, PackedRles) or {dict, list, type(None)}.issuperset(map(type, values)):
         return values
     tidy = []
     for place, value in enumerate(values, first):

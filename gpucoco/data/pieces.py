@@ -7,6 +7,7 @@ cut is a valid list only if it also ends at one. Worker processes import this mo
 from __future__ import annotations
 
 import functools
+import math
 import os
 import re
 import struct
@@ -21,7 +22,9 @@ from gpucoco.data import schema
 PIECE_BYTES = 1 << 16  # its records stay in the CPU's cache
 _WINDOW, _OVERLAP = 2048, 256  # of the search for a cut
 BOX_ROW = struct.Struct("=qq5d")  # image, category, score, x, y, width, height
-REPORT = struct.Struct("=qq")  # from a worker: the cut that it reached, and how many bytes of rows follow
+RLE_ROW = struct.Struct("=3q")  # height, width, characters
+STREAMS = 3  # box rows, RLE rows, and the RLEs' characters
+REPORT = struct.Struct(f"={1 + STREAMS}q")  # from a worker: the cut that it reached, and the length of each stream
 
 
 class FileText(NamedTuple):
@@ -67,36 +70,45 @@ class JsonList:
         """The records between two cuts, as a list. Each byte keeps its distance from `start`."""
         return b"".join((b"[", self.text.read(start + 1, stop), b"]" if stop < self.size else b""))
 
-    def pack_boxes(self, start: int, end: int) -> Iterator[tuple[int, bytes]]:
-        """For each piece of box results, the cut where it ends and a BOX_ROW for each record.
+    def pack(self, start: int, end: int, with_masks: bool) -> Iterator[tuple[int, tuple[bytes, ...]]]:
+        """For each piece of results, the cut where it ends, and its bytes for each of the STREAMS.
 
-        It stops at the cut `end`, or before the first piece that holds anything but whole-number ids, scores and boxes.
+        It stops at the cut `end`, or before the first piece that holds anything but whole-number ids, scores, boxes
+        and, if asked for, compressed RLEs.
         """
+        decoder = schema.list_decoder(schema.MaskResult if with_masks else schema.Result)
         while start < end:
             stop = min(self.cut_after(start + PIECE_BYTES), end)
             try:
-                rows = _packed(schema.list_decoder(schema.Result).decode(self.piece(start, stop)))
+                results = decoder.decode(self.piece(start, stop))
+                packed = _box_rows(results, with_masks), *(_masks(results) if with_masks else (b"", b""))
             except (ValueError, TypeError, RecursionError, struct.error, msgspec.MsgspecError):
                 return
-            yield (start := stop), rows
+            yield (start := stop), packed
 
 
-def _packed(results: list[Any]) -> bytes:
+def _box_rows(results: list[Any], optional: bool) -> bytes:
     pack = BOX_ROW.pack
     try:
         rows = [pack(r.image_id, r.category_id, r.score, x, y, w, h) for r in results for x, y, w, h in [r.bbox]]
-    except struct.error:  # ids that went through a float array
-        exact = functools.cache(schema.exact_id)
-        rows = [pack(exact(r.image_id), exact(r.category_id), r.score, *r.bbox) for r in results]
+    except (struct.error, TypeError):  # ids that went through a float array, or no box
+        exact, no_box = functools.cache(schema.exact_id), (math.nan,) * 4 if optional else ()
+        rows = [pack(exact(r.image_id), exact(r.category_id), r.score, *(r.bbox or no_box)) for r in results]
     return b"".join(rows)
 
 
-def serve(size: int, list_start: int, start: int, end: int) -> None:
-    """A worker: packs its share of the file on its standard input, and writes its report and the rows."""
-    reached, rows = start, bytearray()
-    for stop, piece_rows in JsonList(FileText(0, size), list_start).pack_boxes(start, end):
+def _masks(results: list[Any]) -> tuple[bytes, bytes]:
+    pack, rles = RLE_ROW.pack, [result.segmentation for result in results]
+    rows = [pack(height, width, len(rle.counts)) for rle in rles for height, width in [rle.size]]
+    return b"".join(rows), "".join([rle.counts for rle in rles]).encode("ascii")
+
+
+def serve(size: int, list_start: int, start: int, end: int, with_masks: int) -> None:
+    """A worker: packs its share of the file on its standard input, and writes its report and the streams."""
+    reached, streams = start, [bytearray() for _ in range(STREAMS)]
+    for stop, packed in JsonList(FileText(0, size), list_start).pack(start, end, bool(with_masks)):
         reached = stop
-        rows += piece_rows
-    sys.stdout.buffer.write(REPORT.pack(reached, len(rows)))
-    sys.stdout.buffer.write(rows)
+        for stream, part in zip(streams, packed, strict=True):
+            stream += part
+    sys.stdout.buffer.writelines([REPORT.pack(reached, *map(len, streams)), *streams])
     sys.stdout.buffer.flush()

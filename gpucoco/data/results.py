@@ -137,10 +137,10 @@ class _Reading(NamedTuple):
         }
         kind = schema.extended(schema.Result, *(name for name in wanted if wanted[name]))
         start, first = None, 0
-        if isinstance(records, JsonList) and kind is schema.Result:
-            rows, start = workers.pack_boxes(records)
-            first = len(rows)
-            yield {name: rows[name] for name in kind.__struct_fields__}
+        if isinstance(records, JsonList) and not (self.measures_masks or wanted["keypoints"] or wanted["area"]):
+            packed, start = workers.pack(records, self.scores_masks)
+            first = len(packed["score"])
+            yield self._as_arrays(packed, 0)
         if isinstance(records, tables.Table):
             batches = records.batches(kind, self.where)
         else:

@@ -58,6 +58,17 @@ class Result(Record):
     bbox: Box | None = None
 
 
+class CompressedRle(Record):
+    size: tuple[int, int]
+    counts: str
+
+
+class MaskResult(Result, kw_only=True):
+    """A result with its mask as tools write it. Any other form is read as plain values, more slowly."""
+
+    segmentation: CompressedRle
+
+
 class LeadingResult(Result):
     """Enough of the first result to tell which geometries it has."""
 

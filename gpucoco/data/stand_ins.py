@@ -15,6 +15,7 @@ from gpucoco.data import schema
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.masks.forms import Forms
 from gpucoco.masks.iou import tight_boxes
+from gpucoco.masks.rle import raise_fault
 from gpucoco.masks.runs import BadMask
 
 
@@ -26,9 +27,8 @@ def measure_rles(masks: Sequence[Any], boxes: NDArray[np.float64], where: str, f
     cpu, is_rle = backend_for("cpu"), np.array([isinstance(mask, Mapping) for mask in masks], np.bool_)
     status, pixels = cpu.zeros(enum("StatusWord")["STATUS_WORDS"], np.uint64), np.full(len(masks), np.nan)
     try:
-        runs = Forms([], masks, is_rle).to_runs(cpu, status)
-        if fault := int(cpu.download(status)[0]):
-            raise BadMask(~fault % 2**62 >> 8, "has counts that do not encode a mask of its size. Encode it again")
+        runs, _ = Forms([], masks, is_rle).survey(cpu, status)
+        raise_fault(cpu.download(status))
     except BadMask as error:
         raise InvalidAnnotation(f"{where}: record {first + error.row}: segmentation {error.problem}") from None
     tight = cpu.download(tight_boxes(cpu, runs, cpu.upload(pixels)))

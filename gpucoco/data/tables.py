@@ -1,4 +1,4 @@
-"""Results as columns under COCO's field names: a Parquet file, or an Arrow, pandas or Polars table. Needs pyarrow."""
+"""Results as columns under COCO's field names: a Parquet file, or an Arrow, pandas or Polars table."""
 
 from __future__ import annotations
 
@@ -27,10 +27,7 @@ def is_table(value: object) -> bool:
 @contextmanager
 def _arrow(name: str) -> Iterator[Any]:
     """pyarrow, with its errors turned into ours."""
-    try:
-        arrow = importlib.import_module("pyarrow")
-    except ImportError:
-        raise InvalidAnnotation(f"{name}: reading a table needs pyarrow: pip install 'gpucoco[parquet]'") from None
+    arrow = importlib.import_module("pyarrow")
     try:
         yield arrow
     except (InvalidAnnotation, MemoryError):

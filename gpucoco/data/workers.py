@@ -1,4 +1,4 @@
-"""Shares a large file of box results among processes, since msgspec holds the interpreter's lock while it decodes."""
+"""Shares a large file of results among processes, since msgspec holds the interpreter's lock while it decodes."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from typing import IO, Any
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from gpucoco.backend.cpu import thread_count
-from gpucoco.data.pieces import BOX_ROW, REPORT, FileText, JsonList
+from gpucoco.data.pieces import BOX_ROW, REPORT, STREAMS, FileText, JsonList
+from gpucoco.masks.rle import PackedRles, Text
 from gpucoco.profiling import report_progress
 
 START_UP_BYTES = 12 << 20  # about what this process decodes while a worker starts
@@ -47,12 +47,12 @@ def _cuts(records: JsonList) -> list[int]:
     return sorted(set(cuts))
 
 
-def _start(records: JsonList, start: int, end: int, stack: contextlib.ExitStack) -> IO[bytes] | None:
+def _start(records: JsonList, start: int, end: int, with_masks: bool, stack: contextlib.ExitStack) -> IO[bytes] | None:
     import subprocess
 
     assert isinstance(records.text, FileText)
     folders = Path(__file__).parents[1], Path(msgspec.__file__).parents[1]
-    arguments = map(str, (*folders, records.size, records.start, start, end))
+    arguments = map(str, (*folders, records.size, records.start, start, end, int(with_masks)))
     try:
         worker = subprocess.Popen(
             [sys.executable, "-I", "-S", "-B", "-c", _PROGRAM, *arguments],
@@ -67,29 +67,41 @@ def _start(records: JsonList, start: int, end: int, stack: contextlib.ExitStack)
     return worker.stdout
 
 
-def _collect(output: Any, start: int, room: memoryview) -> tuple[int, int]:
-    """Reads a worker's rows into `room`. Returns the cut that it reached and their size, or nothing if it died."""
+def _collect(output: Any, start: int, rooms: list[memoryview]) -> tuple[int, list[memoryview]]:
+    """Reads a worker's streams into the rooms. Returns the cut that it reached, and the room left.
+
+    A worker that died has reached nothing.
+    """
     if len(report := output.read(REPORT.size)) == REPORT.size:
-        reached, size = REPORT.unpack(report)
-        if output.readinto(room[:size]) == size:
-            return reached, size
-    return start, 0
+        reached, *sizes = REPORT.unpack(report)
+        if [output.readinto(room[:size]) for room, size in zip(rooms, sizes, strict=True)] == sizes:
+            return reached, [room[size:] for room, size in zip(rooms, sizes, strict=True)]
+    return start, rooms
 
 
-def pack_boxes(records: JsonList) -> tuple[NDArray[np.void], int]:
-    """The leading records that `JsonList.pack_boxes` takes, and the cut where they end."""
-    # A row is shorter than its record's text can be, and pages that are never written take no memory.
-    room, filled = np.empty(records.size, np.uint8).data, 0
-    at, cuts = records.start, _cuts(records)
+def _append(room: memoryview, part: bytes) -> memoryview:
+    room[: len(part)] = part
+    return room[len(part) :]
+
+
+def pack(records: JsonList, with_masks: bool) -> tuple[dict[str, Any], int]:
+    """As columns, the leading records that `JsonList.pack` takes; and the cut where they end."""
+    # A stream is shorter than its records' text can be, and pages that are never written take no memory.
+    streams = [np.empty(records.size if with_masks or not stream else 0, np.uint8) for stream in range(STREAMS)]
+    at, cuts, rooms = records.start, _cuts(records), [stream.data for stream in streams]
     with contextlib.ExitStack() as stack:
-        outputs = [_start(records, start, end, stack) for start, end in itertools.pairwise(cuts)]
+        outputs = [_start(records, start, end, with_masks, stack) for start, end in itertools.pairwise(cuts)]
         for output, end in zip([None, *outputs], cuts, strict=True):
-            at, size = _collect(output, at, room[filled:]) if output else (at, 0)
-            filled += size
-            for stop, rows in records.pack_boxes(at, end):
-                room[filled : filled + len(rows)] = rows
-                at, filled = stop, filled + len(rows)
+            if output:
+                at, rooms = _collect(output, at, rooms)
+            for stop, packed in records.pack(at, end, with_masks):
+                at, rooms = stop, list(map(_append, rooms, packed))
                 report_progress(at, end)
             if at < end:  # an untidy piece, or a wrong guess at a cut, which leaves the later shares unproven
                 break
-    return np.frombuffer(room[:filled], _BOX_ROW), at
+    boxes, rles, characters = (stream[: len(stream) - len(room)] for stream, room in zip(streams, rooms, strict=True))
+    columns: dict[str, Any] = {name: boxes.view(_BOX_ROW)[name] for name in _BOX_ROW.names or ()}
+    if with_masks:
+        sides = rles.view(np.int64).reshape(-1, 3)
+        columns["segmentation"] = PackedRles(Text(characters, sides[:, 2]), sides[:, :2])
+    return columns, at

@@ -55,12 +55,14 @@ def _tidy_rle(row: int, entry: Any) -> dict[str, Any]:
     return {"size": sides.tolist(), "counts": bytes(counts) if isinstance(counts, bytes | bytearray) else counts}
 
 
-def spread(masks: Any, shape: tuple[int, ...]) -> tuple[list[Stack], list[Any]]:
+def spread(masks: Any, shape: tuple[int, ...]) -> tuple[list[Stack], Sequence[Any]]:
     """The dense arrays, and an entry for each row of a batch of `shape`: its COCO segmentation, or None.
 
     Without any segmentation the list may be empty.
     """
     rows = math.prod(shape)
+    if isinstance(masks, rle.PackedRles) and shape == (len(masks),):
+        return [], masks
     if _is_array(masks) and getattr(masks, "dtype", None) != np.dtype(object):
         array = as_array(masks, "masks")
         if tuple(array.shape[:-2]) not in (shape, (*shape, 1)):

@@ -26,8 +26,27 @@ class Text(NamedTuple):
     lengths: Integers
 
 
-def gather(rles: Sequence[Any]) -> tuple[Text, list[Any], list[int]]:
+class PackedRles(Sequence[Any]):
+    """A list of compressed RLEs whose dicts are made only on request."""
+
+    def __init__(self, text: Text, sizes: Integers) -> None:
+        self.text, self.sizes, self._starts = text, sizes, starts(text.lengths)
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def __getitem__(self, row: Any) -> Any:
+        size = self.sizes[row].tolist()
+        return {
+            "size": size,
+            "counts": self.text.characters[self._starts[row] : self._starts[row + 1]].tobytes().decode(),
+        }
+
+
+def gather(rles: Sequence[Any]) -> tuple[Text, Any, Any]:
     """Also the sizes, and how many RLEs in a row have each. Raises unless the counts are all text or all bytes."""
+    if isinstance(rles, PackedRles):
+        return rles.text, rles.sizes, 1
     characters, lengths, filled = np.empty(0, np.uint8), np.empty(len(rles), np.int64), 0
     sizes, repeats = [], []
     for first in range(0, len(rles), _BLOCK):
