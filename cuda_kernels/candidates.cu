@@ -1,6 +1,6 @@
 // Ranks detections within their cells, and narrows each one's cell down to the objects that it might match.
-#include "boxes.cuh"
 #include "cells.cuh"
+#include "given_boxes.cuh"
 #include "grid.cuh"
 
 // A batch's detections, in the order given.
@@ -48,17 +48,16 @@ KERNEL(classify_objects, const f64* __restrict__ area, const u8* __restrict__ fl
 // A detection's span runs from the first to the last object of its cell whose box IoU reaches `floor`. Most are
 // empty or hold one object, and none needs memory in proportion to the overlaps.
 KERNEL(find_spans, Ranked ranked, const i32* __restrict__ order,
-       const f64* __restrict__ box,  // [N, 4] in the order given
-       Objects objects, i64 use_cats, i64 cap, f64 floor,
+       GivenBoxes boxes, Objects objects, i64 use_cats, i64 cap, f64 floor,
        i32* __restrict__ span_first, i32* __restrict__ span_length) {  // [N]
   CellFinder finder;
   FOR_EACH(row) {
-    prefetch(box + 4ll * order[smaller(row + LOOK_AHEAD, ITEMS_END - 1)]);
+    prefetch_box(boxes, order[smaller(row + LOOK_AHEAD, ITEMS_END - 1)]);
     const Span cell = use_cats ? finder.in_cell(objects, ranked.image[row], ranked.category[row])
                                : finder.in_image(objects, ranked.image[row]);
     Span span = {cell.first, ranked.rank[row] < cap ? cell.end : cell.first};
     if (floor > 0 && span.first < span.end) {
-      const Box detection = box_at(box, order[row]);
+      const Box detection = read_box(boxes, order[row]);
       const Core core = core_of(detection, floor);
       span = {cell.end, cell.first};
       for (i32 object = cell.first; object < cell.end; ++object) {
@@ -72,7 +71,7 @@ KERNEL(find_spans, Ranked ranked, const i32* __restrict__ order,
   }
 }
 
-// Spells the spans out as pairs, for a similarity that is too costly to compute twice or has to be kept.
+// Spells the spans out as pairs, for a similarity that is costly enough to be a work item of its own.
 KERNEL(list_pairs, const i32* __restrict__ order, const i32* __restrict__ span_first,
        const i64* __restrict__ offsets,  // [N + 1] each row's first pair
        i32* __restrict__ pair_detection, i32* __restrict__ pair_object) {  // [P]

@@ -50,7 +50,10 @@ DEVICE f64 load_number(const char* address, i64 type) {
 
 DEVICE f64 read_number(const Column& column, i64 row) { return load_number(address_of(column, row), column.type); }
 
-// False unless the value is a whole number within int64. 2.0 is 2.
+DEVICE i64 fraction_bits(i64 type) { return type == FLOAT64 ? 52 : type == FLOAT32 ? 23 : type == FLOAT16 ? 10 : 7; }
+
+// False unless the value is a whole number within int64. 2.0 is 2, but a float so large that a neighbouring integer
+// would have been rounded to it could name the wrong image or class.
 DEVICE bool read_integer(const Column& column, i64 row, i64* value) {
   const char* address = address_of(column, row);
   if (column.type >= INT64) {
@@ -58,7 +61,7 @@ DEVICE bool read_integer(const Column& column, i64 row, i64* value) {
     return column.type != UINT64 || *value >= 0;
   }
   const f64 number = load_number(address, column.type);
-  if (!(number > -9e18 && number < 9e18)) return false;
+  if (!(fabs(number) < (f64)(2ll << fraction_bits(column.type)))) return false;
   *value = (i64)number;
   return (f64)*value == number;
 }
@@ -67,9 +70,10 @@ DEVICE bool read_integer(const Column& column, i64 row, i64* value) {
 // constant pushes the surplus bits out; unlike a cast, this flushes no denormals on the GPU.
 DEVICE f64 round_as(f64 value, i64 type) {
   if (type != FLOAT32 && type != FLOAT16 && type != BFLOAT16) return value;
-  const i64 fraction_bits = type == FLOAT32 ? 23 : type == FLOAT16 ? 10 : 7, top_exponent = type == FLOAT16 ? 15 : 127;
+  const i64 top_exponent = type == FLOAT16 ? 15 : 127;
   const i64 exponent = larger((i64)(bits_of(value) >> 52 & 0x7ff) - 1023, 1 - top_exponent);
-  const f64 pusher = from_bits((u64)(smaller(exponent, top_exponent + 1) + 1023 + 52 - fraction_bits) << 52 | 1ull << 51);
+  const i64 pusher_exponent = smaller(exponent, top_exponent + 1) + 52 - fraction_bits(type);
+  const f64 pusher = from_bits((u64)(pusher_exponent + 1023) << 52 | 1ull << 51);
   const f64 rounded = (value + pusher) - pusher;
   return fabs(rounded) < from_bits((u64)(top_exponent + 1024) << 52) ? rounded : from_bits(0x7ffull << 52);
 }

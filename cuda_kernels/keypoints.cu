@@ -75,6 +75,7 @@ KERNEL(measure_keypoints, const i32* __restrict__ pair_detection, const i32* __r
        const f64* __restrict__ detected_points,                                                        // [N, J, 2]
        Figures objects, i64 joints,
        const f64* __restrict__ variances,  // [J]: (2 sigma)^2
+       f64 least,                          // a similarity below this may be given as 0
        f64* __restrict__ similarity) {
   FOR_EACH(pair) {
     const i64 object = pair_object[pair];
@@ -85,6 +86,20 @@ KERNEL(measure_keypoints, const i32* __restrict__ pair_detection, const i32* __r
     i64 labelled_count = 0;
     for (i64 joint = 0; joint < joints; ++joint) labelled_count += labelled[joint];
     const i64 terms = labelled_count ? labelled_count : joints;
+
+    if (labelled_count && objects.area[object] > 0) {  // most pairs are far apart, and e^-x <= 1 / (1 + x + x^2 / 2)
+      const f64 scale = 2 * (objects.area[object] + EPSILON);
+      f64 most = 0;
+      for (i64 joint = 0; joint < joints; ++joint) {
+        const f64 dx = found[2 * joint] - wanted[2 * joint], dy = found[2 * joint + 1] - wanted[2 * joint + 1];
+        const f64 x = (dx * dx + dy * dy) / (variances[joint] * scale);
+        most += labelled[joint] / (1 + x + 0.5 * x * x);
+      }
+      if (most < least * terms * (1 - 1e-9)) {
+        similarity[pair] = 0;
+        continue;
+      }
+    }
 
     i64 joint = -1;
     const auto next_term = [&] {

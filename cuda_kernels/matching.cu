@@ -2,8 +2,8 @@
 //
 // A cell's detections take their turns best score first. In each lane a detection takes, among the objects that reach
 // the threshold and are free or crowds, the greatest (not ignored, similarity, position): the later object wins a tie.
-#include "boxes.cuh"
 #include "cells.cuh"
+#include "given_boxes.cuh"
 #include "grid.cuh"
 
 struct Matching {
@@ -19,9 +19,8 @@ struct Matching {
 };
 
 template <typename Similarity>
-DEVICE void match_detection(const Matching& m, const Objects& objects, const Grid& grid, i64 row, i64 word,
+DEVICE void match_detection(const Matching& m, const Objects& objects, const Grid& grid, i64 row, i64 word, Span span,
                             Similarity similarity) {
-  const i32 first = m.span_first[row], end = first + m.span_length[row];
   u64 open = grid.reached[grid.thresholds * grid.words + word], matched = 0, ignored = 0;
   for (int settle_for_ignored = 0; settle_for_ignored < 2; ++settle_for_ignored) {
     // Each round gives the best object every open lane that it can have, so there are at most 64 rounds.
@@ -30,11 +29,11 @@ DEVICE void match_detection(const Matching& m, const Objects& objects, const Gri
       i32 best = 0;
       f64 best_value = 0;
       u64 won = 0;
-      for (i32 object = first; object < end; ++object) {
+      for (i32 object = span.first; object < span.end; ++object) {
         const u64 regular = grid.inside[objects.size[object] * grid.words + word];
         u64 lanes = open & ~m.taken[object * grid.words + word] & (settle_for_ignored ? ~regular : regular);
         if (!lanes) continue;
-        const f64 value = similarity(row, object);
+        const f64 value = similarity(object);
         if (value < grid.floors[0] || !(lanes &= lanes_reached(grid, value, word))) continue;
         if (contenders++ == 0 || value >= best_value) best = object, best_value = value, won = lanes;
       }
@@ -44,33 +43,33 @@ DEVICE void match_detection(const Matching& m, const Objects& objects, const Gri
       if (settle_for_ignored) ignored |= won;
       else if (objects.flags[best] & UNCOUNTED) continue;
       matched |= won;
-      if (m.partner && m.partner_lane / 64 == word && won >> m.partner_lane % 64 & 1) m.partner[row] = 1 + best - first;
+      if (m.partner && m.partner_lane / 64 == word && won >> m.partner_lane % 64 & 1)
+        m.partner[row] = 1 + best - m.span_first[row];
     }
   }
   if (matched) store_lanes(grid, m.matched, row, word, matched);
   if (ignored) store_lanes(grid, m.ignored, row, word, ignored);
 }
 
-// The first row of a cell that has a span does the work of the whole cell.
-template <typename Similarity>
-DEVICE void match_cell(const Matching& m, const Objects& objects, const Grid& grid, i64 lead, Similarity similarity) {
+// The first row of a cell that has a span gives each of the cell's rows its turn.
+template <typename Turn> DEVICE void take_turns(const Matching& m, i64 lead, Turn turn) {
   if (!m.span_length[lead]) return;
   const i64 head = lead - m.rank[lead];
   for (i64 earlier = lead - 1; earlier >= head; --earlier)
     if (m.span_length[earlier]) return;
   for (i64 row = lead; row < m.rows && m.rank[row] == row - head; ++row)
-    if (m.span_length[row])
-      for (i64 word = 0; word < grid.words; ++word) match_detection(m, objects, grid, row, word, similarity);
+    if (m.span_length[row]) turn(row, Span{m.span_first[row], m.span_first[row] + m.span_length[row]});
 }
 
 // Box IoU is cheaper to compute again than to store. One item per row.
-KERNEL(match_boxes, Matching m, Objects objects, Grid grid, const i32* __restrict__ order,
-       const f64* __restrict__ box) {  // [N, 4] in the order given
+KERNEL(match_boxes, Matching m, Objects objects, Grid grid, const i32* __restrict__ order, GivenBoxes boxes) {
   FOR_EACH(lead) {
     const i64 soon = smaller(lead + 4 * LOOK_AHEAD, m.rows - 1);
-    prefetch(box + 4ll * order[m.span_length[soon] ? soon : lead]);
-    match_cell(m, objects, grid, lead, [&](i64 row, i32 object) {
-      return box_iou(box_at(box, order[row]), box_at(objects.box, object), objects.flags[object] & CROWD);
+    prefetch_box(boxes, order[m.span_length[soon] ? soon : lead]);
+    take_turns(m, lead, [&](i64 row, Span span) {
+      const Box box = read_box(boxes, order[row]);
+      const auto iou = [&](i32 object) { return box_iou(box, box_at(objects.box, object), objects.flags[object] & CROWD); };
+      for (i64 word = 0; word < grid.words; ++word) match_detection(m, objects, grid, row, word, span, iou);
     });
   }
 }
@@ -79,7 +78,12 @@ KERNEL(match_pairs, Matching m, Objects objects, Grid grid,
        const i64* __restrict__ offsets,       // [N + 1] each row's first pair
        const f64* __restrict__ similarity) {  // [P]
   FOR_EACH(lead) {
-    match_cell(m, objects, grid, lead,
-               [&](i64 row, i32 object) { return similarity[offsets[row] + (object - m.span_first[row])]; });
+    take_turns(m, lead, [&](i64 row, Span span) {
+      const auto stored = [&, base = offsets[row] - span.first](i32 object) { return similarity[base + object]; };
+      while (span.first < span.end && stored(span.first) < grid.floors[0]) ++span.first;
+      while (span.first < span.end && stored(span.end - 1) < grid.floors[0]) --span.end;
+      for (i64 word = 0; word < grid.words && span.first < span.end; ++word)
+        match_detection(m, objects, grid, row, word, span, stored);
+    });
   }
 }

@@ -25,6 +25,7 @@ from gpucoco.errors import (
     RankFailed,
 )
 from gpucoco.evaluator import GridMeta, StreamingEvaluator, UpdateReport, evaluate
+from gpucoco.exporting import export
 from gpucoco.params import Params
 from gpucoco.state.budget import MemoryBudget
 from gpucoco.summary import Summary
@@ -62,4 +63,5 @@ __all__ = [
     "UpdateReport",
     "compare",
     "evaluate",
+    "export",
 ]

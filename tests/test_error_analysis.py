@@ -182,7 +182,7 @@ def test_it_is_asked_for_up_front_and_counts_toward_the_budget():
             analysis()
     with pytest.raises(InvalidConfig, match="use_cats"):
         Params(error_analysis=True, use_cats=False)
-    with pytest.raises(gpucoco.PartialParamsMismatch, match="error_analysis=False"):
+    with pytest.raises(gpucoco.PartialFormatMismatch, match="error_analysis is False"):
         StreamingEvaluator.from_partials(truth, ERRORS, [plain.snapshot_to_partial()])
     asked.snapshot()
     assert asked.memory_used_bytes == plain.memory_used_bytes + 9 * len(results)

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import gpucoco
-from gpucoco import Detections, InvalidAnnotation, Params
-from gpucoco.export import export
+from gpucoco import Detections, InvalidAnnotation, Params, export
 from tests.mask_scenes import QUIET_PYCOCOTOOLS, as_counts, as_dicts, as_rle, mask_scene, random_mask
 from tests.oracle import assert_matches_reference, reference
 from tests.scenes import as_detections, image_ids, on_images, scene

@@ -279,3 +279,20 @@ def test_dataset_forms(tmp_path):
 def test_import_loads_neither_cupy_nor_torch():
     code = "import sys, gpucoco; sys.exit(bool({'cupy', 'torch'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("with_dataset", [True, False])
+def test_ids_that_a_float_has_rounded_are_refused(device, with_dataset):
+    ids = [2**24, 2**24 + 1]
+    truth = {"images": [{"id": id} for id in ids], "categories": [{"id": 1}], "annotations": []}
+    evaluator = gpucoco.StreamingEvaluator(truth if with_dataset else None, device=device)
+    targets = None if with_dataset else gpucoco.Targets.from_dicts([{}, {}], ids)
+    with pytest.raises(InvalidAnnotation, match="float32 cannot hold ids that large"):
+        evaluator.update(device.put(np.float32([[ids[1], 0, 0, 5, 5, 0.5, 1]])), targets)
+
+
+@pytest.mark.parametrize("layout", ["flat", "padded with counts", "column-major rows"])
+@pytest.mark.parametrize("params", [Params(), Params(retain_iou=True), Params(error_analysis=True)])
+def test_large_batches_are_read_in_place(monkeypatch, layout, params, expected):
+    monkeypatch.setattr("gpucoco.state.manager.PENDING_ROWS", 1)
+    assert_matches_reference(gpucoco.evaluate(TRUTH, LAYOUTS[layout](np.asarray), params), expected)

@@ -74,7 +74,7 @@ def test_without_matplotlib(tmp_path, monkeypatch):
     for name in ("report", "charts"):
         monkeypatch.delitem(sys.modules, f"gpucoco.analysis.{name}", raising=False)
         monkeypatch.delattr(f"gpucoco.analysis.{name}", raising=False)
-    with pytest.raises(InvalidConfig, match=r"gpucoco\[report\]"):
+    with pytest.raises(InvalidConfig, match="pip install matplotlib"):
         fed(*scene(0)).write_report(tmp_path / "report.html")
     assert not list(tmp_path.iterdir())
 

@@ -120,7 +120,9 @@ def streaming_peers(work, setting, size):
         truth = peers.load_truth("vernier", peers.write_truth(work.truth, setting))
 
         def feed_vernier(numbers):
-            evaluator = BackgroundEvaluator(truth, max_dets=work.caps, num_threads=thread_count(), worker_nice=0)
+            evaluator = BackgroundEvaluator(
+                truth, parity_mode="strict", max_dets=work.caps, num_threads=thread_count(), worker_nice=0
+            )
             for number in numbers:
                 evaluator.submit(setting.fetch(batches[number]))
             return evaluator

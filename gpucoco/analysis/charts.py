@@ -20,7 +20,7 @@ try:
     import matplotlib.style
     from matplotlib.figure import Figure
 except ImportError:
-    raise InvalidConfig('the report is drawn with matplotlib: pip install "gpucoco[report]"') from None
+    raise InvalidConfig("the report is drawn with matplotlib: pip install matplotlib") from None
 
 P = ParamSpec("P")
 

@@ -36,6 +36,9 @@ class Array:
         begin, end, _ = rows.indices(len(self))
         return Array(self.data[begin:end], self.pointer + begin * self.row_bytes, self.device)
 
+    def view(self) -> View:
+        return View(self, self.pointer, self.device, self.dtype.name, self.shape, self.data.strides)
+
     @property
     def row_bytes(self) -> int:
         return math.prod(self.shape[1:]) * self.dtype.itemsize

@@ -94,7 +94,7 @@ class CpuBackend(Backend):
         return _own(np.concatenate([array.data for array in arrays]))
 
     def offsets(self, counts: Array) -> Array:
-        offsets, element_type = self.empty(len(counts) + 1, np.int64), host_view(counts.data, "counts").element_type
+        offsets, element_type = self.empty(len(counts) + 1, np.int64), counts.view().element_type
         library().running_sum(counts.pointer, element_type, counts.row_bytes, len(counts), offsets.pointer)
         return offsets
 

@@ -86,8 +86,7 @@ class CudaBackend(Backend):
         if is_tensor(values):
             values = values.detach()
             values = np.asarray(values.view(sys.modules["torch"].int16) if view.dtype == "bfloat16" else values)
-        array = self.upload(values.view(f"u{values.itemsize}"))
-        return View(array, array.pointer, self.device, view.dtype, view.shape, array.data.strides)
+        return self.upload(values.view(f"u{values.itemsize}")).view()._replace(dtype=view.dtype)
 
     def to_host(self, value: Any, field: str) -> NDArray[Any]:
         if device_of(value, field) != "cpu":

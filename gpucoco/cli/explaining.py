@@ -24,7 +24,7 @@ def add_explaining_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--tables", metavar="DIR", help="write the tables into this folder")
     group.add_argument("--table", choices=TABLE_NAMES, action="append", help="only this table; may be repeated")
     group.add_argument("--table-format", choices=FILE_FORMATS, default="parquet")
-    group.add_argument("--report", metavar="FILE.html", help="write a report; needs gpucoco[report]")
+    group.add_argument("--report", metavar="FILE.html", help="write a report; needs matplotlib")
     group.add_argument("--error-analysis", action="store_true", help="match across classes too, and print error types")
     group.add_argument("--retain-iou", action="store_true", help="keep similarities in a partial, for merge --tables")
 

@@ -23,6 +23,7 @@ from gpucoco.masks.forms import Forms
 from gpucoco.masks.iou import MaskPairs, mask_iou, tight_boxes
 from gpucoco.masks.polygons import box_outlines
 from gpucoco.masks.runs import FIELDS, LONGEST_SIDE, Masks, new_table
+from gpucoco.pipeline.rows import GivenBoxes
 
 __all__ = ["area", "decode", "encode", "frPyObjects", "iou", "merge", "toBbox"]
 
@@ -156,18 +157,21 @@ def iou(dt: Any, gt: Any, pyiscrowd: Any) -> Any:
     flags = _CPU.upload(np.asarray(pyiscrowd).astype(np.bool_) * np.uint8(enum("ObjectFlag")["CROWD"]))
 
     def box_iou(detections: NDArray[np.float64], objects: NDArray[np.float64]) -> NDArray[np.float64]:
-        values = _CPU.empty(len(objects) * len(detections), np.float64)
-        boxes = _CPU.upload(detections), _CPU.upload(objects)
-        _CPU.launch("measure_boxes", len(values), *pairs(len(detections), len(objects)), *boxes, flags, values)
-        return _CPU.download(values).reshape(len(objects), -1).T
-
-    def pairs(detections: int, objects: int) -> Any:
-        return map(_CPU.upload, np.indices((objects, detections), np.int32).reshape(2, -1)[::-1])
+        rows, values = len(detections), _CPU.empty((len(detections), len(objects)), np.float64)
+        spans: tuple[Any, ...] = (
+            np.arange(rows, dtype=np.int32),
+            np.zeros(rows, np.int32),
+            np.arange(rows + 1) * len(objects),
+        )
+        sides = GivenBoxes.of(_CPU.upload(detections)), _CPU.upload(objects), flags
+        _CPU.launch("measure_boxes", rows, *map(_CPU.upload, spans), *sides, values, cost=len(objects))
+        return np.asfortranarray(_CPU.download(values))
 
     if not isinstance(dt[0], Mapping) or not isinstance(gt[0], Mapping):
         return box_iou(_as_boxes(dt, "dt"), _as_boxes(gt, "gt"))
     detections, objects = _read(dt), _read(gt)
-    listed = MaskPairs._make((*pairs(len(dt), len(gt)), *detections, *objects, flags, 0.0))
+    pairs = map(_CPU.upload, np.indices((len(gt), len(dt)), np.int32).reshape(2, -1)[::-1])
+    listed = MaskPairs._make((*pairs, *detections, *objects, flags, 0.0))
     values = _CPU.download(mask_iou(_CPU, listed)).reshape(len(gt), -1).T
     if (differ := (_sizes(detections)[:, None] != _sizes(objects)).any(axis=2)).any():
         values[differ] = np.where(box_iou(_boxes(detections), _boxes(objects))[differ] > 0, -1, 0)

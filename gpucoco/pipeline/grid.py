@@ -81,3 +81,9 @@ def make_grid(backend: Backend, params: Params) -> Grid:
         area_sizes=backend.upload(area_sizes(params)),
         lane_area=backend.upload(np.repeat(np.arange(areas, dtype=np.int32), thresholds)),
     )
+
+
+def with_one_lane(backend: Backend, grid: Grid, lane: int, floor: float) -> Grid:
+    """A grid for the matcher alone, in which only this lane is matched."""
+    reached = _as_words((np.arange(grid.lanes) == lane) & np.array([[False], [True]]))
+    return grid._replace(thresholds=1, floors=backend.upload(np.array([floor])), reached=backend.upload(reached))

@@ -21,6 +21,12 @@ _FAULT_NAMES = {code: name for name, code in enum("Fault").items()}
 MOST_ROWS = 2**31 - 1  # rows are numbered in int32
 
 
+def exact_ids(dtype: object) -> float:
+    """Ids of this dtype, of any framework, are exact below this."""
+    limits = {"bfloat16": 2**8, "float16": 2**11, "float32": 2**24, "float64": 2**53}
+    return limits.get(str(dtype).removeprefix("torch."), math.inf)
+
+
 class Status(NamedTuple):
     """The words of `enum StatusWord`, downloaded."""
 
@@ -50,6 +56,7 @@ class Intake:
     def __init__(self, backend: Backend, batch: Batch, status: Array) -> None:
         self.backend, self.batch, self.status = backend, batch, status
         self._views: list[View] = []
+        self.outlasts_matching = False  # whether the caller's arrays may be read again after the status
         self.category_ids = self._id_column("category_ids")
         self.image_ids = None if batch.image_ids is None else self._id_column("image_ids")
         self.shape: tuple[int, ...] = tuple(self.category_ids.shape)  # of the axes that number the rows
@@ -153,9 +160,12 @@ class Intake:
         of_slot = field in ("image_ids", "counts")
         where = f"image {record} of the batch" if of_slot and self.per_image else self.describe_row(record)
         if "{value" in problem:
-            values = self.backend.to_host(getattr(self, field, getattr(self.batch, field)), field)
+            values = self.backend.to_host(given := getattr(self, field, getattr(self.batch, field)), field)
             value = values[record if of_slot else np.unravel_index(record, self.shape)]
-            problem = problem.format(value=value.tolist() if hasattr(value, "tolist") else value)
+            value, dtype = value.tolist() if hasattr(value, "tolist") else value, getattr(given, "dtype", None)
+            if field.endswith("_ids") and isinstance(value, float) and abs(value) >= exact_ids(dtype):
+                problem = f"is {value!r}, but {dtype} cannot hold ids that large exactly. Give them as integers"
+            problem = problem.format(value=value)
         return self.batch.error(f"{where}: {self.batch.field_name(field)} {problem}")
 
 

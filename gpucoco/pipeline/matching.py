@@ -12,8 +12,8 @@ from gpucoco.backend import Array, Backend, index_key, score_key
 from gpucoco.backend.arrays import ABSENT
 from gpucoco.data.batches import Targets
 from gpucoco.pipeline.geometry import geometry_for
-from gpucoco.pipeline.geometry.base import Geometry, Pairs
-from gpucoco.pipeline.grid import iou_floors, make_grid
+from gpucoco.pipeline.geometry.base import Candidates, Geometry
+from gpucoco.pipeline.grid import iou_floors, make_grid, with_one_lane
 from gpucoco.pipeline.intake import MOST_ROWS, Intake
 from gpucoco.pipeline.lvis import federate
 from gpucoco.pipeline.plan import Plan
@@ -64,8 +64,6 @@ class Matcher:
             plan.unknown_categories,
         )
         self._target_categories = plan.category_lookup(backend, None)
-        floor = float(iou_floors(plan.params).min())
-        self._box_floor = 0.0 if plan.params.retain_iou else self.geometry.box_floor(floor)
         self.needs_pairs = plan.params.retain_iou or not self.geometry.is_box_iou
 
     @stage("intake")
@@ -138,7 +136,7 @@ class Matcher:
         self.backend.launch(
             "find_spans",
             given.kept,
-            *(tuple(ranked.values()), order, given["box"], objects_struct(objects)),
+            *(tuple(ranked.values()), order, given.boxes, objects_struct(objects)),
             *(use_cats, cap, floor, *spans),
             cost=4,
         )
@@ -153,14 +151,12 @@ class Matcher:
         spans: Spans,
         objects: Rows,
         reserve_pairs: Callable[[int], object],
-    ) -> tuple[Array, Pairs, Array]:
+    ) -> tuple[Array, Array]:
         backend = self.backend
         offsets = backend.offsets(spans.length)
         count = int(backend.download(offsets[-1:])[0])
         reserve_pairs(count)
-        pairs = Pairs(backend.empty(count, np.int32), backend.empty(count, np.int32))
-        backend.launch("list_pairs", given.kept, order, spans.first, offsets, *pairs)
-        return offsets, pairs, geometry.measure(pairs, given, objects)
+        return offsets, geometry.measure(Candidates(order, spans.first, offsets, count), given, objects)
 
     @stage("match")
     def match(
@@ -179,19 +175,20 @@ class Matcher:
         """
         backend, grid, params, count = self.backend, self.grid, self.plan.params, given.kept
         order, ranked = self._rank(given, objects, image_count, wide_scores)
-        spans = self._find_spans(given, order, ranked, objects, params.use_cats, self.plan.cell_cap, self._box_floor)
+        floor = self.geometry.box_floor()
+        spans = self._find_spans(given, order, ranked, objects, params.use_cats, self.plan.cell_cap, floor)
         matching = self._new_matching(ranked, spans, objects, with_partners=params.retain_iou)
         tables = {"detections": {**ranked, "matched": matching.matched, "ignored": matching.ignored}}
         if self.needs_pairs:
-            offsets, pairs, similarity = self._measure(self.geometry, given, order, spans, objects, reserve_pairs)
+            offsets, similarity = self._measure(self.geometry, given, order, spans, objects, reserve_pairs)
             backend.launch("match_pairs", count, matching, objects_struct(objects), grid, offsets, similarity, cost=4)
         else:
-            backend.launch("match_boxes", count, matching, objects_struct(objects), grid, order, given["box"], cost=4)
+            backend.launch("match_boxes", count, matching, objects_struct(objects), grid, order, given.boxes, cost=4)
         if params.error_analysis:
             keys = [index_key(ranked["image"], image_count), score_key(ranked["score"], wide_scores)]
             tables["detections"] |= self._diagnose(given, order, ranked, matching, objects, backend.order(keys, count))
         if matching.partner is not None:
-            tables["ious"] = {"image": backend.take(given["image"], pairs.detection), "iou": similarity}
+            tables["ious"] = {"iou": similarity}
             tables["detections"] |= {
                 "id": self._number(order, first_id),
                 "area": backend.take(given["area"], order),
@@ -217,17 +214,19 @@ class Matcher:
         foreground = float(iou_floors(plan.params)[plan.main_lane % grid.thresholds])
         background = min(BACKGROUND_IOU, foreground)
         # A geometry need not measure below its plan's lowest threshold.
-        geometry = geometry_for(backend, replace(plan, params=replace(plan.params, iou_thresholds=[background])))
+        loose = replace(plan.params, iou_thresholds=[background], retain_iou=False)
+        geometry = geometry_for(backend, replace(plan, params=loose))
         order = backend.take(order, by_score)
         in_image = self._in_order(given, order, use_cats=False)
-        spans = self._find_spans(given, order, in_image, objects, False, MOST_ROWS, geometry.box_floor(background))
+        spans = self._find_spans(given, order, in_image, objects, False, MOST_ROWS, geometry.box_floor())
         set_aside = len(plan.categories or ()) if plan.lvis else 2**32  # which no label equals
         suspects = (by_score, ranked["category"], ranked["rank"], within.matched, within.ignored)
         suspects_struct = (*suspects, plan.cell_cap, set_aside, *spans)
         backend.launch("empty_unscored_spans", count, suspects_struct)
-        offsets, _, similarity = self._measure(geometry, given, order, spans, objects, reserve_pairs=lambda _: None)
+        offsets, similarity = self._measure(geometry, given, order, spans, objects, reserve_pairs=lambda _: None)
         across, listed = self._new_matching(in_image, spans, objects, with_partners=True), objects_struct(objects)
-        backend.launch("match_pairs", count, across, listed, grid, offsets, similarity, cost=4)
+        one_lane = plan.shared(backend, "main lane", lambda: with_one_lane(backend, grid, plan.main_lane, foreground))
+        backend.launch("match_pairs", count, across, listed, one_lane, offsets, similarity, cost=4)
 
         dtypes = {"diagnosis": np.uint8, "blamed_category": np.int32, "paired_category": np.int32}
         columns = {name: backend.empty(count, dtype) for name, dtype in dtypes.items()}

@@ -4,10 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from gpucoco.backend import Array, Backend
+from gpucoco.backend import Array, Backend, Column
+from gpucoco.data.batches import BOX_FORMATS
 
 Table = dict[str, Array]  # columns of one length
+
+
+class GivenBoxes(NamedTuple):
+    """`struct GivenBoxes` of given_boxes.cuh."""
+
+    column: Column
+    format: int
+
+    @staticmethod
+    def of(xywh: Array) -> GivenBoxes:
+        return GivenBoxes(xywh.view().column(), BOX_FORMATS["xywh"])
 
 
 @dataclass
@@ -21,6 +34,11 @@ class Rows:
     columns: Table
     kept: int = 0
     pools: Table = field(default_factory=dict)  # data of varying length, which columns index into
+    boxes_in_place: GivenBoxes | None = None  # the caller's own, instead of the column `box`
+
+    @property
+    def boxes(self) -> GivenBoxes:
+        return self.boxes_in_place or GivenBoxes.of(self["box"])
 
     def __getitem__(self, name: str) -> Array:
         return self.columns[name]

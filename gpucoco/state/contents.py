@@ -43,15 +43,27 @@ def _joined(parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
-def group_by_image(columns: Columns, images: NDArray[np.int32]) -> tuple[NDArray[np.int64], Columns]:
-    """Orders a table by image, given that each image's rows are together and that `images` ascends."""
-    image = columns["image"]
-    run_starts = np.flatnonzero(np.append(True, image[1:] != image[:-1])[: len(image)])
-    places = np.searchsorted(images, image[run_starts])
-    starts, counts = np.zeros((2, len(images)), np.int64)
-    starts[places], counts[places] = run_starts, np.diff(run_starts, append=len(image))
-    runs = _runs(starts, counts)
-    return counts, {name: _joined([column[run] for run in runs]) for name, column in columns.items() if name != "image"}
+def _extents(image: NDArray[np.int32], images: NDArray[np.int32]) -> NDArray[np.int64]:
+    """[2, images]: the first row of each image, and the row after its last."""
+    starts = np.flatnonzero(np.append(True, image[1:] != image[:-1])[: len(image)])
+    extents = np.zeros((2, len(images)), np.int64)
+    extents[:, np.searchsorted(images, image[starts])] = starts, np.append(starts, len(image))[1:]
+    return extents
+
+
+def group_by_image(
+    tables: dict[str, Columns], images: NDArray[np.int32]
+) -> tuple[dict[str, NDArray[np.int64]], dict[str, Columns]]:
+    """`counts` and `tables` of `Contents`, given that each image's rows are together and that `images` ascends."""
+    extents = {table: _extents(columns["image"], images) for table, columns in tables.items() if "image" in columns}
+    if "ious" in tables:
+        extents["ious"] = np.append(0, np.cumsum(tables["detections"]["pairs"], dtype=np.int64))[extents["detections"]]
+    counts, grouped = {}, {}
+    for table, (starts, ends) in extents.items():
+        counts[table], runs = ends - starts, _runs(starts, ends - starts)
+        columns = {name: column for name, column in tables[table].items() if name != "image"}
+        grouped[table] = {name: _joined([column[run] for run in runs]) for name, column in columns.items()}
+    return counts, grouped
 
 
 def _shared_indices(parts: Sequence[Contents], plan: Plan) -> tuple[list[NDArray[Any]], Sequence[Id] | None, int]:

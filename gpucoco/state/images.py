@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from gpucoco.backend import Array, Backend
 from gpucoco.data.ids import Id, Ids, id_array, plain_id
 from gpucoco.errors import InvalidAnnotation
-from gpucoco.pipeline.intake import Intake, Status
+from gpucoco.pipeline.intake import Intake, Status, exact_ids
 from gpucoco.pipeline.plan import Plan
 
 _UNCLAIMED = np.iinfo(np.uint64).max
@@ -130,10 +130,13 @@ class ArrivingImages:
         return [self._backend.upload(indices.get(intake, np.empty(0, np.int32))) for intake in intakes]
 
     def _index_slots(self, intake: Intake) -> NDArray[np.int32]:
+        assert intake.image_ids is not None
         given = self._backend.to_host(intake.image_ids, "image_ids")
         starts = np.arange(len(given))
         if not intake.per_image:  # rows of one image mostly come together
             starts = np.flatnonzero(np.concatenate([[True], given[1:] != given[:-1]]))
+        if given.dtype.kind == "f" and (rounded := np.abs(given) >= exact_ids(intake.image_ids.dtype)).any():
+            raise intake.fault("UNKNOWN_IMAGE", int(rounded.argmax()))
         indices, in_batch, repeats = [], set(), 0
         for slot, value in zip(starts.tolist(), given[starts].tolist(), strict=True):
             try:

@@ -105,11 +105,13 @@ class StateManager:
         intakes = [Intake(backend, batch, status) for batch, status in zip(batches, status_arrays, strict=True)]
         rows = {"detections": intakes[0].rows, "objects": 0 if targets is None else intakes[1].rows}
         self._reserve(rows)
+        # A large batch is matched within this call, and the CPU has finished by its end. That spares a copy.
+        intakes[0].outlasts_matching = intakes[0].rows > PENDING_ROWS and backend.device == "cpu"
         try:
             slot_images = self._images.claim(intakes)
             objects = None if targets is None else matcher.read_targets(intakes[1], slot_images[1])
             arrival = Arrival(matcher.read_detections(intakes[0], slot_images[0]), objects)
-            words = backend.download(status_words)  # the one wait; the caller's arrays are not read after it
+            words = backend.download(status_words)  # the one wait; a GPU is done with the caller's arrays after it
             statuses = [intake.check(row) for intake, row in zip(intakes, words, strict=True)]
             for part, status in zip(arrival, statuses, strict=False):
                 if part is not None:
@@ -190,7 +192,7 @@ class StateManager:
         if isinstance(self._images, ArrivingImages):
             images, places = self._images.in_id_order()
             if places is not None:
-                for table in tables.values():
+                for table in (tables["detections"], tables["objects"]):
                     table["image"] = relabel(backend, table["image"], np.arange(len(places)), places)
         if categories is None:
             labelled = [(table, name) for table in tables.values() for name in CATEGORY_COLUMNS if name in table]
@@ -206,11 +208,12 @@ class StateManager:
         """The state on the host. It may share memory with the store, whose arrays never change."""
         self._match_pending()
         ids = self._images.ids if isinstance(self._images, ArrivingImages) else None
-        contents = Contents(self.submitted(), ids, {}, {}, self.duplicates_dropped)
-        for table in self._schema:
-            columns = {name: self.backend.download(column) for name, column in self._store.whole(table).items()}
-            contents.counts[table], contents.tables[table] = group_by_image(columns, contents.images)
-        return contents
+        tables = {
+            table: {name: self.backend.download(column) for name, column in self._store.whole(table).items()}
+            for table in self._schema
+        }
+        images = self.submitted()
+        return Contents(images, ids, *group_by_image(tables, images), self.duplicates_dropped)
 
     @stage("merge")
     def load(self, merge: Merge) -> None:
@@ -220,7 +223,8 @@ class StateManager:
         contents = merge.contents()
         tables = {}
         for table, columns in contents.tables.items():
-            columns = {"image": np.repeat(contents.images, contents.counts[table]), **columns}
+            if "image" in self._schema[table]:
+                columns = {"image": np.repeat(contents.images, contents.counts[table]), **columns}
             tables[table] = {name: self.backend.upload(column) for name, column in columns.items()}
             if "id" in columns:
                 self._next_id[table] = int(columns["id"].max(initial=0)) + 1

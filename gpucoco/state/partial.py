@@ -119,7 +119,7 @@ def _contents(document: Document, plan: Plan) -> Contents:
         own_objects=header.grid is None,
     )
     stored = {table: {"image", *entry.columns} for table, entry in document.tables.items()}
-    if stored != {table: set(columns) for table, columns in schema.items()} or not header.lanes:
+    if stored != {table: {"image", *columns} for table, columns in schema.items()} or not header.lanes:
         raise ValueError("it does not have the expected tables and columns")
     contents = Contents(
         images=np.frombuffer(document.images, "<i4"),
@@ -147,9 +147,9 @@ def read_partials(partials: Iterable[bytes | memoryview], plan: Plan, *, check_r
     for number, partial in enumerate(partials):
         try:
             document = _open(partial)
-            compared = ["iou_type", "parity", "retain_iou", "grid"]
+            compared = ["iou_type", "parity", "retain_iou", "error_analysis", "grid"]
             if document.header.params_hash == ours.params_hash:
-                compared += ["error_analysis", "lanes", "size_classes"]
+                compared += ["lanes", "size_classes"]
             for name in compared:
                 if (theirs := getattr(document.header, name)) != getattr(ours, name):
                     raise ValueError(f"its {name} is {theirs!r}, and this evaluation's is {getattr(ours, name)!r}")
@@ -163,10 +163,7 @@ def read_partials(partials: Iterable[bytes | memoryview], plan: Plan, *, check_r
     ):
         for number, header in enumerate(headers):
             if getattr(header, name) != getattr(ours, name):
-                hint = (
-                    "" if header.error_analysis == ours.error_analysis else f" (error_analysis={header.error_analysis})"
-                )
-                raise error_type(f"partial {number} was made with other {what}{hint}; use the same on every rank")
+                raise error_type(f"partial {number} was made with other {what}; use the same on every rank")
     ranks = [header.rank_id for header in headers]
     for number, rank in enumerate(ranks if plan.strict and check_ranks else ()):
         if rank is None or ranks.index(rank) != number:

@@ -36,7 +36,7 @@ def store_schema(*, lanes: int, retain_iou: bool, error_analysis: bool, own_obje
             "pairs": "<i4",  # its rows in "ious": one per object of the cell, or none beyond the largest cap
             "partner": "<i4",  # 1 + the place in the cell of the object matched in the plan's main lane, or 0
         }
-        tables["ious"] = {"image": "<i4", "iou": "<f8"}
+        tables["ious"] = {"iou": "<f8"}  # detection after detection, so it needs no `image`
         if own_objects:
             tables["objects"]["id"] = "<i8"
     if error_analysis:

@@ -45,7 +45,7 @@ class Store:
     def append(self, tables: Mapping[str, Table]) -> None:
         """Takes the schema's columns from the given tables. It allocates nothing on the device."""
         for table, columns in self._chunks.items():
-            if len(tables[table]["image"]):
+            if len(tables[table][next(iter(columns))]):
                 for name, chunks in columns.items():
                     chunks.append(tables[table][name])
                 self.account.add((name, tables[table][name]) for name in columns)

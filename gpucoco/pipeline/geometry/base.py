@@ -5,17 +5,28 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
+import numpy as np
+
 from gpucoco.backend import Array, Backend
+from gpucoco.pipeline.grid import iou_floors
 from gpucoco.pipeline.intake import Intake
 from gpucoco.pipeline.plan import Plan
 from gpucoco.pipeline.rows import Rows
 
 
-class Pairs(NamedTuple):
-    """int32 [P] each: rows of the detections as given, and of the sorted objects."""
+class Candidates(NamedTuple):
+    """For each ranked detection, a run of the sorted objects to be measured against."""
 
-    detection: Array
-    object: Array
+    order: Array  # int32 [N]: its row as given
+    first: Array  # int32 [N]: the run's first object
+    offsets: Array  # int64 [N + 1]: its first pair
+    pairs: int
+
+    def listed(self, backend: Backend) -> tuple[Array, Array]:
+        """int32 [P] each: the detection and the object of every pair."""
+        listed = backend.empty(self.pairs, np.int32), backend.empty(self.pairs, np.int32)
+        backend.launch("list_pairs", len(self.order), *self[:3], *listed)
+        return listed
 
 
 class Geometry(ABC):
@@ -25,6 +36,8 @@ class Geometry(ABC):
 
     def __init__(self, backend: Backend, plan: Plan) -> None:
         self.backend, self.plan = backend, plan
+        # `measure` may give 0 for a similarity below this.
+        self.floor = 0.0 if plan.params.retain_iou else float(iou_floors(plan.params).min())
 
     @abstractmethod
     def read(self, intake: Intake, rows: Rows) -> None:
@@ -34,9 +47,9 @@ class Geometry(ABC):
         """
 
     @abstractmethod
-    def box_floor(self, floor: float) -> float:
+    def box_floor(self) -> float:
         """A box IoU below which the similarity is certainly below `floor`. 0 keeps every pair of a cell."""
 
     @abstractmethod
-    def measure(self, pairs: Pairs, detections: Rows, objects: Rows) -> Array:
+    def measure(self, candidates: Candidates, detections: Rows, objects: Rows) -> Array:
         """float64 [P]: the similarity of each pair."""

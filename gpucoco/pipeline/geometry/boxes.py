@@ -6,32 +6,39 @@ import numpy as np
 
 from gpucoco.backend import Array
 from gpucoco.data.batches import BOX_FORMATS, Targets
-from gpucoco.pipeline.geometry.base import Geometry, Pairs
+from gpucoco.pipeline.geometry.base import Candidates, Geometry
 from gpucoco.pipeline.intake import Intake
-from gpucoco.pipeline.rows import Rows, Table
+from gpucoco.pipeline.rows import GivenBoxes, Rows, Table
+
+
+def _check_boxes(intake: Intake, image: Array, strict: bool, copy: Array | None) -> tuple[GivenBoxes, Array]:
+    backend, batch = intake.backend, intake.batch
+    boxes = GivenBoxes(intake.column("boxes", 4), BOX_FORMATS[batch.box_format or "xywh"])
+    area, refuse_negative = backend.empty(intake.rows, np.float64), isinstance(batch, Targets) and not strict
+    backend.launch("intake_boxes", intake.rows, boxes, refuse_negative, image, copy, area, intake.status)
+    return boxes, area
 
 
 def read_boxes(intake: Intake, image: Array, strict: bool = False) -> Table:
     """The batch's boxes as the columns `box` and `area`."""
-    backend, batch = intake.backend, intake.batch
-    box, area = backend.empty((intake.rows, 4), np.float64), backend.empty(intake.rows, np.float64)
-    refuse_negative = isinstance(batch, Targets) and not strict
-    boxes, box_format = intake.column("boxes", 4), BOX_FORMATS[batch.box_format or "xywh"]
-    backend.launch("intake_boxes", intake.rows, boxes, box_format, refuse_negative, image, box, area, intake.status)
-    return {"box": box, "area": area}
+    box = intake.backend.empty((intake.rows, 4), np.float64)
+    return {"box": box, "area": _check_boxes(intake, image, strict, box)[1]}
 
 
 class Boxes(Geometry):
     is_box_iou = True
 
     def read(self, intake: Intake, rows: Rows) -> None:
-        rows.columns |= read_boxes(intake, rows["image"], self.plan.strict)
+        if intake.outlasts_matching and not self.plan.params.retain_iou:
+            rows.boxes_in_place, rows.columns["area"] = _check_boxes(intake, rows["image"], self.plan.strict, None)
+        else:
+            rows.columns |= read_boxes(intake, rows["image"], self.plan.strict)
 
-    def box_floor(self, floor: float) -> float:
-        return floor
+    def box_floor(self) -> float:
+        return self.floor
 
-    def measure(self, pairs: Pairs, detections: Rows, objects: Rows) -> Array:
-        count = len(pairs.object)
-        iou = self.backend.empty(count, np.float64)
-        self.backend.launch("measure_boxes", count, *pairs, detections["box"], objects["box"], objects["flags"], iou)
+    def measure(self, candidates: Candidates, detections: Rows, objects: Rows) -> Array:
+        iou, rows = self.backend.empty(candidates.pairs, np.float64), len(candidates.order)
+        sides = detections.boxes, objects["box"], objects["flags"]
+        self.backend.launch("measure_boxes", rows, *candidates[:3], *sides, iou, cost=1 + len(iou) // max(1, rows))
         return iou

@@ -9,7 +9,7 @@ import numpy as np
 from gpucoco.backend import Array, Column
 from gpucoco.backend.arrays import ABSENT
 from gpucoco.data.batches import Targets
-from gpucoco.pipeline.geometry.base import Geometry, Pairs
+from gpucoco.pipeline.geometry.base import Candidates, Geometry
 from gpucoco.pipeline.geometry.boxes import read_boxes
 from gpucoco.pipeline.intake import Intake
 from gpucoco.pipeline.rows import Rows
@@ -52,11 +52,11 @@ class Keypoints(Geometry):
             f"{[*intake.shape, joints, 3]}. For another skeleton, pass sigmas, one per keypoint"
         )
 
-    def box_floor(self, floor: float) -> float:
+    def box_floor(self) -> float:
         return 0.0
 
-    def measure(self, pairs: Pairs, detections: Rows, objects: Rows) -> Array:
-        backend, count = self.backend, len(pairs.object)
+    def measure(self, candidates: Candidates, detections: Rows, objects: Rows) -> Array:
+        backend, count = self.backend, candidates.pairs
         if self.plan.strict and not self.plan.params.use_cats:  # the reference looks in a category that does not exist
             return backend.zeros(count, np.float64)
         similarity, variances = backend.empty(count, np.float64), backend.upload((np.array(self._sigmas) * 2) ** 2)
@@ -64,7 +64,8 @@ class Keypoints(Geometry):
         backend.launch(
             "measure_keypoints",
             count,
-            *(*pairs, detections["points"], figures, len(variances), variances, similarity),
+            *(*candidates.listed(backend), detections["points"], figures),
+            *(len(variances), variances, self.floor, similarity),
             cost=4 * len(variances),
         )
         return similarity

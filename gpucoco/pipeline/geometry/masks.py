@@ -19,9 +19,8 @@ from gpucoco.masks.iou import MaskPairs, boundary_iou, mask_iou, read_needed_run
 from gpucoco.masks.polygons import box_outlines
 from gpucoco.masks.rle import Strings
 from gpucoco.masks.runs import LONGEST_SIDE, BadMask, Integers, refuse_any
-from gpucoco.pipeline.geometry.base import Geometry, Pairs
+from gpucoco.pipeline.geometry.base import Candidates, Geometry
 from gpucoco.pipeline.geometry.boxes import read_boxes
-from gpucoco.pipeline.grid import iou_floors
 from gpucoco.pipeline.intake import Intake
 from gpucoco.pipeline.plan import Plan
 from gpucoco.pipeline.rows import Rows
@@ -48,7 +47,7 @@ def read_forms(intake: Intake, kept: NDArray[np.bool_]) -> Forms:
     if batch.masks is None and not boxes_stand_in:
         raise BadLayout('must be given to score masks, and for detection_area="mask"')
     stacks, entries = ([], [None] * intake.rows) if batch.masks is None else spread(batch.masks, intake.shape)
-    if boxes_stand_in and not stacks and not all(entries):
+    if boxes_stand_in and not stacks and isinstance(entries, list) and not all(entries):
         entries = entries.copy()
         boxes = intake.backend.to_host(batch.boxes, "boxes").reshape(-1, 4)
         outlined = np.flatnonzero(np.array([entry is None for entry in entries]) & ~np.isnan(boxes).any(axis=1))
@@ -80,7 +79,6 @@ class Segmentations(Geometry):
 
     def __init__(self, backend: Backend, plan: Plan) -> None:
         super().__init__(backend, plan)
-        self._floor = 0.0 if plan.params.retain_iou else float(iou_floors(plan.params).min())
         self._targets: tuple[weakref.ref[Intake], weakref.ref[Rows]] | None = None
 
     def read(self, intake: Intake, rows: Rows) -> None:
@@ -168,18 +166,20 @@ class Segmentations(Geometry):
         rows.columns |= {"mask": masks.table, "box": tight_boxes(self.backend, masks, rows["area"], area_of_box)}
         rows.pools |= {"runs": masks.runs, **(strings._asdict() if strings else {})}
 
-    def box_floor(self, floor: float) -> float:
-        return sys.float_info.min if floor > 0 else 0.0  # masks that match may have tight boxes that barely overlap
+    def box_floor(self) -> float:
+        return (
+            sys.float_info.min if self.floor > 0 else 0.0
+        )  # masks that match may have tight boxes that barely overlap
 
-    def _mask_pairs(self, pairs: Pairs, detections: Rows, objects: Rows) -> MaskPairs:
+    def _mask_pairs(self, candidates: Candidates, detections: Rows, objects: Rows) -> MaskPairs:
         sides = (array for rows in (detections, objects) for array in (rows["mask"], rows.pools["runs"]))
-        listed = MaskPairs._make((*pairs, *sides, objects["flags"], self._floor))
+        listed = MaskPairs._make((*candidates.listed(self.backend), *sides, objects["flags"], self.floor))
         if "characters" not in detections.pools:
             return listed
         return read_needed_runs(self.backend, listed, Strings._make(detections.pools[name] for name in Strings._fields))
 
-    def measure(self, pairs: Pairs, detections: Rows, objects: Rows) -> Array:
-        return mask_iou(self.backend, self._mask_pairs(pairs, detections, objects))
+    def measure(self, candidates: Candidates, detections: Rows, objects: Rows) -> Array:
+        return mask_iou(self.backend, self._mask_pairs(candidates, detections, objects))
 
 
 class Boundaries(Segmentations):
@@ -200,8 +200,8 @@ class Boundaries(Segmentations):
         reach = np.rint(self.plan.params.dilation_ratio * np.sqrt(heights**2 + widths**2))
         detections.rows.columns["reach"] = self.backend.upload(np.maximum(reach, 1).astype(np.int32))
 
-    def measure(self, pairs: Pairs, detections: Rows, objects: Rows) -> Array:
-        return boundary_iou(self.backend, self._mask_pairs(pairs, detections, objects), detections["reach"])
+    def measure(self, candidates: Candidates, detections: Rows, objects: Rows) -> Array:
+        return boundary_iou(self.backend, self._mask_pairs(candidates, detections, objects), detections["reach"])
 
 
 class SizedByMask(Geometry):
@@ -227,8 +227,8 @@ class SizedByMask(Geometry):
             self._masks.read(intake, measured := Rows({"image": rows["image"]}))
             rows.columns["area"] = measured["area"]
 
-    def box_floor(self, floor: float) -> float:
-        return self._scored.box_floor(floor)
+    def box_floor(self) -> float:
+        return self._scored.box_floor()
 
-    def measure(self, pairs: Pairs, detections: Rows, objects: Rows) -> Array:
-        return self._scored.measure(pairs, detections, objects)
+    def measure(self, candidates: Candidates, detections: Rows, objects: Rows) -> Array:
+        return self._scored.measure(candidates, detections, objects)
