@@ -65,10 +65,7 @@ class Workload:
     objects: dict  # columns under COCO's field names
     results: dict  # likewise
     truth: dict  # as an annotation file holds it
-
-    @property
-    def caps(self):
-        return [1, 10, self.shape.detections_per_image]
+    caps: list
 
     @property
     def params(self):
@@ -84,4 +81,5 @@ def workload(name, seed=0):
     shape, change = WORKLOADS[name]
     objects, results = synthetic.generate(shape, seed)
     truth = synthetic.as_annotation_file(shape, objects, results)
-    return Workload(shape, objects, change(objects, results, np.random.default_rng(seed)) if change else results, truth)
+    results = change(objects, results, np.random.default_rng(seed)) if change else results
+    return Workload(shape, objects, results, truth, caps=[1, 10, shape.detections_per_image])

@@ -5,18 +5,21 @@
 // What a lookup gives in place of an index. They lie outside int32, since with KEEP_ID any int32 is an answer.
 enum NoIndex { REFUSE = 1ll << 32, DROP, KEEP_ID };
 
+// The range of the ids is cut into equal buckets, so that a lookup has about one id to look at.
 struct IdMap {
-  const i64* ids;      // [count] ascending
-  const i64* indices;  // [count]
-  i64 count;
+  const i64* ids;      // ascending
+  const i64* indices;
+  const i32* starts;   // [buckets + 1] each bucket's first id
+  i64 buckets;
+  i64 lowest;
+  i64 shift;           // id - lowest >> shift is its bucket
   i64 otherwise;       // a NoIndex, or the index shared by all other ids
 };
 
 DEVICE i64 look_up(const IdMap& map, i64 id) {
-  if (map.count) {
-    i64 at = (i64)((u64)id - (u64)map.ids[0]);  // right when the ids are consecutive
-    if (at < 0 || at >= map.count || map.ids[at] != id)
-      at = first_not(0, map.count - 1, [&](i64 index) { return map.ids[index] < id; });
+  const u64 bucket = ((u64)id - (u64)map.lowest) >> map.shift;
+  if (bucket < (u64)map.buckets) {
+    const i64 at = first_not(map.starts[bucket], map.starts[bucket + 1] - 1, [&](i64 index) { return map.ids[index] < id; });
     if (map.ids[at] == id) return map.indices[at];
   }
   return map.otherwise != KEEP_ID ? map.otherwise : id == (i32)id ? id : (i64)REFUSE;

@@ -154,7 +154,9 @@ def test_label_map(device, expected, as_dict):
     assert_matches_reference(summary, expected)
 
 
-@pytest.mark.parametrize("rename", [lambda id: f"img_{id:04}", lambda id: 2**63 - 500 + id, lambda id: id * 10**9 - 5])
+@pytest.mark.parametrize(
+    "rename", [lambda id: f"img_{id:04}", lambda id: 2**63 - 500 + id, lambda id: (id - 500) * 18 * 10**15]
+)
 def test_unusual_image_ids(device, expected, rename):
     def renamed(records, key="image_id"):
         return [{**record, key: rename(record[key])} for record in records]

@@ -1,5 +1,6 @@
 """Boxes from arrays to the summary figures: in one call, batch by batch, and through partials."""
 
+import dataclasses
 import functools
 import itertools
 import statistics
@@ -132,7 +133,8 @@ def streaming_peers(work, setting, size):
 
 
 def stream(name, size, setting):
-    work = workload(name, setting.seed)
+    """At the standard caps, since vernier's background evaluator gives other figures with a cap above 100."""
+    work = dataclasses.replace(workload(name, setting.seed), caps=[1, 10, 100])
     dataset, batches, update_seconds = gpucoco.Dataset.load(work.truth), padded_batches(work, setting, size), []
 
     def ours():

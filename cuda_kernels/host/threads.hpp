@@ -11,6 +11,8 @@
 #include <system_error>
 #include <thread>
 
+const i64 MOST_THREADS = 64;
+
 class ThreadPool {
  public:
   // A forked child has none of its parent's threads, so it starts a pool of its own. Pools are never destroyed: their
@@ -22,10 +24,11 @@ class ThreadPool {
     return *pool;
   }
 
-  // Runs `work` on this thread and on up to `helpers` others. Any one call of it must be able to finish the job.
-  void share(int helpers, const std::function<void()>& work) {
+  // Runs `work` on this thread, as number 0, and on up to `helpers` others.
+  // Any one call of it must be able to finish the job.
+  void share(int helpers, const std::function<void(int)>& work) {
     const std::unique_lock<std::mutex> turn(in_use, std::try_to_lock);
-    if (!turn) return work();  // another evaluator has the pool
+    if (!turn) return work(0);  // another evaluator has the pool
     std::unique_lock<std::mutex> lock(state);
     try {
       for (; started < helpers; ++started) std::thread([this] { serve(); }).detach();
@@ -35,7 +38,7 @@ class ThreadPool {
     vacancies = helpers;
     lock.unlock();
     posted.notify_all();
-    work();
+    work(0);
     lock.lock();
     vacancies = 0;
     finished.wait(lock, [this] { return working == 0; });
@@ -46,9 +49,10 @@ class ThreadPool {
     std::unique_lock<std::mutex> lock(state);
     for (;;) {
       posted.wait(lock, [this] { return vacancies > 0; });
-      --vacancies, ++working;
+      const int thread = vacancies--;
+      ++working;
       lock.unlock();
-      (*job)();
+      (*job)(thread);
       lock.lock();
       if (--working == 0) finished.notify_one();
     }
@@ -57,16 +61,24 @@ class ThreadPool {
   const pid_t process = getpid();
   std::mutex in_use, state;
   std::condition_variable posted, finished;
-  const std::function<void()>* job = nullptr;
+  const std::function<void(int)>* job = nullptr;
   int started = 0, vacancies = 0, working = 0;
 };
 
-// Calls `run(task)` for every task in [0, tasks), lowest first, on up to `threads` threads. It must not throw.
+// Calls `run(task)` for every task in [0, tasks) on up to `threads` threads. It must not throw.
+//
+// Each thread works through a stretch of its own before it helps with the others'. So neighbouring tasks seldom share a
+// cache line between cores, and a core tends to meet the same rows in one kernel after another.
 template <typename Run> void run_tasks(i64 tasks, i64 threads, Run run) {
-  std::atomic<i64> next(0);
-  const auto work = [&] {
-    for (i64 task; (task = next++) < tasks;) run(task);
+  struct alignas(128) Progress {
+    std::atomic<i64> done{0};
+  } progress[MOST_THREADS];
+  const i64 stretches = std::min({tasks, threads, MOST_THREADS});
+  const auto work = [&](int thread) {
+    for (i64 turn = 0; turn < stretches; ++turn) {
+      const i64 stretch = (thread + turn) % stretches, end = tasks * (stretch + 1) / stretches;
+      for (i64 task; (task = tasks * stretch / stretches + progress[stretch].done++) < end;) run(task);
+    }
   };
-  const int helpers = std::min(tasks, threads) - 1;
-  helpers > 0 ? ThreadPool::instance().share(helpers, work) : work();
+  stretches > 1 ? ThreadPool::instance().share(stretches - 1, work) : work(0);
 }

@@ -21,21 +21,24 @@ class IdMap(NamedTuple):
 
     ids: Array | None
     indices: Array | None
-    size: int
+    starts: Array | None
+    buckets: int
+    lowest: int
+    shift: int
     otherwise: int
 
 
 def make_id_map(backend: Backend, ids: NDArray[Any], indices: NDArray[Any], otherwise: int) -> IdMap:
     if not len(ids):
-        return IdMap(None, None, 0, otherwise)
-    low, high = int(ids.min()), int(ids.max())
-    if high - low < 2 * len(ids) + 1024 and otherwise != KEEP_ID:  # with the gaps filled, a lookup needs no search
-        filled = np.full(high - low + 1, otherwise, np.int64)
-        filled[ids - low] = indices
-        ids, indices = low + np.arange(len(filled)), filled
+        return IdMap(None, None, None, 0, 0, 0, otherwise)
     by_id = np.argsort(ids, kind="stable")
-    sorted_ids, sorted_indices = (backend.upload(column[by_id].astype(np.int64)) for column in (ids, indices))
-    return IdMap(sorted_ids, sorted_indices, len(ids), otherwise)
+    ids, indices = ids[by_id].astype(np.int64), indices[by_id].astype(np.int64)
+    distances = (ids - ids[0]).view(np.uint64)  # right even where the subtraction wraps
+    shift = max(0, int(distances[-1]).bit_length() - (2 * len(ids)).bit_length())
+    counts = np.bincount((distances >> np.uint64(shift)).view(np.int64))
+    starts = np.append(0, np.cumsum(counts)).astype(np.int32)
+    tables = backend.upload(ids), backend.upload(indices), backend.upload(starts)
+    return IdMap(*tables, len(counts), int(ids[0]), shift, otherwise)
 
 
 def id_column(ids: Any, field: str) -> Any:
