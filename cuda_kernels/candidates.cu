@@ -60,10 +60,15 @@ KERNEL(find_spans, Ranked ranked, const i32* __restrict__ order,
       const Box detection = read_box(boxes, order[row]);
       const Core core = core_of(detection, floor);
       span = {cell.end, cell.first};
-      for (i32 object = cell.first; object < cell.end; ++object) {
-        if (!reaches(objects.box + 4ll * object, core)) continue;
-        if (box_iou(detection, box_at(objects.box, object), objects.flags[object] & CROWD) >= floor)
-          span = {smaller(span.first, object), object + 1};
+      for (i64 block = cell.first; block < cell.end; block += 64) {
+        u64 reaching = 0;  // as bits, since a CPU could not predict a branch on each
+        for (i64 object = smaller<i64>(block + 64, cell.end); object-- > block;)
+          reaching = 2 * reaching + reaches(objects.box + 4 * object, core);
+        for (; reaching; reaching &= reaching - 1) {
+          const i32 object = block + lowest_bit(reaching);
+          const bool near = box_iou(detection, box_at(objects.box, object), objects.flags[object] & CROWD) >= floor;
+          span = {smaller(span.first, object + (cell.end - object) * !near), larger(span.end, (object + 1) * near)};
+        }
       }
     }
     span_first[row] = span.first;

@@ -21,7 +21,9 @@ struct Matching {
 template <typename Similarity>
 DEVICE void match_detection(const Matching& m, const Objects& objects, const Grid& grid, i64 row, i64 word, Span span,
                             Similarity similarity) {
-  u64 open = grid.reached[grid.thresholds * grid.words + word], matched = 0, ignored = 0;
+  u64 open = grid.reached[grid.thresholds * grid.words + word], matched = 0, ignored = 0, reached = 0;
+  i32 measured = -1;
+  f64 value = 0;
   for (int settle_for_ignored = 0; settle_for_ignored < 2; ++settle_for_ignored) {
     // Each round gives the best object every open lane that it can have, so there are at most 64 rounds.
     for (i32 contenders = 2; contenders > 1;) {
@@ -33,8 +35,11 @@ DEVICE void match_detection(const Matching& m, const Objects& objects, const Gri
         const u64 regular = grid.inside[objects.size[object] * grid.words + word];
         u64 lanes = open & ~m.taken[object * grid.words + word] & (settle_for_ignored ? ~regular : regular);
         if (!lanes) continue;
-        const f64 value = similarity(object);
-        if (value < grid.floors[0] || !(lanes &= lanes_reached(grid, value, word))) continue;
+        if (object != measured) {  // most spans hold one object, which is then measured once
+          measured = object, value = similarity(object);
+          reached = value < grid.floors[0] ? 0 : lanes_reached(grid, value, word);
+        }
+        if (!(lanes &= reached)) continue;
         if (contenders++ == 0 || value >= best_value) best = object, best_value = value, won = lanes;
       }
       if (!won) break;
