@@ -1,6 +1,8 @@
 """The partial format: its errors in their order, damage, and the stored sample of each released version."""
 
 import json
+import os
+import random
 from pathlib import Path
 
 import msgspec
@@ -162,12 +164,56 @@ def test_out_of_range_contents_under_a_valid_checksum(path, dtype, value):
         merge(resealed(partial(params=params), edit), params=params)
 
 
-@pytest.mark.parametrize("stored", sorted(STORED.glob("*.partial")), ids=lambda path: path.stem)
-def test_stored_partials_still_open(device, stored):
-    """These files were written by the release that introduced their version. Never write them again."""
+@pytest.mark.kernels
+@pytest.mark.parametrize("truth", [TRUTH, None], ids=["dataset", "per batch"])
+def test_resealed_damage_is_refused_or_harmless(truth):
+    """Random bytes of the columns change under a valid checksum. What opens must go through every reader in bounds."""
+    params = Params(retain_iou=True, error_analysis=True, max_dets=[1, 2, 4])
+    dataset, whole, outcomes = truth and gpucoco.Dataset.load(truth), partial(truth=truth, params=params), set()
+    for seed in range(int(os.environ.get("GPUCOCO_FUZZ_SEEDS", 300))):
+        rng = random.Random(seed)
+
+        def edit(document, rng=rng):
+            for _ in range(rng.choice([1, 1, 2, 6])):
+                table = rng.choice(list(document["tables"].values()))
+                node, name = rng.choice([(table, "counts"), *((table["columns"], n) for n in table["columns"])])
+                node[name] = data = bytearray(node[name])
+                place = rng.randrange(len(data)) & rng.choice([-1, -4])
+                data[place] = rng.choice([0, 1, 2, 3, 127, 255, data[place] ^ 1 << rng.randrange(8)])
+
+        try:
+            merged = merge(resealed(whole, edit), truth=dataset, params=params)
+        except PartialFormatMismatch:
+            outcomes.add("refused")
+            continue
+        outcomes.add("opened")
+        assert merged.snapshot().precision.shape[:2] == (10, 101)
+        merged.snapshot_with_tables(), merged.error_types(), merged.confusion_matrix(), merged.operating_points()
+        gpucoco.compare(merged, merged, n_bootstrap=2), dict(merged.retained_ious)
+        assert merge(merged.snapshot_to_partial(), truth=dataset, params=params).detections_seen == len(RESULTS)
+    assert outcomes == {"refused", "opened"}
+
+
+STORED_SETTINGS = {
+    "boxes": {},
+    "boxes-per-batch": {},
+    "boxes-analysed": {"retain_iou": True, "error_analysis": True},
+    "boxes-analysed-per-batch": {"retain_iou": True, "error_analysis": True},
+    "masks": {"iou_type": "segm"},
+    "keypoints": {"iou_type": "keypoints", "sigmas": [0.1, 0.2]},
+}
+
+
+@pytest.mark.parametrize("name", STORED_SETTINGS)
+def test_partials_of_version_1_still_open(device, name):
+    """The release that introduced the version wrote these files. Never write them again."""
     inputs = json.loads((STORED / "inputs.json").read_text())
-    truth = None if "per-batch" in stored.stem else inputs["truth"]
-    params = Params(retain_iou="retained" in stored.stem)
-    merged = merge(stored.read_bytes(), truth=truth, params=params, device=device)
+    truth, params = None if name.endswith("per-batch") else inputs["truth"], Params(**STORED_SETTINGS[name])
+    merged = merge((STORED / f"v1-{name}.partial").read_bytes(), truth=truth, params=params, device=device)
     assert merged.detections_seen == len(inputs["results"])
-    assert_matches_reference(merged.snapshot(), reference(inputs["truth"], inputs["results"]))
+    assert_matches_reference(merged.snapshot(), reference(inputs["truth"], inputs["results"], params))
+    if params.retain_iou:
+        fresh = StreamingEvaluator(inputs["truth"], params)
+        fresh.update(inputs["results"])
+        assert merged.error_types().counts == fresh.error_types().counts
+        assert merged.retained_ious.keys() == fresh.retained_ious.keys()
