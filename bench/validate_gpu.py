@@ -17,7 +17,17 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 TOTAL_SECONDS, TEST_SECONDS = 470, 170
-BENCHMARKS = ["evaluate/coco", "evaluate/rfdetr", "stream-16/rfdetr", "from-host/*"]
+BENCHMARKS = {
+    "benchmark": [
+        "--device=cuda",
+        "evaluate/rfdetr",
+        "stream-16/rfdetr",
+        "masks/dense",
+        "metric/rfdetr",
+        "compare/coco",
+    ],
+    "host input": ["from-host/*"],
+}
 NAME_THE_GPU = (
     "import cupy; print(cupy.cuda.runtime.getDeviceProperties(0)['name'].decode(), 'with CuPy', cupy.__version__)"
 )
@@ -90,7 +100,8 @@ def checks(runner):
     with ThreadPoolExecutor(len(jobs)) as pool:
         yield from pool.map(lambda name: runner.run(name, *jobs[name], limit=TEST_SECONDS), jobs)
     yield runner.run("full memory", *pytest, "whole_gpu", limit=45)
-    yield runner.run("benchmark", sys.executable, "-m", "bench", "--repeats=5", "--patience=2", *BENCHMARKS)
+    for name, cases in BENCHMARKS.items():
+        yield runner.run(name, sys.executable, "-m", "bench", "--repeats=5", "--patience=2", *cases)
 
 
 def main():
@@ -114,11 +125,8 @@ def main():
         if all(map(record, preparations(runner, sorted(arguments.wheels.resolve().glob("*.whl"))))):
             for outcome in checks(runner):
                 record(outcome)
-            print(
-                "",
-                *(line for line in outcome.output.splitlines() if line.startswith("|") or "threads" in line),
-                sep="\n",
-            )
+    reports = "\n".join(outcome.output for outcome in outcomes if outcome.name in BENCHMARKS)
+    print(*(line for line in reports.splitlines() if line.startswith("|") or " threads; " in line), sep="\n")
     return int(any(outcome.verdict != "passed" for outcome in outcomes))
 
 

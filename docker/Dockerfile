@@ -13,6 +13,6 @@ ENV PATH=/opt/venv/bin:$PATH
 
 WORKDIR /gpucoco
 COPY . .
-RUN pip install --no-cache-dir scikit-build-core cmake ".[cuda13,torch,test,bench]"
+RUN pip install --no-cache-dir torchvision lightning ".[cuda13,torch,test,bench]"
 
 CMD ["sh", "-c", "pytest --require-gpu && python -m bench"]

@@ -5,14 +5,12 @@ import copy
 import io
 
 import numpy as np
-import pytest
 from pycocotools import mask as coco_mask
 from pycocotools.cocoeval import COCOeval
 
 from tests.oracle import load_coco
 from tests.scenes import column, on_images
 
-QUIET_PYCOCOTOOLS = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
 SIZES = [(1, 1), (1, 37), (45, 1), (32, 16), (33, 17), (64, 96), (70, 101), (150, 131), (97, 200)]
 
 

@@ -12,13 +12,13 @@ import pytest
 import gpucoco
 from gpucoco import InvalidConfig, Params, StreamingEvaluator, synthetic
 from tests.analysis_scenes import ROUTES, as_batch, cells_of, fed
-from tests.mask_scenes import QUIET_PYCOCOTOOLS, as_rle, mask_scene, pixels_of
+from tests.mask_scenes import as_rle, mask_scene, pixels_of
 from tests.oracle import assert_matches_reference, reference
 from tests.scenes import image_ids, scene
 from tests.test_keypoints import figures
 from tests.test_lvis import federated
 
-pytestmark = [pytest.mark.kernels, QUIET_PYCOCOTOOLS]
+pytestmark = pytest.mark.kernels
 
 ERRORS = Params(error_analysis=True)
 LIKE_TIDE = Params(error_analysis=True, recall_thresholds=np.arange(101) / 100)

@@ -7,11 +7,11 @@ import pytest
 
 import gpucoco
 from gpucoco import Detections, InvalidAnnotation, Params, export
-from tests.mask_scenes import QUIET_PYCOCOTOOLS, as_counts, as_dicts, as_rle, mask_scene, random_mask
+from tests.mask_scenes import as_counts, as_dicts, as_rle, mask_scene, random_mask
 from tests.oracle import assert_matches_reference, reference
 from tests.scenes import as_detections, image_ids, on_images, scene
 
-pytestmark = [pytest.mark.kernels, QUIET_PYCOCOTOOLS]
+pytestmark = pytest.mark.kernels
 
 
 @pytest.fixture

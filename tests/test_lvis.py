@@ -12,11 +12,11 @@ import pytest
 
 import gpucoco
 from gpucoco import InvalidConfig, Params, StreamingEvaluator
-from tests.mask_scenes import QUIET_PYCOCOTOOLS, mask_scene
+from tests.mask_scenes import mask_scene
 from tests.oracle import assert_matches_reference, assert_same_bits, reference
 from tests.scenes import image_ids, on_images, scene
 
-pytestmark = [pytest.mark.kernels, QUIET_PYCOCOTOOLS]
+pytestmark = pytest.mark.kernels
 
 
 def federated(seed, make_scene=scene):

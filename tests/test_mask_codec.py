@@ -6,9 +6,9 @@ from pycocotools import mask as theirs
 
 from gpucoco import InvalidAnnotation
 from gpucoco.compat import mask as ours
-from tests.mask_scenes import QUIET_PYCOCOTOOLS, SIZES, as_counts, random_mask, random_polygon
+from tests.mask_scenes import SIZES, as_counts, random_mask, random_polygon
 
-pytestmark = [pytest.mark.kernels, QUIET_PYCOCOTOOLS]
+pytestmark = pytest.mark.kernels
 
 
 def assert_same(our_value, their_value):

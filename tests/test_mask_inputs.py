@@ -11,10 +11,10 @@ from pycocotools import mask as coco_mask
 import gpucoco
 from gpucoco import Detections, InvalidAnnotation, Params, StreamingEvaluator, Targets
 from tests.mask_fuzzing import fuzz_dense, fuzz_polygons, fuzz_strings
-from tests.mask_scenes import QUIET_PYCOCOTOOLS, as_counts, as_rle
+from tests.mask_scenes import as_counts, as_rle
 from tests.oracle import assert_same_summary
 
-pytestmark = [pytest.mark.kernels, QUIET_PYCOCOTOOLS]
+pytestmark = pytest.mark.kernels
 
 SEEDS = range(int(os.environ.get("GPUCOCO_FUZZ_SEEDS", 150)))
 SEGM = Params(iou_type="segm")

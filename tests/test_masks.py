@@ -9,7 +9,6 @@ import gpucoco
 from gpucoco import Detections, OutOfBudget, Params, StreamingEvaluator, Targets
 from gpucoco.masks import dense
 from tests.mask_scenes import (
-    QUIET_PYCOCOTOOLS,
     as_counts,
     as_dicts,
     as_rle,
@@ -22,7 +21,7 @@ from tests.mask_scenes import (
 from tests.oracle import assert_matches_reference, assert_same_bits, reference
 from tests.scenes import as_detections, column, image_ids, on_images
 
-pytestmark = [pytest.mark.kernels, QUIET_PYCOCOTOOLS]
+pytestmark = pytest.mark.kernels
 
 SEGM = Params(iou_type="segm")
 

@@ -9,13 +9,13 @@ import gpucoco
 from gpucoco import InvalidConfig, Params, StreamingEvaluator, synthetic
 from gpucoco.analysis import bootstrap
 from tests.analysis_scenes import ROUTES, as_batch, fed
-from tests.mask_scenes import QUIET_PYCOCOTOOLS, mask_scene
+from tests.mask_scenes import mask_scene
 from tests.oracle import assert_matches_reference, assert_same_bits, assert_same_summary, reference
 from tests.scenes import image_ids, on_images, scene
 from tests.test_keypoints import figures
 from tests.test_lvis import federated
 
-pytestmark = [pytest.mark.kernels, QUIET_PYCOCOTOOLS]
+pytestmark = pytest.mark.kernels
 
 
 @pytest.mark.parametrize("route", ROUTES)

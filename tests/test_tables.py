@@ -11,13 +11,13 @@ import pytest
 import gpucoco
 from gpucoco import InvalidConfig, Params, StreamingEvaluator
 from tests.analysis_scenes import ROUTES, as_batch, cells_of, fed
-from tests.mask_scenes import QUIET_PYCOCOTOOLS, mask_scene
+from tests.mask_scenes import mask_scene
 from tests.oracle import assert_matches_reference, assert_same_summary, reference
 from tests.scenes import image_ids, on_images, scene
 from tests.test_keypoints import figures
 from tests.test_lvis import federated, lvis_reference  # noqa: F401
 
-pytestmark = [pytest.mark.kernels, QUIET_PYCOCOTOOLS]
+pytestmark = pytest.mark.kernels
 
 RETAINED = Params(retain_iou=True, max_dets=[1, 2, 4])
 
