@@ -13,6 +13,10 @@ from typing import BinaryIO
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once the block has ended without an error."""
+    if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device, such as /dev/null, must stay what it is
+        with open(path, "wb") as stream:
+            yield stream
+        return
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".{uuid.uuid4().hex}.part")
     try:
