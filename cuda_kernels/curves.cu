@@ -48,24 +48,25 @@ DEVICE void offer_precision(const Curves& curves, i64 lane, i64 category, i64 po
 }
 
 // A true positive is the first to reach the recall points that lie above the last one's recall, and gives them its
-// score. Its precision goes, as a maximum, to the highest point that it reaches. One item per chunk.
+// score. Its precision goes, as a maximum, to the highest point that it reaches. One item per (area, chunk).
 KERNEL(trace_curves, Hits hits, Chunks chunks, Grid grid, i64 caps, i64 cap,
        const u32* __restrict__ before,  // [chunks, M, 2, lanes]
-       Curves curves) {
+       i64 chunk_count, Curves curves) {
   const i64 lanes = grid.areas * grid.thresholds;
-  FOR_EACH(index) {
+  FOR_EACH(item) {
+    const i64 area = item / chunk_count, index = item % chunk_count;
     const Chunk chunk = chunk_at(chunks, index);
-    if (chunk.begin >= chunk.end) continue;
+    const f64 objects = curves.objects[chunk.category * grid.areas + area];
+    if (chunk.begin >= chunk.end || objects == 0) continue;
     const u32* start = before + (index * caps + cap) * 2 * lanes;
-    const u32* objects = curves.objects + chunk.category * grid.areas;
-    for (i64 word = 0; word < grid.words; ++word) {
+    const i64 first_lane = area * grid.thresholds, end_lane = first_lane + grid.thresholds;
+    for (i64 word = first_lane / 64; 64 * word < end_lane; ++word) {
       u32 true_positives[64], correction[64], points_reached[64];
       f64 best[64];  // the highest precision since the last point was reached
-      u64 defined = 0;
-      for (i64 lane = 64 * word; lane < smaller(lanes, 64 * word + 64); ++lane) {
-        if (!objects[grid.lane_area[lane]]) continue;
-        const f64 recall = (f64)start[lane] / objects[grid.lane_area[lane]];
-        defined |= 1ull << lane % 64;
+      u64 own_lanes = 0;
+      for (i64 lane = larger(first_lane, 64 * word); lane < smaller(end_lane, 64 * word + 64); ++lane) {
+        const f64 recall = start[lane] / objects;
+        own_lanes |= 1ull << lane % 64;
         best[lane % 64] = 0;
         true_positives[lane % 64] = start[lane];
         correction[lane % 64] = start[lanes + lane];
@@ -73,12 +74,12 @@ KERNEL(trace_curves, Hits hits, Chunks chunks, Grid grid, i64 caps, i64 cap,
       }
       for (i64 hit = chunk.begin; hit < chunk.end; ++hit) {
         if (hits.first_cap[hit] > cap) continue;
-        const u64 found = hits.found[hit * grid.words + word] & defined;
+        const u64 found = hits.found[hit * grid.words + word] & own_lanes;
         for (u64 rest = found; rest; rest &= rest - 1) {
           const int bit = lowest_bit(rest);
-          const i64 lane = 64 * word + bit, area = grid.lane_area[lane];
+          const i64 lane = 64 * word + bit;
           const u32 counted = hits.ahead[(cap * hits.count + hit) * grid.areas + area] + correction[bit] + 1;
-          const f64 count = ++true_positives[bit], recall = count / objects[area];
+          const f64 count = ++true_positives[bit], recall = count / objects;
           u32& point = points_reached[bit];
           for (; point < curves.points && curves.recall_points[point] <= recall; ++point) {
             offer_precision(curves, lane, chunk.category, point, best[bit]);
@@ -87,11 +88,11 @@ KERNEL(trace_curves, Hits hits, Chunks chunks, Grid grid, i64 caps, i64 cap,
           }
           best[bit] = larger(best[bit], count / ((f64)counted + EPSILON));
         }
-        for (u64 rest = hits.flipped[hit * grid.words + word] & defined; rest; rest &= rest - 1)
+        for (u64 rest = hits.flipped[hit * grid.words + word] & own_lanes; rest; rest &= rest - 1)
           correction[lowest_bit(rest)] += found >> lowest_bit(rest) & 1 ? 1 : -1;
       }
-      for (; defined; defined &= defined - 1) {
-        const int bit = lowest_bit(defined);
+      for (; own_lanes; own_lanes &= own_lanes - 1) {
+        const int bit = lowest_bit(own_lanes);
         offer_precision(curves, 64 * word + bit, chunk.category, points_reached[bit], best[bit]);
       }
     }
@@ -102,7 +103,7 @@ KERNEL(trace_curves, Hits hits, Chunks chunks, Grid grid, i64 caps, i64 cap,
 KERNEL(finish_curves, Grid grid, const f64* __restrict__ top_score, Curves curves) {
   FOR_EACH(item) {
     const i64 lane = item / curves.categories, category = item % curves.categories;
-    const bool defined = curves.objects[category * grid.areas + grid.lane_area[lane]];
+    const bool defined = curves.objects[category * grid.areas + lane / grid.thresholds];
     f64 best = 0;
     for (i64 point = curves.points; point--;) {
       const i64 at = place_of(curves, lane, point, category);

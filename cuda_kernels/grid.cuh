@@ -16,7 +16,6 @@ struct Grid {
   const f64* edges;        // [E]
   const u64* inside;       // [2E + 1, W] lanes whose range holds this size class
   const i32* area_sizes;   // [A, 2] first and last size class of each range
-  const i32* lane_area;    // [A * T]
 };
 
 // UNCOUNTED is pycocotools' object with id 0: it is used up by a match that then does not count.

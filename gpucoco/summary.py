@@ -115,13 +115,12 @@ class Summary:
     @functools.cached_property
     def _arrays(self) -> list[NDArray[np.float64]]:
         assert self._curves is not None
-        by_cap = [self._curves.trace(cap, with_scores=True) for cap in range(len(self.max_dets))]
-        self._curves = None
-        areas, *others = by_cap[0][0].shape
-        arrays = [np.empty((*others, areas, len(by_cap))) for _ in range(2)]
-        for cap, traced in enumerate(by_cap):
-            for array, values in zip(arrays, traced, strict=True):
+        thresholds, *others = self._curves.recall.shape
+        arrays = [np.empty((thresholds, len(self.params.recall_thresholds), *others)) for _ in range(2)]
+        for cap in range(len(self.max_dets)):
+            for array, values in zip(arrays, self._curves.trace(cap, with_scores=True), strict=True):
                 array[..., cap] = np.moveaxis(values, 0, -1)
+        self._curves = None
         return [array[..., 0] for array in arrays] if self.params.protocol == "lvis" else arrays
 
     @property

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <functional>
 #include <mutex>
@@ -41,14 +42,23 @@ class ThreadPool {
     work(0);
     lock.lock();
     vacancies = 0;
-    finished.wait(lock, [this] { return working == 0; });
+    wait(finished, lock, [this] { return working == 0; });
   }
 
  private:
+  // Launches come in quick succession, and waking from sleep takes as long as a small one. So it looks on a while first.
+  template <typename Ready> static void wait(std::condition_variable& signal, std::unique_lock<std::mutex>& lock, Ready ready) {
+    lock.unlock();
+    const auto until = std::chrono::steady_clock::now() + std::chrono::microseconds(200);
+    while (!ready() && std::chrono::steady_clock::now() < until) std::this_thread::yield();
+    lock.lock();
+    signal.wait(lock, ready);
+  }
+
   void serve() {
     std::unique_lock<std::mutex> lock(state);
     for (;;) {
-      posted.wait(lock, [this] { return vacancies > 0; });
+      wait(posted, lock, [this] { return vacancies > 0; });
       const int thread = vacancies--;
       ++working;
       lock.unlock();
@@ -62,7 +72,8 @@ class ThreadPool {
   std::mutex in_use, state;
   std::condition_variable posted, finished;
   const std::function<void(int)>* job = nullptr;
-  int started = 0, vacancies = 0, working = 0;
+  int started = 0;
+  std::atomic<int> vacancies{0}, working{0};  // changed only under `state`
 };
 
 // Calls `run(task)` for every task in [0, tasks) on up to `threads` threads. It must not throw.

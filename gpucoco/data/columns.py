@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-import operator
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -164,7 +163,8 @@ def from_objects(records: Sequence[Any], kind: type[schema.Record], where: str, 
 
 
 def from_structs(records: list[schema.Record], kind: type[schema.Record]) -> Columns:
-    return {name: list(map(operator.attrgetter(name), records)) for name in kind.__struct_fields__}
+    names, values = kind.__struct_fields__, list(itertools.chain.from_iterable(map(msgspec.structs.astuple, records)))
+    return {name: values[place :: len(names)] for place, name in enumerate(names)}
 
 
 def joined(batches: Iterable[Columns]) -> Columns:

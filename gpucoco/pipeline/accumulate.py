@@ -177,11 +177,10 @@ class Curves:
         traced = [backend.zeros(shape, np.float64) for _ in range(1 + with_scores)]
         points, objects = backend.upload(np.sort(self._recall_points)), backend.upload(self.objects)
         curves = (categories, len(points), points, objects, traced[0], traced[1] if with_scores else None)
-        items = len(self._before)
-        cost = 16 * hits.size // max(1, items) + 8 * grid.lanes
-        backend.launch(
-            "trace_curves", items, hits, self._chunks, grid, len(self.caps), cap, self._before, curves, cost=cost
-        )
+        chunks = len(self._before)
+        cost = 8 * hits.size // max(1, chunks) + 8 * grid.thresholds
+        arguments = hits, self._chunks, grid, len(self.caps), cap, self._before, chunks, curves
+        backend.launch("trace_curves", grid.areas * chunks, *arguments, cost=cost)
         backend.launch("finish_curves", grid.lanes * categories, grid, self._top_score, curves, cost=len(points) // 2)
         return traced
 

@@ -24,7 +24,6 @@ class Grid(NamedTuple):
     edges: Array
     inside: Array
     area_sizes: Array
-    lane_area: Array
 
     @property
     def lanes(self) -> int:
@@ -79,7 +78,6 @@ def make_grid(backend: Backend, params: Params) -> Grid:
         edges=backend.upload(edges),
         inside=backend.upload(_as_words(np.repeat(in_areas, thresholds, axis=1))),
         area_sizes=backend.upload(area_sizes(params)),
-        lane_area=backend.upload(np.repeat(np.arange(areas, dtype=np.int32), thresholds)),
     )
 
 
