@@ -100,11 +100,7 @@ def dataset_objects(matcher: Matcher) -> Rows:
     """
     plan, dataset = matcher.plan, matcher.plan.dataset
     assert dataset is not None
-    slot, settings = ("objects", matcher.backend, plan.params.iou_type), (plan.params, plan.parity)
-    if dataset.cache.get(slot, (None,))[0] != settings:
-        dataset.cache[slot] = settings, _prepare(matcher, dataset)
-    objects: Rows = dataset.cache[slot][1]
-    return objects
+    return plan.shared(matcher.backend, "objects", lambda: _prepare(matcher, dataset))
 
 
 def _evaluated_pairs(plan: Plan, dataset: Dataset, pairs: NDArray[np.int32] | None) -> NDArray[np.int32]:
