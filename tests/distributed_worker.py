@@ -38,12 +38,18 @@ def failure(action):
         return type(error).__name__, str(error)
 
 
-def main(folder, backend):
+def join_group(backend):
+    """This rank, the number of ranks, and its device."""
     dist.init_process_group(backend)
     rank, world = dist.get_rank(), dist.get_world_size()
     device = f"cuda:{rank}" if backend == "nccl" else "cpu"
     if backend == "nccl":
         torch.cuda.set_device(device)
+    return rank, world, device
+
+
+def main(folder, backend):
+    rank, world, device = join_group(backend)
     padded = [IDS[index] for index in DistributedSampler(IDS, seed=1)]
     last_is_empty = IDS if world == 1 else [] if rank == world - 1 else IDS[rank :: world - 1]
 

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
 from gpucoco.torch import CocoEvaluator, MeanAveragePrecision
+from tests.distributed_worker import join_group
 from tests.scenes import image_ids, scene
 from tests.torch_scenes import metric_inputs, predictions
 
@@ -39,11 +40,7 @@ def metric_result(indices, device, ids):
 
 
 def main(folder, backend):
-    dist.init_process_group(backend)
-    rank, world = dist.get_rank(), dist.get_world_size()
-    device = f"cuda:{rank}" if backend == "nccl" else "cpu"
-    if backend == "nccl":
-        torch.cuda.set_device(device)
+    rank, world, device = join_group(backend)
     padded, uneven = list(DistributedSampler(IDS, seed=1)), range(rank, len(IDS), world)
     only_on_rank_0 = range(0 if rank else len(IDS))
     seen = {
