@@ -5,16 +5,7 @@
 #include "chunks.cuh"
 #include "grid.cuh"
 #include "hits.cuh"
-
-struct Stored {
-  const i32* image;
-  const i32* category;
-  const f64* score;
-  const i32* rank;
-  const u16* size;
-  const u8* matched;
-  const u8* ignored;
-};
+#include "stored.cuh"
 
 DEVICE i64 size_count(const Grid& grid) { return 2 * grid.edge_count + 1; }
 

@@ -1,19 +1,13 @@
 // What a stored detection counts as in one lane. Every analysis reads the store through this.
 #pragma once
 #include "grid.cuh"
+#include "stored.cuh"
 
 // NOT_COUNTED is the protocol's ignored detection: matched to an ignored object, or unmatched and outside the range.
 enum Outcome { TRUE_POSITIVE, FALSE_POSITIVE, NOT_COUNTED, UNSCORED };
 
 // The store's detections, and which of them an analysis covers.
-struct Judged {
-  const i32* image;
-  const i32* category;
-  const f64* score;
-  const i32* rank;
-  const u16* size;
-  const u8* matched;
-  const u8* ignored;
+struct Judged : Stored {
   const u32* image_weight;  // [I] 0 for an image that is left out, or null
   i64 cap;
   i64 categories;  // LVIS sets detections aside under this index

@@ -17,9 +17,9 @@ from gpucoco.pipeline.plan import Plan
 
 def judged_rows(matches: Matches, *, cap: int | None = None, min_score: float | None = None) -> tuple[Any, ...]:
     """`struct Judged` of outcomes.cuh: the chosen images' detections, within the cap (default: the largest)."""
-    rows, plan = matches.tables["detections"], matches.plan
+    plan = matches.plan
     return (
-        *(rows[name] for name in ("image", "category", "score", "rank", "size", "matched", "ignored")),
+        *matches.stored,
         matches.chosen_weights,
         plan.cell_cap if cap is None or plan.lvis else min(cap, plan.cell_cap),
         len(matches.categories),

@@ -23,11 +23,10 @@ from gpucoco.analysis.outcomes import (
     list_outcomes,
     main_area,
 )
-from gpucoco.backend import Array, index_key
+from gpucoco.backend import MOST_ROWS, Array, index_key
 from gpucoco.errors import InvalidConfig, PerPairOverflow
 from gpucoco.params import COCO_AREAS, check_choice
 from gpucoco.pipeline.accumulate import Curves
-from gpucoco.pipeline.intake import MOST_ROWS
 from gpucoco.pipeline.matches import Matches
 from gpucoco.pipeline.plan import Plan
 from gpucoco.profiling import stage

@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from gpucoco.backend.arrays import Array, View
 
+MOST_ROWS = 2**31 - 1  # orders number their rows in int32
 Shape = int | tuple[int, ...]
 
 

@@ -36,9 +36,12 @@ def _code() -> dict[str, str]:
 
 
 def _body(keyword: str, name: str) -> str:
+    """A declaration's members, after those of its base if it has one."""
     for code in _code().values():
-        if (start := code.find(f"\n{keyword} {name} {{")) >= 0:
-            return code[code.index("{", start) + 1 : code.index("}", start)]
+        if (start := code.find(f"\n{keyword} {name} ")) >= 0:
+            head, members = code[start : code.index("}", start)].split("{", 1)
+            base = head.partition(":")[2].strip()
+            return (_body(keyword, base) if base else "") + members
     raise LookupError(f"the kernels declare no {keyword} {name}")
 
 

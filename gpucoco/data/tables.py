@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpucoco.backend import MOST_ROWS
 from gpucoco.data import columns, schema
 from gpucoco.data.pieces import FileText, Text
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.profiling import report_progress
 
-MOST_ROWS = 2**31 - 1
 BATCH_ROWS = 1 << 16
 _SCALARS, _LISTS = ("image_id", "category_id", "score", "area"), ("bbox", "keypoints")
 

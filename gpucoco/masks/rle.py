@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco.backend import Array, Backend
-from gpucoco.backend.source import enum
+from gpucoco.backend.status import decode_fault
 from gpucoco.masks.runs import FIELDS, BadMask, Builder, Integers, Masks, shares, starts
 
 BAD_TEXT = "has counts that are not a COCO run-length string. Write them as mask.encode gives them, decoded as ASCII"
@@ -125,8 +125,8 @@ def checked_counts(row: int, counts: Any, pixels: int) -> Integers:
 def raise_fault(status: NDArray[np.uint64]) -> None:
     """For downloaded status words that only the codec has written to."""
     if word := int(status[0]):
-        row, code = divmod(~word % 2**62, 256)
-        raise BadMask(row, BAD_TEXT if code == enum("Fault")["BAD_RLE_TEXT"] else BAD_SUM)
+        fault, row = decode_fault(word)
+        raise BadMask(row, BAD_TEXT if fault == "BAD_RLE_TEXT" else BAD_SUM)
 
 
 def add_counts(builder: Builder, rows: Integers, count_lists: Sequence[Any]) -> None:

@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucoco.backend import Array, Backend, index_key, score_key
+from gpucoco.backend import MOST_ROWS, Array, Backend, index_key, score_key
 from gpucoco.data.ids import Id
 from gpucoco.errors import InvalidConfig
 from gpucoco.params import sorted_caps
 from gpucoco.pipeline.grid import sizes_in_areas
-from gpucoco.pipeline.intake import MOST_ROWS
 from gpucoco.pipeline.matches import Matches
 from gpucoco.profiling import stage
 
@@ -68,11 +67,12 @@ class Ranking:
         if entries > MOST_RESULT_ENTRIES:
             raise InvalidConfig(f"the grid has {entries:,} entries, over the limit of {MOST_RESULT_ENTRIES:,}")
 
-        self.stored = tuple(rows[n] for n in ("image", "category", "score", "rank", "size", "matched", "ignored"))
         segment, tag = backend.empty(count, np.int32), backend.empty(count, np.uint32)
         cell_caps = [MOST_ROWS] if matches.plan.lvis else self.caps  # LVIS' cap is per image, and already applied
         caps = backend.upload(np.array(cell_caps, np.int64))
-        backend.launch("tag_rows", count, self.stored, matches.grid, caps, len(caps), self.category_axis, segment, tag)
+        backend.launch(
+            "tag_rows", count, matches.stored, matches.grid, caps, len(caps), self.category_axis, segment, tag
+        )
         # Within an image the store is in rank order, and the sort is stable.
         by_segment = index_key(segment, categories)
         keys = [
@@ -125,7 +125,7 @@ class Curves:
     def _list_hits(self, ranking: Ranking, image_weight: Array | None) -> None:
         backend, grid, caps, categories = self.backend, self._grid, len(self.caps), len(self.category_ids)
         counters = caps * grid.size_classes + 1
-        rows = (ranking.order, ranking.tag, image_weight, caps, counters), ranking.stored
+        rows = (ranking.order, ranking.tag, image_weight, caps, counters), ranking.matches.stored
         chunks = Chunks(categories, ranking.starts, max(backend.chunk_rows, counters))
         counts = backend.zeros((chunks.needed_for(len(ranking.order)), counters), np.uint32)
         cost = len(ranking.order) // max(1, len(counts))

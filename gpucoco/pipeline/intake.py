@@ -8,17 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucoco.backend import Array, Backend, Column, View
+from gpucoco.backend import MOST_ROWS, Array, Backend, Column, View
 from gpucoco.backend.arrays import ABSENT
 from gpucoco.backend.source import enum
+from gpucoco.backend.status import decode_fault
 from gpucoco.data.batches import Batch, as_array
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.pipeline.faults import FAULTS
 from gpucoco.pipeline.lookup import Lookup, id_column
 
 _WORDS = enum("StatusWord")
-_FAULT_NAMES = {code: name for name, code in enum("Fault").items()}
-MOST_ROWS = 2**31 - 1  # rows are numbered in int32
 
 
 def exact_ids(dtype: object) -> float:
@@ -151,8 +150,7 @@ class Intake:
         """Raises the first fault in the downloaded status."""
         status = Status(*words.tolist())
         if status.first_fault:
-            record, code = divmod(~status.first_fault % 2**62, 256)
-            raise self.fault(_FAULT_NAMES[code], record)
+            raise self.fault(*decode_fault(status.first_fault))
         return status
 
     def fault(self, name: str, record: int) -> InvalidAnnotation:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucoco.backend import Backend, Key
-from gpucoco.pipeline.intake import MOST_ROWS
+from gpucoco.backend import MOST_ROWS, Backend, Key
 from gpucoco.pipeline.plan import Plan
 from gpucoco.pipeline.rows import Rows, Table
 from gpucoco.profiling import stage

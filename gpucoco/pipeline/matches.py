@@ -39,6 +39,12 @@ class Matches:
     wide_scores: bool
     chosen: NDArray[np.int32] | None = None  # the ascending positions of the images to score; None for all
 
+    @property
+    def stored(self) -> tuple[Array, ...]:
+        """`struct Stored` of stored.cuh."""
+        rows = self.tables["detections"]
+        return tuple(rows[name] for name in ("image", "category", "score", "rank", "size", "matched", "ignored"))
+
     def positions(self, name: str, ids: Iterable[Id]) -> NDArray[np.int32]:
         """The ascending positions of some `image_ids` or `category_ids`, all of which must have been evaluated."""
         wanted = distinct_ids(name, ids)

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpucoco.backend import Array, Backend, index_key, score_key
+from gpucoco.backend import MOST_ROWS, Array, Backend, index_key, score_key
 from gpucoco.backend.arrays import ABSENT
 from gpucoco.data.batches import Targets
 from gpucoco.pipeline.geometry import geometry_for
 from gpucoco.pipeline.geometry.base import Candidates, Geometry
 from gpucoco.pipeline.grid import iou_floors, make_grid, with_one_lane
-from gpucoco.pipeline.intake import MOST_ROWS, Intake
+from gpucoco.pipeline.intake import Intake
 from gpucoco.pipeline.lvis import federate
 from gpucoco.pipeline.plan import Plan
 from gpucoco.pipeline.rows import Rows, Table

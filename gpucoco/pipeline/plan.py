@@ -10,13 +10,12 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucoco.backend import Backend
+from gpucoco.backend import MOST_ROWS, Backend
 from gpucoco.backend.arrays import host_array
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import Id, Ids, plain_id
 from gpucoco.errors import InvalidConfig
 from gpucoco.params import Params, check_choice
-from gpucoco.pipeline.intake import MOST_ROWS
 from gpucoco.pipeline.lookup import DROP, KEEP_ID, REFUSE, Lookup
 
 T = TypeVar("T")

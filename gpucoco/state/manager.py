@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucoco.backend import Array, Backend
+from gpucoco.backend import MOST_ROWS, Array, Backend
 from gpucoco.data.batches import Batch, Detections, Targets
 from gpucoco.data.ids import Ids
 from gpucoco.errors import InvalidAnnotation, OutOfBudget
-from gpucoco.pipeline.intake import MOST_ROWS, Intake, new_statuses
+from gpucoco.pipeline.intake import Intake, new_statuses
 from gpucoco.pipeline.labels import distinct_labels, relabel
 from gpucoco.pipeline.matches import Matches
 from gpucoco.pipeline.matching import Matcher
