@@ -1,6 +1,5 @@
 // Boxes: intake, and the IoU of each detection with a span of objects.
-#include "given_boxes.cuh"
-#include "grid.cuh"
+#include "similarities.cuh"
 #include "status.cuh"
 
 KERNEL(intake_boxes, GivenBoxes boxes, i64 refuse_negative,
@@ -17,14 +16,15 @@ KERNEL(intake_boxes, GivenBoxes boxes, i64 refuse_negative,
   }
 }
 
-KERNEL(measure_boxes, const i32* __restrict__ order, const i32* __restrict__ span_first,  // [N]
+KERNEL(measure_boxes, BoxIous ious, Objects objects, const i32* __restrict__ span_first,  // [N]
        const i64* __restrict__ offsets,                                                   // [N + 1]
-       GivenBoxes boxes, const f64* __restrict__ object_box, const u8* __restrict__ object_flags,
-       f64* __restrict__ similarity) {  // [P]
+       f64* __restrict__ similarity) {                                                    // [P]
   FOR_EACH(row) {
-    if (offsets[row] == offsets[row + 1]) continue;
-    const Box detection = read_box(boxes, order[row]);
-    for (i64 pair = offsets[row], object = span_first[row]; pair < offsets[row + 1]; ++pair, ++object)
-      similarity[pair] = box_iou(detection, box_at(object_box, object), object_flags[object] & CROWD);
+    const i64 first_pair = offsets[row], pairs = offsets[row + 1] - first_pair;
+    if (!pairs) continue;
+    for (i64 pair = first_pair; pair < first_pair + pairs; ++pair) similarity[pair] = 0;
+    const Span span = {span_first[row], (i32)(span_first[row] + pairs)};
+    const IousOfBox iou = similarities_of(ious, objects, row, span, EPSILON);  // so low that any overlap passes
+    iou.each([&](i32 object) { similarity[first_pair + (object - span.first)] = iou.to(object); });
   }
 }

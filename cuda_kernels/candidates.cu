@@ -1,7 +1,5 @@
 // Ranks detections within their cells, and narrows each one's cell down to the objects that it might match.
-#include "cells.cuh"
-#include "given_boxes.cuh"
-#include "grid.cuh"
+#include "similarities.cuh"
 
 // A batch's detections, in the order given.
 struct Given {
@@ -47,31 +45,20 @@ KERNEL(classify_objects, const f64* __restrict__ area, const u8* __restrict__ fl
 
 // A detection's span runs from the first to the last object of its cell whose box IoU reaches `floor`. Most are
 // empty or hold one object, and none needs memory in proportion to the overlaps.
-KERNEL(find_spans, Ranked ranked, const i32* __restrict__ order,
-       GivenBoxes boxes, Objects objects, i64 use_cats, i64 cap, f64 floor,
+KERNEL(find_spans, const i32* __restrict__ image, const i32* __restrict__ category, const i32* __restrict__ rank,
+       BoxIous ious, Objects objects, i64 use_cats, i64 cap, f64 floor,
        i32* __restrict__ span_first, i32* __restrict__ span_length) {  // [N]
   CellFinder finder;
   FOR_EACH(row) {
-    prefetch_box(boxes, order[smaller(row + LOOK_AHEAD, ITEMS_END - 1)]);
-    const Span cell = use_cats ? finder.in_cell(objects, ranked.image[row], ranked.category[row])
-                               : finder.in_image(objects, ranked.image[row]);
-    Span span = {cell.first, ranked.rank[row] < cap ? cell.end : cell.first};
+    prefetch_box(ious.boxes, ious.order[smaller(row + LOOK_AHEAD, ITEMS_END - 1)]);
+    const Span cell = use_cats ? finder.in_cell(objects, image[row], category[row]) : finder.in_image(objects, image[row]);
+    Span span = {cell.first, rank[row] < cap ? cell.end : cell.first};
     if (floor > 0 && span.first < span.end) {
-      const Box detection = read_box(boxes, order[row]);
-      const Core core = core_of(detection, floor);
-      span = {cell.end, cell.first};
-      for (i64 block = cell.first; block < cell.end; block += 64) {
-        u64 reaching = 0;  // as bits, since a CPU could not predict a branch on each
-        for (i64 object = smaller<i64>(block + 64, cell.end); object-- > block;)
-          reaching = 2 * reaching + reaches(objects.box + 4 * object, core);
-        for (; reaching; reaching &= reaching - 1) {
-          const i32 object = block + lowest_bit(reaching);
-          const bool near = box_iou(detection, box_at(objects.box, object), objects.flags[object] & CROWD) >= floor;
-          span = {smaller(span.first, object + (cell.end - object) * !near), larger(span.end, (object + 1) * near)};
-        }
-      }
+      const IousOfBox iou = similarities_of(ious, objects, row, cell, floor);
+      span = NO_SPAN;
+      iou.each([&](i32 object) { extend(span, object, iou.to(object) >= floor); });
     }
-    span_first[row] = span.first;
+    span_first[row] = smaller(span.first, cell.end);
     span_length[row] = larger(span.end - span.first, 0);
   }
 }

@@ -17,13 +17,22 @@ struct Span {
   i32 first, end;
 };
 
+// To be extended with objects in ascending order.
+#define NO_SPAN Span{LARGEST_I32, 0}
+
+DEVICE void extend(Span& span, i32 object, bool wanted) {
+  span = {smaller(span.first, choose(wanted, object, LARGEST_I32)), choose(wanted, object + 1, span.end)};
+}
+
 // Finds the objects of a cell. It searches little when cells are asked for in order, and most have no objects.
 class CellFinder {
  public:
   DEVICE Span in_image(const Objects& objects, i32 image) {
     if (image != last_image) {
-      of_image.first = first_not(0, objects.count, [&](i64 g) { return objects.image[g] < image; });
-      of_image.end = first_not(of_image.first, objects.count, [&](i64 g) { return objects.image[g] == image; });
+      const auto earlier = [&](i64 g) { return objects.image[g] < image; };
+      const bool follows = last_image >= 0 && image > last_image;
+      of_image.first = follows ? first_not_near(of_image.end, objects.count, earlier) : first_not(0, objects.count, earlier);
+      of_image.end = first_not_near(of_image.first, objects.count, [&](i64 g) { return objects.image[g] == image; });
       last_image = image, last_category = -1, of_cell = {of_image.first, of_image.first};
     }
     return of_image;

@@ -1,15 +1,13 @@
 // Says why each detection of a batch is no true positive, from its similarity to the objects of every class.
-#include "cells.cuh"
 #include "diagnosis.cuh"
 #include "outcomes.cuh"
+#include "similarities.cuh"
 
-// A matched batch, seen again by image and descending score.
+// A matched batch, seen again by image and descending score. A place in that order lies in the same image as the
+// ranked row of the same number.
 struct Suspects {
-  const i32* row;         // [N] the ranked row at each place
-  const i32* category;    // [N] by ranked row, as are the next three
-  const i32* rank;
-  const u8* matched;
-  const u8* ignored;
+  Stored ranked;
+  i32* row;               // [N] the ranked row at each place
   i64 cap;
   i64 set_aside;          // LVIS' category for detections that are not scored
   const i32* span_first;  // [N] by place, over all of the image's objects
@@ -17,17 +15,25 @@ struct Suspects {
 };
 
 DEVICE bool is_suspect(const Suspects& suspects, i32 row) {
-  return suspects.rank[row] < suspects.cap && suspects.category[row] != suspects.set_aside;
+  return suspects.ranked.rank[row] < suspects.cap && suspects.ranked.category[row] != suspects.set_aside;
 }
 
-KERNEL(empty_unscored_spans, Suspects suspects) {
-  FOR_EACH(at) if (!is_suspect(suspects, suspects.row[at])) suspects.span_length[at] = 0;
+// Fills `row`, ranks the places within their images, and empties the spans of those that are not scored.
+KERNEL(line_up_suspects, Suspects suspects,
+       const i32* __restrict__ by_score,    // [N] the given row at each place
+       const i32* __restrict__ ranked_row,  // of each given row
+       i32* __restrict__ rank_in_image) {   // [N]
+  const i32* image = suspects.ranked.image;
+  i64 first = -1;
+  FOR_EACH(at) {
+    if (first < 0 || image[first] != image[at])
+      first = first_not_near(larger<i64>(first, 0), at, [&](i64 row) { return image[row] < image[at]; });
+    rank_in_image[at] = at - first;
+    if (!is_suspect(suspects, suspects.row[at] = ranked_row[by_score[at]])) suspects.span_length[at] = 0;
+  }
 }
 
 struct Evidence {
-  const i64* offsets;     // [N + 1] each place's first pair
-  const f64* similarity;  // [P]
-  const i32* partner;     // [N] by place, from matching without regard to class
   const u64* taken;       // [G, W] from matching within classes
   const i64* object_id;   // [G] ascending in the order given
   i64 lane;
@@ -35,55 +41,95 @@ struct Evidence {
   f64 background;
 };
 
-// By ranked row. A category column repeats the detection's own where there is no object to name.
+// A category column repeats the detection's own where there is no object to name.
 struct Diagnoses {
-  u8* diagnosis;
+  u8* diagnosis;         // [N] by ranked row, as are the next two
   i32* blamed_category;  // of the object that a wrong-class error is about
   i32* paired_category;
+  i32* blamed;           // [N] by place: the object that its error is about, or -1
+  u64* first_claim;      // [G] zeroed: the complement of the first place whose fix would find the object
 };
 
-// The tests come in TIDE's order, and the object given first wins equal similarity.
-KERNEL(diagnose_detections, Suspects suspects, Evidence evidence, Objects objects, Grid grid, Diagnoses out,
-       i32* __restrict__ wanted,       // [N] by place: the free object that a fix would find, or -1
-       u64* __restrict__ first_claim) {  // [G] zeroed: the complement of the first place that wants the object
-  FOR_EACH(at) {
-    const i32 row = suspects.row[at], category = suspects.category[row], first = suspects.span_first[at];
-    const i64 lane = evidence.lane;
-    const bool found =
-        flag_in_lane(grid, suspects.matched, row, lane) && !flag_in_lane(grid, suspects.ignored, row, lane);
-    u8 diagnosis = NO_ERROR;
-    i32 blamed = -1;
-    if (is_suspect(suspects, row) && !found) {
-      i32 own = -1, other = -1;
-      f64 own_value = -1, other_value = -1;
-      for (i32 object = first; object < first + suspects.span_length[at]; ++object) {
-        const f64 value = evidence.similarity[evidence.offsets[at] + (object - first)];
-        if (value < evidence.background || !size_in_lane(grid, objects.size[object], lane)) continue;
-        if (objects.category[object] == category) {
-          if (value > own_value) own = object, own_value = value;
-        } else if (value > other_value ||
-                   (value == other_value && evidence.object_id[object] < evidence.object_id[other])) {
-          other = object, other_value = value;
-        }
-      }
-      if (own >= 0 && own_value <= evidence.foreground) diagnosis = WRONG_PLACE, blamed = own;
-      else if (other_value >= evidence.foreground) diagnosis = WRONG_CLASS, blamed = other;
-      else if (own >= 0) diagnosis = DUPLICATE;
-      else diagnosis = other_value > evidence.background ? WRONG_BOTH : BACKGROUND;
-    }
-    const bool free = blamed >= 0 && !(evidence.taken[blamed * grid.words + (lane >> 6)] >> (lane & 63) & 1);
-    wanted[at] = free ? blamed : -1;
-    if (free) atomic_max(&first_claim[blamed], ~(u64)at);
+// The most similar of some objects. Similarities that are not negative order as their bits do, once -0
+// has been made 0.
+struct Nearest {
+  i32 object = -1;
+  i64 bits = -1;
 
-    const i32 paired = evidence.partner[at] ? first + evidence.partner[at] - 1 : -1;
-    if (paired >= 0) diagnosis |= size_in_lane(grid, objects.size[paired], lane) ? PAIRED : ABSORBED;
-    out.diagnosis[row] = diagnosis;
-    out.blamed_category[row] = blamed >= 0 ? objects.category[blamed] : category;
-    out.paired_category[row] = paired >= 0 ? objects.category[paired] : category;
+  DEVICE void replace_if(bool nearer, i32 other, f64 value) {
+    object = choose(nearer, other, object), bits = choose<i64>(nearer, bits_of(value), bits);
+  }
+  DEVICE bool exceeds(f64 value) const { return bits > (i64)bits_of(value + 0.0); }
+  DEVICE bool reaches(f64 value) const { return bits >= (i64)bits_of(value + 0.0); }
+};
+
+// The tests come in TIDE's order, and the object given first wins equal similarity. The span is narrowed to the
+// objects that the detection might match across classes.
+template <typename Source>
+DEVICE void diagnose(const Suspects& suspects, const Evidence& evidence, const Objects& objects, const Grid& grid,
+                     const Source& source, const Diagnoses& out, i32* narrowed_first, i64 at) {
+  const i32 row = suspects.row[at], category = suspects.ranked.category[row], first = suspects.span_first[at];
+  const i64 lane = evidence.lane;
+  const auto similarity =
+      similarities_of(source, objects, at, {first, first + suspects.span_length[at]}, evidence.background);
+  Nearest own, other;
+  Span matchable = NO_SPAN;
+  similarity.each([&](i32 object) {
+    const f64 value = similarity.to(object) + 0.0;
+    const bool counts = (value >= evidence.background) & size_in_lane(grid, objects.size[object], lane);
+    const bool same_class = objects.category[object] == category;
+    const bool wins_tie = (i64)bits_of(value) == other.bits && other.object >= 0 &&
+                          evidence.object_id[object] < evidence.object_id[other.object];
+    own.replace_if(counts & same_class & !own.reaches(value), object, value);
+    other.replace_if(counts & !same_class & (!other.reaches(value) | wins_tie), object, value);
+    extend(matchable, object, value >= evidence.foreground);
+  });
+  narrowed_first[at] = smaller(matchable.first, matchable.end);
+  suspects.span_length[at] = larger(matchable.end - matchable.first, 0);
+
+  const Stored& ranked = suspects.ranked;
+  const bool found = flag_in_lane(grid, ranked.matched, row, lane) & !flag_in_lane(grid, ranked.ignored, row, lane);
+  i32 type = choose<i32>(other.exceeds(evidence.background), WRONG_BOTH, BACKGROUND);  // the last test first
+  type = choose<i32>(own.object >= 0, DUPLICATE, type);
+  type = choose<i32>(other.reaches(evidence.foreground), WRONG_CLASS, type);
+  type = choose<i32>((own.object >= 0) & !own.exceeds(evidence.foreground), WRONG_PLACE, type);
+  type = choose<i32>(is_suspect(suspects, row) & !found, type, NO_ERROR);
+  out.diagnosis[row] = type;
+  out.blamed[at] = choose(type == WRONG_PLACE, own.object, choose(type == WRONG_CLASS, other.object, -1));
+}
+
+KERNEL(diagnose_boxes, Suspects suspects, Evidence evidence, Objects objects, Grid grid, BoxIous ious, Diagnoses out,
+       i32* __restrict__ narrowed_first) {
+  FOR_EACH(at) diagnose(suspects, evidence, objects, grid, ious, out, narrowed_first, at);
+}
+
+KERNEL(diagnose_pairs, Suspects suspects, Evidence evidence, Objects objects, Grid grid, Pairs pairs, Diagnoses out,
+       i32* __restrict__ narrowed_first) {
+  FOR_EACH(at) diagnose(suspects, evidence, objects, grid, pairs, out, narrowed_first, at);
+}
+
+// Names the categories, and lets each fixable error claim the free object that it is about.
+KERNEL(name_objects, Suspects suspects, Evidence evidence, Objects objects, Grid grid,
+       const i32* __restrict__ narrowed_first,
+       const i32* __restrict__ partner,  // [N] by place, from matching without regard to class
+       Diagnoses out) {
+  FOR_EACH(at) {
+    const i32 row = suspects.row[at], blamed = out.blamed[at];
+    out.blamed_category[row] = out.paired_category[row] = suspects.ranked.category[row];
+    if (blamed >= 0) {
+      out.blamed_category[row] = objects.category[blamed];
+      const u64 taken = evidence.taken[blamed * grid.words + (evidence.lane >> 6)] >> (evidence.lane & 63) & 1;
+      if (!taken) atomic_max(&out.first_claim[blamed], ~(u64)at);
+    }
+    if (partner[at]) {
+      const i32 paired = narrowed_first[at] + partner[at] - 1;
+      out.paired_category[row] = objects.category[paired];
+      out.diagnosis[row] |= size_in_lane(grid, objects.size[paired], evidence.lane) ? PAIRED : ABSORBED;
+    }
   }
 }
 
-KERNEL(mark_fixable, const i32* __restrict__ row, const i32* __restrict__ wanted, const u64* __restrict__ first_claim,
-       u8* __restrict__ diagnosis) {
-  FOR_EACH(at) if (wanted[at] >= 0 && first_claim[wanted[at]] == ~(u64)at) diagnosis[row[at]] |= FIXABLE;
+// One item per object.
+KERNEL(mark_fixable, const i32* __restrict__ row, Diagnoses out) {
+  FOR_EACH(object) if (out.first_claim[object]) out.diagnosis[row[~out.first_claim[object]]] |= FIXABLE;
 }

@@ -2,9 +2,7 @@
 //
 // A cell's detections take their turns best score first. In each lane a detection takes, among the objects that reach
 // the threshold and are free or crowds, the greatest (not ignored, similarity, position): the later object wins a tie.
-#include "cells.cuh"
-#include "given_boxes.cuh"
-#include "grid.cuh"
+#include "similarities.cuh"
 
 struct Matching {
   i64 rows;                // N, sorted by cell and rank
@@ -18,30 +16,32 @@ struct Matching {
   i64 partner_lane;
 };
 
-template <typename Similarity>
-DEVICE void match_detection(const Matching& m, const Objects& objects, const Grid& grid, i64 row, i64 word, Span span,
-                            Similarity similarity) {
+template <typename Similarities>
+DEVICE void match_detection(const Matching& m, const Objects& objects, const Grid& grid, i64 row, i64 word,
+                            const Similarities& similarity) {
   u64 open = grid.reached[grid.thresholds * grid.words + word], matched = 0, ignored = 0, reached = 0;
+  u64 with_ignored = 0;  // lanes in which some object of the span is ignored
   i32 measured = -1;
   f64 value = 0;
-  for (int settle_for_ignored = 0; settle_for_ignored < 2; ++settle_for_ignored) {
+  for (int settle_for_ignored = 0; settle_for_ignored <= ((open & with_ignored) != 0); ++settle_for_ignored) {
     // Each round gives the best object every open lane that it can have, so there are at most 64 rounds.
     for (i32 contenders = 2; contenders > 1;) {
       contenders = 0;
       i32 best = 0;
       f64 best_value = 0;
       u64 won = 0;
-      for (i32 object = span.first; object < span.end; ++object) {
+      similarity.each([&](i32 object) {
         const u64 regular = grid.inside[objects.size[object] * grid.words + word];
         u64 lanes = open & ~m.taken[object * grid.words + word] & (settle_for_ignored ? ~regular : regular);
-        if (!lanes) continue;
+        with_ignored |= ~regular;
+        if (!lanes) return;
         if (object != measured) {  // most spans hold one object, which is then measured once
-          measured = object, value = similarity(object);
+          measured = object, value = similarity.to(object);
           reached = value < grid.floors[0] ? 0 : lanes_reached(grid, value, word);
         }
-        if (!(lanes &= reached)) continue;
+        if (!(lanes &= reached)) return;
         if (contenders++ == 0 || value >= best_value) best = object, best_value = value, won = lanes;
-      }
+      });
       if (!won) break;
       open &= ~won;
       if (!(objects.flags[best] & CROWD)) m.taken[best * grid.words + word] |= won;
@@ -57,38 +57,29 @@ DEVICE void match_detection(const Matching& m, const Objects& objects, const Gri
 }
 
 // The first row of a cell that has a span gives each of the cell's rows its turn.
-template <typename Turn> DEVICE void take_turns(const Matching& m, i64 lead, Turn turn) {
+template <typename Source>
+DEVICE void match_cell(const Matching& m, const Objects& objects, const Grid& grid, const Source& source, i64 lead) {
   if (!m.span_length[lead]) return;
   const i64 head = lead - m.rank[lead];
   for (i64 earlier = lead - 1; earlier >= head; --earlier)
     if (m.span_length[earlier]) return;
-  for (i64 row = lead; row < m.rows && m.rank[row] == row - head; ++row)
-    if (m.span_length[row]) turn(row, Span{m.span_first[row], m.span_first[row] + m.span_length[row]});
+  for (i64 row = lead; row < m.rows && m.rank[row] == row - head; ++row) {
+    if (!m.span_length[row]) continue;
+    const Span span = {m.span_first[row], m.span_first[row] + m.span_length[row]};
+    const auto similarity = similarities_of(source, objects, row, span, grid.floors[0]);
+    for (i64 word = 0; word < grid.words; ++word) match_detection(m, objects, grid, row, word, similarity);
+  }
 }
 
-// Box IoU is cheaper to compute again than to store. One item per row.
-KERNEL(match_boxes, Matching m, Objects objects, Grid grid, const i32* __restrict__ order, GivenBoxes boxes) {
+// One item per row.
+KERNEL(match_boxes, Matching m, Objects objects, Grid grid, BoxIous ious) {
   FOR_EACH(lead) {
     const i64 soon = smaller(lead + 4 * LOOK_AHEAD, m.rows - 1);
-    prefetch_box(boxes, order[m.span_length[soon] ? soon : lead]);
-    take_turns(m, lead, [&](i64 row, Span span) {
-      const Box box = read_box(boxes, order[row]);
-      const auto iou = [&](i32 object) { return box_iou(box, box_at(objects.box, object), objects.flags[object] & CROWD); };
-      for (i64 word = 0; word < grid.words; ++word) match_detection(m, objects, grid, row, word, span, iou);
-    });
+    prefetch_box(ious.boxes, ious.order[m.span_length[soon] ? soon : lead]);
+    match_cell(m, objects, grid, ious, lead);
   }
 }
 
-KERNEL(match_pairs, Matching m, Objects objects, Grid grid,
-       const i64* __restrict__ offsets,       // [N + 1] each row's first pair
-       const f64* __restrict__ similarity) {  // [P]
-  FOR_EACH(lead) {
-    take_turns(m, lead, [&](i64 row, Span span) {
-      const auto stored = [&, base = offsets[row] - span.first](i32 object) { return similarity[base + object]; };
-      while (span.first < span.end && stored(span.first) < grid.floors[0]) ++span.first;
-      while (span.first < span.end && stored(span.end - 1) < grid.floors[0]) --span.end;
-      for (i64 word = 0; word < grid.words && span.first < span.end; ++word)
-        match_detection(m, objects, grid, row, word, span, stored);
-    });
-  }
+KERNEL(match_pairs, Matching m, Objects objects, Grid grid, Pairs pairs) {
+  FOR_EACH(lead) match_cell(m, objects, grid, pairs, lead);
 }

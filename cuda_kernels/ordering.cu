@@ -29,6 +29,8 @@ KERNEL(chain_orders,
   FOR_EACH(at) order[at] = earlier ? earlier[latest[at]] : (i32)latest[at];
 }
 
+KERNEL(invert_order, const i32* __restrict__ order, i32* __restrict__ place) { FOR_EACH(at) place[order[at]] = at; }
+
 // Where each segment begins in an order whose major key is the segment. One item per segment, and one for the end.
 KERNEL(find_segments, Key segment, const i32* __restrict__ order, i64 rows, i32* __restrict__ starts) {
   FOR_EACH(wanted) starts[wanted] = first_not(0, rows, [&](i64 at) { return key_of(segment, order[at]) < (u64)wanted; });

@@ -47,15 +47,6 @@ DEVICE f64 from_bits(u64 bits) { return __longlong_as_double((i64)bits); }
 // The GPU hides the wait for memory behind other threads.
 DEVICE void prefetch(const void*) {}
 
-// Two numbers that the CPU adds and compares in one instruction.
-struct Pair {
-  f64 first, second;
-};
-DEVICE Pair operator+(Pair a, Pair b) { return {a.first + b.first, a.second + b.second}; }
-DEVICE bool all_at_most(Pair a, Pair b, Pair c, Pair d) {
-  return a.first <= b.first && a.second <= b.second && c.first <= d.first && c.second <= d.second;
-}
-
 // CuPy compiles with -ftz=true, under which a plain cast would turn denormal float32 scores into zero.
 DEVICE f64 widen_float32(u32 bits) {
   f64 wide;
@@ -85,3 +76,13 @@ template <typename Before> DEVICE i64 first_not(i64 begin, i64 end, Before befor
   }
   return begin;
 }
+
+// The same, in fewer steps where the answer is close to `begin`.
+template <typename Before> DEVICE i64 first_not_near(i64 begin, i64 end, Before before) {
+  i64 reach = 16;
+  for (; begin + reach < end && before(begin + reach); reach *= 2) begin += reach;
+  return first_not(begin, smaller(begin + reach, end), before);
+}
+
+// `wanted ? a : b` without a branch, for choices that a CPU could not predict.
+template <typename T> DEVICE T choose(bool wanted, T a, T b) { return b ^ ((a ^ b) & -(T)wanted); }

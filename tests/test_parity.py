@@ -39,6 +39,30 @@ def test_more_than_64_overlapping_objects(device, seed):
     check(truth, results, Params(iou_thresholds=[0.1, 0.5, 0.75]), device)
 
 
+ODD_PLACES = {  # offset and scale
+    "plain": (0, 1),
+    "negative": (-1000, 1),
+    "sides lost to rounding": (2.0**55, 1),
+    "sides that round a little": (1e9 / 3, 1 / 3),
+    "tiny": (0, 1e-160),
+    "huge": (0, 1e148),
+}
+
+
+@pytest.mark.parametrize("place", ODD_PLACES)
+@pytest.mark.parametrize("threshold", [1e-6, 0.002, 0.25, 0.5, 1.0])
+def test_no_match_is_sifted_out_of_a_crowded_cell(device, place, threshold):
+    """Half of the images are moved, so that one sieve holds both kinds. Some boxes have no area."""
+    truth, results = scene(3, images=6, categories=1, objects=70, detections=40)
+    rng, (offset, scale), moved = np.random.default_rng(0), ODD_PLACES[place], image_ids(truth)[::2]
+    for record in truth["annotations"] + results:
+        x, y, width, height = record["bbox"]
+        box = np.array([x + 40 * (y % 16), y, width, height * (rng.random() > 0.05)])
+        record["bbox"] = (box * scale + [offset, 0, 0, 0] if record["image_id"] in moved else box).tolist()
+    params = Params(iou_thresholds=[threshold], area_ranges={"all": (0, np.inf)})
+    assert check(truth, results, params, device).stats[0] > 0
+
+
 GRIDS = {
     "one threshold": {"iou_thresholds": [0.75]},
     "unsorted and repeated thresholds": {"iou_thresholds": [0.75, 0.5, 1.0, 0.5, 0.25]},

@@ -63,9 +63,3 @@ DEVICE u64 bits_of(f64 value) { return load<u64>((const char*)&value); }
 DEVICE f64 from_bits(u64 bits) { return load<f64>((const char*)&bits); }
 DEVICE f64 widen_float32(u32 bits) { return load<float>((const char*)&bits); }
 DEVICE void prefetch(const void* address) { __builtin_prefetch(address); }
-
-typedef f64 Pair __attribute__((vector_size(16)));
-DEVICE bool all_at_most(Pair a, Pair b, Pair c, Pair d) {
-  const auto holds = (a <= b) & (c <= d);
-  return holds[0] & holds[1];
-}

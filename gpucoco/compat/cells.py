@@ -15,8 +15,7 @@ from gpucoco.data.ids import Id, id_array
 from gpucoco.errors import InvalidConfig
 from gpucoco.evaluator import StreamingEvaluator
 from gpucoco.pipeline.grid import sizes_in_areas
-from gpucoco.pipeline.matching import objects_struct
-from gpucoco.pipeline.rows import Rows
+from gpucoco.pipeline.rows import Rows, objects_struct
 
 Cell = tuple[Id, Id]  # image and category; the category is -1 without useCats
 
@@ -93,7 +92,7 @@ class Cells:
             backend, grid, rows = matches.backend, matches.grid, matches.tables["detections"]
             objects, count = Rows(matches.tables["objects"]), len(rows["rank"])
             spans = backend.upload(self._first_object), rows["pairs"]
-            given = objects_struct(objects), grid, backend.offsets(rows["pairs"]), backend.upload(similarity)
+            given = objects_struct(objects), grid, (spans[0], backend.offsets(spans[1]), backend.upload(similarity))
             flags = [backend.zeros((count, grid.flag_bytes), np.uint8) for _ in range(2)]
             taken = backend.zeros((grid.lanes, len(objects), grid.words), np.uint64)
             partners = backend.zeros((grid.lanes, count), np.int32)

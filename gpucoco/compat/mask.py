@@ -23,7 +23,8 @@ from gpucoco.masks.forms import Forms
 from gpucoco.masks.iou import MaskPairs, mask_iou, tight_boxes
 from gpucoco.masks.polygons import box_outlines
 from gpucoco.masks.runs import FIELDS, LONGEST_SIDE, Masks, new_table
-from gpucoco.pipeline.rows import GivenBoxes
+from gpucoco.pipeline.candidates import make_sieves
+from gpucoco.pipeline.rows import BoxIous, GivenBoxes
 
 __all__ = ["area", "decode", "encode", "frPyObjects", "iou", "merge", "toBbox"]
 
@@ -163,8 +164,11 @@ def iou(dt: Any, gt: Any, pyiscrowd: Any) -> Any:
             np.zeros(rows, np.int32),
             np.arange(rows + 1) * len(objects),
         )
-        sides = GivenBoxes.of(_CPU.upload(detections)), _CPU.upload(objects), flags
-        _CPU.launch("measure_boxes", rows, *map(_CPU.upload, spans), *sides, values, cost=len(objects))
+        order, *pairs = map(_CPU.upload, spans)
+        boxes = _CPU.upload(objects)
+        ious = BoxIous(order, GivenBoxes.of(_CPU.upload(detections)), make_sieves(_CPU, boxes, flags))
+        listed = len(objects), None, None, boxes, flags, None
+        _CPU.launch("measure_boxes", rows, ious, listed, *pairs, values, cost=len(objects))
         return np.asfortranarray(_CPU.download(values))
 
     if not isinstance(dt[0], Mapping) or not isinstance(gt[0], Mapping):

@@ -81,7 +81,9 @@ def make_grid(backend: Backend, params: Params) -> Grid:
     )
 
 
-def with_one_lane(backend: Backend, grid: Grid, lane: int, floor: float) -> Grid:
-    """A grid for the matcher alone, in which only this lane is matched."""
-    reached = _as_words((np.arange(grid.lanes) == lane) & np.array([[False], [True]]))
-    return grid._replace(thresholds=1, floors=backend.upload(np.array([floor])), reached=backend.upload(reached))
+def with_one_lane(backend: Backend, grid: Grid, lane: int, floor: float, params: Params) -> Grid:
+    """A grid for the matcher alone, whose only lane is this one of `grid`."""
+    inside = _as_words(sizes_in_areas(params)[:, [lane // grid.thresholds]])
+    tables = {"floors": np.array([floor]), "reached": np.array([[0], [1]], np.uint64), "inside": inside}
+    uploaded: dict[str, Any] = {name: backend.upload(table) for name, table in tables.items()}
+    return grid._replace(thresholds=1, areas=1, words=1, flag_bytes=1, **uploaded)

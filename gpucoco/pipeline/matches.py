@@ -16,7 +16,7 @@ from gpucoco.errors import InvalidConfig
 from gpucoco.params import distinct_ids
 from gpucoco.pipeline.grid import Grid
 from gpucoco.pipeline.plan import Plan
-from gpucoco.pipeline.rows import Table
+from gpucoco.pipeline.rows import Table, stored_struct
 
 ImageIds: TypeAlias = Iterable[Id] | Literal["submitted"] | None
 
@@ -41,9 +41,7 @@ class Matches:
 
     @property
     def stored(self) -> tuple[Array, ...]:
-        """`struct Stored` of stored.cuh."""
-        rows = self.tables["detections"]
-        return tuple(rows[name] for name in ("image", "category", "score", "rank", "size", "matched", "ignored"))
+        return stored_struct(self.tables["detections"])
 
     def positions(self, name: str, ids: Iterable[Id]) -> NDArray[np.int32]:
         """The ascending positions of some `image_ids` or `category_ids`, all of which must have been evaluated."""

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpucoco.backend import Array, Backend, Column
 from gpucoco.data.batches import BOX_FORMATS
 
 Table = dict[str, Array]  # columns of one length
+
+
+def stored_struct(rows: Table) -> tuple[Array, ...]:
+    """`struct Stored` of stored.cuh."""
+    return tuple([rows[name] for name in ("image", "category", "score", "rank", "size", "matched", "ignored")])
 
 
 class GivenBoxes(NamedTuple):
@@ -49,6 +54,23 @@ class Rows:
     def arrays(self) -> Iterator[tuple[str, Array]]:
         yield from self.columns.items()
         yield from self.pools.items()
+
+
+class BoxIous(NamedTuple):
+    """`struct BoxIous` of similarities.cuh."""
+
+    order: Array
+    boxes: GivenBoxes
+    sieves: Array
+
+    @staticmethod
+    def of(given: Rows, order: Array, objects: Rows) -> BoxIous:
+        return BoxIous(order, given.boxes, objects.pools["sieves"])
+
+
+def objects_struct(objects: Rows) -> tuple[Any, ...]:
+    """`struct Objects` of cells.cuh."""
+    return len(objects), objects["image"], objects["category"], objects["box"], objects["flags"], objects["size"]
 
 
 def concatenate_rows(backend: Backend, parts: Sequence[Rows]) -> Rows:

@@ -17,8 +17,8 @@ _GEOMETRIES: dict[str, type[Geometry]] = {
 }
 
 
-def geometry_for(backend: Backend, plan: Plan) -> Geometry:
-    geometry = _GEOMETRIES[plan.params.iou_type](backend, plan)
+def geometry_for(backend: Backend, plan: Plan, floor: float) -> Geometry:
+    geometry = _GEOMETRIES[plan.params.iou_type](backend, plan, floor)
     if plan.params.detection_area == "mask" and not isinstance(geometry, Segmentations):
         return SizedByMask(geometry)
     return geometry

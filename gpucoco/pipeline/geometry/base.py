@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from gpucoco.backend import Array, Backend
-from gpucoco.pipeline.grid import iou_floors
 from gpucoco.pipeline.intake import Intake
 from gpucoco.pipeline.plan import Plan
 from gpucoco.pipeline.rows import Rows
@@ -34,10 +33,9 @@ class Geometry(ABC):
     # the device, and small batches may be put by and matched together.
     is_box_iou = False
 
-    def __init__(self, backend: Backend, plan: Plan) -> None:
+    def __init__(self, backend: Backend, plan: Plan, floor: float) -> None:
         self.backend, self.plan = backend, plan
-        # `measure` may give 0 for a similarity below this.
-        self.floor = 0.0 if plan.params.retain_iou else float(iou_floors(plan.params).min())
+        self.floor = floor  # `measure` may give 0 for a similarity below this
 
     @abstractmethod
     def read(self, intake: Intake, rows: Rows) -> None:

@@ -8,7 +8,7 @@ from gpucoco.backend import Array
 from gpucoco.data.batches import BOX_FORMATS, Targets
 from gpucoco.pipeline.geometry.base import Candidates, Geometry
 from gpucoco.pipeline.intake import Intake
-from gpucoco.pipeline.rows import GivenBoxes, Rows, Table
+from gpucoco.pipeline.rows import BoxIous, GivenBoxes, Rows, Table, objects_struct
 
 
 def _check_boxes(intake: Intake, image: Array, strict: bool, copy: Array | None) -> tuple[GivenBoxes, Array]:
@@ -39,6 +39,6 @@ class Boxes(Geometry):
 
     def measure(self, candidates: Candidates, detections: Rows, objects: Rows) -> Array:
         iou, rows = self.backend.empty(candidates.pairs, np.float64), len(candidates.order)
-        sides = detections.boxes, objects["box"], objects["flags"]
-        self.backend.launch("measure_boxes", rows, *candidates[:3], *sides, iou, cost=1 + len(iou) // max(1, rows))
+        given = BoxIous.of(detections, candidates.order, objects), objects_struct(objects), *candidates[1:3]
+        self.backend.launch("measure_boxes", rows, *given, iou, cost=4 + len(iou) // max(1, 4 * rows))
         return iou

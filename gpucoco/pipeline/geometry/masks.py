@@ -77,8 +77,8 @@ def _adopt_sizes(sizes: Integers, sides: Sequence[_Side], first_image: int) -> N
 class Segmentations(Geometry):
     """Rows get a column `mask`, which points into the pool `runs`. All masks of an image have one size."""
 
-    def __init__(self, backend: Backend, plan: Plan) -> None:
-        super().__init__(backend, plan)
+    def __init__(self, backend: Backend, plan: Plan, floor: float) -> None:
+        super().__init__(backend, plan, floor)
         self._targets: tuple[weakref.ref[Intake], weakref.ref[Rows]] | None = None
 
     def read(self, intake: Intake, rows: Rows) -> None:
@@ -167,9 +167,8 @@ class Segmentations(Geometry):
         rows.pools |= {"runs": masks.runs, **(strings._asdict() if strings else {})}
 
     def box_floor(self) -> float:
-        return (
-            sys.float_info.min if self.floor > 0 else 0.0
-        )  # masks that match may have tight boxes that barely overlap
+        """Masks that match may have tight boxes that barely overlap."""
+        return sys.float_info.min if self.floor > 0 else 0.0
 
     def _mask_pairs(self, candidates: Candidates, detections: Rows, objects: Rows) -> MaskPairs:
         sides = (array for rows in (detections, objects) for array in (rows["mask"], rows.pools["runs"]))
@@ -208,8 +207,8 @@ class SizedByMask(Geometry):
     """Another geometry, whose detections get the areas of their masks."""
 
     def __init__(self, scored: Geometry) -> None:
-        super().__init__(scored.backend, scored.plan)
-        self._scored, self._masks = scored, Segmentations(scored.backend, scored.plan)
+        super().__init__(scored.backend, scored.plan, scored.floor)
+        self._scored, self._masks = scored, Segmentations(scored.backend, scored.plan, scored.floor)
         self.is_box_iou = scored.is_box_iou
 
     def read(self, intake: Intake, rows: Rows) -> None:
