@@ -3,14 +3,15 @@
 #include "status.cuh"
 
 KERNEL(intake_boxes, GivenBoxes boxes, i64 refuse_negative,
+       i64 first,                      // where the batch's first row lies in the next three
        const i32* __restrict__ image,  // [N]
        f64* __restrict__ box,          // [N, 4] xywh, or null if the boxes stay where they are
        f64* __restrict__ area,         // [N]
        u64* __restrict__ status) {
   FOR_EACH(row) {
-    const Box read = image[row] < 0 ? Box{} : read_box(boxes, row);
-    if (box) ((Box*)box)[row] = read;
-    const f64 product = area[row] = read.width * read.height;
+    const Box read = image[first + row] < 0 ? Box{} : read_box(boxes, row);
+    if (box) ((Box*)box)[first + row] = read;
+    const f64 product = area[first + row] = read.width * read.height;
     if (!is_finite((read.x + read.width) + (read.y + read.height) + product)) report_fault(status, row, BAD_BOX);
     if (refuse_negative && smaller(read.width, read.height) < 0) report_fault(status, row, NEGATIVE_BOX);
   }

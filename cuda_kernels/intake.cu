@@ -65,18 +65,18 @@ KERNEL(release_images, Claims claims) {
   FOR_EACH(image) if (claims.owner[image] >= (u64)claims.first_ticket) claims.owner[image] = ~0ull;
 }
 
-struct Labels {
-  Layout layout;
+struct Labels : Layout {
   const i32* slot_image;  // [slots]; for flat columns it may be `image` itself
   Column category_ids;
   IdMap categories;
-  i32* image;     // [N] out
-  i32* category;  // [N] out
+  i32* image;     // out
+  i32* category;  // out
+  i64 first;      // where the batch's first row goes, in these and in a kernel's other outputs
 };
 
 // Writes a row's image and category, and says whether the row is kept. `slot` remembers the last row's.
 DEVICE bool label_row(const Labels& labels, i64 row, i64& slot, u64* status) {
-  const Layout& layout = labels.layout;
+  const Layout& layout = labels;
   bool in_use = true;
   if (layout.offsets) {
     if (row >= layout.offsets[slot + 1])
@@ -99,8 +99,8 @@ DEVICE bool label_row(const Labels& labels, i64 row, i64& slot, u64* status) {
   if (in_use && image >= 0) category = read_integer(labels.category_ids, row, &id) ? look_up(labels.categories, id) : REFUSE;
   if (category == REFUSE) report_fault(status, row, UNKNOWN_CATEGORY);
   const bool kept = category < REFUSE;
-  labels.image[row] = kept ? image : -1;
-  labels.category[row] = kept ? category : 0;
+  labels.image[labels.first + row] = kept ? image : -1;
+  labels.category[labels.first + row] = kept ? category : 0;
   return kept;
 }
 
@@ -109,7 +109,7 @@ KERNEL(intake_detections, Labels labels, Column scores, f64* __restrict__ score,
   u64 dropped = 0, low_bits = 0;
   FOR_EACH(row) {
     const bool kept = label_row(labels, row, slot, status);
-    const f64 value = score[row] = kept ? read_number(scores, row) : 0;
+    const f64 value = score[labels.first + row] = kept ? read_number(scores, row) : 0;
     if (!is_finite(value)) report_fault(status, row, BAD_SCORE);
     low_bits |= bits_of(value) << 35;  // what a 35-bit sort key would lose
     dropped += !kept;
@@ -125,18 +125,19 @@ KERNEL(intake_objects, Labels labels, Column iscrowd, Column ignore, u8* __restr
     const bool kept = label_row(labels, row, slot, status);
     const bool crowd = kept && iscrowd.data && read_number(iscrowd, row) != 0;
     const bool ignored = kept && ignore.data && read_number(ignore, row) != 0;
-    flags[row] = (crowd ? CROWD : 0) | (crowd || ignored ? IGNORED : 0);
+    flags[labels.first + row] = (crowd ? CROWD : 0) | (crowd || ignored ? IGNORED : 0);
     dropped += !kept;
   }
   report_count(status, DROPPED_ROWS, dropped);
 }
 
 // Replaces the areas taken from the geometry with those that were given. NaN means "not given".
-KERNEL(intake_areas, Column areas, const i32* __restrict__ image, f64* __restrict__ area, u64* __restrict__ status) {
+KERNEL(intake_areas, Column areas, i64 first, const i32* __restrict__ image, f64* __restrict__ area,
+       u64* __restrict__ status) {
   FOR_EACH(row) {
-    if (image[row] < 0) continue;
+    if (image[first + row] < 0) continue;
     const f64 given = read_number(areas, row);
-    if (is_finite(given)) area[row] = given;
+    if (is_finite(given)) area[first + row] = given;
     else if (given == given) report_fault(status, row, BAD_AREA);
   }
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -105,12 +105,10 @@ class StreamingEvaluator(Analyses):
                 state.load(plan_merge(parts, self._plan))
         self._state, self._budget = state, budget
 
-    @contextmanager
-    def _live(self) -> Iterator[StateManager]:
+    def _active(self) -> AbstractContextManager[object]:
         if self._finalized:
             raise InvalidConfig("this evaluator was finalized; call reset() to use it again")
-        with self._state.backend.active():
-            yield self._state
+        return self._state.backend.active()
 
     # Feeding
 
@@ -132,16 +130,17 @@ class StreamingEvaluator(Analyses):
         if image_ids is not None:
             nothing = np.zeros(len(image_ids), np.int64)
             named = Targets(image_ids=image_ids, counts=nothing, category_ids=nothing[:0], source="image_ids")
-        for side in (batch, targets):
-            self._follow(side.device() if side else "cpu")
-        with self._live() as state:
-            accepted, images = state.add(batch, targets, named)
+        self._follow(batch.device())
+        if targets is not None:
+            self._follow(targets.device())
+        with self._active():
+            accepted, images = self._state.add(batch, targets, named)
             self._retained = None
             return UpdateReport(accepted, images, self._warn_if_near_budget())
 
     def _follow(self, device: str) -> None:
         """Host arrays suit any device; those on a GPU must be on ours."""
-        if device in ("cpu", self.device):
+        if device == "cpu" or device == self.device:
             return
         if self._device != "auto" or self.device != "cpu":
             raise InvalidAnnotation(
@@ -193,8 +192,8 @@ class StreamingEvaluator(Analyses):
     @contextmanager
     def matches(self, image_ids: ImageIds = None) -> Iterator[Matches]:
         """The stored matches, with their device active. For building analyses; not a stable interface."""
-        with self._live() as state:
-            yield state.matches().on_images(image_ids, state.submitted)
+        with self._active():
+            yield self._state.matches().on_images(image_ids, self._state.submitted)
 
     def _curves(self, max_dets: Any = None, image_ids: Any = None, category_ids: Any = None) -> Curves:
         with self.matches(image_ids) as matches:
@@ -257,9 +256,9 @@ class StreamingEvaluator(Analyses):
 
     def snapshot_to_partial(self, rank_id: int | None = None) -> bytes:
         """The state as bytes for `from_partials`, labelled with `rank_id` or else with the evaluator's own."""
-        with self._live() as state:
+        with self._active():
             return write_partial(
-                state.export(), self._plan, self._rank_id if rank_id is None else _checked_rank(rank_id)
+                self._state.export(), self._plan, self._rank_id if rank_id is None else _checked_rank(rank_id)
             )
 
     def finalize_to_partial(self) -> bytes:
@@ -275,7 +274,7 @@ class StreamingEvaluator(Analyses):
         """A live evaluator equal to one that was given everything in the partials. Options are the constructor's."""
         merged = cls(dataset, params, **options)
         merged._start_on(merged._state.backend, read_partials(partials, merged._plan))
-        with merged._live():
+        with merged._active():
             merged._warn_if_near_budget()
         return merged
 

@@ -19,7 +19,7 @@ from gpucoco.masks.polygons import tidy_parts
 from gpucoco.masks.rle import spell
 from gpucoco.pipeline.geometry.boxes import read_boxes
 from gpucoco.pipeline.geometry.masks import naming_records, read_forms
-from gpucoco.pipeline.intake import Intake, new_statuses
+from gpucoco.pipeline.intake import Intake, start_intakes
 from gpucoco.pipeline.lookup import Lookup
 from gpucoco.pipeline.plan import read_label_map
 
@@ -59,8 +59,7 @@ def export(
 
 def _fields(backend: Backend, batch: Detections, label_map: Mapping[Id, Id] | None) -> dict[str, list[Any]]:
     """The values of each field of the records, without the batch's padding."""
-    status, _ = new_statuses(backend, 1)
-    intake = Intake(backend, batch, status)
+    status, (intake,) = start_intakes(backend, batch)
     if not intake.rows:
         return {}
     if intake.image_ids is None:
@@ -68,13 +67,13 @@ def _fields(backend: Backend, batch: Detections, label_map: Mapping[Id, Id] | No
     if batch.boxes is None and batch.masks is None and batch.keypoints is None:
         raise batch.error("boxes, masks or keypoints must be given")
     # A row's "image" is its place in image_ids. Every whole number is a category here.
-    slots = backend.upload(np.arange(intake.layout.slots, dtype=np.int32))
-    labels, image, _ = intake.labels(slots, Lookup(backend, Ids(()), np.empty(0, np.int64), 0))
-    score = backend.empty(intake.rows, np.float64)
+    slots = backend.upload(np.arange(intake.slots, dtype=np.int32))
+    labels, read = intake.labels(slots, Lookup(backend, Ids(()), np.empty(0, np.int64), 0), "score", np.float64)
+    image, score = read["image"], read["score"]
     backend.launch("intake_detections", intake.rows, labels, intake.column("scores"), score, status)
     box = None if batch.boxes is None else read_boxes(intake, image)["box"]
     slot = backend.download(image)
-    intake.check(backend.download(status)[0])
+    intake.check(backend.download(status)[0].tolist())
     rows = np.flatnonzero(slot >= 0)
     fields = {
         "image_id": _ids(intake, "image_ids", slot[rows], None),
@@ -109,7 +108,7 @@ def _segmentations(intake: Intake, kept: NDArray[np.bool_]) -> list[Any]:
         forms = read_forms(intake, kept)
         forms.sizes[forms.polygon_rows] = 1  # enough to have them checked
         masks = forms.to_runs(backend, intake.status, float(intake.batch.mask_threshold))
-    intake.check(backend.download(intake.status)[0])
+    intake.check(backend.download(intake.status)[0].tolist())
     written: list[Any] = [{**rle, "counts": rle["counts"].decode()} for rle in spell(backend, masks)]
     for row, polygons in zip(forms.polygon_rows.tolist(), forms.polygons, strict=True):
         written[row] = [part for part in tidy_parts(row, polygons) if len(part) >= 6]  # shorter ones cover nothing

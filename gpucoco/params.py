@@ -123,7 +123,8 @@ class Params:
         if self.error_analysis and not self.use_cats:
             raise InvalidConfig("error_analysis tells classes apart, so it needs use_cats")
         for name in ("iou_thresholds", "recall_thresholds"):
-            tidy[name] = _entries(name, getattr(self, name), _fraction, "numbers from 0 to 1")
+            if getattr(self, name) is not getattr(Params, name):  # the defaults need no check
+                tidy[name] = _entries(name, getattr(self, name), _fraction, "numbers from 0 to 1")
         if not 0 <= self.dilation_ratio <= 1:
             raise InvalidConfig(f"dilation_ratio is {self.dilation_ratio!r}; it must be from 0 to 1")
         tidy["dilation_ratio"] = float(self.dilation_ratio)
@@ -166,9 +167,16 @@ class Params:
     def resolved(self, protocol: str) -> Params:
         """These parameters with every default filled in, for a dataset of the given protocol."""
         protocol = self.protocol or protocol
-        sigmas = (self.sigmas or COCO_SIGMAS) if self.iou_type == "keypoints" else None
-        caps = self.max_dets or _default_caps(self.iou_type, protocol)
-        return dataclasses.replace(self, protocol=protocol, area_ranges=self.areas, max_dets=caps, sigmas=sigmas)
+        if protocol not in self._resolved:
+            sigmas = (self.sigmas or COCO_SIGMAS) if self.iou_type == "keypoints" else None
+            caps = self.max_dets or _default_caps(self.iou_type, protocol)
+            filled = dataclasses.replace(self, protocol=protocol, area_ranges=self.areas, max_dets=caps, sigmas=sigmas)
+            self._resolved[protocol] = filled
+        return self._resolved[protocol]
+
+    @functools.cached_property
+    def _resolved(self) -> dict[str, Params]:
+        return {}
 
 
 def _default_caps(iou_type: str, protocol: str | None) -> tuple[int, ...]:

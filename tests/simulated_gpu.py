@@ -201,7 +201,7 @@ class SimulatedCupy(types.ModuleType):
         schedule = self._rng.permutation(items)
         packed = b"".join(map(_as_cupy_passes, arguments))
         library().launch_in_order(
-            entry_point(name), packed, ctypes.c_int64(items), ctypes.c_void_p(schedule.ctypes.data)
+            ctypes.c_void_p(entry_point(name)), packed, ctypes.c_int64(items), ctypes.c_void_p(schedule.ctypes.data)
         )
 
 

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -58,7 +59,7 @@ def test_nvrtc_builds_exact_arithmetic(file, architecture):
         if kernel.file == file:  # what the launcher packs must be what the GPU build expects
             declared = re.search(rf"\.entry {name}\((.*?)\)", ptx, re.DOTALL)[1].split(",")[1:]
             sizes = [int(size[1]) if (size := re.search(r"\[(\d+)\]", entry)) else 8 for entry in declared]
-            assert sizes == [8 * len(words) for words in kernel_signature(name).formats]
+            assert sizes == list(map(struct.calcsize, kernel_signature(name).formats))
 
 
 @linux_only

@@ -4,9 +4,17 @@
 
 typedef void (*Kernel)(ItemRange, const char*);
 
-EXPORT void launch(Kernel kernel, const char* packed, i64 items, i64 items_per_task, i64 threads) {
-  run_tasks((items + items_per_task - 1) / items_per_task, threads, [&](i64 task) {
-    kernel({task * items_per_task, std::min(items, (task + 1) * items_per_task)}, packed);
+struct Launch {
+  Kernel kernel;
+  i64 items, items_per_task, threads;
+};
+
+// A `Launch` and then the kernel's arguments, in one buffer: ctypes takes longer over each further argument.
+EXPORT void launch(const char* packed) {
+  const Launch launch = load<Launch>(packed);
+  const i64 step = launch.items_per_task;
+  run_tasks((launch.items + step - 1) / step, launch.threads, [&](i64 task) {
+    launch.kernel({task * step, std::min(launch.items, (task + 1) * step)}, packed + sizeof(Launch));
   });
 }
 

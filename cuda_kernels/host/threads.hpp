@@ -81,6 +81,10 @@ class ThreadPool {
 // Each thread works through a stretch of its own before it helps with the others'. So neighbouring tasks seldom share a
 // cache line between cores, and a core tends to meet the same rows in one kernel after another.
 template <typename Run> void run_tasks(i64 tasks, i64 threads, Run run) {
+  if (std::min(tasks, threads) <= 1) {
+    for (i64 task = 0; task < tasks; ++task) run(task);
+    return;
+  }
   struct alignas(128) Progress {
     std::atomic<i64> done{0};
   } progress[MOST_THREADS];
@@ -91,5 +95,5 @@ template <typename Run> void run_tasks(i64 tasks, i64 threads, Run run) {
       for (i64 task; (task = tasks * stretch / stretches + progress[stretch].done++) < end;) run(task);
     }
   };
-  stretches > 1 ? ThreadPool::instance().share(stretches - 1, work) : work(0);
+  ThreadPool::instance().share(stretches - 1, work);
 }

@@ -2,34 +2,42 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import sys
+from struct import Struct
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpucoco.backend.source import enum
+from gpucoco.backend.source import enum, struct
 from gpucoco.errors import InvalidAnnotation
 
 _ELEMENT_TYPES = {name.lower(): code for name, code in enum("ElementType").items()}
+_NUMPY_NAMES = {np.dtype(name): name for name in _ELEMENT_TYPES if name != "bfloat16"}  # `dtype.name` is slow
+_COLUMN = Struct("=Q" + "q" * (len(struct("Column")) - 1))
+_first_byte: Any = ctypes.c_char.from_buffer
 _DLPACK_HOST, _DLPACK_CUDA = (1, 3), (2, 13)  # plain and pinned; plain and managed
 
 
 class Array:
     """A C-contiguous array on a backend's device. Only kernels and `Backend.download` read it."""
 
-    __slots__ = ("data", "device", "dtype", "nbytes", "pointer", "shape")
+    __slots__ = ("data", "device", "dtype", "pointer")
 
     def __init__(self, data: Any, pointer: int, device: str) -> None:
         self.data = data
         self.pointer = pointer
         self.device = device
-        self.shape: tuple[int, ...] = data.shape
         self.dtype: np.dtype[Any] = data.dtype
-        self.nbytes: int = data.nbytes
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape: tuple[int, ...] = self.data.shape
+        return shape
 
     def __len__(self) -> int:
-        return self.shape[0]
+        return len(self.data)
 
     def __getitem__(self, rows: slice) -> Array:
         """A run of rows, sharing this array's memory."""
@@ -37,11 +45,23 @@ class Array:
         return Array(self.data[begin:end], self.pointer + begin * self.row_bytes, self.device)
 
     def view(self) -> View:
-        return View(self, self.pointer, self.device, self.dtype.name, self.shape, self.data.strides)
+        return View(self, self.pointer, self.device, _NUMPY_NAMES[self.dtype], self.shape, self.data.strides)
 
     @property
     def row_bytes(self) -> int:
         return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+
+class Packed:
+    """A struct that is already checked and laid out. `owner` keeps what it points to alive, on `device` if anywhere."""
+
+    __slots__ = ("data", "device", "owner", "struct")
+
+    def __init__(self, struct: str, data: bytes, device: str | None, owner: Any) -> None:
+        self.struct = struct
+        self.data = data
+        self.device = device
+        self.owner = owner
 
 
 class View(NamedTuple):
@@ -58,32 +78,16 @@ class View(NamedTuple):
     def element_type(self) -> int:
         return _ELEMENT_TYPES[self.dtype]
 
-    def column(self, row_axes: int = 1) -> Column:
-        """The view as rows, which its first axis numbers, or its first two if it is a padded batch."""
-        strides = self.strides
-        uneven = row_axes == 2 and strides[0] != self.shape[1] * strides[1]
-        return Column(
-            self,
-            _ELEMENT_TYPES[self.dtype],
-            self.shape[1] if uneven else 0,
-            strides[0],
-            strides[row_axes - 1],
-            strides[row_axes] if len(strides) > row_axes else 0,
-        )
+    def column(self, row_axes: int = 1) -> Packed:
+        """`struct Column` of columns.cuh: rows that the first axis numbers, or the first two in a padded batch."""
+        owner, pointer, device, dtype, shape, strides = self
+        width = shape[1] if row_axes == 2 and strides[0] != shape[1] * strides[1] else 0
+        part_stride = strides[row_axes] if len(strides) > row_axes else 0
+        data = _COLUMN.pack(pointer, _ELEMENT_TYPES[dtype], width, strides[0], strides[row_axes - 1], part_stride)
+        return Packed("Column", data, device, owner)
 
 
-class Column(NamedTuple):
-    """`struct Column` of columns.cuh."""
-
-    data: View | None
-    type: int
-    width: int
-    image_stride: int
-    row_stride: int
-    part_stride: int
-
-
-ABSENT = Column(None, 0, 0, 0, 0, 0)
+ABSENT = Packed("Column", bytes(_COLUMN.size), None, None)
 
 
 def is_tensor(value: object) -> bool:
@@ -136,14 +140,18 @@ def host_array(value: Any, field: str) -> np.ndarray[Any, Any]:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
+def address_of(array: np.ndarray[Any, Any]) -> int:
+    """The first way is several times quicker, but takes only contiguous, writable arrays with something in them."""
+    try:
+        return ctypes.addressof(_first_byte(array))
+    except (TypeError, ValueError):
+        return array.ctypes.data
+
+
 def host_view(value: Any, field: str) -> View:
-    if type(value) is np.ndarray and value.dtype.isnative:
-        array = value
-    elif is_tensor(value):
+    if type(value) is np.ndarray and (dtype := _NUMPY_NAMES.get(value.dtype)):
+        return View(value, address_of(value), "cpu", dtype, value.shape, value.strides)
+    if is_tensor(value):
         return checked_view(tensor_view(value, "cpu"), field)
-    else:
-        array = host_array(value, field)
-    # dtype.name is computed on each read; the scalar type's name is not, but C's long long has one of its own.
-    dtype = array.dtype.type.__name__
-    dtype = dtype if dtype in _ELEMENT_TYPES else array.dtype.name
-    return checked_view(View(array, array.ctypes.data, "cpu", dtype, array.shape, array.strides), field)
+    array = host_array(value, field)
+    return checked_view(View(array, array.ctypes.data, "cpu", array.dtype.name, array.shape, array.strides), field)

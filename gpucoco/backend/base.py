@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from gpucoco.backend.arrays import Array, View
+from gpucoco.backend.arrays import Array, Packed, View
+from gpucoco.backend.signature import struct_signature
 
 MOST_ROWS = 2**31 - 1  # orders number their rows in int32
 Shape = int | tuple[int, ...]
@@ -93,6 +94,10 @@ class Backend(ABC):
     @abstractmethod
     def release_memory(self, keep_bytes: int = 0) -> None:
         """Give cached memory that no array uses back to the device, if there is more than `keep_bytes` of it."""
+
+    def pack(self, struct: str, *members: Any) -> Packed:
+        """A struct that many launches will take, checked once."""
+        return Packed(struct, struct_signature(struct).pack(members, self.device), self.device, members)
 
     def footprint(self, nbytes: int) -> int:
         """The memory that an array of this size takes."""

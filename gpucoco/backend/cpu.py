@@ -7,26 +7,28 @@ import functools
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from struct import Struct
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from gpucoco.backend import source
-from gpucoco.backend.arrays import Array, View, host_array, host_view
+from gpucoco.backend.arrays import Array, address_of, host_array, host_view
 from gpucoco.backend.base import Backend, Key, Shape
-from gpucoco.backend.signature import kernel_signature, struct_signature
+from gpucoco.backend.signature import Signature, kernel_signature, struct_signature
 from gpucoco.errors import InvalidConfig
 from gpucoco.profiling import stage
 
 _ROWS_PER_TASK = 16_384  # tens of microseconds: about what waking a thread costs
+_LAUNCH = Struct("=Qqqq")  # `struct Launch` of library.cpp
+_NO_CONTEXT = nullcontext()
 
 
 @functools.cache
 def library() -> ctypes.CDLL:
     loaded = ctypes.CDLL(str(source.FILES / "libkernels.so"))
     pointer, buffer, number = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64
-    loaded.launch.argtypes = (pointer, buffer, number, number, number)
     loaded.stable_order.argtypes = (buffer, number, number, number, pointer)
     loaded.stable_order.restype = ctypes.c_bool
     loaded.running_sum.argtypes = (pointer, number, number, number, pointer)
@@ -34,8 +36,13 @@ def library() -> ctypes.CDLL:
 
 
 @functools.cache
-def entry_point(kernel: str) -> ctypes.c_void_p:
-    return ctypes.cast(library()[f"kernel_{kernel}"], ctypes.c_void_p)
+def entry_point(kernel: str) -> int:
+    return ctypes.cast(library()[f"kernel_{kernel}"], ctypes.c_void_p).value or 0
+
+
+@functools.cache
+def _prepared(kernel: str) -> tuple[Any, int, Signature]:
+    return library().launch, entry_point(kernel), kernel_signature(kernel)
 
 
 def thread_count() -> int:
@@ -49,7 +56,7 @@ def thread_count() -> int:
 
 
 def _own(data: NDArray[Any]) -> Array:
-    return Array(data, data.ctypes.data, "cpu")
+    return Array(data, address_of(data), "cpu")
 
 
 class CpuBackend(Backend):
@@ -58,12 +65,11 @@ class CpuBackend(Backend):
     allocation_unit = 1
 
     def active(self) -> AbstractContextManager[object]:
-        return nullcontext()
+        return _NO_CONTEXT
 
     def empty(self, shape: Shape, dtype: DTypeLike) -> Array:
-        data: Any = np.empty(shape, dtype)
-        # The same address as data.ctypes.data in a fifth of the time, but only for arrays with something in them.
-        return Array(data, ctypes.addressof(ctypes.c_char.from_buffer(data)), "cpu") if data.size else _own(data)
+        data = np.empty(shape, dtype)
+        return Array(data, address_of(data), "cpu")
 
     def zeros(self, shape: Shape, dtype: DTypeLike) -> Array:
         # np.zeros maps untouched pages, and each would fault twice: when first read, and when first written.
@@ -72,23 +78,20 @@ class CpuBackend(Backend):
         return array
 
     def upload(self, values: NDArray[Any]) -> Array:
-        return _own(np.require(values, requirements=("C", "A")))
+        return _own(values if values.flags.c_contiguous and values.flags.aligned else values.copy())
 
     def download(self, array: Array) -> NDArray[Any]:
         data: NDArray[Any] = array.data
         return data
 
-    def view(self, value: Any, field: str) -> View:
-        return host_view(value, field)
-
-    def to_host(self, value: Any, field: str) -> NDArray[Any]:
-        return host_array(value, field)
+    view = staticmethod(host_view)
+    to_host = staticmethod(host_array)
 
     def launch(self, kernel: str, items: int, *arguments: Any, cost: int = 1) -> None:
-        packed = kernel_signature(kernel).pack(arguments, "cpu")
-        items_per_task = max(1, _ROWS_PER_TASK // cost if cost else items)
-        threads = thread_count() if items > items_per_task else 1
-        library().launch(entry_point(kernel), packed, items, items_per_task, threads)
+        run, entry, signature = _prepared(kernel)
+        per_task = (_ROWS_PER_TASK // cost if cost else items) or 1
+        threads = thread_count() if items > per_task else 1
+        run(_LAUNCH.pack(entry, items, per_task, threads) + signature.pack(arguments, "cpu"))
 
     def concatenate(self, arrays: Sequence[Array]) -> Array:
         return _own(np.concatenate([array.data for array in arrays]))

@@ -9,7 +9,6 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from struct import Struct
 from typing import Any
 
 import numpy as np
@@ -104,16 +103,16 @@ class CudaBackend(Backend):
             self._modules[file] = self._cupy.RawModule(code=source.translation_unit(file), options=COMPILE_OPTIONS)
         function, signature = self._modules[file].get_function(kernel), kernel_signature(kernel)
         # CuPy passes an int as 64 bits, a float as a double, and a structured array of one element by value.
-        by_parameter = Struct("=" + "".join(f"{8 * len(f)}s" if len(f) > 1 else f for f in signature.formats))
-        dtypes = [np.dtype([("words", np.uint64, (len(f),))]) if len(f) > 1 else None for f in signature.formats]
+        dtypes = {i: np.dtype([("words", np.uint64, (s.layout.size // 8,))]) for i, s in signature.structs.items()}
 
         def launcher(items: int, arguments: Sequence[Any]) -> None:
-            packed = signature.pack(arguments, self.device)
+            values = [
+                *signature.layout.unpack(signature.pack(arguments, self.device))
+            ]  # now plain ints, floats and bytes
             if items:
-                blocks = min(_MOST_BLOCKS, -(-items // _BLOCK_THREADS))
-                values = zip(by_parameter.unpack(packed), dtypes, strict=True)
-                values_for_cupy = [value if dtype is None else np.frombuffer(value, dtype) for value, dtype in values]
-                function((blocks,), (_BLOCK_THREADS,), (int(items), *values_for_cupy))
+                for index, dtype in dtypes.items():
+                    values[index] = np.frombuffer(values[index], dtype)
+                function((min(_MOST_BLOCKS, -(-items // _BLOCK_THREADS)),), (_BLOCK_THREADS,), (int(items), *values))
 
         return launcher
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpucoco.backend import source
-from gpucoco.backend.arrays import Array, View
+from gpucoco.backend.arrays import Array, Packed
 
 _DTYPES = {
     f"{kind}{8 * size}": np.dtype(f"{kind}{size}")
@@ -21,49 +21,58 @@ _DTYPES = {
 _SCALARS = {"i64": "q", "f64": "d"}
 
 
+def _fits(array: Array, dtype: np.dtype[Any] | None) -> bool:
+    return dtype is None or array.dtype == dtype
+
+
 class Signature:
-    """A kernel's parameters or a struct's members. A struct is passed as a tuple of its members, in their order."""
+    """A kernel's parameters or a struct's members. A struct is passed as a tuple of its members, or `Packed`."""
 
     def __init__(self, name: str, fields: Sequence[source.Field]) -> None:
-        self.name = name
-        self.fields = fields
-        members = [
-            None if field.pointer or field.type in _SCALARS else struct_signature(field.type) for field in fields
+        self.name, self._fields, self._count = name, fields, len(fields)
+        self._pointers = [(index, _DTYPES.get(field.type)) for index, field in enumerate(fields) if field.pointer]
+        self.structs = {
+            index: struct_signature(field.type)
+            for index, field in enumerate(fields)
+            if not field.pointer and field.type not in _SCALARS
+        }
+        self.formats: list[str] = [  # of the struct module, one for each field
+            f"{self.structs[index].layout.size}s"
+            if index in self.structs
+            else "Q"
+            if field.pointer
+            else _SCALARS[field.type]
+            for index, field in enumerate(fields)
         ]
-        self.formats: list[str] = [  # one letter of the struct module per 8-byte word
-            "".join(member.formats) if member else "Q" if field.pointer else _SCALARS[field.type]
-            for field, member in zip(fields, members, strict=True)
-        ]
-        self._layout = Struct("=" + "".join(self.formats))
-        self._checks = [
-            (index, field, member, _DTYPES.get(field.type))
-            for index, (field, member) in enumerate(zip(fields, members, strict=True))
-            if field.pointer or member
-        ][::-1]
-
-    def flatten(self, values: Sequence[Any], device: str) -> list[Any]:
-        """One number per pointer or scalar. Contiguity needs no check: every `Array` has it."""
-        if len(values) != len(self.fields):
-            raise TypeError(f"{self.name} takes {len(self.fields)} values, not {len(values)}")
-        flat = list(values)
-        for index, field, member, dtype in self._checks:  # last first, so that splicing keeps the indices
-            value = flat[index]
-            if member:
-                flat[index : index + 1] = member.flatten(value, device)
-            elif value is None:
-                flat[index] = 0
-            elif (
-                (type(value) is Array and (dtype is None or value.dtype == dtype))
-                or (type(value) is View and dtype is None and not field.writable)
-            ) and value.device == device:
-                flat[index] = value.pointer
-            else:
-                given = f"{type(value).__name__} of {getattr(value, 'dtype', '?')} on {getattr(value, 'device', '?')}"
-                raise TypeError(f"{self.name}.{field.name} takes {field.type}* on {device}, not {given}")
-        return flat
+        self.layout: Struct = Struct("=" + "".join(self.formats))
 
     def pack(self, values: Sequence[Any], device: str) -> bytes:
-        return self._layout.pack(*self.flatten(values, device))
+        """Contiguity needs no check: every `Array` has it."""
+        flat = [*values]
+        if len(flat) != self._count:
+            raise TypeError(f"{self.name} takes {self._count} values, not {len(flat)}")
+        for index, dtype in self._pointers:
+            value = flat[index]
+            if type(value) is Array and value.device == device and (value.dtype is dtype or _fits(value, dtype)):
+                flat[index] = value.pointer
+            elif value is None:
+                flat[index] = 0
+            else:
+                raise self._mismatch(index, value, device)
+        for index, member in self.structs.items():
+            value = flat[index]
+            if type(value) is not Packed:
+                flat[index] = member.pack(value, device)
+            elif value.struct == member.name and (value.device or device) == device:
+                flat[index] = value.data
+            else:
+                raise self._mismatch(index, value, device)
+        return self.layout.pack(*flat)
+
+    def _mismatch(self, index: int, value: Any, device: str) -> TypeError:
+        field, kind = self._fields[index], getattr(value, "dtype", getattr(value, "struct", "?"))
+        given = f"{type(value).__name__} of {kind} on {getattr(value, 'device', '?')}"
+        return TypeError(f"{self.name}.{field.name} takes {field.type}{'*' * field.pointer} on {device}, not {given}")
 
 
 @functools.cache

@@ -16,7 +16,6 @@ class Field(NamedTuple):
     name: str
     type: str
     pointer: bool
-    writable: bool
 
 
 class Kernel(NamedTuple):
@@ -49,7 +48,7 @@ def _fields(declarations: str, separator: str) -> tuple[Field, ...]:
     fields = []
     for declaration in filter(str.strip, declarations.split(separator)):
         type_name, name = re.sub(r"\bconst\b|__restrict__|\*", " ", declaration).split()
-        fields.append(Field(name, type_name, "*" in declaration, "const" not in declaration.split()))
+        fields.append(Field(name, type_name, "*" in declaration))
     return tuple(fields)
 
 

@@ -60,7 +60,7 @@ def accumulate_entries(entries: NDArray[Any], plan: Plan, backend: Backend) -> A
         ) from None
 
     def table(counts: NDArray[Any], inside: Any, **columns: NDArray[Any]) -> dict[str, NDArray[Any]]:
-        size = np.broadcast_to(inside, counts.sum()) * np.uint16(area_sizes(params)[0, 0])
+        size = np.broadcast_to(inside, counts.sum()) * np.uint16(area_sizes(params)[0][0])
         return {"image": image.repeat(counts), "category": category.repeat(counts), "size": size, **columns}
 
     rank = (np.arange(len(score)) - (np.cumsum(counts) - counts).repeat(counts)).astype(np.int32)

@@ -117,7 +117,7 @@ class Batch:
     COLUMNS: ClassVar[tuple[str, ...]]  # those that must share one device
 
     def __post_init__(self) -> None:
-        if isinstance(self.image_ids, list | tuple) and self.image_ids and hasattr(self.image_ids[0], "__dlpack__"):
+        if isinstance(self.image_ids, (list, tuple)) and self.image_ids and hasattr(self.image_ids[0], "__dlpack__"):
             self.image_ids = _join_ids(self.image_ids)
         if self.boxes is not None and self.box_format not in BOX_FORMATS:
             raise InvalidAnnotation(
@@ -141,12 +141,13 @@ class Batch:
         """Where the columns lie."""
         first_name, first_device = "", "cpu"
         for name in self.COLUMNS:
-            column = getattr(self, name)
+            if (column := getattr(self, name)) is None:
+                continue
             if name == "masks" and isinstance(column, list | tuple):  # RLEs and polygons go with any device
                 column = next((part for part in column[:1] if hasattr(part, "shape")), None)
-            if column is None:
-                continue
-            device = device_of(column, name)
+                if column is None:
+                    continue
+            device = "cpu" if type(column) is np.ndarray else device_of(column, name)
             if not first_name:
                 first_name, first_device = name, device
             elif device != first_device:

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from gpucoco.data import schema
 
 Id = int | str
+_ONLY_INT = frozenset({int})
 
 
 def plain_id(value: Any) -> Id:
@@ -30,7 +31,7 @@ def plain_id(value: Any) -> Id:
 
 def id_array(ids: Sequence[Any]) -> NDArray[Any]:
     """int64 if that holds every id exactly, otherwise Python objects."""
-    if set(map(type, ids)) <= {int}:
+    if _ONLY_INT.issuperset(map(type, ids)):
         try:
             return np.array(ids, np.int64)
         except OverflowError:

@@ -19,7 +19,7 @@ BACKGROUND_IOU = 0.1  # TIDE's: a detection that overlaps no object more than th
 class Diagnostician:
     def __init__(self, backend: Backend, plan: Plan, grid: Grid) -> None:
         self._backend, self._plan, self._grid = backend, plan, grid
-        self._foreground = float(iou_floors(plan.params)[plan.main_lane % grid.thresholds])
+        self._foreground = iou_floors(plan.params)[plan.main_lane % grid.thresholds]
         self._background = min(BACKGROUND_IOU, self._foreground)
         self._one_lane = plan.shared(
             backend, "main lane", lambda: with_one_lane(backend, grid, plan.main_lane, self._foreground, plan.params)

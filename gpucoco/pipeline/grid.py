@@ -34,25 +34,26 @@ class Grid(NamedTuple):
         return 2 * self.edge_count + 1
 
 
-def iou_floors(params: Params) -> NDArray[np.float64]:
+def iou_floors(params: Params) -> list[float]:
     """The least similarity that meets each threshold. The reference lets 1 - 1e-10 stand for 1."""
-    return np.minimum(params.iou_thresholds, 1 - 1e-10)
+    return [min(threshold, 1 - 1e-10) for threshold in params.iou_thresholds]
 
 
-def area_edges(params: Params) -> NDArray[np.float64]:
-    return np.array(sorted({end for ends in params.areas.values() for end in ends}))
+def area_edges(params: Params) -> list[float]:
+    return sorted({end for ends in params.areas.values() for end in ends})
 
 
-def area_sizes(params: Params) -> NDArray[np.int32]:
-    """[A, 2]: the first and last size class of each area range."""
-    return (2 * np.searchsorted(area_edges(params), list(params.areas.values())) + 1).astype(np.int32)
+def area_sizes(params: Params) -> list[tuple[int, int]]:
+    """The first and last size class of each area range."""
+    size_of = {edge: 2 * place + 1 for place, edge in enumerate(area_edges(params))}
+    return [(size_of[low], size_of[high]) for low, high in params.areas.values()]
 
 
 def sizes_in_areas(params: Params) -> NDArray[np.bool_]:
     """[size classes, A]: whether each size class lies in each area range."""
-    ends = area_sizes(params)
-    sizes = np.arange(ends.max() + 2)[:, None]
-    inside: NDArray[np.bool_] = (ends[:, 0] <= sizes) & (sizes <= ends[:, 1])
+    inside = np.zeros((2 * len(area_edges(params)) + 1, len(params.areas)), np.bool_)
+    for area, (first, last) in enumerate(area_sizes(params)):
+        inside[first : last + 1, area] = True
     return inside
 
 
@@ -75,9 +76,9 @@ def make_grid(backend: Backend, params: Params) -> Grid:
         edge_count=len(edges),
         floors=backend.upload(np.sort(floors)),
         reached=backend.upload(reached),
-        edges=backend.upload(edges),
+        edges=backend.upload(np.array(edges)),
         inside=backend.upload(_as_words(np.repeat(in_areas, thresholds, axis=1))),
-        area_sizes=backend.upload(area_sizes(params)),
+        area_sizes=backend.upload(np.array(area_sizes(params), np.int32)),
     )
 
 

@@ -6,16 +6,17 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
-from gpucoco.backend import MOST_ROWS, Array, Backend, Column, View
+from gpucoco.backend import MOST_ROWS, Array, Backend, Packed, View
 from gpucoco.backend.arrays import ABSENT
 from gpucoco.backend.source import enum
 from gpucoco.backend.status import decode_fault
-from gpucoco.data.batches import Batch, as_array
+from gpucoco.data.batches import Batch
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.pipeline.faults import FAULTS
 from gpucoco.pipeline.lookup import Lookup, id_column
+from gpucoco.pipeline.rows import Rows
 
 _WORDS = enum("StatusWord")
 
@@ -39,53 +40,47 @@ class Status(NamedTuple):
 assert [*map(str.upper, Status._fields), "STATUS_WORDS"] == list(_WORDS)
 
 
-class Layout(NamedTuple):
-    """`struct Layout` of intake.cu."""
-
-    slots: int
-    width: int
-    offsets: Array | None
-    counts: Column
-    valid: Column
-
-
 class Intake:
-    """A batch being read. It holds the caller's arrays, so it must live until its status has been downloaded."""
+    """A batch being read. It holds the caller's arrays, so it must live until its status has been downloaded.
+
+    Attributes:
+        shape: Of the axes that number the rows.
+        slots: How many image ids it has, or would have: one per image if `per_image`, otherwise one per row.
+        room: Columns to read the rows into from `first_row` on, if they are not to have columns of their own.
+        outlasts_matching: Whether the caller's arrays may be read again after the status.
+    """
+
+    room: Rows | None = None
+    first_row = 0
+    outlasts_matching = False
+    row_offsets: NDArray[np.int64] | None = None
 
     def __init__(self, backend: Backend, batch: Batch, status: Array) -> None:
         self.backend, self.batch, self.status = backend, batch, status
         self._views: list[View] = []
-        self.outlasts_matching = False  # whether the caller's arrays may be read again after the status
-        self.category_ids = self._id_column("category_ids")
-        self.image_ids = None if batch.image_ids is None else self._id_column("image_ids")
-        self.shape: tuple[int, ...] = tuple(self.category_ids.shape)  # of the axes that number the rows
-        if len(self.shape) not in (1, 2):
-            raise self._shape_error("category_ids", self.shape, "[N] or [B, N]")
-        self.rows = math.prod(self.shape)
+        self.category_ids = id_column(batch.category_ids, "category_ids")
+        self.image_ids = None if batch.image_ids is None else id_column(batch.image_ids, "image_ids")
+        self.shape = shape = tuple(self.category_ids.shape)
+        if not 0 < len(shape) < 3:
+            raise self._shape_error("category_ids", shape, "[N] or [B, N]")
+        padded, offsets, counts = len(shape) == 2, None, ABSENT
+        slots, width = shape if padded else (shape[0], 1)
+        self.rows: int = slots * width
         if self.rows > MOST_ROWS:
             raise batch.error(f"{self.rows:,} rows are more than the limit of {MOST_ROWS:,}")
-        self.padded = len(self.shape) == 2
-        self.per_image = self.padded or batch.counts is not None  # whether a slot is an image or a row
-        self.row_offsets = self._ragged_offsets() if self.per_image and not self.padded else None
-        slots = self.shape[0] if self.row_offsets is None else len(self.row_offsets) - 1
-        if self.image_ids is not None and tuple(self.image_ids.shape) != (slots,):
+        self.per_image = padded or batch.counts is not None
+        if self.per_image and not padded:
+            self.row_offsets = self._ragged_offsets()
+            slots, offsets = len(self.row_offsets) - 1, backend.upload(self.row_offsets)
+        self.slots: int = slots
+        if self.image_ids is not None and self.image_ids.shape != (slots,):
             each = "image of the batch" if self.per_image else "row (or pass counts, for one per image)"
             raise self._shape_error("image_ids", self.image_ids.shape, f"[{slots}]: one per {each}")
-        counts = ABSENT
-        if self.padded and batch.counts is not None:
+        if padded and batch.counts is not None:
             if (view := self.view("counts")).shape != (slots,):
                 raise self._shape_error("counts", view.shape, f"[{slots}]")
             counts = view.column()
-        self.layout = Layout(
-            slots,
-            self.shape[1] if self.padded else 1,
-            None if self.row_offsets is None else backend.upload(self.row_offsets),
-            counts,
-            self.optional_column("valid"),
-        )
-
-    def _id_column(self, name: str) -> Any:
-        return as_array(id_column(getattr(self.batch, name), name), name)
+        self._layout = slots, width, offsets, counts, ABSENT if batch.valid is None else self.column("valid")
 
     def _ragged_offsets(self) -> NDArray[np.int64]:
         counts = self.backend.to_host(self.batch.counts, "counts")
@@ -106,35 +101,41 @@ class Intake:
         value = getattr(self.batch, name) if value is None else value
         if value is None:
             raise self.batch.error(f"{self.batch.field_name(name)} must be given for this IoU type")
-        view = self.backend.view(value, f"{self.batch.source or self.batch.KIND}: {self.batch.field_name(name)}")
+        try:
+            view = self.backend.view(value, self.batch.field_name(name))
+        except InvalidAnnotation as error:
+            raise self.batch.error(str(error)) from None
         self._views.append(view)
         return view
 
-    def column(self, name: str, *parts: int) -> Column:
+    def column(self, name: str, *parts: int) -> Packed:
         """A field whose rows have the shape `parts`. In a batch with no rows, any shape will do, or none."""
-        if not self.rows and getattr(self.batch, name) is None:
+        value = getattr(self.batch, name)
+        if not self.rows and (value is None or not math.prod(self.view(name).shape)):
             return ABSENT
-        view = self.view(name)
-        if not self.rows and not math.prod(view.shape):
-            return ABSENT
-        if view.shape != (*self.shape, *parts):
+        view = self.view(name, value)
+        if view.shape != self.shape + parts:
             raise self._shape_error(name, view.shape, f"{[*self.shape, *parts]}, to go with the categories")
         return view.column(len(self.shape))
 
-    def optional_column(self, name: str) -> Column:
+    def optional_column(self, name: str) -> Packed:
         return ABSENT if getattr(self.batch, name) is None else self.column(name)
 
-    def ids(self, name: str, lookup: Lookup) -> tuple[Column, Any]:
+    def ids(self, name: str, lookup: Lookup) -> tuple[Packed, Packed]:
         """`image_ids` or `category_ids`, and the map to read them through."""
         view, id_map = lookup.read(getattr(self, name), self.batch.field_name(name))
         self._views.append(view)
         return view.column(len(view.shape)), id_map
 
-    def labels(self, slot_image: Array, categories: Lookup) -> tuple[Any, Array, Array]:
-        """`struct Labels` of intake.cu, and its outputs: each row's image and category."""
-        image = self.backend.empty(self.rows, np.int32) if self.per_image else slot_image
-        category = self.backend.empty(self.rows, np.int32)
-        return (self.layout, slot_image, *self.ids("category_ids", categories), image, category), image, category
+    def labels(self, slot_image: Array, categories: Lookup, name: str, dtype: DTypeLike) -> tuple[Any, Rows]:
+        """`struct Labels` of intake.cu, and the rows that it writes: `image`, `category` and the named column."""
+        rows = self.room
+        if rows is None:
+            empty, count = self.backend.empty, self.rows
+            image = empty(count, np.int32) if self.per_image else slot_image
+            rows = Rows({"image": image, "category": empty(count, np.int32), name: empty(count, dtype)})
+        ids, id_map = self.ids("category_ids", categories)
+        return (*self._layout, slot_image, ids, id_map, rows["image"], rows["category"], self.first_row), rows
 
     def describe_row(self, row: int) -> str:
         if not self.per_image:
@@ -146,9 +147,9 @@ class Intake:
             place = row - int(self.row_offsets[slot])
         return f"image {slot} of the batch, record {place}"
 
-    def check(self, words: NDArray[np.uint64]) -> Status:
+    def check(self, words: list[int]) -> Status:
         """Raises the first fault in the downloaded status."""
-        status = Status(*words.tolist())
+        status = Status(*words)
         if status.first_fault:
             raise self.fault(*decode_fault(status.first_fault))
         return status
@@ -167,7 +168,9 @@ class Intake:
         return self.batch.error(f"{where}: {self.batch.field_name(field)} {problem}")
 
 
-def new_statuses(backend: Backend, count: int) -> tuple[Array, list[Array]]:
-    """Zeroed status words for several intakes in one array, so that one download serves them all."""
-    words = backend.zeros((count, _WORDS["STATUS_WORDS"]), np.uint64)
-    return words, [words] if count == 1 else [words[index : index + 1] for index in range(count)]
+def start_intakes(backend: Backend, *batches: Batch) -> tuple[Array, list[Intake]]:
+    """Their status words are the rows of one array, so that one download serves them all."""
+    words = backend.zeros((len(batches), len(Status._fields)), np.uint64)
+    if len(batches) == 1:
+        return words, [Intake(backend, batches[0], words)]
+    return words, [Intake(backend, batch, words[index : index + 1]) for index, batch in enumerate(batches)]

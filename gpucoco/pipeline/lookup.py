@@ -3,34 +3,24 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucoco.backend import Array, Backend, View
+from gpucoco.backend import Backend, Packed, View
 from gpucoco.backend.arrays import host_array
 from gpucoco.backend.source import enum
+from gpucoco.data.batches import as_array
 from gpucoco.data.ids import Ids, id_array, plain_id
 
 REFUSE, DROP, KEEP_ID = (enum("NoIndex")[name] for name in ("REFUSE", "DROP", "KEEP_ID"))
 
 
-class IdMap(NamedTuple):
+def make_id_map(backend: Backend, ids: NDArray[Any], indices: NDArray[Any], otherwise: int) -> Packed:
     """`struct IdMap` of ids.cuh."""
-
-    ids: Array | None
-    indices: Array | None
-    starts: Array | None
-    buckets: int
-    lowest: int
-    shift: int
-    otherwise: int
-
-
-def make_id_map(backend: Backend, ids: NDArray[Any], indices: NDArray[Any], otherwise: int) -> IdMap:
     if not len(ids):
-        return IdMap(None, None, None, 0, 0, 0, otherwise)
+        return backend.pack("IdMap", None, None, None, 0, 0, 0, otherwise)
     by_id = np.argsort(ids, kind="stable")
     ids, indices = ids[by_id].astype(np.int64), indices[by_id].astype(np.int64)
     distances = (ids - ids[0]).view(np.uint64)  # right even where the subtraction wraps
@@ -38,14 +28,16 @@ def make_id_map(backend: Backend, ids: NDArray[Any], indices: NDArray[Any], othe
     counts = np.bincount((distances >> np.uint64(shift)).view(np.int64))
     starts = np.append(0, np.cumsum(counts)).astype(np.int32)
     tables = backend.upload(ids), backend.upload(indices), backend.upload(starts)
-    return IdMap(*tables, len(counts), int(ids[0]), shift, otherwise)
+    return backend.pack("IdMap", *tables, len(counts), int(ids[0]), shift, otherwise)
 
 
 def id_column(ids: Any, field: str) -> Any:
-    """A list of ids as an array that keeps them exact. Arrays are returned as they are."""
-    if not isinstance(ids, list | tuple | range):
-        return ids if hasattr(ids, "__dlpack__") else host_array(ids, field)
-    return host_array(ids, field) if len(ids) and isinstance(ids[0], list | tuple) else id_array(ids)
+    """Ids as an array that keeps them exact, on the device where they lie."""
+    if type(ids) is np.ndarray:
+        return ids
+    if not isinstance(ids, (list, tuple, range)):
+        return as_array(ids, field) if hasattr(ids, "__dlpack__") else host_array(ids, field)
+    return host_array(ids, field) if ids and isinstance(ids[0], (list, tuple)) else id_array(ids)
 
 
 def _whole_number(value: Any) -> int:
@@ -61,19 +53,20 @@ class Lookup:
 
     def __init__(self, backend: Backend, ids: Ids, indices: NDArray[Any], otherwise: int) -> None:
         self._backend, self._ids, self._indices, self._otherwise = backend, ids, indices, otherwise
+        self._numeric = ids.numeric
 
     @functools.cached_property
-    def _by_id(self) -> IdMap:
+    def _by_id(self) -> Packed:
         return make_id_map(self._backend, self._ids.array, self._indices, self._otherwise)
 
     @functools.cached_property
-    def _by_position(self) -> IdMap:
+    def _by_position(self) -> Packed:
         return make_id_map(self._backend, np.arange(len(self._ids)), self._indices, self._otherwise)
 
-    def read(self, ids: Any, field: str) -> tuple[View, IdMap]:
+    def read(self, ids: Any, field: str) -> tuple[View, Packed]:
         """A view of the ids, and the map to read it through. Text and huge ids are resolved on the host."""
         backend = self._backend
-        if self._ids.numeric and not (isinstance(ids, np.ndarray) and ids.dtype.kind in "OUT"):
+        if self._numeric and not (isinstance(ids, np.ndarray) and ids.dtype.kind in "OUT"):
             return backend.view(ids, field), self._by_id
         ids = backend.to_host(ids, field)
         if self._otherwise == KEEP_ID:

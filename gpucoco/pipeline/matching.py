@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -12,9 +13,11 @@ from gpucoco.data.batches import Targets
 from gpucoco.pipeline.candidates import find_spans, make_sieves, measure_pairs
 from gpucoco.pipeline.diagnosis import Diagnostician
 from gpucoco.pipeline.geometry import geometry_for
+from gpucoco.pipeline.geometry.boxes import Boxes
 from gpucoco.pipeline.greedy import match_greedily
 from gpucoco.pipeline.grid import iou_floors, make_grid
 from gpucoco.pipeline.intake import Intake
+from gpucoco.pipeline.lookup import Lookup
 from gpucoco.pipeline.lvis import federate
 from gpucoco.pipeline.plan import Plan
 from gpucoco.pipeline.rows import BoxIous, Rows, Table
@@ -27,7 +30,7 @@ class Matcher:
     def __init__(self, backend: Backend, plan: Plan) -> None:
         self.backend, self.plan = backend, plan
         self.grid = plan.shared(backend, "grid", lambda: make_grid(backend, plan.params))
-        floor = 0.0 if plan.params.retain_iou else float(iou_floors(plan.params).min())
+        floor = 0.0 if plan.params.retain_iou else min(iou_floors(plan.params))
         self.geometry = geometry_for(backend, plan, floor)
         self._diagnostician = Diagnostician(backend, plan, self.grid) if plan.params.error_analysis else None
         self._detection_categories = plan.shared(
@@ -37,32 +40,34 @@ class Matcher:
             plan.label_map,
             plan.unknown_categories,
         )
-        self._target_categories = plan.category_lookup(backend, None)
         self.needs_pairs = plan.params.retain_iou or not self.geometry.is_box_iou
+        self.reads_only_boxes = isinstance(self.geometry, Boxes) and not self.needs_pairs
+
+    @functools.cached_property
+    def _target_categories(self) -> Lookup:
+        return self.plan.category_lookup(self.backend, None)
 
     @stage("intake")
     def read_detections(self, intake: Intake, slot_image: Array) -> Rows:
-        labels, image, category = intake.labels(slot_image, self._detection_categories)
-        score = self.backend.empty(intake.rows, np.float64)
-        self.backend.launch("intake_detections", intake.rows, labels, intake.column("scores"), score, intake.status)
-        return self.read_geometry(intake, Rows({"image": image, "category": category, "score": score}))
+        labels, rows = intake.labels(slot_image, self._detection_categories, "score", np.float64)
+        scores = intake.column("scores")
+        self.backend.launch("intake_detections", intake.rows, labels, scores, rows["score"], intake.status)
+        return self.read_geometry(intake, rows)
 
     @stage("intake")
     def read_targets(self, intake: Intake, slot_image: Array) -> Rows:
-        labels, image, category = intake.labels(slot_image, self._target_categories)
-        flags = self.backend.empty(intake.rows, np.uint8)
+        labels, rows = intake.labels(slot_image, self._target_categories, "flags", np.uint8)
         crowd = intake.optional_column("iscrowd")
         ignore = intake.optional_column("ignore") if self.plan.params.honor_ignore else ABSENT
-        self.backend.launch("intake_objects", intake.rows, labels, crowd, ignore, flags, intake.status)
-        return self.read_geometry(intake, Rows({"image": image, "category": category, "flags": flags}))
+        self.backend.launch("intake_objects", intake.rows, labels, crowd, ignore, rows["flags"], intake.status)
+        return self.read_geometry(intake, rows)
 
     def read_geometry(self, intake: Intake, rows: Rows) -> Rows:
         self.geometry.read(intake, rows)
         batch = intake.batch
         if batch.areas is not None and (isinstance(batch, Targets) or self.plan.params.detection_area is None):
-            self.backend.launch(
-                "intake_areas", intake.rows, intake.column("areas"), rows["image"], rows["area"], intake.status
-            )
+            outputs = intake.first_row, rows["image"], rows["area"], intake.status
+            self.backend.launch("intake_areas", intake.rows, intake.column("areas"), *outputs)
         return rows
 
     @stage("prepare ground truth")

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from gpucoco.backend import Array, Backend, Column
+from gpucoco.backend import Array, Backend, Packed
 from gpucoco.data.batches import BOX_FORMATS
 
 Table = dict[str, Array]  # columns of one length
@@ -20,7 +20,7 @@ def stored_struct(rows: Table) -> tuple[Array, ...]:
 class GivenBoxes(NamedTuple):
     """`struct GivenBoxes` of given_boxes.cuh."""
 
-    column: Column
+    column: Packed
     format: int
 
     @staticmethod
@@ -51,6 +51,10 @@ class Rows:
     def __len__(self) -> int:
         return len(self.columns["image"])
 
+    def part(self, first: int, count: int) -> Rows:
+        """Of rows that have no pools."""
+        return Rows({name: column[first : first + count] for name, column in self.columns.items()})
+
     def arrays(self) -> Iterator[tuple[str, Array]]:
         yield from self.columns.items()
         yield from self.pools.items()
@@ -78,4 +82,4 @@ def concatenate_rows(backend: Backend, parts: Sequence[Rows]) -> Rows:
     if len(parts) == 1:
         return parts[0]
     columns = {name: backend.concatenate([part[name] for part in parts]) for name in parts[0].columns}
-    return Rows(columns, sum(part.kept for part in parts))
+    return Rows(columns)

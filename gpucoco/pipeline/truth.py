@@ -13,7 +13,7 @@ from gpucoco.data.batches import Targets
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import Ids
 from gpucoco.errors import EvalWarning, InvalidAnnotation
-from gpucoco.pipeline.intake import Intake, new_statuses
+from gpucoco.pipeline.intake import start_intakes
 from gpucoco.pipeline.lvis import judged_cells
 from gpucoco.pipeline.matching import Matcher
 from gpucoco.pipeline.plan import Plan
@@ -137,12 +137,11 @@ def _prepare(matcher: Matcher, dataset: Dataset) -> Rows:
         "category": np.maximum(category, 0),
         "flags": object_flags(plan, dataset),
     }
-    status, _ = new_statuses(backend, 1)
-    intake = Intake(backend, targets, status)
+    status, (intake,) = start_intakes(backend, targets)
     given = Rows({name: backend.upload(chosen(column)) for name, column in labels.items()})
     given.kept = int(np.count_nonzero(chosen(evaluated)))
     matcher.read_geometry(intake, given)
-    intake.check(backend.download(status)[0])
+    intake.check(backend.download(status)[0].tolist())
     objects = matcher.sort_objects(given, len(plan.images or ()), first_id=0)
     if rows is not None:
         objects.columns["id"] = backend.upload(rows.astype(np.int64)[backend.download(objects["id"])])

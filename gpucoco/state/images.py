@@ -38,28 +38,32 @@ class ListedImages:
 
     def claim(self, intakes: Sequence[Intake]) -> list[Array]:
         """Each slot's image index, or -1. Only the first intake has rows; another merely names images."""
-        self._tickets = max(1, *(intake.layout.slots for intake in intakes))
+        backend, claims = self._backend, self._claims
         slot_images: list[Array] = []
         for intake in intakes:
+            slots, exclusive = intake.slots, intake.per_image and not slot_images
             if intake.image_ids is None:
-                if intake.layout.slots:
+                if slots:
                     raise intake.batch.error("image_ids must be given, to say which of the dataset's images these are")
                 intake.image_ids = np.empty(0, np.int64)
-            slots, exclusive = intake.layout.slots, intake.per_image and not slot_images
-            slot_image = self._backend.empty(slots, np.int32)
-            ids = intake.ids("image_ids", self._lookup)
-            self._backend.launch(
-                "claim_images", slots, *ids, self._claims, exclusive, self._keep_first, slot_image, intake.status
+            self._tickets = max(self._tickets, slots)
+            slot_image = backend.empty(slots, np.int32)
+            ids, images = intake.ids("image_ids", self._lookup)
+            backend.launch(
+                "claim_images", slots, ids, images, claims, exclusive, self._keep_first, slot_image, intake.status
             )
             if exclusive and self._keep_first:
-                self._backend.launch("drop_later_copies", slots, self._claims, slot_image)
+                backend.launch("drop_later_copies", slots, claims, slot_image)
             slot_images.append(slot_image)
         return slot_images
 
     def commit(self, statuses: Sequence[Status]) -> tuple[int, int]:
         """Returns how many images were new, and how many were dropped as repeats."""
         self._close()
-        return sum(status.new_images for status in statuses), sum(status.repeated_images for status in statuses)
+        new = repeated = 0
+        for status in statuses:
+            new, repeated = new + status.new_images, repeated + status.repeated_images
+        return new, repeated
 
     def roll_back(self) -> None:
         if self._tickets:
@@ -104,9 +108,9 @@ class ArrivingImages:
         for intake in intakes:
             if intake.image_ids is None and not intake.per_image and intake.rows:
                 raise intake.batch.error("flat columns need image_ids or counts, to say which image each row is in")
-        with_ids = [intake for intake in intakes if intake.image_ids is not None and intake.layout.slots]
+        with_ids = [intake for intake in intakes if intake.image_ids is not None and intake.slots]
         by_position = [intake for intake in intakes if intake.image_ids is None and intake.per_image]
-        if (with_ids or any(intake.layout.slots for intake in by_position)) and (
+        if (with_ids or any(intake.slots for intake in by_position)) and (
             bool(with_ids) != bool(self._index) if self._committed else self._wanted is not None and not with_ids
         ):
             raise InvalidAnnotation(
@@ -119,13 +123,11 @@ class ArrivingImages:
             if shared is None and with_ids:
                 raise by_position[0].batch.error("image_ids must be given, since the other side has one per row")
             if shared is None:
-                shared = np.arange(self.count, self.count + by_position[0].layout.slots, dtype=np.int32)
+                shared = np.arange(self.count, self.count + by_position[0].slots, dtype=np.int32)
                 self.count += len(shared)
             for intake in by_position:
-                if intake.layout.slots != len(shared):
-                    raise intake.batch.error(
-                        f"there are {intake.layout.slots} images, but {len(shared)} on the other side"
-                    )
+                if intake.slots != len(shared):
+                    raise intake.batch.error(f"there are {intake.slots} images, but {len(shared)} on the other side")
                 indices[intake] = shared
         return [self._backend.upload(indices.get(intake, np.empty(0, np.int32))) for intake in intakes]
 

@@ -3,41 +3,30 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucoco.backend import MOST_ROWS, Array, Backend
+from gpucoco.backend import MOST_ROWS, Backend
 from gpucoco.data.batches import Batch, Detections, Targets
 from gpucoco.data.ids import Ids
 from gpucoco.errors import InvalidAnnotation, OutOfBudget
-from gpucoco.pipeline.intake import Intake, new_statuses
+from gpucoco.pipeline.intake import Intake, Status, start_intakes
 from gpucoco.pipeline.labels import distinct_labels, relabel
 from gpucoco.pipeline.matches import Matches
 from gpucoco.pipeline.matching import Matcher
 from gpucoco.pipeline.plan import Plan
-from gpucoco.pipeline.rows import Rows, concatenate_rows
+from gpucoco.pipeline.rows import Rows
 from gpucoco.pipeline.truth import dataset_objects
 from gpucoco.profiling import stage
 from gpucoco.state.contents import Contents, Merge, group_by_image
 from gpucoco.state.images import ArrivingImages, ListedImages
 from gpucoco.state.schema import CATEGORY_COLUMNS, store_schema
 from gpucoco.state.store import Account, Store
+from gpucoco.state.waiting import Queue
 
-# Small box batches wait until there are this many rows, and are then matched together: matching takes a dozen
-# launches whatever its size.
-PENDING_ROWS = 1 << 17
-
-
-class Arrival(NamedTuple):
-    """Checked rows that are not matched yet."""
-
-    detections: Rows
-    objects: Rows | None  # None with a dataset
-
-    def arrays(self) -> list[tuple[str, Array]]:
-        return [*self.detections.arrays(), *(self.objects.arrays() if self.objects is not None else ())]
+PENDING_ROWS = 1 << 17  # small box batches wait until there are this many rows
 
 
 class StateManager:
@@ -58,16 +47,11 @@ class StateManager:
         """Forget every update. The prepared ground truth stays."""
         self._store = Store(self.backend, self._schema)
         self._images = (ArrivingImages if self.plan.dataset is None else ListedImages)(self.backend, self.plan)
-        self._clear_pending()
+        self._queues = Queue(self.backend, score=np.float64), Queue(self.backend, flags=np.uint8)
         self._wide_scores = False
         self._next_id = {"detections": 1, "objects": 1}
         self._images_seen: int | None = 0
         self.detections_seen = self.duplicates_dropped = 0
-
-    def _clear_pending(self) -> None:
-        self._pending: list[Arrival] = []
-        self._pending_rows = {"detections": 0, "objects": 0}
-        self._pending_account = Account(self.backend)
 
     @functools.cached_property
     def _objects(self) -> Rows | None:
@@ -80,100 +64,112 @@ class StateManager:
         return Account(self.backend, [*objects, *self._images.arrays()])
 
     def memory_breakdown(self) -> dict[str, int]:
-        accounts = self._fixed_account, self._store.account, self._pending_account
+        accounts = self._fixed_account, self._store.account, *(queue.account for queue in self._queues)
         return {group: sum(account.breakdown[group] for account in accounts) for group in accounts[0].breakdown}
 
     def memory_used(self) -> int:
-        return self._fixed_account.total + self._store.account.total + self._pending_account.total
+        detections, objects = self._queues
+        return self._fixed_account.total + self._store.account.total + detections.account.total + objects.account.total
 
-    def _reserve(self, rows: dict[str, int]) -> None:
-        """Raises unless the store has room for the pending rows and these."""
-        store = self._store
-        needed = self._fixed_account.total + store.account.total + store.bytes_for(self._pending_rows)
-        needed += store.bytes_for(rows)
+    def _reserve(self, detections: int, objects: int = 0, ious: int = 0) -> None:
+        """Raises unless the store has room for the waiting rows and these."""
+        store, queues = self._store, self._queues
+        needed = self._fixed_account.total + store.account.total + store.bytes_for(queues[0].rows, queues[1].rows)
+        needed += store.bytes_for(detections, objects, ious)
         if needed > self._budget_bytes:
             raise OutOfBudget(self.memory_used(), needed, self._budget_bytes, self.memory_breakdown())
-        if self.detections_seen + rows["detections"] > MOST_ROWS:
+        if self.detections_seen + detections > MOST_ROWS:
             raise InvalidAnnotation(f"an evaluator holds at most {MOST_ROWS:,} detections")
 
     @stage("update")
     def add(self, detections: Detections, targets: Targets | None, named: Batch | None) -> tuple[int, int]:
         """Take a batch, or raise and stay as before. Returns how many detections and images were accepted."""
         backend, matcher = self.backend, self._matcher
-        batches = [batch for batch in (detections, targets, named) if batch is not None]
-        status_words, status_arrays = new_statuses(backend, len(batches))
-        intakes = [Intake(backend, batch, status) for batch, status in zip(batches, status_arrays, strict=True)]
-        rows = {"detections": intakes[0].rows, "objects": 0 if targets is None else intakes[1].rows}
-        self._reserve(rows)
-        # A large batch is matched within this call, and the CPU has finished by its end. That spares a copy.
-        intakes[0].outlasts_matching = intakes[0].rows > PENDING_ROWS and backend.device == "cpu"
+        status_words, intakes = start_intakes(backend, *filter(None, (detections, targets, named)))
+        found, truth = intakes[0], None if targets is None else intakes[1]
+        object_rows = 0 if truth is None else truth.rows
+        self._reserve(found.rows, object_rows)
+        rows = found.rows + object_rows
+        waiting = rows + self._queues[0].rows + self._queues[1].rows
+        if matcher.reads_only_boxes and 0 < rows <= PENDING_ROWS:
+            self._make_room(self._queues[0], found, rows, waiting)
+            if truth is not None:
+                self._make_room(self._queues[1], truth, rows, waiting)
+        else:  # it is matched within this call, and the CPU has finished by its end. That spares a copy
+            found.outlasts_matching = backend.device == "cpu"
         try:
             slot_images = self._images.claim(intakes)
-            objects = None if targets is None else matcher.read_targets(intakes[1], slot_images[1])
-            arrival = Arrival(matcher.read_detections(intakes[0], slot_images[0]), objects)
-            words = backend.download(status_words)  # the one wait; a GPU is done with the caller's arrays after it
-            statuses = [intake.check(row) for intake, row in zip(intakes, words, strict=True)]
-            for part, status in zip(arrival, statuses, strict=False):
-                if part is not None:
-                    part.kept = len(part) - status.dropped_rows
+            objects = None if truth is None else matcher.read_targets(truth, slot_images[1])
+            sides = [matcher.read_detections(found, slot_images[0])] + ([] if objects is None else [objects])
+            words = backend.download(status_words).tolist()  # the one wait; a GPU is then done with the caller's arrays
+            statuses = [*map(Intake.check, intakes, words)]
             self._wide_scores |= bool(statuses[0].wide_scores)  # harmless if the update fails after all
-            self._accept(arrival, rows)
+            if waiting > PENDING_ROWS:
+                self._match_waiting()
+            if rows:
+                self._accept(intakes, sides, statuses)
         except BaseException:
             self._images.roll_back()
             raise
         images, repeats = self._images.commit(statuses)
-        self.detections_seen += arrival.detections.kept
+        accepted = found.rows - statuses[0].dropped_rows
+        self.detections_seen += accepted
         self.duplicates_dropped += repeats
         self._images_seen = None
-        return arrival.detections.kept, images
+        return accepted, images
 
-    def _accept(self, arrival: Arrival, rows: dict[str, int]) -> None:
-        count = sum(rows.values())
-        if not count:
-            return
-        if count + sum(self._pending_rows.values()) > PENDING_ROWS:
-            self._match_pending()
-        if not self._matcher.needs_pairs and count <= PENDING_ROWS:
-            arrays = arrival.arrays()
-            self._pending_account.add(arrays)
-            if self.memory_used() <= self._budget_bytes:
-                self._pending.append(arrival)
-                self._pending_rows = {table: self._pending_rows[table] + rows[table] for table in rows}
+    def _make_room(self, queue: Queue, intake: Intake, rows: int, waiting: int) -> None:
+        """A new buffer has room to spare for half of what has been seen, within a small part of the budget."""
+        due = waiting > PENDING_ROWS
+        if due or not queue.has_room(intake.rows):
+            spare = min(self.detections_seen // 2, PENDING_ROWS - (rows if due else waiting), self._budget_bytes >> 10)
+            intake.room = queue.new_buffer(intake.rows + spare * intake.rows // rows)
+        else:
+            intake.room, intake.first_row = queue.buffer, queue.used
+
+    def _accept(self, intakes: Sequence[Intake], sides: list[Rows], statuses: Sequence[Status]) -> None:
+        """Queue the rows if they may wait and the budget allows it; otherwise match them."""
+        may_wait = intakes[0].room is not None
+        if may_wait:
+            growth = sum(map(Queue.bytes_to_keep, self._queues, sides))
+            if not growth or self.memory_used() + growth <= self._budget_bytes:
+                for queue, side, intake, status in zip(self._queues, sides, intakes, statuses, strict=False):
+                    queue.keep(side, intake.rows, intake.rows - status.dropped_rows)
                 return
-            self._pending_account.add(arrays, sign=-1)
-        self._match_pending()
-        self._match(arrival, rows)
+            sides = [side.part(intake.first_row, intake.rows) for side, intake in zip(sides, intakes, strict=False)]
+            self._match_waiting()
+        for side, status in zip(sides, statuses, strict=False):
+            side.kept = len(side) - status.dropped_rows
+        self._match(*sides)
 
-    def _match_pending(self) -> None:
-        if self._pending:
-            detections = concatenate_rows(self.backend, [arrival.detections for arrival in self._pending])
-            objects = [arrival.objects for arrival in self._pending if arrival.objects is not None]
-            self._match(
-                Arrival(detections, concatenate_rows(self.backend, objects) if objects else None), self._pending_rows
-            )
-            self._clear_pending()
+    def _match_waiting(self) -> None:
+        if sides := [queue.joined() for queue in self._queues if queue.buffer is not None]:
+            self._match(*sides)
+            for queue in self._queues:
+                queue.clear()
 
-    def _match(self, arrival: Arrival, rows: dict[str, int]) -> None:
-        objects = self._objects
-        if arrival.objects is not None:
-            objects = self._matcher.sort_objects(arrival.objects, self._images.count, self._next_id["objects"])
+    def _match(self, detections: Rows, given_objects: Rows | None = None) -> None:
+        objects, counts = self._objects, {"detections": len(detections), "objects": len(given_objects or ())}
+        if given_objects is not None:
+            objects = self._matcher.sort_objects(given_objects, self._images.count, self._next_id["objects"])
         assert objects is not None
         tables = self._matcher.match(
-            arrival.detections,
+            detections,
             objects,
             image_count=self._images.count,
             wide_scores=self._wide_scores,
             first_id=self._next_id["detections"],
-            reserve_pairs=lambda pairs: self._reserve({**rows, "ious": pairs}),
+            reserve_pairs=lambda pairs: self._reserve(**counts, ious=pairs),
         )
         self._store.append({**tables, "objects": objects.columns})
-        self._next_id = {table: self._next_id[table] + rows[table] for table in rows}
+        self._next_id = {table: self._next_id[table] + count for table, count in counts.items()}
 
     def images_seen(self) -> int:
         """Counted when asked for, which keeps it out of `add`."""
         if self._images_seen is None:
             marked = self.backend.zeros(self._images.count, np.uint32)
-            for image in (*self._store.chunks("detections", "image"), *(a.detections["image"] for a in self._pending)):
+            waiting = (part["image"] for part in self._queues[0].parts())
+            for image in (*self._store.chunks("detections", "image"), *waiting):
                 self.backend.launch("mark_images", len(image), image, marked)
             self._images_seen = int(np.count_nonzero(self.backend.download(marked)))
         return self._images_seen
@@ -183,7 +179,7 @@ class StateManager:
         return self._images.submitted()
 
     def matches(self) -> Matches:
-        self._match_pending()
+        self._match_waiting()
         backend, plan = self.backend, self.plan
         tables = {table: self._store.whole(table) for table in self._schema}
         images, categories = plan.images, plan.categories
@@ -206,7 +202,7 @@ class StateManager:
     @stage("export")
     def export(self) -> Contents:
         """The state on the host. It may share memory with the store, whose arrays never change."""
-        self._match_pending()
+        self._match_waiting()
         ids = self._images.ids if isinstance(self._images, ArrivingImages) else None
         tables = {
             table: {name: self.backend.download(column) for name, column in self._store.whole(table).items()}
@@ -219,7 +215,7 @@ class StateManager:
     def load(self, merge: Merge) -> None:
         """Fill an empty manager."""
         rows = {table: int(counts.sum()) for table, counts in merge.counts().items()}
-        self._reserve(rows)
+        self._reserve(**rows)
         contents = merge.contents()
         tables = {}
         for table, columns in contents.tables.items():

@@ -22,7 +22,7 @@ class Account:
 
     def add(self, arrays: Iterable[tuple[str, Array]], sign: int = 1) -> None:
         for name, array in arrays:
-            size = sign * self._backend.footprint(array.nbytes)
+            size = sign * self._backend.footprint(array.data.nbytes)
             self.breakdown[_GROUPS.get(name, "cells")] += size
             self.total += size
 
@@ -33,13 +33,15 @@ class Store:
         self._chunks: dict[str, dict[str, list[Array]]] = {
             table: {name: [] for name in columns} for table, columns in schema.items()
         }
-        self._row_bytes = {table: sum(d.itemsize for d in columns.values()) for table, columns in schema.items()}
+        tables = (schema.get(table, {}) for table in ("detections", "objects", "ious"))
+        self._row_bytes = [sum(dtype.itemsize for dtype in columns.values()) for columns in tables]
         self._rounding = sum(map(len, schema.values())) * (backend.allocation_unit - 1)
         self.account = Account(backend)
 
-    def bytes_for(self, rows: Mapping[str, int]) -> int:
+    def bytes_for(self, detections: int, objects: int, ious: int = 0) -> int:
         """The most that one more chunk would take, with this many rows per table."""
-        exact = sum([size * rows.get(table, 0) for table, size in self._row_bytes.items()])
+        per_detection, per_object, per_iou = self._row_bytes
+        exact = detections * per_detection + objects * per_object + ious * per_iou
         return exact and exact + self._rounding
 
     def append(self, tables: Mapping[str, Table]) -> None:

@@ -30,7 +30,7 @@ class Candidates(NamedTuple):
 
 class Geometry(ABC):
     # Whether matching can take the IoU of the `box` column on the spot. Then it needs no list of pairs and no wait for
-    # the device, and small batches may be put by and matched together.
+    # the device.
     is_box_iou = False
 
     def __init__(self, backend: Backend, plan: Plan, floor: float) -> None:

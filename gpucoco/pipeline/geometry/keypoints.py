@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpucoco.backend import Array, Column
+from gpucoco.backend import Array, Packed
 from gpucoco.backend.arrays import ABSENT
 from gpucoco.data.batches import Targets
 from gpucoco.pipeline.geometry.base import Candidates, Geometry
@@ -34,7 +34,7 @@ class Keypoints(Geometry):
             columns |= read_boxes(intake, image, self.plan.strict)
         rows.columns |= columns
 
-    def _joints(self, intake: Intake) -> tuple[Column, int, int]:
+    def _joints(self, intake: Intake) -> tuple[Packed, int, int]:
         """`struct Joints` of keypoints.cu."""
         joints, given = len(self._sigmas), intake.batch.keypoints
         if not intake.rows:
@@ -42,11 +42,11 @@ class Keypoints(Geometry):
         if intake.batch.source and isinstance(given, list):  # records, of which those that are scored must fit
             given = _rectangular(given, 3 * joints)
         view, row_axes = intake.view("keypoints", given), len(intake.shape)
-        column = view.column(row_axes) if view.shape[:row_axes] == intake.shape else None
-        if column and view.shape[row_axes:] == (joints, 3):
-            return column, joints, view.strides[-1]
-        if column and view.shape[row_axes:] == (3 * joints,):
-            return column._replace(part_stride=3 * column.part_stride), joints, column.part_stride
+        if view.shape == (*intake.shape, joints, 3):
+            return view.column(row_axes), joints, view.strides[-1]
+        if view.shape == (*intake.shape, 3 * joints):
+            *row_strides, stride = view.strides
+            return view._replace(strides=(*row_strides, 3 * stride)).column(row_axes), joints, stride
         raise intake.batch.error(
             f"keypoints has shape {list(view.shape)}, but with {joints} sigmas it must be "
             f"{[*intake.shape, joints, 3]}. For another skeleton, pass sigmas, one per keypoint"
