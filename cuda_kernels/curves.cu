@@ -27,24 +27,33 @@ KERNEL(count_hits, Hits hits, Chunks chunks, Grid grid, i64 caps, u32* __restric
   }
 }
 
-// One cap's curves.
-struct Curves {
-  i64 categories;            // K
-  i64 points;                // R
-  const f64* recall_points;  // [R] ascending
-  const u32* objects;        // [K, A] not ignored
-  f64* precision;            // [A, T, R, K] zeroed
-  f64* scores;               // [A, T, R, K] zeroed, or null
+// One cap's curves: area range after area range, each [T, R, its categories that have objects]. So a summary figure is
+// the mean of consecutive values, and nothing is spent on a curve that is undefined.
+struct CurveLayout {
+  i64 categories;      // K
+  i64 areas;           // A
+  i64 thresholds;      // T
+  i64 points;          // R
+  const u32* objects;  // [K, A] not ignored
+  const i32* columns;  // [K, A] how many categories up to and including this one have objects
+  const i64* firsts;   // [A + 1] how many have in the earlier area ranges
 };
 
-DEVICE i64 place_of(const Curves& curves, i64 lane, i64 point, i64 category) {
-  return (lane * curves.points + point) * curves.categories + category;
+// `row` is threshold * R + point.
+DEVICE i64 place_of(const CurveLayout& layout, i64 area, i64 category, i64 row) {
+  const i64 first = layout.firsts[area], width = layout.firsts[area + 1] - first;
+  return first * layout.thresholds * layout.points + row * width + layout.columns[category * layout.areas + area] - 1;
 }
 
+struct Curves : CurveLayout {
+  const f64* recall_points;  // [R] ascending
+  f64* precision;            // zeroed
+  f64* scores;               // zeroed, or null
+};
+
 // Positive doubles order as their bits do.
-DEVICE void offer_precision(const Curves& curves, i64 lane, i64 category, i64 points_reached, f64 precision) {
-  if (points_reached && precision > 0)
-    atomic_max((u64*)&curves.precision[place_of(curves, lane, points_reached - 1, category)], bits_of(precision));
+DEVICE void offer_precision(f64* curve, i64 stride, i64 points_reached, f64 precision) {
+  if (points_reached && precision > 0) atomic_max((u64*)&curve[(points_reached - 1) * stride], bits_of(precision));
 }
 
 // A true positive is the first to reach the recall points that lie above the last one's recall, and gives them its
@@ -60,6 +69,8 @@ KERNEL(trace_curves, Hits hits, Chunks chunks, Grid grid, i64 caps, i64 cap,
     if (chunk.begin >= chunk.end || objects == 0) continue;
     const u32* start = before + (index * caps + cap) * 2 * lanes;
     const i64 first_lane = area * grid.thresholds, end_lane = first_lane + grid.thresholds;
+    const i64 origin = place_of(curves, area, chunk.category, 0), stride = curves.firsts[area + 1] - curves.firsts[area];
+    const auto curve_of = [&](i64 lane) { return origin + (lane - first_lane) * curves.points * stride; };
     for (i64 word = first_lane / 64; 64 * word < end_lane; ++word) {
       u32 true_positives[64], correction[64], points_reached[64];
       f64 best[64];  // the highest precision since the last point was reached
@@ -82,9 +93,9 @@ KERNEL(trace_curves, Hits hits, Chunks chunks, Grid grid, i64 caps, i64 cap,
           const f64 count = ++true_positives[bit], recall = count / objects;
           u32& point = points_reached[bit];
           for (; point < curves.points && curves.recall_points[point] <= recall; ++point) {
-            offer_precision(curves, lane, chunk.category, point, best[bit]);
+            offer_precision(curves.precision + curve_of(lane), stride, point, best[bit]);
             best[bit] = 0;
-            if (curves.scores) curves.scores[place_of(curves, lane, point, chunk.category)] = hits.score[hit];
+            if (curves.scores) curves.scores[curve_of(lane) + point * stride] = hits.score[hit];
           }
           best[bit] = larger(best[bit], count / ((f64)counted + EPSILON));
         }
@@ -93,24 +104,34 @@ KERNEL(trace_curves, Hits hits, Chunks chunks, Grid grid, i64 caps, i64 cap,
       }
       for (; own_lanes; own_lanes &= own_lanes - 1) {
         const int bit = lowest_bit(own_lanes);
-        offer_precision(curves, 64 * word + bit, chunk.category, points_reached[bit], best[bit]);
+        offer_precision(curves.precision + curve_of(64 * word + bit), stride, points_reached[bit], best[bit]);
       }
     }
   }
 }
 
-// Takes the suffix maximum, and marks with -1 the curves that have no objects. One item per (lane, category).
-KERNEL(finish_curves, Grid grid, const f64* __restrict__ top_score, Curves curves) {
+// Takes the suffix maximum. One item per (lane, category).
+KERNEL(finish_curves, const f64* __restrict__ top_score, Curves curves) {
   FOR_EACH(item) {
-    const i64 lane = item / curves.categories, category = item % curves.categories;
-    const bool defined = curves.objects[category * grid.areas + lane / grid.thresholds];
+    const i64 lane = item / curves.categories, category = item % curves.categories, area = lane / curves.thresholds;
+    if (!curves.objects[category * curves.areas + area]) continue;
+    const i64 origin = place_of(curves, area, category, lane % curves.thresholds * curves.points);
+    const i64 stride = curves.firsts[area + 1] - curves.firsts[area];
     f64 best = 0;
-    for (i64 point = curves.points; point--;) {
-      const i64 at = place_of(curves, lane, point, category);
-      best = larger(best, curves.precision[at]);
-      curves.precision[at] = defined ? best : -1;
-      if (curves.scores && (!defined || curves.recall_points[point] <= 0))
-        curves.scores[at] = defined ? top_score[category] : -1;
-    }
+    for (i64 point = curves.points; point--;)
+      best = curves.precision[origin + point * stride] = larger(best, curves.precision[origin + point * stride]);
+    for (i64 point = 0; curves.scores && point < curves.points && curves.recall_points[point] <= 0; ++point)
+      curves.scores[origin + point * stride] = top_score[category];
+  }
+}
+
+// Writes one cap of the reference's array. One item per (threshold, point).
+KERNEL(spread_curves, CurveLayout layout, const f64* __restrict__ traced, i64 caps, i64 cap,
+       f64* __restrict__ spread) {  // [T, R, K, A, M]
+  FOR_EACH(row) {
+    f64* out = spread + row * layout.categories * layout.areas * caps + cap;
+    for (i64 category = 0; category < layout.categories; ++category)
+      for (i64 area = 0; area < layout.areas; ++area, out += caps)
+        *out = layout.objects[category * layout.areas + area] ? traced[place_of(layout, area, category, row)] : -1;
   }
 }

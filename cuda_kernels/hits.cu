@@ -56,11 +56,14 @@ KERNEL(scan_chunks, Chunks chunks, i64 counters,
        const u32* __restrict__ counts,  // [chunks, counters]
        u32* __restrict__ before,        // [chunks, counters]
        u32* __restrict__ totals) {      // [K, counters]
+  i64 category = -1, begin = 0, end = 0;
   FOR_EACH(item) {
-    const i64 category = item / counters, counter = item % counters, end = first_chunk(chunks, category + 1);
+    if (item >= (category + 1) * counters)
+      category = item / counters, begin = first_chunk(chunks, category), end = first_chunk(chunks, category + 1);
+    const i64 counter = item - category * counters;
     u32 sum = 0;
 #pragma unroll 8
-    for (i64 chunk = first_chunk(chunks, category); chunk < end; ++chunk) {
+    for (i64 chunk = begin; chunk < end; ++chunk) {
       before[chunk * counters + counter] = sum;
       sum += counts[chunk * counters + counter];
     }

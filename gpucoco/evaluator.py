@@ -21,9 +21,10 @@ from gpucoco.data.ids import Id
 from gpucoco.data.results import as_detections
 from gpucoco.errors import EvalWarning, InvalidAnnotation, InvalidConfig
 from gpucoco.params import Params
-from gpucoco.pipeline.accumulate import Curves, Ranking
+from gpucoco.pipeline.curves import Curves
 from gpucoco.pipeline.matches import ImageIds, Matches
 from gpucoco.pipeline.plan import Plan, read_label_map
+from gpucoco.pipeline.ranking import Ranking
 from gpucoco.pipeline.truth import warn_of_corrections
 from gpucoco.retained import RetainedIous
 from gpucoco.state.budget import MemoryBudget

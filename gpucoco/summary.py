@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco.backend import backend_for
+from gpucoco.data.ids import Id
 from gpucoco.params import COCO_AREAS, Params
-from gpucoco.pipeline.accumulate import Curves
+from gpucoco.pipeline.curves import Curves, Floats
 from gpucoco.pipeline.plan import Plan
 from gpucoco.profiling import stage
 
@@ -59,30 +60,48 @@ def list_figures(plan: Plan, caps: tuple[int, ...]) -> tuple[list[Figure], list[
     return stats, [*extras, *(Figure(f"AP_at_{cap}", "AP", cap) for cap in further), *recall_at(further)]
 
 
-def figure_slice(figure: Figure, plan: Plan, curves: Curves) -> tuple[int, int, Any, Any] | None:
-    """The figure's cap, area, thresholds and categories, as indices; None if the grid lacks it."""
-    areas = list(plan.params.areas)
-    if figure.cap not in curves.caps or figure.area not in areas:
+class Place(NamedTuple):
+    """Where a figure's values lie, as indices along the axes of the results."""
+
+    cap: int
+    area: int
+    thresholds: slice | list[int]
+    categories: NDArray[np.bool_] | None  # None for all
+
+
+def place_of(figure: Figure, plan: Plan, caps: tuple[int, ...], category_ids: Sequence[Id]) -> Place | None:
+    """None if the grid lacks the figure."""
+    params = plan.params
+    if figure.cap not in caps or figure.area not in params.areas:
         return None
-    area = areas.index(figure.area)
-    categories = curves.objects[:, area] > 0  # the others are -1, and are left out of the mean
+    thresholds: slice | list[int] = slice(None)
+    if figure.iou is not None:
+        thresholds = [place for place, iou in enumerate(params.iou_thresholds) if iou == figure.iou]
+    categories = None
     if figure.frequency and (dataset := plan.dataset):
         listed = dict(zip(dataset.category_ids, dataset.frequencies, strict=True))
-        categories &= np.array([listed.get(id) == figure.frequency for id in curves.category_ids], np.bool_)
-    thresholds = slice(None) if figure.iou is None else np.equal(plan.params.iou_thresholds, figure.iou)
-    return curves.caps.index(figure.cap), area, thresholds, categories
+        categories = np.array([listed.get(id) == figure.frequency for id in category_ids], np.bool_)
+    return Place(caps.index(figure.cap), [*params.areas].index(figure.area), thresholds, categories)
 
 
-def _mean(figure: Figure, plan: Plan, curves: Curves, precision_at: Callable[[int], NDArray[np.float64]]) -> float:
-    if (place := figure_slice(figure, plan, curves)) is None:
+def mean_or_undefined(values: NDArray[np.float64]) -> float:
+    """np.mean's own sum, whose pairwise order decides the last bit; so give it the reference's values in its order."""
+    return float(np.add.reduce(values.ravel())) / values.size if values.size else -1.0
+
+
+def _mean(figure: Figure, plan: Plan, curves: Curves, precision_at: Callable[[int], list[Floats]]) -> float:
+    """Categories without objects are left out."""
+    if (place := place_of(figure, plan, curves.caps, curves.category_ids)) is None:
         return -1.0
-    cap, area, thresholds, categories = place
-    values = (precision_at(cap)[area] if figure.kind == "AP" else curves.recall[:, :, area, cap])[thresholds]
-    values = (values if categories.all() else values.compress(categories, axis=-1)).ravel()
-    if (copies := curves.caps.count(figure.cap)) > 1:
-        values = values.repeat(copies)
-    # The same values in the same order through np.mean: its pairwise sum decides the last bit.
-    return float(np.mean(values)) if values.size else -1.0
+    defined = curves.objects[:, place.area] > 0
+    if figure.kind == "AP":
+        values = precision_at(place.cap)[place.area][place.thresholds]
+    else:
+        values = curves.recall[place.thresholds, :, place.area, place.cap].compress(defined, axis=-1)
+    if place.categories is not None:
+        values = values.compress(place.categories[defined], axis=-1)
+    copies = curves.caps.count(figure.cap)
+    return mean_or_undefined(values.repeat(copies) if copies > 1 else values)
 
 
 class Summary:
@@ -107,7 +126,7 @@ class Summary:
         self.category_ids, self.max_dets = curves.category_ids, curves.caps
         self.recall = curves.recall[..., 0] if plan.lvis else curves.recall
         self.figures, extras = list_figures(plan, curves.caps)
-        precision_at = functools.cache(lambda cap: curves.trace(cap)[0])
+        precision_at = functools.cache(curves.precision)
         self.metrics = {figure.name: _mean(figure, plan, curves, precision_at) for figure in (*self.figures, *extras)}
         self.stats: NDArray[np.float64] = np.array([self.metrics[figure.name] for figure in self.figures])
         self._curves: Curves | None = curves
@@ -115,12 +134,7 @@ class Summary:
     @functools.cached_property
     def _arrays(self) -> list[NDArray[np.float64]]:
         assert self._curves is not None
-        thresholds, *others = self._curves.recall.shape
-        arrays = [np.empty((thresholds, len(self.params.recall_thresholds), *others)) for _ in range(2)]
-        for cap in range(len(self.max_dets)):
-            for array, values in zip(arrays, self._curves.trace(cap, with_scores=True), strict=True):
-                array[..., cap] = np.moveaxis(values, 0, -1)
-        self._curves = None
+        arrays, self._curves = self._curves.full_arrays(), None
         return [array[..., 0] for array in arrays] if self.params.protocol == "lvis" else arrays
 
     @property

@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 from gpucoco.analysis.outcomes import judged_rows, list_outcomes, main_area, select
 from gpucoco.analysis.reweighting import GroupRuns, Lineup, Mean, mean_per_category, padded_weightings
 from gpucoco.backend import Array, index_key
-from gpucoco.pipeline.accumulate import Curves, Ranking
+from gpucoco.pipeline.curves import Curves
 from gpucoco.pipeline.matches import Matches
-from gpucoco.summary import Figure, figure_slice
+from gpucoco.pipeline.ranking import Ranking
+from gpucoco.summary import Figure, place_of
 
 # A GPU needs many draws at once to be full; a CPU is quickest with those that fit its cache.
 _GPU_SCRATCH_BYTES, _CPU_SCRATCH_BYTES = 256 << 20, 4 << 20
@@ -58,7 +59,7 @@ class Resampler:
         self._classes, self._main = len(curves.category_ids), (curves.caps.index(curves.caps[-1]), main_area(plan))
         wanted: dict[tuple[int, int], list[Any]] = defaultdict(list, {self._main: []})
         for place, figure in enumerate(figures):
-            if (found := figure_slice(figure, plan, curves)) is not None:
+            if (found := place_of(figure, plan, curves.caps, curves.category_ids)) is not None:
                 wanted[found[:2]].append((place, figure, *found[2:]))
         self._curves = {}
         for key, entries in wanted.items():
@@ -67,7 +68,9 @@ class Resampler:
             for place, figure, chosen, categories in entries:
                 rows, points = np.arange(thresholds)[chosen], curve.lineup.point_places
                 rows = np.add.outer(rows * len(points), points).ravel() if figure.kind == "AP" else rows
-                terms = np.flatnonzero(categories).repeat(curves.caps.count(figure.cap))
+                defined = curves.objects[:, key[1]] > 0
+                terms = np.flatnonzero(defined if categories is None else defined & categories)
+                terms = terms.repeat(curves.caps.count(figure.cap))
                 curve.means.append((place, figure.kind, Mean(self._backend, rows, terms)))
 
         hits = max(len(curve.lineup.hit_rows) for curve in self._curves.values())

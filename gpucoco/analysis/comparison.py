@@ -21,8 +21,9 @@ from gpucoco.analysis.outcomes import (
 )
 from gpucoco.analysis.tables import class_means
 from gpucoco.errors import InvalidConfig
-from gpucoco.pipeline.accumulate import Curves, Ranking
+from gpucoco.pipeline.curves import Curves
 from gpucoco.pipeline.matches import ImageIds
+from gpucoco.pipeline.ranking import Ranking
 from gpucoco.profiling import stage
 from gpucoco.state.fingerprints import dataset_hash, scoring_hash
 from gpucoco.summary import Summary, list_figures
@@ -81,8 +82,8 @@ class _Model:
             present = np.flatnonzero(curves.objects[:, area])
             self.classes = classes_of(matches).columns(present)
             self._kept = np.append(np.arange(len(figures)), len(figures) + present)
-            class_ap = class_means(curves.trace(len(curves.caps) - 1)[0][area])
-            observed = np.append([self.summary.metrics[name] for name in figures], class_ap[present])
+            class_ap = class_means(curves.precision()[area])
+            observed = np.append([self.summary.metrics[name] for name in figures], class_ap)
             self.observed = np.where(observed < 0, np.nan, observed)
             self.setup = {
                 "IoU types, parity or parameters": (plan.params.iou_type, plan.parity, scoring_hash(plan)),

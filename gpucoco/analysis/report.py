@@ -18,8 +18,9 @@ from gpucoco.analysis.operating_points import OperatingPoints, find_operating_po
 from gpucoco.analysis.outcomes import main_area
 from gpucoco.analysis.tables import per_class, per_image
 from gpucoco.files import replacing
-from gpucoco.pipeline.accumulate import Curves, Ranking
+from gpucoco.pipeline.curves import Curves
 from gpucoco.pipeline.matches import Matches
+from gpucoco.pipeline.ranking import Ranking
 from gpucoco.profiling import stage
 from gpucoco.summary import Summary
 
@@ -102,12 +103,11 @@ def _cards(matches: Matches, curves: Curves, classes: list[dict[str, Any]]) -> I
     params, points = matches.plan.params, find_operating_points(matches)
     for row, best in zip(classes, points.best_per_class.to_pylist(), strict=True):
         row |= {"best_threshold": best["threshold"], "best_f1": best["f1"]}
-    present = [row["ap"] is not None for row in classes]
     ranked = sorted((row for row in classes if row["ap"] is not None), key=lambda row: -row["ap"])
     if not ranked:
         yield _card("Nothing to score", "These images have no objects that count.")
         return
-    precision = curves.trace(len(curves.caps) - 1)[0][main_area(matches.plan)][..., present].mean(axis=-1)
+    precision = curves.precision()[main_area(matches.plan)].mean(axis=-1)
     by_iou = dict(zip(params.iou_thresholds, precision, strict=True))
     yield _card(
         "Precision and recall",

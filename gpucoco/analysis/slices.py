@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from gpucoco.data.ids import Id
 from gpucoco.errors import InvalidConfig
-from gpucoco.pipeline.accumulate import Curves, Ranking
+from gpucoco.pipeline.curves import Curves
 from gpucoco.pipeline.matches import Matches
+from gpucoco.pipeline.ranking import Ranking
 from gpucoco.profiling import stage
 from gpucoco.summary import Summary
 

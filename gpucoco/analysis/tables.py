@@ -26,7 +26,7 @@ from gpucoco.analysis.outcomes import (
 from gpucoco.backend import MOST_ROWS, Array, index_key
 from gpucoco.errors import InvalidConfig, PerPairOverflow
 from gpucoco.params import COCO_AREAS, check_choice
-from gpucoco.pipeline.accumulate import Curves
+from gpucoco.pipeline.curves import Curves
 from gpucoco.pipeline.matches import Matches
 from gpucoco.pipeline.plan import Plan
 from gpucoco.profiling import stage
@@ -105,17 +105,23 @@ def class_means(values: NDArray[np.float64]) -> NDArray[np.float64]:
 
 def per_class(matches: Matches, curves: Curves) -> dict[str, Any]:
     plan, main, thresholds = matches.plan, main_area(matches.plan), matches.grid.thresholds
-    precision = curves.trace(len(curves.caps) - 1)[0]
-    slices = {"ap": precision[main]}
-    slices |= {f"ap{at}": precision[main, lane % thresholds] for at, lane in _reported_lanes(plan).items()}
+    precision, undefined = curves.precision(), curves.objects == 0
+
+    def average_precision(area: int, threshold: int | slice = slice(None)) -> Nullable:
+        means = np.full(len(undefined), -1.0)
+        means[~undefined[:, area]] = class_means(precision[area][threshold])
+        return Nullable(means, undefined[:, area])
+
+    means = {"ap": average_precision(main)}
+    means |= {f"ap{at}": average_precision(main, lane % thresholds) for at, lane in _reported_lanes(plan).items()}
     for area, label in enumerate(plan.params.areas):
         if area != main:
-            slices[f"ap_{label[0] if label in COCO_AREAS else label}"] = precision[area]
-    slices |= {f"ar_max_{cap}": curves.recall[:, :, main, place] for place, cap in enumerate(curves.caps)}
-    means = {name: class_means(values) for name, values in slices.items()}
+            means[f"ap_{label[0] if label in COCO_AREAS else label}"] = average_precision(area)
+    for place, cap in enumerate(curves.caps):
+        means[f"ar_max_{cap}"] = Nullable(class_means(curves.recall[:, :, main, place]), undefined[:, main])
     return {
         **classes_of(matches).columns(),
-        **{name: Nullable(values, values < 0) for name, values in means.items()},
+        **means,
         "n_gt": curves.objects[:, main].astype(np.int64),
         "n_dt": count_detections(matches, "category", plan.main_lane)["N_SCORED"],
     }

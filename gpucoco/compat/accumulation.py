@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,11 +13,12 @@ from gpucoco.backend import Backend
 from gpucoco.compat.sources import Record
 from gpucoco.data.ids import Id, Ids
 from gpucoco.errors import InvalidConfig
-from gpucoco.pipeline.accumulate import Curves, Ranking
+from gpucoco.pipeline.curves import Curves
 from gpucoco.pipeline.grid import area_sizes, make_grid
 from gpucoco.pipeline.matches import Matches
 from gpucoco.pipeline.plan import Plan
-from gpucoco.summary import Summary, figure_slice, list_figures
+from gpucoco.pipeline.ranking import Ranking
+from gpucoco.summary import Summary, list_figures, mean_or_undefined, place_of
 
 Arrays = dict[str, NDArray[np.float64]]
 
@@ -86,14 +86,12 @@ class SummaryOfArrays(Summary):
         shape = len(params.iou_thresholds), len(category_ids), len(params.areas), len(params.caps)
         if arrays["recall"].shape != shape:
             raise InvalidConfig("eval does not have the shape that params describe; call accumulate() again")
-        axes = cast(Curves, SimpleNamespace(caps=params.caps, category_ids=category_ids, objects=np.ones(shape[1:3])))
         self.figures, self.metrics = list_figures(plan, params.caps)[0], {}
         for figure in self.figures:
             values = np.empty(0)
-            if place := figure_slice(figure, plan, axes):
-                _, area, thresholds, categories = place
-                values = arrays["precision" if figure.kind == "AP" else "recall"][..., area, :][thresholds]
-                values = values[..., np.equal(params.caps, figure.cap)].compress(categories, axis=-2)
-            values = values[values > -1]
-            self.metrics[figure.name] = float(np.mean(values)) if values.size else -1.0
+            if place := place_of(figure, plan, params.caps, category_ids):
+                values = arrays["precision" if figure.kind == "AP" else "recall"][..., place.area, :][place.thresholds]
+                values = values[..., np.equal(params.caps, figure.cap)]
+                values = values if place.categories is None else values.compress(place.categories, axis=-2)
+            self.metrics[figure.name] = mean_or_undefined(values[values > -1])
         self.stats = np.array([self.metrics[figure.name] for figure in self.figures])

@@ -22,8 +22,9 @@ from gpucoco.compat.params import Params, grid_of, sorted_ids
 from gpucoco.compat.sources import Record, unread_columns
 from gpucoco.errors import InvalidConfig
 from gpucoco.evaluator import StreamingEvaluator
-from gpucoco.pipeline.accumulate import Curves, Ranking
+from gpucoco.pipeline.curves import Curves
 from gpucoco.pipeline.plan import Plan
+from gpucoco.pipeline.ranking import Ranking
 from gpucoco.state.budget import MemoryBudget
 from gpucoco.summary import Summary
 

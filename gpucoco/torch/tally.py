@@ -18,8 +18,9 @@ from gpucoco.data.ids import Id
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.evaluator import StreamingEvaluator
 from gpucoco.params import Params
-from gpucoco.pipeline.accumulate import Curves, Ranking
+from gpucoco.pipeline.curves import Curves
 from gpucoco.pipeline.labels import relabel
+from gpucoco.pipeline.ranking import Ranking
 from gpucoco.summary import Summary
 from gpucoco.torch.image_log import ImageLog, read_ids
 

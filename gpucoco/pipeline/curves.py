@@ -1,23 +1,20 @@
-"""One sort of the stored matches, and precision/recall curves from it for every area, threshold and cap."""
+"""Recall and precision from a ranking, for every area range, threshold and cap."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucoco.backend import MOST_ROWS, Array, Backend, index_key, score_key
-from gpucoco.data.ids import Id
-from gpucoco.errors import InvalidConfig
-from gpucoco.params import sorted_caps
+from gpucoco.backend import Array, Backend, backend_for
 from gpucoco.pipeline.grid import sizes_in_areas
-from gpucoco.pipeline.matches import Matches
+from gpucoco.pipeline.ranking import Ranking
 from gpucoco.profiling import stage
 
-MOST_RESULT_ENTRIES = 2**30  # of `precision`: 8 GiB
+Floats = NDArray[np.float64]
 
 
 class Chunks(NamedTuple):
@@ -50,62 +47,6 @@ def _scan(backend: Backend, chunks: Chunks, counts: Array) -> tuple[Array, NDArr
     return before, backend.download(totals)
 
 
-class Ranking:
-    """The detections by category, descending score, image and rank. Any number of `Curves` can share it."""
-
-    @stage("accumulate")
-    def __init__(
-        self, matches: Matches, max_dets: Iterable[int] | None = None, category_ids: Iterable[Id] | None = None
-    ) -> None:
-        self.matches = matches
-        backend, params, rows = matches.backend, matches.plan.params, matches.tables["detections"]
-        self.caps = params.caps if max_dets is None else self._lower_caps(max_dets)
-        self.category_ids, category_axis = self._category_axis(category_ids)
-        self.category_axis = backend.upload(category_axis)
-        categories, count = len(self.category_ids), len(rows["image"])
-        entries = matches.grid.lanes * len(params.recall_thresholds) * categories * len(self.caps)
-        if entries > MOST_RESULT_ENTRIES:
-            raise InvalidConfig(f"the grid has {entries:,} entries, over the limit of {MOST_RESULT_ENTRIES:,}")
-
-        segment, tag = backend.empty(count, np.int32), backend.empty(count, np.uint32)
-        cell_caps = [MOST_ROWS] if matches.plan.lvis else self.caps  # LVIS' cap is per image, and already applied
-        caps = backend.upload(np.array(cell_caps, np.int64))
-        backend.launch(
-            "tag_rows", count, matches.stored, matches.grid, caps, len(caps), self.category_axis, segment, tag
-        )
-        # Within an image the store is in rank order, and the sort is stable.
-        by_segment = index_key(segment, categories)
-        keys = [
-            by_segment,
-            score_key(rows["score"], matches.wide_scores),
-            index_key(rows["image"], len(matches.images)),
-        ]
-        self.order = backend.order(keys, count)
-        self.starts = backend.segment_starts(by_segment, self.order, categories)  # [K + 1]; unscored rows follow
-        self.tag = backend.take(tag, self.order)
-
-    def _lower_caps(self, max_dets: Iterable[int]) -> tuple[int, ...]:
-        caps, plan = sorted_caps(max_dets), self.matches.plan
-        if caps[-1] > plan.params.caps[-1] or (plan.lvis and caps != plan.params.caps):
-            raise InvalidConfig(
-                f"max_dets={list(caps)} needs new matching, since this evaluator matched with {list(plan.params.caps)}"
-            )
-        return caps
-
-    def _category_axis(self, wanted: Iterable[Id] | None) -> tuple[tuple[Id, ...], NDArray[np.int32]]:
-        """The ids along the results' K axis, and each stored category's place on it."""
-        stored = self.matches.categories
-        axis = np.full(len(stored) + 1, -1, np.int32)
-        if not self.matches.plan.params.use_cats:
-            if wanted is not None:
-                raise InvalidConfig("without use_cats, selecting categories needs new matching: pass them in Params")
-            axis[:-1] = 0
-            return (-1,), axis
-        places = np.arange(len(stored)) if wanted is None else self.matches.positions("category_ids", wanted)
-        axis[places] = np.arange(len(places))
-        return tuple(stored.array[places].tolist()), axis
-
-
 class Curves:
     """The curves of a ranking, on the images whose `image_weight` (uint32 [I]) is 1 rather than 0; default all.
 
@@ -117,10 +58,12 @@ class Curves:
         matches = ranking.matches
         self.backend, self.caps, self.category_ids = matches.backend, ranking.caps, ranking.category_ids
         self._grid, self._strict = matches.grid, matches.plan.strict
-        self._recall_points = np.array(matches.plan.params.recall_thresholds)
+        self._recall_points = matches.plan.params.recall_thresholds
         self._list_hits(ranking, image_weight)
         self.objects = self._count_objects(ranking, image_weight)  # [K, A]
         self.recall = self._count_hits()  # [T, K, A, M]
+        self._columns = np.add.accumulate(self.objects > 0, dtype=np.int32)
+        self._firsts = [0, *itertools.accumulate(self._columns.max(axis=0, initial=0).tolist())]
 
     def _list_hits(self, ranking: Ranking, image_weight: Array | None) -> None:
         backend, grid, caps, categories = self.backend, self._grid, len(self.caps), len(self.category_ids)
@@ -132,7 +75,8 @@ class Curves:
         backend.launch("count_rows", len(counts), *rows, chunks, counts, cost=cost)
         running, totals = _scan(backend, chunks, counts)
 
-        hit_starts = np.concatenate([[0], np.cumsum(totals[:, -1])]).astype(np.int32)
+        hit_starts = np.zeros(categories + 1, np.int32)
+        np.add.accumulate(totals[:, -1], out=hit_starts[1:], dtype=np.int32)
         size = int(hit_starts[-1])
         self._chunks = Chunks(categories, backend.upload(hit_starts), max(backend.chunk_rows // 4, grid.lanes))
         self._hits = Hits(
@@ -170,33 +114,59 @@ class Curves:
         recall: NDArray[np.float64] = np.divide(found, objects, out=np.full(found.shape, -1.0), where=objects > 0)
         return recall
 
+    def _layout(self, backend: Backend) -> tuple[Any, ...]:
+        """`struct CurveLayout` of curves.cu."""
+        sizes = len(self.category_ids), self._grid.areas, self._grid.thresholds, len(self._recall_points)
+        return *sizes, *map(backend.upload, (self.objects, self._columns, np.array(self._firsts)))
+
+    def _by_area(self, traced: Floats) -> list[Floats]:
+        shape = self._grid.thresholds, len(self._recall_points)
+        size = shape[0] * shape[1]
+        return [traced[size * a : size * b].reshape(*shape, b - a) for a, b in itertools.pairwise(self._firsts)]
+
     @stage("curves")
-    def _trace_ascending(self, cap: int, with_scores: bool) -> list[Array]:
-        backend, grid, hits, categories = self.backend, self._grid, self._hits, len(self.category_ids)
-        shape = grid.areas, grid.thresholds, len(self._recall_points), categories
-        traced = [backend.zeros(shape, np.float64) for _ in range(1 + with_scores)]
-        points, objects = backend.upload(np.sort(self._recall_points)), backend.upload(self.objects)
-        curves = (categories, len(points), points, objects, traced[0], traced[1] if with_scores else None)
-        chunks = len(self._before)
-        cost = 8 * hits.size // max(1, chunks) + 8 * grid.thresholds
-        arguments = hits, self._chunks, grid, len(self.caps), cap, self._before, chunks, curves
-        backend.launch("trace_curves", grid.areas * chunks, *arguments, cost=cost)
-        backend.launch("finish_curves", grid.lanes * categories, grid, self._top_score, curves, cost=len(points) // 2)
+    def _trace(self, cap: int, with_scores: bool) -> list[Floats]:
+        """[precision] or [precision, scores] at `caps[cap]`, on the host, as `CurveLayout` describes."""
+        backend, grid, hits, points = self.backend, self._grid, self._hits, self._recall_points
+        ascending, chunks = sorted(points), len(self._before)
+        with backend.active():
+            size = self._firsts[-1] * grid.thresholds * len(points)
+            precision = backend.zeros(size, np.float64)
+            scores = backend.zeros(size, np.float64) if with_scores else None
+            curves = *self._layout(backend), backend.upload(np.array(ascending)), precision, scores
+            cost = 8 * hits.size // max(1, chunks) + 8 * grid.thresholds
+            arguments = hits, self._chunks, grid, len(self.caps), cap, self._before, chunks, curves
+            backend.launch("trace_curves", grid.areas * chunks, *arguments, cost=cost)
+            items = grid.lanes * len(self.category_ids)
+            backend.launch("finish_curves", items, self._top_score, curves, cost=1 + len(points) // 4)
+            traced = [backend.download(array) for array in (precision, scores) if array is not None]
+        if ascending != list(points):
+            for values in traced:
+                self._to_given_order(values, cap)
         return traced
 
-    def trace(self, cap: int, with_scores: bool = False) -> list[NDArray[np.float64]]:
-        """[precision] or [precision, scores] at `caps[cap]`, each [A, T, R, K]."""
-        with self.backend.active():
-            traced = [self.backend.download(array) for array in self._trace_ascending(cap, with_scores)]
+    def _to_given_order(self, traced: Floats, cap: int) -> None:
         points = self._recall_points
-        if (np.diff(points) >= 0).all():
-            return traced
-        traced = [array[:, :, np.argsort(np.argsort(points))] for array in traced]
-        if self._strict:  # the reference stops at the first point that is not reached, and leaves the rest 0
-            recall = self.recall[..., cap].transpose(2, 0, 1)[:, :, None]
-            stopped = (recall >= 0) & (recall < np.maximum.accumulate(points)[:, None])
-            traced = [np.where(stopped, 0.0, array) for array in traced]
-        return traced
+        for area, values in enumerate(self._by_area(traced)):
+            values[:] = values[:, np.argsort(np.argsort(points))]
+            if self._strict:  # the reference stops at the first point that is not reached, and leaves the rest 0
+                recall = self.recall[:, self.objects[:, area] > 0, area, cap]
+                values[recall[:, None] < np.maximum.accumulate(points)[:, None]] = 0
+
+    def precision(self, cap: int = -1) -> list[Floats]:
+        """At `caps[cap]`, for each area range: [T, R, its categories that have objects]."""
+        return self._by_area(self._trace(cap % len(self.caps), with_scores=False)[0])
+
+    def full_arrays(self) -> list[Floats]:
+        """Precision and scores as the reference has them: [T, R, K, A, M], with -1 where there are no objects."""
+        host, (thresholds, categories, areas, caps) = backend_for("cpu"), self.recall.shape
+        shape, layout = (thresholds, len(self._recall_points), categories, areas, caps), self._layout(host)
+        arrays = [host.empty(shape, np.float64) for _ in range(2)]
+        for cap in range(caps):
+            for array, values in zip(arrays, self._trace(cap, with_scores=True), strict=True):
+                given = layout, host.upload(values), caps, cap
+                host.launch("spread_curves", shape[0] * shape[1], *given, array, cost=categories * areas)
+        return [host.download(array) for array in arrays]
 
     def moved_to(self, backend: Backend) -> Curves:
         moved = copy.copy(self)
