@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import math
 import operator
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gpucoco.data.ids import Id, plain_id
+from gpucoco.data.ids import Id, plain_ids
 from gpucoco.errors import InvalidConfig
 
 T = TypeVar("T")
@@ -32,11 +33,11 @@ def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
         raise InvalidConfig(f"{name} is {value!r}; it must be one of {', '.join(map(repr, choices))}")
 
 
-def _entries(name: str, values: Any, convert: Callable[[Any], T], kind: str) -> tuple[T, ...]:
+def _entries(name: str, values: Any, convert: Callable[[Iterable[Any]], Iterable[T]], kind: str) -> tuple[T, ...]:
     try:
         if isinstance(values, str):
             raise TypeError
-        entries = tuple(map(convert, values.tolist() if hasattr(values, "tolist") else values))
+        entries = tuple(convert(values.tolist() if hasattr(values, "tolist") else values))
     except (TypeError, ValueError):
         raise InvalidConfig(f"{name} must be a list of {kind}, not {values!r:.200}") from None
     if name in MOST_ENTRIES and not 0 < len(entries) <= MOST_ENTRIES[name]:
@@ -44,34 +45,42 @@ def _entries(name: str, values: Any, convert: Callable[[Any], T], kind: str) -> 
     return entries
 
 
-def _within(value: T, valid: bool) -> T:
+def _within(values: list[T], valid: bool) -> list[T]:
     if not valid:
         raise ValueError
-    return value
+    return values
 
 
-def _fraction(value: Any) -> float:
-    return _within(float(value), 0 <= float(value) <= 1)
+def _numbers(values: Iterable[Any], lowest: float, highest: float) -> list[float]:
+    numbers = list(map(float, values))
+    inside = lowest <= min(numbers, default=lowest) and max(numbers, default=highest) <= highest
+    return _within(numbers, inside and not math.isnan(sum(numbers)))
 
 
-def _positive(value: Any) -> float:
-    return _within(float(value), 0 < float(value) < math.inf)
+def _fractions(values: Iterable[Any]) -> list[float]:
+    return _numbers(values, 0, 1)
 
 
-def _range(ends: Any) -> tuple[float, float]:
-    low, high = map(float, ends)
-    return _within((low, high), low <= high)
+def _positive(values: Iterable[Any]) -> list[float]:
+    return _numbers(values, math.ulp(0), sys.float_info.max)
+
+
+def _ranges(pairs: Iterable[Any]) -> list[tuple[float, float]]:
+    ranges = [(float(low), float(high)) for low, high in pairs]
+    return _within(ranges, all(low <= high for low, high in ranges))
+
+
+def _caps(values: Iterable[Any]) -> list[int]:
+    caps = sorted(map(operator.index, values))
+    return _within(caps, all(0 < cap < 2**63 for cap in caps))
 
 
 def sorted_caps(max_dets: Iterable[int]) -> tuple[int, ...]:
-    caps = _entries(
-        "max_dets", max_dets, lambda cap: _within(operator.index(cap), 0 < cap < 2**63), "positive integers"
-    )
-    return tuple(sorted(caps))
+    return _entries("max_dets", max_dets, _caps, "positive integers")
 
 
 def distinct_ids(name: str, ids: Iterable[Id]) -> tuple[Id, ...]:
-    return tuple(dict.fromkeys(_entries(name, ids, plain_id, "ids")))
+    return tuple(dict.fromkeys(_entries(name, ids, plain_ids, "ids")))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,7 +133,7 @@ class Params:
             raise InvalidConfig("error_analysis tells classes apart, so it needs use_cats")
         for name in ("iou_thresholds", "recall_thresholds"):
             if getattr(self, name) is not getattr(Params, name):  # the defaults need no check
-                tidy[name] = _entries(name, getattr(self, name), _fraction, "numbers from 0 to 1")
+                tidy[name] = _entries(name, getattr(self, name), _fractions, "numbers from 0 to 1")
         if not 0 <= self.dilation_ratio <= 1:
             raise InvalidConfig(f"dilation_ratio is {self.dilation_ratio!r}; it must be from 0 to 1")
         tidy["dilation_ratio"] = float(self.dilation_ratio)
@@ -153,7 +162,7 @@ class Params:
         }
         given = defaults if self.area_ranges is None else self.area_ranges
         ranges = _entries(
-            "area_ranges", given.values() if isinstance(given, Mapping) else given, _range, "(low, high) pairs"
+            "area_ranges", given.values() if isinstance(given, Mapping) else given, _ranges, "(low, high) pairs"
         )
         if isinstance(given, Mapping):
             return dict(zip(map(str, given), ranges, strict=True))

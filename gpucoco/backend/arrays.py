@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 import sys
 from struct import Struct
@@ -41,15 +42,15 @@ class Array:
 
     def __getitem__(self, rows: slice) -> Array:
         """A run of rows, sharing this array's memory."""
-        begin, end, _ = rows.indices(len(self))
-        return Array(self.data[begin:end], self.pointer + begin * self.row_bytes, self.device)
+        data = self.data
+        return Array(data[rows], self.pointer + rows.indices(len(data))[0] * self.row_bytes, self.device)
 
     def view(self) -> View:
         return View(self, self.pointer, self.device, _NUMPY_NAMES[self.dtype], self.shape, self.data.strides)
 
     @property
     def row_bytes(self) -> int:
-        return math.prod(self.shape[1:]) * self.dtype.itemsize
+        return math.prod(self.data.shape[1:]) * self.dtype.itemsize
 
 
 class Packed:
@@ -98,13 +99,15 @@ def is_tensor(value: object) -> bool:
 
 def device_of(value: Any, field: str) -> str:
     """Where an array-like lies: "cpu" or "cuda:N"."""
-    if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack_device__"):
+    if value is None or isinstance(value, (np.ndarray, list)):
         return "cpu"
     if is_tensor(value):
-        if value.is_cuda:
-            return f"cuda:{value.get_device()}"
         if value.is_cpu:
             return "cpu"
+        if value.is_cuda:
+            return f"cuda:{value.get_device()}"
+    elif not hasattr(value, "__dlpack_device__"):
+        return "cpu"
     else:
         kind, index = value.__dlpack_device__()
         if kind in _DLPACK_CUDA:
@@ -120,11 +123,15 @@ def checked_view(view: View, field: str) -> View:
     return view
 
 
+@functools.cache
+def _tensor_type(dtype: Any) -> tuple[str, int]:
+    return str(dtype).removeprefix("torch."), dtype.itemsize
+
+
 def tensor_view(tensor: Any, device: str) -> View:
     """Reads the tensor's layout directly: that takes bfloat16 and gradients as they are, and beats a DLPack export."""
-    size = tensor.element_size()
-    strides = tuple([stride * size for stride in tensor.stride()])
-    return View(tensor, tensor.data_ptr(), device, str(tensor.dtype)[6:], tuple(tensor.shape), strides)
+    dtype, size = _tensor_type(tensor.dtype)
+    return View(tensor, tensor.data_ptr(), device, dtype, (*tensor.shape,), (*map(size.__mul__, tensor.stride()),))
 
 
 def host_array(value: Any, field: str) -> np.ndarray[Any, Any]:

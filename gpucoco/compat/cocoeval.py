@@ -18,7 +18,7 @@ from gpucoco.compat import inputs
 from gpucoco.compat.accumulation import Arrays, SummaryOfArrays, accumulate_entries, arrays_of
 from gpucoco.compat.by_hand import ByHand, Grouped
 from gpucoco.compat.cells import Cell, Cells
-from gpucoco.compat.params import Params, grid_of, sorted_ids
+from gpucoco.compat.params import Params, copied, grid_of, sorted_ids
 from gpucoco.compat.sources import Record, unread_columns
 from gpucoco.errors import InvalidConfig
 from gpucoco.evaluator import StreamingEvaluator
@@ -112,7 +112,7 @@ class COCOeval:
             given = inputs.from_objects(self.cocoGt, self.cocoDt, params, self._options["parity"])
             self._evaluator, self._inputs = given.evaluate(retain_iou=self._retain_iou, **self._options), given
             given.warn_of_dropped(self._evaluator)
-        self._paramsEval = copy.deepcopy(p)
+        self._paramsEval = copied(p)
         self._print(f"DONE (t={time.perf_counter() - start:0.2f}s).")
 
     def _matching_params(self, image_ids: Sequence[Any] | None = None) -> gpucoco.params.Params:

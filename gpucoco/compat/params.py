@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,11 @@ class Params:
 
     def setKpParams(self) -> None:
         self._set_defaults("keypoints")
+
+
+def copied(p: Any) -> Any:
+    """A deep copy, without going through the ids one by one."""
+    return copy.deepcopy(p, {id(ids): copy.copy(ids) for ids in (p.imgIds, p.catIds)})
 
 
 def sorted_ids(name: str, ids: Any) -> list[Id]:

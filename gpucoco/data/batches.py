@@ -147,7 +147,7 @@ class Batch:
                 column = next((part for part in column[:1] if hasattr(part, "shape")), None)
                 if column is None:
                     continue
-            device = "cpu" if type(column) is np.ndarray else device_of(column, name)
+            device = device_of(column, name)
             if not first_name:
                 first_name, first_device = name, device
             elif device != first_device:

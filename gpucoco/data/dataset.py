@@ -97,7 +97,7 @@ class Dataset:
     def keypoints(self) -> list[Sequence[float] | None]:
         """Per annotation: x, y and visibility of each point. An object that has none, and claims none, gets zeros."""
         where = f"{self.source}: annotations"
-        given = [sources.as_objects(given, where) for given in self.given_keypoints]
+        given = sources.each_as_objects(self.given_keypoints, where)
         lists = columns.coerce(lambda _: given, schema.extended(schema.Record, "keypoints"), where)["keypoints"]
         unlabelled = next(([0.0] * len(points) for points in lists if points), None)
         return [
@@ -119,9 +119,9 @@ class Dataset:
 
 
 def _segmentations(given: Sequence[Any], where: str) -> list[Any]:
-    values = columns.segmentations([sources.as_objects(value, where) for value in given], where)
+    values = columns.segmentations(sources.each_as_objects(given, where), where)
     return [
-        columns.as_json(value) if isinstance(value, Mapping) or type(source) is not msgspec.Raw else value
+        value if type(source) is msgspec.Raw and type(value) is not dict else columns.as_json(value)
         for source, value in zip(given, values, strict=True)
     ]
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from gpucoco.data import schema
 
 Id = int | str
-_ONLY_INT = frozenset({int})
+_ONLY_INT, _PLAIN = frozenset({int}), frozenset({int, str})
 
 
 def plain_id(value: Any) -> Id:
@@ -27,6 +27,11 @@ def plain_id(value: Any) -> Id:
     if isinstance(value, str):
         return str(value)
     return int(value) if isinstance(value, float) and value.is_integer() else operator.index(value)
+
+
+def plain_ids(values: Iterable[Any]) -> Sequence[Id]:
+    values = list(values)
+    return values if _PLAIN.issuperset(map(type, values)) else list(map(plain_id, values))
 
 
 def id_array(ids: Sequence[Any]) -> NDArray[Any]:
@@ -111,6 +116,13 @@ class Ids:
             return -1
         found = self.positions.get(id)
         return self._by_number.get(_number(id), -1) if found is None else found
+
+    def places(self, ids: Sequence[Id]) -> list[int]:
+        """`position` of each."""
+        try:
+            return list(map(self.positions.__getitem__, ids))
+        except KeyError:
+            return list(map(self.position, ids))
 
     def find(self, ids: NDArray[Any]) -> NDArray[np.int32]:
         """`position` of each element."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import stat
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from io import IOBase
 from typing import Any
@@ -174,3 +174,11 @@ def as_objects(records: Any, where: str) -> Any:
         return msgspec.json.decode(records)
     except _REFUSED:
         return _parse(memoryview(records), MemoryText(records), 0, where)
+
+
+def each_as_objects(values: Sequence[Any], where: str) -> list[Any]:
+    """`as_objects` of each. Pieces of text are quicker to decode as one list."""
+    if {msgspec.Raw}.issuperset(map(type, values)):
+        with suppress(*_REFUSED):
+            return msgspec.json.decode(b"[%b]" % b",".join(values), type=list)
+    return [as_objects(value, where) for value in values]

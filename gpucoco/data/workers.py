@@ -59,6 +59,7 @@ def _start(records: JsonList, start: int, end: int, with_masks: bool, stack: con
             stdin=records.text.descriptor,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
+            pipesize=1 << 20,  # fewer hand-overs between the two processes
         )
     except OSError:  # this process then reads the share itself
         return None

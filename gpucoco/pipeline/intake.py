@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -83,15 +84,13 @@ class Intake:
         self._layout = slots, width, offsets, counts, ABSENT if batch.valid is None else self.column("valid")
 
     def _ragged_offsets(self) -> NDArray[np.int64]:
-        counts = self.backend.to_host(self.batch.counts, "counts")
-        whole = counts.dtype.kind in "iu" or not counts.size
-        if counts.ndim != 1 or not whole or not all(0 <= count <= self.rows for count in counts.tolist()):
-            raise self.batch.error(f"counts must be one integer from 0 to {self.rows} per image, not {counts!r:.100}")
-        offsets = np.zeros(len(counts) + 1, np.int64)
-        np.add.accumulate(counts.astype(np.int64), out=offsets[1:])
-        if offsets[-1] != self.rows:
-            raise self.batch.error(f"counts add up to {offsets[-1]}, but there are {self.rows} rows")
-        return offsets
+        given = self.backend.to_host(self.batch.counts, "counts")
+        counts = given.tolist()
+        if given.ndim != 1 or (counts and (given.dtype.kind not in "iu" or min(counts) < 0 or max(counts) > self.rows)):
+            raise self.batch.error(f"counts must be one integer from 0 to {self.rows} per image, not {given!r:.100}")
+        if sum(counts) != self.rows:
+            raise self.batch.error(f"counts add up to {sum(counts)}, but there are {self.rows} rows")
+        return np.array([0, *itertools.accumulate(counts)], np.int64)
 
     def _shape_error(self, name: str, shape: Any, wanted: str) -> InvalidAnnotation:
         return self.batch.error(f"{self.batch.field_name(name)} has shape {list(shape)}; it must be {wanted}")

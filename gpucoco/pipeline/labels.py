@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 
 from gpucoco.backend import Array, Backend
 from gpucoco.pipeline.lookup import REFUSE, make_id_map
+from gpucoco.pipeline.rows import Table
 
 
 def distinct_labels(backend: Backend, columns: Sequence[Array]) -> NDArray[np.int64]:
     """The values of some int32 columns, ascending."""
-    bits = 13
+    bits = 12
     while True:
         found = backend.zeros((1 << bits) + 1, np.uint64)
         for column in columns:
@@ -25,8 +26,9 @@ def distinct_labels(backend: Backend, columns: Sequence[Array]) -> NDArray[np.in
         bits += 4
 
 
-def relabel(backend: Backend, column: Array, labels: NDArray[Any], indices: NDArray[Any]) -> Array:
-    """A copy of the column with `indices[n]` for `labels[n]`."""
-    relabelled = backend.empty(len(column), np.int32)
-    backend.launch("relabel", len(column), make_id_map(backend, labels, indices, REFUSE), column, relabelled)
-    return relabelled
+def relabel(backend: Backend, places: Sequence[tuple[Table, str]], labels: NDArray[Any], indices: NDArray[Any]) -> None:
+    """Replaces the column at each (table, name) by a copy with `indices[n]` for `labels[n]`."""
+    id_map = make_id_map(backend, labels, indices, REFUSE)
+    for table, name in places:
+        column, table[name] = table[name], backend.empty(len(table[name]), np.int32)
+        backend.launch("relabel", len(column), id_map, column, table[name])

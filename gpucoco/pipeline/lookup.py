@@ -26,7 +26,8 @@ def make_id_map(backend: Backend, ids: NDArray[Any], indices: NDArray[Any], othe
     distances = (ids - ids[0]).view(np.uint64)  # right even where the subtraction wraps
     shift = max(0, int(distances[-1]).bit_length() - (2 * len(ids)).bit_length())
     counts = np.bincount((distances >> np.uint64(shift)).view(np.int64))
-    starts = np.append(0, np.cumsum(counts)).astype(np.int32)
+    starts = np.zeros(len(counts) + 1, np.int32)
+    np.add.accumulate(counts, out=starts[1:], dtype=np.int32)
     tables = backend.upload(ids), backend.upload(indices), backend.upload(starts)
     return backend.pack("IdMap", *tables, len(counts), int(ids[0]), shift, otherwise)
 

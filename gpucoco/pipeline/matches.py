@@ -47,10 +47,9 @@ class Matches:
         """The ascending positions of some `image_ids` or `category_ids`, all of which must have been evaluated."""
         wanted = distinct_ids(name, ids)
         listed = self.images if name == "image_ids" else self.categories
-        places = np.array([listed.position(id) for id in wanted], np.int32)
-        if (places < 0).any():
-            raise InvalidConfig(f"{name} has {wanted[places.argmin()]!r}, which is not among those evaluated")
-        return np.unique(places)
+        if -1 in (places := listed.places(wanted)):
+            raise InvalidConfig(f"{name} has {wanted[places.index(-1)]!r}, which is not among those evaluated")
+        return np.array(sorted(set(places)), np.int32)
 
     def image_weights(self, positions: NDArray[np.int32]) -> Array:
         """Weights that count these images once and no others."""

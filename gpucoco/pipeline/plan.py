@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -33,9 +33,12 @@ def read_label_map(label_map: Any) -> dict[Id, Id] | None:
         raise InvalidConfig(f"label_map must map labels to category ids: {error}") from None
 
 
-def _as_listed(listed: Ids, wanted: Any) -> list[Id]:
+def _selected(listed: Ids, wanted: Sequence[Id], keep_order: bool = False) -> Ids:
     """The wanted ids, spelled as they are listed where they are."""
-    return [listed.values[place] if (place := listed.position(id)) >= 0 else id for id in wanted]
+    if wanted == listed.values:
+        return listed
+    places = zip(listed.places(wanted), wanted, strict=True)
+    return Ids([listed.values[place] if place >= 0 else id for place, id in places], keep_order=keep_order)
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,9 +58,10 @@ class Plan:
             raise InvalidConfig(
                 'protocol="lvis" needs a dataset whose images have neg_category_ids and whose categories have frequency'
             )
-        for id in self.params.image_ids or ():
-            if self.dataset and self.dataset.images.position(id) < 0:
-                raise InvalidConfig(f"image_ids has {id!r}, which {self.dataset.source} does not list")
+        wanted = self.params.image_ids
+        if wanted and self.dataset and -1 in (places := self.dataset.images.places(wanted)):
+            unlisted = wanted[places.index(-1)]
+            raise InvalidConfig(f"image_ids has {unlisted!r}, which {self.dataset.source} does not list")
 
     @property
     def strict(self) -> bool:
@@ -73,7 +77,7 @@ class Plan:
         if self.dataset is None:
             return None
         wanted = self.params.image_ids
-        return self.dataset.images if wanted is None else Ids(_as_listed(self.dataset.images, wanted))
+        return self.dataset.images if wanted is None else _selected(self.dataset.images, wanted)
 
     @functools.cached_property
     def categories(self) -> Ids | None:
@@ -84,8 +88,10 @@ class Plan:
         wanted = self.params.category_ids
         if wanted is None:
             return None if self.dataset is None else self.dataset.categories
-        wanted = wanted if self.dataset is None else _as_listed(self.dataset.categories, wanted)
-        return Ids(wanted, keep_order=not self.params.use_cats)
+        keep_order = not self.params.use_cats
+        if self.dataset is None:
+            return Ids(wanted, keep_order=keep_order)
+        return _selected(self.dataset.categories, wanted, keep_order)
 
     @property
     def category_count(self) -> int | None:

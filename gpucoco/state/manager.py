@@ -119,10 +119,10 @@ class StateManager:
         return accepted, images
 
     def _make_room(self, queue: Queue, intake: Intake, rows: int, waiting: int) -> None:
-        """A new buffer has room to spare for half of what has been seen, within a small part of the budget."""
+        """A new buffer has room to spare for as many rows as have been seen, within a small part of the budget."""
         due = waiting > PENDING_ROWS
         if due or not queue.has_room(intake.rows):
-            spare = min(self.detections_seen // 2, PENDING_ROWS - (rows if due else waiting), self._budget_bytes >> 10)
+            spare = min(self.detections_seen, PENDING_ROWS - (rows if due else waiting), self._budget_bytes >> 10)
             intake.room = queue.new_buffer(intake.rows + spare * intake.rows // rows)
         else:
             intake.room, intake.first_row = queue.buffer, queue.used
@@ -188,14 +188,13 @@ class StateManager:
         if isinstance(self._images, ArrivingImages):
             images, places = self._images.in_id_order()
             if places is not None:
-                for table in (tables["detections"], tables["objects"]):
-                    table["image"] = relabel(backend, table["image"], np.arange(len(places)), places)
+                indexed = [(tables["detections"], "image"), (tables["objects"], "image")]
+                relabel(backend, indexed, np.arange(len(places)), places)
         if categories is None:
             labelled = [(table, name) for table in tables.values() for name in CATEGORY_COLUMNS if name in table]
             labels = distinct_labels(backend, [table[name] for table, name in labelled])
             categories = Ids(labels.tolist())
-            for table, name in labelled:
-                table[name] = relabel(backend, table[name], labels, np.arange(len(labels)))
+            relabel(backend, labelled, labels, np.arange(len(labels)))
         assert images is not None
         return Matches(backend, plan, self._matcher.grid, images, categories, tables, self._wide_scores)
 

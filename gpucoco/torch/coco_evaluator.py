@@ -12,11 +12,11 @@ import torch
 from gpucoco import distributed
 from gpucoco.compat.faster import COCOeval_faster
 from gpucoco.compat.inputs import new_evaluator, warn_of_unlisted
-from gpucoco.compat.params import sorted_ids
+from gpucoco.compat.params import copied, sorted_ids
 from gpucoco.compat.sources import unread_columns
 from gpucoco.data.batches import Detections
 from gpucoco.data.dataset import Dataset
-from gpucoco.data.ids import Id, plain_id
+from gpucoco.data.ids import Id, plain_ids
 from gpucoco.errors import InvalidAnnotation, InvalidConfig
 from gpucoco.evaluator import StreamingEvaluator
 from gpucoco.params import check_choice
@@ -64,7 +64,7 @@ class CocoEvaluator:
         for iou_type, last in self.coco_eval.items():
             fresh = self.coco_eval[iou_type] = copy.copy(last)
             fresh._start_from(None)
-            fresh.params, fresh._paramsEval, fresh.stats = copy.deepcopy(last.params), {}, []
+            fresh.params, fresh._paramsEval, fresh.stats = copied(last.params), {}, []
             fresh.params.imgIds = list(self._dataset.image_ids)
         self.img_ids: list[Id] = []
         self._evaluators: dict[str, StreamingEvaluator] = {}
@@ -76,13 +76,13 @@ class CocoEvaluator:
             if iou_type not in self._evaluators:
                 options = each._options | {"label_map": self._label_map, "duplicates": "first"}
                 self._evaluators[iou_type] = new_evaluator(self._dataset, each._matching_params(), **options)
-                each._paramsEval = copy.deepcopy(each.params)
+                each._paramsEval = copied(each.params)
         return self._evaluators
 
     def update(self, predictions: Mapping[Any, Mapping[str, Any]]) -> None:
         """Add {image id: dict}, with `scores`, `labels`, and xyxy `boxes`, `masks` or `keypoints`, or empty."""
         try:
-            ids, dicts = list(map(plain_id, predictions.keys())), list(predictions.values())
+            ids, dicts = plain_ids(predictions.keys()), list(predictions.values())
         except (AttributeError, TypeError) as error:
             raise InvalidAnnotation(f"predictions must be a dict from image id to that image's dict: {error}") from None
         keys = {"scores", *map(_GEOMETRY_KEYS.__getitem__, self.coco_eval)}

@@ -139,14 +139,11 @@ class Tally:
         with evaluator.matches() as matches:
             arrival, count = np.arange(len(matches.images)), len(positions)
             if np.array_equal(positions, arrival):
-                return evaluator.snapshot()
+                return Summary(matches.plan, Curves(Ranking(matches)), evaluator.device)
             places = np.full(len(arrival), count)  # those left out share the place after the last
             places[positions] = np.arange(count)
-            tables = {
-                name: {**table, "image": relabel(matches.backend, table["image"], arrival, places)}
-                for name, table in matches.tables.items()
-                if name != "ious"
-            }
+            tables = {name: dict(matches.tables[name]) for name in ("detections", "objects")}
+            relabel(matches.backend, [(table, "image") for table in tables.values()], arrival, places)
             weights = matches.image_weights(np.arange(count, dtype=np.int32))
             curves = Curves(Ranking(dataclasses.replace(matches, tables=tables)), weights)
             return Summary(matches.plan, curves, evaluator.device)
