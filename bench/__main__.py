@@ -15,6 +15,7 @@ from tabulate import tabulate
 
 from bench.cases import all_cases
 from bench.harness import Setting, measure
+from bench.kernels import kernel_table
 from gpucoco import DeviceUnavailable
 from gpucoco.backend import backend_for
 from gpucoco.backend.cpu import thread_count
@@ -77,6 +78,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--patience", type=float, default=8, help="seconds after which a peer is not timed again")
+    parser.add_argument("--kernels", action="store_true", help="also time each kernel, beside its floor")
     parser.add_argument("--save", type=Path, metavar="FILE", help="also write the measurements as JSON")
     arguments = parser.parse_args()
     warnings.filterwarnings("ignore", "hotcoco: max_dets")
@@ -93,9 +95,11 @@ def main():
         for name in dict.fromkeys(name for names in chosen for name in names):
             with tempfile.TemporaryDirectory() as folder:
                 setting = Setting(device, tuple(arguments.peers), arguments.seed, Path(folder))
-                measurements.append(
-                    m := measure(name, cases[name](setting), setting, arguments.repeats, arguments.patience)
-                )
+                case = cases[name](setting)
+                measurements.append(m := measure(name, case, setting, arguments.repeats, arguments.patience))
+                if arguments.kernels:
+                    print(f"\n{name} on {device}\n\n{kernel_table(case.ours, setting, arguments.repeats)}\n")
+                del case
             print(
                 f"{name} on {device}, ms: {in_milliseconds(m.seconds)}\n  stages: {in_milliseconds(m.stages)}",
                 file=sys.stderr,

@@ -78,14 +78,20 @@ class Measurement:
         return self.fastest_peer and self.seconds[self.fastest_peer] / self.seconds["gpucoco"]
 
 
-def _timed(run, setting):
-    gc.collect()
+def timed(run, setting):
+    """The seconds until the device has finished too, and the result."""
     setting.synchronize()
+    start = time.perf_counter()
+    result = run()
+    setting.synchronize()
+    return time.perf_counter() - start, result
+
+
+def measured(run, setting):
+    """`timed` for a whole contender: after a collection of garbage, and in silence."""
+    gc.collect()
     with contextlib.redirect_stdout(io.StringIO()):
-        start = time.perf_counter()
-        result = run()
-        setting.synchronize()
-        return time.perf_counter() - start, result
+        return timed(run, setting)
 
 
 def _resident(entry):
@@ -98,7 +104,7 @@ def _peak_host_bytes(run, setting):
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = _resident("VmRSS")
-    _timed(run, setting)
+    measured(run, setting)
     return _resident("VmHWM") - before
 
 
@@ -114,7 +120,7 @@ def _peak_device_bytes(run, setting):
 
     before = pool.used_bytes()
     with Watch():
-        _timed(run, setting)
+        measured(run, setting)
     return max(0, peak[0] - before)
 
 
@@ -123,14 +129,14 @@ def measure(name, case, setting, repeats, patience):
     contenders = {"gpucoco": case.ours, **case.peers}
     first, peak_bytes, results = {}, {}, {}
     for contender, run in contenders.items():
-        first[contender], results[contender] = _timed(run, setting)
+        first[contender], results[contender] = measured(run, setting)
         if contender != "gpucoco" and not case.agree(results["gpucoco"], results[contender]):
             raise SystemExit(f"{name}: {contender} gives {results[contender]}, gpucoco {results['gpucoco']}")
     times = {contender: [] for contender in contenders}
     for _ in range(repeats):
         for contender, run in contenders.items():
             if contender == "gpucoco" or first[contender] + sum(times[contender]) < patience:
-                times[contender].append(_timed(run, setting)[0])
+                times[contender].append(measured(run, setting)[0])
     seconds = {contender: statistics.median(times[contender] or [first[contender]]) for contender in contenders}
     with time_stages(setting.synchronize) as stages, contextlib.redirect_stdout(io.StringIO()):
         case.ours()

@@ -26,6 +26,7 @@ BENCHMARKS = {
         "metric/rfdetr",
         "compare/coco",
     ],
+    "kernels": ["--device=cuda", "--kernels", "evaluate/rfdetr", "--peers"],
     "host input": ["from-host/*"],
 }
 NAME_THE_GPU = (

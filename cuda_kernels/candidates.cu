@@ -24,8 +24,9 @@ KERNEL(rank_detections, Given given, const i32* __restrict__ order, i64 use_cats
   FOR_EACH(row) {
     const i32 source = order[row], image = given.image[source], category = given.category[source];
     if (row != next_row) {
-      cell_start = first_not(0, row, [&](i64 at) {
-        return given.image[order[at]] != image || (use_cats && given.category[order[at]] != category);
+      cell_start = row - first_not_near(0, row, [&](i64 back) {
+        const i32 earlier = order[row - 1 - back];
+        return given.image[earlier] == image && (!use_cats || given.category[earlier] == category);
       });
     } else {
       cell_start = (image != last_image) | (use_cats & (category != last_category)) ? row : cell_start;

@@ -27,7 +27,7 @@ KERNEL(line_up_suspects, Suspects suspects,
   i64 first = -1;
   FOR_EACH(at) {
     if (first < 0 || image[first] != image[at])
-      first = first_not_near(larger<i64>(first, 0), at, [&](i64 row) { return image[row] < image[at]; });
+      first = at - first_not_near(0, at, [&](i64 back) { return image[at - 1 - back] == image[at]; });
     rank_in_image[at] = at - first;
     if (!is_suspect(suspects, suspects.row[at] = ranked_row[by_score[at]])) suspects.span_length[at] = 0;
   }

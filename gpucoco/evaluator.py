@@ -28,7 +28,7 @@ from gpucoco.pipeline.ranking import Ranking
 from gpucoco.pipeline.truth import warn_of_corrections
 from gpucoco.retained import RetainedIous
 from gpucoco.state.budget import MemoryBudget
-from gpucoco.state.contents import Contents, plan_merge
+from gpucoco.state.contents import Contents
 from gpucoco.state.manager import StateManager
 from gpucoco.state.partial import read_partials, write_partial
 from gpucoco.summary import Summary
@@ -94,17 +94,22 @@ class StreamingEvaluator(Analyses):
         self._rank_id: int | None = None
         self._finalized = self._warned = False
         self._retained: RetainedIous | None = None
-        self._start_on(backend_for("cpu" if self._device == "auto" else self._device), [])
+        self._start_on(backend_for("cpu" if self._device == "auto" else self._device))
         warn_of_corrections(self._plan)
 
-    def _start_on(self, backend: Backend, parts: Sequence[Contents]) -> None:
+    def _start_on(self, backend: Backend, parts: Sequence[Contents] = ()) -> None:
         """Replace the state with the union of the parts, or fail and keep it."""
         with backend.active():
             budget = self._given_budget.on(backend)
             state = StateManager(backend, self._plan, budget.bytes or 0)
             if parts:
-                state.load(plan_merge(parts, self._plan))
+                state.load(parts)
         self._state, self._budget = state, budget
+
+    def _load(self, parts: Sequence[Contents]) -> None:
+        if parts:
+            with self._state.backend.active():
+                self._state.load(parts)
 
     def _active(self) -> AbstractContextManager[object]:
         if self._finalized:
@@ -131,13 +136,18 @@ class StreamingEvaluator(Analyses):
         if image_ids is not None:
             nothing = np.zeros(len(image_ids), np.int64)
             named = Targets(image_ids=image_ids, counts=nothing, category_ids=nothing[:0], source="image_ids")
-        self._follow(batch.device())
-        if targets is not None:
-            self._follow(targets.device())
-        with self._active():
-            accepted, images = self._state.add(batch, targets, named)
-            self._retained = None
-            return UpdateReport(accepted, images, self._warn_if_near_budget())
+        before = self._state, self._budget
+        try:
+            self._follow(batch.device())
+            if targets is not None:
+                self._follow(targets.device())
+            with self._active():
+                accepted, images = self._state.add(batch, targets, named)
+        except BaseException:
+            self._state, self._budget = before  # it may have followed the batch to a GPU
+            raise
+        self._retained = None
+        return UpdateReport(accepted, images, self._warn_if_near_budget())
 
     def _follow(self, device: str) -> None:
         """Host arrays suit any device; those on a GPU must be on ours."""
@@ -274,7 +284,7 @@ class StreamingEvaluator(Analyses):
     ) -> Self:
         """A live evaluator equal to one that was given everything in the partials. Options are the constructor's."""
         merged = cls(dataset, params, **options)
-        merged._start_on(merged._state.backend, read_partials(partials, merged._plan))
+        merged._load(read_partials(partials, merged._plan))
         with merged._active():
             merged._warn_if_near_budget()
         return merged
@@ -301,7 +311,7 @@ class StreamingEvaluator(Analyses):
         StreamingEvaluator.__init__(self, saved["dataset"], saved["params"], **saved["options"])
         self._rank_id, self._finalized = saved["rank_id"], saved["partial"] is None
         if not self._finalized:
-            self._start_on(self._state.backend, read_partials([saved["partial"]], self._plan, check_ranks=False))
+            self._load(read_partials([saved["partial"]], self._plan, check_ranks=False))
 
     def __copy__(self) -> Self:
         """An independent evaluator on the same device, sharing the dataset."""

@@ -85,6 +85,22 @@ def test_launches_are_checked(device):
                 backend.launch("number_rows", 4, *arguments)
 
 
+def test_packed_structs_are_checked(device):
+    backend = backend_for(device)
+    with backend.active():
+        labels = backend.zeros(4, np.int32)
+        id_map = backend.pack("IdMap", None, None, None, 0, 0, 0, 7)
+        backend.launch("relabel", 4, id_map, labels, relabelled := backend.empty(4, np.int32))
+        assert backend.download(relabelled).tolist() == [7] * 4
+        with pytest.raises(TypeError, match=r"IdMap.ids takes i64\*"):
+            backend.pack("IdMap", labels, None, None, 0, 0, 0, 7)
+        with pytest.raises(TypeError, match=r"takes IdMap on .* not Packed of Column"):
+            backend.launch("relabel", 4, labels.view().column(), labels, relabelled)
+        id_map.device = "cuda:99"
+        with pytest.raises(TypeError, match="cuda:99"):
+            backend.launch("relabel", 4, id_map, labels, relabelled)
+
+
 @linux_only
 def test_kernels_under_the_sanitizers(tmp_path):
     """Builds the kernels with the address and undefined-behaviour sanitizers, and runs the tests marked for that."""

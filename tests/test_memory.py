@@ -1,5 +1,6 @@
 """The budget, the account of memory, and what an update costs, counted on the simulated GPU."""
 
+import contextlib
 import gc
 import itertools
 import tracemalloc
@@ -8,9 +9,19 @@ import numpy as np
 import pytest
 
 import gpucoco
-from gpucoco import Detections, EvalWarning, MemoryBudget, OutOfBudget, Params, StreamingEvaluator, Targets, synthetic
+from gpucoco import (
+    Detections,
+    EvalWarning,
+    InvalidAnnotation,
+    MemoryBudget,
+    OutOfBudget,
+    Params,
+    StreamingEvaluator,
+    Targets,
+    synthetic,
+)
 from gpucoco.state import manager
-from tests.oracle import assert_same_summary
+from tests.oracle import assert_same_bits, assert_same_summary
 
 SHAPE = synthetic.Shape(images=200, categories=5, objects_per_image=5, detections_per_image=100)
 OBJECTS, FOUND = synthetic.generate(SHAPE)
@@ -70,6 +81,48 @@ def test_budget_is_never_passed(device, retain_iou):
     assert_same_summary(StreamingEvaluator.from_partials(TRUTH, params, [partial]).snapshot(), expected)
     with pytest.raises(OutOfBudget):
         StreamingEvaluator.from_partials(TRUTH, params, [partial], budget=MemoryBudget(bytes=limit // 2))
+
+
+@pytest.mark.parametrize("limit", [150_000, 400_000, 700_000, 5_000_000])
+@pytest.mark.parametrize("per_batch", [False, True])
+def test_waiting_rows_of_any_size_within_any_budget(device, monkeypatch, limit, per_batch):
+    """Batches fill buffers, straddle their ends and pass them by. Each is first given with a fault in its last row."""
+    monkeypatch.setattr(manager, "PENDING_ROWS", 2500)
+    budget, rng = MemoryBudget(bytes=limit, soft_warn_fraction=1), np.random.default_rng(limit)
+    evaluator, given = StreamingEvaluator(None if per_batch else TRUTH, device=device, budget=budget), 0
+    ids = FOUND["image_id"][::100]
+
+    def targets(first, end):
+        own = {name: column[np.isin(OBJECTS["image_id"], ids[first:end])] for name, column in OBJECTS.items()}
+        columns = {"boxes": own["bbox"], "box_format": "xywh", "areas": own["area"], "iscrowd": own["iscrowd"]}
+        return Targets(image_ids=own["image_id"], category_ids=own["category_id"], **columns) if per_batch else None
+
+    with contextlib.suppress(OutOfBudget):
+        while given < 200:
+            end, used = min(200, given + rng.choice([1, 1, 1, 2, 3, 7, 30])), evaluator.memory_used_bytes
+            faulty = images(given, end)
+            faulty.scores = np.append(faulty.scores[:-1], np.nan)
+            with pytest.raises(InvalidAnnotation, match="finite"):
+                evaluator.update(faulty, targets(given, end))
+            assert evaluator.memory_used_bytes == used
+            evaluator.update(images(given, end, device.put), targets(given, end))
+            given = end
+            assert evaluator.memory_used_bytes <= limit
+            assert evaluator.images_seen == given
+    assert given == 200 or 32 * 100 * end > 0.6 * limit
+    expected = gpucoco.evaluate(TRUTH, images(0, given), Params(image_ids=ids[:given]))
+    assert_same_bits(evaluator.snapshot(image_ids="submitted").stats, expected.stats)
+
+
+def test_failed_update_does_not_move_the_evaluator(simulated_gpu):
+    evaluator = StreamingEvaluator(TRUTH)
+    evaluator.update(images(0, 2))
+    with pytest.raises(InvalidAnnotation, match="already given"):
+        evaluator.update(images(1, 3, simulated_gpu.to_device))
+    assert (evaluator.device, evaluator.detections_seen) == ("cpu", 200)
+    evaluator.update(images(2, 3, simulated_gpu.to_device))
+    assert evaluator.device == "cuda:0"
+    assert_same_summary(evaluator.snapshot(), gpucoco.evaluate(TRUTH, images(0, 3)))
 
 
 def test_refusal_comes_before_allocation(simulated_gpu):
@@ -143,6 +196,15 @@ def test_matching_adds_no_wait_and_a_fixed_number_of_launches(simulated_gpu, mon
         evaluator.update(images(first, end, simulated_gpu.to_device))
         costs.append(dict(simulated_gpu.counts))
     assert costs[1:] == [{"launches": 9, "waits": 1, "downloaded": 40}] * 2
+
+
+def test_error_analysis_of_boxes_adds_no_wait(simulated_gpu, monkeypatch):
+    monkeypatch.setattr(manager, "PENDING_ROWS", 0)
+    evaluator = StreamingEvaluator(TRUTH, Params(error_analysis=True), device="cuda")
+    evaluator.update(images(0, 1))
+    simulated_gpu.counts.clear()
+    evaluator.update(images(1, 200, simulated_gpu.to_device))
+    assert simulated_gpu.counts["waits"] == 1
 
 
 def test_large_arrays_cross_only_when_read(simulated_gpu):

@@ -30,9 +30,10 @@ def one_call(work, setting, truth=None, params=None, target=2):
     def notes(seconds):
         evaluator = gpucoco.StreamingEvaluator(dataset, params)
         evaluator.update(detections)
-        summary = evaluator.snapshot()
+        reads = (functools.partial(getattr, evaluator.snapshot(), "precision") for _ in range(3))
+        reading = min(timeit.timeit(read, number=1) for read in reads)
         found = {"held": f"{evaluator.memory_used_bytes / len(rows):.0f} B/detection"}
-        found["reading precision"] = f"+{timeit.timeit(lambda: summary.precision, number=1) * 1e3:.0f} ms"
+        found["reading precision"] = f"+{reading * 1e3:.0f} ms"
         if setting.on_gpu and len(seconds) > 1:
             copy = min(timeit.repeat(lambda: setting.fetch(rows), number=1, repeat=3))
             peer = min(taken for name, taken in seconds.items() if name != "gpucoco")

@@ -23,10 +23,10 @@ EXPORT void launch_in_order(Kernel kernel, const char* packed, i64 items, const 
   for (i64 turn = 0; turn < items; ++turn) kernel({schedule[turn], schedule[turn] + 1}, packed);
 }
 
-// `order` is [rows]. Returns false if memory ran out.
-EXPORT bool stable_order(const Key* keys, i64 key_count, i64 rows, i64 threads, i32* order) {
+// `order` and `scratch` are [rows]. Returns false if memory ran out.
+EXPORT bool stable_order(const Key* keys, i64 key_count, i64 rows, i64 threads, i32* order, u64* scratch) {
   try {
-    Sorter(keys, key_count, rows, threads, order);
+    Sorter(keys, key_count, rows, threads, order, scratch);
     return true;
   } catch (const std::bad_alloc&) {
     return false;

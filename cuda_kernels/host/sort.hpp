@@ -12,8 +12,8 @@
 
 class Sorter {
  public:
-  Sorter(const Key* keys, i64 key_count, i64 rows, i64 threads, i32* order)
-      : keys(keys), key_count(key_count), threads(threads), order(order),
+  Sorter(const Key* keys, i64 key_count, i64 rows, i64 threads, i32* order, u64* carried)
+      : keys(keys), key_count(key_count), threads(threads), order(order), carried(carried),
         largest_task(std::clamp<i64>(rows / (2 * threads), 1 << 15, 1 << 19)) {
     if (rows <= largest_task) {
       std::iota(order, order + rows, 0);
@@ -28,6 +28,7 @@ class Sorter {
   // Positions [begin, end) of the order, whose rows tie on every key before `key`.
   struct Range {
     i64 begin, end, key;
+    bool is_carried = false;  // whether the same positions of `carried` hold that key
     i64 length() const { return end - begin; }
   };
 
@@ -44,16 +45,24 @@ class Sorter {
   static int bit_length(u64 value) { return value ? 64 - __builtin_clzll(value) : 0; }
 
   // Rows whose major key is -1 are of no interest, so they need no order among themselves.
-  bool settled(const Range& range) const {
-    return range.length() < 2 || range.key == key_count ||
-           (range.key > 0 && keys[0].indices && keys[0].indices[order[range.begin]] == -1);
+  bool is_unwanted(const Range& range) const {
+    return range.key > 0 && keys[0].indices && keys[0].indices[order[range.begin]] == -1;
   }
+
+  bool is_settled(const Range& range) const { return range.length() < 2 || range.key == key_count; }
 
   // Calls `use` with a function from a row to its key, so that the kind of key is not asked for each row.
   template <typename Use> auto with_key(i64 index, Use use) const {
     const Key key = keys[index];
     return key.scores ? use([key](i64 row) { return score_key(key.scores[row], key.bits); })
                       : use([key](i64 row) { return index_key(key.indices[row], key.bits); });
+  }
+
+  // The same with a function from a place in the range to its key.
+  template <typename Use> auto with_values(const Range& range, Use use) const {
+    if (range.is_carried) return use([values = carried + range.begin](i64 at) { return values[at]; });
+    const i32* const rows = order + range.begin;
+    return with_key(range.key, [&](auto key) { return use([=](i64 at) { return key(rows[at]); }); });
   }
 
   i64 part_count(const Range& range) const { return std::min(threads, range.length() >> 14); }
@@ -72,13 +81,13 @@ class Sorter {
 
   // Makes tasks of a range, cutting it first if it is too much for one thread.
   void add(const Range& range) {
-    if (settled(range)) return;
+    if (is_settled(range) || is_unwanted(range)) return;
     if (range.length() <= largest_task) return tasks.push_back(range);
     const std::unique_ptr<u64[]> values(new u64[range.length()]);
     const std::unique_ptr<i32[]> rows(new i32[range.length()]);
-    with_key(range.key, [&](auto key) {
+    with_values(range, [&](auto value) {
       in_parts(range, [&](i64, i64 begin, i64 end) {
-        for (i64 at = begin; at < end; ++at) values[at] = key(rows[at] = order[range.begin + at]);
+        for (i64 at = begin; at < end; ++at) values[at] = value(at), rows[at] = order[range.begin + at];
       });
     });
     split(range, [data = values.get()](i64 at) { return data[at]; }, [data = rows.get()](i64 at) { return data[at]; });
@@ -119,13 +128,23 @@ class Sorter {
     u32 place = 0;
     for (i64 bucket = 0; bucket < buckets; ++bucket)
       for (i64 part = 0; part < parts; ++part) place += std::exchange(places[part * stride + bucket], place);
-    in_parts(range, [=, &places](i64 part, i64 begin, i64 end) {
-      u32* __restrict__ next = &places[part * stride];
-      for (i64 at = begin; at < end; ++at) placed[next[(value(at) - lowest) >> shift]++] = row(at);
-    });
+    // The key that is needed next moves with each row. Fetching it afterwards would miss the cache for every one.
+    const i64 next_key = range.key + (shift == 0);
+    u64* const moved = carried + range.begin;
+    const auto scatter = [&](auto next_value) {
+      in_parts(range, [=, &places](i64 part, i64 begin, i64 end) {
+        u32* __restrict__ next = &places[part * stride];
+        for (i64 at = begin; at < end; ++at) {
+          const u32 place = next[(value(at) - lowest) >> shift]++;
+          placed[place] = row(at), moved[place] = next_value(at);
+        }
+      });
+    };
+    if (next_key == range.key || next_key == key_count) scatter(value);
+    else with_key(next_key, [&](auto key) { scatter([=](i64 at) { return key(row(at)); }); });
     for (i64 bucket = 0, begin = 0; bucket < buckets; ++bucket) {
       const i64 end = places[(parts - 1) * stride + bucket];
-      add({range.begin + std::exchange(begin, end), range.begin + end, range.key + (shift == 0)});
+      add({range.begin + std::exchange(begin, end), range.begin + end, next_key, true});
     }
   }
 
@@ -170,7 +189,7 @@ class Sorter {
 
   // Finishes a range on this thread. `values` and `spare` each have room for it.
   void sort(const Range& range, u64* values, u64* spare) const {
-    if (settled(range)) return;
+    if (is_settled(range)) return;
     const i64 length = range.length();
     i32* const rows = order + range.begin;
     if (length <= 12) {
@@ -182,9 +201,9 @@ class Sorter {
     const Key& last = keys[key_count - 1];
     const bool final = range.key + 1 == key_count ||
                        (range.key + 2 == key_count && last.scores && descending(last.scores, rows, length));
-    const Spread spread = with_key(range.key, [=](auto key) {
+    const Spread spread = with_values(range, [=](auto value) {
       Spread spread;
-      for (i64 at = 0; at < length; ++at) spread.add(values[at] = key(rows[at]));
+      for (i64 at = 0; at < length; ++at) spread.add(values[at] = value(at));
       return spread;
     });
     int unread_bits = 0, row_bits = 0;
@@ -202,8 +221,8 @@ class Sorter {
     if (final && !unread_bits) return;
     for (i64 begin = 0, end; begin + 1 < length; begin = end) {
       for (end = begin + 1; end < length && (values[end] ^ values[begin]) >> row_bits == 0;) ++end;
-      if (end - begin > 1)
-        sort({range.begin + begin, range.begin + end, range.key + !unread_bits}, values + begin, spare + begin);
+      const Range ties = {range.begin + begin, range.begin + end, range.key + !unread_bits};
+      if (end - begin > 1 && !(range.key == 0 && is_unwanted(ties))) sort(ties, values + begin, spare + begin);
     }
   }
 
@@ -227,6 +246,7 @@ class Sorter {
   const Key* const keys;
   const i64 key_count, threads;
   i32* const order;
+  u64* const carried;
   const i64 largest_task;
   std::vector<Range> tasks;
 };

@@ -29,7 +29,7 @@ _NO_CONTEXT = nullcontext()
 def library() -> ctypes.CDLL:
     loaded = ctypes.CDLL(str(source.FILES / "libkernels.so"))
     pointer, buffer, number = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64
-    loaded.stable_order.argtypes = (buffer, number, number, number, pointer)
+    loaded.stable_order.argtypes = (buffer, number, number, number, pointer, pointer)
     loaded.stable_order.restype = ctypes.c_bool
     loaded.running_sum.argtypes = (pointer, number, number, number, pointer)
     return loaded
@@ -103,9 +103,9 @@ class CpuBackend(Backend):
 
     @stage("sort")
     def order(self, keys: Sequence[Key], rows: int) -> Array:
-        order = self.empty(rows, np.int32)
+        order, scratch = self.empty(rows, np.int32), self.empty(rows, np.uint64)  # NumPy asks for huge pages
         packed = b"".join(struct_signature("Key").pack(key, "cpu") for key in keys)
-        if not library().stable_order(packed, len(keys), rows, thread_count(), order.pointer):
+        if not library().stable_order(packed, len(keys), rows, thread_count(), order.pointer, scratch.pointer):
             raise MemoryError("out of memory while sorting")
         return order
 

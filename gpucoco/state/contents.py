@@ -114,7 +114,7 @@ class Merge:
             if "id" in columns:  # each part numbered its rows from 1
                 columns = {**columns, "id": columns["id"] + last_id}
                 last_id = int(columns["id"].max(initial=last_id))
-            runs = _runs((np.cumsum(counts) - counts)[kept], counts[kept])
+            runs = [slice(None)] if kept.all() else _runs((np.cumsum(counts) - counts)[kept], counts[kept])
             for name, column in columns.items():
                 pieces[name] += [column[run] for run in runs]
         return {name: np.concatenate(columns) for name, columns in pieces.items()}

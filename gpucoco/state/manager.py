@@ -20,7 +20,7 @@ from gpucoco.pipeline.plan import Plan
 from gpucoco.pipeline.rows import Rows
 from gpucoco.pipeline.truth import dataset_objects
 from gpucoco.profiling import stage
-from gpucoco.state.contents import Contents, Merge, group_by_image
+from gpucoco.state.contents import Contents, group_by_image, plan_merge
 from gpucoco.state.images import ArrivingImages, ListedImages
 from gpucoco.state.schema import CATEGORY_COLUMNS, store_schema
 from gpucoco.state.store import Account, Store
@@ -211,8 +211,9 @@ class StateManager:
         return Contents(images, ids, *group_by_image(tables, images), self.duplicates_dropped)
 
     @stage("merge")
-    def load(self, merge: Merge) -> None:
-        """Fill an empty manager."""
+    def load(self, parts: Sequence[Contents]) -> None:
+        """Fill an empty manager with the union of the parts."""
+        merge = plan_merge(parts, self.plan)
         rows = {table: int(counts.sum()) for table, counts in merge.counts().items()}
         self._reserve(**rows)
         contents = merge.contents()
