@@ -60,5 +60,5 @@ def kernel_table(run, setting, repeats):
         rows.append((name, first["calls"], 1e3 * seconds, first["bytes"] / 1e6, 1e3 * first["bytes"] / speed))
     rows.sort(key=lambda row: -row[2])
     rows += [("all kernels", *np.sum([row[1:] for row in rows], axis=0)), ("the whole run", None, 1e3 * whole)]
-    headers = "kernel", "launches", "ms", "MB given", f"floor ms at {speed / 1e9:.0f} GB/s"
+    headers = "kernel", "launches", "ms", "MB given", f"ms to move that at {speed / 1e9:.0f} GB/s"
     return tabulate(rows, headers, tablefmt="github", floatfmt=("", ".0f", ".3f", ".1f", ".3f"))

@@ -56,30 +56,34 @@ DEVICE void match_detection(const Matching& m, const Objects& objects, const Gri
   if (ignored) store_lanes(grid, m.ignored, row, word, ignored);
 }
 
-// The first row of a cell that has a span gives each of the cell's rows its turn.
+// The first row of a cell that has a span gives each of the cell's rows its turn. Returns the next row that might.
 template <typename Source>
-DEVICE void match_cell(const Matching& m, const Objects& objects, const Grid& grid, const Source& source, i64 lead) {
-  if (!m.span_length[lead]) return;
+DEVICE i64 match_cell(const Matching& m, const Objects& objects, const Grid& grid, const Source& source, i64 lead) {
+  if (!m.span_length[lead]) return lead + 1;
   const i64 head = lead - m.rank[lead];
   for (i64 earlier = lead - 1; earlier >= head; --earlier)
-    if (m.span_length[earlier]) return;
-  for (i64 row = lead; row < m.rows && m.rank[row] == row - head; ++row) {
+    if (m.span_length[earlier]) return lead + 1;
+  i64 row = lead;
+  for (; row < m.rows && m.rank[row] == row - head; ++row) {
     if (!m.span_length[row]) continue;
     const Span span = {m.span_first[row], m.span_first[row] + m.span_length[row]};
     const auto similarity = similarities_of(source, objects, row, span, grid.floors[0]);
     for (i64 word = 0; word < grid.words; ++word) match_detection(m, objects, grid, row, word, similarity);
   }
+  return row;
 }
 
 // One item per row.
 KERNEL(match_boxes, Matching m, Objects objects, Grid grid, BoxIous ious) {
+  i64 next = 0;
   FOR_EACH(lead) {
     const i64 soon = smaller(lead + 4 * LOOK_AHEAD, m.rows - 1);
     prefetch_box(ious.boxes, ious.order[m.span_length[soon] ? soon : lead]);
-    match_cell(m, objects, grid, ious, lead);
+    if (lead >= next) next = match_cell(m, objects, grid, ious, lead);
   }
 }
 
 KERNEL(match_pairs, Matching m, Objects objects, Grid grid, Pairs pairs) {
-  FOR_EACH(lead) match_cell(m, objects, grid, pairs, lead);
+  i64 next = 0;
+  FOR_EACH(lead) if (lead >= next) next = match_cell(m, objects, grid, pairs, lead);
 }

@@ -65,13 +65,16 @@ const f64 EPSILON = 2.220446049250313e-16;  // 2^-52
 template <typename T> DEVICE T smaller(T a, T b) { return a < b ? a : b; }
 template <typename T> DEVICE T larger(T a, T b) { return a > b ? a : b; }
 
+// `wanted ? a : b` without a branch, for choices that a CPU could not predict.
+template <typename T> DEVICE T choose(bool wanted, T a, T b) { return b ^ ((a ^ b) & -(T)wanted); }
+
 DEVICE bool is_finite(f64 value) { return (bits_of(value) >> 52 & 0x7ff) != 0x7ff; }
 
 // The first index in [begin, end) at which `before` is false. It must be true up to some index and false from there.
 template <typename Before> DEVICE i64 first_not(i64 begin, i64 end, Before before) {
   for (i64 length = end - begin; length > 0;) {
     const i64 half = length >> 1;
-    begin += before(begin + half) ? length - half : 0;
+    begin += choose<i64>(before(begin + half), length - half, 0);
     length = half;
   }
   return begin;
@@ -83,6 +86,3 @@ template <typename Before> DEVICE i64 first_not_near(i64 begin, i64 end, Before 
   for (; begin + reach < end && before(begin + reach); reach *= 2) begin += reach;
   return first_not(begin, smaller(begin + reach, end), before);
 }
-
-// `wanted ? a : b` without a branch, for choices that a CPU could not predict.
-template <typename T> DEVICE T choose(bool wanted, T a, T b) { return b ^ ((a ^ b) & -(T)wanted); }

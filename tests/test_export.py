@@ -99,3 +99,10 @@ def test_an_error_leaves_the_old_file(path, change, message):
     with pytest.raises(InvalidAnnotation, match=message):
         export([Detections(**good), Detections(**good | change)], path, label_map={1: 1})
     assert [file.read_text() for file in path.parent.iterdir()] == ["old"]
+
+
+def test_a_private_file_stays_private(path):
+    path.write_text("[]")
+    path.chmod(0o600)
+    assert export(as_detections(scene(0)[1]), path) > 0
+    assert path.stat().st_mode & 0o777 == 0o600
