@@ -100,20 +100,21 @@ def _bin(sweep: Sweep, edges: NDArray[np.float64]) -> tuple[dict[str, Any], dict
     gap, n = accuracy - mean_score, np.where(count > 0, count, np.nan)
     middle, scale = accuracy + _Z**2 / (2 * n), 1 + _Z**2 / n  # Wilson's interval
     reach = _Z * np.sqrt(accuracy * (1 - accuracy) / n + _Z**2 / (4 * n**2))
+    bin_id = np.zeros_like(count) + np.arange(len(edges) - 1)
     columns = {
-        "bin_id": np.arange(len(edges) - 1),
-        "score_lo": edges[:-1],
-        "score_hi": edges[1:],
+        "bin_id": bin_id,
+        "score_lo": edges[:-1][bin_id],
+        "score_hi": edges[1:][bin_id],
         "mean_score": mean_score,
         "accuracy": accuracy,
         "count": count,
         "gap": gap,
-        "ci_lo": np.clip((middle - reach) / scale, 0, accuracy),
-        "ci_hi": np.clip((middle + reach) / scale, accuracy, 1),
+        "ci_lo": np.minimum(np.maximum((middle - reach) / scale, 0), accuracy),
+        "ci_hi": np.minimum(np.maximum((middle + reach) / scale, accuracy), 1),
     }
     figures = {
         "ece": ratio(np.nansum(count * np.abs(gap), axis=1), count.sum(axis=1)),
         "mce": np.fmax.reduce(np.abs(gap), axis=1, initial=np.nan),
         "n": np.diff(sweep.bounds),
     }
-    return {name: np.broadcast_to(column, count.shape).ravel() for name, column in columns.items()}, figures
+    return {name: column.ravel() for name, column in columns.items()}, figures

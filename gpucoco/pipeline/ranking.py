@@ -62,12 +62,15 @@ class Ranking:
     def _category_axis(self, wanted: Iterable[Id] | None) -> tuple[tuple[Id, ...], NDArray[np.int32]]:
         """The ids along the results' K axis, and each stored category's place on it."""
         stored = self.matches.categories
-        axis = np.full(len(stored) + 1, -1, np.int32)
+        axis = np.arange(len(stored) + 1, dtype=np.int32)
+        axis[-1] = -1  # for those that LVIS sets aside
         if not self.matches.plan.params.use_cats:
             if wanted is not None:
                 raise InvalidConfig("without use_cats, selecting categories needs new matching: pass them in Params")
             axis[:-1] = 0
             return (-1,), axis
-        places = np.arange(len(stored)) if wanted is None else self.matches.positions("category_ids", wanted)
+        if wanted is None:
+            return stored.values, axis
+        places, axis[:] = self.matches.positions("category_ids", wanted), -1
         axis[places] = np.arange(len(places))
         return tuple(stored.array[places].tolist()), axis

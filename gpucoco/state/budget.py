@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 from dataclasses import dataclass
 
 from gpucoco.backend import Backend
@@ -29,4 +29,9 @@ class MemoryBudget:
 
     def on(self, backend: Backend) -> MemoryBudget:
         """This budget with the device's default filled in."""
-        return dataclasses.replace(self, bytes=int(self.bytes or min(8 << 30, backend.total_memory() // 2)))
+        return MemoryBudget(int(self.bytes or _default_bytes(backend)), self.soft_warn_fraction)
+
+
+@functools.cache
+def _default_bytes(backend: Backend) -> int:
+    return min(8 << 30, backend.total_memory() // 2)

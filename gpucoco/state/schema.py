@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ Schema = dict[str, dict[str, np.dtype[Any]]]  # a dtype's shape is that of one r
 CATEGORY_COLUMNS = ("category", "blamed_category", "paired_category")
 
 
+@functools.cache
 def store_schema(*, lanes: int, retain_iou: bool, error_analysis: bool, own_objects: bool) -> Schema:
     """`own_objects` says that ground truth arrives with the batches, and so is stored too."""
     flags = ("u1", (-(-lanes // 8),))

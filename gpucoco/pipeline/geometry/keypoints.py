@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpucoco.backend import Array, Packed
 from gpucoco.backend.arrays import ABSENT
@@ -59,7 +61,7 @@ class Keypoints(Geometry):
         backend, count = self.backend, candidates.pairs
         if self.plan.strict and not self.plan.params.use_cats:  # the reference looks in a category that does not exist
             return backend.zeros(count, np.float64)
-        similarity, variances = backend.empty(count, np.float64), backend.upload((np.array(self._sigmas) * 2) ** 2)
+        similarity, variances = backend.empty(count, np.float64), backend.upload(_variances(self._sigmas))
         figures = tuple(objects[name] for name in ("points", "labelled", "box", "area"))
         backend.launch(
             "measure_keypoints",
@@ -69,6 +71,10 @@ class Keypoints(Geometry):
             cost=4 * len(variances),
         )
         return similarity
+
+
+def _variances(sigmas: Sequence[float]) -> NDArray[np.float64]:
+    return np.array([(2 * sigma) * (2 * sigma) for sigma in sigmas])
 
 
 def _rectangular(records: list[Any], length: int) -> Any:
