@@ -11,28 +11,35 @@ struct Joints {
   i64 value_stride;
 };
 
-DEVICE f64 joint_value(const Joints& joints, const char* row, i64 joint, int which) {
-  return load_number(row + joint * joints.column.part_stride + which * joints.value_stride, joints.column.type);
+DEVICE f64 joint_value(const Joints& joints, const char* row, i64 joint, int which, i64 type) {
+  return load_number(row + joint * joints.column.part_stride + which * joints.value_stride, type);
 }
 
-// Also gives the box around all the points, labelled or not, which is where loadRes takes a detection's area from.
+// Copies one row's points. Returns the box around all of them, labelled or not, or NaN unless all are finite.
+DEVICE Box copy_points(const Joints joints, const char* row, i64 type, f64* __restrict__ points) {
+  f64 left = joint_value(joints, row, 0, 0, type), top = joint_value(joints, row, 0, 1, type), right = left, bottom = top;
+  bool finite = true;
+  for (i64 joint = 0; joint < joints.count; ++joint) {
+    const f64 x = points[2 * joint] = joint_value(joints, row, joint, 0, type);
+    const f64 y = points[2 * joint + 1] = joint_value(joints, row, joint, 1, type);
+    left = smaller(left, x), right = larger(right, x), top = smaller(top, y), bottom = larger(bottom, y);
+    finite &= is_finite(x + y);
+  }
+  return {left, top, finite ? right - left : from_bits(0x7ff8ull << 48), bottom - top};
+}
+
+// The box is where loadRes takes a detection's area from.
 KERNEL(intake_keypoints, Joints joints, const i32* __restrict__ image,
        f64* __restrict__ points,  // [N, J, 2]
        f64* __restrict__ box, f64* __restrict__ area, u64* __restrict__ status) {
   FOR_EACH(row) {
     if (image[row] < 0) continue;
     const char* address = address_of(joints.column, row);
-    f64 left = joint_value(joints, address, 0, 0), top = joint_value(joints, address, 0, 1), right = left, bottom = top;
-    bool finite = true;
-    for (i64 joint = 0; joint < joints.count; ++joint) {
-      const f64 x = points[2 * (row * joints.count + joint)] = joint_value(joints, address, joint, 0);
-      const f64 y = points[2 * (row * joints.count + joint) + 1] = joint_value(joints, address, joint, 1);
-      left = smaller(left, x), right = larger(right, x), top = smaller(top, y), bottom = larger(bottom, y);
-      finite &= is_finite(x + y);
-    }
-    ((Box*)box)[row] = {left, top, right - left, bottom - top};
-    area[row] = (right - left) * (bottom - top);
-    if (!finite || !is_finite(area[row])) report_fault(status, row, BAD_KEYPOINTS);
+    f64* own = points + 2 * row * joints.count;
+    const Box around = joints.column.type == FLOAT32 ? copy_points(joints, address, FLOAT32, own)  // unswitched
+                                                     : copy_points(joints, address, joints.column.type, own);
+    ((Box*)box)[row] = around;
+    if (!is_finite(area[row] = around.width * around.height)) report_fault(status, row, BAD_KEYPOINTS);
   }
 }
 
@@ -44,7 +51,7 @@ KERNEL(intake_visibility, Joints joints, const i32* __restrict__ image,
     if (image[row] < 0) continue;
     bool any = false;
     for (i64 joint = 0; joint < joints.count; ++joint) {
-      const f64 visibility = joint_value(joints, address_of(joints.column, row), joint, 2);
+      const f64 visibility = joint_value(joints, address_of(joints.column, row), joint, 2, joints.column.type);
       if (!is_finite(visibility)) report_fault(status, row, BAD_KEYPOINTS);
       any |= labelled[row * joints.count + joint] = visibility > 0;
     }
@@ -74,7 +81,7 @@ struct Figures {
 KERNEL(measure_keypoints, const i32* __restrict__ pair_detection, const i32* __restrict__ pair_object,  // [P]
        const f64* __restrict__ detected_points,                                                        // [N, J, 2]
        Figures objects, i64 joints,
-       const f64* __restrict__ variances,  // [J]: (2 sigma)^2
+       const f64* __restrict__ variances,  // [2, J]: (2 sigma)^2, and its reciprocal
        f64 least,                          // a similarity below this may be given as 0
        f64* __restrict__ similarity) {
   FOR_EACH(pair) {
@@ -87,13 +94,13 @@ KERNEL(measure_keypoints, const i32* __restrict__ pair_detection, const i32* __r
     for (i64 joint = 0; joint < joints; ++joint) labelled_count += labelled[joint];
     const i64 terms = labelled_count ? labelled_count : joints;
 
-    if (labelled_count && objects.area[object] > 0) {  // most pairs are far apart, and e^-x <= 1 / (1 + x + x^2 / 2)
-      const f64 scale = 2 * (objects.area[object] + EPSILON);
+    if (labelled_count && objects.area[object] > 0) {  // most pairs are far apart, and e^-x lies below its chords
+      const f64 scale = 0.5 / (objects.area[object] + EPSILON);
       f64 most = 0;
       for (i64 joint = 0; joint < joints; ++joint) {
         const f64 dx = found[2 * joint] - wanted[2 * joint], dy = found[2 * joint + 1] - wanted[2 * joint + 1];
-        const f64 x = (dx * dx + dy * dy) / (variances[joint] * scale);
-        most += labelled[joint] / (1 + x + 0.5 * x * x);
+        const f64 x = (dx * dx + dy * dy) * variances[joints + joint] * scale;
+        most += labelled[joint] * larger(larger(1 - 0.632 * x, 0.527 - 0.159 * x), 0.05);
       }
       if (most < least * terms * (1 - 1e-9)) {
         similarity[pair] = 0;

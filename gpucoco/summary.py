@@ -76,7 +76,8 @@ def place_of(figure: Figure, plan: Plan, caps: tuple[int, ...], category_ids: Se
         return None
     thresholds: slice | list[int] = slice(None)
     if figure.iou is not None:
-        thresholds = [place for place, iou in enumerate(params.iou_thresholds) if iou == figure.iou]
+        equal = [place for place, iou in enumerate(params.iou_thresholds) if iou == figure.iou]
+        thresholds = slice(equal[0], equal[0] + 1) if len(equal) == 1 else equal  # a slice takes no copy
     categories = None
     if figure.frequency and (dataset := plan.dataset):
         listed = dict(zip(dataset.category_ids, dataset.frequencies, strict=True))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
 from typing import Any
 
 import numpy as np
@@ -67,14 +67,16 @@ class Keypoints(Geometry):
             "measure_keypoints",
             count,
             *(*candidates.listed(backend), detections["points"], figures),
-            *(len(variances), variances, self.floor, similarity),
-            cost=4 * len(variances),
+            *(len(self._sigmas), variances, self.floor, similarity),
+            cost=4 * len(self._sigmas),
         )
         return similarity
 
 
-def _variances(sigmas: Sequence[float]) -> NDArray[np.float64]:
-    return np.array([(2 * sigma) * (2 * sigma) for sigma in sigmas])
+@functools.lru_cache(maxsize=8)
+def _variances(sigmas: tuple[float, ...]) -> NDArray[np.float64]:
+    variances = (np.array(sigmas) * 2) ** 2
+    return np.stack([variances, 1 / variances])
 
 
 def _rectangular(records: list[Any], length: int) -> Any:
