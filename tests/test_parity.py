@@ -63,6 +63,16 @@ def test_no_match_is_sifted_out_of_a_crowded_cell(device, place, threshold):
     assert check(truth, results, params, device).stats[0] > 0
 
 
+def test_a_match_that_only_rounding_makes(device):
+    """At 2**55 both widths round to 8, so the IoU is 1 although one area is under half of the other."""
+    place = {"image_id": 1, "category_id": 1}
+    boxes = [[2.0**55, 0, 11.5, 10], *([20 * n, 0, 3 + n, 10] for n in range(9))]
+    objects = [{**place, "id": id, "bbox": box, "area": 100, "iscrowd": 0} for id, box in enumerate(boxes, 1)]
+    truth = {"images": [{"id": 1}], "categories": [{"id": 1}], "annotations": objects}
+    results = [{**place, "bbox": [2.0**55, 0, 4.5, 10], "score": 0.5}]
+    assert check(truth, results, Params(), device).recall[-1, 0, 0, -1] == 0.1
+
+
 GRIDS = {
     "one threshold": {"iou_thresholds": [0.75]},
     "unsorted and repeated thresholds": {"iou_thresholds": [0.75, 0.5, 1.0, 0.5, 0.25]},
