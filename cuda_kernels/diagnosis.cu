@@ -47,6 +47,7 @@ struct Diagnoses {
   i32* blamed_category;  // of the object that a wrong-class error is about
   i32* paired_category;
   i32* blamed;           // [N] by place: the object that its error is about, or -1
+  i32* narrowed_first;   // [N] by place: where its span begins once it is narrowed
   u64* first_claim;      // [G] zeroed: the complement of the first place whose fix would find the object
 };
 
@@ -67,7 +68,7 @@ struct Nearest {
 // objects that the detection might match across classes.
 template <typename Source>
 DEVICE void diagnose(const Suspects& suspects, const Evidence& evidence, const Objects& objects, const Grid& grid,
-                     const Source& source, const Diagnoses& out, i32* narrowed_first, i64 at) {
+                     const Source& source, const Diagnoses& out, i64 at) {
   const i32 row = suspects.row[at], category = suspects.ranked.category[row], first = suspects.span_first[at];
   const i64 lane = evidence.lane;
   const auto similarity =
@@ -84,7 +85,7 @@ DEVICE void diagnose(const Suspects& suspects, const Evidence& evidence, const O
     other.replace_if(counts & !same_class & (!other.reaches(value) | wins_tie), object, value);
     extend(matchable, object, value >= evidence.foreground);
   });
-  narrowed_first[at] = smaller(matchable.first, matchable.end);
+  out.narrowed_first[at] = smaller(matchable.first, matchable.end);
   suspects.span_length[at] = larger(matchable.end - matchable.first, 0);
 
   const Stored& ranked = suspects.ranked;
@@ -98,19 +99,16 @@ DEVICE void diagnose(const Suspects& suspects, const Evidence& evidence, const O
   out.blamed[at] = choose(type == WRONG_PLACE, own.object, choose(type == WRONG_CLASS, other.object, -1));
 }
 
-KERNEL(diagnose_boxes, Suspects suspects, Evidence evidence, Objects objects, Grid grid, BoxIous ious, Diagnoses out,
-       i32* __restrict__ narrowed_first) {
-  FOR_EACH(at) diagnose(suspects, evidence, objects, grid, ious, out, narrowed_first, at);
+KERNEL(diagnose_boxes, Suspects suspects, Evidence evidence, Objects objects, Grid grid, BoxIous ious, Diagnoses out) {
+  FOR_EACH(at) diagnose(suspects, evidence, objects, grid, ious, out, at);
 }
 
-KERNEL(diagnose_pairs, Suspects suspects, Evidence evidence, Objects objects, Grid grid, Pairs pairs, Diagnoses out,
-       i32* __restrict__ narrowed_first) {
-  FOR_EACH(at) diagnose(suspects, evidence, objects, grid, pairs, out, narrowed_first, at);
+KERNEL(diagnose_pairs, Suspects suspects, Evidence evidence, Objects objects, Grid grid, Pairs pairs, Diagnoses out) {
+  FOR_EACH(at) diagnose(suspects, evidence, objects, grid, pairs, out, at);
 }
 
 // Names the categories, and lets each fixable error claim the free object that it is about.
 KERNEL(name_objects, Suspects suspects, Evidence evidence, Objects objects, Grid grid,
-       const i32* __restrict__ narrowed_first,
        const i32* __restrict__ partner,  // [N] by place, from matching without regard to class
        Diagnoses out) {
   FOR_EACH(at) {
@@ -122,7 +120,7 @@ KERNEL(name_objects, Suspects suspects, Evidence evidence, Objects objects, Grid
       if (!taken) atomic_max(&out.first_claim[blamed], ~(u64)at);
     }
     if (partner[at]) {
-      const i32 paired = narrowed_first[at] + partner[at] - 1;
+      const i32 paired = out.narrowed_first[at] + partner[at] - 1;
       out.paired_category[row] = objects.category[paired];
       out.diagnosis[row] |= size_in_lane(grid, objects.size[paired], evidence.lane) ? PAIRED : ABSORBED;
     }

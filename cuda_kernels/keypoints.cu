@@ -25,7 +25,7 @@ DEVICE Box copy_points(const Joints joints, const char* row, i64 type, f64* __re
     left = smaller(left, x), right = larger(right, x), top = smaller(top, y), bottom = larger(bottom, y);
     finite &= is_finite(x + y);
   }
-  return {left, top, finite ? right - left : from_bits(0x7ff8ull << 48), bottom - top};
+  return {left, top, finite ? right - left : not_a_number(), bottom - top};
 }
 
 // The box is where loadRes takes a detection's area from.

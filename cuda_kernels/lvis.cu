@@ -17,6 +17,6 @@ KERNEL(federate, const i32* __restrict__ order, const i32* __restrict__ image, c
     if (image[row] >= 0 && within_cap && area[row] > 0) cell = finder.in_cell(judged, image[row], category[row]);
     const bool scored = cell.first < cell.end;
     scored_category[row] = scored ? category[row] : set_aside;
-    unmatched_area[row] = scored && !judged.flags[cell.first] ? area[row] : from_bits(0x7ff8ull << 48);
+    unmatched_area[row] = scored && !judged.flags[cell.first] ? area[row] : not_a_number();
   }
 }

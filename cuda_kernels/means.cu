@@ -73,6 +73,6 @@ KERNEL(join_leaves, Terms terms, SumTree tree, f64* __restrict__ means) {
       }
       sum += pending[tree.depth];
     }
-    means[b] = terms.defined_count[b] ? sum / (terms.row_count * terms.defined_count[b]) : from_bits(0x7ff8ull << 48);
+    means[b] = terms.defined_count[b] ? sum / (terms.row_count * terms.defined_count[b]) : not_a_number();
   }
 }

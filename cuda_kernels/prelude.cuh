@@ -68,6 +68,7 @@ template <typename T> DEVICE T larger(T a, T b) { return a > b ? a : b; }
 // `wanted ? a : b` without a branch, for choices that a CPU could not predict.
 template <typename T> DEVICE T choose(bool wanted, T a, T b) { return b ^ ((a ^ b) & -(T)wanted); }
 
+DEVICE f64 not_a_number() { return from_bits(0x7ff8ull << 48); }
 DEVICE bool is_finite(f64 value) { return (bits_of(value) >> 52 & 0x7ff) != 0x7ff; }
 
 // The first index in [begin, end) at which `before` is false. It must be true up to some index and false from there.

@@ -138,6 +138,6 @@ KERNEL(mean_per_category, const f64* __restrict__ values, i64 rows, i64 columns,
   FOR_EACH(column) {
     f64 sum = 0;
     for (i64 row = objects[column] ? 0 : rows; row < rows; ++row) sum += values[row * columns + column];
-    means[column] = objects[column] ? sum / rows : from_bits(0x7ff8ull << 48);
+    means[column] = objects[column] ? sum / rows : not_a_number();
   }
 }

@@ -97,19 +97,14 @@ class StreamingEvaluator(Analyses):
         self._start_on(backend_for("cpu" if self._device == "auto" else self._device))
         warn_of_corrections(self._plan)
 
-    def _start_on(self, backend: Backend, parts: Sequence[Contents] = ()) -> None:
-        """Replace the state with the union of the parts, or fail and keep it."""
+    def _start_on(self, backend: Backend, contents: Contents | None = None) -> None:
+        """Replace the state with an empty one or with these contents, or fail and keep it."""
         with backend.active():
             budget = self._given_budget.on(backend)
             state = StateManager(backend, self._plan, budget.bytes or 0)
-            if parts:
-                state.load(parts)
+            if contents is not None:
+                state.load([contents])
         self._state, self._budget = state, budget
-
-    def _load(self, parts: Sequence[Contents]) -> None:
-        if parts:
-            with self._state.backend.active():
-                self._state.load(parts)
 
     def _active(self) -> AbstractContextManager[object]:
         if self._finalized:
@@ -185,7 +180,7 @@ class StreamingEvaluator(Analyses):
         if backend is not previous:
             with previous.active():
                 contents = self._state.export()
-            self._start_on(backend, [contents])
+            self._start_on(backend, contents)
             self._retained = None
             with previous.active():
                 previous.release_memory()
@@ -284,8 +279,8 @@ class StreamingEvaluator(Analyses):
     ) -> Self:
         """A live evaluator equal to one that was given everything in the partials. Options are the constructor's."""
         merged = cls(dataset, params, **options)
-        merged._load(read_partials(partials, merged._plan))
         with merged._active():
+            merged._state.load(read_partials(partials, merged._plan))
             merged._warn_if_near_budget()
         return merged
 
@@ -311,7 +306,8 @@ class StreamingEvaluator(Analyses):
         StreamingEvaluator.__init__(self, saved["dataset"], saved["params"], **saved["options"])
         self._rank_id, self._finalized = saved["rank_id"], saved["partial"] is None
         if not self._finalized:
-            self._load(read_partials([saved["partial"]], self._plan, check_ranks=False))
+            with self._active():
+                self._state.load(read_partials([saved["partial"]], self._plan, check_ranks=False))
 
     def __copy__(self) -> Self:
         """An independent evaluator on the same device, sharing the dataset."""

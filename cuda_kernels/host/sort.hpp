@@ -108,10 +108,7 @@ class Sorter {
 
     if (all.ascending) {
       for (i64 begin = 0, end; begin < range.length(); begin = end) {
-        const auto ties = [&](i64 at) { return value(at) == value(begin); };
-        i64 reach = 1;
-        while (begin + reach < range.length() && ties(begin + reach)) reach *= 2;
-        end = first_not(begin + reach / 2, std::min(begin + reach, range.length()), ties);
+        end = first_not_near(begin, range.length(), [&](i64 at) { return value(at) == value(begin); });
         add({range.begin + begin, range.begin + end, range.key + 1});
       }
       return;

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco.backend import Array, Backend, backend_for
+from gpucoco.masks.runs import starts
 from gpucoco.pipeline.grid import sizes_in_areas
 from gpucoco.pipeline.ranking import Ranking
 from gpucoco.profiling import stage
@@ -75,8 +76,7 @@ class Curves:
         backend.launch("count_rows", len(counts), *rows, chunks, counts, cost=cost)
         running, totals = _scan(backend, chunks, counts)
 
-        hit_starts = np.zeros(categories + 1, np.int32)
-        np.add.accumulate(totals[:, -1], out=hit_starts[1:], dtype=np.int32)
+        hit_starts = starts(totals[:, -1]).astype(np.int32)
         size = int(hit_starts[-1])
         self._chunks = Chunks(categories, backend.upload(hit_starts), max(backend.chunk_rows // 4, grid.lanes))
         self._hits = Hits(

@@ -50,11 +50,11 @@ class Diagnostician:
         columns = {name: backend.empty(count, dtype) for name, dtype in dtypes.items()}
         evidence = taken, objects["id"], plan.main_lane, self._foreground, self._background
         case = suspects, evidence, objects_struct(objects), self._grid
-        out = *columns.values(), blamed, backend.zeros(len(objects), np.uint64)
         narrowed = Spans(backend.empty(count, np.int32), spans.length)
+        out = *columns.values(), blamed, narrowed.first, backend.zeros(len(objects), np.uint64)
         kernel = "diagnose_boxes" if geometry.is_box_iou else "diagnose_pairs"
-        backend.launch(kernel, count, *case, source, out, narrowed.first, cost=4)
+        backend.launch(kernel, count, *case, source, out, cost=4)
         partner = match_greedily(backend, self._one_lane, rank, narrowed, objects, source, partner_lane=0).partner
-        backend.launch("name_objects", count, *case, narrowed.first, partner, out)
+        backend.launch("name_objects", count, *case, partner, out)
         backend.launch("mark_fixable", len(objects), row, out)
         return columns

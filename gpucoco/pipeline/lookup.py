@@ -13,6 +13,7 @@ from gpucoco.backend.arrays import host_array
 from gpucoco.backend.source import enum
 from gpucoco.data.batches import as_array
 from gpucoco.data.ids import Ids, id_array, plain_id
+from gpucoco.masks.runs import starts
 
 REFUSE, DROP, KEEP_ID = (enum("NoIndex")[name] for name in ("REFUSE", "DROP", "KEEP_ID"))
 
@@ -26,9 +27,7 @@ def make_id_map(backend: Backend, ids: NDArray[Any], indices: NDArray[Any], othe
     distances = (ids - ids[0]).view(np.uint64)  # right even where the subtraction wraps
     shift = max(0, int(distances[-1]).bit_length() - (2 * len(ids)).bit_length())
     counts = np.bincount((distances >> np.uint64(shift)).view(np.int64))
-    starts = np.zeros(len(counts) + 1, np.int32)
-    np.add.accumulate(counts, out=starts[1:], dtype=np.int32)
-    tables = backend.upload(ids), backend.upload(indices), backend.upload(starts)
+    tables = backend.upload(ids), backend.upload(indices), backend.upload(starts(counts).astype(np.int32))
     return backend.pack("IdMap", *tables, len(counts), int(ids[0]), shift, otherwise)
 
 

@@ -213,6 +213,8 @@ class StateManager:
     @stage("merge")
     def load(self, parts: Sequence[Contents]) -> None:
         """Fill an empty manager with the union of the parts."""
+        if not parts:
+            return
         merge = plan_merge(parts, self.plan)
         rows = {table: int(counts.sum()) for table, counts in merge.counts().items()}
         self._reserve(**rows)

@@ -25,10 +25,10 @@ class Queue:
         self.account = Account(self._backend)
         self._full: list[Rows] = []
         self.buffer: Rows | None = None
-        self.used, self._free = 0, -1  # of that buffer's rows
+        self.used = 0  # of that buffer's rows
 
     def has_room(self, rows: int) -> bool:
-        return rows <= self._free
+        return self.buffer is not None and self.used + rows <= len(self.buffer)
 
     def new_buffer(self, size: int) -> Rows:
         """It joins the queue only when `keep` is given it."""
@@ -41,12 +41,11 @@ class Queue:
     def keep(self, buffer: Rows, rows: int, kept: int) -> None:
         """Add the rows that were written into the buffer: a new one, or the present one from `used` on."""
         if buffer is not self.buffer:
-            self._full, self.buffer, self.used, self._free = self.parts(), buffer, 0, len(buffer)
+            self._full, self.buffer, self.used = self.parts(), buffer, 0
             self.account.add(buffer.arrays())
         self.rows += rows
         self._kept += kept
         self.used += rows
-        self._free -= rows
 
     def parts(self) -> list[Rows]:
         return [] if self.buffer is None else [*self._full, self.buffer.part(0, self.used)]
