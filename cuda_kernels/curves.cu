@@ -71,24 +71,26 @@ KERNEL(trace_curves, Hits hits, Chunks chunks, Grid grid, i64 caps, i64 cap,
     const i64 first_lane = area * grid.thresholds, end_lane = first_lane + grid.thresholds;
     const i64 origin = place_of(curves, area, chunk.category, 0), stride = curves.firsts[area + 1] - curves.firsts[area];
     const auto curve_of = [&](i64 lane) { return origin + (lane - first_lane) * curves.points * stride; };
-    for (i64 word = first_lane / 64; 64 * word < end_lane; ++word) {
-      u32 true_positives[64], correction[64], points_reached[64];
-      f64 best[64];  // the highest precision since the last point was reached
-      u64 own_lanes = 0;
-      for (i64 lane = larger(first_lane, 64 * word); lane < smaller(end_lane, 64 * word + 64); ++lane) {
+    // The lanes are taken 32 at a time, so that these arrays fit a GPU thread's default stack.
+    for (i64 base = first_lane, end; base < end_lane; base = end) {
+      const i64 word = base / 64, shift = base % 64;
+      end = smaller(end_lane, base + smaller<i64>(32, 64 - shift));
+      u32 true_positives[32], correction[32], points_reached[32];
+      f64 best[32];  // the highest precision since the last point was reached
+      u64 own_lanes = (1ull << (end - base)) - 1;
+      for (i64 lane = base; lane < end; ++lane) {
         const f64 recall = start[lane] / objects;
-        own_lanes |= 1ull << lane % 64;
-        best[lane % 64] = 0;
-        true_positives[lane % 64] = start[lane];
-        correction[lane % 64] = start[lanes + lane];
-        points_reached[lane % 64] = first_not(0, curves.points, [&](i64 r) { return curves.recall_points[r] <= recall; });
+        best[lane - base] = 0;
+        true_positives[lane - base] = start[lane];
+        correction[lane - base] = start[lanes + lane];
+        points_reached[lane - base] = first_not(0, curves.points, [&](i64 r) { return curves.recall_points[r] <= recall; });
       }
       for (i64 hit = chunk.begin; hit < chunk.end; ++hit) {
         if (hits.first_cap[hit] > cap) continue;
-        const u64 found = hits.found[hit * grid.words + word] & own_lanes;
+        const u64 found = hits.found[hit * grid.words + word] >> shift & own_lanes;
         for (u64 rest = found; rest; rest &= rest - 1) {
           const int bit = lowest_bit(rest);
-          const i64 lane = 64 * word + bit;
+          const i64 lane = base + bit;
           const u32 counted = hits.ahead[(cap * hits.count + hit) * grid.areas + area] + correction[bit] + 1;
           const f64 count = ++true_positives[bit], recall = count / objects;
           u32& point = points_reached[bit];
@@ -99,12 +101,12 @@ KERNEL(trace_curves, Hits hits, Chunks chunks, Grid grid, i64 caps, i64 cap,
           }
           best[bit] = larger(best[bit], count / ((f64)counted + EPSILON));
         }
-        for (u64 rest = hits.flipped[hit * grid.words + word] & own_lanes; rest; rest &= rest - 1)
+        for (u64 rest = hits.flipped[hit * grid.words + word] >> shift & own_lanes; rest; rest &= rest - 1)
           correction[lowest_bit(rest)] += found >> lowest_bit(rest) & 1 ? 1 : -1;
       }
       for (; own_lanes; own_lanes &= own_lanes - 1) {
         const int bit = lowest_bit(own_lanes);
-        offer_precision(curves.precision + curve_of(64 * word + bit), stride, points_reached[bit], best[bit]);
+        offer_precision(curves.precision + curve_of(base + bit), stride, points_reached[bit], best[bit]);
       }
     }
   }

@@ -1,9 +1,9 @@
-"""Fixtures that run a test on every backend: the CPU, the simulated GPU, and a real GPU where there is one."""
+"""Fixtures that run a test on the CPU, and on a real GPU if there is one or else on the emulated one."""
 
 import functools
-import importlib
+import gc
 import importlib.util
-import sys
+import os
 import types
 from pathlib import Path
 
@@ -12,9 +12,10 @@ import numpy as np
 import pytest
 
 from gpucoco.backend import backend_for
-from tests.simulated_gpu import SimulatedCupy
+from tests import emulated_gpu
+from tests.device_arrays import to_device
 
-SHARED = Path(__file__).resolve().parents[2] / "shared"
+SHARED = Path(os.environ.get("GPUCOCO_SHARED") or Path(__file__).resolve().parents[2] / "shared")
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
@@ -23,59 +24,99 @@ hypothesis.settings.load_profile("seeded")
 
 
 @functools.cache
-def has_gpu():
-    return importlib.util.find_spec("cupy") is not None and importlib.import_module("cupy").is_available()
+def available_gpu(config):
+    """The marker of the tests that can run: "gpu" or "emulated", since one process cannot have both; or None."""
+    if config.getoption("--cpu-only") or importlib.util.find_spec("cupy_backends") is None:
+        return None
+    return "emulated" if config.getoption("--emulate") or not emulated_gpu.has_real_gpu() else "gpu"
 
 
 def pytest_addoption(parser):
-    parser.addoption("--require-gpu", action="store_true", help="fail, rather than skip, without a GPU")
+    parser.addoption("--require-gpu", action="store_true", help="fail, rather than emulate, without a GPU")
+    parser.addoption("--emulate", action="store_true", help="use the emulated GPU even if there is a real one")
+    parser.addoption("--cpu-only", action="store_true", help="use neither")
     parser.addoption("--unpooled", action="store_true", help="allocate each GPU array apart, for compute-sanitizer")
+    parser.addoption("--one-case-each", action="store_true", help="run only the first parameters of each test")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a real GPU")
+    config.addinivalue_line("markers", "emulated: needs the emulated GPU")
     config.addinivalue_line("markers", "kernels: also run under the sanitizers")
     config.addinivalue_line("markers", "whole_gpu: fills the GPU, so nothing else may be using it")
-    if config.getoption("--require-gpu") and not has_gpu():
+    if config.getoption("--require-gpu") and available_gpu(config) != "gpu":
         raise pytest.UsageError("--require-gpu was given, but CuPy is not installed or finds no GPU")
-    if config.getoption("--unpooled"):  # an overrun within a pool's block would go unseen
-        backend_for("cuda:0").pool = types.SimpleNamespace(malloc=None, free_bytes=lambda: 0)
+    if available_gpu(config) == "emulated":
+        emulated_gpu.install()
+    if config.getoption("--unpooled"):  # An overrun within a pool's block would go unseen.
+        backend_for("cuda:0").pool = types.SimpleNamespace(
+            malloc=importlib.import_module("cupy.cuda.memory")._malloc, free_bytes=lambda: 0
+        )
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Without a GPU its tests are deselected, so that a skip always means something unusual."""
-    absent = [] if has_gpu() else [item for item in items if item.get_closest_marker("gpu")]
-    config.hook.pytest_deselected(items=absent)
-    items[:] = [item for item in items if not absent or not item.get_closest_marker("gpu")]
+    """Tests for a GPU that is absent are deselected, so that a skip always means something unusual."""
+    for item in items:
+        if "emulated" in item.fixturenames:
+            item.add_marker("emulated")
+    absent = {"gpu", "emulated"} - {available_gpu(config)}
+    runs = {item: not any(map(item.get_closest_marker, absent)) for item in items}
+    if config.getoption("--one-case-each"):
+        seen = set()
+        for item in filter(runs.get, items):
+            if item.get_closest_marker(available_gpu(config)):
+                runs[item] = item.function not in seen and "pool" not in item.fixturenames
+                seen.add(item.function)
+    config.hook.pytest_deselected(items=[item for item in items if not runs[item]])
+    items[:] = filter(runs.get, items)
 
 
 @pytest.fixture
-def simulated_gpu(monkeypatch):
-    """The stand-in for CuPy, in place as "cuda:0". Chunks are tiny, so that small tests cross their ends."""
-    cupy = SimulatedCupy()
-    monkeypatch.setitem(sys.modules, "cupy", cupy)
-    cupy.backend = backend_for("cuda:0")
-    cupy.backend.chunk_rows = 16
-    return cupy
+def emulated(monkeypatch):
+    """The emulated GPU's `Runtime`. Chunks are tiny, so that small tests cross their ends."""
+    runtime = emulated_gpu.install()
+    runtime.random.seed(0)
+    runtime.counts.clear()
+    monkeypatch.setattr(backend_for("cuda:0"), "chunk_rows", 16)
+    yield runtime
+    runtime.streams.drain()  # Work that nobody waited for may still have a fault in it.
+
+
+@pytest.fixture
+def pool(emulated):
+    """An empty pool for gpucoco on "cuda:0", with `used`, `peak` and `allocations_left`."""
+    backend = backend_for("cuda:0")
+    gc.collect()
+    earlier, backend.pool = backend.pool, type(backend.pool)()
+    yield backend.pool
+    backend.pool = earlier
 
 
 class Device(str):
     """A device's name, with `put` to make a caller's array there from a NumPy one."""
 
     put = staticmethod(np.asarray)
-    for_torch = "cpu"  # torch cannot use the simulated GPU
+    for_torch = "cpu"  # Torch's own kernels cannot run on the emulated GPU.
 
 
-@pytest.fixture(params=["cpu", "simulated", pytest.param("gpu", marks=pytest.mark.gpu)])
-def device(request):
+GPUS = [pytest.param(kind, marks=getattr(pytest.mark, kind)) for kind in ("emulated", "gpu")]
+
+
+def _device(request):
     if request.param == "cpu":
         return Device("cpu")
     device = Device("cuda:0")
-    if request.param == "simulated":
-        device.put = request.getfixturevalue("simulated_gpu").to_device
+    device.put = to_device
+    if request.param == "emulated":
+        request.getfixturevalue("emulated")
     else:
-        device.put, device.for_torch = sys.modules["cupy"].asarray, "cuda:0"
+        device.for_torch = "cuda:0"
     return device
+
+
+device = pytest.fixture(_device, name="device", params=["cpu", *GPUS])
+cuda = pytest.fixture(_device, name="cuda", params=GPUS)
 
 
 @pytest.fixture

@@ -12,9 +12,9 @@ import pytest
 
 import gpucoco
 from gpucoco import Detections, InvalidAnnotation, Params
+from tests.device_arrays import ForeignArray, to_device
 from tests.oracle import assert_matches_reference, assert_same_summary, load_coco, reference
 from tests.scenes import as_detections, as_dicts, column, image_ids, on_images, scene
-from tests.simulated_gpu import ForeignArray, Stream
 
 pytestmark = pytest.mark.kernels
 
@@ -181,18 +181,11 @@ def test_callers_arrays_are_neither_kept_nor_written(device, expected):
     assert_matches_reference(evaluator.finalize(), expected)
 
 
-def test_auto_follows_any_dlpack_producer(simulated_gpu, expected):
-    summary = gpucoco.evaluate(TRUTH, as_detections(RESULTS, lambda a: ForeignArray(simulated_gpu.to_device(a))))
+def test_auto_follows_any_dlpack_producer(cuda, expected):
+    summary = gpucoco.evaluate(TRUTH, as_detections(RESULTS, lambda a: ForeignArray(to_device(a))))
     assert summary.device == "cuda:0"
     assert_matches_reference(summary, expected)
     assert gpucoco.evaluate(TRUTH, RESULTS).device == "cpu"
-
-
-def test_work_waits_for_the_producers_stream(simulated_gpu):
-    producer = Stream(simulated_gpu, ptr=77)
-    with producer:
-        gpucoco.StreamingEvaluator(TRUTH).update(as_detections(RESULTS, simulated_gpu.to_device))
-    assert producer in simulated_gpu.cuda.Stream.null.waited_for
 
 
 @pytest.mark.parametrize(
@@ -257,8 +250,8 @@ def test_errors_in_batches_name_the_image(device):
         Detections(image_ids=[1], category_ids=[1], scores=[1], boxes=[[0, 0, 1, 1]])
 
 
-def test_arrays_on_different_devices(simulated_gpu):
-    detections = as_detections(RESULTS, simulated_gpu.to_device)
+def test_arrays_on_different_devices(cuda):
+    detections = as_detections(RESULTS, to_device)
     with pytest.raises(InvalidAnnotation, match="on cuda:0, but this evaluator runs on cpu"):
         gpucoco.evaluate(TRUTH, detections, device="cpu")
     detections.scores = column(RESULTS, "score")

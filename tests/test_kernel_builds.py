@@ -32,7 +32,7 @@ def compile_with_nvrtc(code, architecture, options=COMPILE_OPTIONS):
     from cuda.bindings import nvrtc
 
     _, program = nvrtc.nvrtcCreateProgram(code.encode(), b"kernels.cu", 0, [], [])
-    flags = [flag.encode() for flag in (*options, *ADDED_BY_CUPY, f"-arch={architecture}")]
+    flags = [flag.encode() for flag in (*options, *ADDED_BY_CUPY, f"-arch={architecture}", "--ptxas-options=-v")]
     (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
 
     def fetch(what):
@@ -41,6 +41,8 @@ def compile_with_nvrtc(code, architecture, options=COMPILE_OPTIONS):
         return text.decode()
 
     assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, fetch("ProgramLog")
+    # A kernel that needs more than the default stack makes the driver take hundreds of MB at its first launch.
+    assert max(map(int, re.findall(r"(\d+) bytes stack frame", fetch("ProgramLog")))) <= 1024
     return fetch("PTX")
 
 
@@ -130,7 +132,7 @@ def test_kernels_under_the_sanitizers(tmp_path):
         f"spec = u.spec_from_file_location('gpucoco_kernels', {str(package / '__init__.py')!r})\n"
         "sys.modules[spec.name] = u.module_from_spec(spec)\n"
         "sys.modules['torch'] = sys.modules['cupy'] = None\n"
-        "sys.exit(pytest.main(['-x', '-q', '-s', '-p', 'no:cacheprovider', '-m', 'kernels and not gpu']))"
+        "sys.exit(pytest.main(['-x', '-q', '-s', '-p', 'no:cacheprovider', '--cpu-only', '-m', 'kernels']))"
     )
     environment = {**os.environ, "LD_PRELOAD": " ".join(preload), "ASAN_OPTIONS": "detect_leaks=0"}
     run = subprocess.run([sys.executable, "-c", start], cwd=ROOT, env=environment, capture_output=True, text=True)

@@ -8,6 +8,7 @@ from pycocotools import mask as coco_mask
 import gpucoco
 from gpucoco import Detections, OutOfBudget, Params, StreamingEvaluator, Targets
 from gpucoco.masks import dense
+from tests.device_arrays import to_device
 from tests.mask_scenes import (
     as_counts,
     as_dicts,
@@ -289,25 +290,25 @@ def disc_batch(put, images, count, first_id=0):
 
 
 @pytest.mark.parametrize("iou_type", ["segm", "boundary"])
-def test_launches_waits_and_downloads(simulated_gpu, iou_type):
+def test_launches_waits_and_downloads(emulated, iou_type):
     """Dense masks stay on the device, and more of them take no more calls."""
     counts = []
     for images, count in ((1, 2), (8, 30)):
         evaluator = StreamingEvaluator(None, Params(iou_type=iou_type), device="cuda:0")
-        simulated_gpu.counts.clear()
-        evaluator.update(*disc_batch(simulated_gpu.to_device, images, count))
-        counts.append(simulated_gpu.counts.copy())
+        emulated.counts.clear()
+        evaluator.update(*disc_batch(to_device, images, count))
+        counts.append(emulated.counts.copy())
     assert counts[0]["launches"] == counts[1]["launches"]
     assert counts[0]["waits"] == counts[1]["waits"] == 6
     assert counts[1]["downloaded"] < 5 * 8 * 32
 
 
-def test_streaming_holds_only_the_store(simulated_gpu):
-    evaluator, pool = StreamingEvaluator(None, SEGM, device="cuda:0"), simulated_gpu.backend.pool
+def test_streaming_holds_only_the_store(pool):
+    evaluator = StreamingEvaluator(None, SEGM, device="cuda:0")
     masks, runs, scratch = 50 * 12, 50 * 12 * 29, []
     for first_id in range(0, 1000, 50):
         pool.peak = pool.used
-        evaluator.update(*disc_batch(simulated_gpu.to_device, 50, 10, first_id))
+        evaluator.update(*disc_batch(to_device, 50, 10, first_id))
         scratch.append(pool.peak - pool.used)
     assert pool.used < evaluator.memory_used_bytes + 20_000 < 60 * 20 * masks
     assert max(scratch[10:]) <= max(scratch[:10])

@@ -1,4 +1,4 @@
-"""The budget, the account of memory, and what an update costs, counted on the simulated GPU."""
+"""The budget, the account of memory, and what an update costs, counted on the emulated GPU."""
 
 import contextlib
 import gc
@@ -21,6 +21,7 @@ from gpucoco import (
     synthetic,
 )
 from gpucoco.state import manager
+from tests.device_arrays import to_device
 from tests.oracle import assert_same_bits, assert_same_summary
 
 SHAPE = synthetic.Shape(images=200, categories=5, objects_per_image=5, detections_per_image=100)
@@ -33,7 +34,7 @@ def images(first, end, put=np.asarray):
 
 
 @pytest.mark.parametrize("retain_iou", [False, True])
-def test_account_matches_the_pool(simulated_gpu, monkeypatch, retain_iou):
+def test_account_matches_the_pool(pool, monkeypatch, retain_iou):
     monkeypatch.setattr(manager, "PENDING_ROWS", 5000)
     evaluator = StreamingEvaluator(TRUTH, Params(retain_iou=retain_iou), device="cuda")
     for first in range(0, 200, 20):
@@ -41,7 +42,7 @@ def test_account_matches_the_pool(simulated_gpu, monkeypatch, retain_iou):
         if first == 100:
             evaluator.snapshot()
         gc.collect()
-        assert evaluator.memory_used_bytes == pytest.approx(simulated_gpu.backend.pool.used, rel=0.1)
+        assert evaluator.memory_used_bytes == pytest.approx(pool.used, rel=0.1)
     assert list(evaluator.memory_breakdown) == ["cells", "scores", "match_flags"]
 
 
@@ -114,21 +115,20 @@ def test_waiting_rows_of_any_size_within_any_budget(device, monkeypatch, limit, 
     assert_same_bits(evaluator.snapshot(image_ids="submitted").stats, expected.stats)
 
 
-def test_failed_update_does_not_move_the_evaluator(simulated_gpu):
+def test_failed_update_does_not_move_the_evaluator(emulated):
     evaluator = StreamingEvaluator(TRUTH)
     evaluator.update(images(0, 2))
     with pytest.raises(InvalidAnnotation, match="already given"):
-        evaluator.update(images(1, 3, simulated_gpu.to_device))
+        evaluator.update(images(1, 3, to_device))
     assert (evaluator.device, evaluator.detections_seen) == ("cpu", 200)
-    evaluator.update(images(2, 3, simulated_gpu.to_device))
+    evaluator.update(images(2, 3, to_device))
     assert evaluator.device == "cuda:0"
     assert_same_summary(evaluator.snapshot(), gpucoco.evaluate(TRUTH, images(0, 3)))
 
 
-def test_refusal_comes_before_allocation(simulated_gpu):
+def test_refusal_comes_before_allocation(pool):
     evaluator = StreamingEvaluator(TRUTH, device="cuda", budget=MemoryBudget(bytes=300_000))
     evaluator.update(images(0, 1))
-    pool = simulated_gpu.backend.pool
     pool.peak = pool.used
     with pytest.raises(OutOfBudget):
         evaluator.update(images(1, 200))
@@ -136,41 +136,42 @@ def test_refusal_comes_before_allocation(simulated_gpu):
 
 
 @pytest.mark.parametrize("retain_iou", [False, True])
-def test_failed_allocations_leave_the_state_intact(simulated_gpu, monkeypatch, retain_iou):
+def test_failed_allocations_leave_the_state_intact(pool, monkeypatch, retain_iou):
     monkeypatch.setattr(manager, "PENDING_ROWS", 250)
     evaluator = StreamingEvaluator(TRUTH, Params(retain_iou=retain_iou), device="cuda")
     evaluator.update(images(0, 1))
     evaluator.update(images(1, 2))
     for step in (lambda: evaluator.update(images(2, 5)), evaluator.snapshot):
         for allowed in itertools.count():
-            simulated_gpu.backend.pool.allocations_left = allowed
+            pool.allocations_left = allowed
             try:
                 result = step()
                 break
             except MemoryError:
                 pass
         assert allowed > 10
-    simulated_gpu.backend.pool.allocations_left = None
+    pool.allocations_left = None
     assert evaluator.detections_seen == 500
     assert_same_summary(result, gpucoco.evaluate(TRUTH, images(0, 5)))
 
 
-def test_finalize_gives_the_memory_back(simulated_gpu):
+def test_finalize_gives_the_memory_back(pool):
     evaluator = StreamingEvaluator(TRUTH, device="cuda")
     evaluator.update(images(0, 1))
-    empty = simulated_gpu.backend.pool.used
+    empty = pool.used
     evaluator.update(images(1, 200))
     summary = evaluator.finalize()
-    assert simulated_gpu.backend.pool.total_bytes() <= empty
+    assert pool.used <= empty
+    assert pool.total_bytes() < 1.1 * empty  # A block stays if a part of it holds prepared ground truth.
     assert_same_summary(summary, gpucoco.evaluate(TRUTH, images(0, 200)))
 
 
 @pytest.mark.parametrize("per_batch", [False, True])
-def test_cost_of_an_update(simulated_gpu, per_batch):
+def test_cost_of_an_update(emulated, per_batch):
     evaluator = StreamingEvaluator(None if per_batch else TRUTH, device="cuda")
     costs = []
     for first, end in ((0, 1), (1, 2), (2, 18), (18, 200)):
-        batch = images(first, end, simulated_gpu.to_device)
+        batch = images(first, end, to_device)
         columns = {
             "counts": [100] * (end - first),
             "category_ids": batch.category_ids,
@@ -178,36 +179,36 @@ def test_cost_of_an_update(simulated_gpu, per_batch):
             "box_format": "xywh",
         }
         sides = (Detections(**columns, scores=batch.scores), Targets(**columns)) if per_batch else (batch,)
-        simulated_gpu.counts.clear()
+        emulated.counts.clear()
         evaluator.update(*sides)
-        costs.append({name: simulated_gpu.counts[name] for name in ("launches", "waits", "downloaded")})
+        costs.append({name: emulated.counts[name] for name in ("launches", "waits", "downloaded")})
     expected = (
         {"launches": 4, "waits": 1, "downloaded": 80} if per_batch else {"launches": 3, "waits": 1, "downloaded": 40}
     )
     assert costs[1:] == [expected] * 3  # the first prepares the ground truth
 
 
-def test_matching_adds_no_wait_and_a_fixed_number_of_launches(simulated_gpu, monkeypatch):
+def test_matching_adds_no_wait_and_a_fixed_number_of_launches(emulated, monkeypatch):
     monkeypatch.setattr(manager, "PENDING_ROWS", 0)
     evaluator = StreamingEvaluator(TRUTH, device="cuda")
     costs = []
     for first, end in ((0, 1), (1, 2), (2, 200)):
-        simulated_gpu.counts.clear()
-        evaluator.update(images(first, end, simulated_gpu.to_device))
-        costs.append(dict(simulated_gpu.counts))
-    assert costs[1:] == [{"launches": 9, "waits": 1, "downloaded": 40}] * 2
+        emulated.counts.clear()
+        evaluator.update(images(first, end, to_device))
+        costs.append({name: emulated.counts[name] for name in ("launches", "waits", "downloaded")})
+    assert costs[1:] == [{"launches": 10, "waits": 1, "downloaded": 40}] * 2
 
 
-def test_error_analysis_of_boxes_adds_no_wait(simulated_gpu, monkeypatch):
+def test_error_analysis_of_boxes_adds_no_wait(emulated, monkeypatch):
     monkeypatch.setattr(manager, "PENDING_ROWS", 0)
     evaluator = StreamingEvaluator(TRUTH, Params(error_analysis=True), device="cuda")
     evaluator.update(images(0, 1))
-    simulated_gpu.counts.clear()
-    evaluator.update(images(1, 200, simulated_gpu.to_device))
-    assert simulated_gpu.counts["waits"] == 1
+    emulated.counts.clear()
+    evaluator.update(images(1, 200, to_device))
+    assert emulated.counts["waits"] == 1
 
 
-def test_large_arrays_cross_only_when_read(simulated_gpu):
-    summary = gpucoco.evaluate(TRUTH, images(0, 200, simulated_gpu.to_device))
-    for_stats = simulated_gpu.counts["downloaded"]
-    assert for_stats < summary.precision.nbytes / 2 < simulated_gpu.counts["downloaded"] - for_stats
+def test_large_arrays_cross_only_when_read(emulated):
+    summary = gpucoco.evaluate(TRUTH, images(0, 200, to_device))
+    for_stats = emulated.counts["downloaded"]
+    assert for_stats < summary.precision.nbytes / 2 < emulated.counts["downloaded"] - for_stats

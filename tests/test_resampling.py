@@ -147,13 +147,13 @@ def test_a_seed_gives_one_result_on_every_device_and_in_any_batches(device, monk
     assert gpucoco.compare(a, b, 2, seed=4).draws["AP"].tolist() != ours.draws["AP"][:2].tolist()
 
 
-def test_draws_stay_on_the_gpu(simulated_gpu):
+def test_draws_stay_on_the_gpu(emulated):
     truth, *models = generated(images=20, categories=5)
     evaluators, costs = [fed(truth, model, device="cuda:0") for model in models], []
     for draws in (8, 8, 208):
-        simulated_gpu.counts.clear()
+        emulated.counts.clear()
         gpucoco.compare(*evaluators, draws)
-        costs.append(simulated_gpu.counts.copy())
+        costs.append(emulated.counts.copy())
     assert costs[2] - costs[1] == {
         "downloaded": 200 * 2 * 8 * (12 + 5),
         "uploaded": 200 * 2 * (8 * (12 + 5) + 4 * 20),

@@ -18,11 +18,6 @@ EXPORT void launch(const char* packed) {
   });
 }
 
-// Runs each item alone, as a GPU thread would, in the order given.
-EXPORT void launch_in_order(Kernel kernel, const char* packed, i64 items, const i64* schedule) {
-  for (i64 turn = 0; turn < items; ++turn) kernel({schedule[turn], schedule[turn] + 1}, packed);
-}
-
 // `order` and `scratch` are [rows]. Returns false if memory ran out.
 EXPORT bool stable_order(const Key* keys, i64 key_count, i64 rows, i64 threads, i32* order, u64* scratch) {
   try {

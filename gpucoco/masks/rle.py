@@ -104,7 +104,7 @@ def add_strings(builder: Builder, rows: Integers, text: Text, status: Array) -> 
     backend, base, room = builder.backend, builder.filled, np.zeros(len(builder.sizes), np.int64)
     room[rows] = text.lengths // 2  # a run takes at least two characters
     first_run, strings = starts(room), survey(backend, builder.table, rows, text, status)
-    runs = builder.allocate(first_run[-1])
+    runs = builder.add(backend.zeros((first_run[-1], 2), np.uint32))  # Most masks leave part of their room unwritten.
     strings.launch(backend, "read_rle_strings", builder.table, base, backend.upload(first_run), runs)
 
 
@@ -149,7 +149,7 @@ def spell_counts(backend: Backend, counts: Integers) -> bytes:
 def spell(backend: Backend, masks: Masks) -> list[dict[str, Any]]:
     """Each mask as {"size": [height, width], "counts": bytes}."""
     count, parts, runs = len(masks.table), shares(backend), len(masks.runs)
-    spellings = backend.empty(2 * runs + count, np.uint64)
+    spellings = backend.zeros(2 * runs + count, np.uint64)  # The pool may have runs that belong to no mask.
     outputs = spellings[: 2 * runs], spellings[2 * runs :]
     backend.launch("spell_masks", count * parts, *masks, parts, *outputs, cost=512)
     text, table = backend.download(spellings).tobytes(), backend.download(masks.table)[:, : FIELDS["end"] + 1]

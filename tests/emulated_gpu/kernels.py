@@ -1,0 +1,79 @@
+"""The checking build of gpucoco's kernels: the very source that CuPy gave NVRTC, compiled for the host."""
+
+import ctypes
+import functools
+import re
+import struct
+
+from tests.emulated_gpu import builds
+from tests.emulated_gpu.memory import ARENA_BYTES, DeviceFault
+
+FLAGS = (
+    "-O1",
+    "-ffp-contract=off",
+    "-fno-strict-aliasing",
+    "-fno-exceptions",
+    "-fsanitize=thread,alignment,bounds",
+    "--param=tsan-distinguish-volatile=1",
+    "--param=tsan-instrument-func-entry-exit=0",
+)
+LAUNCH = struct.Struct("=10Q")  # This is `struct Launch` of checker.cpp.
+ITEMS_PER_THREAD = (1, 2, 3, 7)
+
+
+@functools.cache
+def _checker_path():
+    return builds.build((builds.HERE / "checker.cpp").read_text(), "-O2")
+
+
+@functools.cache
+def _run_threads():
+    function = builds.load(_checker_path()).run_threads
+    function.restype = ctypes.c_char_p
+    return function
+
+
+def is_ours(source):
+    return "define KERNEL" in source
+
+
+def build(source):
+    """The path of the checking build of one module."""
+    exports = "".join(f"\nEXPORT_KERNEL({name})" for name in re.findall(r"^KERNEL\((\w+)", source, re.MULTILINE))
+    return builds.build((builds.HERE / "cuda.hpp").read_text() + source + exports, *FLAGS, link_with=(_checker_path(),))
+
+
+class CheckedModule:
+    def __init__(self, runtime, path):
+        self._runtime = runtime
+        self._library = builds.load(path)
+        self._image = (ctypes.c_uint64 * 2)()
+        self._library.find_image(self._image)
+        self._describe = functools.cache(self._describe)
+
+    def _describe(self, name):
+        """The address of a kernel's entry point, and the size of each of its parameters."""
+        sizes = (ctypes.c_long * 64)()
+        count = self._library[f"sizes_of_{name}"](sizes)
+        return ctypes.cast(self._library[f"call_{name}"], ctypes.c_void_p).value, sizes[:count]
+
+    def prepare(self, name, arguments, blocks, block_threads):
+        """The work of one launch. On a card a thread takes several items only in a huge launch; here, in most."""
+        entry, sizes = self._describe(name)
+        packed = b"".join([ctypes.string_at(arguments[index], size) for index, size in enumerate(sizes)])
+        (items,) = struct.unpack_from("q", packed)
+        stride = self._runtime.random.choice(ITEMS_PER_THREAD)
+        if stride > 1:
+            blocks = max(1, min(blocks * block_threads, items // stride))
+            block_threads = 1
+        seed = self._runtime.random.getrandbits(30) + 1
+        memory = self._runtime.memory
+
+        def run():
+            address = ctypes.cast(packed, ctypes.c_void_p).value
+            arena = memory.base, ARENA_BYTES, memory.shadow.ctypes.data
+            fault = _run_threads()(LAUNCH.pack(entry, address, blocks, block_threads, seed, *arena, *self._image))
+            if fault:
+                raise DeviceFault(f"{name}: {fault.decode()}")
+
+        return run

@@ -1,0 +1,146 @@
+"""The emulated GPU catches each kind of fault that it is there to catch."""
+
+import json
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from gpucoco.backend import source
+from tests import emulated_gpu
+from tests.emulated_gpu.memory import DeviceFault
+from tests.oracle import assert_same_bits
+
+ROOT = Path(__file__).parents[1]
+FAULTY_KERNELS = """
+KERNEL(number, i32* values) { FOR_EACH(item) values[item] = item; }
+KERNEL(assume_consecutive_items, i32* values) {
+  i64 previous = -1;
+  FOR_EACH(item) {
+    values[item] = previous < 0 ? item : previous + 1;
+    previous = item;
+  }
+}
+KERNEL(list_turns, i32* values, i32* turn) { FOR_EACH(item) values[atomic_add(turn, 1)] = item; }
+KERNEL(write_one_word, i32* values) { FOR_EACH(item) values[0] = 1; }
+KERNEL(read_a_neighbour, i32* values) { FOR_EACH(item) values[item] = values[item ^ 1] + 1; }
+KERNEL(read_a_counter, i32* values) { FOR_EACH(item) if (item == 7) values[1] = values[0]; else atomic_add(values, 1); }
+KERNEL(write_past_the_end, i32* values) { FOR_EACH(item) values[item + 1] = 1; }
+KERNEL(read_past_the_end, i32* values) { FOR_EACH(item) if (item == 0) values[0] = values[items]; }
+KERNEL(read_askew, i32* values) { FOR_EACH(item) if (item == 0) values[0] = load<i32>((const char*)values + 6); }
+KERNEL(overrun_a_local, i32* values) {
+  FOR_EACH(item) {
+    i32 local[4] = {};
+    ++local[item];
+    values[item] = local[item % 4];
+  }
+}
+KERNEL(increment, i32* values) { FOR_EACH(item) ++values[item]; }
+"""
+
+
+@pytest.fixture
+def cupy(emulated):
+    return sys.modules["cupy"]
+
+
+@pytest.fixture
+def launch(cupy):
+    module = cupy.RawModule(code=source.translation_unit("prelude.cuh") + FAULTY_KERNELS)
+    return lambda kernel, *arrays: module.get_function(kernel)((1,), (128,), (100, *arrays))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "fault"),
+    [
+        ("write_one_word", "race"),
+        ("read_a_neighbour", "race"),
+        ("read_a_counter", "race"),
+        ("write_past_the_end", "write out of bounds"),
+        ("read_past_the_end", "read out of bounds"),
+        ("read_askew", "misaligned"),
+        ("overrun_a_local", "fixed array"),
+    ],
+)
+def test_faulty_kernels(cupy, launch, kernel, fault):
+    for _ in range(8):  # The fault is found whatever the threads' strides.
+        launch(kernel, values := cupy.zeros(100, np.int32))
+        with pytest.raises(DeviceFault, match=f"{kernel}: .*{fault}"):
+            values.get()
+
+
+def test_uninitialised_freed_and_foreign_memory(cupy, launch):
+    def fault(address):
+        launch("increment", address)
+        with pytest.raises(DeviceFault) as raised:
+            cupy.cuda.runtime.deviceSynchronize()
+        return str(raised.value)
+
+    on_host = np.zeros(100, np.int32)
+    with cupy.cuda.Device(1):
+        elsewhere = cupy.zeros(100, np.int32)
+    assert "uninitialised" in fault(cupy.empty(100, np.int32))
+    freed = cupy.zeros(100, np.int32).data.ptr
+    assert "out of bounds" in fault(freed)
+    assert "outside this device" in fault(on_host.ctypes.data)
+    assert "outside this device" in fault(elsewhere.data.ptr)
+    with pytest.raises(DeviceFault, match="uninitialised"):
+        cupy.empty(100, np.int32).get()
+
+
+def test_threads_take_strided_items_in_shuffled_order(cupy, launch):
+    def results(kernel):
+        for _ in range(8):
+            launch(kernel, values := cupy.empty(100, np.int32), cupy.zeros(1, np.int32))
+            yield values.get().tolist()
+
+    in_order = list(range(100))
+    assert all(values == in_order for values in results("number"))
+    assert any(values != in_order for values in results("assume_consecutive_items"))
+    assert all(values != in_order == sorted(values) for values in results("list_turns"))
+
+
+@pytest.mark.parametrize(("non_blocking", "waits", "expected"), [(True, False, 0), (True, True, 1), (False, False, 1)])
+def test_work_runs_only_when_something_waits_for_it(cupy, launch, non_blocking, waits, expected):
+    values = cupy.zeros(100, np.int32)
+    cupy.cuda.runtime.deviceSynchronize()
+    with cupy.cuda.Stream(non_blocking=non_blocking) as producer:
+        launch("increment", values)
+    if waits:
+        cupy.cuda.Stream.null.wait_event(producer.record())
+    assert values.get().tolist() == [expected] * 100
+    producer.synchronize()
+
+
+def test_a_download_is_garbage_until_it_is_waited_for(cupy):
+    downloaded = cupy.zeros(100, np.int32).get(blocking=False)
+    assert downloaded.all()
+    cupy.cuda.Stream.null.synchronize()
+    assert not downloaded.any()
+
+
+def test_a_buffer_that_is_reused_too_early(cupy, launch):
+    with cupy.cuda.Stream(non_blocking=True) as producer:
+        given = cupy.zeros(100, np.int32)
+        cupy.cuda.Stream.null.wait_event(producer.record())
+    copy = given.copy()
+    with producer:
+        launch("increment", given)
+    producer.synchronize()
+    assert copy.get().all()
+
+
+def test_the_test_extra_pins_the_cupy_that_is_emulated():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert f"cupy-cuda13x=={emulated_gpu.CUPY_VERSION}; sys_platform == 'linux'" in extras["test"]
+
+
+def test_the_command_runs_the_main_job(emulated, real_data):
+    folder = real_data / "voc_100_detr"
+    command = [sys.executable, "-m", "tests.emulated_gpu", "eval", folder / "gt.json", folder / "dt.json"]
+    run = subprocess.run([*command, "--device", "cuda", "--json"], cwd=ROOT, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert_same_bits(json.loads(run.stdout)["stats"], json.loads((folder / "expect.json").read_text())["stats"])
