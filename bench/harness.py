@@ -99,10 +99,13 @@ def _resident(entry):
 
 
 def _peak_host_bytes(run, setting):
-    """How far the process's resident memory rises during one run (Linux with glibc)."""
+    """How far the process's resident memory rises during one run (Linux with glibc), or None in a sandbox."""
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
+    try:
+        Path("/proc/self/clear_refs").write_text("5")
+    except OSError:
+        return None
     before = _resident("VmRSS")
     measured(run, setting)
     return _resident("VmHWM") - before

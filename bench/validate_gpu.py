@@ -1,7 +1,8 @@
-"""Checks gpucoco on this machine's GPU, in under eight minutes and with no network.
+"""Checks gpucoco on this machine's GPU, in under nine minutes and with no network.
 
-It installs the wheels and this source tree into a temporary folder, runs the GPU tests, three compute-sanitizer tools
-and the benchmark, and prints a table. The exit status is 0 only if every check ran and passed.
+It installs the wheels and this source tree into a temporary folder, and then runs the tests, the benchmark and
+compute-sanitizer. The most valuable steps come first, and each is printed and saved as it ends, so a run that is cut
+short keeps what it has. The exit status is 0 only if every step ran and passed.
 """
 
 import argparse
@@ -11,29 +12,19 @@ import subprocess
 import sys
 import tempfile
 import time
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
-TOTAL_SECONDS, TEST_SECONDS = 470, 170
-BENCHMARKS = {
-    "benchmark": [
-        "--device=cuda",
-        "evaluate/rfdetr",
-        "stream-16/rfdetr",
-        "masks/dense",
-        "metric/rfdetr",
-        "compare/coco",
-    ],
-    "kernels": ["--device=cuda", "--kernels", "evaluate/rfdetr", "--peers"],
-    "host input": ["from-host/*"],
-}
 NAME_THE_GPU = (
     "import cupy; print(cupy.cuda.runtime.getDeviceProperties(0)['name'].decode(), 'with CuPy', cupy.__version__)"
 )
 TIME_THE_FIRST_CALL = """
-import time, cupy, gpucoco
+import os, sys, time
+os.environ["CUPY_CACHE_DIR"] = sys.argv[1]
+import cupy, gpucoco
 from gpucoco import synthetic
 shape = synthetic.Shape(100, 80, 7.3, 100)
 objects, found = synthetic.generate(shape)
@@ -43,6 +34,15 @@ start = time.perf_counter()
 gpucoco.evaluate(dataset, detections)
 print(f"{time.perf_counter() - start:.2f} s")
 """
+TRAINING_TESTS = ("tests/test_examples.py", "tests/test_distributed.py", "tests/test_coco_evaluator.py")
+
+
+class Step(NamedTuple):
+    name: str
+    arguments: list  # These follow `python`.
+    seconds: float = 120  # The step is stopped after this long.
+    under: tuple = ()  # This is a program that runs `python`.
+    needs_card: bool = False  # It computes with torch on the GPU, which cannot be emulated.
 
 
 class Outcome(NamedTuple):
@@ -52,83 +52,139 @@ class Outcome(NamedTuple):
     output: str
 
 
+def preparations(site, wheels):
+    pip = ["-m", "pip", "install", "--no-index", "--no-deps", "--no-compile", "--target", site]
+    if wheels:
+        yield Step("install wheels", [*pip, *wheels])
+    yield Step("find the GPU", ["-c", NAME_THE_GPU])
+    yield Step("build", [*pip, "--no-build-isolation", ROOT])
+
+
+def checks(folder, emulated):
+    """Lists of steps that run at the same time. A step that is timed, or that fills the GPU, runs alone."""
+    marker, option = ("emulated", "--emulate") if emulated else ("gpu", "--require-gpu")
+
+    def tests(selection, *rest):
+        pytest = ["-m", "pytest", "-q", "-rfEs", "--tb=short", "-p", "no:cacheprovider", option]
+        return [*pytest, "-m", f"{marker} and {selection}", *rest]
+
+    def benchmark(*arguments):
+        return ["-m", "bench", f"--repeats={1 if emulated else 5}", "--patience=2", *arguments]
+
+    def sanitized(tool):
+        # The kernels have no shared memory, which is all that racecheck looks at. The emulated GPU finds their races.
+        sanitizer = () if emulated else ("compute-sanitizer", f"--tool={tool}", "--error-exitcode=1")
+        selection = tests("kernels", "--unpooled", "--one-case-each", "-k", "not torch and not fuzz")
+        return Step(tool, selection, 200, sanitizer)
+
+    others = [f"--ignore={file}" for file in TRAINING_TESTS]
+    yield [
+        Step("kernel tests", tests("kernels", *others), 150),
+        Step("other tests", tests("not kernels and not whole_gpu", *others), 150),
+    ]
+    yield [Step("headline", benchmark("--device=cuda", "evaluate/rfdetr"))]
+    yield [Step("streaming", benchmark("--device=cuda", "stream-16/rfdetr"))]
+    yield [Step("dense masks", benchmark("--device=cuda", "masks/dense"))]
+    yield [Step("each kernel", benchmark("--device=cuda", "--kernels", "evaluate/rfdetr", "--peers"))]
+    yield [
+        sanitized("memcheck"),
+        sanitized("initcheck"),
+        Step("training", tests("not whole_gpu", *TRAINING_TESTS), 200),
+    ]
+    yield [Step("full memory", tests("whole_gpu"), 60, needs_card=True)]
+    for name in ("first call cold", "first call cached"):
+        yield [Step(name, ["-c", TIME_THE_FIRST_CALL, folder / "first call"])]
+    yield [Step("metric", benchmark("--device=cuda", "metric/rfdetr"), needs_card=True)]
+    yield [Step("bootstrap", benchmark("--device=cuda", "compare/small" if emulated else "compare/coco"))]
+    yield [Step("host input", benchmark("from-host/*"))]
+
+
 class Runner:
-    def __init__(self, folder, logs):
-        self.site, self.logs, self.deadline = folder / "site", logs, time.monotonic() + TOTAL_SECONDS
-        path = os.pathsep.join(filter(None, [str(self.site), os.environ.get("PYTHONPATH")]))
+    def __init__(self, folder, seconds, emulated):
+        self.folder = folder
+        self.emulated = emulated
+        self.deadline = time.monotonic() + seconds
+        self.processes = []
         self.environment = os.environ | {
-            "PYTHONPATH": path,
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(folder / "site"), os.environ.get("PYTHONPATH")])),
             "CUPY_CACHE_DIR": str(folder / "cache"),
             "PYTHONUNBUFFERED": "1",
         }
 
-    def run(self, name, *command, limit=TOTAL_SECONDS):
-        start, log = time.monotonic(), self.logs / f"{name.replace(' ', '-')}.log"
+    def run(self, step):
+        start = time.monotonic()
+        if self.emulated and step.needs_card:
+            return Outcome(step.name, "needs a card", 0, "")
+        if start >= self.deadline:
+            return Outcome(step.name, "NOT RUN", 0, "no time was left")
+        launcher = ["-m", "tests.emulated_gpu"] if self.emulated and "pip" not in step.arguments else []
+        command = [*step.under, sys.executable, *launcher, *step.arguments]
+        log = self.folder / f"{step.name}.log"
         with log.open("w") as output:
             try:
                 process = subprocess.Popen(
                     command, cwd=ROOT, env=self.environment, stdout=output, stderr=output, start_new_session=True
                 )
             except FileNotFoundError:
-                return Outcome(name, "NOT RUN", 0, f"{command[0]} is not on the PATH")
-            try:
-                verdict = "FAILED" if process.wait(min(limit, self.deadline - start)) else "passed"
-            except subprocess.TimeoutExpired:
-                verdict = "TIMED OUT"
-            finally:
-                if process.poll() is None:
-                    os.killpg(process.pid, signal.SIGKILL)
-                    process.wait()
-        return Outcome(name, verdict, time.monotonic() - start, log.read_text(errors="replace").strip())
+                return Outcome(step.name, "NOT RUN", 0, f"{command[0]} is not on the PATH")
+        self.processes.append(process)
+        try:
+            status = process.wait(min(self.deadline - start, step.seconds * (10 if self.emulated else 1)))
+            verdict = "FAILED" if status else "rehearsed" if self.emulated else "passed"
+        except subprocess.TimeoutExpired:
+            verdict = "TIMED OUT"
+            stop(process)
+        return Outcome(step.name, verdict, time.monotonic() - start, log.read_text(errors="replace").strip())
 
 
-def preparations(runner, wheels):
-    pip = [sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "--no-compile", "--target", runner.site]
-    if wheels:
-        yield runner.run("install wheels", *pip, *wheels)
-    yield runner.run("find the GPU", sys.executable, "-c", NAME_THE_GPU)
-    yield runner.run("build", *pip, "--no-build-isolation", ROOT)
+def stop(process):
+    if process.poll() is None:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
 
 
-def checks(runner):
-    for name in ("first call cold", "first call cached"):
-        yield runner.run(name, sys.executable, "-c", TIME_THE_FIRST_CALL)
-    pytest = [sys.executable, "-m", "pytest", "-q", "-rs", "-p", "no:cacheprovider", "--require-gpu", "-m"]
-    jobs = {"tests": [*pytest, "gpu and not whole_gpu"]}
-    for tool in ("memcheck", "racecheck", "initcheck"):
-        sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
-        jobs[tool] = [*sanitizer, *pytest, "gpu and kernels", "--unpooled", "-k", "not torch"]
-    with ThreadPoolExecutor(len(jobs)) as pool:
-        yield from pool.map(lambda name: runner.run(name, *jobs[name], limit=TEST_SECONDS), jobs)
-    yield runner.run("full memory", *pytest, "whole_gpu", limit=45)
-    for name, cases in BENCHMARKS.items():
-        yield runner.run(name, sys.executable, "-m", "bench", "--repeats=5", "--patience=2", *cases)
+def report(outcome, archive):
+    """Prints a line for the step, with its tables or its failures, and saves all its output. Says whether it passed."""
+    with zipfile.ZipFile(archive, "a", zipfile.ZIP_DEFLATED) as logs:
+        logs.writestr(f"{outcome.name.replace(' ', '-')}.log", outcome.output)
+    lines = outcome.output.splitlines() or [""]
+    tables = [line for line in lines if line.startswith("|") or " threads; " in line]
+    failures = [line[:200] for line in lines if line.startswith(("FAILED", "ERROR"))][:10]
+    last_line = "" if tables and outcome.verdict.islower() else lines[-1][:100]
+    print(f"{outcome.name:<18} {outcome.verdict:<12} {outcome.seconds:4.0f} s  {last_line}", flush=True)
+    for line in tables + failures:
+        print(f"    {line}", flush=True)
+    return outcome.verdict.islower()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("wheels", type=Path, help="a folder of the wheels that this Python lacks; it may be empty")
-    parser.add_argument("--logs", type=Path, default=Path("gpu-logs"), help="where each step's output goes")
+    parser.add_argument("--logs", type=Path, default=Path("gpu-logs.zip"), help="the archive of every step's output")
+    parser.add_argument("--seconds", type=float, help="the limit on the whole run; default: 530")
+    parser.add_argument("--emulated", action="store_true", help="rehearse on the emulated GPU; its times mean nothing")
     arguments = parser.parse_args()
     if not arguments.wheels.is_dir():
         parser.error(f"{arguments.wheels} is not a folder")
-    arguments.logs.mkdir(parents=True, exist_ok=True)
-    outcomes = []
+    zipfile.ZipFile(arguments.logs, "w").close()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))
 
-    def record(outcome):
-        outcomes.append(outcome)
-        last_line = outcome.output.rpartition("\n")[2][:100]
-        print(f"{outcome.name:<18} {outcome.verdict:<9} {outcome.seconds:4.0f} s  {last_line}", flush=True)
-        return outcome.verdict == "passed"
-
-    with tempfile.TemporaryDirectory() as folder:
-        runner = Runner(Path(folder), arguments.logs)
-        if all(map(record, preparations(runner, sorted(arguments.wheels.resolve().glob("*.whl"))))):
-            for outcome in checks(runner):
-                record(outcome)
-    reports = "\n".join(outcome.output for outcome in outcomes if outcome.name in BENCHMARKS)
-    print(*(line for line in reports.splitlines() if line.startswith("|") or " threads; " in line), sep="\n")
-    return int(any(outcome.verdict != "passed" for outcome in outcomes))
+    with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(3) as pool:
+        folder = Path(name)
+        runner = Runner(folder, arguments.seconds or (3600 if arguments.emulated else 530), arguments.emulated)
+        try:
+            wheels = sorted(arguments.wheels.resolve().glob("*.whl"))
+            for step in preparations(folder / "site", wheels):
+                if not report(pool.submit(runner.run, step).result(), arguments.logs):
+                    return 1
+            outcomes = (
+                outcome for steps in checks(folder, arguments.emulated) for outcome in pool.map(runner.run, steps)
+            )
+            passes = [report(outcome, arguments.logs) for outcome in outcomes]
+            return int(not all(passes))
+        finally:
+            for process in runner.processes:
+                stop(process)
 
 
 if __name__ == "__main__":

@@ -82,21 +82,26 @@ def test_jax_arrays(run, monkeypatch):
 
 
 @pytest.mark.whole_gpu
-def test_beside_a_model_that_has_taken_most_of_the_memory(run):
+@pytest.mark.parametrize("model_has_finished", [False, True])
+def test_beside_a_model_that_has_taken_most_of_the_memory(run, model_has_finished):
+    """Run alone, the first case also loads the kernels into what is left. In the second, torch has cached it all."""
     torch = pytest.importorskip("torch")
     dataset, found, expected = run
-    gpucoco.evaluate(dataset, synthetic.as_detections(found), device="cuda")  # loads the kernels
+    ready = list(batches(found, lambda column: torch.from_numpy(column).cuda()))
     gc.collect()
-    backend_for("cuda").pool.free_all_blocks()
-    model = torch.empty(torch.cuda.mem_get_info()[0] - (256 << 20), dtype=torch.uint8, device="cuda")
+    backend_for("cuda").release_memory()
+    left = 4 << 20 if model_has_finished else 256 << 20
+    model = [torch.empty(torch.cuda.mem_get_info()[0] - left, dtype=torch.uint8, device="cuda")]
     try:
+        if model_has_finished:
+            model.clear()
         evaluator = StreamingEvaluator(dataset)
-        for batch in batches(found, lambda column: torch.from_numpy(column).cuda()):
+        for batch in ready:
             evaluator.update(synthetic.as_detections(batch))
         assert_same_summary(evaluator.finalize(), expected)
         assert backend_for("cuda").pool.total_bytes() < 32 << 20
     finally:
-        del model
+        model.clear()
         torch.cuda.empty_cache()
 
 
