@@ -37,9 +37,11 @@ KERNEL(claim_images, Column ids, IdMap images, Claims claims,
       image = look_up(images, id);
       if (image < REFUSE) {
         const bool first_in_batch = atomic_max(&claims.last_batch[image], first_ticket) < first_ticket;
-        const bool given_earlier = atomic_min(&claims.owner[image], first_ticket + slot) < first_ticket;
-        const bool repeat = slot_is_image ? given_earlier || !first_in_batch : given_earlier;
-        if (repeat && !keep_first) report_fault(status, slot, REPEATED_IMAGE);
+        const u64 rival = atomic_min(&claims.owner[image], first_ticket + slot);
+        const bool given_earlier = rival < first_ticket;
+        const bool repeat = slot_is_image ? rival != ~0ull : given_earlier;
+        // Of two slots that name one image the later is the repeat, whichever of their threads comes first.
+        if (repeat && !keep_first) report_fault(status, larger(rival, first_ticket + slot) - first_ticket, REPEATED_IMAGE);
         repeats += repeat && (slot_is_image || first_in_batch);
         new_images += first_in_batch && !given_earlier;
         if (given_earlier) image = DROP;

@@ -20,13 +20,18 @@ def _in_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
+def _transport_device(group: Any) -> torch.device:
+    """Where tensors must lie for the group to send them. A group that names no backend has only its accelerator's."""
+    kinds = [entry.partition(":")[0] for entry in dist.get_backend_config(group).split(",")]  # as in "cuda:nccl"
+    return torch.device("cpu" if "cpu" in kinds else kinds[0])
+
+
 @stage("gather")
 def exchange(message: bytes, group: Any = None) -> list[memoryview]:
     """Every rank's bytes, by rank. No pickle is involved."""
     if not _in_group():
         return [memoryview(message)]
-    on_gpu = dist.get_backend(group) == "nccl"
-    device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    device = _transport_device(group)
 
     def all_gather(mine: torch.Tensor) -> list[torch.Tensor]:
         everyones = [torch.empty_like(mine) for _ in range(dist.get_world_size(group))]

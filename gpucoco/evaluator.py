@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -15,6 +16,8 @@ from gpucoco.analysis.cells import Cells
 from gpucoco.analysis.methods import Analyses
 from gpucoco.analysis.tables import Tables, make_tables
 from gpucoco.backend import Backend, backend_for
+from gpucoco.backend.base import staying_warm
+from gpucoco.backend.tensors import never_compiled
 from gpucoco.data.batches import Targets
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import Id
@@ -32,9 +35,6 @@ from gpucoco.state.contents import Contents
 from gpucoco.state.manager import StateManager
 from gpucoco.state.partial import read_partials, write_partial
 from gpucoco.summary import Summary
-
-# `evaluate` leaves this much scratch cached on a GPU, since allocating it again would take longer than evaluating.
-_WARM_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -113,6 +113,7 @@ class StreamingEvaluator(Analyses):
 
     # Feeding
 
+    @never_compiled
     def update(self, detections: Any, targets: Targets | None = None, *, image_ids: Any = None) -> UpdateReport:
         """Add a batch of images. After any error the evaluator is as it was before.
 
@@ -182,8 +183,7 @@ class StreamingEvaluator(Analyses):
                 contents = self._state.export()
             self._start_on(backend, contents)
             self._retained = None
-            with previous.active():
-                previous.release_memory()
+            previous.release_memory()
 
     def reset(self) -> None:
         """Empty the evaluator for the next epoch, also after `finalize`. Its prepared ground truth is kept."""
@@ -205,6 +205,7 @@ class StreamingEvaluator(Analyses):
         with self.matches(image_ids) as matches:
             return Curves(Ranking(matches, max_dets, category_ids), matches.chosen_weights)
 
+    @never_compiled
     def snapshot(
         self,
         *,
@@ -316,6 +317,13 @@ class StreamingEvaluator(Analyses):
         twin._device = self._device
         return twin
 
+    def __del__(self) -> None:
+        """A model may need the memory. The state has to go first, since only blocks that are free can be released."""
+        if "_state" in vars(self) and not sys.is_finalizing():
+            backend = self._state.backend
+            vars(self).clear()
+            backend.release_memory()
+
     def __deepcopy__(self, memo: object) -> Self:
         return self.__copy__()
 
@@ -406,14 +414,14 @@ def _checked_rank(rank_id: Any) -> int:
     return operator.index(rank_id)
 
 
+@never_compiled
 def evaluate(dataset: Any, detections: Any, params: Params | None = None, **options: Any) -> Summary:
     """Score detections, in any form that `StreamingEvaluator.update` takes, with that class's options."""
     if dataset is None:
         raise InvalidConfig("evaluate needs a dataset; for ground truth per batch use StreamingEvaluator")
-    evaluator = StreamingEvaluator(dataset, params, **options)
-    evaluator.update(detections)
-    summary, backend = evaluator.snapshot(), backend_for(evaluator.device)
-    del evaluator
-    with backend.active():
-        backend.release_memory(keep_bytes=_WARM_BYTES)
+    with staying_warm():
+        evaluator = StreamingEvaluator(dataset, params, **options)
+        evaluator.update(detections)
+        summary = evaluator.snapshot()
+        del evaluator
     return summary

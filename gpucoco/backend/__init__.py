@@ -28,13 +28,13 @@ def backend_for(device: str) -> Backend:
     except ImportError as error:
         raise DeviceUnavailable(
             f"{device} needs CuPy ({error}). Install gpucoco's extra for your CUDA version, [cuda12] or [cuda13], "
-            'or evaluate host arrays with device="cpu"'
+            "or keep the evaluation and its input on the CPU"
         ) from None
     try:
         count = cupy.cuda.runtime.getDeviceCount()
     except cupy.cuda.runtime.CUDARuntimeError as error:
         raise DeviceUnavailable(
-            f'{device} needs an NVIDIA GPU and driver ({error}). Install them, or use device="cpu"'
+            f"{device} needs an NVIDIA GPU and driver ({error}). Install them, or evaluate on the CPU"
         ) from None
     index = int(device[5:]) if ":" in device else cupy.cuda.runtime.getDevice()
     if index >= count:

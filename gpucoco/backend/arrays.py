@@ -5,13 +5,13 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
-import sys
 from struct import Struct
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpucoco.backend.source import enum, struct
+from gpucoco.backend.tensors import is_tensor, plain_tensor
 from gpucoco.errors import InvalidAnnotation
 
 _ELEMENT_TYPES = {name.lower(): code for name, code in enum("ElementType").items()}
@@ -76,6 +76,13 @@ class View(NamedTuple):
     strides: tuple[int, ...]  # bytes
 
     @property
+    def is_aligned(self) -> bool:
+        """Whether every element lies at a multiple of its size, as a GPU demands."""
+        size = 2 if self.dtype == "bfloat16" else np.dtype(self.dtype).itemsize
+        steps = (stride for stride, length in zip(self.strides, self.shape, strict=True) if length > 1)
+        return math.gcd(self.pointer, *steps) % size == 0
+
+    @property
     def element_type(self) -> int:
         return _ELEMENT_TYPES[self.dtype]
 
@@ -89,12 +96,6 @@ class View(NamedTuple):
 
 
 ABSENT = Packed("Column", bytes(_COLUMN.size), None, None)
-
-
-def is_tensor(value: object) -> bool:
-    """Whether this is a torch tensor, without importing torch."""
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
 
 
 def device_of(value: Any, field: str) -> str:
@@ -128,16 +129,24 @@ def _tensor_type(dtype: Any) -> tuple[str, int]:
     return str(dtype).removeprefix("torch."), dtype.itemsize
 
 
-def tensor_view(tensor: Any, device: str) -> View:
+def tensor_view(tensor: Any, device: str, field: str) -> View:
     """Reads the tensor's layout directly: that takes bfloat16 and gradients as they are, and beats a DLPack export."""
+    tensor = plain_tensor(tensor, field)
     dtype, size = _tensor_type(tensor.dtype)
-    return View(tensor, tensor.data_ptr(), device, dtype, (*tensor.shape,), (*map(size.__mul__, tensor.stride()),))
+    try:
+        pointer = tensor.data_ptr()
+    except RuntimeError:  # Within torch.func's transforms, tensors have no memory of their own.
+        pointer = 0
+    if not pointer and tensor.numel():
+        raise InvalidAnnotation(f"{field} is a tensor with no memory behind it; give one that holds its numbers")
+    strides = (*map(size.__mul__, tensor.stride()),)
+    return checked_view(View(tensor, pointer, device, dtype, (*tensor.shape,), strides), field)
 
 
 def host_array(value: Any, field: str) -> np.ndarray[Any, Any]:
     """An array-like on the host as NumPy, in native byte order. NumPy lacks bfloat16, so torch's is widened."""
     if is_tensor(value):
-        value = value.detach()
+        value = plain_tensor(value, field).detach()
         return np.asarray(value.float() if str(value.dtype) == "torch.bfloat16" else value)
     try:
         exports_only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
@@ -159,6 +168,6 @@ def host_view(value: Any, field: str) -> View:
     if type(value) is np.ndarray and (dtype := _NUMPY_NAMES.get(value.dtype)):
         return View(value, address_of(value), "cpu", dtype, value.shape, value.strides)
     if is_tensor(value):
-        return checked_view(tensor_view(value, "cpu"), field)
+        return tensor_view(value, "cpu", field)
     array = host_array(value, field)
     return checked_view(View(array, array.ctypes.data, "cpu", array.dtype.name, array.shape, array.strides), field)

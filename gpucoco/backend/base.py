@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,19 @@ from gpucoco.backend.signature import struct_signature
 
 MOST_ROWS = 2**31 - 1  # orders number their rows in int32
 Shape = int | tuple[int, ...]
+
+
+WARM_BYTES: ContextVar[int] = ContextVar("warm bytes", default=0)
+
+
+@contextmanager
+def staying_warm() -> Iterator[None]:
+    """For a short job that will be run again: up to 256 MiB stay cached, since allocating would outlast the job."""
+    token = WARM_BYTES.set(256 << 20)
+    try:
+        yield
+    finally:
+        WARM_BYTES.reset(token)
 
 
 class Key(NamedTuple):
@@ -41,6 +55,10 @@ class Backend(ABC):
     device: str
     chunk_rows: int  # how many rows of a running count make one work item
     allocation_unit: int
+
+    def selected(self) -> AbstractContextManager[object]:
+        """Make the device current, and afterwards the caller's again."""
+        return nullcontext()
 
     @abstractmethod
     def active(self) -> AbstractContextManager[object]:
@@ -91,9 +109,8 @@ class Backend(ABC):
     @abstractmethod
     def total_memory(self) -> int: ...
 
-    @abstractmethod
-    def release_memory(self, keep_bytes: int = 0) -> None:
-        """Give cached memory that no array uses back to the device, if there is more than `keep_bytes` of it."""
+    def release_memory(self) -> None:  # noqa: B027
+        """Give cached memory that no array uses back to the device, unless `staying_warm` says to keep it."""
 
     def pack(self, struct: str, *members: Any) -> Packed:
         """A struct that many launches will take, checked once."""

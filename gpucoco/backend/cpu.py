@@ -111,6 +111,3 @@ class CpuBackend(Backend):
 
     def total_memory(self) -> int:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-    def release_memory(self, keep_bytes: int = 0) -> None:
-        """NumPy caches nothing of size."""

@@ -9,20 +9,25 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from gpucoco.backend import source
-from gpucoco.backend.arrays import Array, View, checked_view, device_of, host_array, host_view, is_tensor, tensor_view
-from gpucoco.backend.base import Backend, Key, Shape
+from gpucoco.backend.arrays import Array, View, address_of, checked_view, device_of, host_array, host_view, tensor_view
+from gpucoco.backend.base import WARM_BYTES, Backend, Key, Shape
 from gpucoco.backend.signature import kernel_signature
+from gpucoco.backend.tensors import free_torch_cache, is_tensor, plain_tensor
+from gpucoco.errors import InvalidAnnotation
 from gpucoco.profiling import stage
+
+T = TypeVar("T")
 
 COMPILE_OPTIONS = ("--std=c++17", "--fmad=false")
 _BLOCK_THREADS = 128
 _MOST_BLOCKS = 4096  # about twice what an H100 keeps resident; beyond that a thread takes several items
+_OUT_OF_MEMORY = 2  # This is the driver's CUDA_ERROR_OUT_OF_MEMORY.
 _NO_KEY = (Key(None, None, 0), 0)
 
 
@@ -39,14 +44,57 @@ class CudaBackend(Backend):
         self._launchers: dict[str, Callable[[int, Sequence[Any]], None]] = {}
 
     @contextmanager
+    def selected(self) -> Iterator[None]:
+        """CuPy's `with Device` would end by selecting GPU 0, which makes a context there if there is none."""
+        runtime = self._cupy.cuda.runtime
+        if runtime.getDevice() == self._index:
+            yield
+            return
+        callers_context = self._cupy.cuda.driver.ctxGetCurrent()
+        try:
+            runtime.setDevice(self._index)
+            yield
+        finally:
+            self._cupy.cuda.driver.ctxSetCurrent(callers_context)
+
+    @contextmanager
     def active(self) -> Iterator[None]:
         cuda = self._cupy.cuda
-        with cuda.Device(self._index):
+        with self.selected(), cuda.using_allocator(self._allocate):
             callers_stream = cuda.get_current_stream()
-            if callers_stream.ptr != 0:  # it produces the caller's CuPy arrays
-                cuda.Stream.null.wait_event(callers_stream.record())
-            with cuda.Stream.null, cuda.using_allocator(self.pool.malloc):
+            if callers_stream.ptr == 0:
                 yield
+                return
+            self._wait_for(callers_stream.ptr)  # That stream produces the caller's CuPy arrays.
+            try:
+                cuda.Stream.null.use()  # Leaving a `with` block would undo the caller's own `use()`.
+                yield
+            finally:
+                callers_stream.use()
+
+    def _wait_for(self, stream: int) -> None:
+        """Orders our later work after all that is now on another stream. The host does not wait."""
+        cuda = self._cupy.cuda
+        event = cuda.Event(disable_timing=True)
+        cuda.runtime.eventRecord(event.ptr, stream)
+        cuda.Stream.null.wait_event(event)
+
+    def _making_room(self, function: Callable[..., T], argument: object) -> T:
+        """Calls a function that takes device memory. If there is none, what the frameworks have cached is freed."""
+        try:
+            return function(argument)
+        except MemoryError:
+            pass
+        except self._cupy.cuda.driver.CUDADriverError as error:
+            if error.status != _OUT_OF_MEMORY:
+                raise
+        free_torch_cache()
+        self._cupy.get_default_memory_pool().free_all_blocks()
+        self.pool.free_all_blocks()
+        return function(argument)
+
+    def _allocate(self, size: int) -> Any:
+        return self._making_room(self.pool.malloc, size)
 
     def _own(self, data: Any) -> Array:
         return Array(data, data.data.ptr, self.device)
@@ -58,7 +106,13 @@ class CudaBackend(Backend):
         return self._own(self._cupy.zeros(shape, dtype))
 
     def upload(self, values: NDArray[Any]) -> Array:
-        return self._own(self._cupy.asarray(values, order="C"))
+        """`cupy.asarray` would stage the values in CuPy's pool of pinned memory, which never shrinks."""
+        values = np.asarray(values, order="C")
+        array = self.empty(values.shape, values.dtype)
+        if values.size:
+            runtime = self._cupy.cuda.runtime
+            runtime.memcpyAsync(array.pointer, address_of(values), values.nbytes, runtime.memcpyHostToDevice, 0)
+        return array
 
     def download(self, array: Array) -> NDArray[Any]:
         values: NDArray[Any] = array.data.get()  # waits
@@ -68,16 +122,17 @@ class CudaBackend(Backend):
         if device_of(value, field) == "cpu":
             return self._upload_view(host_view(value, field))
         if is_tensor(value):
-            torch = sys.modules["torch"]
-            producer = torch.cuda.current_stream(self._index)
-            if producer.cuda_stream != 0:
-                torch.cuda.default_stream(self._index).wait_stream(producer)
-            return checked_view(tensor_view(value, self.device), field)
-        # DLPack makes our stream wait for the producer's. CuPy's own stream was waited for on entry.
-        array = value if isinstance(value, self._cupy.ndarray) else self._cupy.from_dlpack(value)
-        return checked_view(
-            View(array, array.data.ptr, self.device, array.dtype.name, array.shape, array.strides), field
-        )
+            view = tensor_view(value, self.device, field)
+            if producer := sys.modules["torch"].cuda.current_stream(self._index).cuda_stream:
+                self._wait_for(producer)
+        else:
+            # DLPack makes our stream wait for the producer's. CuPy's own stream was waited for on entry.
+            array = value if isinstance(value, self._cupy.ndarray) else self._cupy.from_dlpack(value)
+            view = View(array, array.data.ptr, self.device, array.dtype.name, array.shape, array.strides)
+            checked_view(view, field)
+        if not view.is_aligned:  # Reading it would fault, and end every other use of the GPU in this process.
+            raise InvalidAnnotation(f"{field} is not aligned to its dtype in GPU memory; give a copy of it")
+        return view
 
     def _upload_view(self, view: View) -> View:
         """Sends the elements as plain bits, so that bfloat16 needs no support from NumPy or CuPy."""
@@ -89,7 +144,7 @@ class CudaBackend(Backend):
 
     def to_host(self, value: Any, field: str) -> NDArray[Any]:
         if device_of(value, field) != "cpu":
-            value = value.cpu() if is_tensor(value) else self.view(value, field).owner.get()  # waits
+            value = plain_tensor(value, field).cpu() if is_tensor(value) else self.view(value, field).owner.get()
         return host_array(value, field)
 
     def launch(self, kernel: str, items: int, *arguments: Any, cost: int = 1) -> None:
@@ -101,7 +156,8 @@ class CudaBackend(Backend):
         file = source.kernels()[kernel].file
         if file not in self._modules:
             self._modules[file] = self._cupy.RawModule(code=source.translation_unit(file), options=COMPILE_OPTIONS)
-        function, signature = self._modules[file].get_function(kernel), kernel_signature(kernel)
+        function = self._making_room(self._modules[file].get_function, kernel)
+        signature = kernel_signature(kernel)
         # CuPy passes an int as 64 bits, a float as a double, and a structured array of one element by value.
         dtypes = {i: np.dtype([("words", np.uint64, (s.layout.size // 8,))]) for i, s in signature.structs.items()}
 
@@ -147,8 +203,9 @@ class CudaBackend(Backend):
         return order
 
     def total_memory(self) -> int:
-        return int(self._cupy.cuda.Device(self._index).mem_info[1])
+        return int(self._cupy.cuda.runtime.memGetInfo()[1])
 
-    def release_memory(self, keep_bytes: int = 0) -> None:
-        if self.pool.free_bytes() > keep_bytes:
-            self.pool.free_all_blocks()
+    def release_memory(self) -> None:
+        with self.selected():
+            if self.pool.free_bytes() > WARM_BYTES.get():
+                self.pool.free_all_blocks()

@@ -10,6 +10,8 @@ import msgspec
 import torch
 
 from gpucoco import distributed
+from gpucoco.backend import backend_for
+from gpucoco.backend.tensors import never_compiled
 from gpucoco.compat.faster import COCOeval_faster
 from gpucoco.compat.inputs import new_evaluator, warn_of_unlisted
 from gpucoco.compat.params import copied, sorted_ids
@@ -57,19 +59,28 @@ class CocoEvaluator:
         }
         for each in self.coco_eval.values():
             each.cocoGt, each.params.catIds = coco_gt, list(self._dataset.category_ids)
+        self._evaluators: dict[str, StreamingEvaluator] = {}
         self.cleanup()
 
     def cleanup(self) -> None:
         """Start the next epoch with the same parameters. The `COCOeval` objects of the last one keep their results."""
-        for iou_type, last in self.coco_eval.items():
-            fresh = self.coco_eval[iou_type] = copy.copy(last)
-            fresh._start_from(None)
-            fresh.params, fresh._paramsEval, fresh.stats = copied(last.params), {}, []
-            fresh.params.imgIds = list(self._dataset.image_ids)
+        devices = {evaluator.device for evaluator in self._evaluators.values()}
+        self.coco_eval.update({iou_type: self._afresh(last) for iou_type, last in self.coco_eval.items()})
         self.img_ids: list[Id] = []
-        self._evaluators: dict[str, StreamingEvaluator] = {}
+        self._evaluators = {}
         self._handed_over = -1  # how many of `img_ids` the `COCOeval` objects know of
         self._warned = False
+        for device in devices:
+            backend_for(device).release_memory()
+
+    def _afresh(self, last: COCOeval_faster) -> COCOeval_faster:
+        fresh = copy.copy(last)
+        fresh._start_from(None)
+        fresh.params = copied(last.params)
+        fresh.params.imgIds = list(self._dataset.image_ids)
+        fresh._paramsEval = {}
+        fresh.stats = []
+        return fresh
 
     def _started(self) -> dict[str, StreamingEvaluator]:
         for iou_type, each in self.coco_eval.items():
@@ -79,6 +90,7 @@ class CocoEvaluator:
                 each._paramsEval = copied(each.params)
         return self._evaluators
 
+    @never_compiled
     def update(self, predictions: Mapping[Any, Mapping[str, Any]]) -> None:
         """Add {image id: dict}, with `scores`, `labels`, and xyxy `boxes`, `masks` or `keypoints`, or empty."""
         try:

@@ -1,0 +1,193 @@
+"""Living on a GPU beside a trainer: its streams, its current device and its memory."""
+
+import gc
+import sys
+import tomllib
+import types
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import gpucoco
+from gpucoco import Detections, InvalidAnnotation, StreamingEvaluator
+from gpucoco.backend import backend_for
+from tests.device_arrays import ForeignArray, as_cuda_tensor, to_device
+from tests.oracle import assert_matches_reference, reference
+from tests.scenes import as_detections, as_dicts, image_ids, on_images, scene
+
+TRUTH, RESULTS = scene(11)
+IDS = image_ids(TRUTH)
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return reference(TRUTH, RESULTS)
+
+
+@pytest.mark.parametrize("framework", ["cupy", "dlpack", "torch"])
+def test_the_producers_stream_is_waited_for_and_its_arrays_are_read_at_once(emulated, monkeypatch, framework, expected):
+    """The arrays get their values from work that is still queued, and are overwritten as soon as `update` returns."""
+    cupy = sys.modules["cupy"]
+    producer = cupy.cuda.Stream(non_blocking=True)
+    made = []
+
+    class Exported(ForeignArray):
+        def __init__(self, array):
+            super().__init__(array)
+            self.__dlpack__ = lambda **options: with_producer(array.__dlpack__, **options)
+
+    def with_producer(function, **options):
+        producer.use()
+        try:
+            return function(**options)
+        finally:
+            cupy.cuda.Stream.null.use()
+
+    def put(values):
+        with producer:
+            made.append(to_device(values))
+        return {"cupy": lambda array: array, "dlpack": Exported, "torch": as_cuda_tensor}[framework](made[-1])
+
+    if framework == "torch":
+        stream = types.SimpleNamespace(cuda_stream=producer.ptr)
+        monkeypatch.setattr(pytest.importorskip("torch").cuda, "current_stream", lambda device: stream)
+    evaluator = StreamingEvaluator(TRUTH, device="cuda")
+    for id in IDS:
+        batch = as_detections(on_images(RESULTS, [id]), put)
+        with producer if framework == "cupy" else cupy.cuda.Stream.null:
+            evaluator.update(batch)
+        with producer:
+            while made:
+                made.pop().fill(0)
+        producer.synchronize()
+    assert_matches_reference(evaluator.finalize(), expected)
+
+
+def test_the_callers_stream_and_allocator_stay_as_they_were(cuda, expected):
+    cupy = sys.modules["cupy"]
+    allocator = cupy.cuda.get_allocator()
+    stream = cupy.cuda.Stream(non_blocking=True)
+    stream.use()
+    try:
+        evaluator = StreamingEvaluator(TRUTH)
+        evaluator.update(as_detections(RESULTS, to_device))
+        with pytest.raises(InvalidAnnotation):
+            evaluator.update(as_detections(RESULTS, to_device))
+        assert_matches_reference(evaluator.finalize(), expected)
+        assert cupy.cuda.get_current_stream() == stream
+        assert cupy.cuda.get_allocator() == allocator
+    finally:
+        cupy.cuda.Stream.null.use()
+
+
+@pytest.mark.parametrize("wrap", [lambda array: array, ForeignArray], ids=["cupy", "dlpack"])
+@pytest.mark.parametrize("uses_gpu_0", [False, True])
+def test_a_second_gpu_leaves_the_first_alone(emulated, monkeypatch, expected, wrap, uses_gpu_0):
+    """A new thread has GPU 0 as its current device, but no context there until something selects it."""
+    cupy = sys.modules["cupy"]
+    with cupy.cuda.Device(1):
+        dicts = as_dicts(RESULTS, IDS, lambda values: wrap(to_device(values)))
+
+    def validate():
+        if uses_gpu_0:
+            cupy.cuda.Device(0).use()
+        evaluator = StreamingEvaluator(TRUTH)
+        evaluator.update(Detections.from_dicts(dicts, IDS, box_format="xywh"))
+        assert evaluator.device == "cuda:1"
+        assert_matches_reference(evaluator.snapshot(), expected)
+        assert_matches_reference(evaluator.finalize(), expected)
+        return cupy.cuda.runtime.getDevice()
+
+    monkeypatch.setattr(emulated, "contexts", set())
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(validate).result() == 0
+    assert emulated.contexts == ({0, 1} if uses_gpu_0 else {1})
+
+
+@pytest.mark.parametrize("kernels_are_loaded", [True, False])
+def test_memory_that_torch_has_cached_is_taken_back(emulated, pool, monkeypatch, expected, kernels_are_loaded):
+    torch = pytest.importorskip("torch")
+    backend = backend_for("cuda:0")
+    evaluator = StreamingEvaluator(TRUTH, device="cuda")
+    capacity = emulated.memory.capacity
+    if not kernels_are_loaded:
+        sys.modules["cupy"].clear_memo()
+        monkeypatch.setattr(backend, "_modules", {})
+        monkeypatch.setattr(backend, "_launchers", {})
+    sys.modules["cupy"].get_default_memory_pool().free_all_blocks()
+    monkeypatch.setattr(emulated.memory, "capacity", emulated.memory.used + (0 if kernels_are_loaded else 50_000))
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: setattr(emulated.memory, "capacity", capacity))
+    evaluator.update(RESULTS)
+    assert emulated.memory.capacity == capacity
+    assert_matches_reference(evaluator.finalize(), expected)
+
+
+def test_a_dropped_evaluator_gives_its_memory_back(pool):
+    evaluator = StreamingEvaluator(TRUTH, device="cuda")
+    evaluator.update(RESULTS)
+    assert pool.total_bytes()
+    del evaluator
+    assert pool.free_bytes() == 0
+
+
+def test_evaluate_keeps_its_scratch_for_the_next_call(emulated, pool):
+    dataset = gpucoco.Dataset.load(TRUTH)
+    held = []
+    for _ in range(4):
+        gpucoco.evaluate(dataset, RESULTS, device="cuda")
+        held.append(pool.total_bytes())
+    assert pool.free_bytes() > 0
+    assert held[-2] == held[-1]
+
+
+def test_cleanup_gives_the_memory_back(pool):
+    torch = pytest.importorskip("torch")
+    from gpucoco.torch import CocoEvaluator
+
+    evaluator = CocoEvaluator(TRUTH, ["bbox"], device="cuda")
+    evaluator.update(dict(zip(IDS, as_dicts(RESULTS, IDS, torch.from_numpy), strict=True)))
+    evaluator.accumulate()
+    gc.disable()
+    try:
+        during = pool.used
+        evaluator.cleanup()
+    finally:
+        gc.enable()
+    assert pool.used < during
+    assert pool.free_bytes() == 0
+
+
+def test_uploads_pin_no_host_memory(emulated):
+    sys.modules["cupy"].get_default_pinned_memory_pool().free_all_blocks()
+    before = set(emulated.pinned)
+    gpucoco.evaluate(TRUTH, RESULTS, device="cuda")
+    assert emulated.counts["uploads"]
+    assert set(emulated.pinned) <= before
+
+
+@pytest.mark.parametrize(("offset", "stride"), [(4, 8), (0, 12)])
+def test_a_misaligned_view_is_refused(cuda, offset, stride):
+    cupy = sys.modules["cupy"]
+    detections = as_detections(RESULTS, to_device)
+    memory = cupy.zeros(2 * len(RESULTS), np.float64).data
+    detections.scores = cupy.ndarray(len(RESULTS), np.float64, memory + offset, (stride,))
+    with pytest.raises(InvalidAnnotation, match="scores is not aligned"):
+        gpucoco.evaluate(TRUTH, detections)
+
+
+def test_the_first_repeat_is_named_whatever_the_order_of_threads(device):
+    ids = [IDS[0], IDS[1], IDS[1], IDS[0], IDS[1]]
+    for _ in range(10):
+        with pytest.raises(InvalidAnnotation, match=f"image 2 of the batch: image_ids is {IDS[1]},"):
+            gpucoco.evaluate(TRUTH, Detections.from_dicts([{}] * 5, ids), device=device)
+
+
+def test_the_cuda_extras_can_be_installed_beside_any_torch():
+    """Torch pins one release of `cuda-toolkit`, and CuPy's `ctk` extra asks for another."""
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    for cuda in ("cuda12", "cuda13"):
+        cupy, *libraries = project["optional-dependencies"][cuda]
+        assert cupy == f"cupy-{cuda}x>=14.1"
+        assert all(library.startswith("nvidia-cuda-") for library in libraries)
