@@ -20,7 +20,7 @@ from pycocotools import mask as coco_mask
 
 import gpucoco
 from gpucoco import InvalidAnnotation, Params
-from gpucoco.data import pieces, sources, workers
+from gpucoco.data import limits, pieces, workers
 from gpucoco.data.results import as_detections
 from tests.oracle import assert_matches_reference, reference
 from tests.scenes import image_ids, scene
@@ -142,7 +142,7 @@ def test_a_pipe(tmp_path):
 
 @pytest.mark.parametrize(
     ("head", "size", "cause"),
-    [(b"{", sources.MOST_BYTES + 1, "over the limit"), (b"", 8 << 30, "begins with"), (b"{", 8 << 30, "out of memory")],
+    [(b"{", limits.MOST_BYTES + 1, "over the limit"), (b"", 8 << 30, "begins with"), (b"{", 8 << 30, "out of memory")],
 )
 def test_huge_files_under_a_cap_on_memory_and_time(tmp_path, head, size, cause):
     with (path := tmp_path / "huge.json").open("wb") as file:

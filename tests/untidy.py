@@ -378,7 +378,7 @@ SAVED = {
     "appended_twice": Case(lambda f: f.saved(results=lambda text: f"{text}\n{text}".encode()), "line 2.* Extra data"),
     "python_repr": Case(lambda f: f.saved(results=lambda text: text.replace('"', "'").encode()), "line 1, byte 2 "),
     "empty_file": Case(lambda f: f.saved(results=lambda text: b""), "is empty"),
-    "compressed": Case(lambda f: f.saved(results=lambda text: b"\x1f\x8b\x08\x00\xff"), "uncompressed"),
+    "compressed": Case(lambda f: f.saved(results=lambda text: b"\x1f\x8b\x08\x00\xff"), "not a readable gzip"),
     "nested_too_deeply": Case(lambda f: f.saved(results=lambda text: b"[" * 100_000), "nested too deeply"),
     "endless_number": Case(lambda f: f.saved(results=lambda text: b'[{"score": %s}]' % (b"1" * 9999)), "digits"),
 }

@@ -8,14 +8,14 @@ import dataclasses
 import functools
 import json
 import os
-import re
-from pathlib import Path
+from collections.abc import Sized
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco.compat import mask
+from gpucoco.data import sources
 from gpucoco.data.batches import Detections
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.results import as_detections
@@ -41,6 +41,17 @@ def unread_columns(coco: Any) -> Dataset | None:
     return source.columns if isinstance(source, AnnotationFile) else None
 
 
+def _read_json(path: str | os.PathLike[str]) -> bytes:
+    """The file as one JSON value in UTF-8, so JSON Lines become a list. It is read now, since it may be temporary."""
+    with sources.opened(os.fsdecode(path), "file") as (content, name):
+        if content.opening == sources.PARQUET:
+            raise InvalidAnnotation(f"{name}: it is a Parquet file, which gpucoco.evaluate reads and COCO does not")
+        if content.has_record_lines():
+            lines = content.record_lines()
+            return bytes(lines.piece(lines.start, lines.size))
+        return bytes(content.text.read(content.start, content.text.size))
+
+
 def _parse(text: bytes, name: str) -> Any:
     try:
         return json.loads(text)
@@ -50,7 +61,8 @@ def _parse(text: bytes, name: str) -> Any:
 
 class AnnotationFile:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._name, self._text = os.fspath(path), Path(path).read_bytes()
+        self._name = os.fspath(path)
+        self._text = _read_json(path)
 
     @functools.cached_property
     def columns(self) -> Dataset | None:
@@ -88,12 +100,15 @@ class Results:
             self._content = given.copy()
             self._boxes = self._read(Params(), None)
         elif isinstance(given, str | os.PathLike):
-            self._name, self._content = os.fspath(given), Path(given).read_bytes()  # the file may be a temporary one
-            if re.match(rb"(\xef\xbb\xbf)?\s*\[", self._content):
+            self._name = os.fspath(given)
+            self._content = _read_json(given)
+            if self._content.startswith(b"["):
                 with contextlib.suppress(InvalidAnnotation):  # captions, say, which load but cannot be scored
                     self._boxes = self._read(Params(), None)
             if self._boxes is None:
-                self._content = _parse(self._content, self._name)
+                parsed = _parse(self._content, self._name)
+                is_one_line = isinstance(parsed, dict) and "image_id" in parsed
+                self._content = [parsed] if is_one_line else parsed
         if self._boxes is not None:
             ids = self._boxes.image_ids
             self._check_images(set(ids[:1].tolist()).union(ids[1:][ids[1:] != ids[:-1]].tolist()))
@@ -154,7 +169,8 @@ class Results:
 
 
 def _has(record: Record, key: str) -> bool:
-    return record.get(key) is not None and len(record[key]) > 0
+    value = record.get(key)
+    return len(value) > 0 if isinstance(value, Sized) else value is not None
 
 
 def _from_box(record: Record, truth: Any) -> None:

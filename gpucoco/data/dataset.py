@@ -144,12 +144,12 @@ def _without_gaps(points: list[float]) -> list[float]:
 
 
 def _lists(content: Any, name: str) -> Mapping[str, Any]:
-    if isinstance(content, sources.Input) and content.opening == b"{":
+    if isinstance(content, sources.Input) and content.opening == b"{" and not content.has_record_lines():
         content = content.document(schema.AnnotationFile, schema.Document)
     if isinstance(content, sources.Input | list):
         raise InvalidAnnotation(
-            f"{name}: it is a list or a table, as results are; ground truth is a JSON object with images, categories "
-            "and annotations. Give the ground truth first and the results second"
+            f"{name}: it is a list, a table or JSON Lines, as results are; ground truth is one JSON object with "
+            "images, categories and annotations. Give the ground truth first and the results second"
         )
     if not isinstance(content, Mapping):
         raise InvalidAnnotation(

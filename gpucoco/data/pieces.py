@@ -27,6 +27,10 @@ STREAMS = 3  # box rows, RLE rows, and the RLEs' characters
 REPORT = struct.Struct(f"={1 + STREAMS}q")  # from a worker: the cut that it reached, and the length of each stream
 
 
+class FileChanged(Exception):
+    """The file is no longer the one that was opened."""
+
+
 class FileText(NamedTuple):
     """A regular file, read by position."""
 
@@ -34,8 +38,12 @@ class FileText(NamedTuple):
     size: int
 
     def read(self, start: int, stop: int) -> bytes:
-        stop, most = min(stop, self.size), 1 << 30  # the system reads under 2 GiB in one call
-        return b"".join([os.pread(self.descriptor, min(most, stop - at), at) for at in range(start, stop, most)])
+        stop = min(stop, self.size)
+        most = 1 << 30  # The system reads under 2 GiB in one call.
+        data = b"".join([os.pread(self.descriptor, min(most, stop - at), at) for at in range(start, stop, most)])
+        if len(data) < stop - start:
+            raise FileChanged
+        return data
 
 
 class MemoryText:
@@ -87,6 +95,20 @@ class JsonList:
             yield (start := stop), packed
 
 
+class JsonLines(JsonList):
+    """Records on a line each, read as a list whose commas are the line breaks. `start` is the byte before the first."""
+
+    def __init__(self, text: Text, start: int) -> None:
+        self.text = text
+        self.start = start
+        self.size = text.size
+        self._cut = re.compile(rb"\}[ \t\r]*(\n)\s*\{")
+
+    def piece(self, start: int, stop: int) -> bytes:
+        # A JSON string cannot hold a line break, so this never changes a value.
+        return b"[%b]" % re.sub(rb"\}(?=[ \t\r]*\n\s*\{)\s", b"},", self.text.read(start + 1, stop))
+
+
 def _box_rows(results: list[Any], optional: bool) -> bytes:
     pack = BOX_ROW.pack
     try:
@@ -103,10 +125,11 @@ def _masks(results: list[Any]) -> tuple[bytes, bytes]:
     return b"".join(rows), "".join([rle.counts for rle in rles]).encode("ascii")
 
 
-def serve(size: int, list_start: int, start: int, end: int, with_masks: int) -> None:
+def serve(size: int, list_start: int, start: int, end: int, with_masks: int, is_lines: int) -> None:
     """A worker: packs its share of the file on its standard input, and writes its report and the streams."""
     reached, streams = start, [bytearray() for _ in range(STREAMS)]
-    for stop, packed in JsonList(FileText(0, size), list_start).pack(start, end, bool(with_masks)):
+    records = (JsonLines if is_lines else JsonList)(FileText(0, size), list_start)
+    for stop, packed in records.pack(start, end, bool(with_masks)):
         reached = stop
         for stream, part in zip(streams, packed, strict=True):
             stream += part

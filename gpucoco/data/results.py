@@ -24,7 +24,7 @@ Records = JsonList | list[Any] | tables.Table
 
 
 def as_detections(results: Any, params: Params, dataset: Dataset | None) -> Detections:
-    """From `Detections`, an [N, 7] array, a table, records, or a path or bytes of JSON or Parquet.
+    """From `Detections`, an [N, 7] array, a table, records, or a path or bytes of JSON, JSON Lines or Parquet.
 
     Records may be wrapped as a dataset's annotations, or be those of a COCO object.
     """
@@ -87,8 +87,14 @@ def _records(content: Any, name: str, dataset: Dataset | None) -> tuple[Records,
     if isinstance(content, sources.Input):
         if content.opening == sources.PARQUET:
             return tables.from_parquet(content.text, name), name
-        is_list = content.opening == b"["
-        content = JsonList(content.text, content.start) if is_list else content.document(schema.Document)
+        if content.opening == b"[":
+            return JsonList(content.text, content.start), name
+        if content.has_record_lines():
+            return content.record_lines(), name
+        document = content.document(schema.Document)
+        if document.get("annotations") is None and document.get("image_id") is not None:
+            return content.record_lines(), name
+        content = document
     if isinstance(content, Dataset):
         raise InvalidAnnotation("results: this is a Dataset. Give the ground truth first and the results second")
     if not isinstance(content, Mapping):

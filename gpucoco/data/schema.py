@@ -79,6 +79,7 @@ class LeadingResult(Result):
 class Document(Record):
     """An annotation file, or results wrapped as one."""
 
+    image_id: msgspec.Raw = NULL  # Only a file of JSON Lines that has a single record has this.
     images: msgspec.Raw = NULL
     categories: msgspec.Raw = NULL
     annotations: msgspec.Raw = NULL

@@ -2,35 +2,40 @@
 
 from __future__ import annotations
 
+import gzip
 import json
 import os
 import stat
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from io import IOBase
+from io import BytesIO, IOBase
 from typing import Any
 
 import msgspec
 
-from gpucoco.data import columns, pieces, schema
+from gpucoco.data import columns, foreign, limits, pieces, schema
 from gpucoco.data.columns import Columns
-from gpucoco.data.pieces import FileText, JsonList, MemoryText, Text
+from gpucoco.data.pieces import FileChanged, FileText, JsonLines, JsonList, MemoryText, Text
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.profiling import report_progress
 
-MOST_BYTES = 32 << 30
 PARQUET = b"PAR1"
+_GZIP = b"\x1f\x8b"
 _HEAD_BYTES = 1 << 16
+_BLOCK_BYTES = 1 << 20
 _BATCH_RECORDS = 2048
 # What msgspec raises for text that is no JSON or does not fit the schema. The standard library then has a turn.
 _REFUSED = msgspec.MsgspecError, UnicodeError, RecursionError
 
 
 class Input:
-    """A file or bytes. `opening` is its first character, "[" or "{", at `start`; or else PARQUET."""
+    """A file or bytes, with any gzip undone. `opening` is its first character, "[" or "{", at `start`; or else PARQUET."""
 
     def __init__(self, text: Text, name: str) -> None:
-        _check_size(text.size, name)
+        limits.check_size(text.size, name)
+        if text.read(0, len(_GZIP)) == _GZIP:
+            text = _gunzipped(text, name)
         head = bytes(text.read(0, _HEAD_BYTES))
         self.text, self.name = text, name
         self.start, self.opening = 0, _opening(head, name)
@@ -38,6 +43,16 @@ class Input:
             if not (encoding := json.detect_encoding(head)).startswith("utf-8"):
                 self.text = MemoryText(str(text.read(0, text.size), encoding, "replace").encode())
             self.start = bytes(self.text.read(0, _HEAD_BYTES)).index(self.opening)
+
+    def has_record_lines(self) -> bool:
+        """Whether a second object follows the first on a new line, as in JSON Lines and in no single JSON value."""
+        if self.opening != b"{":
+            return False
+        first_line, _, rest = bytes(self.text.read(self.start, self.start + _BLOCK_BYTES)).partition(b"\n")
+        return first_line.rstrip().endswith(b"}") and rest.lstrip().startswith(b"{")
+
+    def record_lines(self) -> JsonLines:
+        return JsonLines(self.text, self.start - 1)
 
     def document(self, *kinds: type[schema.Document]) -> Mapping[str, Any]:
         """The lists of a JSON object, decoded as far as the first of the schemas that fits."""
@@ -53,16 +68,46 @@ class Input:
 def _opening(head: bytes, name: str) -> bytes:
     if head.startswith(PARQUET):
         return PARQUET
+    if other_format := foreign.format_of(head):
+        raise InvalidAnnotation(f"{name}: it is {other_format}. Give COCO JSON, plain or compressed with gzip")
     text = head.decode(json.detect_encoding(head), "replace").lstrip(" \t\r\n")
     if text[:1] not in ("[", "{"):
-        found = f"begins with {text[:20]!r}" if text else "is empty"
-        raise InvalidAnnotation(f"{name}: it {found}; it must be COCO JSON, uncompressed, which begins with [ or {{")
+        beginning = text[:20] if text[:20].isascii() else head[:20]
+        found = f"begins with {beginning!r}" if text else "is empty"
+        raise InvalidAnnotation(f"{name}: it {found}; it must be COCO JSON, which begins with [ or {{")
     return text[0].encode()
 
 
-def _check_size(size: int, name: str) -> None:
-    if size > MOST_BYTES:
-        raise InvalidAnnotation(f"{name}: it is over the limit of {MOST_BYTES:,} bytes; split it by image")
+def _gunzipped(text: Text, name: str) -> MemoryText:
+    data = bytearray()
+    try:
+        with gzip.open(BytesIO(text.read(0, text.size))) as file:
+            while block := file.read(_BLOCK_BYTES):
+                data += block
+                limits.check_expansion(text.size, len(data), name)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InvalidAnnotation(f"{name}: not a readable gzip file: {error}. Write it again in full") from None
+    return MemoryText(data)
+
+
+@contextmanager
+def _unchanged(descriptor: int, before: os.stat_result, name: str) -> Iterator[None]:
+    """Refuses a file that is written to during the block. One that is renamed or deleted can still be read whole."""
+
+    def check() -> None:
+        now = os.fstat(descriptor)
+        if (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
+            raise FileChanged
+
+    try:
+        try:
+            yield
+        except Exception:
+            check()  # A change is then the cause of the error, whatever the reader made of it.
+            raise
+        check()
+    except FileChanged:
+        raise InvalidAnnotation(f"{name}: it changed while it was read. Wait until it is written in full") from None
 
 
 @contextmanager
@@ -75,13 +120,15 @@ def opened(source: Any, kind: str) -> Iterator[tuple[Any, str]]:
         with open(source, "rb") as file:
             status = os.fstat(file.fileno())
             if stat.S_ISREG(status.st_mode):
-                yield Input(FileText(file.fileno(), status.st_size), name), name
+                with _unchanged(file.fileno(), status, name):
+                    yield Input(FileText(file.fileno(), status.st_size), name), name
                 return
             data = bytearray(file.read(_HEAD_BYTES))
-            _opening(bytes(data), name)  # before reading a stream that may never end
-            while block := file.read(1 << 20):
+            if not data.startswith(_GZIP):
+                _opening(bytes(data), name)  # before reading a stream that may never end
+            while block := file.read(_BLOCK_BYTES):
                 data += block
-                _check_size(len(data), name)
+                limits.check_size(len(data), name)
         yield Input(MemoryText(data), name), name
     else:
         yield source, kind
@@ -108,7 +155,7 @@ def _parse(data: bytes | memoryview, text: Text, start: int, where: str) -> Any:
         problem = "it is cut off" if cut_short or ends_open else error.msg.removesuffix(" at")
         raise InvalidAnnotation(
             f"{where}: not valid JSON at line {line}, byte {at:,} of {text.size:,}, near {near!r}: {problem}. "
-            "Write it again in full, as one JSON value"
+            "Write it again in full"
         ) from None
     except RecursionError:
         raise InvalidAnnotation(f"{where}: the JSON is nested too deeply; COCO's formats need 5 levels") from None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -11,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpucoco.backend import MOST_ROWS
-from gpucoco.data import columns, schema
-from gpucoco.data.pieces import FileText, Text
+from gpucoco.data import columns, limits, schema
+from gpucoco.data.pieces import FileChanged, FileText, Text
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.profiling import report_progress
 
@@ -96,10 +97,28 @@ def from_memory(source: Any, name: str) -> Table:
     return Table(table.column_names, len(table), lambda names, size: iter(table.select(names).to_batches(size)))
 
 
+def _decoded_bytes(footer: Any, names: Sequence[str]) -> int:
+    """What some columns of a Parquet file take in memory. A value counts as 8 bytes, however well it was encoded."""
+    total = 0
+    for group in map(footer.row_group, range(footer.num_row_groups)):
+        for chunk in map(group.column, range(group.num_columns)):
+            if chunk.path_in_schema.partition(".")[0] in names:
+                total += max(chunk.total_uncompressed_size, 8 * chunk.num_values, 8 * group.num_rows)
+    return total
+
+
 def from_parquet(text: Text, name: str) -> Table:
     with _arrow(name) as arrow:
-        source = arrow.OSFile(name) if isinstance(text, FileText) else arrow.BufferReader(text.read(0, text.size))
+        if isinstance(text, FileText):
+            source = arrow.OSFile(os.fsencode(name))
+            if not os.path.sameopenfile(source.fileno(), text.descriptor):
+                raise FileChanged
+        else:
+            source = arrow.BufferReader(text.read(0, text.size))
         file = importlib.import_module("pyarrow.parquet").ParquetFile(source, page_checksum_verification=True)
-        return Table(
-            file.schema_arrow.names, file.metadata.num_rows, lambda names, size: file.iter_batches(size, columns=names)
-        )
+
+        def read(names: list[str], size: int) -> Any:
+            limits.check_expansion(text.size, _decoded_bytes(file.metadata, names), name)
+            return file.iter_batches(size, columns=names)
+
+        return Table(file.schema_arrow.names, file.metadata.num_rows, read)

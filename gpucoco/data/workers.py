@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from gpucoco.backend.cpu import thread_count
-from gpucoco.data.pieces import BOX_ROW, REPORT, STREAMS, FileText, JsonList
+from gpucoco.data.pieces import BOX_ROW, REPORT, STREAMS, FileText, JsonLines, JsonList
 from gpucoco.masks.rle import PackedRles, Text
 from gpucoco.profiling import report_progress
 
@@ -52,7 +52,8 @@ def _start(records: JsonList, start: int, end: int, with_masks: bool, stack: con
 
     assert isinstance(records.text, FileText)
     folders = Path(__file__).parents[1], Path(msgspec.__file__).parents[1]
-    arguments = map(str, (*folders, records.size, records.start, start, end, int(with_masks)))
+    is_lines = isinstance(records, JsonLines)
+    arguments = map(str, (*folders, records.size, records.start, start, end, int(with_masks), int(is_lines)))
     try:
         worker = subprocess.Popen(
             [sys.executable, "-I", "-S", "-B", "-c", _PROGRAM, *arguments],
