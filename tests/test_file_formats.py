@@ -152,7 +152,7 @@ def test_a_small_gzip_file_cannot_expand_without_bound(monkeypatch):
 
 
 def test_parquet_is_refused_from_its_footer(monkeypatch):
-    table = pyarrow.Table.from_pylist(RESULTS[:1]).take(np.zeros(100_000, int))
+    table = pyarrow.Table.from_pylist([RESULTS[0] | {"bbox": [1, 1, 1, 1]}]).take(np.zeros(100_000, int))
     content = written(lambda file: pyarrow.parquet.write_table(table, file))
     monkeypatch.setattr(pyarrow.parquet.ParquetFile, "iter_batches", lambda *_, **__: pytest.fail("rows were read"))
     monkeypatch.setattr(limits, "FREE_EXPANSION_BYTES", 1_000_000)

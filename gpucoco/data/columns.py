@@ -7,7 +7,7 @@ import itertools
 import math
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -18,6 +18,7 @@ from gpucoco.errors import InvalidAnnotation
 from gpucoco.masks.rle import PackedRles
 
 Columns = dict[str, Any]  # a list per field of a schema, or for results an array where they came as NumPy's or Arrow's
+UNREADABLE = "unreadable"  # Beside the columns: (field, error message) for lenient fields that had a bad value.
 _PLACEHOLDERS = {"", "-", "n/a", "na", "nan", "none", "null", "unknown"}
 _LISTS = list, tuple
 _UNFIT = msgspec.ValidationError, RecursionError, TypeError, UnicodeError
@@ -94,8 +95,9 @@ _KINDS: dict[Any, tuple[Callable[[Any], Any], str]] = {
 }
 
 
-class _Fault(Exception):
-    """Its arguments are a record's place in the batch, and the problem."""
+class _Fault(NamedTuple):
+    place: int  # of the record, in its batch
+    problem: str
 
 
 def _stacked(values: Sequence[Any], name: str) -> NDArray[Any] | None:
@@ -109,45 +111,58 @@ def _stacked(values: Sequence[Any], name: str) -> NDArray[Any] | None:
     return None
 
 
-def _converted(values: Sequence[Any], field: msgspec.structs.FieldInfo) -> Any:
-    """Each attempt is slower than the one before, and the last only finds the record to blame."""
+def _converted(values: Sequence[Any], field: msgspec.structs.FieldInfo) -> tuple[Any, _Fault | None]:
+    """The column, with None for each value that has no reading, and the first of those faults.
+
+    Each attempt is slower than the one before, and only the last can tell which record is to blame.
+    """
     if field.type in (Any, msgspec.Raw):
-        return values
+        return values, None
     tidy, _ = _KINDS[field.type | None]
     column = list[field.type]  # type: ignore[name-defined]
     with contextlib.suppress(*_UNFIT):
-        return msgspec.convert(values, column, strict=False)
+        return msgspec.convert(values, column, strict=False), None
     with contextlib.suppress(*_UNFIT):
-        return msgspec.convert(values := builtins(values), column, strict=False)
+        return msgspec.convert(values := builtins(values), column, strict=False), None
     with contextlib.suppress(*_UNFIT):
-        return msgspec.convert(list(map(tidy, values)), column, strict=False)
-    return [_converted_alone(place, value, field) for place, value in enumerate(values)]
+        return msgspec.convert(list(map(tidy, values)), column, strict=False), None
+    converted: list[Any] = [None] * len(values)
+    fault = None
+    for place, value in enumerate(values):
+        try:
+            converted[place] = msgspec.convert(tidy(builtins(value)), field.type, strict=False)
+        except _UNFIT:
+            fault = fault or _Fault(place, _problem(value, field))
+    return converted, fault
 
 
-def _converted_alone(place: int, value: Any, field: msgspec.structs.FieldInfo) -> Any:
-    tidy, wanted = _KINDS[field.type | None]
-    try:
-        return msgspec.convert(tidy(builtins(value)), field.type, strict=False)
-    except _UNFIT:
-        if value is None and field.name == "score":
-            wanted += ". Give the ground truth first and the results second, each result with its confidence"
-        found = "missing" if value is None else reprlib.repr(value)
-        raise _Fault(place, f"{field.name} is {found}; it must be {wanted}") from None
+def _problem(value: Any, field: msgspec.structs.FieldInfo) -> str:
+    _, wanted = _KINDS[field.type | None]
+    if value is None and field.name == "score":
+        wanted += ". Give the ground truth first and the results second, each result with its confidence"
+    found = "missing" if value is None else reprlib.repr(value)
+    return f"{field.name} is {found}; it must be {wanted}"
 
 
 def coerce(given: Callable[[str], Sequence[Any]], kind: type[schema.Record], where: str, first: int = 0) -> Columns:
     """The schema's columns from `given(field)`. `first` is the number of the first record, for errors."""
-    columns, faults, stacks = {}, [], issubclass(kind, schema.Result)
+
+    def message(fault: _Fault) -> str:
+        return f"{where}: record {first + fault.place}: {fault.problem}"
+
+    columns: Columns = {}
+    faults = []
+    stacks = issubclass(kind, schema.Result)
     for field in schema.fields(kind):
-        try:
-            values = given(field.name)
-            array = values if isinstance(values, np.ndarray) else _stacked(values, field.name) if stacks else None
-            columns[field.name] = _converted(values, field) if array is None else array
-        except _Fault as fault:
-            faults.append(fault.args)
+        values = given(field.name)
+        array = values if isinstance(values, np.ndarray) else _stacked(values, field.name) if stacks else None
+        columns[field.name], fault = _converted(values, field) if array is None else (array, None)
+        if fault and field.name in kind.LENIENT:
+            columns.setdefault(UNREADABLE, []).append((field.name, message(fault)))
+        elif fault:
+            faults.append(fault)
     if faults:
-        place, problem = min(faults, key=lambda fault: fault[0])
-        raise InvalidAnnotation(f"{where}: record {first + place}: {problem}")
+        raise InvalidAnnotation(message(min(faults, key=lambda fault: fault.place)))
     return columns
 
 

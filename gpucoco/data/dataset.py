@@ -15,9 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco.data import columns, schema, sources, stand_ins
-from gpucoco.data.columns import Columns, number_array, texts
+from gpucoco.data.columns import UNREADABLE, Columns, number_array, texts
 from gpucoco.data.ids import Id, Ids, record_ids
 from gpucoco.errors import EvalWarning, InvalidAnnotation
+from gpucoco.params import Params
 from gpucoco.profiling import stage
 
 _NOT_UTF8 = re.compile("[\ufffd\ud800-\udfff]")  # what stands in for bytes that could not be decoded
@@ -59,6 +60,10 @@ class Dataset:
 
     cache: dict[Any, Any] = field(default_factory=dict)  # what evaluators derive from the dataset and can share
 
+    # (field, error message without the source) for bad values in fields that only some evaluations use. The columns
+    # hold them as absent. The default is a class attribute, which also serves pickles that lack this field.
+    unreadable: tuple[tuple[str, str], ...] = ()
+
     @staticmethod
     @stage("read ground truth")
     def load(source: Any) -> Dataset:
@@ -70,6 +75,26 @@ class Dataset:
         for doubt in _doubts(dataset):
             warnings.warn(f"{name}: {doubt}", EvalWarning, stacklevel=3)
         return dataset
+
+    def check_fields(self, params: Params) -> None:
+        """Refuses a bad value in any field that an evaluation with these resolved parameters uses."""
+        if not self.unreadable:
+            return
+        is_lvis = params.protocol == "lvis"
+        draws_masks = params.iou_type in ("segm", "boundary") or params.detection_area == "mask"
+        is_used = {
+            "bbox": params.iou_type in ("bbox", "keypoints"),
+            "num_keypoints": params.iou_type == "keypoints",
+            "ignore": params.honor_ignore or is_lvis,
+            "width": draws_masks,
+            "height": draws_masks,
+            "neg_category_ids": is_lvis,
+            "not_exhaustive_category_ids": is_lvis,
+            "frequency": is_lvis,
+        }
+        for name, message in self.unreadable:
+            if is_used.get(name):
+                raise InvalidAnnotation(f"{self.source}: {message}")
 
     @property
     def image_ids(self) -> tuple[Id, ...]:
@@ -108,7 +133,8 @@ class Dataset:
     @functools.cached_property
     def protocol(self) -> str:
         """ "lvis" if the images and categories have LVIS' fields, otherwise "coco"."""
-        return "lvis" if self.negative_pairs is not None and any(self.frequencies) else "coco"
+        has_negatives = self.negative_pairs is not None or "neg_category_ids" in dict(self.unreadable)
+        return "lvis" if has_negatives and any(self.frequencies) else "coco"
 
     def __repr__(self) -> str:
         counts = f"{len(self.images)} images, {len(self.categories)} categories, {len(self.image)} annotations"
@@ -126,13 +152,15 @@ def _segmentations(given: Sequence[Any], where: str) -> list[Any]:
     ]
 
 
-def _boxes(annotations: Columns, where: str) -> NDArray[np.float64]:
+def _boxes(annotations: Columns, where: str, unreadable: list[tuple[str, str]]) -> NDArray[np.float64]:
     boxes = columns.row_array(annotations["bbox"], 4)
-    if np.isnan(boxes[:, 0]).any():
+    if np.isnan(boxes[:, 0]).any() and "bbox" not in dict(unreadable):
         pairs = zip(annotations["segmentation"], np.isnan(boxes[:, 0]).tolist(), strict=True)
-        stand_ins.measure_rles(
-            _segmentations([mask if absent else None for mask, absent in pairs], where), boxes, where
-        )
+        masks = [mask if absent else None for mask, absent in pairs]
+        try:
+            stand_ins.measure_rles(_segmentations(masks, where), boxes, where)
+        except InvalidAnnotation as error:
+            unreadable.append(("bbox", str(error)))
     return boxes
 
 
@@ -160,9 +188,8 @@ def _lists(content: Any, name: str) -> Mapping[str, Any]:
     return content
 
 
-def _listing(records: Any, kind: type[schema.Record], where: str, telling: Sequence[str]) -> tuple[Ids, Columns]:
+def _listing(given: Columns, where: str, telling: Sequence[str]) -> tuple[Ids, Columns]:
     """The images or the categories, once each and in order. Entries that share an id must agree on `telling`."""
-    given = sources.read_columns(records, kind, where)
     ids = record_ids(given["id"]).tolist()
     if float in set(map(type, ids)):
         for row, id in enumerate(ids):
@@ -213,8 +240,16 @@ def _labels(ids: list[schema.RawId | None]) -> NDArray[Any]:
 
 
 def _from_lists(lists: Mapping[str, Any], source: str) -> Dataset:
-    given = [] if lists.get("annotations") is None else lists["annotations"]
-    annotations = sources.read_columns(given, schema.Annotation, f"{source}: annotations")
+    unreadable: list[tuple[str, str]] = []
+
+    def read(records: Any, kind: type[schema.Record], name: str) -> Columns:
+        given = sources.read_columns(records, kind, f"{source}: {name}")
+        unreadable.extend(given.pop(UNREADABLE, ()))
+        return given
+
+    annotations = read(
+        [] if lists.get("annotations") is None else lists["annotations"], schema.Annotation, "annotations"
+    )
 
     def listed(name: str, id_field: str) -> Any:
         """A list that is absent altogether is whatever the annotations name. Text is copied out of the file's."""
@@ -223,10 +258,11 @@ def _from_lists(lists: Mapping[str, Any], source: str) -> Dataset:
         return records.copy() if isinstance(records, msgspec.Raw) else sources.as_list(records, f"{source}: {name}")
 
     given_images = listed("images", "image_id")
-    images, image = _listing(given_images, schema.Image, f"{source}: images", ("file_name", "width", "height"))
-    categories, category = _listing(
-        listed("categories", "category_id"), schema.Category, f"{source}: categories", ("name",)
-    )
+    image = read(given_images, schema.Image, "images")
+    images, image = _listing(image, f"{source}: images", ("file_name", "width", "height"))
+    category = read(listed("categories", "category_id"), schema.Category, "categories")
+    categories, category = _listing(category, f"{source}: categories", ("name",))
+    boxes = _boxes(annotations, f"{source}: annotations", unreadable)
     areas = number_array(annotations["area"])
     return Dataset(
         source=source,
@@ -241,7 +277,7 @@ def _from_lists(lists: Mapping[str, Any], source: str) -> Dataset:
         annotation_ids=_labels(annotations["id"]),
         image=images.find(record_ids(annotations["image_id"])),
         category=categories.find(record_ids(annotations["category_id"])),
-        boxes=_boxes(annotations, f"{source}: annotations"),
+        boxes=boxes,
         areas=np.full_like(areas, np.nan) if (areas == -1).all() else areas,  # a placeholder
         iscrowd=_flags(annotations["iscrowd"]),
         ignore=_flags(annotations["ignore"]),
@@ -249,6 +285,7 @@ def _from_lists(lists: Mapping[str, Any], source: str) -> Dataset:
         given_images=given_images,
         given_segmentations=annotations["segmentation"],
         given_keypoints=annotations["keypoints"],
+        unreadable=tuple((name, message.removeprefix(f"{source}: ")) for name, message in unreadable),
     )
 
 

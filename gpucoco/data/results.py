@@ -28,6 +28,8 @@ def as_detections(results: Any, params: Params, dataset: Dataset | None) -> Dete
 
     Records may be wrapped as a dataset's annotations, or be those of a COCO object.
     """
+    if dataset is not None:
+        dataset.check_fields(params)
     if isinstance(results, Detections):
         return results
     if (hasattr(results, "shape") or hasattr(results, "__dlpack__")) and not (
@@ -114,7 +116,8 @@ def _leading_geometry(records: Records, where: str) -> str:
     else:
         batches = sources.batches(records[:1] if isinstance(records, list) else records, schema.LeadingResult, where)
     first = {name: values[:1] for name, values in next(batches).items()}
-    if not np.isnan(columns.row_array(first["bbox"], 4)).all():
+    box = columns.coerce(first.__getitem__, schema.extended(schema.Record, "bbox"), where)["bbox"]
+    if not np.isnan(columns.row_array(box, 4)).all():
         return "bbox"
     return next((name for name in ("segmentation", "keypoints") if any(map(columns.is_given, first[name]))), "bbox")
 
@@ -134,6 +137,13 @@ class _Reading(NamedTuple):
         """Whether masks give boxes or areas to another geometry."""
         return not self.scores_masks and (self.leading == "segmentation" or self.params.detection_area == "mask")
 
+    @property
+    def needs_boxes(self) -> bool:
+        """Whether the records' own boxes are scored or give the areas. Keypoints that lead replace them."""
+        if self.params.iou_type == "bbox" or self.params.detection_area == "box":
+            return self.leading != "keypoints"
+        return self.leading == "bbox" and not self.keeps_areas
+
     def arrays(self, records: Records) -> Iterator[Columns]:
         """The records as arrays, in batches. Segmentations stay a list."""
         wanted = {
@@ -141,7 +151,8 @@ class _Reading(NamedTuple):
             "keypoints": "keypoints" in (self.params.iou_type, self.leading),
             "area": self.keeps_areas,
         }
-        kind = schema.extended(schema.Result, *(name for name in wanted if wanted[name]))
+        base = schema.Result if self.needs_boxes else schema.ResultWithUnusedBox
+        kind = schema.extended(base, *(name for name in wanted if wanted[name]))
         start, first = None, 0
         if isinstance(records, JsonList) and not (self.measures_masks or wanted["keypoints"] or wanted["area"]):
             packed, start = workers.pack(records, self.scores_masks)
@@ -165,13 +176,15 @@ class _Reading(NamedTuple):
             found["segmentation"] = columns.segmentations(batch["segmentation"], self.where, first)
         if params.iou_type == "keypoints":
             found["keypoints"] = columns.row_array(batch["keypoints"], 3 * len(params.sigmas or COCO_SIGMAS))
+        given = columns.number_array(batch["area"]) if self.keeps_areas and params.detection_area is None else None
         if self.measures_masks or (self.leading == "segmentation" and params.detection_area == "box"):
             masks = columns.segmentations(batch["segmentation"], self.where, first)
             areas = stand_ins.measure_rles(masks, boxes := boxes.copy(), self.where, first)
         elif self.leading == "bbox" and params.iou_type != "bbox":
-            areas = self._box_areas(boxes, first)
-        if self.keeps_areas and params.detection_area is None:
-            given = columns.number_array(batch["area"])
+            # The box of a record that has its own area is not used, so it is not checked.
+            used_boxes = boxes if given is None else np.where(np.isnan(given)[:, None], boxes, np.nan)
+            areas = self._box_areas(used_boxes, first)
+        if given is not None:
             areas = given if areas is None else np.where(np.isnan(given), areas, given)
         return found | {"bbox": boxes} | ({} if areas is None else {"area": areas})
 
@@ -182,9 +195,7 @@ class _Reading(NamedTuple):
             is_bad = ~np.isfinite(boxes[:, 0] + boxes[:, 1] + areas)
         if is_bad.any() and (is_bad := is_bad & ~np.isnan(boxes).all(axis=1)).any():
             row = int(is_bad.argmax())
-            raise InvalidAnnotation(
-                f"{self.where}: record {first + row}: bbox is {boxes[row].tolist()}; it must be four finite numbers"
-            )
+            raise InvalidAnnotation(f"{self.where}: record {first + row}: bbox is not four finite numbers")
         return areas
 
 

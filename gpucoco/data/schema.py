@@ -1,7 +1,7 @@
 """The COCO formats as one typed schema, for JSON text, Python objects and tables alike. Other fields are skipped."""
 
 import functools
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 
@@ -18,7 +18,8 @@ def exact_id(id: RawId | None) -> RawId | None:
 
 
 class Record(msgspec.Struct, gc=False):
-    pass
+    # Fields that some evaluations never use. A value there that has no reading is noted, and read as absent.
+    LENIENT: ClassVar[tuple[str, ...]] = ()
 
 
 class Identified(Record):
@@ -26,6 +27,8 @@ class Identified(Record):
 
 
 class Image(Identified):
+    LENIENT = "width", "height", "file_name", "neg_category_ids", "not_exhaustive_category_ids"
+
     width: float | None = None
     height: float | None = None
     file_name: RawId | None = None
@@ -34,11 +37,15 @@ class Image(Identified):
 
 
 class Category(Identified):
+    LENIENT = "name", "frequency"
+
     name: RawId | None = None
     frequency: RawId | None = None
 
 
 class Annotation(Record):
+    LENIENT = "bbox", "ignore", "num_keypoints"
+
     image_id: RawId
     category_id: RawId
     id: RawId | None = None
@@ -58,6 +65,10 @@ class Result(Record):
     bbox: Box | None = None
 
 
+class ResultWithUnusedBox(Result):
+    LENIENT = ("bbox",)
+
+
 class CompressedRle(Record):
     size: tuple[int, int]
     counts: str
@@ -72,6 +83,7 @@ class MaskResult(Result, kw_only=True):
 class LeadingResult(Result):
     """Enough of the first result to tell which geometries it has."""
 
+    bbox: Any = None
     segmentation: Any = None
     keypoints: Any = None
 
@@ -91,7 +103,12 @@ class AnnotationFile(Document):
     annotations: list[Annotation] | None = None  # type: ignore[assignment]
 
 
-_ON_REQUEST: dict[str, Any] = {"segmentation": Any, "keypoints": list[float] | None, "area": float | None}
+_ON_REQUEST: dict[str, Any] = {
+    "bbox": Box | None,
+    "segmentation": Any,
+    "keypoints": list[float] | None,
+    "area": float | None,
+}
 
 
 @functools.cache

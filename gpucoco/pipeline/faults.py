@@ -33,3 +33,10 @@ FAULTS = {
     "BAD_RLE_TEXT": ("masks", rle.BAD_TEXT),
     "BAD_RLE_SUM": ("masks", rle.BAD_SUM),
 }
+
+# A record's box or area may have been computed from its other fields, and NaN fills in for what it lacks. Quoting
+# either would show numbers that are not in the file.
+RECORD_PROBLEMS = {
+    "BAD_BOX": "is missing or malformed; it must be four finite numbers with a finite area",
+    "BAD_AREA": "is infinite or not a number; it must be finite, whether it is given or comes from the geometry",
+}

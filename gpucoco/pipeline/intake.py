@@ -15,7 +15,7 @@ from gpucoco.backend.source import enum
 from gpucoco.backend.status import decode_fault
 from gpucoco.data.batches import Batch
 from gpucoco.errors import InvalidAnnotation
-from gpucoco.pipeline.faults import FAULTS
+from gpucoco.pipeline.faults import FAULTS, RECORD_PROBLEMS
 from gpucoco.pipeline.lookup import Lookup, id_column
 from gpucoco.pipeline.rows import Rows
 
@@ -155,6 +155,8 @@ class Intake:
 
     def fault(self, name: str, record: int) -> InvalidAnnotation:
         field, problem = FAULTS[name]
+        if self.batch.source:
+            problem = RECORD_PROBLEMS.get(name, problem)
         of_slot = field in ("image_ids", "counts")
         where = f"image {record} of the batch" if of_slot and self.per_image else self.describe_row(record)
         if "{value" in problem:
