@@ -152,15 +152,22 @@ def test_a_small_gzip_file_cannot_expand_without_bound(monkeypatch):
 
 
 def test_parquet_is_refused_from_its_footer(monkeypatch):
-    table = pyarrow.Table.from_pylist([RESULTS[0] | {"bbox": [1, 1, 1, 1]}]).take(np.zeros(100_000, int))
+    table = pyarrow.Table.from_pylist(RESULTS[:1]).take(np.zeros(100_000, int))
     content = written(lambda file: pyarrow.parquet.write_table(table, file))
     monkeypatch.setattr(pyarrow.parquet.ParquetFile, "iter_batches", lambda *_, **__: pytest.fail("rows were read"))
-    monkeypatch.setattr(limits, "FREE_EXPANSION_BYTES", 1_000_000)
+    monkeypatch.setattr(limits, "MOST_BYTES", 5_000_000)  # The rows hold 700,000 values of 8 bytes.
     with pytest.raises(InvalidAnnotation, match="expands to over"):
         gpucoco.evaluate(TRUTH, content)
     monkeypatch.setattr(tables, "MOST_ROWS", 99_999)
     with pytest.raises(InvalidAnnotation, match="100,000 rows"):
         gpucoco.evaluate(TRUTH, content)
+
+
+def test_parquet_text_that_repeats_counts_each_time(monkeypatch):
+    table = pyarrow.Table.from_pylist([RESULTS[0] | {"image_id": "frame" * 2000}] * 1000)
+    monkeypatch.setattr(limits, "FREE_EXPANSION_BYTES", 0)
+    with pytest.raises(InvalidAnnotation, match="expands to over"):
+        gpucoco.evaluate(TRUTH, written(lambda file: pyarrow.parquet.write_table(table, file)))
 
 
 def test_parquet_columns_that_are_not_read_do_not_count(monkeypatch):

@@ -133,8 +133,11 @@ class Dataset:
     @functools.cached_property
     def protocol(self) -> str:
         """ "lvis" if the images and categories have LVIS' fields, otherwise "coco"."""
-        has_negatives = self.negative_pairs is not None or "neg_category_ids" in dict(self.unreadable)
-        return "lvis" if has_negatives and any(self.frequencies) else "coco"
+        if self.negative_pairs is not None:
+            return "lvis" if any(self.frequencies) else "coco"
+        # An LVIS file whose neg_category_ids are all malformed must be refused, and not scored by COCO's rules.
+        is_malformed = "neg_category_ids" in dict(self.unreadable) and {"r", "c", "f"} & set(self.frequencies)
+        return "lvis" if is_malformed else "coco"
 
     def __repr__(self) -> str:
         counts = f"{len(self.images)} images, {len(self.categories)} categories, {len(self.image)} annotations"

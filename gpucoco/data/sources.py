@@ -30,7 +30,7 @@ _REFUSED = msgspec.MsgspecError, UnicodeError, RecursionError
 
 
 class Input:
-    """A file or bytes, with any gzip undone. `opening` is its first character, "[" or "{", at `start`; or else PARQUET."""
+    """A file or bytes, gunzipped. `opening` is its first character, "[" or "{", at `start`; or else PARQUET."""
 
     def __init__(self, text: Text, name: str) -> None:
         limits.check_size(text.size, name)

@@ -117,8 +117,13 @@ def from_parquet(text: Text, name: str) -> Table:
             source = arrow.BufferReader(text.read(0, text.size))
         file = importlib.import_module("pyarrow.parquet").ParquetFile(source, page_checksum_verification=True)
 
-        def read(names: list[str], size: int) -> Any:
+        def read(names: list[str], size: int) -> Iterator[Any]:
             limits.check_expansion(text.size, _decoded_bytes(file.metadata, names), name)
-            return file.iter_batches(size, columns=names)
+            # The footer counts a text that repeats only once, so the batches are measured as well.
+            decoded_bytes = 0
+            for batch in file.iter_batches(size, columns=names):
+                decoded_bytes += batch.nbytes
+                limits.check_expansion(text.size, decoded_bytes, name)
+                yield batch
 
         return Table(file.schema_arrow.names, file.metadata.num_rows, read)
