@@ -6,12 +6,12 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco.backend import Backend, backend_for
 from gpucoco.data.batches import Detections
+from gpucoco.data.encoding import to_json
 from gpucoco.data.ids import Id, Ids, plain_id
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.files import replacing
@@ -51,7 +51,7 @@ def export(
                 fields = _fields(backend, batch, labels)
             if records := [dict(zip(fields, row, strict=True)) for row in zip(*fields.values(), strict=True)]:
                 file.write(b",\n" if count else b"")
-                file.write(memoryview(msgspec.json.encode(records))[1:-1])
+                file.write(memoryview(to_json(records))[1:-1])
                 count += len(records)
         file.write(b"]\n")
     return count

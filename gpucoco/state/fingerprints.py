@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-import msgspec
 import numpy as np
 import xxhash
 
 from gpucoco.data.dataset import Dataset
+from gpucoco.data.encoding import to_json
 from gpucoco.pipeline.plan import Plan
 from gpucoco.pipeline.truth import annotation_rows, object_flags
 
@@ -21,7 +21,7 @@ def _digest(*values: Any) -> str:
             digest.update(f"{value.dtype.str}{value.shape}".encode())
             digest.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
         else:
-            digest.update(msgspec.json.encode(value))
+            digest.update(to_json(value))
     return digest.hexdigest()
 
 

@@ -11,6 +11,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from gpucoco.data.encoding import to_json, to_msgpack
+from gpucoco.data.foreign import format_of
 from gpucoco.data.ids import Id
 from gpucoco.errors import (
     PartialDatasetMismatch,
@@ -23,6 +25,7 @@ from gpucoco.pipeline.plan import Plan
 from gpucoco.profiling import stage
 from gpucoco.state.contents import Contents
 from gpucoco.state.fingerprints import dataset_hash, params_hash
+from gpucoco.state.mismatch import describe_other_params
 from gpucoco.state.ranges import check_ranges
 from gpucoco.state.schema import store_schema
 
@@ -85,10 +88,8 @@ def write_partial(contents: Contents, plan: Plan, rank_id: int | None) -> bytes:
         table: StoredTable(_raw(contents.counts[table]), {name: _raw(column) for name, column in columns.items()})
         for table, columns in contents.tables.items()
     }
-    ids = None if contents.image_ids is None else msgspec.json.encode(contents.image_ids)
-    body = msgspec.msgpack.encode(
-        Document(_header(plan, rank_id), _raw(contents.images), ids, contents.duplicates_dropped, tables)
-    )
+    ids = None if contents.image_ids is None else bytes(to_json(contents.image_ids))
+    body = to_msgpack(Document(_header(plan, rank_id), _raw(contents.images), ids, contents.duplicates_dropped, tables))
     return FRAME.pack(MAGIC, VERSION, xxhash.xxh3_64_intdigest(body)) + body
 
 
@@ -101,12 +102,43 @@ def _open(partial: bytes | memoryview) -> Document:
     magic, version, checksum = FRAME.unpack_from(partial)
     body = memoryview(partial)[FRAME.size :]
     if magic != MAGIC:
-        raise ValueError("it does not begin as a gpucoco partial does")
+        other_format = format_of(bytes(partial[:512]))
+        raise ValueError(f"it is {other_format}" if other_format else "it does not begin as a gpucoco partial does")
     if version != VERSION:
         raise ValueError(f"it has format version {version}, and this gpucoco reads version {VERSION}")
     if checksum != xxhash.xxh3_64_intdigest(body):
         raise ValueError("its checksum is wrong, so it was cut short or damaged")
     return msgspec.msgpack.decode(body, type=Document)
+
+
+def rank_of(partial: bytes | memoryview) -> int | None:
+    """The rank id of a partial that `read_partials` has accepted."""
+    return _open(partial).header.rank_id
+
+
+def _check_same_kind(theirs: Header, ours: Header) -> None:
+    """Raises ValueError."""
+    compared = ["iou_type", "parity", "retain_iou", "error_analysis", "grid"]
+    if theirs.params_hash == ours.params_hash:
+        compared += ["lanes", "size_classes"]
+    for name in compared:
+        if getattr(theirs, name) != getattr(ours, name):
+            problem = f"its {name} is {getattr(theirs, name)!r}, and this evaluation's is {getattr(ours, name)!r}"
+            raise ValueError(problem + (f": {_grid_cause(theirs, ours)}" if name == "grid" else ""))
+
+
+def _grid_cause(theirs: Header, ours: Header) -> str:
+    if theirs.grid is None or ours.grid is None:
+        return "only one of them has a dataset"
+    if theirs.dataset_hash != ours.dataset_hash:
+        return "it was made with other ground truth"
+    axes = zip(("category_ids", "area_ranges", "image_ids"), theirs.grid, ours.grid, strict=True)
+    return f"its {' and '.join(name for name, their_size, our_size in axes if their_size != our_size)} differ"
+
+
+def _other_params(theirs: Header, ours: Header, plan: Plan) -> str:
+    difference = describe_other_params(plan, theirs.params_hash, theirs.size_classes == ours.size_classes, theirs.lanes)
+    return f"other parameters: {difference}"
 
 
 def _contents(document: Document, plan: Plan) -> Contents:
@@ -147,23 +179,23 @@ def read_partials(partials: Iterable[bytes | memoryview], plan: Plan, *, check_r
     for number, partial in enumerate(partials):
         try:
             document = _open(partial)
-            compared = ["iou_type", "parity", "retain_iou", "error_analysis", "grid"]
-            if document.header.params_hash == ours.params_hash:
-                compared += ["lanes", "size_classes"]
-            for name in compared:
-                if (theirs := getattr(document.header, name)) != getattr(ours, name):
-                    raise ValueError(f"its {name} is {theirs!r}, and this evaluation's is {getattr(ours, name)!r}")
+            _check_same_kind(document.header, ours)
             parts.append(_contents(document, plan))
         except (ValueError, msgspec.MsgspecError) as error:
             raise PartialFormatMismatch(f"partial {number} cannot be used: {error}") from None
         headers.append(document.header)
-    for name, error_type, what in (
-        ("dataset_hash", PartialDatasetMismatch, "ground truth"),
-        ("params_hash", PartialParamsMismatch, "parameters"),
-    ):
-        for number, header in enumerate(headers):
-            if getattr(header, name) != getattr(ours, name):
-                raise error_type(f"partial {number} was made with other {what}; use the same on every rank")
+    for number, header in enumerate(headers):
+        if header.dataset_hash != ours.dataset_hash:
+            # The protocol and honor_ignore change what is read from the ground truth, so they may be the cause.
+            also = "" if header.params_hash == ours.params_hash else f", or just {_other_params(header, ours, plan)}"
+            raise PartialDatasetMismatch(
+                f"partial {number} was made with other ground truth{also}. Use the same on every rank"
+            )
+    for number, header in enumerate(headers):
+        if header.params_hash != ours.params_hash:
+            raise PartialParamsMismatch(
+                f"partial {number} was made with {_other_params(header, ours, plan)}. Use the same on every rank"
+            )
     ranks = [header.rank_id for header in headers]
     for number, rank in enumerate(ranks if plan.strict and check_ranks else ()):
         if rank is None or ranks.index(rank) != number:
