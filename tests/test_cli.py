@@ -105,7 +105,7 @@ def test_demo(capsys):
         ("merge gt.json dt.json", "partial 0"),
         ("eval gt.json dt.json --partial out --report out.html", "to merge"),
         ("eval gt.json dt.json --tables gt.json", "gt.json"),
-        ("compare gt.json dt.json dt.json --n-bootstrap 0", "n_bootstrap"),
+        ("compare gt.json dt.json dt.json --n-bootstrap 0", "--n-bootstrap"),
     ],
 )
 def test_failures_are_one_line(capsys, command, cause):

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-
-from gpucoco.files import replacing
 
 ArrowTable: TypeAlias = Any  # pyarrow.Table
 FILE_FORMATS = ("parquet", "csv")
@@ -49,7 +46,7 @@ def make_table(columns: Mapping[str, NDArray[Any] | Nullable | Coded]) -> ArrowT
     return pa.table({name: _array(column) for name, column in columns.items()})
 
 
-def write_table(table: ArrowTable, path: str | os.PathLike[str], file_format: str) -> None:
+def write_table(table: ArrowTable, file: BinaryIO, file_format: str) -> None:
     import pyarrow as pa
     from pyarrow import compute, csv, parquet
 
@@ -58,8 +55,7 @@ def write_table(table: ArrowTable, path: str | os.PathLike[str], file_format: st
         is_text = pa.types.is_string(column.type)
         return compute.replace_substring_regex(column, r"^(\s*[=+\-@]|[\t\r\n])", r"'\1") if is_text else column
 
-    with replacing(path) as file:
-        if file_format == "csv":
-            csv.write_csv(pa.table(list(map(as_text, table.columns)), table.column_names), file)
-        else:
-            parquet.write_table(table, file)
+    if file_format == "csv":
+        csv.write_csv(pa.table(list(map(as_text, table.columns)), table.column_names), file)
+    else:
+        parquet.write_table(table, file)

@@ -25,6 +25,7 @@ from gpucoco.analysis.outcomes import (
 )
 from gpucoco.backend import MOST_ROWS, Array, index_key
 from gpucoco.errors import InvalidConfig, PerPairOverflow
+from gpucoco.files import Replacement
 from gpucoco.params import COCO_AREAS, check_choice
 from gpucoco.pipeline.curves import Curves
 from gpucoco.pipeline.matches import Matches
@@ -36,6 +37,10 @@ RETAINED_TABLES = TABLE_NAMES[2:]
 _STATUSES = ("tp", "fp", "ignored")  # in the order of `enum Outcome`
 
 
+def table_path(folder: str | os.PathLike[str], name: str, format: str) -> Path:
+    return Path(folder, f"{name}.{format}")
+
+
 class Tables(dict[str, ArrowTable]):
     """Arrow tables by name: `tables["per_class"]`, or `tables.per_class`."""
 
@@ -45,11 +50,13 @@ class Tables(dict[str, ArrowTable]):
         return self[name]
 
     def write(self, folder: str | os.PathLike[str], format: str = "parquet") -> None:
-        """Write each as NAME.parquet or NAME.csv, making the folder if need be."""
+        """Write each as NAME.parquet or NAME.csv, making the folder if need be. All are replaced, or none."""
         check_choice("format", format, FILE_FORMATS)
         Path(folder).mkdir(parents=True, exist_ok=True)
-        for name, table in self.items():
-            write_table(table, Path(folder, f"{name}.{format}"), format)
+        with Replacement() as replacement:
+            for name, table in self.items():
+                with replacement.open(table_path(folder, name, format)) as file:
+                    write_table(table, file, format)
 
 
 @stage("tables")

@@ -5,19 +5,15 @@ from __future__ import annotations
 import argparse
 import contextlib
 import io
-import os
 import sys
 import warnings
 from collections.abc import Sequence
 
-from gpucoco.cli import scoring
+from gpucoco.cli import outputs, scoring
+from gpucoco.cli.advice import in_flags
 from gpucoco.cli.progress import ProgressBar
 from gpucoco.errors import EvalError, EvalWarning
 from gpucoco.profiling import observed_by
-
-
-def _say(kind: str, message: object) -> None:
-    print(f"gpucoco: {kind}:", *str(message).splitlines(), file=sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -29,22 +25,25 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     progress = ProgressBar()
 
+    def say(kind: str, message: object) -> None:
+        reworded = in_flags(str(message), arguments, outputs.input_paths(arguments) + outputs.output_paths(arguments))
+        print(f"gpucoco: {kind}:", *reworded.splitlines(), file=sys.stderr)
+
     def show_warning(message: object, *_: object, **__: object) -> None:
         progress.erase()
-        _say("warning", message)
+        say("warning", message)
 
     with warnings.catch_warnings():
         warnings.simplefilter("default", EvalWarning)
         warnings.showwarning = show_warning
         try:
+            outputs.check_outputs(arguments)
             with observed_by(progress) if sys.stderr.isatty() else contextlib.nullcontext():
                 arguments.run(arguments)
-            sys.stdout.flush()
-        except BrokenPipeError:  # the reader, such as head, has seen enough
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            return 1
         except (EvalError, OSError, MemoryError) as error:
-            _say("error", str(error) or "out of memory")
+            # A reader of stdout, such as head, may leave once it has seen enough.
+            if not (isinstance(error, BrokenPipeError) and error.filename == outputs.STDOUT):
+                say("error", str(error) or "out of memory")
             return 1
         except KeyboardInterrupt:
             return 130

@@ -7,12 +7,11 @@ import dataclasses
 import sys
 from typing import Any
 
-import msgspec
-
 from gpucoco.analysis.arrow import FILE_FORMATS, ArrowTable
 from gpucoco.analysis.comparison import compare
 from gpucoco.analysis.tables import RETAINED_TABLES, TABLE_NAMES, Tables
 from gpucoco.cli.options import add_evaluation_options, evaluator_options, params_from
+from gpucoco.cli.outputs import print_json, print_result
 from gpucoco.data.dataset import Dataset
 from gpucoco.evaluator import StreamingEvaluator
 from gpucoco.params import Params
@@ -54,18 +53,13 @@ def print_and_explain(evaluator: StreamingEvaluator, arguments: argparse.Namespa
     )
     errors = evaluator.error_types() if arguments.error_analysis else None
     if not arguments.json:
-        print(summary, *map(_aligned, tables.values()), *([errors] if errors else []), sep="\n\n")
+        print_result(summary, *map(_aligned, tables.values()), *([errors] if errors else []))
         return
     printed = {"stats": summary.stats.tolist(), "metrics": summary.metrics}
     printed |= {name: table.to_pylist() for name, table in tables.items()}
     if errors:
         printed["errors"] = {"delta_ap": errors.delta_ap, "counts": errors.counts}
-    _print_json(printed)
-
-
-def _print_json(value: Any) -> None:
-    """NaN becomes null."""
-    print(msgspec.json.encode(value).decode())
+    print_json(printed)
 
 
 def _aligned(table: ArrowTable) -> str:
@@ -102,6 +96,6 @@ def _compare(arguments: argparse.Namespace) -> None:
     tables = {"per_class": comparison.per_class} if arguments.per_class else {}
     if arguments.json:
         metrics = {row.pop("metric"): row for row in comparison.metrics.to_pylist()}
-        _print_json({"metrics": metrics} | {name: table.to_pylist() for name, table in tables.items()})
+        print_json({"metrics": metrics} | {name: table.to_pylist() for name, table in tables.items()})
     else:
-        print(comparison, *map(_aligned, tables.values()), sep="\n\n")
+        print_result(comparison, *map(_aligned, tables.values()))

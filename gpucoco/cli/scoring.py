@@ -9,7 +9,8 @@ from typing import Any
 
 from gpucoco import synthetic
 from gpucoco.cli.explaining import add_compare_command, add_explaining_options, params_to_explain, print_and_explain
-from gpucoco.cli.options import add_evaluation_options, evaluator_options, params_from
+from gpucoco.cli.merging import merge_files
+from gpucoco.cli.options import add_evaluation_options, evaluator_options
 from gpucoco.errors import InvalidConfig
 from gpucoco.evaluator import StreamingEvaluator
 from gpucoco.files import replacing
@@ -25,8 +26,9 @@ def add_commands(commands: Any) -> None:
 
     merge = commands.add_parser("merge", help="score the union of partials, made with the same options")
     merge.add_argument("ground_truth", metavar="GT")
-    merge.add_argument("partials", metavar="PARTIAL", nargs="+", type=Path)
+    merge.add_argument("partials", metavar="PARTIAL", nargs="+")
     merge.add_argument("--duplicates", choices=("error", "first"), default="error", help="for an image in two partials")
+    merge.add_argument("--allow-missing-ranks", action="store_true", help="merge although the ranks have a gap")
     merge.set_defaults(run=_merge)
 
     demo = commands.add_parser("demo", help="score a generated example")
@@ -51,10 +53,7 @@ def _evaluate(arguments: argparse.Namespace) -> None:
 
 
 def _merge(arguments: argparse.Namespace) -> None:
-    partials = [path.read_bytes() for path in arguments.partials]
-    options = evaluator_options(arguments) | {"duplicates": arguments.duplicates}
-    merged = StreamingEvaluator.from_partials(arguments.ground_truth, params_from(arguments), partials, **options)
-    print_and_explain(merged, arguments, Path(arguments.ground_truth).name)
+    print_and_explain(merge_files(arguments), arguments, Path(arguments.ground_truth).name)
 
 
 def _demo(arguments: argparse.Namespace) -> None:

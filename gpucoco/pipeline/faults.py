@@ -27,7 +27,7 @@ FAULTS = {
     ),
     "BAD_KEYPOINTS": (
         "keypoints",
-        "must be three finite numbers (x, y, visibility) for each of the sigmas. For a skeleton other than COCO's 17 "
+        "must be three finite numbers (x, y, visibility) for each sigma. For a skeleton other than COCO's 17 "
         "points, pass sigmas, one per keypoint",
     ),
     "BAD_RLE_TEXT": ("masks", rle.BAD_TEXT),

@@ -1,0 +1,186 @@
+"""What the command writes, what it must leave alone, and how it words its advice."""
+
+import argparse
+import errno
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from gpucoco import StreamingEvaluator
+from gpucoco.analysis import tables
+from gpucoco.cli import main
+from gpucoco.cli.advice import in_flags
+from gpucoco.cli.explaining import add_explaining_options
+from gpucoco.cli.options import add_evaluation_options
+from tests.oracle import reference
+from tests.scenes import on_images
+from tests.untidy import SECOND, Files, clean
+
+TRUTH, RESULTS = clean("bbox")
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("gt.json").write_text(json.dumps(TRUTH))
+    Path("dt.json").write_text(json.dumps(RESULTS))
+
+
+def contents():
+    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+
+def run(command, environment=(), **options):
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), **dict(environment)}
+    command = [sys.executable, "-m", "gpucoco", *command.split()]
+    return subprocess.run(command, env=environment, stderr=subprocess.PIPE, **options)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "eval gt.json dt.json --partial dt.json",
+        "eval gt.json dt.json --report ./gt.json",
+        "eval gt.json dt.json --partial symbolic",
+        "eval gt.json symbolic --partial hard",
+        "eval gt.json per_class.csv --tables . --table-format csv",
+        "merge gt.json 0.partial --report 0.partial",
+    ],
+)
+def test_an_output_never_replaces_an_input(command, capsys):
+    os.symlink("dt.json", "symbolic")
+    os.link("dt.json", "hard")
+    Path("per_class.csv").write_text(json.dumps(RESULTS))
+    Path("0.partial").write_bytes(StreamingEvaluator(TRUTH).snapshot_to_partial())
+    before = contents()
+    assert main(command.split()) == 1
+    assert "would replace the input" in capsys.readouterr().err
+    assert contents() == before
+
+
+@pytest.mark.parametrize("output", ["/dev/stdout", "log"])
+def test_a_log_that_stdout_is_appended_to_is_kept(output):
+    Path("log").write_bytes(b"earlier\n")
+    with open("log", "ab") as log:
+        assert run(f"eval gt.json dt.json --partial {output}", stdout=log).returncode == 0
+    assert main(["eval", "gt.json", "dt.json", "--partial", "alone"]) == 0
+    assert Path("log").read_bytes() == b"earlier\n" + Path("alone").read_bytes()
+
+
+def test_json_is_valid_in_any_locale():
+    files = Files("bbox").set("categories", "name", "é樽🦓")
+    Path("gt.json").write_text(json.dumps(files.truth))
+    done = run("eval gt.json dt.json --json --per-class", {"PYTHONIOENCODING": "latin-1"}, stdout=subprocess.PIPE)
+    printed = json.loads(done.stdout.decode("ascii"))
+    assert printed["per_class"][0]["category_name"] == "é樽🦓"
+    assert printed["stats"] == reference(TRUTH, RESULTS).stats.tolist()
+
+
+@pytest.mark.parametrize("failing", ["write", "rename"])
+def test_tables_are_replaced_all_or_none(failing, monkeypatch, capsys):
+    command = ["eval", "gt.json", "dt.json", "--tables", "out"]
+    assert main([*command, "--no-cats"]) == 0
+    Path("out/per_class.parquet").unlink()
+    before = contents()
+    write, rename = tables.write_table, os.replace
+
+    def write_until_full(table, *rest):
+        if "ground_truth_id" in table.column_names:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(table, *rest)
+
+    def rename_unless_locked(source, target):
+        if "per_pair" in str(source):
+            raise PermissionError(errno.EPERM, "Operation not permitted", str(source))
+        rename(source, target)
+
+    with monkeypatch.context() as patch:
+        if failing == "write":
+            patch.setattr(tables, "write_table", write_until_full)
+        else:
+            patch.setattr(os, "replace", rename_unless_locked)
+        assert main(command) == 1
+    assert capsys.readouterr().err.endswith(": 'out/per_pair.parquet'\n")
+    assert contents() == before
+    assert main(command) == 0
+    assert len(os.listdir("out")) == 4
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_full_disk_is_named(capsys):
+    os.mkdir("out")
+    os.symlink("/dev/full", "out/per_image.parquet")
+    for option, name in (("--partial /dev/full", "/dev/full"), ("--tables out", "out/per_image.parquet")):
+        assert main(f"eval gt.json dt.json {option}".split()) == 1
+        assert capsys.readouterr().err.endswith(f"No space left on device: '{name}'\n")
+    with open("/dev/full", "wb") as full:
+        done = run("eval gt.json dt.json", stdout=full)
+    assert done.returncode == 1
+    assert done.stderr == b"gpucoco: error: [Errno 28] No space left on device: '<stdout>'\n"
+
+
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        ('pass a label_map; or unknown_categories="ignore"', "pass --label-map; or --unknown-categories ignore"),
+        ("select images with Params(image_ids=...)", "select images with --image-ids"),
+        ("pycocotools' ids; parity=\"strict\" copies COCO's", "pycocotools' ids; --parity strict copies COCO's"),
+        ("Pass a larger MemoryBudget, or", "Pass a larger --budget, or"),
+        ("use Params(max_dets=[1, 10, 300], retain_iou=True).", "use --max-dets 1,10,300 --retain-iou."),
+        ("it has honor_ignore=False and use_cats=False", "it has no --honor-ignore and --no-cats"),
+        ("with dilation_ratio=0.02. Then", "with --dilation-ratio 0.02. Then"),
+        ('pass box_format="xyxy"', "pass boxes converted to x, y, width, height"),
+        ("device is 'tpu'; no such device", "--device is 'tpu'; no such device"),
+        ("sigmas: record 1: pass sigmas", "sigmas: record 1: pass --sigmas"),
+        ("runs/max_dets=5 a/dt.json: id is 'label_map', not \"it's max_dets\"", None),
+        ("which runs/max_dets=5 a/dt.json does not list in neg_category_ids", None),
+        ("""is ['parity="strict"'] in per_class""", None),
+    ],
+)
+def test_advice_is_reworded(message, expected):
+    parser = argparse.ArgumentParser()
+    add_evaluation_options(parser)
+    add_explaining_options(parser)
+    paths = ["a", "sigmas", "runs/max_dets=5 a/dt.json"]
+    assert in_flags(message, parser.parse_args([]), paths) == (expected or message)
+
+
+def test_errors_and_warnings_give_flags(capsys):
+    files = Files("bbox").number(range(99)).set("results", "category_id", "label_map", SECOND)
+    Path("gt.json").write_text(json.dumps(files.truth))
+    Path("image_ids.json").write_text(json.dumps(files.results))
+    assert main(["eval", "gt.json", "image_ids.json"]) == 1
+    warning, error = capsys.readouterr().err.splitlines()
+    assert "--parity strict" in warning
+    assert "image_ids.json: record 1: category_id is 'label_map'" in error
+    assert "--label-map" in error
+    assert "--unknown-categories ignore" in error
+
+
+def test_merge_counts_its_images_and_refuses_a_gap(capsys):
+    shards = {0: [1, 2], 1: [3, 4, 5], 2: [6, 7, 8, 9]}
+    for rank, ids in shards.items():
+        evaluator = StreamingEvaluator(TRUTH)
+        evaluator.update(on_images(RESULTS, ids), image_ids=ids)
+        Path(str(rank)).write_bytes(evaluator.snapshot_to_partial(rank))
+    assert main(["merge", "gt.json", "2", "0", "1"]) == 0
+    assert "9 of 9 images" in capsys.readouterr().err
+    for given, missing in ((["0", "2"], 1), (["1", "2"], 0)):
+        assert main(["merge", "gt.json", *given]) == 1
+        out, err = capsys.readouterr()
+        assert not out
+        assert f"no partial has rank {missing}" in err
+    assert main(["merge", "gt.json", "0", "2", "--allow-missing-ranks"]) == 0
+    out, err = capsys.readouterr()
+    assert out == reference(TRUTH, on_images(RESULTS, shards[0] + shards[2])).printed
+    assert "6 of 9 images" in err
+
+
+def test_merge_names_the_file_and_the_flag_that_differs(capsys):
+    assert main(["eval", "gt.json", "dt.json", "--partial", "shard", "--max-dets", "1,10,300"]) == 0
+    assert main(["merge", "gt.json", "shard"]) == 1
+    assert "shard: partial 0 was made with other parameters: it has --max-dets 1,10,300," in capsys.readouterr().err
