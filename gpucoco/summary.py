@@ -31,7 +31,10 @@ class Figure(NamedTuple):
 
 
 def list_figures(plan: Plan, caps: tuple[int, ...]) -> tuple[list[Figure], list[Figure]]:
-    """The figures of `stats`, in the reference's order, and the further ones that `metrics` adds."""
+    """The figures of `stats`, in the reference's order, and the further ones that `metrics` adds.
+
+    Two figures have the same name only if they are the same figure, as when a cap is repeated.
+    """
     keypoints = plan.params.iou_type == "keypoints"
     sizes = ("medium", "large") if keypoints else ("small", "medium", "large")
 
@@ -42,7 +45,8 @@ def list_figures(plan: Plan, caps: tuple[int, ...]) -> tuple[list[Figure], list[
         return [Figure(kind + size[0], kind, cap, size) for size in sizes]
 
     def recall_at(caps: tuple[int, ...]) -> list[Figure]:
-        return [Figure(f"AR{cap}", "AR", cap) for cap in caps]
+        taken = (50, 75) if keypoints else ()  # there AR50 and AR75 are the recalls at OKS 0.5 and 0.75
+        return [Figure(f"AR_at_{cap}" if cap in taken else f"AR{cap}", "AR", cap) for cap in caps]
 
     # The reference asks for the literal caps 20 and 100, and gives -1 if they were not evaluated.
     if keypoints:
@@ -55,9 +59,19 @@ def list_figures(plan: Plan, caps: tuple[int, ...]) -> tuple[list[Figure], list[
         by_frequency = [Figure(f"AP{f}", "AP", cap, frequency=f) for f in _FREQUENCIES if plan.lvis]
         stats = [Figure("AP", "AP", headline_cap), *by_iou("AP", cap), *by_size("AP", cap), *by_frequency]
         stats += [*recall_at(caps[:3]), *by_size("AR", cap)]
-    other_areas = [area for area in plan.params.areas if area not in COCO_AREAS]
-    extras = [Figure(f"{kind}_{area}", kind, cap, area) for kind in ("AP", "AR") for area in other_areas]
-    return stats, [*extras, *(Figure(f"AP_at_{cap}", "AP", cap) for cap in further), *recall_at(further)]
+    by_cap = [*(Figure(f"AP_at_{cap}", "AP", cap) for cap in further), *recall_at(further)]
+    suffixes = _area_suffixes([area for area in plan.params.areas if area not in COCO_AREAS], further)
+    by_area = [Figure(f"{kind}_{suffixes[area]}", kind, cap, area) for kind in ("AP", "AR") for area in suffixes]
+    return stats, [*by_area, *by_cap]
+
+
+def _area_suffixes(labels: list[str], further_caps: tuple[int, ...]) -> dict[str, str]:
+    """Each label's part of its figures' names. That is the label, unless it reads like a further cap's "at_300"."""
+    suffixes = {label: label for label in labels}
+    for label in suffixes.keys() & {f"at_{cap}" for cap in further_caps}:
+        while suffixes[label] in labels:
+            suffixes[label] += "_area"
+    return suffixes
 
 
 class Place(NamedTuple):
@@ -128,9 +142,12 @@ class Summary:
         self.recall = curves.recall[..., 0] if plan.lvis else curves.recall
         self.figures, extras = list_figures(plan, curves.caps)
         precision_at = functools.cache(curves.precision)
-        self.metrics = {figure.name: _mean(figure, plan, curves, precision_at) for figure in (*self.figures, *extras)}
-        self.stats: NDArray[np.float64] = np.array([self.metrics[figure.name] for figure in self.figures])
+        self._set_values({figure: _mean(figure, plan, curves, precision_at) for figure in (*self.figures, *extras)})
         self._curves: Curves | None = curves
+
+    def _set_values(self, values: dict[Figure, float]) -> None:
+        self.metrics = {figure.name: value for figure, value in values.items()}
+        self.stats: NDArray[np.float64] = np.array([values[figure] for figure in self.figures])
 
     @functools.cached_property
     def _arrays(self) -> list[NDArray[np.float64]]:
@@ -155,18 +172,17 @@ class Summary:
     def __getstate__(self) -> dict[str, Any]:
         return {"_arrays": self._arrays, **vars(self)}
 
-    def _line(self, figure: Figure) -> str:
+    def _line(self, figure: Figure, value: float) -> str:
         title = "Average Precision " if figure.kind == "AP" else "Average Recall    "
         first, last = self.params.iou_thresholds[0], self.params.iou_thresholds[-1]
         iou = f"{first:0.2f}:{last:0.2f}" if figure.iou is None else f"{figure.iou:0.2f}"
         area, cap = figure.area, f"{figure.cap:>3} "
         if self.params.protocol == "lvis":
             area, cap = area if area == "all" else area[0], f"{cap}catIds={figure.frequency or 'all':>3}"
-        value = self.metrics[figure.name]
         return f" {title} ({figure.kind}) @[ IoU={iou:<9} | area={area:>6} | maxDets={cap}] = {value:0.3f}"
 
     def __str__(self) -> str:
-        return "\n".join(map(self._line, self.figures))
+        return "\n".join(map(self._line, self.figures, self.stats))
 
     def __repr__(self) -> str:
         figures = ", ".join(f"{name}={self.metrics[name]:.3f}" for name in ("AP", "AP50", "AP75"))

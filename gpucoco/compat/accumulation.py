@@ -86,12 +86,13 @@ class SummaryOfArrays(Summary):
         shape = len(params.iou_thresholds), len(category_ids), len(params.areas), len(params.caps)
         if arrays["recall"].shape != shape:
             raise InvalidConfig("eval does not have the shape that params describe; call accumulate() again")
-        self.figures, self.metrics = list_figures(plan, params.caps)[0], {}
+        self.figures = list_figures(plan, params.caps)[0]
+        means = {}
         for figure in self.figures:
             values = np.empty(0)
             if place := place_of(figure, plan, params.caps, category_ids):
                 values = arrays["precision" if figure.kind == "AP" else "recall"][..., place.area, :][place.thresholds]
                 values = values[..., np.equal(params.caps, figure.cap)]
                 values = values if place.categories is None else values.compress(place.categories, axis=-2)
-            self.metrics[figure.name] = mean_or_undefined(values[values > -1])
-        self.stats = np.array([self.metrics[figure.name] for figure in self.figures])
+            means[figure] = mean_or_undefined(values[values > -1])
+        self._set_values(means)

@@ -52,7 +52,7 @@ class COCOeval_faster(COCOeval):
         ordinals = dict(zip(caps, ("all", "second", "third"), strict=False))
         by_ordinal = caps == (1, 10, 100) or self._protocol == "lvis"
         named = {}
-        for figure in summary.figures:
+        for figure, value in zip(summary.figures, summary.stats.tolist(), strict=True):
             if figure.frequency:
                 name = figure.name
             elif figure.iou:
@@ -61,7 +61,7 @@ class COCOeval_faster(COCOeval):
                 name = f"AR_{ordinals[figure.cap] if by_ordinal else figure.cap}"
             else:
                 name = f"{figure.kind}_{figure.area}"
-            named[name] = summary.metrics[figure.name]
+            named[name] = value
         return named
 
     def run(self) -> None:
