@@ -3,6 +3,7 @@
 // The caller's pixels are read once, in tiles of 32 rows of one strip. Neighbouring items read neighbouring memory, 16
 // bytes at a time. Most tiles are blank and leave one byte behind; the others leave a 32-bit word per column.
 #include "masks.cuh"
+#include "status.cuh"
 
 enum MaskTile { TILE_ROWS = 32 };
 
@@ -13,24 +14,42 @@ struct DenseMask {
   i64 column_stride;
 };
 
-// Which pixels are set, told from their bits, since a GPU would flush denormals in a float32 comparison: the
-// `positives` patterns from `lowest` on, and the `negatives` patterns from the sign bit on.
-struct PixelRule {
-  i64 bytes;
-  i64 lowest;
-  i64 positives;
-  i64 negatives;
+// Pixels are compared as integers, since a GPU would flush denormals in a float32 comparison. A pixel exceeds the bounds
+// if its bits exceed one when read as a signed integer, or the other when read as an unsigned one. For a float, the
+// first bounds the positive values and the second the size of the negative ones; a NaN lies beyond its sign's infinity.
+struct PixelBounds {
+  i64 as_signed;
+  i64 as_unsigned;
 };
 
-template <typename Bits> struct PixelTest {
-  Bits lowest, positives, negatives;
+struct PixelRule {
+  i64 bytes;          // of one pixel
+  PixelBounds blank;  // a pixel that exceeds these is set
+  i64 inverted;       // if nonzero, a pixel that does not exceed `blank` is set instead
+  PixelBounds valid;  // a pixel that exceeds these is refused
+  i64 infinity;       // the bits of +infinity, which tell a NaN from other refused pixels; 0 for integers
+};
 
-  DEVICE bool positive(Bits bits) const { return sizeof(Bits) == 1 ? bits != 0 : (Bits)(bits - lowest) < positives; }
+// A rule for pixels of one width. A survey reads them in units. A unit is a pixel, with two exceptions: it is half of a
+// 64-bit pixel, and it is four pixels of the commonest masks, bytes that are set unless they are 0.
+template <typename Signed, typename Unsigned, typename SignedWord = Signed, typename Word = Unsigned> struct PixelTest {
+  typedef Unsigned Bits;
+  typedef SignedWord SignedUnit;
+  typedef Word Unit;
+  static const bool NONZERO_BYTES = sizeof(Unit) > sizeof(Bits);
+  const PixelRule rule;
 
-  DEVICE bool operator()(Bits bits) const {
-    const Bits sign = (Bits)1 << (8 * sizeof(Bits) - 1);
-    return positive(bits) | (sizeof(Bits) > 1 && (Bits)(bits - sign) < negatives);
+  static DEVICE bool exceeds(Signed as_signed, Unsigned as_unsigned, const PixelBounds& bounds) {
+    return (as_signed > (Signed)bounds.as_signed) | (as_unsigned > (Unsigned)bounds.as_unsigned);
   }
+  DEVICE bool exceeds_blank(Bits pixel) const { return NONZERO_BYTES ? pixel != 0 : exceeds(pixel, pixel, rule.blank); }
+};
+
+// What one look at a rectangle of pixels tells.
+enum Survey {
+  ALL_BLANK,  // no pixel is set or refused
+  ALL_VALID,  // no pixel is refused
+  UNDECIDED
 };
 
 // A GPU must unroll a short loop to keep its array in registers. GCC vectorises only a loop that it has not unrolled.
@@ -44,61 +63,92 @@ template <typename Unit> struct alignas(16) PixelBlock {
   Unit units[16 / sizeof(Unit)];
 };
 
-// Adds a block's pixels to `found`, which stays zero for as long as none is set.
-template <typename Bits, typename Unit>
-DEVICE void look_at_block(i64 address, const PixelTest<Bits>& is_set, PixelBlock<Unit>& found) {
-  const PixelBlock<Unit> read = *(const PixelBlock<Unit>*)address;
-  ACROSS_LANES
-  for (u32 unit = 0; unit < 16 / sizeof(Unit); ++unit)
-    found.units[unit] |= sizeof(Bits) == 1 ? read.units[unit] : -(Unit)is_set.positive(read.units[unit]);
-}
+// The largest units so far at each place of a block, read both ways. A maximum takes a CPU one instruction a block.
+template <typename Test> struct Maxima {
+  typedef typename Test::SignedUnit SignedUnit;
+  typedef typename Test::Unit Unit;
+  static const u32 UNITS = 16 / sizeof(Unit);
+  SignedUnit as_signed[UNITS];
+  Unit as_unsigned[UNITS];
 
-// Whether a pixel is set in `lines` lines of `blocks` aligned blocks each. The longer loop is the inner one.
-template <typename Unit, typename Bits>
-DEVICE bool any_pixel_set(i64 corner, i64 stride, int lines, int blocks, const PixelTest<Bits>& is_set) {
-  PixelBlock<Unit> found = {};
+  DEVICE Maxima() {
+    for (u32 unit = 0; unit < UNITS; ++unit) {
+      as_signed[unit] = (Unit)1 << (8 * sizeof(Unit) - 1);  // the lowest there is
+      as_unsigned[unit] = 0;
+    }
+  }
+
+  DEVICE void add_block(i64 address) {
+    const PixelBlock<Unit> read = *(const PixelBlock<Unit>*)address;
+    ACROSS_LANES
+    for (u32 unit = 0; unit < UNITS; ++unit) {
+      if (!Test::NONZERO_BYTES) as_signed[unit] = larger<SignedUnit>(as_signed[unit], read.units[unit]);
+      as_unsigned[unit] = larger(as_unsigned[unit], read.units[unit]);
+    }
+  }
+
+  // False only if no pixel exceeds the bounds.
+  DEVICE bool may_exceed(const PixelBounds& bounds) const {
+    bool any = false;
+    for (u32 unit = 0; unit < UNITS; ++unit) {
+      if (Test::NONZERO_BYTES) {
+        any |= as_unsigned[unit] != 0;
+      } else if (sizeof(typename Test::Bits) < 8) {
+        any |= Test::exceeds(as_signed[unit], as_unsigned[unit], bounds);
+      } else if (unit % 2) {  // no pixel is above the largest upper half joined to the largest lower half
+        const u64 lower = as_unsigned[unit - 1];
+        any |= Test::exceeds((u64)as_signed[unit] << 32 | lower, (u64)as_unsigned[unit] << 32 | lower, bounds);
+      }
+    }
+    return any;
+  }
+};
+
+// Surveys `lines` lines of `blocks` aligned blocks each. The longer loop is the inner one.
+template <typename Test> DEVICE Survey survey_blocks(i64 corner, i64 stride, int lines, int blocks, const Test& test) {
+  Maxima<Test> maxima;
   if (blocks > 16) {
     for (int line = 0; line < lines; ++line) {
       i64 address = (corner + line * stride) & -16;
       const i64 end = address + 16 * blocks;
       for (; address + 64 <= end; address += 64) {
-        look_at_block(address, is_set, found), look_at_block(address + 16, is_set, found);
-        look_at_block(address + 32, is_set, found), look_at_block(address + 48, is_set, found);
+        maxima.add_block(address);
+        maxima.add_block(address + 16);
+        maxima.add_block(address + 32);
+        maxima.add_block(address + 48);
       }
-      for (; address < end; address += 16) look_at_block(address, is_set, found);
+      for (; address < end; address += 16) maxima.add_block(address);
     }
   } else {
     for (int block = 0; block < blocks; ++block) {
 #pragma unroll 8
-      for (int line = 0; line < lines; ++line) look_at_block(((corner + line * stride) & -16) + 16 * block, is_set, found);
+      for (int line = 0; line < lines; ++line) maxima.add_block(((corner + line * stride) & -16) + 16 * block);
     }
   }
-  Unit any = 0;
-  for (u32 unit = 0; unit < 16 / sizeof(Unit); ++unit) any |= found.units[unit];
-  return any;
+  // Unless the rule is inverted, a pixel that is refused exceeds `blank` too.
+  if (!test.rule.inverted && !maxima.may_exceed(test.rule.blank)) return ALL_BLANK;
+  return test.rule.infinity && maxima.may_exceed(test.rule.valid) ? UNDECIDED : ALL_VALID;
 }
 
-// True only if a rectangle is blank. It reads the aligned blocks around it, so rows of any length get wide loads. It
-// gives up where those would reach beyond the mask, or where neither rows nor columns are contiguous.
-template <typename Bits>
-DEVICE bool surely_blank(const DenseMask& dense, const Mask& mask, i64 corner, int rows, int columns,
-                         const PixelTest<Bits>& is_set) {
-  const i64 size = sizeof(Bits);
+// Surveys the aligned blocks around a rectangle, so rows of any length get wide loads. It is undecided where those
+// would reach beyond the mask, or where neither rows nor columns are contiguous.
+template <typename Test>
+DEVICE Survey survey_pixels(const DenseMask& dense, const Mask& mask, i64 corner, int rows, int columns, const Test& test) {
+  const i64 size = sizeof(typename Test::Bits);
   const bool by_rows = dense.column_stride == size;
   const i64 stride = by_rows ? dense.row_stride : dense.column_stride;
-  if (!(by_rows || dense.row_stride == size) || stride < 0 || (corner | stride) % size || is_set.negatives) return false;
+  if (!(by_rows || dense.row_stride == size) || stride < 0 || (corner | stride) % size) return UNDECIDED;
   const int lines = by_rows ? rows : columns, length = size * (by_rows ? columns : rows);
   const int blocks = ((stride & 15 ? 16 - size : corner & 15) + length + 15) >> 4;
   const i64 end = dense.address + ((i64)mask.height - 1) * dense.row_stride + ((i64)mask.width - 1) * dense.column_stride;
-  if ((corner & -16) < dense.address || ((corner + (lines - 1) * stride) & -16) + 16 * blocks > end + size) return false;
-  return size == 1 ? !any_pixel_set<u32>(corner, stride, lines, blocks, is_set)
-                   : !any_pixel_set<Bits>(corner, stride, lines, blocks, is_set);
+  if ((corner & -16) < dense.address || ((corner + (lines - 1) * stride) & -16) + 16 * blocks > end + size) return UNDECIDED;
+  return survey_blocks(corner, stride, lines, blocks, test);
 }
 
 // Bit r of words[c] is the pixel in row r and column c.
-template <typename Bits>
-DEVICE void pack_pixels(const DenseMask& dense, i64 corner, int rows, int columns, const PixelTest<Bits>& is_set,
-                        u32* words) {
+template <typename Test>
+DEVICE void pack_pixels(const DenseMask& dense, i64 corner, int rows, int columns, const Test& test, u32* words) {
+  typedef typename Test::Bits Bits;
   for (int column = 0; column < STRIP_COLUMNS; ++column) words[column] = 0;
   if (columns == STRIP_COLUMNS && dense.column_stride == sizeof(Bits)) {
     // Rows are gathered in lanes as wide as a pixel, which the CPU can fill with one instruction.
@@ -108,19 +158,42 @@ DEVICE void pack_pixels(const DenseMask& dense, i64 corner, int rows, int column
         const char* line = (const char*)(corner + row * dense.row_stride);
         ACROSS_LANES
         for (int column = 0; column < STRIP_COLUMNS; ++column)
-          lanes[column] = 2 * lanes[column] + is_set(load<Bits>(line + column * sizeof(Bits)));
+          lanes[column] = 2 * lanes[column] + test.exceeds_blank(load<Bits>(line + column * sizeof(Bits)));
       }
       ACROSS_LANES
       for (int column = 0; column < STRIP_COLUMNS; ++column) words[column] |= (u32)lanes[column] << top;
     }
-    return;
+  } else {
+    ACROSS_LANES
+    for (int column = 0; column < STRIP_COLUMNS; ++column) {
+      u32 word = 0;
+      for (int row = column < columns ? rows : 0; row--;) {
+        const Bits pixel = load<Bits>((const char*)(corner + column * dense.column_stride + row * dense.row_stride));
+        word = 2 * word + test.exceeds_blank(pixel);
+      }
+      words[column] = word;
+    }
   }
-  ACROSS_LANES
-  for (int column = 0; column < STRIP_COLUMNS; ++column) {
-    u32 word = 0;
-    for (int row = column < columns ? rows : 0; row--;)
-      word = 2 * word + is_set(load<Bits>((const char*)(corner + column * dense.column_stride + row * dense.row_stride)));
-    words[column] = word;
+  if (test.rule.inverted) {
+    const u32 all_rows = (1ull << rows) - 1;
+    for (int column = 0; column < STRIP_COLUMNS; ++column) words[column] ^= column < columns ? all_rows : 0;
+  }
+}
+
+// Checks a rectangle of floats pixel by pixel, where its survey was undecided.
+template <typename Test>
+DEVICE void check_pixels(const DenseMask& dense, i64 corner, int rows, int columns, const Test& test, u64* status,
+                         i64 record) {
+  typedef typename Test::Bits Bits;
+#pragma unroll 1
+  for (int row = 0; row < rows; ++row) {
+    for (int column = 0; column < columns; ++column) {
+      const Bits pixel = load<Bits>((const char*)(corner + row * dense.row_stride + column * dense.column_stride));
+      if (!Test::exceeds(pixel, pixel, test.rule.valid)) continue;
+      const Bits magnitude = pixel & ((Bits)-1 >> 1);
+      report_fault(status, record, magnitude > (Bits)test.rule.infinity ? NAN_PIXEL : PIXEL_OUT_OF_RANGE);
+      return;
+    }
   }
 }
 
@@ -132,10 +205,10 @@ struct Tiles {
 };
 
 // Packs a mask's tile number `place` in the order of its memory. Returns how many tiles from it on are dealt with.
-template <typename Bits>
-DEVICE i64 pack_tile(const MaskGroup& strips, const DenseMask& dense, const PixelRule& rule, const Tiles& tiles,
-                     i64 member, u32 place, u32 sweep, u32* run_counts) {
-  const PixelTest<Bits> is_set = {(Bits)rule.lowest, (Bits)rule.positives, (Bits)rule.negatives};
+template <typename Test>
+DEVICE i64 pack_tile(const MaskGroup& strips, const DenseMask& dense, const Test& test, const Tiles& tiles, i64 member,
+                     u32 place, u32 sweep, u32* run_counts, u64* status) {
+  typedef typename Test::Bits Bits;
   const Mask& mask = strips.masks[strips.rows[member]];
   const u32 across = (mask.width - 1) / STRIP_COLUMNS + 1, down = (mask.height - 1) / TILE_ROWS + 1;
   const bool by_rows = dense.row_stride != sizeof(Bits);
@@ -145,16 +218,19 @@ DEVICE i64 pack_tile(const MaskGroup& strips, const DenseMask& dense, const Pixe
   const int rows = smaller<u32>(TILE_ROWS, rows_left), columns = smaller<u32>(STRIP_COLUMNS, columns_left);
   const i64 corner = dense.address + band * TILE_ROWS * dense.row_stride + strip * STRIP_COLUMNS * dense.column_stride;
   if (sweep > 1 && along % sweep == 0 &&
-      surely_blank(dense, mask, corner, by_rows ? rows : smaller(sweep * TILE_ROWS, rows_left),
-                   by_rows ? smaller(sweep * STRIP_COLUMNS, columns_left) : columns, is_set))
+      survey_pixels(dense, mask, corner, by_rows ? rows : smaller(sweep * TILE_ROWS, rows_left),
+                    by_rows ? smaller(sweep * STRIP_COLUMNS, columns_left) : columns, test) == ALL_BLANK)
     return smaller(sweep, (by_rows ? across : down) - along);
-  if (surely_blank(dense, mask, corner, rows, columns, is_set)) return 1;
+  const Survey survey = survey_pixels(dense, mask, corner, rows, columns, test);
+  if (survey == ALL_BLANK) return 1;
+  if (survey == UNDECIDED && test.rule.infinity)
+    check_pixels(dense, corner, rows, columns, test, status, strips.rows[member]);
 
   u32 words[STRIP_COLUMNS], above[STRIP_COLUMNS], any = 0, starts = 0;
-  pack_pixels(dense, corner, rows, columns, is_set, words);
+  pack_pixels(dense, corner, rows, columns, test, words);
   for (int column = 0; column < STRIP_COLUMNS; ++column) any |= words[column];
   if (!any) return 1;
-  pack_pixels(dense, corner - dense.row_stride, band ? 1 : 0, columns, is_set, above);
+  pack_pixels(dense, corner - dense.row_stride, band ? 1 : 0, columns, test, above);
   const i64 tile = tiles.first[member] + band * across + strip;
   for (int column = 0; column < STRIP_COLUMNS; ++column) {
     tiles.words[tile * STRIP_COLUMNS + column] = words[column];
@@ -170,17 +246,23 @@ DEVICE i64 pack_tile(const MaskGroup& strips, const DenseMask& dense, const Pixe
 KERNEL(pack_tiles, MaskGroup strips,
        const DenseMask* __restrict__ dense,  // [M]
        PixelRule rule, Tiles tiles, i64 sweep,
-       u32* __restrict__ run_counts) {  // [strips] zeroed
+       u32* __restrict__ run_counts,  // [strips] zeroed
+       u64* __restrict__ status) {
+  const bool nonzero_bytes = rule.bytes == 1 && rule.blank.as_signed == 0 && rule.blank.as_unsigned == 0;
   i64 member = 0, done = 0;
   FOR_EACH(item) {
     if (item < done) continue;
     member = member_of(tiles.first, strips.count, item, member);
     const u32 place = item - tiles.first[member];
     const DenseMask own = dense[member];
-    done = item + (rule.bytes == 1   ? pack_tile<u8>(strips, own, rule, tiles, member, place, sweep, run_counts)
-                   : rule.bytes == 2 ? pack_tile<u16>(strips, own, rule, tiles, member, place, sweep, run_counts)
-                   : rule.bytes == 4 ? pack_tile<u32>(strips, own, rule, tiles, member, place, sweep, run_counts)
-                                     : pack_tile<u64>(strips, own, rule, tiles, member, place, sweep, run_counts));
+    const auto pack = [&](const auto& test) {
+      done = item + pack_tile(strips, own, test, tiles, member, place, sweep, run_counts, status);
+    };
+    if (nonzero_bytes) pack(PixelTest<i8, u8, i32, u32>{rule});
+    else if (rule.bytes == 1) pack(PixelTest<i8, u8>{rule});
+    else if (rule.bytes == 2) pack(PixelTest<i16, u16>{rule});
+    else if (rule.bytes == 4) pack(PixelTest<i32, u32>{rule});
+    else pack(PixelTest<i64, u64, i32, u32>{rule});
   }
 }
 

@@ -16,7 +16,9 @@ enum Fault {
   NEGATIVE_BOX,
   BAD_KEYPOINTS,
   BAD_RLE_TEXT,
-  BAD_RLE_SUM
+  BAD_RLE_SUM,
+  NAN_PIXEL,
+  PIXEL_OUT_OF_RANGE
 };
 
 // The earliest record wins, whichever thread finds it.

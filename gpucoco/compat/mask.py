@@ -69,13 +69,16 @@ def _boxes(masks: Masks) -> NDArray[np.float64]:
 
 
 def encode(bimask: Any) -> Any:
-    """The RLE of a [H, W] mask, or a list of them for [H, W, N]. Any memory order and real dtype will do."""
+    """The RLE of a [H, W] mask, or a list of them for [H, W, N]. Any memory order and real dtype will do.
+
+    An integer pixel is set unless it is 0. A floating-point pixel must be from 0 to 1, and is set above 0.5.
+    """
     pixels = host_array(bimask, "bimask")
     if pixels.ndim not in (2, 3):
         raise InvalidAnnotation(f"bimask has shape {list(pixels.shape)}; it must be [H, W] or [H, W, N]")
     stack = pixels[None] if pixels.ndim == 2 else pixels.transpose(2, 0, 1)
     if stack.size:
-        rles = rle.spell(_CPU, _to_runs(Forms([Stack(stack, 0)], [], np.ones(len(stack), np.bool_))))
+        rles = rle.spell(_CPU, Forms([Stack(stack, 0)], [], np.ones(len(stack), np.bool_)).dense_runs_on_host())
     else:
         rles = [{"size": list(mask.shape), "counts": b"0"} for mask in stack]
     return rles[0] if pixels.ndim == 2 else rles

@@ -94,7 +94,8 @@ class Batch:
     Attributes:
         boxes: [N, 4] in `box_format`, which is "xyxy", "xywh" or "cxcywh".
         masks: Dense [N, H, W] or [N, 1, H, W], a list of such arrays (one per image), or N COCO segmentations.
-        mask_threshold: A pixel of a floating-point mask is set if it is greater than this.
+        mask_threshold: A pixel of a floating-point or integer mask is set if it is greater than this. Without it, an
+            integer is set unless it is 0, and a float must be from 0 to 1 and is set above 0.5. NaN is always refused.
         keypoints: [N, J, 3] or [N, 3J]: x, y and visibility.
         areas: Places each row in an area range, instead of its geometry. NaN stands for "not given".
         source: Names the file or list that the rows came from; errors then use COCO's field names.
@@ -105,7 +106,7 @@ class Batch:
     boxes: Any = None
     box_format: str | None = None
     masks: Any = None
-    mask_threshold: float = 0.5
+    mask_threshold: float | None = None
     keypoints: Any = None
     areas: Any = None
     counts: Any = None
@@ -123,6 +124,10 @@ class Batch:
             raise InvalidAnnotation(
                 f'{self.KIND}: box_format is {self.box_format!r}; with boxes it must be "xyxy", "xywh" or "cxcywh"'
             )
+        if self.mask_threshold is not None:
+            self.mask_threshold = float(self.mask_threshold)
+            if np.isnan(self.mask_threshold):
+                raise self.error("mask_threshold is nan; it must be a number, or None")
 
     def __repr__(self) -> str:
         columns = {name: getattr(self, name) for name in ("image_ids", "counts", *self.COLUMNS)}
@@ -164,7 +169,7 @@ class Batch:
         image_ids: Any = None,
         *,
         box_format: str | None = None,
-        mask_threshold: float = 0.5,
+        mask_threshold: float | None = None,
     ) -> Self:
         """From one dict per image, or from {image id: dict}, with torchvision's keys.
 

@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 
 from gpucoco.backend import Array, Backend, backend_for
 from gpucoco.backend.arrays import device_of
+from gpucoco.backend.source import enum
+from gpucoco.backend.status import decode_fault
 from gpucoco.data.batches import as_array
 from gpucoco.masks import rle
-from gpucoco.masks.dense import Stack, add_dense
+from gpucoco.masks.dense import PIXEL_FAULTS, Stack, add_dense
 from gpucoco.masks.polygons import add_polygons, read_outlines
 from gpucoco.masks.runs import LONGEST_SIDE, BadMask, Builder, Integers, Masks, refuse_any
 
@@ -168,19 +170,31 @@ class Forms:
         self.sizes[places] = sides.astype(np.int64).repeat(repeats, axis=0)
         self._strings = rows, text
 
-    def survey(self, backend: Backend, status: Array, threshold: float = 0.5) -> tuple[Masks, rle.Strings | None]:
+    def survey(
+        self, backend: Backend, status: Array, threshold: float | None = None
+    ) -> tuple[Masks, rle.Strings | None]:
         """`to_runs`, except that if all masks are compressed RLEs, their runs are left to be read from the strings."""
         if self._strings is None or self._stacks or self.polygons or self._counted:
             return self.to_runs(backend, status, threshold), None
         masks = Builder(backend, self.sizes).finish()
         return masks, rle.survey(backend, masks.table, *self._strings, status)
 
-    def to_runs(self, backend: Backend, status: Array, threshold: float = 0.5) -> Masks:
+    def dense_runs_on_host(self, threshold: float | None = None) -> Masks:
+        """`to_runs` on the CPU, for masks that are all dense. It raises for a refused pixel."""
+        cpu = backend_for("cpu")
+        status = cpu.zeros(enum("StatusWord")["STATUS_WORDS"], np.uint64)
+        masks = self.to_runs(cpu, status, threshold)
+        if first_fault := int(status.data[0]):
+            fault, row = decode_fault(first_fault)
+            raise BadMask(row, PIXEL_FAULTS[fault])
+        return masks
+
+    def to_runs(self, backend: Backend, status: Array, threshold: float | None = None) -> Masks:
         """The runs must not be used unless `status` turns out to have no fault."""
         only_dense = self._stacks and not (self.polygons or self._strings or self._counted)
         if only_dense and backend.device != "cpu" and all(device_of(s.array, "masks") == "cpu" for s in self._stacks):
             # Reading host memory takes less time than sending it, and the runs are small.
-            return Masks(*(backend.upload(part.data) for part in self.to_runs(backend_for("cpu"), status, threshold)))
+            return Masks(*(backend.upload(part.data) for part in self.dense_runs_on_host(threshold)))
         builder = Builder(backend, self.sizes)
         if self.polygons:
             rows = self.polygon_rows
@@ -191,7 +205,7 @@ class Forms:
             )
             add_polygons(builder, rows, read_outlines(rows, self.polygons, self._fewest_points))
         if self._stacks:
-            add_dense(builder, self._stacks, self._kept, threshold)
+            add_dense(builder, self._stacks, self._kept, threshold, status)
         if self._strings:
             rle.add_strings(builder, *self._strings, status)
         if self._counted:

@@ -1,6 +1,6 @@
 """What to tell the user for each member of `enum Fault` in status.cuh: the field, and what is wrong with it."""
 
-from gpucoco.masks import rle
+from gpucoco.masks import dense, rle
 
 FAULTS = {
     "UNKNOWN_IMAGE": (
@@ -32,6 +32,7 @@ FAULTS = {
     ),
     "BAD_RLE_TEXT": ("masks", rle.BAD_TEXT),
     "BAD_RLE_SUM": ("masks", rle.BAD_SUM),
+    **{fault: ("masks", problem) for fault, problem in dense.PIXEL_FAULTS.items()},
 }
 
 # A record's box or area may have been computed from its other fields, and NaN fills in for what it lacks. Quoting

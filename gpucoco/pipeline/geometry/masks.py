@@ -74,6 +74,19 @@ def _adopt_sizes(sizes: Integers, sides: Sequence[_Side], first_image: int) -> N
         sizes[images - first_image] = side.forms.sizes[rows[first]]
 
 
+def _overrule_records(sizes: Integers, objects: _Side) -> None:
+    """Gives an image the size of its objects' RLEs if they all agree, since pycocotools never reads its record then.
+
+    A polygon has the size 0 so far, so an image with one keeps the size of its record, on which the polygon is drawn.
+    """
+    kept = objects.image >= 0
+    image, own = objects.image[kept], objects.forms.sizes[kept]
+    agreed = np.zeros_like(sizes)
+    agreed[image] = own
+    agreed[image[(own != agreed[image]).any(axis=1)]] = 0
+    np.copyto(sizes, agreed, where=agreed > 0)
+
+
 class Segmentations(Geometry):
     """Rows get a column `mask`, which points into the pool `runs`. All masks of an image have one size."""
 
@@ -89,16 +102,20 @@ class Segmentations(Geometry):
             # Polygons take their image's size from its detections, so targets wait for those. The update holds them.
             self._targets = weakref.ref(intake), weakref.ref(rows)
         else:
-            side, sizes = self._side(intake, rows), self._listed_sizes()
+            side = self._side(intake, rows)
+            sizes = self._listed_sizes.copy()
+            _overrule_records(sizes, side)
             if not sizes.all():
                 _adopt_sizes(sizes, [side], 0)
-                self.plan.dataset.cache[self._sizes_slot] = sizes
+            has_objects = np.bincount(side.image[side.image >= 0], minlength=len(sizes)) > 0
+            self.plan.dataset.cache[self._sizes_slot] = sizes, has_objects
             self._reduce(side, sizes, 0)
 
     @functools.cached_property
     def _sizes_slot(self) -> tuple[object, ...]:
         return "mask sizes", self.plan.params.image_ids, self.plan.params.category_ids, self.plan.lvis, self.plan.parity
 
+    @functools.cached_property
     def _listed_sizes(self) -> Integers:
         """Of the evaluated images; 0 where the dataset does not give both sides."""
         dataset, images = self.plan.dataset, self.plan.images
@@ -110,11 +127,26 @@ class Segmentations(Geometry):
         return sizes * (sizes > 0).all(axis=1, keepdims=True)
 
     @functools.cached_property
-    def _image_sizes(self) -> Integers:
-        """Those listed, completed from the ground truth's masks when that was prepared."""
+    def _truth_sizes(self) -> tuple[Integers, NDArray[np.bool_]]:
+        """Each image's size [I, 2] and whether it has objects [I], as found when the dataset's masks were prepared."""
         assert self.plan.dataset is not None
-        completed: Integers | None = self.plan.dataset.cache.get(self._sizes_slot)
-        return self._listed_sizes() if completed is None else completed
+        unprepared = self._listed_sizes, np.zeros(len(self._listed_sizes), np.bool_)
+        found: tuple[Integers, NDArray[np.bool_]] = self.plan.dataset.cache.get(self._sizes_slot, unprepared)
+        return found
+
+    def _dataset_sizes(self, detections: _Side, first: int, end: int) -> Integers:
+        """Of the images from `first` up to `end`. The record of a rotated photo may have height and width swapped.
+
+        The objects' RLEs tell that where there are any. On an image without objects the detections do.
+        """
+        sizes = self._truth_sizes[0][first:end]
+        has_objects = self._truth_sizes[1][first:end]
+        if has_objects.all():
+            return sizes
+        detected = np.zeros_like(sizes)
+        _adopt_sizes(detected, [detections], first)
+        swapped = ~has_objects & (detected == sizes[:, ::-1]).all(axis=1)
+        return np.where(swapped[:, None], detected, sizes)
 
     def _side(self, intake: Intake, rows: Rows) -> _Side:
         image = self.backend.download(rows["image"])  # waits
@@ -130,7 +162,10 @@ class Segmentations(Geometry):
             sides.insert(0, self._side(target_intake, target_rows))
         images = np.concatenate([side.image[side.image >= 0] for side in sides])
         first, end = (int(images.min()), int(images.max()) + 1) if len(images) else (0, 1)
-        sizes = np.zeros((end - first, 2), np.int64) if self.plan.dataset is None else self._image_sizes[first:end]
+        if self.plan.dataset is None:
+            sizes = np.zeros((end - first, 2), np.int64)
+        else:
+            sizes = self._dataset_sizes(sides[-1], first, end)
         if not sizes.all():
             _adopt_sizes(sizes := sizes.copy(), sides, first)
             self._check_unsized(sides[-1], sizes[:, 0] == 0, first)
@@ -151,7 +186,11 @@ class Segmentations(Geometry):
         intake, rows, image, forms = side
         kept, is_detections = np.flatnonzero(image >= 0), isinstance(intake.batch, Detections)
         with naming_records(intake):
-            forms.sizes[forms.polygon_rows] = image_sizes[image[forms.polygon_rows] - first_image]
+            drawn_on = image[forms.polygon_rows]
+            canvas = image_sizes[drawn_on - first_image]
+            if self.plan.dataset is not None:  # a polygon is drawn at its record's size, even one that RLEs overrule
+                np.copyto(canvas, self._listed_sizes[drawn_on], where=self._listed_sizes[drawn_on] > 0)
+            forms.sizes[forms.polygon_rows] = canvas
             own, wanted = forms.sizes.take(kept, axis=0), image_sizes.take(image[kept] - first_image, axis=0)
             if (differs := own != wanted).any():
                 place = differs.argmax() // 2
@@ -160,7 +199,7 @@ class Segmentations(Geometry):
                     f"has the size {own[place].tolist()}, but its image or the ground truth there has "
                     f"{wanted[place].tolist()} (height, width). Resize masks to the original image",
                 )
-            arguments = self.backend, intake.status, float(intake.batch.mask_threshold)
+            arguments = self.backend, intake.status, intake.batch.mask_threshold
             masks, strings = forms.survey(*arguments) if is_detections else (forms.to_runs(*arguments), None)
         area_of_box = is_detections and self.plan.params.detection_area == "box"
         rows.columns |= {"mask": masks.table, "box": tight_boxes(self.backend, masks, rows["area"], area_of_box)}

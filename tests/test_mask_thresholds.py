@@ -1,0 +1,109 @@
+"""Which pixels of a dense mask are set, and which are refused."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from pycocotools import mask as coco_mask
+
+from gpucoco import Detections, InvalidAnnotation, Params, StreamingEvaluator, Targets
+from gpucoco.compat import mask
+
+pytestmark = pytest.mark.kernels
+
+FLOATS = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64]
+INTEGERS = [np.uint8, np.int8, np.uint16, np.int16, np.uint32, np.int32, np.uint64, np.int64]
+
+
+def exact_matches(device, masks, expected, put=None, **options):
+    """For each of the [N, H, W] masks, whether exactly the expected pixels are set."""
+    rows = {"counts": [len(masks)], "category_ids": np.arange(len(masks))}
+    columns = {"category_ids": rows["category_ids"], "scores": np.ones(len(masks)), "masks": masks}
+    columns = {name: (put or device.put)(values) for name, values in columns.items()}
+    evaluator = StreamingEvaluator(None, Params(iou_type="segm", iou_thresholds=[1.0]), device=device)
+    evaluator.update(Detections(**rows | columns, **options), Targets(**rows, masks=expected))
+    return evaluator.snapshot().recall[0, :, 0, -1] == 1
+
+
+def one_value_each(values, brightest):
+    """A mask for each value, which fills all but one corner pixel. So no mask is empty, and most tiles are uniform."""
+    masks = np.tile(values[:, None, None], (1, 70, 53))
+    masks[:, 0, 0] = brightest
+    return masks
+
+
+@pytest.mark.parametrize("dtype", INTEGERS)
+def test_integers(device, dtype):
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    values = np.array([n for n in (low, low + 1, -3, -2, -1, 0, 1, 100, 101, high // 2 + 1, high) if n >= low], dtype)
+    masks = one_value_each(values, high)
+    assert exact_matches(device, masks, masks != 0).all()
+    for threshold in (-np.inf, float(low), -2.5, -1, 0, 0.5, 100, 0.75 * high):
+        expected = one_value_each(np.array([value > threshold for value in values.tolist()]), True)
+        assert exact_matches(device, masks, expected, mask_threshold=threshold).all(), threshold
+    assert not exact_matches(device, masks, masks == high, mask_threshold=np.inf).any()
+
+
+def test_booleans_need_no_threshold_and_ignore_one(device):
+    masks = one_value_each(np.array([False, True]), True)
+    assert exact_matches(device, masks, masks, mask_threshold=127).all()
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_floats(device, dtype):
+    probabilities = one_value_each(np.array([-0.0, 0, 1e-7, 0.5, 0.51, 1]).astype(dtype), 1)
+    assert exact_matches(device, probabilities, probabilities > 0.5).all()
+    logits = one_value_each(np.array([-np.inf, -3, -1, -0.0, 0, 2, 3, np.inf]).astype(dtype), 9)
+    for threshold in (-1, 0, 0.5, 2):
+        assert exact_matches(device, logits, logits > threshold, mask_threshold=threshold).all()
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_one_bad_pixel_is_refused(device, dtype, order):
+    cases = [(value, None, "outside 0 to 1") for value in (1.01, -1e-7, np.inf, -np.inf)]
+    cases += [(value, threshold, "NaN") for value in (np.nan, -np.nan) for threshold in (None, 0.5, -1)]
+    for number, (value, threshold, words) in enumerate(cases):
+        masks = np.zeros((3, 100, 70), dtype)
+        masks[1, 11 * number, 69 - 7 * number] = value
+        masks = masks if order == "C" else masks.swapaxes(1, 2)
+        with pytest.raises(InvalidAnnotation, match=f"record 1: masks .*{words}.*mask_threshold"):
+            exact_matches(device, masks, masks == 0, mask_threshold=threshold)
+
+
+def test_the_last_bit_of_a_float64_counts(device):
+    masks = one_value_each(np.array([0.5, np.nextafter(0.5, 1)]), 1)
+    assert exact_matches(device, masks, masks > 0.5).all()
+    masks[1, 40, 20] = np.nextafter(1, 2)
+    with pytest.raises(InvalidAnnotation, match="outside 0 to 1"):
+        exact_matches(device, masks, masks > 0.5)
+
+
+def test_host_masks_and_targets_are_checked_on_any_device(device):
+    good = np.ones((2, 9, 9), np.float32)
+    bad = good * np.float32([1, 2])[:, None, None]
+    with pytest.raises(InvalidAnnotation, match=r"detections: .*record 1: masks .*outside 0 to 1"):
+        exact_matches(device, bad, good, put=np.asarray)
+    with pytest.raises(InvalidAnnotation, match=r"targets: .*record 1: masks .*outside 0 to 1"):
+        exact_matches(device, good, bad)
+
+
+def test_padding_is_not_checked(device):
+    masks = np.float32([1, np.nan])[None, :, None, None] * np.ones((1, 2, 40, 40), np.float32)
+    rows = {"counts": [1], "category_ids": device.put(np.ones((1, 2))), "masks": device.put(masks)}
+    evaluator = StreamingEvaluator(None, Params(iou_type="segm"), device=device)
+    evaluator.update(Detections(**rows, scores=device.put(np.ones((1, 2)))), Targets(**rows))
+    assert evaluator.snapshot().metrics["AR100"] == 1
+
+
+def test_the_threshold_cannot_be_nan():
+    with pytest.raises(InvalidAnnotation, match="mask_threshold is nan"):
+        Detections.from_dicts([], mask_threshold=np.nan)
+
+
+def test_encode():
+    probabilities = np.random.default_rng(0).random((20, 30, 2))
+    assert mask.encode(probabilities) == coco_mask.encode(np.asfortranarray(probabilities > 0.5, np.uint8))
+    for value, words in ((-2, "outside 0 to 1"), (np.nan, "NaN")):
+        probabilities[3, 4, 1] = value
+        with pytest.raises(InvalidAnnotation, match=f"mask 1 .*{words}"):
+            mask.encode(probabilities)
