@@ -18,12 +18,13 @@ from gpucoco.data.results import as_detections
 from gpucoco.errors import EvalWarning, InvalidConfig
 from gpucoco.evaluator import StreamingEvaluator
 from gpucoco.params import Params
+from gpucoco.pipeline.truth import scored_areas, scored_boxes
 
 
 def new_evaluator(dataset: Dataset, params: Params, **options: Any) -> StreamingEvaluator:
     """One that scores ground truth of negative size as pycocotools does, whatever the parity."""
     evaluator = StreamingEvaluator(dataset, params, **options)
-    negative = np.flatnonzero(dataset.boxes[:, 2:].ravel() < 0) // 2
+    negative = np.flatnonzero(scored_boxes(dataset)[:, 2:].ravel() < 0) // 2
     if not len(negative) or options.get("parity") == "strict" or params.iou_type not in ("bbox", "keypoints"):
         return evaluator
     warnings.warn(
@@ -32,8 +33,10 @@ def new_evaluator(dataset: Dataset, params: Params, **options: Any) -> Streaming
         EvalWarning,
         stacklevel=4,
     )
-    # Strict parity takes such boxes. New ids keep its other defects away.
-    renumbered = dataclasses.replace(dataset, annotation_ids=np.arange(len(dataset.image)) + 1, cache={})
+    # Strict parity takes such boxes. New ids and estimated areas keep its other defects and refusals away.
+    ids = np.arange(len(dataset.image)) + 1
+    areas = scored_areas(dataset, params.iou_type)
+    renumbered = dataclasses.replace(dataset, annotation_ids=ids, areas=areas, cache={})
     options["parity"] = "strict"
     return StreamingEvaluator(renumbered, params, **options)
 
@@ -114,6 +117,7 @@ def from_cells(truth: Any, objects: list[Record], found: list[Record], params: P
     """From the lists that `_prepare` makes, whose `ignore` flags are final. Unless `measured`, without the geometry."""
     if any(annotation.get("iscrowd") and not annotation["ignore"] for annotation in objects):
         raise InvalidConfig("_prepare() left a crowd unignored, which gpucoco cannot score; set its iscrowd to 0")
+    measured |= any(annotation.get("area") is None for annotation in objects)  # that area comes from the geometry
     blank = {} if measured else {"bbox": [0, 0, 0, 0], "segmentation": None, "keypoints": None}
     params = dataclasses.replace(params, honor_ignore=True, iou_type=params.iou_type if measured else "bbox")
     objects = [annotation | blank | {"num_keypoints": 1} for annotation in objects]

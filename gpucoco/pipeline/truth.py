@@ -21,12 +21,52 @@ from gpucoco.pipeline.rows import Rows
 from gpucoco.profiling import stage
 
 _FLAGS = enum("ObjectFlag")
+PERSON_SHARE_OF_BOX = 0.53  # xtcocotools' area for pose sets that are published without areas, such as CrowdPose
+MISSING_AREA = (
+    'is missing, which parity="strict" refuses as pycocotools does. Add it, or use the default parity, which takes '
+    f"{PERSON_SHARE_OF_BOX} of the box"
+)
 
 
 def _places(evaluated: Ids | None, listed: Ids, positions: NDArray[np.int32]) -> NDArray[np.int32]:
     """Turns positions in the dataset's list into positions among those evaluated, or -1."""
     assert evaluated is not None
     return positions if evaluated is listed else np.append(evaluated.find(listed.array), np.int32(-1))[positions]
+
+
+def _evaluated(plan: Plan, dataset: Dataset) -> tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.bool_]]:
+    """[G] each: the position of each annotation's image and category, and whether the annotation is evaluated."""
+    image = _places(plan.images, dataset.images, dataset.image)
+    category = _places(plan.categories, dataset.categories, dataset.category)
+    return image, category, (image >= 0) & (category >= 0) & ~((dataset.areas <= 0) & plan.lvis)
+
+
+def scored_boxes(dataset: Dataset) -> NDArray[np.float64]:
+    """[G, 4]. Exporters give a shape with no points the bounds [inf, inf, -inf, -inf].
+
+    In pycocotools such a box overlaps nothing, so it becomes a box of size 0.
+    """
+    boxes = dataset.boxes
+    empty = (boxes[:, 2] == -np.inf) & (boxes[:, 3] == -np.inf)
+    return np.where(empty[:, None], 0.0, boxes) if empty.any() else boxes
+
+
+def scored_areas(dataset: Dataset, iou_type: str) -> NDArray[np.float64]:
+    """[G]. A missing area is estimated for keypoints. Otherwise it stays NaN, and the geometry's own area is used."""
+    if iou_type != "keypoints":
+        return dataset.areas
+    widths, heights = scored_boxes(dataset)[:, 2:].T
+    with np.errstate(over="ignore", invalid="ignore"):  # the intake refuses such a box by name
+        return np.where(np.isnan(dataset.areas), widths * heights * PERSON_SHARE_OF_BOX, dataset.areas)
+
+
+def warn_of_estimated_areas(source: str, count: int) -> None:
+    warnings.warn(
+        f"{source}: {count} object(s) have no area, which scales keypoint distances. {PERSON_SHARE_OF_BOX} of the box "
+        "is used, as in xtcocotools. Give areas to choose another scale",
+        EvalWarning,
+        stacklevel=4,
+    )
 
 
 def _last_with_same_id(ids: NDArray[Any]) -> NDArray[np.intp]:
@@ -73,7 +113,14 @@ def warn_of_corrections(plan: Plan) -> None:
         message = 'without categories pycocotools matches no keypoints; gpucoco does. parity="strict" copies its zeros'
         warnings.warn(message, EvalWarning, stacklevel=3)
     dataset = plan.dataset
-    if dataset is None or plan.strict or dataset.cache.get("warned of ids"):
+    if dataset is None or plan.strict:
+        return
+    if plan.params.iou_type == "keypoints" and not dataset.cache.get("warned of areas"):
+        *_, evaluated = _evaluated(plan, dataset)
+        if count := np.count_nonzero(np.isnan(dataset.areas) & evaluated):
+            warn_of_estimated_areas(dataset.source, int(count))
+            dataset.cache["warned of areas"] = True
+    if dataset.cache.get("warned of ids"):
         return
     dataset.cache["warned of ids"] = True
     ids = dataset.annotation_ids.tolist()
@@ -112,9 +159,7 @@ def _evaluated_pairs(plan: Plan, dataset: Dataset, pairs: NDArray[np.int32] | No
 @stage("prepare ground truth")
 def _prepare(matcher: Matcher, dataset: Dataset) -> Rows:
     backend, plan = matcher.backend, matcher.plan
-    image = _places(plan.images, dataset.images, dataset.image)
-    category = _places(plan.categories, dataset.categories, dataset.category)
-    evaluated = (image >= 0) & (category >= 0) & ~((dataset.areas <= 0) & plan.lvis)
+    image, category, evaluated = _evaluated(plan, dataset)
     rows = annotation_rows(plan, dataset, evaluated)
 
     def chosen(column: Any) -> Any:
@@ -123,13 +168,15 @@ def _prepare(matcher: Matcher, dataset: Dataset) -> Rows:
         return column[rows] if isinstance(column, np.ndarray) else [column[row] for row in rows]
 
     iou_type = plan.params.iou_type
+    if iou_type == "keypoints" and plan.strict and (missing := np.isnan(dataset.areas) & evaluated).any():
+        raise InvalidAnnotation(f"{dataset.source}: annotations: record {missing.argmax()}: area {MISSING_AREA}")
     targets = Targets(
         category_ids=chosen(category),
-        boxes=chosen(dataset.boxes),
+        boxes=chosen(scored_boxes(dataset)),
         box_format="xywh",
         masks=chosen(dataset.segmentations) if iou_type in ("segm", "boundary") else None,
         keypoints=chosen(dataset.keypoints) if iou_type == "keypoints" else None,
-        areas=chosen(dataset.areas),
+        areas=chosen(scored_areas(dataset, iou_type)),
         source=f"{dataset.source}: annotations",
     )
     labels = {
