@@ -4,6 +4,7 @@ import copy
 import importlib
 import pickle
 import sys
+import warnings
 
 import pytest
 
@@ -12,6 +13,7 @@ from gpucoco import InvalidAnnotation, InvalidConfig, compat
 torch = pytest.importorskip("torch")
 torchmetrics = pytest.importorskip("torchmetrics")
 scenes = importlib.import_module("tests.torch_scenes")
+image_log = importlib.import_module("gpucoco.torch.image_log")
 Ours = importlib.import_module("gpucoco.torch").MeanAveragePrecision
 Theirs = importlib.import_module("torchmetrics.detection").MeanAveragePrecision
 metric_inputs, assert_same_result = scenes.metric_inputs, scenes.assert_same_result
@@ -151,9 +153,9 @@ def with_ids(target, ids):
 
 @pytest.mark.parametrize("make_id", [int, "{:02}".format, torch.tensor, lambda n: torch.tensor([n])])
 @pytest.mark.parametrize("iou_type", ["bbox", "segm"])
-def test_with_image_ids_order_and_repeats_do_not_matter(iou_type, make_id):
+def test_with_image_ids_order_does_not_matter(iou_type, make_id):
     preds, target = metric_inputs(0, masks=True)
-    order = [4, 8, 4, 0, 2, 7, 1, 3, 6, 5, 0]
+    order = [4, 8, 0, 2, 7, 1, 3, 6, 5]
     named = with_ids([target[n] for n in order], map(make_id, order))
     ours = pickle.loads(pickle.dumps(fed(Ours, [preds[n] for n in order], named, iou_type=iou_type)))
     assert_same_result(ours.compute(), fed(Ours, preds, target, iou_type=iou_type).compute())
@@ -168,9 +170,124 @@ def test_ids_that_do_not_identify_the_images_drop_nothing(ids):
     compare(PREDS, with_ids(TARGET, ids), **EVERYTHING)
 
 
-def test_a_second_pass_with_other_scores_is_no_repeat():
-    later = [entry | {"scores": 1 - entry["scores"]} for entry in PREDS]
-    compare(PREDS + later, with_ids(TARGET, range(9)) * 2)
+@pytest.mark.parametrize("repeated", [1, 2, 9], ids=["one image", "a sanity check", "a second pass"])
+def test_one_process_counts_every_repeat(repeated):
+    named = with_ids(TARGET, range(9))
+    compare(PREDS[:repeated] + PREDS, named[:repeated] + named, **EVERYTHING)
+
+
+def scored_ids(ranks):
+    """The ids of the images that count, given each rank's. An image's ground truth goes with its id."""
+    log = image_log.ImageLog()
+    log._ranks = [[image_log.Image(id, truth=id) for id in own] for own in ranks]
+    ids = [id for own in ranks for id in own]
+    return sorted(ids[position] for position in log.scored().values())
+
+
+@pytest.mark.parametrize("images", [1, 2, 8, 9, 11])
+@pytest.mark.parametrize("world", [1, 2, 3, 8])
+def test_only_a_samplers_padding_is_dropped(images, world):
+    ranks = [list(torch.utils.data.DistributedSampler(range(images), world, rank)) for rank in range(world)]
+    assert scored_ids(ranks) == list(range(images))
+    twice = [own * 2 for own in ranks]
+    assert len(scored_ids(twice)) == sum(map(len, twice))
+
+
+@pytest.mark.parametrize(
+    "ranks",
+    [[[0, 1], [1, 0]], [[0, 1], [0, 2]], [[0, 1], [2, 2]]],
+    ids=["as many as there are ranks", "before the end", "within a rank"],
+)
+def test_repeats_that_padding_does_not_explain_count(ranks):
+    assert len(scored_ids(ranks)) == 4
+
+
+@pytest.mark.parametrize("caps", [[1, 10, 100], [1, 100, 500], [100, 200, 300], [1, 10, 120]], ids=str)
+@pytest.mark.parametrize("backend", ["pycocotools", "faster_coco_eval"])
+def test_the_backend_decides_the_cap_of_map(backend, caps):
+    pytest.importorskip(backend)
+    corners = torch.arange(150.0)[:, None].repeat(1, 2) * 20
+    crowded = {"boxes": torch.cat([corners, corners + 15], 1), "labels": PREDS[0]["labels"][:1].repeat(150)}
+    preds = [*PREDS, crowded | {"scores": torch.linspace(1, 0.1, 150)}]
+    options = {"backend": backend, "max_detection_thresholds": caps, "class_metrics": True}
+    ours = fed(Ours, preds, [*TARGET, crowded], parity="strict", **options)
+    assert_same_result(ours.compute(), fed(Theirs, preds, [*TARGET, crowded], **options).compute())
+
+
+@pytest.mark.parametrize("kind", [Ours, Theirs])
+def test_the_warning_of_many_detections(kind):
+    most = max(len(pred["labels"]) for pred in PREDS)
+    metric = kind(max_detection_thresholds=[1, 2, most - 1])
+    with pytest.warns(UserWarning, match=f"^Encountered more than {most - 1} detections in a single image"):
+        metric.update(PREDS, TARGET)
+    metric.warn_on_many_detections = False
+    with warnings.catch_warnings(action="error"):
+        metric.update(PREDS, TARGET)
+        kind(max_detection_thresholds=[1, 2, most]).update(PREDS, TARGET)
+
+
+def test_the_lists_of_labels_and_scores():
+    def rows(metric):
+        found = zip(metric.detection_labels, metric.detection_scores, strict=True)
+        detections = [sorted(zip(labels.tolist(), scores.tolist(), strict=True)) for labels, scores in found]
+        return detections, [sorted(labels.tolist()) for labels in metric.groundtruth_labels]
+
+    options = {"average": "micro", "max_detection_thresholds": [1, 2, 3]}
+    ours = fed(Ours, PREDS, TARGET, **options)
+    assert rows(ours) == rows(fed(Theirs, PREDS, TARGET, **options))
+    with pytest.raises(AttributeError, match="detection_box is not kept"):
+        len(ours.detection_box)
+    ours.reset()
+    assert rows(ours) == ([], [])
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("max_detection_thresholds", [1, 2, 100]), ("iou_thresholds", [0.5]), ("extended_summary", True)],
+)
+def test_settings_count_until_the_first_update(name, value):
+    late = fed(Ours, PREDS, TARGET)
+    setattr(late, name, value)
+    with pytest.raises(InvalidConfig, match="changed after update"):
+        late.compute()
+    late.reset()
+    late.warn_on_many_detections = False
+    late.update(PREDS, TARGET)
+    assert_same_result(late.compute(), fed(Theirs, PREDS, TARGET, **{name: value}).compute())
+
+
+def test_thresholds_may_be_tensors():
+    ours = fed(Ours, PREDS, TARGET, iou_thresholds=torch.tensor([0.5, 0.75]))
+    assert_same_result(ours.compute(), fed(Theirs, PREDS, TARGET, iou_thresholds=[0.5, 0.75]).compute())
+
+
+@pytest.mark.parametrize("kind", [Ours, Theirs])
+def test_mistakes_are_value_errors_in_both(kind):
+    for options in (
+        {"backend": "x"},
+        {"class_metrics": "yes"},
+        {"extended_summary": None},
+        {"iou_thresholds": 0.5},
+        {"rec_thresholds": "all"},
+        {"max_detection_thresholds": []},
+        {"iou_type": ("bbox", "keypoints")},
+        {"unknown": 1},
+    ):
+        with pytest.raises(ValueError, match=r"(?i)thresholds|max_dets|" + next(iter(options))):
+            kind(**options)
+    pred, truth = PREDS[0], TARGET[0]
+    wrong = [(pred, truth), ([pred], []), ([pred], [truth | {"boxes": truth["boxes"][1:]}])]
+    wrong += [([{key: pred[key] for key in pred if key != absent}], [truth]) for absent in pred]
+    wrong += [([pred], [{key: truth[key] for key in truth if key != absent}]) for absent in ("labels", "boxes")]
+    for sides in wrong:
+        with pytest.raises(ValueError, match=r"preds|target|detections"):
+            kind().update(*sides)
+
+
+def test_mask_logits_are_refused():
+    preds, target = metric_inputs(2, masks=True, images=1)
+    with pytest.raises(InvalidAnnotation, match="record 0: masks has a floating-point pixel outside 0 to 1"):
+        Ours(iou_type="segm").update([preds[0] | {"masks": preds[0]["masks"] * 4.0 - 2}], target)
 
 
 def test_the_callers_tensors_are_neither_kept_nor_changed():
@@ -182,7 +299,7 @@ def test_the_callers_tensors_are_neither_kept_nor_changed():
     for entry in (*preds, *target):
         for tensor in entry.values():
             tensor.zero_()
-    metric.update(PREDS, with_ids(TARGET, range(9)))
+    metric.update([], [])
     assert_same_result(metric.compute(), fed(Theirs, PREDS, TARGET).compute())
 
 

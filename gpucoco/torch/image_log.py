@@ -7,14 +7,12 @@ are matched by position, and the ids are judged at the end, when all of them are
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import msgspec
-import numpy as np
 import torch
 import xxhash
-from numpy.typing import NDArray
 
 from gpucoco.data.ids import Id, Ids, plain_id
 from gpucoco.distributed import exchange
@@ -75,20 +73,39 @@ class ImageLog:
         ]
         return gathered
 
-    def scored(self, score_sums: Callable[[], NDArray[Any]]) -> dict[Id, int]:
+    def scored(self) -> dict[Id, int]:
         """{name: position} of the images that count, in the order that breaks ties between equal scores.
 
-        If the ids identify the images, that is each id's first image, by id. They do if every image has one, and images
-        that share one have the same ground truth and, within a process, the same scores. (Across processes the scores
-        may differ with the batch's padding.) Otherwise every image counts, and the ranks take turns as in torchmetrics.
+        If every image has an id and a sampler's padding explains all repeats, that is each id's first image, by id.
+        Otherwise every image counts, and the ranks take turns as in torchmetrics.
         """
         ranks = self._read()
-        images = [(rank, turn, image) for rank, own in enumerate(ranks) for turn, image in enumerate(own)]
-        kept = [position for position, (_, _, image) in enumerate(images) if not image.withdrawn]
-        first: dict[Any, int] = {}
-        repeats = [(a, b) for b in kept if (a := first.setdefault(images[b][2].id, b)) != b]
-        if None not in first and all(images[a][2] == images[b][2] for a, b in repeats):
-            local = np.array([(a, b) for a, b in repeats if images[a][0] == images[b][0]]).T
-            if not local.size or np.array_equal(*score_sums()[local]):
-                return {id: first[id] for id in Ids(first).values}
-        return dict(enumerate(sorted(kept, key=lambda position: images[position][1]) if ranks[1:] else kept))
+        positions = itertools.count()
+        kept = [
+            [(at, image) for image, at in zip(own, positions, strict=False) if not image.withdrawn] for own in ranks
+        ]
+        in_turns = [entry for turn in itertools.zip_longest(*kept) for entry in turn if entry is not None]
+        first: dict[Any, int] = {image.id: position for position, image in reversed(in_turns)}
+        if None not in first and _repeats_are_padding([[image for _, image in own] for own in kept]):
+            return {id: first[id] for id in Ids(first).values}
+        return dict(enumerate(position for position, _ in in_turns))
+
+
+def _repeats_are_padding(ranks: list[list[Image]]) -> bool:
+    """Whether `DistributedSampler`, which Lightning uses too, could have made all the repeated ids.
+
+    To even out the ranks it adds fewer images than there are ranks, so none in a single process. Each is the last of
+    its rank, and is a copy of an image of another rank, with the same ground truth. The scores may differ, since they
+    depend on the rest of the batch.
+    """
+    images = [image for own in ranks for image in own]
+    distinct_ids = len({image.id for image in images})
+    if distinct_ids == len(images):
+        return True
+    before_last = [image.id for own in ranks for image in own[:-1]]
+    return (
+        len(images) - distinct_ids < len(ranks)
+        and len(set(images)) == distinct_ids  # images that share an id share their ground truth
+        and len(set(before_last)) == len(before_last)
+        and not any(own[-1] in own[:-1] for own in ranks if own)
+    )

@@ -15,10 +15,22 @@ from gpucoco.data.ids import Id
 from gpucoco.errors import InvalidConfig
 from gpucoco.params import Params, check_choice, sorted_caps
 from gpucoco.state.budget import MemoryBudget
-from gpucoco.summary import Summary
+from gpucoco.summary import Summary, mean_or_undefined
 from gpucoco.torch.tally import GEOMETRY_KEYS, Dicts, Tally
 
 _SIZES = ("small", "medium", "large")
+# torchmetrics' lists of one tensor per image: the table and column that each is read from, and those that are not kept.
+_STATE_LISTS = {
+    "detection_labels": ("detections", "category"),
+    "detection_scores": ("detections", "score"),
+    "groundtruth_labels": ("objects", "category"),
+}
+_NOT_KEPT = ("detection_box", "detection_mask", *(f"groundtruth_{name}" for name in ("box", "mask", "crowds", "area")))
+
+
+def _given_or(values: Any, default: Any) -> Any:
+    """An empty list asks for the default too. `values or default` would fail for an array."""
+    return default if values is None or (isinstance(values, list | tuple) and not values) else values
 
 
 def _float32(values: Any) -> torch.Tensor:
@@ -28,7 +40,8 @@ def _float32(values: Any) -> torch.Tensor:
 class MeanAveragePrecision(Metric):
     """`torchmetrics.detection.MeanAveragePrecision`'s arguments, inputs and results, matched where the tensors lie.
 
-    If every target has an `image_id`, a sampler's repeats are left out. `backend` and `compute_on_cpu` change nothing.
+    If every target has an `image_id`, a sampler's repeats are left out. `backend` decides only the cap of `map`:
+    100 for "pycocotools", and the largest for "faster_coco_eval". `compute_on_cpu` changes nothing.
     `parity` and `budget` are `StreamingEvaluator`'s.
     """
 
@@ -37,6 +50,8 @@ class MeanAveragePrecision(Metric):
     full_state_update = True
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
+    warn_on_many_detections = True
+    backend = "pycocotools"  # for a metric that was pickled without one
 
     def __init__(
         self,
@@ -68,12 +83,14 @@ class MeanAveragePrecision(Metric):
             raise InvalidConfig("dist_sync_fn cannot be used: the state is not tensors. Pass process_group instead")
         self.box_format, self.average, self.parity, self.budget = box_format, average, parity, budget
         self.class_metrics, self.extended_summary = class_metrics, extended_summary
+        self.backend = backend
         grid = Params(  # torchmetrics' default grids are rounded to float32
-            iou_thresholds=iou_thresholds or torch.linspace(0.5, 0.95, 10, device="cpu").tolist(),
-            recall_thresholds=rec_thresholds or torch.linspace(0.0, 1.0, 101, device="cpu").tolist(),
+            iou_thresholds=_given_or(iou_thresholds, torch.linspace(0.5, 0.95, 10, device="cpu")),
+            recall_thresholds=_given_or(rec_thresholds, torch.linspace(0.0, 1.0, 101, device="cpu")),
         )
         self.iou_thresholds, self.rec_thresholds = list(grid.iou_thresholds), list(grid.recall_thresholds)
-        self.max_detection_thresholds = list(sorted_caps(max_detection_thresholds or grid.caps))
+        caps = grid.caps if max_detection_thresholds is None else max_detection_thresholds
+        self.max_detection_thresholds = list(sorted_caps(caps))
         if len(self.max_detection_thresholds) != 3:
             raise InvalidConfig(f"max_detection_thresholds is {max_detection_thresholds}; it must have length 3")
 
@@ -82,10 +99,15 @@ class MeanAveragePrecision(Metric):
     @functools.cached_property
     def _tally(self) -> Tally:
         """Made at first use, so that attributes set after construction count, as they do in torchmetrics."""
+        options = {"parity": self.parity, "budget": self.budget, "device": self._evaluator_device()}
+        return Tally(self._params(), self.box_format, **options)
+
+    def _params(self) -> dict[tuple[str, str], Params]:
+        """Those of each evaluator that the attributes call for, by IoU type and average."""
         keys = [(iou_type, self.average) for iou_type in self.iou_type]
         # Micro averaging hides the classes, which are reported all the same.
         keys += [(iou_type, "macro") for iou_type in (self.iou_type if self.class_metrics else [min(self.iou_type)])]
-        params = {
+        return {
             (iou_type, average): Params(
                 iou_type=iou_type,
                 iou_thresholds=self.iou_thresholds,
@@ -95,7 +117,26 @@ class MeanAveragePrecision(Metric):
             )
             for iou_type, average in keys
         }
-        return Tally(params, self.box_format, parity=self.parity, budget=self.budget, device=self._evaluator_device())
+
+    def _check_settings(self) -> None:
+        """torchmetrics matches in `compute`, so its attributes may change until then. Here `update` has matched."""
+        for key, wanted in self._params().items():
+            used = self._tally.evaluators[key].params if key in self._tally.evaluators else None
+            same_grid = used is not None and all(
+                getattr(used, name) == getattr(wanted, name) for name in ("iou_thresholds", "recall_thresholds", "caps")
+            )
+            if used is None or not same_grid or wanted.retain_iou > used.retain_iou:
+                raise InvalidConfig(
+                    "the metric's settings changed after update(), which has already matched with the old ones. "
+                    "Change them before the first update(), or after reset()"
+                )
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _STATE_LISTS:
+            return self._tally.per_image(*_STATE_LISTS[name]) if "_tally" in vars(self) else []
+        if name in _NOT_KEPT:
+            raise AttributeError(f"{name} is not kept: this metric holds matches, not inputs. Keep what you pass to it")
+        return super().__getattr__(name)
 
     def _evaluator_device(self) -> str:
         """A metric left on the CPU follows its tensors, since torchmetrics' own takes them on any device."""
@@ -133,7 +174,8 @@ class MeanAveragePrecision(Metric):
 
         `preds` also have `scores`; `target` may have `iscrowd`, `area` and `image_id`.
         """
-        self._tally.update(preds, target)
+        warn_above = self.max_detection_thresholds[-1] if self.warn_on_many_detections else None
+        self._tally.update(preds, target, warn_above)
 
     # The results
 
@@ -141,6 +183,7 @@ class MeanAveragePrecision(Metric):
         """torchmetrics' result dict, as tensors on the CPU."""
         if self._update_count and "_tally" not in vars(self):
             raise InvalidConfig("this metric cannot share another's state: leave it out of compute_groups")
+        self._check_settings()
         tally = self._tally
         result: dict[str, Any] = {}
         images = tally.scored_images()
@@ -156,12 +199,16 @@ class MeanAveragePrecision(Metric):
             else:
                 summary = summary_of((iou_type, self.average))
                 own = dict(zip(names, _float32(summary.stats), strict=True))
+                map_cap = caps[-1] if self.backend == "faster_coco_eval" else summary.figures[0].cap
+                if map_cap != summary.figures[0].cap:
+                    precision = summary.precision[:, :, :, 0, -1]
+                    own["map"] = _float32(mean_or_undefined(precision[precision > -1]))
                 if self.extended_summary:
                     own["ious"] = _ious(evaluator.retained_ious or {}, images, summary.category_ids)
                     own |= {
                         name: torch.from_numpy(getattr(summary, name)) for name in ("precision", "recall", "scores")
                     }
-                by_class = _per_class(summary_of((iou_type, "macro"))) if self.class_metrics else (-1, -1)
+                by_class = _per_class(summary_of((iou_type, "macro")), map_cap) if self.class_metrics else (-1, -1)
                 own["map_per_class"], own[f"mar_{caps[-1]}_per_class"] = map(_float32, by_class)
             prefix = f"{iou_type}_" if len(self.iou_type) > 1 else ""
             result |= {prefix + name: value for name, value in own.items()}
@@ -173,9 +220,9 @@ class MeanAveragePrecision(Metric):
         return self._plot(val, ax)
 
 
-def _per_class(summary: Summary) -> tuple[Any, Any]:
-    """[K] each: AP at the headline's cap, and recall at the largest. A class with no objects is -1 throughout."""
-    classes, cap = len(summary.category_ids), summary.figures[0].cap
+def _per_class(summary: Summary, cap: int) -> tuple[Any, Any]:
+    """[K] each: AP at `cap`, and recall at the largest. A class with no objects is -1 throughout."""
+    classes = len(summary.category_ids)
     recall = np.ascontiguousarray(summary.recall[:, :, 0, -1].T).mean(axis=1)
     if cap not in summary.max_dets or not classes:
         return np.full(classes, -1.0), recall

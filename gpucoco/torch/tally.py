@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from torchmetrics.utilities import rank_zero_warn
 
 from gpucoco import distributed
 from gpucoco.data.batches import Detections, Targets
@@ -61,11 +61,18 @@ class Tally:
         self._geometry = {GEOMETRY_KEYS[iou_type] for iou_type, _ in params}
         self._log = ImageLog()
 
-    def update(self, preds: Dicts, target: Dicts) -> None:
+    def update(self, preds: Dicts, target: Dicts, warn_above: int | None = None) -> None:
+        """An image with more than `warn_above` detections gets torchmetrics' warning, before anything is stored."""
         if not isinstance(preds, Sequence) or not isinstance(target, Sequence) or len(preds) != len(target):
             raise InvalidAnnotation("preds and target must be lists of the same length, with one dict per image")
         found = Detections.join_dicts(preds, {"scores", *self._geometry})
         truth = Targets.join_dicts(target, {"iscrowd", "area", *self._geometry})
+        if warn_above is not None and max(found["counts"], default=0) > warn_above:
+            rank_zero_warn(  # callers filter it by its first sentence, which is torchmetrics'
+                f"Encountered more than {warn_above} detections in a single image. Only that many of each class are "
+                "scored. Raise max_detection_thresholds, or set the metric's warn_on_many_detections to False",
+                UserWarning,
+            )
         for columns in (found, truth):
             columns["box_format"] = "xyxy" if self._box_format == "cxcywh" else self._box_format
             if self._box_format == "cxcywh" and "boxes" in columns:
@@ -126,12 +133,16 @@ class Tally:
 
     def scored_images(self) -> dict[Id, int]:
         """See `ImageLog.scored`."""
-        return self._log.scored(self._score_sums)
+        return self._log.scored()
 
-    def _score_sums(self) -> NDArray[Any]:
-        with next(iter(self.evaluators.values())).matches() as matches:
-            image, score = (matches.backend.download(matches.tables["detections"][name]) for name in ("image", "score"))
-            return np.bincount(image, score, minlength=len(matches.images))
+    def per_image(self, table: str, column: str) -> list[torch.Tensor]:
+        """The "category" or "score" of the "detections" or "objects" of each image given, by class and then score."""
+        evaluator = next(each for (_, average), each in self.evaluators.items() if average == "macro")
+        with evaluator.matches() as matches:
+            image, values = (matches.backend.download(matches.tables[table][name]) for name in ("image", column))
+            values = matches.categories.array[values] if column == "category" else values
+            counts = np.bincount(image, minlength=len(matches.images))
+            return list(torch.split(torch.from_numpy(values[np.argsort(image, kind="stable")]), counts.tolist()))
 
     def summary(self, key: tuple[str, str], positions: Sequence[int]) -> Summary:
         """Over the images at these positions, with ties broken in this order."""
