@@ -107,7 +107,7 @@ def _segmentations(intake: Intake, kept: NDArray[np.bool_]) -> list[Any]:
     with naming_records(intake):
         forms = read_forms(intake, kept)
         forms.sizes[forms.polygon_rows] = 1  # enough to have them checked
-        masks = forms.to_runs(backend, intake.status, float(intake.batch.mask_threshold))
+        masks = forms.to_runs(backend, intake.status, intake.batch.mask_threshold)
     intake.check(backend.download(intake.status)[0].tolist())
     written: list[Any] = [{**rle, "counts": rle["counts"].decode()} for rle in spell(backend, masks)]
     for row, polygons in zip(forms.polygon_rows.tolist(), forms.polygons, strict=True):

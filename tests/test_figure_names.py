@@ -70,6 +70,15 @@ def test_box_caps_keep_their_names(caps):
     assert summary.metrics["AR50"] == pytest.approx(mean_recall(run, 50), rel=1e-15)
 
 
+def test_an_area_label_that_reads_like_a_column():
+    pytest.importorskip("pyarrow")
+    truth, results = scene(0)
+    evaluator = StreamingEvaluator(truth, Params(area_ranges={"all": (0, 1e10), "small": (0, 1024), "s": (0, 1e10)}))
+    evaluator.update(results)
+    columns = evaluator.snapshot_with_tables(["per_class"])[1]["per_class"].to_pydict()
+    assert columns["ap_s"] == columns["ap"] != columns["ap_small"]
+
+
 def test_an_area_label_that_reads_like_a_cap():
     truth, results = scene(0)
     ranges = {"all": (0, 1e10), "at_300": (0, 2000), "at_300_area": (2000, 1e10)}

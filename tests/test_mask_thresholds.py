@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from pycocotools import mask as coco_mask
 
-from gpucoco import Detections, InvalidAnnotation, Params, StreamingEvaluator, Targets
+from gpucoco import Detections, InvalidAnnotation, Params, StreamingEvaluator, Targets, export
 from gpucoco.compat import mask
 
 pytestmark = pytest.mark.kernels
@@ -107,3 +107,25 @@ def test_encode():
         probabilities[3, 4, 1] = value
         with pytest.raises(InvalidAnnotation, match=f"mask 1 .*{words}"):
             mask.encode(probabilities)
+
+
+def test_export(device, tmp_path):
+    logits = np.random.default_rng(0).normal(size=(1, 20, 30))
+    columns = {"category_ids": np.ones(1), "scores": np.ones(1), "masks": logits}
+    columns = {name: device.put(values) for name, values in columns.items()}
+    with pytest.raises(InvalidAnnotation, match=r"record 0: masks .*mask_threshold"):
+        export(Detections(image_ids=[1], **columns), tmp_path / "dt.json")
+    assert export(Detections(image_ids=[1], **columns, mask_threshold=0), tmp_path / "dt.json") == 1
+
+
+def test_coco_evaluator_thresholds_as_its_original_does():
+    torch = pytest.importorskip("torch")
+    from gpucoco.torch import CocoEvaluator
+
+    logits = np.random.default_rng(0).normal(size=(1, 1, 20, 30))
+    annotation = {"id": 1, "image_id": 1, "category_id": 1, "segmentation": mask.encode(logits[0, 0] > 0.5)}
+    evaluator = CocoEvaluator({"annotations": [annotation]}, ["segm"])
+    evaluator.update({1: {"labels": torch.ones(1), "scores": torch.ones(1), "masks": torch.tensor(logits)}})
+    evaluator.accumulate()
+    evaluator.summarize()
+    assert evaluator.coco_eval["segm"].stats[8] == 1

@@ -117,10 +117,8 @@ def unaligned(pixels):
     return np.frombuffer(b"\0" + pixels.astype(np.float32).tobytes(), np.float32, offset=1).reshape(pixels.shape)
 
 
-def logits(pixels, dtype):
-    return np.where(
-        pixels, 0.75, np.random.default_rng(0).choice([-3, -0.0, 0.5, np.nan, -np.inf], pixels.shape)
-    ).astype(dtype)
+def probabilities(pixels, dtype):
+    return np.where(pixels, 0.75, np.random.default_rng(0).choice([0, -0.0, 0.25, 0.5], pixels.shape)).astype(dtype)
 
 
 STORAGES = {
@@ -128,7 +126,7 @@ STORAGES = {
     "int16": lambda pixels: pixels * np.int16(-256),
     "int64": lambda pixels: pixels * np.int64(1 << 40),
     **{
-        np.dtype(dtype).name: lambda pixels, dtype=dtype: logits(pixels, dtype)
+        np.dtype(dtype).name: lambda pixels, dtype=dtype: probabilities(pixels, dtype)
         for dtype in (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)
     },
     "with a channel": lambda pixels: pixels[:, :, None],
@@ -160,7 +158,7 @@ def test_host_masks_on_any_device(device):
 @pytest.mark.parametrize("threshold", [0.0, -0.0, 0.3, -0.3, 1e-40, -1e-40, 1e30, np.inf, -np.inf])
 def test_threshold_is_compared_in_the_masks_dtype(device, dtype, threshold):
     with np.errstate(over="ignore"):
-        values = np.array([0, 1e-45, 1e-40, 2e-40, 6e-8, 0.299, 0.3, 0.3001, 0.302, 1e30, np.inf, np.nan]).astype(dtype)
+        values = np.array([0, 1e-45, 1e-40, 2e-40, 6e-8, 0.299, 0.3, 0.3001, 0.302, 1e30, np.inf, 2]).astype(dtype)
         cut = np.array(threshold).astype(dtype).astype(float)
     values = np.concatenate([values, -values])
     masks = np.tile(values[:, None, None], (1, 40, 48))

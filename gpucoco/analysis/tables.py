@@ -123,7 +123,8 @@ def per_class(matches: Matches, curves: Curves) -> dict[str, Any]:
     means |= {f"ap{at}": average_precision(main, lane % thresholds) for at, lane in _reported_lanes(plan).items()}
     for area, label in enumerate(plan.params.areas):
         if area != main:
-            means[f"ap_{label[0] if label in COCO_AREAS else label}"] = average_precision(area)
+            shortened = label in COCO_AREAS and label[0] not in plan.params.areas  # "s" may be a label of its own
+            means[f"ap_{label[0] if shortened else label}"] = average_precision(area)
     for place, cap in enumerate(curves.caps):
         means[f"ar_max_{cap}"] = Nullable(class_means(curves.recall[:, :, main, place]), undefined[:, main])
     return {

@@ -98,7 +98,8 @@ class CocoEvaluator:
         except (AttributeError, TypeError) as error:
             raise InvalidAnnotation(f"predictions must be a dict from image id to that image's dict: {error}") from None
         keys = {"scores", *map(_GEOMETRY_KEYS.__getitem__, self.coco_eval)}
-        batch = Detections(image_ids=ids, box_format="xyxy", **Detections.join_dicts(dicts, keys))
+        # The original takes `masks > 0.5` of whatever it is given.
+        batch = Detections(image_ids=ids, box_format="xyxy", mask_threshold=0.5, **Detections.join_dicts(dicts, keys))
         for evaluator in self._started().values():
             if evaluator.update(batch).n_detections_accepted < sum(batch.counts) and not self._warned:
                 self._warn_of_unlisted(batch.category_ids, evaluator.options["label_map"])
