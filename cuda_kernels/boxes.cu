@@ -1,4 +1,4 @@
-// Boxes: intake, and the IoU of each detection with a span of objects.
+// Boxes: intake, and the IoU of each detection with the objects of its cell.
 #include "similarities.cuh"
 #include "status.cuh"
 
@@ -17,6 +17,7 @@ KERNEL(intake_boxes, GivenBoxes boxes, i64 refuse_negative,
   }
 }
 
+// Each span is a whole cell, and the IoUs are written in the objects' given order.
 KERNEL(measure_boxes, BoxIous ious, Objects objects, const i32* __restrict__ span_first,  // [N]
        const i64* __restrict__ offsets,                                                   // [N + 1]
        f64* __restrict__ similarity) {                                                    // [P]
@@ -26,6 +27,6 @@ KERNEL(measure_boxes, BoxIous ious, Objects objects, const i32* __restrict__ spa
     for (i64 pair = first_pair; pair < first_pair + pairs; ++pair) similarity[pair] = 0;
     const Span span = {span_first[row], (i32)(span_first[row] + pairs)};
     const IousOfBox iou = similarities_of(ious, objects, row, span, EPSILON);  // so low that any overlap passes
-    iou.each([&](i32 object) { similarity[first_pair + (object - span.first)] = iou.to(object); });
+    iou.each([&](i32 place) { similarity[first_pair + (iou.object(place) - span.first)] = iou.to(place); });
   }
 }

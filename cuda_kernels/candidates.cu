@@ -1,4 +1,5 @@
 // Ranks detections within their cells, and narrows each one's cell down to the objects that it might match.
+#include "pair_list.cuh"
 #include "similarities.cuh"
 
 // A batch's detections, in the order given.
@@ -44,8 +45,8 @@ KERNEL(classify_objects, const f64* __restrict__ area, const u8* __restrict__ fl
   FOR_EACH(object) size[object] = flags[object] & IGNORED ? 0 : size_class(grid, area[object]);
 }
 
-// A detection's span runs from the first to the last object of its cell whose box IoU reaches `floor`. Most are
-// empty or hold one object, and none needs memory in proportion to the overlaps.
+// A detection's span runs from the first to the last place in its cell whose box IoU reaches `floor`. Most are empty or
+// hold one object, and none needs memory in proportion to the overlaps. A floor of 0 gives the whole cell.
 KERNEL(find_spans, const i32* __restrict__ image, const i32* __restrict__ category, const i32* __restrict__ rank,
        BoxIous ious, Objects objects, i64 use_cats, i64 cap, f64 floor,
        i32* __restrict__ span_first, i32* __restrict__ span_length) {  // [N]
@@ -57,21 +58,28 @@ KERNEL(find_spans, const i32* __restrict__ image, const i32* __restrict__ catego
     if (floor > 0 && span.first < span.end) {
       const IousOfBox iou = similarities_of(ious, objects, row, cell, floor);
       span = NO_SPAN;
-      iou.each([&](i32 object) { extend(span, object, iou.to(object) >= floor); });
+      iou.each([&](i32 place) { extend(span, place, iou.to(place) >= floor); });
     }
     span_first[row] = smaller(span.first, cell.end);
     span_length[row] = larger(span.end - span.first, 0);
   }
 }
 
-// Spells the spans out as pairs, for a similarity that is costly enough to be a work item of its own.
-KERNEL(list_pairs, const i32* __restrict__ order, const i32* __restrict__ span_first,
-       const i64* __restrict__ offsets,  // [N + 1] each row's first pair
-       i32* __restrict__ pair_detection, i32* __restrict__ pair_object) {  // [P]
+// Pairs each row with the objects whose box IoU reaches the `floor` that its span was found with. At a floor of 0 those
+// are all the objects of its cell, and they are listed in their given order, as retained IoUs are stored.
+KERNEL(list_pairs_by_box, PairList list, BoxIous ious, Objects objects, f64 floor) {
   FOR_EACH(row) {
-    for (i64 pair = offsets[row]; pair < offsets[row + 1]; ++pair) {
-      pair_detection[pair] = order[row];
-      pair_object[pair] = span_first[row] + (pair - offsets[row]);
-    }
+    list_pairs(list, row, [&](Span span, auto add) {
+      if (floor <= 0) {
+        for (i32 object = span.first; object < span.end; ++object) add(object);
+      } else if (span.end - span.first <= 2) {  // both ends of a span are known to reach the floor
+        for (i32 place = span.first; place < span.end; ++place) add(object_at(ious.index, place));
+      } else {
+        const IousOfBox iou = similarities_of(ious, objects, row, span, floor);
+        iou.each([&](i32 place) {
+          if (iou.to(place) >= floor) add(iou.object(place));
+        });
+      }
+    });
   }
 }

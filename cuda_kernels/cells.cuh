@@ -12,16 +12,16 @@ struct Objects {
   const u16* size;     // [G] size class; 0 if the object is ignored
 };
 
-// The objects [first, end).
+// The objects [first, end), or those places of the spatial index.
 struct Span {
   i32 first, end;
 };
 
-// To be extended with objects in ascending order.
+// To be extended with places in ascending order.
 #define NO_SPAN Span{LARGEST_I32, 0}
 
-DEVICE void extend(Span& span, i32 object, bool wanted) {
-  span = {smaller(span.first, choose(wanted, object, LARGEST_I32)), choose(wanted, object + 1, span.end)};
+DEVICE void extend(Span& span, i32 place, bool wanted) {
+  span = {smaller(span.first, choose(wanted, place, LARGEST_I32)), choose(wanted, place + 1, span.end)};
 }
 
 // Finds the objects of a cell. It searches little when cells are asked for in order, and most have no objects.

@@ -41,6 +41,12 @@ struct Evidence {
   f64 background;
 };
 
+// Two objects share an id where strict parity has loaded one annotation twice.
+DEVICE bool is_given_before(const Evidence& evidence, i32 object, i32 other) {
+  const i64* id = evidence.object_id;
+  return id[object] < id[other] || (id[object] == id[other] && object < other);
+}
+
 // A category column repeats the detection's own where there is no object to name.
 struct Diagnoses {
   u8* diagnosis;         // [N] by ranked row, as are the next two
@@ -60,6 +66,7 @@ struct Nearest {
   DEVICE void replace_if(bool nearer, i32 other, f64 value) {
     object = choose(nearer, other, object), bits = choose<i64>(nearer, bits_of(value), bits);
   }
+  DEVICE bool equals(f64 value) const { return bits == (i64)bits_of(value + 0.0); }
   DEVICE bool exceeds(f64 value) const { return bits > (i64)bits_of(value + 0.0); }
   DEVICE bool reaches(f64 value) const { return bits >= (i64)bits_of(value + 0.0); }
 };
@@ -75,15 +82,16 @@ DEVICE void diagnose(const Suspects& suspects, const Evidence& evidence, const O
       similarities_of(source, objects, at, {first, first + suspects.span_length[at]}, evidence.background);
   Nearest own, other;
   Span matchable = NO_SPAN;
-  similarity.each([&](i32 object) {
-    const f64 value = similarity.to(object) + 0.0;
+  similarity.each([&](i32 place) {
+    const i32 object = similarity.object(place);
+    const f64 value = similarity.to(place) + 0.0;
     const bool counts = (value >= evidence.background) & size_in_lane(grid, objects.size[object], lane);
     const bool same_class = objects.category[object] == category;
-    const bool wins_tie = (i64)bits_of(value) == other.bits && other.object >= 0 &&
-                          evidence.object_id[object] < evidence.object_id[other.object];
-    own.replace_if(counts & same_class & !own.reaches(value), object, value);
-    other.replace_if(counts & !same_class & (!other.reaches(value) | wins_tie), object, value);
-    extend(matchable, object, value >= evidence.foreground);
+    const bool wins_own_tie = own.equals(value) && object < own.object;  // a class keeps its given order
+    const bool wins_other_tie = other.equals(value) && other.object >= 0 && is_given_before(evidence, object, other.object);
+    own.replace_if(counts & same_class & (!own.reaches(value) | wins_own_tie), object, value);
+    other.replace_if(counts & !same_class & (!other.reaches(value) | wins_other_tie), object, value);
+    extend(matchable, place, value >= evidence.foreground);
   });
   out.narrowed_first[at] = smaller(matchable.first, matchable.end);
   suspects.span_length[at] = larger(matchable.end - matchable.first, 0);
@@ -120,7 +128,7 @@ KERNEL(name_objects, Suspects suspects, Evidence evidence, Objects objects, Grid
       if (!taken) atomic_max(&out.first_claim[blamed], ~(u64)at);
     }
     if (partner[at]) {
-      const i32 paired = out.narrowed_first[at] + partner[at] - 1;
+      const i32 paired = partner[at] - 1;
       out.paired_category[row] = objects.category[paired];
       out.diagnosis[row] |= size_in_lane(grid, objects.size[paired], evidence.lane) ? PAIRED : ABSORBED;
     }

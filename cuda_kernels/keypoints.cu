@@ -2,6 +2,8 @@
 #include "boxes.cuh"
 #include "columns.cuh"
 #include "grid.cuh"
+#include "pair_list.cuh"
+#include "spatial_index.cuh"
 #include "status.cuh"
 
 // A column whose parts are joints, each of x, y and visibility, `value_stride` bytes apart.
@@ -77,6 +79,70 @@ struct Figures {
   const f64* box;      // [G, 4]
   const f64* area;     // [G]
 };
+
+// Where a detection's joint must lie on one axis to be within `reach` of the interval between two ends.
+DEVICE void cover(Interval& covered, f64 one_end, f64 other_end, f64 reach) {
+  const f64 margin = reach + 1e-9 * (fabs(one_end) + fabs(other_end)) + 1e-100;  // far more than rounding can move
+  covered.low = smaller(covered.low, smaller(one_end, other_end) - margin);
+  covered.high = larger(covered.high, larger(one_end, other_end) + margin);
+}
+
+// Gives each object a box in which a detection must have a joint, if their OKS is to reach some floor.
+//
+// OKS is a mean of terms exp(-d^2 / (2 * variance * area)), so at least one term must reach the floor too. That joint
+// lies within sqrt(-2 * ln(floor) * variance * area) of the object's own, or of its widened box if none is labelled.
+KERNEL(bound_keypoints, Figures objects, i64 joints,
+       const f64* __restrict__ reaches,  // [J] that distance for an area of 1
+       f64* __restrict__ bounds) {       // [G, 4] xywh
+  FOR_EACH(object) {
+    const f64* points = objects.points + 2 * joints * object;
+    const f64 side = sqrt(larger(objects.area[object], 0.0) + EPSILON);
+    Interval x = {1e308, -1e308};
+    Interval y = x;
+    f64 longest = 0;
+    bool any_labelled = false;
+    for (i64 joint = 0; joint < joints; ++joint) {
+      longest = larger(longest, reaches[joint]);
+      if (!objects.labelled[joints * object + joint]) continue;
+      any_labelled = true;
+      cover(x, points[2 * joint], points[2 * joint], reaches[joint] * side);
+      cover(y, points[2 * joint + 1], points[2 * joint + 1], reaches[joint] * side);
+    }
+    if (!any_labelled) {
+      const Box box = box_at(objects.box, object);
+      cover(x, box.x - box.width, box.x + box.width * 2, longest * side);
+      cover(y, box.y - box.height, box.y + box.height * 2, longest * side);
+    }
+    Box bound = {x.low, y.low, x.high - x.low, y.high - y.low};
+    // A negative area makes the terms grow with distance, so there is no bound.
+    if (objects.area[object] < 0 || !is_bounded(bound)) bound = {0, 0, not_a_number(), not_a_number()};
+    ((Box*)bounds)[object] = bound;
+  }
+}
+
+// Pairs each row with the objects in whose bounds it has a joint, and a few others. The joints are looked up one by one,
+// because models put those that they did not find at the origin, and a box around them all would then cover the image.
+KERNEL(list_pairs_by_joints, PairList list, SpatialIndex index, const f64* __restrict__ detected_points, i64 joints) {
+  FOR_EACH(row) {
+    list_pairs(list, row, [&](Span span, auto add) {
+      if (span.end - span.first <= 8) {  // measuring so few costs less than looking every joint up twice
+        for (i32 place = span.first; place < span.end; ++place) add(object_at(index, place));
+        return;
+      }
+      const f64* points = detected_points + 2 * joints * list.order[row];
+      const auto wanted = [&](const IndexNode& node) {
+        u64 children = 0;
+        for (i64 joint = 0; joint < joints; ++joint) {
+          const f64 x = points[2 * joint];
+          const f64 y = points[2 * joint + 1];
+          children |= children_meeting(node, X_AXIS, {x, x}) & children_meeting(node, Y_AXIS, {y, y});
+        }
+        return children;
+      };
+      search(index, span, wanted, [&](i32 place) { add(object_at(index, place)); });
+    });
+  }
+}
 
 KERNEL(measure_keypoints, const i32* __restrict__ pair_detection, const i32* __restrict__ pair_object,  // [P]
        const f64* __restrict__ detected_points,                                                        // [N, J, 2]

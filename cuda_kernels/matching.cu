@@ -12,7 +12,7 @@ struct Matching {
   u64* taken;              // [G, W] zeroed: lanes in which the object is used up
   u8* matched;             // [N, flag_bytes] zeroed
   u8* ignored;             // [N, flag_bytes] zeroed: lanes matched to an ignored object
-  i32* partner;            // [N] zeroed, or null: 1 + the place in the span of the object matched in `partner_lane`
+  i32* partner;            // [N] zeroed, or null: 1 + the object matched in `partner_lane`
   i64 partner_lane;
 };
 
@@ -30,17 +30,23 @@ DEVICE void match_detection(const Matching& m, const Objects& objects, const Gri
       i32 best = 0;
       f64 best_value = 0;
       u64 won = 0;
-      similarity.each([&](i32 object) {
+      similarity.each([&](i32 place) {
+        const i32 object = similarity.object(place);
         const u64 regular = grid.inside[objects.size[object] * grid.words + word];
         u64 lanes = open & ~m.taken[object * grid.words + word] & (settle_for_ignored ? ~regular : regular);
         with_ignored |= ~regular;
         if (!lanes) return;
         if (object != measured) {  // most spans hold one object, which is then measured once
-          measured = object, value = similarity.to(object);
+          measured = object;
+          value = similarity.to(place);
           reached = value < grid.floors[0] ? 0 : lanes_reached(grid, value, word);
         }
         if (!(lanes &= reached)) return;
-        if (contenders++ == 0 || value >= best_value) best = object, best_value = value, won = lanes;
+        if (contenders++ == 0 || value > best_value || (value == best_value && object > best)) {
+          best = object;
+          best_value = value;
+          won = lanes;
+        }
       });
       if (!won) break;
       open &= ~won;
@@ -48,8 +54,7 @@ DEVICE void match_detection(const Matching& m, const Objects& objects, const Gri
       if (settle_for_ignored) ignored |= won;
       else if (objects.flags[best] & UNCOUNTED) continue;
       matched |= won;
-      if (m.partner && m.partner_lane / 64 == word && won >> m.partner_lane % 64 & 1)
-        m.partner[row] = 1 + best - m.span_first[row];
+      if (m.partner && m.partner_lane / 64 == word && won >> m.partner_lane % 64 & 1) m.partner[row] = 1 + best;
     }
   }
   if (matched) store_lanes(grid, m.matched, row, word, matched);
@@ -86,4 +91,9 @@ KERNEL(match_boxes, Matching m, Objects objects, Grid grid, BoxIous ious) {
 KERNEL(match_pairs, Matching m, Objects objects, Grid grid, Pairs pairs) {
   i64 next = 0;
   FOR_EACH(lead) if (lead >= next) next = match_cell(m, objects, grid, pairs, lead);
+}
+
+// Counts each partner from the first object of its row's cell, which is how it is stored beside retained IoUs.
+KERNEL(number_partners_in_cells, const i32* __restrict__ cell_first, i32* __restrict__ partner) {  // [N]
+  FOR_EACH(row) if (partner[row]) partner[row] -= cell_first[row];
 }

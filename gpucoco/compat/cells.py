@@ -92,15 +92,16 @@ class Cells:
             backend, grid, rows = matches.backend, matches.grid, matches.tables["detections"]
             objects, count = Rows(matches.tables["objects"]), len(rows["rank"])
             spans = backend.upload(self._first_object), rows["pairs"]
-            given = objects_struct(objects), grid, (spans[0], backend.offsets(spans[1]), backend.upload(similarity))
+            pairs = spans[0], backend.offsets(spans[1]), None, backend.upload(similarity)
+            given = objects_struct(objects), grid, pairs
             flags = [backend.zeros((count, grid.flag_bytes), np.uint8) for _ in range(2)]
             taken = backend.zeros((grid.lanes, len(objects), grid.words), np.uint64)
             partners = backend.zeros((grid.lanes, count), np.int32)
             for lane in range(grid.lanes if len(similarity) else 0):
                 matching = count, rows["rank"], *spans, taken[lane : lane + 1], *flags, partners[lane : lane + 1], lane
                 backend.launch("match_pairs", count, matching, *given, cost=4)
-            places = backend.download(partners)[:, self._kept].reshape(grid.areas, grid.thresholds, len(self._scores))
-        return np.where(places > 0, places - 1 + self._first_object[self._kept], np.int32(-1))
+            numbers = backend.download(partners)[:, self._kept].reshape(grid.areas, grid.thresholds, len(self._scores))
+        return numbers - np.int32(1)
 
     def entries(self, ious: Mapping[Cell, Any] | None = None) -> list[dict[Cell, Record]]:
         """Per area range, each cell's entry of `evalImgs`; optionally from matching on other similarities."""

@@ -8,14 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from gpucoco.backend import Array, Backend
-from gpucoco.backend.source import enum
-from gpucoco.pipeline.geometry.base import Candidates, Geometry
+from gpucoco.pipeline.geometry.base import Candidates, Geometry, PairList
 from gpucoco.pipeline.rows import BoxIous, Rows, Table, objects_struct
 from gpucoco.profiling import stage
 
 
 class Spans(NamedTuple):
-    """int32 [N] each: the run of objects that each ranked detection might match."""
+    """int32 [N] each: the range of places that holds the objects that each ranked detection might match."""
 
     first: Array
     length: Array
@@ -26,15 +25,8 @@ class Pairs(NamedTuple):
 
     first: Array
     offsets: Array
+    object: Array | None
     similarity: Array
-
-
-def make_sieves(backend: Backend, boxes: Array, flags: Array) -> Array:
-    """Of the sorted objects; see sieve.cuh."""
-    count, (per_sieve, _, axes, words) = len(boxes), enum("SieveSize").values()
-    sieves = backend.empty((-(-count // per_sieve) * axes, words), np.uint64)
-    backend.launch("make_sieves", len(sieves), boxes, flags, count, sieves, cost=2 * per_sieve)
-    return sieves
 
 
 @stage("candidates")
@@ -52,13 +44,26 @@ def find_spans(
 def measure_pairs(
     geometry: Geometry,
     given: Rows,
-    order: Array,
+    ious: BoxIous,
     spans: Spans,
     objects: Rows,
     reserve_pairs: Callable[[int], object] = lambda pairs: None,
-) -> Pairs:
-    """`reserve_pairs` is told the number of pairs before they are allocated, and may raise."""
-    offsets = geometry.backend.offsets(spans.length)
-    count = int(geometry.backend.download(offsets[-1:])[0])  # waits
+) -> tuple[Pairs, Spans]:
+    """The similarities of the pairs that the geometry finds within `spans`, and each row's span among those pairs.
+
+    `reserve_pairs` is told the number of pairs before they are allocated, and may raise.
+    """
+    backend = geometry.backend
+    pair_list = PairList(ious.order, *spans, counts=spans.length)
+    if geometry.floor > 0:  # otherwise every object of a span makes a pair
+        pair_list = pair_list._replace(counts=backend.empty(len(ious.order), np.int32))
+        geometry.list_pairs(pair_list, ious, given, objects)
+    offsets = backend.offsets(pair_list.counts)
+    count = int(backend.download(offsets[-1:])[0])  # waits
     reserve_pairs(count)
-    return Pairs(spans.first, offsets, geometry.measure(Candidates(order, spans.first, offsets, count), given, objects))
+    pair_list = pair_list._replace(offsets=offsets)
+    if not geometry.is_box_iou:
+        pair_list = pair_list._replace(detection=backend.empty(count, np.int32), object=backend.empty(count, np.int32))
+        geometry.list_pairs(pair_list, ious, given, objects)
+    similarity = geometry.measure(Candidates(ious, pair_list, count), given, objects)
+    return Pairs(spans.first, offsets, pair_list.object, similarity), Spans(spans.first, pair_list.counts)

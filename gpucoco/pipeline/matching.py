@@ -10,7 +10,7 @@ import numpy as np
 from gpucoco.backend import Array, Backend, index_key, score_key
 from gpucoco.backend.arrays import ABSENT
 from gpucoco.data.batches import Targets
-from gpucoco.pipeline.candidates import find_spans, make_sieves, measure_pairs
+from gpucoco.pipeline.candidates import Pairs, find_spans, measure_pairs
 from gpucoco.pipeline.diagnosis import Diagnostician
 from gpucoco.pipeline.geometry import geometry_for
 from gpucoco.pipeline.geometry.boxes import Boxes
@@ -20,7 +20,8 @@ from gpucoco.pipeline.intake import Intake
 from gpucoco.pipeline.lookup import Lookup
 from gpucoco.pipeline.lvis import federate
 from gpucoco.pipeline.plan import Plan
-from gpucoco.pipeline.rows import BoxIous, Rows, Table
+from gpucoco.pipeline.rows import BoxIous, Rows, SpatialIndex, Table
+from gpucoco.pipeline.spatial_index import index_cells
 from gpucoco.profiling import stage
 
 
@@ -80,8 +81,12 @@ class Matcher:
         columns["size"] = backend.empty(given.kept, np.uint16)
         backend.launch("classify_objects", given.kept, columns["area"], columns["flags"], self.grid, columns["size"])
         columns["id"] = self._number(order, first_id)
-        sieves = make_sieves(backend, columns["box"], columns["flags"])
-        return Rows(columns, given.kept, given.pools | {"sieves": sieves})
+        objects = Rows(columns, given.kept, dict(given.pools))
+        index = index_cells(backend, objects, self.geometry.bounds(objects), use_cats=self.plan.params.use_cats)
+        objects.pools |= index.as_pools("cells")
+        if self._diagnostician:
+            objects.pools |= self._diagnostician.index_images(objects)
+        return objects
 
     def _number(self, order: Array, first_id: int) -> Array:
         ids = self.backend.empty(len(order), np.int64)
@@ -119,10 +124,13 @@ class Matcher:
         # Without categories, the reference lists an image's detections category by category, which decides ties.
         in_cells, in_images = [image, category, score], [image, score, category]
         order = backend.order(in_cells if params.use_cats else in_images, len(given))[: given.kept]
-        ranked, ious = self._rank(scored, order), BoxIous.of(given, order, objects)
+        ranked = self._rank(scored, order)
+        ious = BoxIous(order, given.boxes, SpatialIndex.in_pools(objects, "cells"))
         floor = self.geometry.box_floor()
         spans = find_spans(backend, ranked, ious, objects, use_cats=params.use_cats, cap=plan.cell_cap, floor=floor)
-        pairs = measure_pairs(self.geometry, given, order, spans, objects, reserve_pairs) if self.needs_pairs else None
+        pairs: Pairs | None = None
+        if self.needs_pairs:
+            pairs, spans = measure_pairs(self.geometry, given, ious, spans, objects, reserve_pairs)
         partner_lane = plan.main_lane if params.retain_iou else None
         source = ious if pairs is None or self.geometry.is_box_iou else pairs
         matching = match_greedily(backend, self.grid, ranked["rank"], spans, objects, source, partner_lane)
@@ -132,6 +140,7 @@ class Matcher:
             ranked |= self._diagnostician.diagnose(given, order, by_score, ranked, objects, matching.taken)
         if pairs is None or matching.partner is None:
             return {"detections": ranked}
+        backend.launch("number_partners_in_cells", len(order), spans.first, matching.partner)
         ranked |= {
             "id": self._number(order, first_id),
             "area": backend.take(given["area"], order),

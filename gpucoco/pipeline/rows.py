@@ -60,16 +60,28 @@ class Rows:
         yield from self.pools.items()
 
 
+class SpatialIndex(NamedTuple):
+    """`struct SpatialIndex` of spatial_index.cuh."""
+
+    places: int
+    order: Array | None
+    nodes: Array
+
+    def as_pools(self, name: str) -> Table:
+        """Its arrays, to be kept among the pools of the objects, where they count towards the budget."""
+        return {f"{name} nodes": self.nodes} | ({} if self.order is None else {f"{name} order": self.order})
+
+    @staticmethod
+    def in_pools(objects: Rows, name: str) -> SpatialIndex:
+        return SpatialIndex(len(objects), objects.pools.get(f"{name} order"), objects.pools[f"{name} nodes"])
+
+
 class BoxIous(NamedTuple):
     """`struct BoxIous` of similarities.cuh."""
 
     order: Array
     boxes: GivenBoxes
-    sieves: Array
-
-    @staticmethod
-    def of(given: Rows, order: Array, objects: Rows) -> BoxIous:
-        return BoxIous(order, given.boxes, objects.pools["sieves"])
+    spatial_index: SpatialIndex
 
 
 def objects_struct(objects: Rows) -> tuple[Any, ...]:

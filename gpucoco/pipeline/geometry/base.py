@@ -5,27 +5,36 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-import numpy as np
-
 from gpucoco.backend import Array, Backend
 from gpucoco.pipeline.intake import Intake
 from gpucoco.pipeline.plan import Plan
-from gpucoco.pipeline.rows import Rows
+from gpucoco.pipeline.rows import BoxIous, Rows, objects_struct
+
+
+class PairList(NamedTuple):
+    """`struct PairList` of pair_list.cuh. Without the last three, pairs are only counted."""
+
+    order: Array
+    span_first: Array
+    span_length: Array
+    counts: Array
+    offsets: Array | None = None
+    detection: Array | None = None
+    object: Array | None = None
 
 
 class Candidates(NamedTuple):
-    """For each ranked detection, a run of the sorted objects to be measured against."""
+    """The pairs of a ranked detection and a sorted object that are to be measured."""
 
-    order: Array  # int32 [N]: its row as given
-    first: Array  # int32 [N]: the run's first object
-    offsets: Array  # int64 [N + 1]: its first pair
+    ious: BoxIous
+    pair_list: PairList
     pairs: int
 
     def listed(self, backend: Backend) -> tuple[Array, Array]:
-        """int32 [P] each: the detection and the object of every pair."""
-        listed = backend.empty(self.pairs, np.int32), backend.empty(self.pairs, np.int32)
-        backend.launch("list_pairs", len(self.order), *self[:3], *listed)
-        return listed
+        """int32 [P] each: the detection and the object of every pair. Box IoU has no such list."""
+        assert self.pair_list.detection is not None
+        assert self.pair_list.object is not None
+        return self.pair_list.detection, self.pair_list.object
 
 
 class Geometry(ABC):
@@ -47,6 +56,15 @@ class Geometry(ABC):
     @abstractmethod
     def box_floor(self) -> float:
         """A box IoU below which the similarity is certainly below `floor`. 0 keeps every pair of a cell."""
+
+    def bounds(self, objects: Rows) -> Array:
+        """float64 [G, 4] xywh: the boxes under which `list_pairs` looks the objects up in the spatial index."""
+        return objects["box"]
+
+    def list_pairs(self, pair_list: PairList, ious: BoxIous, detections: Rows, objects: Rows) -> None:
+        """Count or write the pairs whose similarity may reach `floor`, within spans that `box_floor` has narrowed."""
+        arguments = pair_list, ious, objects_struct(objects), self.box_floor()
+        self.backend.launch("list_pairs_by_box", len(ious.order), *arguments, cost=4)
 
     @abstractmethod
     def measure(self, candidates: Candidates, detections: Rows, objects: Rows) -> Array:

@@ -8,7 +8,7 @@ from gpucoco.backend import Array, Packed
 from gpucoco.data.batches import BOX_FORMATS, Targets
 from gpucoco.pipeline.geometry.base import Candidates, Geometry
 from gpucoco.pipeline.intake import Intake
-from gpucoco.pipeline.rows import BoxIous, GivenBoxes, Rows, Table, objects_struct
+from gpucoco.pipeline.rows import GivenBoxes, Rows, Table, objects_struct
 
 
 def _check_boxes(intake: Intake, image: Array, strict: bool, copy: Array | None, area: Array) -> tuple[Packed, int]:
@@ -45,7 +45,8 @@ class Boxes(Geometry):
         return self.floor
 
     def measure(self, candidates: Candidates, detections: Rows, objects: Rows) -> Array:
-        iou, rows = self.backend.empty(candidates.pairs, np.float64), len(candidates.order)
-        given = BoxIous.of(detections, candidates.order, objects), objects_struct(objects), *candidates[1:3]
+        iou = self.backend.empty(candidates.pairs, np.float64)
+        rows = len(candidates.ious.order)
+        given = candidates.ious, objects_struct(objects), candidates.pair_list.span_first, candidates.pair_list.offsets
         self.backend.launch("measure_boxes", rows, *given, iou, cost=4 + len(iou) // max(1, 4 * rows))
         return iou

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,10 @@ from numpy.typing import NDArray
 from gpucoco.backend import Array, Packed
 from gpucoco.backend.arrays import ABSENT
 from gpucoco.data.batches import Targets
-from gpucoco.pipeline.geometry.base import Candidates, Geometry
+from gpucoco.pipeline.geometry.base import Candidates, Geometry, PairList
 from gpucoco.pipeline.geometry.boxes import read_boxes
 from gpucoco.pipeline.intake import Intake
-from gpucoco.pipeline.rows import Rows
+from gpucoco.pipeline.rows import BoxIous, Rows
 
 
 class Keypoints(Geometry):
@@ -55,22 +56,44 @@ class Keypoints(Geometry):
         )
 
     def box_floor(self) -> float:
+        """Skeletons that match may have boxes that do not overlap."""
         return 0.0
+
+    def bounds(self, objects: Rows) -> Array:
+        if self.floor <= 0:
+            return super().bounds(objects)
+        backend, joints = self.backend, len(self._sigmas)
+        exponent = 1e-6 - math.log(self.floor)  # with a margin for rounding, which matters near a floor of 1
+        reaches = backend.upload(np.sqrt(2 * exponent * _variances(self._sigmas)[0]))
+        bounds = backend.empty((len(objects), 4), np.float64)
+        backend.launch("bound_keypoints", len(objects), _figures(objects), joints, reaches, bounds, cost=joints)
+        return bounds
+
+    def list_pairs(self, pair_list: PairList, ious: BoxIous, detections: Rows, objects: Rows) -> None:
+        if self.floor <= 0:
+            super().list_pairs(pair_list, ious, detections, objects)
+        else:
+            arguments = pair_list, ious.spatial_index, detections["points"], len(self._sigmas)
+            self.backend.launch("list_pairs_by_joints", len(ious.order), *arguments, cost=4)
 
     def measure(self, candidates: Candidates, detections: Rows, objects: Rows) -> Array:
         backend, count = self.backend, candidates.pairs
         if self.plan.strict and not self.plan.params.use_cats:  # the reference looks in a category that does not exist
             return backend.zeros(count, np.float64)
         similarity, variances = backend.empty(count, np.float64), backend.upload(_variances(self._sigmas))
-        figures = tuple(objects[name] for name in ("points", "labelled", "box", "area"))
         backend.launch(
             "measure_keypoints",
             count,
-            *(*candidates.listed(backend), detections["points"], figures),
+            *(*candidates.listed(backend), detections["points"], _figures(objects)),
             *(len(self._sigmas), variances, self.floor, similarity),
             cost=4 * len(self._sigmas),
         )
         return similarity
+
+
+def _figures(objects: Rows) -> tuple[Array, ...]:
+    """`struct Figures` of keypoints.cu."""
+    return tuple(objects[name] for name in ("points", "labelled", "box", "area"))
 
 
 @functools.lru_cache(maxsize=8)

@@ -1,0 +1,140 @@
+// The spatial index finds the few objects that a detection might match, without reading the others.
+//
+// The index lists the objects in an order of its own, and a position in that list is called a place. Each cell keeps its
+// range of positions, but the objects of a crowded cell are reordered so that neighbours in the image are neighbours in
+// the list. Over the places stands a tree. A node of level 0 has 64 consecutive places as its children, whatever their
+// cells, and a node of each higher level has 64 consecutive nodes of the level below.
+//
+// Every child covers an interval on each of three axes: x, y and area. A search asks which children begin early enough
+// and end late enough. A node cuts each axis into bins and holds the answers for each bin as bits, so one look at it
+// tests all 64 children.
+#pragma once
+#include "boxes.cuh"
+#include "cells.cuh"
+
+// A span of at most FEW_OBJECTS is searched in its nodes of level 0 alone, so a cell that small is not reordered.
+enum IndexSize { NODE_CHILDREN = 64, NODE_AXES = 3, AXIS_BINS = 32, AXIS_WORDS = 69, FEW_OBJECTS = 256 };
+enum IndexAxis { X_AXIS, Y_AXIS, AREA_AXIS };
+const int CHILD_BITS = 6;
+const u64 ALL_CHILDREN = ~0ull;
+
+struct Interval {
+  f64 low, high;
+};
+
+struct NodeAxis {
+  Interval covered;           // by all the children together
+  Interval binned;            // the first and the last bin also hold whatever lies outside this
+  f64 scale;                  // bins per unit
+  u64 begun[AXIS_BINS];       // children that begin in this bin or an earlier one
+  u64 unfinished[AXIS_BINS];  // children that end in this bin or a later one
+};
+static_assert(sizeof(NodeAxis) == 8 * AXIS_WORDS && NODE_CHILDREN == 1 << CHILD_BITS);
+
+struct IndexNode {
+  NodeAxis axes[NODE_AXES];
+};
+
+struct SpatialIndex {
+  i64 places;         // G
+  const i32* order;   // [G] the object at each place, or null if each object is at the place of its own number
+  const void* nodes;  // IndexNode: all of level 0, then all of level 1, and so on up to a level of one node
+};
+
+DEVICE i32 object_at(const SpatialIndex& index, i32 place) { return index.order ? index.order[place] : place; }
+
+DEVICE const IndexNode* nodes_of_level(const SpatialIndex& index, int level) {
+  const IndexNode* nodes = (const IndexNode*)index.nodes;
+  for (int below = 0; below < level; ++below) nodes += ((index.places - 1) >> CHILD_BITS * (below + 1)) + 1;
+  return nodes;
+}
+
+// The bin never falls as the coordinate rises, so a search loses no object to rounding.
+DEVICE int bin_of(const NodeAxis& axis, f64 coordinate) {
+  return (int)((smaller(larger(coordinate, axis.binned.low), axis.binned.high) - axis.binned.low) * axis.scale);
+}
+
+// The children that begin no later than `needed` ends and end no earlier than it begins, and a few others.
+DEVICE u64 children_meeting(const IndexNode& node, IndexAxis which, Interval needed) {
+  const NodeAxis& axis = node.axes[which];
+  return axis.begun[bin_of(axis, needed.high)] & axis.unfinished[bin_of(axis, needed.low)];
+}
+
+// The first place from `first` on whose node of level 0 is wanted by the levels above, or a place from `end` on if there
+// is none. It climbs when a node has no further wanted child and descends when it has one, so it needs no stack.
+template <typename Wanted> DEVICE i64 skip_unwanted(const SpatialIndex& index, i64 first, i64 end, Wanted wanted) {
+  int level = 1;
+  i64 child = first >> CHILD_BITS;  // a node of the level below
+  while (child << CHILD_BITS * level < end) {
+    const i64 node = child >> CHILD_BITS;
+    const u64 later = wanted(nodes_of_level(index, level)[node]) >> (child & (NODE_CHILDREN - 1));
+    if (!later) {
+      child = node + 1;
+      ++level;
+    } else if (level > 1) {
+      child = (child + lowest_bit(later)) << CHILD_BITS;
+      --level;
+    } else {
+      return larger(first, (child + lowest_bit(later)) << CHILD_BITS);
+    }
+  }
+  return end;
+}
+
+// Calls `visit` with the wanted places of a span, in ascending order. `wanted` gives a node's wanted children as bits.
+template <typename Wanted, typename Visit>
+DEVICE void search(const SpatialIndex& index, Span span, Wanted wanted, Visit visit) {
+  for (i64 first = span.first; first < span.end;) {
+    if (span.end - first > FEW_OBJECTS) {
+      first = skip_unwanted(index, first, span.end, wanted);
+      if (first >= span.end) return;
+    }
+    const i64 node = first >> CHILD_BITS;
+    const i64 end = smaller<i64>(span.end, (node + 1) << CHILD_BITS);
+    u64 places = ALL_CHILDREN >> (NODE_CHILDREN - (end - first)) & wanted(nodes_of_level(index, 0)[node]) >> (first & 63);
+    for (; places; places &= places - 1) visit((i32)(first + lowest_bit(places)));
+    first = end;
+  }
+}
+
+// The bits of a positive number rise with it, about as its logarithm does.
+DEVICE f64 on_area_axis(f64 area) { return (f64)(i64)bits_of(area); }
+
+// An empty box overlaps nothing, because one of its sides is not positive or is lost to rounding.
+DEVICE bool is_empty(const Box& box) { return (box.x + box.width <= box.x) | (box.y + box.height <= box.y); }
+
+// A box that is not bounded is taken to overlap every other.
+DEVICE bool is_bounded(const Box& box) { return is_finite((box.x + box.width) + (box.y + box.height)); }
+
+// Whether rounding moves a detection's IoU with any box by far less than IOU_MARGIN.
+DEVICE bool is_ordinary(const Box& box) {
+  return (box.width > 1e-9 * fabs(box.x) + 1e-100) & (box.height > 1e-9 * fabs(box.y) + 1e-100) &
+         (box.width + box.height < 1e100);
+}
+const f64 IOU_MARGIN = 1e-3;
+
+// Calls `visit` with the place of every object of the span whose IoU with the box is at least `floor`, and a few others.
+// A floor above 0 but within the margin gives every object that overlaps the box.
+//
+// An IoU of `floor` takes that share of the detection's width and of its height, crowd or not. So the object must reach
+// that far in from each side: at 0.5, to the centre. Its area must also be within that factor of the detection's, though
+// a crowd's may be larger.
+template <typename Visit>
+DEVICE void search_by_iou(const SpatialIndex& index, Span span, const Box& box, f64 floor, Visit visit) {
+  bool wants_all = span.end - span.first <= 2 || floor <= 0;  // two IoUs cost no more than a look at a node
+  f64 share = 0;
+  if (!wants_all) {
+    if (is_ordinary(box)) share = larger(floor - IOU_MARGIN, 0.0);
+    else if (is_empty(box)) return;
+    else wants_all = !is_bounded(box);
+  }
+  const auto wanted = [&](const IndexNode& node) {
+    if (wants_all) return ALL_CHILDREN;
+    const u64 near = children_meeting(node, X_AXIS, {box.x + share * box.width, box.x + (1 - share) * box.width}) &
+                     children_meeting(node, Y_AXIS, {box.y + share * box.height, box.y + (1 - share) * box.height});
+    if (share == 0) return near;
+    const f64 area = box.width * box.height;
+    return near & children_meeting(node, AREA_AXIS, {on_area_axis(area * share), on_area_axis(area / share)});
+  };
+  search(index, span, wanted, visit);
+}
