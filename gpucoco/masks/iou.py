@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpucoco.backend import Array, Backend
+from gpucoco.backend.source import struct
 from gpucoco.masks.rle import Strings
 from gpucoco.masks.runs import Masks, shares
 
@@ -41,18 +42,39 @@ def read_needed_runs(backend: Backend, pairs: MaskPairs, strings: Strings) -> Ma
     return pairs._replace(detection_runs=runs)
 
 
-def mask_iou(backend: Backend, pairs: MaskPairs) -> Array:
+def _intersect(backend: Backend, pairs: MaskPairs) -> tuple[Array, Array]:
+    """[P] each: the number of pixels in both masks of a pair, and their IoU."""
     count, parts = len(pairs.object), shares(backend)
     shared, similarity = backend.zeros(count, np.uint32), backend.empty(count, np.float64)
     backend.launch("intersect_masks", count * parts, pairs, parts, shared, cost=64)
     backend.launch("measure_masks", count, pairs, shared, similarity)
-    return similarity
+    return shared, similarity
+
+
+def mask_iou(backend: Backend, pairs: MaskPairs) -> Array:
+    return _intersect(backend, pairs)[1]
+
+
+def _erode(backend: Backend, pairs: MaskPairs, reaches: Array, similarity: Array) -> tuple[Array, Array, int]:
+    """`struct Cores` of masks_boundary.cu, for the pairs whose mask IoU is high enough for their bands to matter."""
+    detections = len(pairs.detection_masks)
+    masks = detections + len(pairs.object_masks)
+    mask_reaches = backend.zeros(masks, np.uint32)
+    backend.launch("choose_masks_to_erode", len(pairs.object), pairs, reaches, similarity, detections, mask_reaches)
+    run_counts = backend.empty(masks, np.int64)
+    backend.launch("bound_core_runs", masks, pairs, detections, mask_reaches, run_counts, cost=16)
+    first_run = backend.offsets(run_counts)
+    runs = backend.empty((int(backend.download(first_run[-1:])[0]), 2), np.uint32)  # waits
+    cores = backend.empty((masks, len(struct("Core"))), np.int64), runs, detections
+    backend.launch("erode_masks", masks, pairs, mask_reaches, first_run, cores, cost=64)
+    return cores
 
 
 def boundary_iou(backend: Backend, pairs: MaskPairs, reaches: Array) -> Array:
     """`reaches` is the width of each detection's band, and its objects'."""
     count, parts = len(pairs.object), shares(backend)
-    similarity, tallies = mask_iou(backend, pairs), backend.zeros((count, 2), np.uint32)
-    backend.launch("intersect_bands", count * parts, pairs, parts, reaches, similarity, tallies, cost=1024)
-    backend.launch("measure_bands", count, tallies, similarity)
+    shared, similarity = _intersect(backend, pairs)
+    cores = _erode(backend, pairs, reaches, similarity)
+    backend.launch("intersect_bands", count * parts, pairs, parts, cores, similarity, shared, cost=64)
+    backend.launch("measure_bands", count, pairs, cores, shared, similarity)
     return similarity
