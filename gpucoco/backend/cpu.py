@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from gpucoco.backend import source
+from gpucoco.backend import container, source
 from gpucoco.backend.arrays import Array, address_of, host_array, host_view
 from gpucoco.backend.base import Backend, Key, Shape
 from gpucoco.backend.signature import Signature, kernel_signature, struct_signature
@@ -46,10 +47,11 @@ def _prepared(kernel: str) -> tuple[Any, int, Signature]:
 
 
 def thread_count() -> int:
-    """GPUCOCO_NUM_THREADS, or the number of CPUs that this process may run on."""
+    """GPUCOCO_NUM_THREADS, or the number of CPUs that this process may run on, within its container's quota."""
     setting = os.environ.get("GPUCOCO_NUM_THREADS")
     if not setting:
-        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return math.ceil(min(cpus, container.limits().cpus))
     if not setting.isdecimal() or int(setting) < 1:
         raise InvalidConfig(f"GPUCOCO_NUM_THREADS is {setting!r}; it must be a positive integer")
     return int(setting)
@@ -110,4 +112,5 @@ class CpuBackend(Backend):
         return order
 
     def total_memory(self) -> int:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return int(min(installed, container.limits().memory_bytes))
