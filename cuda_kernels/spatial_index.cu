@@ -2,30 +2,8 @@
 #include "grid.cuh"
 #include "spatial_index.cuh"
 
-const int CURVE_BITS = 31;  // per coordinate
+const int CURVE_BITS = 26;  // per coordinate
 const f64 FAR = 1e300;      // an interval that ends here has no end
-
-// A box that is empty or has no bounds counts as lying at the origin.
-DEVICE Box centre_of(const Box& box) {
-  if (is_empty(box) || !is_bounded(box)) return {};
-  return {box.x + 0.5 * box.width, box.y + 0.5 * box.height};
-}
-
-// One item per object. It finds the object's cell, and how far a crowded cell's boxes lie from the origin.
-KERNEL(measure_cells, Objects objects, const f64* __restrict__ boxes, i64 use_cats,
-       i32* __restrict__ cell_first,  // [G] the first object of each object's cell
-       u64* __restrict__ radius) {    // [G] zeroed: at a crowded cell's first object, the bits of its largest coordinate
-  CellFinder finder;
-  FOR_EACH(object) {
-    const i32 image = objects.image[object];
-    const Span cell = use_cats ? finder.in_cell(objects, image, objects.category[object]) : finder.in_image(objects, image);
-    cell_first[object] = cell.first;
-    if (cell.end - cell.first <= FEW_OBJECTS) continue;
-    const Box centre = centre_of(box_at(boxes, object));
-    const u64 bits = bits_of(larger(fabs(centre.x), fabs(centre.y)));  // which order as the numbers do
-    if (bits > atomic_load(&radius[cell.first])) atomic_max(&radius[cell.first], bits);
-  }
-}
 
 // How far along a Hilbert curve a point lies. Any stretch of that curve stays within a compact region.
 DEVICE u64 hilbert_distance(u32 x, u32 y) {
@@ -42,34 +20,56 @@ DEVICE u64 hilbert_distance(u32 x, u32 y) {
   return distance;
 }
 
-// One item per object. It gives the two halves of a sort key, which is 0 throughout a cell that is not crowded.
-KERNEL(place_on_curve, const f64* __restrict__ boxes, const i32* __restrict__ cell_first, const u64* __restrict__ radius,
-       i32* __restrict__ major, i32* __restrict__ minor) {  // [G]
-  const u32 last = (1u << CURVE_BITS) - 1;
+// A key under which boxes that are near each other sort near each other, whatever the unit of their coordinates.
+//
+// The plane is cut into square rings around the origin, each twice as wide as the last, and a Hilbert curve runs through
+// each ring. So a box far from all the others does not make their grid any coarser. The key has 11 bits for the ring
+// and 2 * CURVE_BITS for the curve.
+DEVICE u64 locality_key(const Box& box) {
+  if (is_empty(box) || !is_bounded(box)) return 0;
+  const f64 x = box.x + 0.5 * box.width;
+  const f64 y = box.y + 0.5 * box.height;
+  const u64 ring = larger<u64>(bits_of(larger(fabs(x), fabs(y))) >> 52, 1);  // the exponent
+  const f64 inner_edge = from_bits(ring << 52);                              // both coordinates are within twice this
+  const f64 steps = 0.25 * ((1 << CURVE_BITS) - 1);
+  return ring << 2 * CURVE_BITS | hilbert_distance((x / inner_edge + 2) * steps, (y / inner_edge + 2) * steps);
+}
+
+// One item per object. It gives three sort keys. The last two are 0 throughout a cell that is not crowded.
+KERNEL(make_locality_keys, Objects objects, const f64* __restrict__ boxes, i64 use_cats,
+       i32* __restrict__ cell_first,                          // [G] the first object of each object's cell
+       i32* __restrict__ key_high, i32* __restrict__ key_low) {  // [G] the halves of its locality key
+  CellFinder finder;
   FOR_EACH(object) {
-    const f64 largest = from_bits(radius[cell_first[object]]);
-    u64 distance = 0;
-    if (largest > 0) {
-      const Box centre = centre_of(box_at(boxes, object));
-      distance = hilbert_distance((centre.x / largest + 1) * (0.5 * last), (centre.y / largest + 1) * (0.5 * last));
-    }
-    major[object] = distance >> CURVE_BITS;
-    minor[object] = distance & last;
+    const i32 image = objects.image[object];
+    const Span cell = use_cats ? finder.in_cell(objects, image, objects.category[object]) : finder.in_image(objects, image);
+    const u64 key = cell.end - cell.first > FEW_OBJECTS ? locality_key(box_at(boxes, object)) : 0;
+    cell_first[object] = cell.first;
+    key_high[object] = key >> 32;
+    key_low[object] = (u32)key;
   }
 }
 
 // A child whose interval ends before it begins is wanted by no search.
 template <typename IntervalOf> DEVICE void make_axis(i64 children, IntervalOf interval_of, NodeAxis& result) {
   NodeAxis axis = {{FAR, -FAR}};
-  Interval ends = {FAR, -FAR};  // those that are not far, so that an interval without an end makes no bin wider
+  // The bins reach only to the second outermost end on each side, so that one huge or distant child makes none wider.
+  Interval outermost = {FAR, -FAR};
+  Interval ends = outermost;
   for (i64 child = 0; child < children; ++child) {
     const Interval interval = interval_of(child);
     axis.covered = {smaller(axis.covered.low, interval.low), larger(axis.covered.high, interval.high)};
-    if (interval.low > -FAR) ends.low = smaller(ends.low, interval.low);
-    if (interval.high < FAR) ends.high = larger(ends.high, interval.high);
+    if (interval.low > -FAR) {
+      ends.low = smaller(ends.low, larger(outermost.low, interval.low));
+      outermost.low = smaller(outermost.low, interval.low);
+    }
+    if (interval.high < FAR) {
+      ends.high = larger(ends.high, smaller(outermost.high, interval.high));
+      outermost.high = larger(outermost.high, interval.high);
+    }
   }
   if (ends.high - ends.low > 1 / FAR) {
-    // The two outer bins stay empty, so that a search beside the node finds nothing in it.
+    // One more bin on each side lets a search beside the node find at most the outermost child.
     const f64 padding = (ends.high - ends.low) * (1.01 / (AXIS_BINS - 3));
     axis.binned = {ends.low - padding, ends.high + padding};
     axis.scale = (AXIS_BINS - 0.95) / (axis.binned.high - axis.binned.low);
@@ -77,12 +77,12 @@ template <typename IntervalOf> DEVICE void make_axis(i64 children, IntervalOf in
   for (i64 child = 0; child < children; ++child) {
     const Interval interval = interval_of(child);
     if (interval.low > interval.high) continue;
-    axis.begun[bin_of(axis, interval.low)] |= 1ull << child;
-    axis.unfinished[bin_of(axis, interval.high)] |= 1ull << child;
+    axis.bins[bin_of(axis, interval.low)].begun |= 1ull << child;
+    axis.bins[bin_of(axis, interval.high)].unfinished |= 1ull << child;
   }
   for (int bin = 1; bin < AXIS_BINS; ++bin) {
-    axis.begun[bin] |= axis.begun[bin - 1];
-    axis.unfinished[AXIS_BINS - 1 - bin] |= axis.unfinished[AXIS_BINS - bin];
+    axis.bins[bin].begun |= axis.bins[bin - 1].begun;
+    axis.bins[AXIS_BINS - 1 - bin].unfinished |= axis.bins[AXIS_BINS - bin].unfinished;
   }
   result = axis;
 }

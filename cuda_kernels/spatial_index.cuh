@@ -16,18 +16,21 @@
 enum IndexSize { NODE_CHILDREN = 64, NODE_AXES = 3, AXIS_BINS = 32, AXIS_WORDS = 69, FEW_OBJECTS = 256 };
 enum IndexAxis { X_AXIS, Y_AXIS, AREA_AXIS };
 const int CHILD_BITS = 6;
-const u64 ALL_CHILDREN = ~0ull;
 
 struct Interval {
   f64 low, high;
 };
 
+struct Bin {
+  u64 begun;       // the children that begin in this bin or an earlier one
+  u64 unfinished;  // the children that end in this bin or a later one
+};
+
 struct NodeAxis {
-  Interval covered;           // by all the children together
-  Interval binned;            // the first and the last bin also hold whatever lies outside this
-  f64 scale;                  // bins per unit
-  u64 begun[AXIS_BINS];       // children that begin in this bin or an earlier one
-  u64 unfinished[AXIS_BINS];  // children that end in this bin or a later one
+  Interval covered;  // by all the children together
+  Interval binned;   // the first and the last bin also hold whatever lies outside this
+  f64 scale;         // bins per unit
+  Bin bins[AXIS_BINS];
 };
 static_assert(sizeof(NodeAxis) == 8 * AXIS_WORDS && NODE_CHILDREN == 1 << CHILD_BITS);
 
@@ -57,7 +60,7 @@ DEVICE int bin_of(const NodeAxis& axis, f64 coordinate) {
 // The children that begin no later than `needed` ends and end no earlier than it begins, and a few others.
 DEVICE u64 children_meeting(const IndexNode& node, IndexAxis which, Interval needed) {
   const NodeAxis& axis = node.axes[which];
-  return axis.begun[bin_of(axis, needed.high)] & axis.unfinished[bin_of(axis, needed.low)];
+  return axis.bins[bin_of(axis, needed.high)].begun & axis.bins[bin_of(axis, needed.low)].unfinished;
 }
 
 // The first place from `first` on whose node of level 0 is wanted by the levels above, or a place from `end` on if there
@@ -91,7 +94,7 @@ DEVICE void search(const SpatialIndex& index, Span span, Wanted wanted, Visit vi
     }
     const i64 node = first >> CHILD_BITS;
     const i64 end = smaller<i64>(span.end, (node + 1) << CHILD_BITS);
-    u64 places = ALL_CHILDREN >> (NODE_CHILDREN - (end - first)) & wanted(nodes_of_level(index, 0)[node]) >> (first & 63);
+    u64 places = ~0ull >> (NODE_CHILDREN - (end - first)) & wanted(nodes_of_level(index, 0)[node]) >> (first & 63);
     for (; places; places &= places - 1) visit((i32)(first + lowest_bit(places)));
     first = end;
   }
@@ -121,15 +124,15 @@ const f64 IOU_MARGIN = 1e-3;
 // a crowd's may be larger.
 template <typename Visit>
 DEVICE void search_by_iou(const SpatialIndex& index, Span span, const Box& box, f64 floor, Visit visit) {
-  bool wants_all = span.end - span.first <= 2 || floor <= 0;  // two IoUs cost no more than a look at a node
-  f64 share = 0;
-  if (!wants_all) {
-    if (is_ordinary(box)) share = larger(floor - IOU_MARGIN, 0.0);
-    else if (is_empty(box)) return;
-    else wants_all = !is_bounded(box);
+  const bool is_plain = is_ordinary(box);
+  // Two IoUs cost no more than a look at a node.
+  if (span.end - span.first <= 2 || floor <= 0 || (!is_plain && !is_bounded(box))) {
+    for (i32 place = span.first; place < span.end; ++place) visit(place);
+    return;
   }
+  if (!is_plain && is_empty(box)) return;
+  const f64 share = is_plain ? larger(floor - IOU_MARGIN, 0.0) : 0;
   const auto wanted = [&](const IndexNode& node) {
-    if (wants_all) return ALL_CHILDREN;
     const u64 near = children_meeting(node, X_AXIS, {box.x + share * box.width, box.x + (1 - share) * box.width}) &
                      children_meeting(node, Y_AXIS, {box.y + share * box.height, box.y + (1 - share) * box.height});
     if (share == 0) return near;

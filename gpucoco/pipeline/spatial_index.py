@@ -18,11 +18,9 @@ def index_cells(backend: Backend, objects: Rows, boxes: Array, *, use_cats: bool
     count = len(objects)
     if count <= _SIZES["FEW_OBJECTS"]:
         return index_boxes(backend, boxes, objects["flags"])
-    cell_first, major, minor = (backend.empty(count, np.int32) for _ in range(3))
-    radius = backend.zeros(count, np.uint64)
-    backend.launch("measure_cells", count, objects_struct(objects), boxes, use_cats, cell_first, radius)
-    backend.launch("place_on_curve", count, boxes, cell_first, radius, major, minor, cost=4)
-    order = backend.order([index_key(cell_first, count), index_key(major, None), index_key(minor, None)], count)
+    cell_first, high, low = (backend.empty(count, np.int32) for _ in range(3))
+    backend.launch("make_locality_keys", count, objects_struct(objects), boxes, use_cats, cell_first, high, low, cost=4)
+    order = backend.order([index_key(cell_first, count), index_key(high, None), index_key(low, None)], count)
     return index_boxes(backend, boxes, objects["flags"], order)
 
 
