@@ -101,7 +101,7 @@ class Cells:
                 matching = count, rows["rank"], *spans, taken[lane : lane + 1], *flags, partners[lane : lane + 1], lane
                 backend.launch("match_pairs", count, matching, *given, cost=4)
             numbers = backend.download(partners)[:, self._kept].reshape(grid.areas, grid.thresholds, len(self._scores))
-        return numbers - np.int32(1)
+        return np.asarray(numbers - 1, np.int32)
 
     def entries(self, ious: Mapping[Cell, Any] | None = None) -> list[dict[Cell, Record]]:
         """Per area range, each cell's entry of `evalImgs`; optionally from matching on other similarities."""
