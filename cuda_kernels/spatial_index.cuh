@@ -16,6 +16,7 @@
 enum IndexSize { NODE_CHILDREN = 64, NODE_AXES = 3, AXIS_BINS = 32, AXIS_WORDS = 69, FEW_OBJECTS = 256 };
 enum IndexAxis { X_AXIS, Y_AXIS, AREA_AXIS };
 const int CHILD_BITS = 6;
+const int MOST_LEVELS = 6;  // for 2^31 places
 
 struct Interval {
   f64 low, high;
@@ -63,40 +64,50 @@ DEVICE u64 children_meeting(const IndexNode& node, IndexAxis which, Interval nee
   return axis.bins[bin_of(axis, needed.high)].begun & axis.bins[bin_of(axis, needed.low)].unfinished;
 }
 
-// The first place from `first` on whose node of level 0 is wanted by the levels above, or a place from `end` on if there
-// is none. It climbs when a node has no further wanted child and descends when it has one, so it needs no stack.
-template <typename Wanted> DEVICE i64 skip_unwanted(const SpatialIndex& index, i64 first, i64 end, Wanted wanted) {
-  int level = 1;
-  i64 child = first >> CHILD_BITS;  // a node of the level below
-  while (child << CHILD_BITS * level < end) {
-    const i64 node = child >> CHILD_BITS;
-    const u64 later = wanted(nodes_of_level(index, level)[node]) >> (child & (NODE_CHILDREN - 1));
-    if (!later) {
-      child = node + 1;
-      ++level;
-    } else if (level > 1) {
-      child = (child + lowest_bit(later)) << CHILD_BITS;
-      --level;
-    } else {
-      return larger(first, (child + lowest_bit(later)) << CHILD_BITS);
-    }
-  }
-  return end;
+// The children of a node that hold some of a span, of which it must have at least one.
+DEVICE u64 children_in_span(Span span, int level, i64 node) {
+  const i64 first = ((i64)span.first >> CHILD_BITS * level) - (node << CHILD_BITS);
+  const i64 last = ((i64)(span.end - 1) >> CHILD_BITS * level) - (node << CHILD_BITS);
+  return ~0ull << larger<i64>(first, 0) & ~0ull >> larger<i64>(NODE_CHILDREN - 1 - last, 0);
 }
 
 // Calls `visit` with the wanted places of a span, in ascending order. `wanted` gives a node's wanted children as bits.
 template <typename Wanted, typename Visit>
 DEVICE void search(const SpatialIndex& index, Span span, Wanted wanted, Visit visit) {
-  for (i64 first = span.first; first < span.end;) {
-    if (span.end - first > FEW_OBJECTS) {
-      first = skip_unwanted(index, first, span.end, wanted);
-      if (first >= span.end) return;
+  if (span.first >= span.end) return;
+  const auto look = [&](int level, i64 node) {
+    return wanted(nodes_of_level(index, level)[node]) & children_in_span(span, level, node);
+  };
+  const auto visit_places = [&](i64 node) {
+    for (u64 places = look(0, node); places; places &= places - 1) visit((i32)(node << CHILD_BITS | lowest_bit(places)));
+  };
+  if (span.end - span.first <= FEW_OBJECTS) {
+    for (i64 node = span.first >> CHILD_BITS; node << CHILD_BITS < span.end; ++node) visit_places(node);
+    return;
+  }
+
+  // Otherwise it goes depth first, from the lowest node that holds the whole span.
+  int top = 1;
+  while ((i64)(span.first ^ (span.end - 1)) >> CHILD_BITS * (top + 1)) ++top;
+  int level = top;
+  i64 node = (i64)span.first >> CHILD_BITS * (top + 1);
+  u64 children = look(level, node);  // those that are wanted, and not yet searched
+  u64 postponed[MOST_LEVELS];        // the same for each node above this one
+  while (children || level < top) {
+    if (!children) {
+      node >>= CHILD_BITS;
+      children = postponed[++level];
+      continue;
     }
-    const i64 node = first >> CHILD_BITS;
-    const i64 end = smaller<i64>(span.end, (node + 1) << CHILD_BITS);
-    u64 places = ~0ull >> (NODE_CHILDREN - (end - first)) & wanted(nodes_of_level(index, 0)[node]) >> (first & 63);
-    for (; places; places &= places - 1) visit((i32)(first + lowest_bit(places)));
-    first = end;
+    const i64 child = node << CHILD_BITS | lowest_bit(children);
+    children &= children - 1;
+    if (level == 1) {
+      visit_places(child);
+    } else {
+      postponed[level--] = children;
+      node = child;
+      children = look(level, node);
+    }
   }
 }
 
