@@ -80,6 +80,13 @@ struct Figures {
   const f64* area;     // [G]
 };
 
+// In a crowded image the skeletons are read in an order that a CPU cannot foresee, and they outgrow its caches.
+const i64 SKELETONS_AHEAD = 4;
+
+DEVICE void prefetch_skeleton(const f64* points, i64 joints, i64 row) {
+  for (i64 joint = 0; joint < joints; joint += 4) prefetch(points + 2 * (joints * row + joint));  // 64 bytes apart
+}
+
 // Where a detection's joint must lie on one axis to be within `reach` of the interval between two ends.
 DEVICE void cover(Interval& covered, f64 one_end, f64 other_end, f64 reach) {
   const f64 margin = reach + 1e-9 * (fabs(one_end) + fabs(other_end)) + 1e-100;  // far more than rounding can move
@@ -129,6 +136,7 @@ KERNEL(list_pairs_by_joints, PairList list, SpatialIndex index, const f64* __res
         for (i32 place = span.first; place < span.end; ++place) add(object_at(index, place));
         return;
       }
+      prefetch_skeleton(detected_points, joints, list.order[smaller(row + SKELETONS_AHEAD, ITEMS_END - 1)]);
       const f64* points = detected_points + 2 * joints * list.order[row];
       const auto wanted = [&](const IndexNode& node) {
         u64 children = 0;
@@ -151,6 +159,11 @@ KERNEL(measure_keypoints, const i32* __restrict__ pair_detection, const i32* __r
        f64 least,                          // a similarity below this may be given as 0
        f64* __restrict__ similarity) {
   FOR_EACH(pair) {
+    const i64 soon = smaller(pair + SKELETONS_AHEAD, ITEMS_END - 1);
+    prefetch_skeleton(detected_points, joints, pair_detection[soon]);
+    prefetch_skeleton(objects.points, joints, pair_object[soon]);
+    prefetch(objects.labelled + joints * pair_object[soon]);
+    prefetch(objects.area + pair_object[soon]);
     const i64 object = pair_object[pair];
     const f64* found = detected_points + 2 * joints * pair_detection[pair];
     const f64* wanted = objects.points + 2 * joints * object;
