@@ -185,6 +185,7 @@ def test_it_is_asked_for_up_front_and_counts_toward_the_budget():
     with pytest.raises(gpucoco.PartialFormatMismatch, match="error_analysis is False"):
         StreamingEvaluator.from_partials(truth, ERRORS, [plain.snapshot_to_partial()])
     asked.snapshot()
-    assert asked.memory_used_bytes == plain.memory_used_bytes + 9 * len(results)
+    second_index = asked.memory_used_bytes - plain.memory_used_bytes - 9 * len(results)
+    assert 0 < second_index <= 31 * len(truth["annotations"]) + 4096
     with pytest.raises(gpucoco.OutOfBudget):
         fed(truth, results, ERRORS, budget=gpucoco.MemoryBudget(asked.memory_used_bytes - 1))

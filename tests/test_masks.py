@@ -297,7 +297,7 @@ def test_launches_waits_and_downloads(emulated, iou_type):
         evaluator.update(*disc_batch(to_device, images, count))
         counts.append(emulated.counts.copy())
     assert counts[0]["launches"] == counts[1]["launches"]
-    assert counts[0]["waits"] == counts[1]["waits"] == 6
+    assert counts[0]["waits"] == counts[1]["waits"] == {"segm": 6, "boundary": 7}[iou_type]
     assert counts[1]["downloaded"] < 5 * 8 * 32
 
 

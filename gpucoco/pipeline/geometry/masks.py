@@ -19,11 +19,11 @@ from gpucoco.masks.iou import MaskPairs, boundary_iou, mask_iou, read_needed_run
 from gpucoco.masks.polygons import box_outlines
 from gpucoco.masks.rle import Strings
 from gpucoco.masks.runs import LONGEST_SIDE, BadMask, Integers, refuse_any
-from gpucoco.pipeline.geometry.base import Candidates, Geometry
+from gpucoco.pipeline.geometry.base import Candidates, Geometry, PairList
 from gpucoco.pipeline.geometry.boxes import read_boxes
 from gpucoco.pipeline.intake import Intake
 from gpucoco.pipeline.plan import Plan
-from gpucoco.pipeline.rows import Rows
+from gpucoco.pipeline.rows import BoxIous, Rows
 
 
 @contextmanager
@@ -267,6 +267,12 @@ class SizedByMask(Geometry):
 
     def box_floor(self) -> float:
         return self._scored.box_floor()
+
+    def bounds(self, objects: Rows) -> Array:
+        return self._scored.bounds(objects)
+
+    def list_pairs(self, pair_list: PairList, ious: BoxIous, detections: Rows, objects: Rows) -> None:
+        self._scored.list_pairs(pair_list, ious, detections, objects)
 
     def measure(self, candidates: Candidates, detections: Rows, objects: Rows) -> Array:
         return self._scored.measure(candidates, detections, objects)
