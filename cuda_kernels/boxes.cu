@@ -1,20 +1,29 @@
 // Boxes: intake, and the IoU of each detection with the objects of its cell.
+#include "given_boxes.cuh"
 #include "similarities.cuh"
 #include "status.cuh"
 
-KERNEL(intake_boxes, GivenBoxes boxes, i64 refuse_negative,
+KERNEL(intake_boxes, GivenBoxes boxes, i64 is_ground_truth, i64 refuse_negative,
        i64 first,                      // where the batch's first row lies in the next three
        const i32* __restrict__ image,  // [N]
-       f64* __restrict__ box,          // [N, 4] xywh, or null if the boxes stay where they are
+       f64* __restrict__ box,          // [N, 4] xywh
        f64* __restrict__ area,         // [N]
        u64* __restrict__ status) {
+  u64 notes = 0;
   FOR_EACH(row) {
-    const Box read = image[first + row] < 0 ? Box{} : read_box(boxes, row);
-    if (box) ((Box*)box)[first + row] = read;
+    const bool kept = image[first + row] >= 0;
+    const Box read = kept ? read_box(boxes, row) : Box{};
+    ((Box*)box)[first + row] = read;
     const f64 product = area[first + row] = read.width * read.height;
     if (!is_finite((read.x + read.width) + (read.y + read.height) + product)) report_fault(status, row, BAD_BOX);
-    if (refuse_negative && smaller(read.width, read.height) < 0) report_fault(status, row, NEGATIVE_BOX);
+    else if (refuse_negative && smaller(read.width, read.height) < 0) report_fault(status, row, NEGATIVE_BOX);
+    if (is_ground_truth && kept) {
+      notes |= read.width > read.x && read.height > read.y ? 0 : NO_CORNERS;
+      notes |= 4 * read.x < read.width ? NEAR_ORIGIN : 0;
+      notes |= 2 * read.x > read.width && 2 * read.y > read.height ? FAR_FROM_ORIGIN : 0;
+    }
   }
+  report_notes(status, notes);
 }
 
 // Each span is a whole cell, and the IoUs are written in the objects' given order.

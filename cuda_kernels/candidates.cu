@@ -52,7 +52,7 @@ KERNEL(find_spans, const i32* __restrict__ image, const i32* __restrict__ catego
        i32* __restrict__ span_first, i32* __restrict__ span_length) {  // [N]
   CellFinder finder;
   FOR_EACH(row) {
-    prefetch_box(ious.boxes, ious.order[smaller(row + LOOK_AHEAD, ITEMS_END - 1)]);
+    prefetch(ious.boxes + 4 * (i64)ious.order[smaller(row + LOOK_AHEAD, ITEMS_END - 1)]);
     const Span cell = use_cats ? finder.in_cell(objects, image[row], category[row]) : finder.in_image(objects, image[row]);
     Span span = {cell.first, rank[row] < cap ? cell.end : cell.first};
     if (floor > 0 && span.first < span.end) {

@@ -26,8 +26,3 @@ DEVICE Box read_box(const GivenBoxes& boxes, i64 row) {
   if (type == FLOAT64) return convert_box(address, stride, FLOAT64, boxes.format);
   return convert_box(address, stride, type, boxes.format);
 }
-
-// Padded batches are left to the hardware, since finding their rows takes a division.
-DEVICE void prefetch_box(const GivenBoxes& boxes, i64 row) {
-  if (!boxes.column.width) prefetch(address_of(boxes.column, row));
-}

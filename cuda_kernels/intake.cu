@@ -62,9 +62,12 @@ KERNEL(drop_later_copies, Claims claims, i32* __restrict__ slot_image) {
   }
 }
 
-// Undoes the claims of a batch that failed.
+// Undoes the claims of an earlier batch that had the same first ticket, and so must have failed.
 KERNEL(release_images, Claims claims) {
-  FOR_EACH(image) if (claims.owner[image] >= (u64)claims.first_ticket) claims.owner[image] = ~0ull;
+  FOR_EACH(image) {
+    if (claims.owner[image] >= (u64)claims.first_ticket) claims.owner[image] = ~0ull;
+    claims.last_batch[image] = 0;
+  }
 }
 
 struct Labels : Layout {
@@ -117,29 +120,56 @@ KERNEL(intake_detections, Labels labels, Column scores, f64* __restrict__ score,
     dropped += !kept;
   }
   report_count(status, DROPPED_ROWS, dropped);
-  if (low_bits && !atomic_load(&status[WIDE_SCORES])) atomic_or(&status[WIDE_SCORES], 1ull);
+  report_notes(status, low_bits ? WIDE_SCORES : 0);
 }
 
 KERNEL(intake_objects, Labels labels, Column iscrowd, Column ignore, u8* __restrict__ flags, u64* __restrict__ status) {
   i64 slot = 0;
   u64 dropped = 0;
+  u64 notes = 0;
   FOR_EACH(row) {
     const bool kept = label_row(labels, row, slot, status);
     const bool crowd = kept && iscrowd.data && read_number(iscrowd, row) != 0;
     const bool ignored = kept && ignore.data && read_number(ignore, row) != 0;
     flags[labels.first + row] = (crowd ? CROWD : 0) | (crowd || ignored ? IGNORED : 0);
     dropped += !kept;
+    notes |= kept && !crowd ? NOT_CROWD : 0;
   }
   report_count(status, DROPPED_ROWS, dropped);
+  report_notes(status, notes);
 }
 
-// Replaces the areas taken from the geometry with those that were given. NaN means "not given".
-KERNEL(intake_areas, Column areas, i64 first, const i32* __restrict__ image, f64* __restrict__ area,
+// How areas that are not given are made up for. NaN always means "not given".
+struct AreaRule {
+  f64 placeholder;  // This value means "not given" too.
+  f64 share;        // The geometry's own area is multiplied by this. If it is NaN, a missing area is refused.
+};
+
+// Replaces the areas taken from the geometry with those that were given.
+KERNEL(intake_areas, Column areas, AreaRule rule, i64 first, const i32* __restrict__ image, f64* __restrict__ area,
        u64* __restrict__ status) {
+  u64 notes = 0;
   FOR_EACH(row) {
     if (image[first + row] < 0) continue;
-    const f64 given = read_number(areas, row);
-    if (is_finite(given)) area[first + row] = given;
-    else if (given == given) report_fault(status, row, BAD_AREA);
+    const f64 given = areas.data ? read_number(areas, row) : not_a_number();
+    if (given != given || given == rule.placeholder) {
+      notes |= given == given ? MISSING_AREA | PLACEHOLDER_AREA : MISSING_AREA;
+      if (is_finite(rule.share)) area[first + row] *= rule.share;
+      else report_fault(status, row, NO_AREA);
+    } else if (is_finite(given)) {
+      notes |= given == 0 ? ZERO_AREA : OTHER_AREA;
+      area[first + row] = given;
+    } else {
+      report_fault(status, row, BAD_AREA);
+    }
+  }
+  report_notes(status, notes);
+}
+
+// Takes over the faults that the CPU found in a part of the batch which it read. There is one item.
+KERNEL(adopt_faults, const u64* __restrict__ found, u64* __restrict__ status) {
+  FOR_EACH(only) {
+    atomic_max(&status[FIRST_FAULT], found[FIRST_FAULT]);
+    atomic_max(&status[FIRST_NON_FINITE], found[FIRST_NON_FINITE]);
   }
 }

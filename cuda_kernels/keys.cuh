@@ -2,7 +2,8 @@
 #pragma once
 #include "prelude.cuh"
 
-// One of the two pointers is set. An index is cut to its low `bits`, so -1 sorts last. A score sorts descending on its
+// One of the two pointers is set. An index is cut to its low `bits`, so -1 sorts last; with 32 bits it is signed.
+// A score sorts descending on its
 // top `bits`: 35 hold every float32 exactly, 64 every float64.
 struct Key {
   const i32* indices;
@@ -10,7 +11,7 @@ struct Key {
   i64 bits;
 };
 
-DEVICE u64 index_key(i32 index, i64 bits) { return (u32)index & ((1ull << bits) - 1); }
+DEVICE u64 index_key(i32 index, i64 bits) { return ((u32)index ^ 1u << 31) & ((1ull << bits) - 1); }
 
 DEVICE u64 score_key(f64 score, i64 bits) {
   const u64 raw = bits_of(score + 0.0);  // -0 + 0 is +0: the two zeros tie

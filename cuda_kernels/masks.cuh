@@ -20,6 +20,7 @@ struct Mask {
   u64 not_top;
   u64 right;
   u64 bottom;
+  u64 has_nan;  // This is nonzero for a dense mask with a NaN among its pixels.
 };
 
 // All zero for an empty mask.

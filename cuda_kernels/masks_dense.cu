@@ -183,7 +183,7 @@ DEVICE void pack_pixels(const DenseMask& dense, i64 corner, int rows, int column
 // Checks a rectangle of floats pixel by pixel, where its survey was undecided.
 template <typename Test>
 DEVICE void check_pixels(const DenseMask& dense, i64 corner, int rows, int columns, const Test& test, u64* status,
-                         i64 record) {
+                         Mask* masks, i64 record) {
   typedef typename Test::Bits Bits;
 #pragma unroll 1
   for (int row = 0; row < rows; ++row) {
@@ -191,7 +191,9 @@ DEVICE void check_pixels(const DenseMask& dense, i64 corner, int rows, int colum
       const Bits pixel = load<Bits>((const char*)(corner + row * dense.row_stride + column * dense.column_stride));
       if (!Test::exceeds(pixel, pixel, test.rule.valid)) continue;
       const Bits magnitude = pixel & ((Bits)-1 >> 1);
-      report_fault(status, record, magnitude > (Bits)test.rule.infinity ? NAN_PIXEL : PIXEL_OUT_OF_RANGE);
+      const bool is_nan = magnitude > (Bits)test.rule.infinity;
+      report_fault(status, record, is_nan ? NAN_PIXEL : PIXEL_OUT_OF_RANGE);
+      if (is_nan) atomic_or(&masks[record].has_nan, 1ull);
       return;
     }
   }
@@ -224,7 +226,7 @@ DEVICE i64 pack_tile(const MaskGroup& strips, const DenseMask& dense, const Test
   const Survey survey = survey_pixels(dense, mask, corner, rows, columns, test);
   if (survey == ALL_BLANK) return 1;
   if (survey == UNDECIDED && test.rule.infinity)
-    check_pixels(dense, corner, rows, columns, test, status, strips.rows[member]);
+    check_pixels(dense, corner, rows, columns, test, status, strips.masks, strips.rows[member]);
 
   u32 words[STRIP_COLUMNS], above[STRIP_COLUMNS], any = 0, starts = 0;
   pack_pixels(dense, corner, rows, columns, test, words);

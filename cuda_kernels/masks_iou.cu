@@ -6,6 +6,7 @@ KERNEL(describe_masks, const Mask* __restrict__ masks, i64 area_of_box,
        f64* __restrict__ area) {  // [N] filled in where it is NaN
   FOR_EACH(row) {
     const Box tight = ((Box*)box)[row] = tight_box(masks[row]);
+    if (masks[row].has_nan) box[4 * row] = not_a_number();
     if (!is_finite(area[row])) area[row] = area_of_box ? tight.width * tight.height : (i64)masks[row].pixels;
   }
 }

@@ -83,7 +83,7 @@ KERNEL(match_boxes, Matching m, Objects objects, Grid grid, BoxIous ious) {
   i64 next = 0;
   FOR_EACH(lead) {
     const i64 soon = smaller(lead + 4 * LOOK_AHEAD, m.rows - 1);
-    prefetch_box(ious.boxes, ious.order[m.span_length[soon] ? soon : lead]);
+    prefetch(ious.boxes + 4 * (i64)ious.order[m.span_length[soon] ? soon : lead]);
     if (lead >= next) next = match_cell(m, objects, grid, ious, lead);
   }
 }

@@ -6,14 +6,13 @@
 // `similarities_of` gives something with three methods. `each(visit)` lists, in ascending order, at least those places
 // of the span whose similarity reaches the floor. `object(place)` is the object there, and `to(place)` its similarity.
 #pragma once
-#include "given_boxes.cuh"
 #include "grid.cuh"
 #include "spatial_index.cuh"
 
 // Box IoU is cheaper to compute again than to store.
 struct BoxIous {
   const i32* order;  // [N] each ranked row's place in `boxes`
-  GivenBoxes boxes;
+  const f64* boxes;  // [N, 4]
   SpatialIndex index;
 };
 
@@ -33,7 +32,7 @@ struct IousOfBox {
 };
 
 DEVICE IousOfBox similarities_of(const BoxIous& ious, const Objects& objects, i64 row, Span span, f64 floor) {
-  return {ious.index, objects.box, objects.flags, read_box(ious.boxes, ious.order[row]), span, floor};
+  return {ious.index, objects.box, objects.flags, box_at(ious.boxes, ious.order[row]), span, floor};
 }
 
 // Any other similarity is measured first, for every listed pair of a detection and an object.

@@ -2,7 +2,21 @@
 #pragma once
 #include "prelude.cuh"
 
-enum StatusWord { FIRST_FAULT, NEW_IMAGES, REPEATED_IMAGES, DROPPED_ROWS, WIDE_SCORES, STATUS_WORDS };
+// A number that is not finite has a word of its own, since the host may choose to let it pass.
+enum StatusWord { FIRST_FAULT, FIRST_NON_FINITE, NEW_IMAGES, REPEATED_IMAGES, DROPPED_ROWS, NOTES, STATUS_WORDS };
+
+// Each of these bits of NOTES says that some row of the batch is so.
+enum Note {
+  WIDE_SCORES = 1,       // Its score has more significant bits than a float32.
+  NOT_CROWD = 2,         // This and the rest describe ground truth.
+  MISSING_AREA = 4,      // Its area is NaN, -1 or absent.
+  PLACEHOLDER_AREA = 8,  // Its area is -1.
+  ZERO_AREA = 16,
+  OTHER_AREA = 32,
+  NO_CORNERS = 64,        // Its width and height could not be a second corner.
+  NEAR_ORIGIN = 128,      // Its x is under a quarter of its width.
+  FAR_FROM_ORIGIN = 256,  // Its x and y are over half of its width and height.
+};
 
 // Faults of a slot come first: its rows are not looked at.
 enum Fault {
@@ -10,20 +24,26 @@ enum Fault {
   REPEATED_IMAGE,
   BAD_COUNT,
   UNKNOWN_CATEGORY,
-  BAD_SCORE,
-  BAD_AREA,
-  BAD_BOX,
   NEGATIVE_BOX,
-  BAD_KEYPOINTS,
+  NO_AREA,
   BAD_RLE_TEXT,
   BAD_RLE_SUM,
-  NAN_PIXEL,
-  PIXEL_OUT_OF_RANGE
+  PIXEL_OUT_OF_RANGE,
+  BAD_SCORE,  // From here on, the fault is a number that is not finite.
+  BAD_AREA,
+  BAD_BOX,
+  BAD_KEYPOINTS,
+  NAN_PIXEL
 };
 
 // The earliest record wins, whichever thread finds it.
 DEVICE void report_fault(u64* status, i64 record, Fault fault) {
-  atomic_max(&status[FIRST_FAULT], ~((u64)(fault > BAD_COUNT) << 62 | (u64)record << 8 | fault));
+  u64* const word = &status[fault < BAD_SCORE ? FIRST_FAULT : FIRST_NON_FINITE];
+  atomic_max(word, ~((u64)(fault > BAD_COUNT) << 62 | (u64)record << 8 | fault));
+}
+
+DEVICE void report_notes(u64* status, u64 notes) {
+  if (notes && notes & ~atomic_load(&status[NOTES])) atomic_or(&status[NOTES], notes);
 }
 
 DEVICE void report_count(u64* status, StatusWord word, u64 count) {

@@ -65,7 +65,7 @@ def gather(evaluator: StreamingEvaluator, group: Any = None) -> StreamingEvaluat
     """A new evaluator that holds every rank's images, on every rank. The given one is unchanged.
 
     Of an image that several ranks have, as `DistributedSampler` arranges by padding, the lowest rank's copy is kept.
-    Without a process group the result is a copy.
+    Repeats that no padding explains are an error. Without a process group the result is a copy.
     """
     with fail_together(group):
         partial = evaluator.snapshot_to_partial(rank_id=dist.get_rank(group) if _in_group() else 0)
@@ -74,7 +74,9 @@ def gather(evaluator: StreamingEvaluator, group: Any = None) -> StreamingEvaluat
     if evaluator.device != "cpu":
         options["device"] = evaluator.device
     with fail_together(group):
-        return StreamingEvaluator.from_partials(evaluator.dataset, evaluator.params, partials, **options)
+        return StreamingEvaluator.from_partials(
+            evaluator.dataset, evaluator.params, partials, only_padding=True, **options
+        )
 
 
 def snapshot(evaluator: StreamingEvaluator, group: Any = None, **options: Any) -> Summary:

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 
@@ -71,4 +75,29 @@ class PartialPartitionOverlap(PartialError):
 
 
 class EvalWarning(UserWarning):
-    """The result stands, but differs from pycocotools', leaves input out, or is near the memory budget."""
+    """The result stands, but may rest on a mistake, differs from pycocotools', or is near the memory budget."""
+
+
+def warn(message: str) -> None:
+    """Gives an `EvalWarning` that points at the line which called into gpucoco."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())]
+    outermost = max(level for level, file in enumerate(files, 1) if file.startswith(os.path.dirname(__file__) + os.sep))
+    warnings.warn(message, EvalWarning, stacklevel=outermost + 1)
+
+
+class WarnOnce:
+    """Gives each kind of warning once. One that is raised as an error does not count as given."""
+
+    def __init__(self) -> None:
+        self.given: set[str] = set()
+
+    def __call__(self, findings: Iterable[tuple[str, str]]) -> None:
+        """Each finding is a kind and its message."""
+        for kind, message in findings:
+            if kind not in self.given:
+                warn(message)
+                self.given.add(kind)
+
+    def start_epoch(self) -> None:
+        """Lets the warnings that describe one epoch's data, and no lasting mistake, be given again."""
+        self.given -= {"budget", "non-finite"}

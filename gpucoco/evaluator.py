@@ -1,20 +1,22 @@
-"""The evaluator. Every other interface is a thin layer over it."""
+"""The evaluator, on which every other interface stands."""
 
 from __future__ import annotations
 
+import functools
 import operator
 import sys
-import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar
 
 import numpy as np
 
+from gpucoco import pickling
 from gpucoco.analysis.cells import Cells
 from gpucoco.analysis.methods import Analyses
 from gpucoco.analysis.tables import Tables, make_tables
+from gpucoco.atomic import Change, Lock, assignment
 from gpucoco.backend import Backend, backend_for
 from gpucoco.backend.base import staying_warm
 from gpucoco.backend.tensors import never_compiled
@@ -22,19 +24,36 @@ from gpucoco.data.batches import Targets
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import Id
 from gpucoco.data.results import as_detections
-from gpucoco.errors import EvalWarning, InvalidAnnotation, InvalidConfig
+from gpucoco.errors import InvalidAnnotation, InvalidConfig, WarnOnce
 from gpucoco.params import Params
 from gpucoco.pipeline.curves import Curves
+from gpucoco.pipeline.intake import Note
 from gpucoco.pipeline.matches import ImageIds, Matches
+from gpucoco.pipeline.mistakes import coverage_findings, ground_truth_findings
 from gpucoco.pipeline.plan import Plan, read_label_map
 from gpucoco.pipeline.ranking import Ranking
-from gpucoco.pipeline.truth import warn_of_corrections
+from gpucoco.pipeline.truth import ESTIMATED_AREAS, warn_of_corrections
 from gpucoco.retained import RetainedIous
 from gpucoco.state.budget import MemoryBudget
-from gpucoco.state.contents import Contents
-from gpucoco.state.manager import StateManager
+from gpucoco.state.contents import Contents, plan_merge
+from gpucoco.state.manager import Manager, State
 from gpucoco.state.partial import read_partials, write_partial
 from gpucoco.summary import Summary
+
+P = ParamSpec("P")
+T = TypeVar("T")
+E = TypeVar("E", bound="StreamingEvaluator")
+
+
+def _in_turn(method: Callable[Concatenate[E, P], T]) -> Callable[Concatenate[E, P], T]:
+    """Threads that share an evaluator take turns at this method, and `torch.compile` leaves it alone."""
+
+    @functools.wraps(method)
+    def run(self: E, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        with self._lock:
+            return method(self, *args, **kwargs)
+
+    return never_compiled(run)
 
 
 @dataclass(frozen=True)
@@ -57,6 +76,14 @@ class GridMeta:
     image_id_to_index: Mapping[Id, int]
 
 
+class PreparedUpdate(NamedTuple):
+    """An update that has been read and checked. It takes effect when `change` is given to `atomic.publish`."""
+
+    report: UpdateReport
+    change: Change
+
+
+@pickling.public()
 class StreamingEvaluator(Analyses):
     """Matches detections batch by batch, and scores them at any time. Batching and order never change a bit.
 
@@ -67,10 +94,11 @@ class StreamingEvaluator(Analyses):
         device: "cpu", "cuda", "cuda:N", or "auto": the CPU until arrays on a GPU arrive, then that GPU.
         budget: The limit on the memory held.
         label_map: The detections' labels to category ids: a dict, or a sequence that labels index.
-        unknown_categories: "error" or "ignore", for detections in a category that the dataset does not list.
+        unknown_categories: "error" or "ignore", for a category that the dataset does not list.
         duplicates: "error" or "first", for an image that is given again.
+        non_finite: "error" or "false_positive", for a detection that has a NaN or an infinity.
 
-    An evaluator is not safe to call from several threads at once; separate evaluators are.
+    Threads that share an evaluator take turns.
     """
 
     def __init__(
@@ -84,44 +112,70 @@ class StreamingEvaluator(Analyses):
         label_map: Mapping[Any, Id] | Sequence[Id] | None = None,
         unknown_categories: str = "error",
         duplicates: str = "error",
+        non_finite: str = "error",
     ) -> None:
+        self._set_up(dataset, params, parity, device, budget, label_map, unknown_categories, duplicates, non_finite)
+        self._plan.check_selected_categories()
+
+    def _set_up(
+        self,
+        dataset: Any,
+        params: Params | None,
+        parity: str = "corrected",
+        device: Any = "auto",
+        budget: MemoryBudget | None = None,
+        label_map: Mapping[Any, Id] | Sequence[Id] | None = None,
+        unknown_categories: str = "error",
+        duplicates: str = "error",
+        non_finite: str = "error",
+    ) -> None:
+        """All of the constructor that a merge or a pickle needs too. Those take whatever selection was once taken."""
         loaded = None if dataset is None else Dataset.load(dataset)
         if not isinstance(params, Params | None) or not isinstance(budget, MemoryBudget | None):
             raise InvalidConfig("params must be a gpucoco.Params, and budget a gpucoco.MemoryBudget")
         params = (params or Params()).resolved(loaded.protocol if loaded else "coco")
-        self._plan = Plan(loaded, params, parity, read_label_map(label_map), unknown_categories, duplicates)
-        self._device, self._given_budget = str(device), budget or MemoryBudget()
+        self._plan = Plan(loaded, params, parity, read_label_map(label_map), unknown_categories, duplicates, non_finite)
+        self._device = str(device)
+        self._given_budget = budget or MemoryBudget()
         self._rank_id: int | None = None
-        self._finalized = self._warned = False
-        self._retained: RetainedIous | None = None
-        self._start_on(backend_for("cpu" if self._device == "auto" else self._device))
+        self._retained: tuple[object, RetainedIous] | None = None
+        self._lock = Lock()
+        self.warn_once = WarnOnce()
+        self._state = self._state_on(backend_for("cpu" if self._device == "auto" else self._device))
         warn_of_corrections(self._plan)
 
-    def _start_on(self, backend: Backend, contents: Contents | None = None) -> None:
-        """Replace the state with an empty one or with these contents, or fail and keep it."""
+    def _state_on(self, backend: Backend, parts: Sequence[Contents] = (), only_padding: bool = False) -> State:
+        """A new state that holds the union of the parts."""
         with backend.active():
-            budget = self._given_budget.on(backend)
-            state = StateManager(backend, self._plan, budget.bytes or 0)
-            if contents is not None:
-                state.load([contents])
-        self._state, self._budget = state, budget
+            manager = Manager(backend, self._plan, self._given_budget)
+            return manager.load(plan_merge(parts, self._plan, only_padding)) if parts else manager.empty_state()
 
-    def _active(self) -> AbstractContextManager[object]:
-        if self._finalized:
+    def _live_state(self) -> State:
+        if self._state.finalized:
             raise InvalidConfig("this evaluator was finalized; call reset() to use it again")
-        return self._state.backend.active()
+        return self._state
 
     # Feeding
 
-    @never_compiled
+    @_in_turn
     def update(self, detections: Any, targets: Targets | None = None, *, image_ids: Any = None) -> UpdateReport:
-        """Add a batch of images. After any error the evaluator is as it was before.
+        """Add a batch of images. After any error, Ctrl-C included, the evaluator has all of the batch or none of it.
 
         Args:
             detections: `Detections`, an [N, 7] array, a list of records, or results JSON as bytes or a path.
             targets: The same images' ground truth, when the evaluator has no dataset.
             image_ids: Images that belong to this batch even if no row names them.
         """
+        report, self._state = self._after_update(detections, targets, image_ids)
+        return report
+
+    @_in_turn
+    def prepare_update(self, detections: Any, targets: Targets | None = None) -> PreparedUpdate:
+        """`update` in two steps, for a class that feeds several evaluators at once. Not a stable interface."""
+        report, state = self._after_update(detections, targets, None)
+        return PreparedUpdate(report, assignment(self, "_state", state))
+
+    def _after_update(self, detections: Any, targets: Targets | None, image_ids: Any) -> tuple[UpdateReport, State]:
         plan = self._plan
         if not isinstance(targets, type(None) if plan.dataset else Targets):
             raise InvalidConfig(
@@ -132,37 +186,43 @@ class StreamingEvaluator(Analyses):
         if image_ids is not None:
             nothing = np.zeros(len(image_ids), np.int64)
             named = Targets(image_ids=image_ids, counts=nothing, category_ids=nothing[:0], source="image_ids")
-        before = self._state, self._budget
-        try:
-            self._follow(batch.device())
-            if targets is not None:
-                self._follow(targets.device())
-            with self._active():
-                accepted, images = self._state.add(batch, targets, named)
-        except BaseException:
-            self._state, self._budget = before  # it may have followed the batch to a GPU
-            raise
-        self._retained = None
-        return UpdateReport(accepted, images, self._warn_if_near_budget())
+        before = self._following(self._live_state(), batch.device())
+        if targets is not None:
+            before = self._following(before, targets.device())
+        manager = before.manager
+        with manager.backend.active():
+            after = manager.add(before, batch, targets, named)
+            if after.totals.notes & Note.MISSING_AREA and plan.params.iou_type == "keypoints":
+                self.warn_once([("estimated areas", f"targets: some {ESTIMATED_AREAS}")])
+            near_budget = self._warn_if_near_budget(after)
+        accepted = after.totals.detections - before.totals.detections
+        return UpdateReport(accepted, after.totals.images - before.totals.images, near_budget), after
 
-    def _follow(self, device: str) -> None:
-        """Host arrays suit any device; those on a GPU must be on ours."""
-        if device == "cpu" or device == self.device:
-            return
-        if self._device != "auto" or self.device != "cpu":
-            raise InvalidAnnotation(
-                f"the arrays are on {device}, but this evaluator runs on {self.device}; move either"
-            )
-        self._move(backend_for(device))
+    def _following(self, state: State, device: str) -> State:
+        """The state on a batch's device. Host arrays suit any device; those on a GPU must be on ours."""
+        own = state.manager.backend.device
+        if device in ("cpu", own):
+            return state
+        if self._device != "auto" or own != "cpu":
+            raise InvalidAnnotation(f"the arrays are on {device}, but this evaluator runs on {own}; move either")
+        return self._moved(backend_for(device))
 
-    def _warn_if_near_budget(self) -> bool:
-        used, limit = self._state.memory_used(), self._budget.bytes or 0
-        if self._warned or used < self._budget.soft_warn_fraction * limit:
+    def _moved(self, backend: Backend) -> State:
+        state = self._state
+        if backend is state.manager.backend:
+            return state
+        moved = self._state_on(backend, [self._export()] if state.totals.images else [])
+        return moved._replace(totals=state.totals, finalized=state.finalized)
+
+    def _warn_if_near_budget(self, state: State) -> bool:
+        used = state.manager.memory_used(state)
+        budget = state.manager.budget
+        if used < budget.soft_warn_fraction * (budget.bytes or 0) or "budget" in self.warn_once.given:
             return False
-        self._warned = True
-        warnings.warn(f"the evaluator holds {used:,} bytes of its budget of {limit:,}", EvalWarning, stacklevel=3)
+        self.warn_once([("budget", f"the evaluator holds {used:,} bytes of its budget of {budget.bytes:,}")])
         return True
 
+    @_in_turn
     def with_rank(self, rank_id: int) -> Self:
         """Label this evaluator's partials. Call it before the first detection."""
         if self.detections_seen:
@@ -170,42 +230,78 @@ class StreamingEvaluator(Analyses):
         self._rank_id = _checked_rank(rank_id)
         return self
 
+    @_in_turn
     def to(self, device: Any) -> Self:
         """Move to another device, with everything given so far."""
-        self._move(backend_for("cpu" if str(device) == "auto" else str(device)))
+        previous = self._state.manager.backend
+        self._state = self._moved(backend_for("cpu" if str(device) == "auto" else str(device)))
         self._device = str(device)
-        return self
-
-    def _move(self, backend: Backend) -> None:
-        previous = self._state.backend
-        if backend is not previous:
-            with previous.active():
-                contents = self._state.export()
-            self._start_on(backend, contents)
+        if previous is not self._state.manager.backend:
             self._retained = None
             previous.release_memory()
+        return self
 
+    @_in_turn
     def reset(self) -> None:
         """Empty the evaluator for the next epoch, also after `finalize`. Its prepared ground truth is kept."""
-        with self._state.backend.active():
-            self._retained = None
-            self._state.clear()
-            self._state.backend.release_memory()
-        self._finalized = self._warned = False
+        self._clear(finalized=False)
+
+    def _clear(self, *, finalized: bool) -> None:
+        manager = self._state.manager
+        with manager.backend.active():
+            self._state = manager.empty_state()._replace(finalized=finalized)
+        self._retained = None
+        self.warn_once.start_epoch()
+        manager.backend.release_memory()
 
     # Results
+
+    def _settled(self) -> State:
+        """The state with nothing pending and its columns joined. Each step is published, which frees the last one's."""
+        manager = self._live_state().manager
+        with manager.backend.active():
+            self._state = manager.match_pending(self._state)
+            for table, name in self._state.store.scattered_columns():
+                self._state = self._state._replace(store=self._state.store.with_column_joined(table, name))
+        return self._state
+
+    def _export(self) -> Contents:
+        state = self._settled()
+        with state.manager.backend.active():
+            return state.manager.export(state)
+
+    def _warn_of_mistakes(self, state: State) -> None:
+        totals = state.totals
+        if totals.non_finite:
+            message = f"{totals.non_finite:,} detection(s) were not finite, and count as false positives"
+            self.warn_once([("non-finite", message)])
+        self.warn_once(state.evidence.findings())
+        box_format = state.evidence.box_formats[1]
+        self.warn_once(ground_truth_findings(self._plan, totals.notes, totals.ground_truth, box_format))
+
+    @_in_turn
+    def warn_of_missing_images(self) -> None:
+        """Warns if many of the dataset's images have not been given. `finalize` and `evaluate` call it."""
+        state = self._live_state()
+        if state.totals.images < len(self._plan.images or ()):
+            with state.manager.backend.active():
+                self.warn_once(coverage_findings(self._plan, state.images.given(state.image_mark)))
+
+    @_in_turn
+    def _matches(self, image_ids: ImageIds) -> Matches:
+        state = self._settled()
+        with state.manager.backend.active():
+            self._warn_of_mistakes(state)
+            return state.manager.matches(state).on_images(image_ids, lambda: state.images.given(state.image_mark))
 
     @contextmanager
     def matches(self, image_ids: ImageIds = None) -> Iterator[Matches]:
         """The stored matches, with their device active. For building analyses; not a stable interface."""
-        with self._active():
-            yield self._state.matches().on_images(image_ids, self._state.submitted)
+        matches = self._matches(image_ids)
+        with matches.backend.active():
+            yield matches
 
-    def _curves(self, max_dets: Any = None, image_ids: Any = None, category_ids: Any = None) -> Curves:
-        with self.matches(image_ids) as matches:
-            return Curves(Ranking(matches, max_dets, category_ids), matches.chosen_weights)
-
-    @never_compiled
+    @_in_turn
     def snapshot(
         self,
         *,
@@ -218,15 +314,18 @@ class StreamingEvaluator(Analyses):
         The options accumulate again from the stored matches, with no new matching: at caps up to the largest in the
         parameters, on some of the images ("submitted" means those given so far), or on some of the categories.
         """
-        return Summary(self._plan, self._curves(max_dets, image_ids, category_ids), self.device)
+        with self.matches(image_ids) as matches:
+            curves = Curves(Ranking(matches, max_dets, category_ids), matches.chosen_weights)
+        return Summary(self._plan, curves, self.device)
 
-    def finalize(self, **options: Any) -> Summary:
+    @_in_turn
+    def finalize(self, /, **options: Any) -> Summary:
         """`snapshot`, and then give the memory back. Only `reset` makes the evaluator usable again."""
         summary = self.snapshot(**options)
-        summary.leave_device()
-        self._close()
+        self._close(summary, options.get("image_ids"))
         return summary
 
+    @_in_turn
     def snapshot_with_tables(
         self,
         tables: Iterable[str] | None = None,
@@ -242,73 +341,94 @@ class StreamingEvaluator(Analyses):
             made = make_tables(matches, curves, tables, with_boxes, per_pair_min_iou, per_pair_max_rows)
             return Summary(self._plan, curves, self.device), made
 
-    def finalize_with_tables(self, tables: Iterable[str] | None = None, **options: Any) -> tuple[Summary, Tables]:
+    @_in_turn
+    def finalize_with_tables(self, /, tables: Iterable[str] | None = None, **options: Any) -> tuple[Summary, Tables]:
         """`snapshot_with_tables`, and then give the memory back."""
         summary, made = self.snapshot_with_tables(tables, **options)
-        summary.leave_device()
-        self._close()
+        self._close(summary, options.get("image_ids"))
         return summary, made
 
+    @_in_turn
     def snapshot_with_cells(self, *, image_ids: ImageIds = None) -> tuple[Summary, Cells]:
         """`snapshot`, and the matches behind it, which outlast later updates and `reset`."""
         with self.matches(image_ids) as matches:
             curves = Curves(Ranking(matches), matches.chosen_weights)
-            return Summary(self._plan, curves, self.device), Cells(matches, self._state.submitted())
+            given = self._state.images.given(self._state.image_mark)
+            return Summary(self._plan, curves, self.device), Cells(matches, given)
 
-    def _close(self) -> None:
-        self.reset()
-        self._finalized = True
+    def _close(self, summary: Summary, image_ids: ImageIds) -> None:
+        if image_ids is None:
+            self.warn_of_missing_images()
+        summary.leave_device()
+        self._clear(finalized=True)
 
     # Partials
 
+    @_in_turn
     def snapshot_to_partial(self, rank_id: int | None = None) -> bytes:
         """The state as bytes for `from_partials`, labelled with `rank_id` or else with the evaluator's own."""
-        with self._active():
-            return write_partial(
-                self._state.export(), self._plan, self._rank_id if rank_id is None else _checked_rank(rank_id)
-            )
+        rank_id = self._rank_id if rank_id is None else _checked_rank(rank_id)
+        state = self._settled()
+        with state.manager.backend.active():
+            self._warn_of_mistakes(state)  # A partial does not carry the evidence.
+        return write_partial(self._export(), self._plan, rank_id)
 
+    @_in_turn
     def finalize_to_partial(self) -> bytes:
         """`snapshot_to_partial`, and then give the memory back."""
         partial = self.snapshot_to_partial()
-        self._close()
+        self._clear(finalized=True)
         return partial
 
     @classmethod
     def from_partials(
-        cls, dataset: Any, params: Params | None, partials: Iterable[bytes | memoryview], **options: Any
+        cls,
+        dataset: Any,
+        params: Params | None,
+        partials: Iterable[bytes | memoryview],
+        *,
+        only_padding: bool = False,
+        **options: Any,
     ) -> Self:
-        """A live evaluator equal to one that was given everything in the partials. Options are the constructor's."""
-        merged = cls(dataset, params, **options)
-        with merged._active():
-            merged._state.load(read_partials(partials, merged._plan))
-            merged._warn_if_near_budget()
+        """A live evaluator equal to one that was given everything in the partials. Options are the constructor's.
+
+        With `only_padding`, `duplicates="first"` refuses repeats that a sampler's padding cannot explain.
+        """
+        merged = cls.__new__(cls)
+        merged._set_up(dataset, params, **options)
+        backend = merged._state.manager.backend
+        merged._state = merged._state_on(backend, read_partials(partials, merged._plan), only_padding)
+        with backend.active():
+            merged._warn_if_near_budget(merged._state)
         return merged
 
     @property
     def options(self) -> dict[str, Any]:
         """The keyword options that this evaluator was made with."""
-        names = ("parity", "label_map", "unknown_categories", "duplicates")
+        names = ("parity", "label_map", "unknown_categories", "duplicates", "non_finite")
         return {"device": self._device, "budget": self._given_budget, **{n: getattr(self._plan, n) for n in names}}
 
+    @_in_turn
     def __getstate__(self) -> dict[str, Any]:
         """A checkpoint may be loaded on another GPU or on none, so the copy takes the device of its next batch."""
-        options = {**self.options, "device": "cpu" if self._device == "cpu" else "auto"}
-        partial = None if self._finalized else self.snapshot_to_partial()
-        return {
+        saved = {
             "dataset": self.dataset,
             "params": self.params,
-            "options": options,
-            "partial": partial,
+            "options": {**self.options, "device": "cpu" if self._device == "cpu" else "auto"},
+            "partial": None if self._state.finalized else write_partial(self._export(), self._plan, self._rank_id),
             "rank_id": self._rank_id,
         }
+        return pickling.versioned(saved)
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        StreamingEvaluator.__init__(self, saved["dataset"], saved["params"], **saved["options"])
-        self._rank_id, self._finalized = saved["rank_id"], saved["partial"] is None
-        if not self._finalized:
-            with self._active():
-                self._state.load(read_partials([saved["partial"]], self._plan, check_ranks=False))
+        pickling.pop_version(saved)
+        self._set_up(saved["dataset"], saved["params"], **saved["options"])
+        self._rank_id = saved["rank_id"]
+        if saved["partial"] is None:
+            self._state = self._state._replace(finalized=True)
+        else:
+            parts = read_partials([saved["partial"]], self._plan, check_ranks=False)
+            self._state = self._state_on(self._state.manager.backend, parts)
 
     def __copy__(self) -> Self:
         """An independent evaluator on the same device, sharing the dataset."""
@@ -317,15 +437,15 @@ class StreamingEvaluator(Analyses):
         twin._device = self._device
         return twin
 
+    def __deepcopy__(self, memo: object) -> Self:
+        return self.__copy__()
+
     def __del__(self) -> None:
         """A model may need the memory. The state has to go first, since only blocks that are free can be released."""
         if "_state" in vars(self) and not sys.is_finalizing():
-            backend = self._state.backend
+            backend = self._state.manager.backend
             vars(self).clear()
             backend.release_memory()
-
-    def __deepcopy__(self, memo: object) -> Self:
-        return self.__copy__()
 
     # Counters
 
@@ -341,7 +461,7 @@ class StreamingEvaluator(Analyses):
     @property
     def device(self) -> str:
         """Where the state lies now."""
-        return self._state.backend.device
+        return self._state.manager.backend.device
 
     @property
     def rank_id(self) -> int | None:
@@ -350,22 +470,23 @@ class StreamingEvaluator(Analyses):
     @property
     def budget(self) -> MemoryBudget:
         """The budget, with the device's default filled in."""
-        return self._budget
+        return self._state.manager.budget
 
     @property
     def detections_seen(self) -> int:
-        return self._state.detections_seen
+        return self._state.totals.detections
 
     @property
     def duplicates_dropped(self) -> int:
         """How many repeated images `duplicates="first"` has left out."""
-        return self._state.duplicates_dropped
+        return self._state.totals.duplicates_dropped
 
     @property
     def images_seen(self) -> int:
         """Images with at least one detection."""
-        with self._state.backend.active():
-            return self._state.images_seen()
+        state = self._state
+        with state.manager.backend.active():
+            return state.manager.images_seen(state)
 
     @property
     def images_pending(self) -> int:
@@ -375,8 +496,9 @@ class StreamingEvaluator(Analyses):
     @property
     def memory_breakdown(self) -> dict[str, int]:
         """Bytes held for "scores", "match_flags" and "cells" (all else, ground truth and retained IoUs included)."""
-        with self._state.backend.active():
-            return self._state.memory_breakdown()
+        state = self._state
+        with state.manager.backend.active():
+            return state.manager.memory_breakdown(state)
 
     @property
     def memory_used_bytes(self) -> int:
@@ -397,13 +519,18 @@ class StreamingEvaluator(Analyses):
     @property
     def retained_ious(self) -> RetainedIous | None:
         """`retained_ious[category_id, image_id]` is that cell's IoU matrix. None without `Params(retain_iou=True)`."""
-        if self.params.retain_iou and self._retained is None:
-            with self.matches() as matches:
-                self._retained = RetainedIous(matches)
-        return self._retained
+        if not self.params.retain_iou:
+            return None
+        with self._lock:
+            if self._retained is None or self._retained[0] is not self._state.totals:
+                with self.matches() as matches:
+                    self._retained = self._state.totals, RetainedIous(matches)
+            return self._retained[1]
 
     def __repr__(self) -> str:
-        state = "finalized" if self._finalized else f"{self.images_seen:,} images, {self.detections_seen:,} detections"
+        state = "finalized"
+        if not self._state.finalized:
+            state = f"{self.images_seen:,} images, {self.detections_seen:,} detections"
         rank = "" if self._rank_id is None else f", rank {self._rank_id}"
         return f"StreamingEvaluator({self.params.iou_type}, {self._plan.parity}, on {self.device}{rank}: {state})"
 
@@ -423,5 +550,6 @@ def evaluate(dataset: Any, detections: Any, params: Params | None = None, **opti
         evaluator = StreamingEvaluator(dataset, params, **options)
         evaluator.update(detections)
         summary = evaluator.snapshot()
+        evaluator.warn_of_missing_images()
         del evaluator
     return summary

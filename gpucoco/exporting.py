@@ -68,7 +68,8 @@ def _fields(backend: Backend, batch: Detections, label_map: Mapping[Id, Id] | No
         raise batch.error("boxes, masks or keypoints must be given")
     # A row's "image" is its place in image_ids. Every whole number is a category here.
     slots = backend.upload(np.arange(intake.slots, dtype=np.int32))
-    labels, read = intake.labels(slots, Lookup(backend, Ids(()), np.empty(0, np.int64), 0), "score", np.float64)
+    read = intake.new_rows(slots, "score", np.float64)
+    labels = intake.labels(slots, Lookup(backend, Ids(()), np.empty(0, np.int64), 0), read)
     image, score = read["image"], read["score"]
     backend.launch("intake_detections", intake.rows, labels, intake.column("scores"), score, status)
     box = None if batch.boxes is None else read_boxes(intake, image)["box"]

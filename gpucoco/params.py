@@ -1,7 +1,5 @@
 """What to evaluate: the grid, the IoU type and the protocol."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import math
@@ -14,6 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from gpucoco import pickling
 from gpucoco.data.ids import Id, plain_ids
 from gpucoco.errors import InvalidConfig
 
@@ -83,8 +82,9 @@ def distinct_ids(name: str, ids: Iterable[Id]) -> tuple[Id, ...]:
     return tuple(dict.fromkeys(_entries(name, ids, plain_ids, "ids")))
 
 
+@pickling.public()
 @dataclass(frozen=True, kw_only=True)
-class Params:
+class Params(pickling.PickledByFields):
     """The parameters of an evaluation. The defaults are pycocotools' for the IoU type, or lvis' for that protocol.
 
     Attributes:
@@ -173,7 +173,7 @@ class Params:
         """The caps in force, ascending."""
         return tuple(self.max_dets or _default_caps(self.iou_type, self.protocol))
 
-    def resolved(self, protocol: str) -> Params:
+    def resolved(self, protocol: str) -> "Params":
         """These parameters with every default filled in, for a dataset of the given protocol."""
         protocol = self.protocol or protocol
         if protocol not in self._resolved:
@@ -184,7 +184,7 @@ class Params:
         return self._resolved[protocol]
 
     @functools.cached_property
-    def _resolved(self) -> dict[str, Params]:
+    def _resolved(self) -> dict[str, "Params"]:
         return {}
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucoco import pickling
 from gpucoco.backend import backend_for
 from gpucoco.data.ids import Id
 from gpucoco.params import COCO_AREAS, Params
@@ -119,6 +120,7 @@ def _mean(figure: Figure, plan: Plan, curves: Curves, precision_at: Callable[[in
     return mean_or_undefined(values.repeat(copies) if copies > 1 else values)
 
 
+@pickling.public()
 class Summary:
     """The figures and curves of one evaluation. `print` it for the familiar lines.
 
@@ -170,7 +172,11 @@ class Summary:
                 self._curves = self._curves.moved_to(backend_for("cpu"))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_arrays": self._arrays, **vars(self)}
+        return pickling.versioned({"_arrays": self._arrays, **vars(self), "figures": list(map(tuple, self.figures))})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        pickling.pop_version(state)
+        vars(self).update(state, figures=list(map(Figure._make, state["figures"])))
 
     def _line(self, figure: Figure, value: float) -> str:
         title = "Average Precision " if figure.kind == "AP" else "Average Recall    "

@@ -288,6 +288,6 @@ def test_ids_that_a_float_has_rounded_are_refused(device, with_dataset):
 
 @pytest.mark.parametrize("layout", ["flat", "padded with counts", "column-major rows"])
 @pytest.mark.parametrize("params", [Params(), Params(retain_iou=True), Params(error_analysis=True)])
-def test_large_batches_are_read_in_place(monkeypatch, layout, params, expected):
+def test_batches_too_large_to_wait(monkeypatch, layout, params, expected):
     monkeypatch.setattr("gpucoco.state.manager.PENDING_ROWS", 1)
     assert_matches_reference(gpucoco.evaluate(TRUTH, LAYOUTS[layout](np.asarray), params), expected)

@@ -255,7 +255,9 @@ def test_detection_area(device, iou_type, area, as_records):
 def test_keypoints_placed_by_their_masks(device):
     """The second detection hits nothing, so its area decides whether it counts against the large objects."""
     points, labels = np.tile([5.0, 5, 2], (1, 17, 1)), {"category_ids": [1, 1], "counts": [2]}
-    targets = Targets(category_ids=[1], counts=[1], keypoints=points, boxes=[[0, 0, 100, 100]], box_format="xywh")
+    targets = Targets(
+        areas=[10000], category_ids=[1], counts=[1], keypoints=points, boxes=[[0, 0, 100, 100]], box_format="xywh"
+    )
     found = Detections(**labels, scores=[0.5, 0.9], keypoints=[*points, *points + 999], masks=np.ones((2, 100, 100)))
     for area, precision in ((None, 1), ("mask", 0.5)):
         evaluator = StreamingEvaluator(None, Params(iou_type="keypoints", detection_area=area), device=device)

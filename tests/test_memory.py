@@ -24,6 +24,8 @@ from gpucoco.state import manager
 from tests.device_arrays import to_device
 from tests.oracle import assert_same_bits, assert_same_summary
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*were never given")
+
 SHAPE = synthetic.Shape(images=200, categories=5, objects_per_image=5, detections_per_image=100)
 OBJECTS, FOUND = synthetic.generate(SHAPE)
 TRUTH = synthetic.as_annotation_file(SHAPE, OBJECTS, FOUND)
@@ -183,7 +185,7 @@ def test_cost_of_an_update(emulated, per_batch):
         evaluator.update(*sides)
         costs.append({name: emulated.counts[name] for name in ("launches", "waits", "downloaded")})
     expected = (
-        {"launches": 4, "waits": 1, "downloaded": 80} if per_batch else {"launches": 3, "waits": 1, "downloaded": 40}
+        {"launches": 4, "waits": 1, "downloaded": 96} if per_batch else {"launches": 3, "waits": 1, "downloaded": 48}
     )
     assert costs[1:] == [expected] * 3  # the first prepares the ground truth
 
@@ -192,11 +194,11 @@ def test_matching_adds_no_wait_and_a_fixed_number_of_launches(emulated, monkeypa
     monkeypatch.setattr(manager, "PENDING_ROWS", 0)
     evaluator = StreamingEvaluator(TRUTH, device="cuda")
     costs = []
-    for first, end in ((0, 1), (1, 2), (2, 200)):
+    for first, end in ((0, 50), (50, 52), (52, 200)):
         emulated.counts.clear()
         evaluator.update(images(first, end, to_device))
         costs.append({name: emulated.counts[name] for name in ("launches", "waits", "downloaded")})
-    assert costs[1:] == [{"launches": 10, "waits": 1, "downloaded": 40}] * 2
+    assert costs[1:] == [{"launches": 11, "waits": 1, "downloaded": 48}] * 2
 
 
 def test_error_analysis_of_boxes_adds_no_wait(emulated, monkeypatch):

@@ -308,7 +308,7 @@ def test_a_refused_batch_leaves_no_trace():
     options = {"iou_type": ("segm", "bbox")}
     metric = fed(Ours, preds[:4], target[:4], **options)
     for bad, words in (
-        ([preds[0] | {"boxes": preds[0]["boxes"] * torch.nan}], "image 0 of the batch, record 0: boxes"),
+        ([preds[0] | {"boxes": preds[0]["boxes"][:, :3]}], "boxes has shape"),
         ([preds[0] | {"scores": preds[0]["scores"][1:]}], "labels but"),
         ([{key: value for key, value in preds[0].items() if key != "masks"}], "masks"),
         (preds[:2], "same length"),

@@ -32,6 +32,7 @@ def test_float32_denormal_scores_stay_distinct(device):
     assert_matches_reference(summary, reference(truth, results))
 
 
+@pytest.mark.filterwarnings("ignore:.*Raise max_dets")
 @pytest.mark.parametrize("seed", range(3))
 def test_more_than_64_overlapping_objects(device, seed):
     truth, results = scene(seed, images=4, categories=1, objects=200, detections=150)
@@ -107,7 +108,11 @@ def test_any_grid(device, grid, seed):
 def test_subsets_in_any_order(device, use_cats, seed):
     truth, results = scene(seed)
     categories = [999, *(category["id"] for category in truth["categories"][1:4])]
-    check(truth, results, Params(image_ids=image_ids(truth)[2:7], category_ids=categories, use_cats=use_cats), device)
+    params = Params(image_ids=image_ids(truth)[2:7], category_ids=categories, use_cats=use_cats)
+    summary = gpucoco.evaluate(
+        truth, as_detections(results, device.put), params, device=device, unknown_categories="ignore"
+    )
+    assert_matches_reference(summary, reference(truth, results, params))
 
 
 def test_unsorted_recall_points(device):

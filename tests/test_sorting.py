@@ -29,7 +29,7 @@ def test_order_is_lexsort(device, scores, rows, segments, monkeypatch):
         keys = {
             "segment": (index_key(backend.upload(segment), segments), segment.view(np.uint32)),
             "score": (score_key(backend.upload(score), wide=scores != "float32"), -score),
-            "other": (index_key(backend.upload(other), None), other.view(np.uint32)),
+            "other": (index_key(backend.upload(other), None), other),
         }
         for names in (["segment", "score", "other"], ["segment", "other", "score"], ["score"]):
             order = backend.download(backend.order([keys[name][0] for name in names], rows))

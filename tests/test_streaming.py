@@ -70,7 +70,8 @@ def test_duplicates_first(device, dataset):
     )
     for ids, labelled_as in ((IDS[:6], IDS[:6]), (IDS[6:] + IDS[:3], [*IDS[6:], IDS[5], IDS[7], IDS[7]])):
         detections, targets = batch(ids, device.put)
-        detections.image_ids = targets.image_ids = labelled_as
+        detections.image_ids = labelled_as
+        targets = batch(labelled_as, device.put)[1]
         evaluator.update(detections, None if dataset else targets)
     assert evaluator.duplicates_dropped == 3
     assert_matches_reference(evaluator.snapshot(), reference(TRUTH, RESULTS))

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import gpucoco
-from gpucoco import Dataset, EvalWarning, InvalidAnnotation, Params, compat
+from gpucoco import Dataset, Detections, EvalWarning, InvalidAnnotation, Params, StreamingEvaluator, Targets, compat
 from tests.compat_calls import finished, opened
 from tests.mask_scenes import as_rle, mask_scene, pixels_of
 from tests.oracle import assert_matches_reference, assert_same_bits, assert_same_summary, reference
-from tests.scenes import scene
+from tests.scenes import column, scene
 from tests.test_keypoints import figures
 from tests.test_mask_inputs import OUTLINE, PIXELS, RLE, files
 
@@ -36,6 +36,33 @@ def test_a_missing_keypoint_area_is_a_share_of_the_box(device):
     assert_matches_reference(summaries[1], reference(truth, results, KEYPOINTS))
     with pytest.raises(InvalidAnnotation, match=r"record 1: area is missing.*strict"):
         gpucoco.evaluate(dataset, results, KEYPOINTS, device=device, parity="strict")
+
+
+@pytest.mark.parametrize("all_missing", [False, True])
+def test_a_missing_keypoint_area_in_targets(device, all_missing):
+    truth, results = figures(0)
+    objects = truth["annotations"]
+    areas = column(objects, "area", float)
+    areas[:: 1 if all_missing else 2] = np.nan
+    for annotation, area in zip(objects, areas, strict=True):
+        annotation["num_keypoints"] = np.count_nonzero(annotation["keypoints"][2::3])
+        if np.isnan(area):
+            annotation["area"] = annotation["bbox"][3] * annotation["bbox"][2] * 0.53
+
+    def columns(records, **names):
+        names |= {"image_ids": "image_id", "category_ids": "category_id"}
+        given = {field: device.put(column(records, name)) for field, name in names.items()}
+        return given | {"keypoints": device.put(column(records, "keypoints").reshape(-1, 17, 3))}
+
+    found = Detections(**columns(results, scores="score"))
+    given = columns(objects, boxes="bbox", iscrowd="iscrowd")
+    targets = Targets(**given, areas=None if all_missing else device.put(areas), box_format="xywh")
+    evaluator = StreamingEvaluator(None, KEYPOINTS, device=device)
+    with pytest.warns(EvalWarning, match="no area.*0.53"):
+        evaluator.update(found, targets)
+    assert_same_bits(evaluator.snapshot().stats, reference(truth, results, KEYPOINTS).stats)
+    with pytest.raises(InvalidAnnotation, match=r"record 0: areas is missing.*strict"):
+        StreamingEvaluator(None, KEYPOINTS, device=device, parity="strict").update(found, targets)
 
 
 class OwnSimilarity(compat.COCOeval):

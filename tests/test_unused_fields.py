@@ -85,17 +85,7 @@ def test_lvis_fields_block_only_that_protocol(field):
     assert_matches_reference(summary, reference(files.truth, files.results))
 
 
-def test_a_dataset_pickled_without_the_notes_of_bad_values_opens():
-    files = Files("bbox")
-    dataset = Dataset.__new__(Dataset)
-    vars(dataset).update(Dataset.load(files.truth).__getstate__())
-    del dataset.unreadable
-    assert_matches_reference(gpucoco.evaluate(dataset, files.results), reference(files.truth, files.results))
-
-
-@pytest.mark.parametrize(
-    "box", [ABSENT, None, [], "N/A", [1, None, 3, 4], [1, "", 3, 4], [0, 0, 1e200, 1e200]], ids=repr
-)
+@pytest.mark.parametrize("box", [ABSENT, None, [], "N/A", [1, None, 3, 4], [1, "", 3, 4], [0, 0, 1e200, 1e200]])
 @pytest.mark.parametrize("name", ["annotations", "results"])
 def test_errors_make_up_no_values(name, box):
     files = Files("bbox").set(name, "area", ABSENT).set(name, "bbox", box, SECOND)

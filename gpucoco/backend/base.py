@@ -40,7 +40,7 @@ class Key(NamedTuple):
 
 
 def index_key(indices: Array, count: int | None) -> Key:
-    """Ascending indices in [0, count), then -1. Without a count, any int32, read as unsigned."""
+    """Ascending indices in [0, count), then -1. Without a count, any int32."""
     return Key(indices, None, 32 if count is None else max(1, count.bit_length()))
 
 

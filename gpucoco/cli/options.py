@@ -41,6 +41,7 @@ def add_evaluation_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--honor-ignore", action="store_true", help="ignore objects whose ignore field is set")
     group.add_argument("--label-map", type=label_map, metavar="LABEL=ID,...", help="renumber the results' categories")
     group.add_argument("--unknown-categories", choices=("error", "ignore"), default="error")
+    group.add_argument("--non-finite", choices=("error", "false_positive"), default="error", help="for NaN or infinity")
     group.add_argument("--parity", choices=("corrected", "strict"), default="corrected", help="strict copies defects")
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     parser.add_argument("--budget", type=int, metavar="BYTES", help="the most memory to hold for matches")
@@ -63,4 +64,5 @@ def evaluator_options(arguments: argparse.Namespace) -> dict[str, Any]:
         "budget": MemoryBudget(arguments.budget),
         "label_map": labels,
         "unknown_categories": arguments.unknown_categories,
+        "non_finite": arguments.non_finite,
     }

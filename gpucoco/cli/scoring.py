@@ -45,6 +45,7 @@ def _evaluate(arguments: argparse.Namespace) -> None:
     evaluator = StreamingEvaluator(arguments.ground_truth, params_to_explain(arguments), **evaluator_options(arguments))
     evaluator.update(arguments.results)
     if arguments.partial is None:
+        evaluator.warn_of_missing_images()
         print_and_explain(evaluator, arguments, Path(arguments.results).name)
         return
     with replacing(arguments.partial) as file:
@@ -53,7 +54,9 @@ def _evaluate(arguments: argparse.Namespace) -> None:
 
 
 def _merge(arguments: argparse.Namespace) -> None:
-    print_and_explain(merge_files(arguments), arguments, Path(arguments.ground_truth).name)
+    merged = merge_files(arguments)
+    merged.warn_of_missing_images()
+    print_and_explain(merged, arguments, Path(arguments.ground_truth).name)
 
 
 def _demo(arguments: argparse.Namespace) -> None:

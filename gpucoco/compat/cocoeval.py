@@ -112,6 +112,7 @@ class COCOeval:
             given = inputs.from_objects(self.cocoGt, self.cocoDt, params, self._options["parity"])
             self._evaluator, self._inputs = given.evaluate(retain_iou=self._retain_iou, **self._options), given
             given.warn_of_dropped(self._evaluator)
+            self._evaluator.warn_of_missing_images()
         self._paramsEval = copied(p)
         self._print(f"DONE (t={time.perf_counter() - start:0.2f}s).")
 

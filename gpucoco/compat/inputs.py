@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,39 +14,40 @@ from gpucoco.data.batches import Detections
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import Id
 from gpucoco.data.results import as_detections
-from gpucoco.errors import EvalWarning, InvalidConfig
+from gpucoco.errors import InvalidConfig, warn
 from gpucoco.evaluator import StreamingEvaluator
 from gpucoco.params import Params
-from gpucoco.pipeline.truth import scored_areas, scored_boxes
+from gpucoco.pipeline.faults import PERSON_SHARE_OF_BOX
+from gpucoco.pipeline.truth import scored_boxes
 
 
 def new_evaluator(dataset: Dataset, params: Params, **options: Any) -> StreamingEvaluator:
     """One that scores ground truth of negative size as pycocotools does, whatever the parity."""
+    options["unknown_categories"] = "ignore"  # pycocotools takes any category in catIds.
     evaluator = StreamingEvaluator(dataset, params, **options)
     negative = np.flatnonzero(scored_boxes(dataset)[:, 2:].ravel() < 0) // 2
     if not len(negative) or options.get("parity") == "strict" or params.iou_type not in ("bbox", "keypoints"):
         return evaluator
-    warnings.warn(
+    warn(
         f"{dataset.source}: {len(set(negative))} box(es) have a negative size, first that of annotation "
-        f"{dataset.annotation_ids[negative[0]]}. They are scored as pycocotools scores them",
-        EvalWarning,
-        stacklevel=4,
+        f"{dataset.annotation_ids[negative[0]]}. They are scored as pycocotools scores them"
     )
     # Strict parity takes such boxes. New ids and estimated areas keep its other defects and refusals away.
     ids = np.arange(len(dataset.image)) + 1
-    areas = scored_areas(dataset, params.iou_type)
+    areas = dataset.areas
+    if params.iou_type == "keypoints":  # Strict parity would refuse a missing area.
+        areas = np.where(np.isnan(areas), scored_boxes(dataset)[:, 2:].prod(axis=1) * PERSON_SHARE_OF_BOX, areas)
     renumbered = dataclasses.replace(dataset, annotation_ids=ids, areas=areas, cache={})
     options["parity"] = "strict"
     return StreamingEvaluator(renumbered, params, **options)
 
 
-def warn_of_unlisted(unlisted: Sequence[Any]) -> None:
+def unlisted_findings(unlisted: Sequence[Any]) -> Iterator[tuple[str, str]]:
     if unlisted:
-        warnings.warn(
+        yield (
+            "unlisted",
             f"detections in categories that the ground truth does not list ({str(unlisted[:10])[1:-1]}) are left out, "
             "as in pycocotools. If the model numbers its classes differently, the figures mean nothing",
-            EvalWarning,
-            stacklevel=4,
         )
 
 
@@ -70,7 +70,8 @@ class Inputs:
         labels = self.detections.category_ids
         if evaluator.detections_seen < len(labels):
             given = set(labels.tolist()) if labels.dtype == object else np.unique(labels).tolist()
-            warn_of_unlisted([label for label in given if self.dataset.categories.position(label) < 0])
+            unlisted = [label for label in given if self.dataset.categories.position(label) < 0]
+            evaluator.warn_once(unlisted_findings(unlisted))
 
 
 def annotations_on(coco: Any, image_ids: Iterable[Id]) -> list[Record]:

@@ -23,7 +23,7 @@ from gpucoco.masks.forms import Forms
 from gpucoco.masks.iou import MaskPairs, mask_iou, tight_boxes
 from gpucoco.masks.polygons import box_outlines
 from gpucoco.masks.runs import FIELDS, LONGEST_SIDE, Masks, new_table
-from gpucoco.pipeline.rows import BoxIous, GivenBoxes
+from gpucoco.pipeline.rows import BoxIous
 from gpucoco.pipeline.spatial_index import index_boxes
 
 __all__ = ["area", "decode", "encode", "frPyObjects", "iou", "merge", "toBbox"]
@@ -169,7 +169,7 @@ def iou(dt: Any, gt: Any, pyiscrowd: Any) -> Any:
         )
         order, *pairs = map(_CPU.upload, spans)
         boxes = _CPU.upload(objects)
-        ious = BoxIous(order, GivenBoxes.of(_CPU.upload(detections)), index_boxes(_CPU, boxes, flags))
+        ious = BoxIous(order, _CPU.upload(detections), index_boxes(_CPU, boxes, flags))
         listed = len(objects), None, None, boxes, flags, None
         _CPU.launch("measure_boxes", rows, ious, listed, *pairs, values, cost=len(objects))
         return np.asfortranarray(_CPU.download(values))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import itertools
 import sys
 from collections.abc import Collection, Mapping, Sequence
@@ -12,11 +11,14 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from gpucoco.backend.arrays import device_of, host_array, is_tensor
+from gpucoco.backend import backend_for
+from gpucoco.backend.arrays import device_of, host_array
 from gpucoco.backend.source import enum
+from gpucoco.backend.tensors import is_tensor, never_compiled, plain_tensor
 from gpucoco.errors import InvalidAnnotation
 
 BOX_FORMATS = {name.lower(): code for name, code in enum("BoxFormat").items()}
+_ANY_DEVICE = contextlib.nullcontext()
 _RECORD_FIELDS = {
     "image_ids": "image_id",
     "category_ids": "category_id",
@@ -38,13 +40,20 @@ def _namespace(array: Any) -> Any:
 
 def as_array(value: Any, field: str) -> Any:
     """Something that can be sliced and concatenated, on the same device."""
+    if is_tensor(value):
+        return plain_tensor(value, field)
     if _namespace(value) is not None:
         return value
-    return (
-        host_array(value, field)
-        if device_of(value, field) == "cpu"
-        else importlib.import_module("cupy").from_dlpack(value)
-    )
+    if (device := device_of(value, field)) == "cpu":
+        return host_array(value, field)
+    with backend_for(device).selected():
+        return sys.modules["cupy"].from_dlpack(value)
+
+
+def on_device_of(array: Any) -> contextlib.AbstractContextManager[object]:
+    """CuPy computes on the current device, whereas other frameworks follow their arrays."""
+    is_cupy = type(array).__module__.partition(".")[0] == "cupy"
+    return backend_for(device_of(array, "")).selected() if is_cupy else _ANY_DEVICE
 
 
 def _lengths(parts: Sequence[Any]) -> list[int]:
@@ -52,7 +61,8 @@ def _lengths(parts: Sequence[Any]) -> list[int]:
     try:
         return [part.shape[0] for part in parts]
     except AttributeError:
-        return [0 if part is None else part.shape[0] if hasattr(part, "shape") else len(part) for part in parts]
+        arrays = (as_array(part, "a column") if hasattr(part, "__dlpack__") else part for part in parts)
+        return [0 if array is None else len(array) for array in arrays]
 
 
 def join(parts: Sequence[Any], field: str, lengths: Sequence[int] | None = None) -> Any:
@@ -60,11 +70,15 @@ def join(parts: Sequence[Any], field: str, lengths: Sequence[int] | None = None)
     filled = list(itertools.compress(parts, lengths or _lengths(parts))) or [p for p in parts if p is not None][:1]
     if not filled:
         return np.empty(0)
-    if (namespace := _namespace(filled[0])) is None:
-        filled = [as_array(part, field) for part in filled]
-        namespace = _namespace(filled[0])
+    if len(filled) == 1:
+        return as_array(filled[0], field)
+    # Most parts can be joined as they are, which spares a look at each. Lists and torch's wrapper tensors cannot.
+    with contextlib.suppress(AttributeError, RuntimeError, TypeError, ValueError), on_device_of(filled[0]):
+        return as_array(_namespace(filled[0]).concatenate(filled), field)
+    filled = [as_array(part, field) for part in filled]
     try:
-        return filled[0] if len(filled) == 1 else namespace.concatenate(filled)
+        with on_device_of(filled[0]):
+            return _namespace(filled[0]).concatenate(filled)
     except (RuntimeError, TypeError, ValueError) as error:
         raise InvalidAnnotation(f"the images' {field} differ in shape, framework or device: {error}") from None
 
@@ -163,6 +177,7 @@ class Batch:
         return first_device
 
     @classmethod
+    @never_compiled
     def from_dicts(
         cls,
         dicts: Sequence[Mapping[str, Any]] | Mapping[Any, Mapping[str, Any]],
@@ -218,7 +233,8 @@ _FILLERS = {"iscrowd": 0.0, "ignore": 0.0, "area": np.nan}  # for an optional ke
 def _filled_like(labels: Any, value: float) -> Any:
     labels = as_array(labels, "labels")
     namespace = _namespace(labels)
-    return namespace.full_like(labels, value, dtype=namespace.float32)
+    with on_device_of(labels):
+        return namespace.full_like(labels, value, dtype=namespace.float32)
 
 
 def _join_masks(parts: Sequence[Any], counts: Sequence[int]) -> list[Any]:
@@ -240,6 +256,7 @@ class Detections(Batch):
     COLUMNS = (*DICT_KEYS, "areas", "valid")
 
     @classmethod
+    @never_compiled
     def from_rows(cls, rows: Any, image_ids: Any = None, *, box_format: str, counts: Any = None) -> Self:
         """From rows of (four box numbers, score, class): [N, 6], padded [B, N, 6], or a list of one [n, 6] per image.
 

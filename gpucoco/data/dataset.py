@@ -1,11 +1,8 @@
 """Ground truth that is known up front."""
 
-from __future__ import annotations
-
 import functools
 import math
 import re
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,16 +11,22 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucoco import pickling
 from gpucoco.data import columns, schema, sources, stand_ins
 from gpucoco.data.columns import UNREADABLE, Columns, number_array, texts
 from gpucoco.data.ids import Id, Ids, record_ids
-from gpucoco.errors import EvalWarning, InvalidAnnotation
+from gpucoco.errors import InvalidAnnotation, warn
 from gpucoco.params import Params
 from gpucoco.profiling import stage
 
+ALL_AREAS_ZERO = (
+    "every annotation has area 0, which is scored as given, as pycocotools scores it. If 0 is a placeholder, remove "
+    "the field, and areas are taken from the geometry"
+)
 _NOT_UTF8 = re.compile("[\ufffd\ud800-\udfff]")  # what stands in for bytes that could not be decoded
 
 
+@pickling.public()
 @dataclass(eq=False, repr=False)
 class Dataset:
     """A COCO or LVIS annotation file, as columns. Make one with `Dataset.load`, and do not change it afterwards.
@@ -61,19 +64,19 @@ class Dataset:
     cache: dict[Any, Any] = field(default_factory=dict)  # what evaluators derive from the dataset and can share
 
     # (field, error message without the source) for bad values in fields that only some evaluations use. The columns
-    # hold them as absent. The default is a class attribute, which also serves pickles that lack this field.
+    # hold them as absent.
     unreadable: tuple[tuple[str, str], ...] = ()
 
     @staticmethod
     @stage("read ground truth")
-    def load(source: Any) -> Dataset:
+    def load(source: Any) -> "Dataset":
         """Read a path, JSON bytes, a dict, or a pycocotools-like COCO object. A `Dataset` is returned as it is."""
         if isinstance(source, Dataset):
             return source
         with sources.opened(getattr(source, "dataset", source), "ground truth") as (content, name):
             dataset = _from_lists(_lists(content, name), name)
         for doubt in _doubts(dataset):
-            warnings.warn(f"{name}: {doubt}", EvalWarning, stacklevel=3)
+            warn(f"{name}: {doubt}")
         return dataset
 
     def check_fields(self, params: Params) -> None:
@@ -144,7 +147,14 @@ class Dataset:
         return f"Dataset({self.source!r}: {counts})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**{name: getattr(self, name) for name in self.__dataclass_fields__}, "cache": {}}
+        state = {name: getattr(self, name) for name in self.__dataclass_fields__ if name != "cache"}
+        return pickling.versioned(state | {"images": self.image_ids, "categories": self.category_ids})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        version = pickling.pop_version(state)
+        for name in ("images", "categories"):
+            state[name] = Ids(state[name] if version else state[name].values)
+        Dataset.__init__(self, **state)
 
 
 def _segmentations(given: Sequence[Any], where: str) -> list[Any]:
@@ -296,7 +306,4 @@ def _doubts(dataset: Dataset) -> Iterator[str]:
     if left_out := np.count_nonzero((dataset.image < 0) | (dataset.category < 0)):
         yield f"{left_out} annotation(s) on an image or category that is not listed are left out"
     if len(dataset.areas) > 1 and not dataset.areas.any() and (dataset.boxes[:, 2:] > 0).all():
-        yield (
-            "every annotation has area 0, which is scored as given, as pycocotools scores it. If 0 is a placeholder, "
-            "remove the field, and areas are taken from the geometry"
-        )
+        yield ALL_AREAS_ZERO

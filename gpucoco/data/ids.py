@@ -56,7 +56,7 @@ def record_ids(ids: Sequence[Any] | NDArray[Any]) -> NDArray[Any]:
     return id_array(list(map(distinct.__getitem__, ids)))
 
 
-def _number(id: Id) -> int | None:
+def spelled_number(id: Id) -> int | None:
     """The integer that an id spells: 139 for "139", "000139" and "139.0"."""
     if isinstance(id, int):
         return id
@@ -96,11 +96,11 @@ class Ids:
 
     @functools.cached_property
     def _by_number(self) -> dict[Any, int]:
-        return _unique_places(map(_number, self.values))
+        return _unique_places(map(spelled_number, self.values))
 
     @functools.cached_property
     def _by_float(self) -> dict[Any, int]:
-        numbers = map(_number, self.values)
+        numbers = map(spelled_number, self.values)
         return _unique_places(float(number) if number and number.bit_length() < 1000 else None for number in numbers)
 
     def position(self, value: Any) -> int:
@@ -115,7 +115,7 @@ class Ids:
         except (TypeError, ValueError, RuntimeError):
             return -1
         found = self.positions.get(id)
-        return self._by_number.get(_number(id), -1) if found is None else found
+        return self._by_number.get(spelled_number(id), -1) if found is None else found
 
     def places(self, ids: Sequence[Id]) -> list[int]:
         """`position` of each."""

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco.data import columns, schema, sources, stand_ins, tables, workers
-from gpucoco.data.batches import Detections, as_array
+from gpucoco.data.batches import Detections, as_array, on_device_of
 from gpucoco.data.columns import Columns
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import record_ids
@@ -28,8 +28,6 @@ def as_detections(results: Any, params: Params, dataset: Dataset | None) -> Dete
 
     Records may be wrapped as a dataset's annotations, or be those of a COCO object.
     """
-    if dataset is not None:
-        dataset.check_fields(params)
     if isinstance(results, Detections):
         return results
     if (hasattr(results, "shape") or hasattr(results, "__dlpack__")) and not (
@@ -48,7 +46,7 @@ def _from_array(rows: Any) -> Detections:
             f"results: the array has shape {list(rows.shape)}; it must be [N, 7]: image, x, y, width, height, score, "
             "category. For [N, 6] rows use Detections.from_rows"
         )
-    with np.errstate(all="ignore"):  # the intake names the record
+    with np.errstate(all="ignore"), on_device_of(rows):  # the intake names the record
         areas = rows[:, 3] * rows[:, 4] if str(rows.dtype).endswith("float32") else None
     return Detections(
         image_ids=rows[:, 0],

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from gpucoco.backend import Array, Backend, backend_for
 from gpucoco.backend.arrays import device_of
 from gpucoco.backend.source import enum
-from gpucoco.backend.status import decode_fault
+from gpucoco.backend.status import first_fault
 from gpucoco.data.batches import as_array
 from gpucoco.masks import rle
 from gpucoco.masks.dense import PIXEL_FAULTS, Stack, add_dense
@@ -184,9 +184,8 @@ class Forms:
         cpu = backend_for("cpu")
         status = cpu.zeros(enum("StatusWord")["STATUS_WORDS"], np.uint64)
         masks = self.to_runs(cpu, status, threshold)
-        if first_fault := int(status.data[0]):
-            fault, row = decode_fault(first_fault)
-            raise BadMask(row, PIXEL_FAULTS[fault])
+        if fault := first_fault(status.data):
+            raise BadMask(fault[1], PIXEL_FAULTS[fault[0]])
         return masks
 
     def to_runs(self, backend: Backend, status: Array, threshold: float | None = None) -> Masks:
@@ -194,7 +193,12 @@ class Forms:
         only_dense = self._stacks and not (self.polygons or self._strings or self._counted)
         if only_dense and backend.device != "cpu" and all(device_of(s.array, "masks") == "cpu" for s in self._stacks):
             # Reading host memory takes less time than sending it, and the runs are small.
-            return Masks(*(backend.upload(part.data) for part in self.dense_runs_on_host(threshold)))
+            cpu = backend_for("cpu")
+            found = cpu.zeros(status.shape, np.uint64)
+            masks = self.to_runs(cpu, found, threshold)
+            if found.data.any():
+                backend.launch("adopt_faults", 1, backend.upload(found.data), status)
+            return Masks(*(backend.upload(part.data) for part in masks))
         builder = Builder(backend, self.sizes)
         if self.polygons:
             rows = self.polygon_rows

@@ -38,7 +38,7 @@ class Diagnostician:
         `order` lists the given rows as they were ranked, and `by_score` by image and descending score.
         """
         backend, plan, geometry, count = self._backend, self._plan, self._geometry, len(order)
-        ious = BoxIous(by_score, given.boxes, SpatialIndex.in_pools(objects, "images"))
+        ious = BoxIous(by_score, given["box"], SpatialIndex.in_pools(objects, "images"))
         floor = 0.0 if geometry.is_box_iou else geometry.box_floor()  # for boxes a wide span costs nothing
         spans = find_spans(backend, ranked, ious, objects, use_cats=False, cap=MOST_ROWS, floor=floor)
         row, rank, blamed = (backend.empty(count, np.int32) for _ in range(3))

@@ -2,7 +2,14 @@
 
 from gpucoco.masks import dense, rle
 
+PERSON_SHARE_OF_BOX = 0.53  # This is xtcocotools' area for pose sets that are published without one, such as CrowdPose.
+
 FAULTS = {
+    "NO_AREA": (
+        "areas",
+        'is missing, which parity="strict" refuses as pycocotools does. Add it, or use the default parity, which takes '
+        f"{PERSON_SHARE_OF_BOX} of the box",
+    ),
     "UNKNOWN_IMAGE": (
         "image_ids",
         "is {value!r}, an image that the ground truth does not list. Check that both come from the same split, or "
@@ -23,7 +30,8 @@ FAULTS = {
     "BAD_BOX": ("boxes", "is missing or not finite ({value!r}); it must be four finite numbers with a finite area"),
     "NEGATIVE_BOX": (
         "boxes",
-        'is {value!r}, which has a negative size. Correct it, or score it as pycocotools does with parity="strict"',
+        "is {value!r}, which has a negative size. Check the box_format, or score it as pycocotools does with "
+        'parity="strict"',
     ),
     "BAD_KEYPOINTS": (
         "keypoints",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import types
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,13 +14,15 @@ from gpucoco.backend import MOST_ROWS, Array, Backend, Packed, View
 from gpucoco.backend.arrays import ABSENT
 from gpucoco.backend.source import enum
 from gpucoco.backend.status import decode_fault
-from gpucoco.data.batches import Batch
+from gpucoco.data.batches import Batch, Detections
+from gpucoco.data.ids import Ids
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.pipeline.faults import FAULTS, RECORD_PROBLEMS
-from gpucoco.pipeline.lookup import Lookup, id_column
+from gpucoco.pipeline.lookup import KEEP_ID, Lookup, id_column
 from gpucoco.pipeline.rows import Rows
 
 _WORDS = enum("StatusWord")
+_NON_FINITE_ADVICE = '. To count such a detection as wrong instead, pass non_finite="false_positive"'
 
 
 def exact_ids(dtype: object) -> float:
@@ -32,13 +35,15 @@ class Status(NamedTuple):
     """The words of `enum StatusWord`, downloaded."""
 
     first_fault: int
+    first_non_finite: int
     new_images: int
     repeated_images: int
     dropped_rows: int
-    wide_scores: int
+    notes: int
 
 
 assert [*map(str.upper, Status._fields), "STATUS_WORDS"] == list(_WORDS)
+Note = types.SimpleNamespace(**enum("Note"))
 
 
 class Intake:
@@ -47,13 +52,8 @@ class Intake:
     Attributes:
         shape: Of the axes that number the rows.
         slots: How many image ids it has, or would have: one per image if `per_image`, otherwise one per row.
-        room: Columns to read the rows into from `first_row` on, if they are not to have columns of their own.
-        outlasts_matching: Whether the caller's arrays may be read again after the status.
     """
 
-    room: Rows | None = None
-    first_row = 0
-    outlasts_matching = False
     row_offsets: NDArray[np.int64] | None = None
 
     def __init__(self, backend: Backend, batch: Batch, status: Array) -> None:
@@ -126,15 +126,27 @@ class Intake:
         self._views.append(view)
         return view.column(len(view.shape)), id_map
 
-    def labels(self, slot_image: Array, categories: Lookup, name: str, dtype: DTypeLike) -> tuple[Any, Rows]:
-        """`struct Labels` of intake.cu, and the rows that it writes: `image`, `category` and the named column."""
-        rows = self.room
-        if rows is None:
-            empty, count = self.backend.empty, self.rows
-            image = empty(count, np.int32) if self.per_image else slot_image
-            rows = Rows({"image": image, "category": empty(count, np.int32), name: empty(count, dtype)})
+    def labels(self, slot_image: Array, categories: Lookup, rows: Rows) -> tuple[Any, ...]:
+        """`struct Labels` of intake.cu, which writes `image` and `category` of the rows."""
         ids, id_map = self.ids("category_ids", categories)
-        return (*self._layout, slot_image, ids, id_map, rows["image"], rows["category"], self.first_row), rows
+        return *self._layout, slot_image, ids, id_map, rows["image"], rows["category"], rows.first
+
+    def new_rows(self, slot_image: Array, name: str, dtype: DTypeLike) -> Rows:
+        """Room for `image`, `category` and the named column. In a flat batch the slots' images are the rows'."""
+        empty = self.backend.empty
+        image = empty(self.rows, np.int32) if self.per_image else slot_image
+        return Rows({"image": image, "category": empty(self.rows, np.int32), name: empty(self.rows, dtype)})
+
+    def labels_by_slot(self) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+        """The slot and the label of each row that is not padding, on the host. Waits for the device."""
+        backend = self.backend
+        slots = backend.upload(np.arange(self.slots, dtype=np.int32))
+        rows = self.new_rows(slots, "flags", np.uint8)
+        labels = self.labels(slots, Lookup(backend, Ids(()), np.empty(0, np.int64), KEEP_ID), rows)
+        unread_status = backend.zeros(self.status.shape, np.uint64)
+        backend.launch("intake_objects", self.rows, labels, ABSENT, ABSENT, rows["flags"], unread_status)
+        slot = backend.download(rows["image"])
+        return slot[slot >= 0], backend.download(rows["category"])[slot >= 0]
 
     def describe_row(self, row: int) -> str:
         if not self.per_image:
@@ -146,14 +158,17 @@ class Intake:
             place = row - int(self.row_offsets[slot])
         return f"image {slot} of the batch, record {place}"
 
-    def check(self, words: list[int]) -> Status:
+    def check(self, words: list[int], allow_non_finite: bool = False) -> Status:
         """Raises the first fault in the downloaded status."""
         status = Status(*words)
+        if status.first_non_finite > status.first_fault and not allow_non_finite:
+            advice = _NON_FINITE_ADVICE if isinstance(self.batch, Detections) else ""
+            raise self.fault(*decode_fault(status.first_non_finite), advice)
         if status.first_fault:
             raise self.fault(*decode_fault(status.first_fault))
         return status
 
-    def fault(self, name: str, record: int) -> InvalidAnnotation:
+    def fault(self, name: str, record: int, advice: str = "") -> InvalidAnnotation:
         field, problem = FAULTS[name]
         if self.batch.source:
             problem = RECORD_PROBLEMS.get(name, problem)
@@ -166,7 +181,7 @@ class Intake:
             if field.endswith("_ids") and isinstance(value, float) and abs(value) >= exact_ids(dtype):
                 problem = f"is {value!r}, but {dtype} cannot hold ids that large exactly. Give them as integers"
             problem = problem.format(value=value)
-        return self.batch.error(f"{where}: {self.batch.field_name(field)} {problem}")
+        return self.batch.error(f"{where}: {self.batch.field_name(field)} {problem}{advice}")
 
 
 def start_intakes(backend: Backend, *batches: Batch) -> tuple[Array, list[Intake]]:

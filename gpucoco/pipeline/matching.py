@@ -12,6 +12,7 @@ from gpucoco.backend.arrays import ABSENT
 from gpucoco.data.batches import Targets
 from gpucoco.pipeline.candidates import Pairs, find_spans, measure_pairs
 from gpucoco.pipeline.diagnosis import Diagnostician
+from gpucoco.pipeline.faults import PERSON_SHARE_OF_BOX
 from gpucoco.pipeline.geometry import geometry_for
 from gpucoco.pipeline.geometry.boxes import Boxes
 from gpucoco.pipeline.greedy import match_greedily
@@ -23,6 +24,8 @@ from gpucoco.pipeline.plan import Plan
 from gpucoco.pipeline.rows import BoxIous, Rows, SpatialIndex, Table
 from gpucoco.pipeline.spatial_index import index_cells
 from gpucoco.profiling import stage
+
+_MATCHING_NOTHING = {"box": 0.0, "mask": 0.0, "points": 1e30}  # These are an empty box, an empty mask and far points.
 
 
 class Matcher:
@@ -49,27 +52,52 @@ class Matcher:
         return self.plan.category_lookup(self.backend, None)
 
     @stage("intake")
-    def read_detections(self, intake: Intake, slot_image: Array) -> Rows:
-        labels, rows = intake.labels(slot_image, self._detection_categories, "score", np.float64)
-        scores = intake.column("scores")
-        self.backend.launch("intake_detections", intake.rows, labels, scores, rows["score"], intake.status)
-        return self.read_geometry(intake, rows)
+    def read_batch(self, sides: list[Intake], slot_images: list[Array], places: list[Rows] | None) -> list[Rows]:
+        """The rows of the detections, and of the targets if there are any. They are written to `places` if given."""
+        backend = self.backend
+        found = sides[0]
+        read = [places[0] if places else found.new_rows(slot_images[0], "score", np.float64)]
+        if len(sides) > 1:
+            truth = sides[1]
+            read.append(places[1] if places else truth.new_rows(slot_images[1], "flags", np.uint8))
+            labels = truth.labels(slot_images[1], self._target_categories, read[1])
+            crowd = truth.optional_column("iscrowd")
+            ignore = truth.optional_column("ignore") if self.plan.params.honor_ignore else ABSENT
+            backend.launch("intake_objects", truth.rows, labels, crowd, ignore, read[1]["flags"], truth.status)
+            self.read_geometry(truth, read[1])
+        labels = found.labels(slot_images[0], self._detection_categories, read[0])
+        backend.launch("intake_detections", found.rows, labels, found.column("scores"), read[0]["score"], found.status)
+        self.read_geometry(found, read[0])
+        return read
 
-    @stage("intake")
-    def read_targets(self, intake: Intake, slot_image: Array) -> Rows:
-        labels, rows = intake.labels(slot_image, self._target_categories, "flags", np.uint8)
-        crowd = intake.optional_column("iscrowd")
-        ignore = intake.optional_column("ignore") if self.plan.params.honor_ignore else ABSENT
-        self.backend.launch("intake_objects", intake.rows, labels, crowd, ignore, rows["flags"], intake.status)
-        return self.read_geometry(intake, rows)
-
-    def read_geometry(self, intake: Intake, rows: Rows) -> Rows:
+    def read_geometry(self, intake: Intake, rows: Rows) -> None:
         self.geometry.read(intake, rows)
-        batch = intake.batch
-        if batch.areas is not None and (isinstance(batch, Targets) or self.plan.params.detection_area is None):
-            outputs = intake.first_row, rows["image"], rows["area"], intake.status
-            self.backend.launch("intake_areas", intake.rows, intake.column("areas"), *outputs)
-        return rows
+        plan = self.plan
+        is_truth = isinstance(intake.batch, Targets)
+        share = PERSON_SHARE_OF_BOX if is_truth and plan.params.iou_type == "keypoints" else 1.0
+        is_given = intake.batch.areas is not None and (is_truth or plan.params.detection_area is None)
+        if is_given or share != 1:
+            # A dataset has settled for all its annotations at once whether -1 is a placeholder.
+            rule = (
+                -1.0 if is_truth and plan.dataset is None else np.nan,
+                np.nan if plan.strict and share != 1 else share,
+            )
+            outputs = rows.first, rows["image"], rows["area"], intake.status
+            self.backend.launch("intake_areas", intake.rows, intake.optional_column("areas"), rule, *outputs)
+
+    def demote_non_finite(self, rows: Rows, count: int) -> int:
+        """Makes a false positive of each of a batch's detections that is not finite, and says how many. It waits."""
+        backend = self.backend
+        columns = {name: column[rows.first : rows.first + count] for name, column in rows.columns.items()}
+        flags = backend.zeros(count, np.uint8)
+        for column in columns.values():
+            if column.dtype == np.float64:
+                backend.launch("flag_non_finite", count, columns["image"], column, column.row_bytes // 8, flags)
+        for name in _MATCHING_NOTHING.keys() & columns.keys():
+            column = columns[name]
+            backend.launch("blank_flagged", count, flags, column, column.row_bytes // 8, _MATCHING_NOTHING[name])
+        backend.launch("demote_flagged", count, flags, columns["score"], columns["area"])
+        return int(np.count_nonzero(backend.download(flags)))
 
     @stage("prepare ground truth")
     def sort_objects(self, given: Rows, image_count: int, first_id: int) -> Rows:
@@ -112,9 +140,10 @@ class Matcher:
         wide_scores: bool,
         first_id: int,
         reserve_pairs: Callable[[int], object],
-    ) -> dict[str, Table]:
-        """New rows for the store's tables, by image, cell and rank. Rows beyond the largest cap match nothing.
+    ) -> tuple[dict[str, Table], Array]:
+        """New rows for the store's tables, by image, cell and rank, and the given row of each.
 
+        Rows beyond the largest cap match nothing.
         `reserve_pairs` is told the number of pairs before they are allocated, and may raise.
         """
         backend, plan, params = self.backend, self.plan, self.plan.params
@@ -125,7 +154,7 @@ class Matcher:
         in_cells, in_images = [image, category, score], [image, score, category]
         order = backend.order(in_cells if params.use_cats else in_images, len(given))[: given.kept]
         ranked = self._rank(scored, order)
-        ious = BoxIous(order, given.boxes, SpatialIndex.in_pools(objects, "cells"))
+        ious = BoxIous(order, given["box"], SpatialIndex.in_pools(objects, "cells"))
         floor = self.geometry.box_floor()
         spans = find_spans(backend, ranked, ious, objects, use_cats=params.use_cats, cap=plan.cell_cap, floor=floor)
         pairs: Pairs | None = None
@@ -139,7 +168,7 @@ class Matcher:
             by_score = backend.order(in_images, len(given))[: given.kept]
             ranked |= self._diagnostician.diagnose(given, order, by_score, ranked, objects, matching.taken)
         if pairs is None or matching.partner is None:
-            return {"detections": ranked}
+            return {"detections": ranked}, order
         backend.launch("number_partners_in_cells", len(order), spans.first, matching.partner)
         ranked |= {
             "id": self._number(order, first_id),
@@ -148,4 +177,4 @@ class Matcher:
             "pairs": spans.length,
             "partner": matching.partner,
         }
-        return {"detections": ranked, "ious": {"iou": pairs.similarity}}
+        return {"detections": ranked, "ious": {"iou": pairs.similarity}}, order

@@ -49,11 +49,15 @@ class Plan:
     label_map: dict[Id, Id] | None
     unknown_categories: str
     duplicates: str
+    non_finite: str = "error"
 
     def __post_init__(self) -> None:
         check_choice("parity", self.parity, ("corrected", "strict"))
         check_choice("unknown_categories", self.unknown_categories, ("error", "ignore"))
         check_choice("duplicates", self.duplicates, ("error", "first"))
+        check_choice("non_finite", self.non_finite, ("error", "false_positive"))
+        if self.dataset:
+            self.dataset.check_fields(self.params)
         if self.lvis and (self.dataset is None or self.dataset.protocol != "lvis"):
             raise InvalidConfig(
                 'protocol="lvis" needs a dataset whose images have neg_category_ids and whose categories have frequency'
@@ -62,6 +66,17 @@ class Plan:
         if wanted and self.dataset and -1 in (places := self.dataset.images.places(wanted)):
             unlisted = wanted[places.index(-1)]
             raise InvalidConfig(f"image_ids has {unlisted!r}, which {self.dataset.source} does not list")
+
+    def check_selected_categories(self) -> None:
+        """pycocotools takes an unlisted category for one with no ground truth, which hides a slip in the list."""
+        wanted = self.params.category_ids
+        if not wanted or not self.dataset or self.strict or self.unknown_categories == "ignore":
+            return
+        if -1 in (places := self.dataset.categories.places(wanted)):
+            raise InvalidConfig(
+                f"category_ids has {wanted[places.index(-1)]!r}, which {self.dataset.source} does not list. Remove it, "
+                'or pass unknown_categories="ignore"'
+            )
 
     @property
     def strict(self) -> bool:

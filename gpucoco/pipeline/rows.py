@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from gpucoco.backend import Array, Backend, Packed
-from gpucoco.data.batches import BOX_FORMATS
+from gpucoco.backend import Array
 
 Table = dict[str, Array]  # columns of one length
 
@@ -15,17 +14,6 @@ Table = dict[str, Array]  # columns of one length
 def stored_struct(rows: Table) -> tuple[Array, ...]:
     """`struct Stored` of stored.cuh."""
     return tuple([rows[name] for name in ("image", "category", "score", "rank", "size", "matched", "ignored")])
-
-
-class GivenBoxes(NamedTuple):
-    """`struct GivenBoxes` of given_boxes.cuh."""
-
-    column: Packed
-    format: int
-
-    @staticmethod
-    def of(xywh: Array) -> GivenBoxes:
-        return GivenBoxes(xywh.view().column(), BOX_FORMATS["xywh"])
 
 
 @dataclass
@@ -39,21 +27,13 @@ class Rows:
     columns: Table
     kept: int = 0
     pools: Table = field(default_factory=dict)  # data of varying length, which columns index into
-    boxes_in_place: GivenBoxes | None = None  # the caller's own, instead of the column `box`
-
-    @property
-    def boxes(self) -> GivenBoxes:
-        return self.boxes_in_place or GivenBoxes.of(self["box"])
+    first: int = 0  # In columns that several batches share, a batch is written from this row on.
 
     def __getitem__(self, name: str) -> Array:
         return self.columns[name]
 
     def __len__(self) -> int:
         return len(self.columns["image"])
-
-    def part(self, first: int, count: int) -> Rows:
-        """Of rows that have no pools."""
-        return Rows({name: column[first : first + count] for name, column in self.columns.items()})
 
     def arrays(self) -> Iterator[tuple[str, Array]]:
         yield from self.columns.items()
@@ -80,18 +60,10 @@ class BoxIous(NamedTuple):
     """`struct BoxIous` of similarities.cuh."""
 
     order: Array
-    boxes: GivenBoxes
+    boxes: Array
     spatial_index: SpatialIndex
 
 
 def objects_struct(objects: Rows) -> tuple[Any, ...]:
     """`struct Objects` of cells.cuh."""
     return len(objects), objects["image"], objects["category"], objects["box"], objects["flags"], objects["size"]
-
-
-def concatenate_rows(backend: Backend, parts: Sequence[Rows]) -> Rows:
-    """Joins rows that have no pools."""
-    if len(parts) == 1:
-        return parts[0]
-    columns = {name: backend.concatenate([part[name] for part in parts]) for name in parts[0].columns}
-    return Rows(columns)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,8 @@ from gpucoco.backend.source import enum
 from gpucoco.data.batches import Targets
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import Ids
-from gpucoco.errors import EvalWarning, InvalidAnnotation
+from gpucoco.errors import InvalidAnnotation, warn
+from gpucoco.pipeline.faults import PERSON_SHARE_OF_BOX
 from gpucoco.pipeline.intake import start_intakes
 from gpucoco.pipeline.lvis import judged_cells
 from gpucoco.pipeline.matching import Matcher
@@ -21,10 +21,9 @@ from gpucoco.pipeline.rows import Rows
 from gpucoco.profiling import stage
 
 _FLAGS = enum("ObjectFlag")
-PERSON_SHARE_OF_BOX = 0.53  # xtcocotools' area for pose sets that are published without areas, such as CrowdPose
-MISSING_AREA = (
-    'is missing, which parity="strict" refuses as pycocotools does. Add it, or use the default parity, which takes '
-    f"{PERSON_SHARE_OF_BOX} of the box"
+ESTIMATED_AREAS = (
+    f"object(s) have no area, which scales keypoint distances. {PERSON_SHARE_OF_BOX} of the box is used, as in "
+    "xtcocotools. Give areas to choose another scale"
 )
 
 
@@ -49,24 +48,6 @@ def scored_boxes(dataset: Dataset) -> NDArray[np.float64]:
     boxes = dataset.boxes
     empty = (boxes[:, 2] == -np.inf) & (boxes[:, 3] == -np.inf)
     return np.where(empty[:, None], 0.0, boxes) if empty.any() else boxes
-
-
-def scored_areas(dataset: Dataset, iou_type: str) -> NDArray[np.float64]:
-    """[G]. A missing area is estimated for keypoints. Otherwise it stays NaN, and the geometry's own area is used."""
-    if iou_type != "keypoints":
-        return dataset.areas
-    widths, heights = scored_boxes(dataset)[:, 2:].T
-    with np.errstate(over="ignore", invalid="ignore"):  # the intake refuses such a box by name
-        return np.where(np.isnan(dataset.areas), widths * heights * PERSON_SHARE_OF_BOX, dataset.areas)
-
-
-def warn_of_estimated_areas(source: str, count: int) -> None:
-    warnings.warn(
-        f"{source}: {count} object(s) have no area, which scales keypoint distances. {PERSON_SHARE_OF_BOX} of the box "
-        "is used, as in xtcocotools. Give areas to choose another scale",
-        EvalWarning,
-        stacklevel=4,
-    )
 
 
 def _last_with_same_id(ids: NDArray[Any]) -> NDArray[np.intp]:
@@ -111,14 +92,14 @@ def warn_of_corrections(plan: Plan) -> None:
     """Says, once per dataset, where the default parity departs from a figure that pycocotools would give."""
     if plan.params.iou_type == "keypoints" and not plan.params.use_cats and not plan.strict:
         message = 'without categories pycocotools matches no keypoints; gpucoco does. parity="strict" copies its zeros'
-        warnings.warn(message, EvalWarning, stacklevel=3)
+        warn(message)
     dataset = plan.dataset
     if dataset is None or plan.strict:
         return
     if plan.params.iou_type == "keypoints" and not dataset.cache.get("warned of areas"):
         *_, evaluated = _evaluated(plan, dataset)
         if count := np.count_nonzero(np.isnan(dataset.areas) & evaluated):
-            warn_of_estimated_areas(dataset.source, int(count))
+            warn(f"{dataset.source}: {count} {ESTIMATED_AREAS}")
             dataset.cache["warned of areas"] = True
     if dataset.cache.get("warned of ids"):
         return
@@ -133,10 +114,8 @@ def warn_of_corrections(plan: Plan) -> None:
         defect = "an annotation has id 0. pycocotools would count a match with it as a false positive"
     else:
         return
-    warnings.warn(
-        f'{dataset.source}: {defect}; gpucoco treats ids as labels, so its figures differ. parity="strict" copies that',
-        EvalWarning,
-        stacklevel=3,
+    warn(
+        f'{dataset.source}: {defect}; gpucoco treats ids as labels, so its figures differ. parity="strict" copies that'
     )
 
 
@@ -168,15 +147,13 @@ def _prepare(matcher: Matcher, dataset: Dataset) -> Rows:
         return column[rows] if isinstance(column, np.ndarray) else [column[row] for row in rows]
 
     iou_type = plan.params.iou_type
-    if iou_type == "keypoints" and plan.strict and (missing := np.isnan(dataset.areas) & evaluated).any():
-        raise InvalidAnnotation(f"{dataset.source}: annotations: record {missing.argmax()}: area {MISSING_AREA}")
     targets = Targets(
         category_ids=chosen(category),
         boxes=chosen(scored_boxes(dataset)),
         box_format="xywh",
         masks=chosen(dataset.segmentations) if iou_type in ("segm", "boundary") else None,
         keypoints=chosen(dataset.keypoints) if iou_type == "keypoints" else None,
-        areas=chosen(scored_areas(dataset, iou_type)),
+        areas=chosen(dataset.areas),
         source=f"{dataset.source}: annotations",
     )
     labels = {

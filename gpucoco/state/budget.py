@@ -1,16 +1,16 @@
 """The limit on what an evaluator holds."""
 
-from __future__ import annotations
-
 import functools
 from dataclasses import dataclass
 
+from gpucoco import pickling
 from gpucoco.backend import Backend
 from gpucoco.errors import InvalidConfig
 
 
+@pickling.public()
 @dataclass(frozen=True)
-class MemoryBudget:
+class MemoryBudget(pickling.PickledByFields):
     """How much an evaluator may hold on its device between calls.
 
     Attributes:
@@ -27,7 +27,7 @@ class MemoryBudget:
         if not 0 < self.soft_warn_fraction <= 1:
             raise InvalidConfig(f"soft_warn_fraction is {self.soft_warn_fraction!r}; it must be above 0 and at most 1")
 
-    def on(self, backend: Backend) -> MemoryBudget:
+    def on(self, backend: Backend) -> "MemoryBudget":
         """This budget with the device's default filled in."""
         return MemoryBudget(int(self.bytes or _default_bytes(backend)), self.soft_warn_fraction)
 

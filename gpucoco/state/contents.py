@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from gpucoco.pipeline.plan import Plan
 from gpucoco.profiling import stage
 
 Columns = dict[str, NDArray[Any]]
+_OWN_IDS = "If each rank numbers its own images, give ids that are unique across the ranks"
 
 
 @dataclass
@@ -28,6 +30,11 @@ class Contents:
     tables: dict[str, Columns]
     duplicates_dropped: int
     rank_id: int | None = None
+
+    @functools.cached_property
+    def row_starts(self) -> dict[str, NDArray[np.int64]]:
+        """For each table, the first row of each image, and then the number of rows."""
+        return {table: np.append(0, np.cumsum(counts)) for table, counts in self.counts.items()}
 
 
 def _runs(starts: NDArray[Any], counts: NDArray[Any]) -> list[slice]:
@@ -120,20 +127,56 @@ class Merge:
         return {name: np.concatenate(columns) for name, columns in pieces.items()}
 
 
-def plan_merge(parts: Sequence[Contents], plan: Plan) -> Merge:
-    """Lowest rank first. An image in two parts is an error, unless the plan keeps its first copy."""
+def plan_merge(parts: Sequence[Contents], plan: Plan, only_padding: bool = False) -> Merge:
+    """Lowest rank first. An image in two parts is an error, unless the plan keeps its first copy.
+
+    Even then the copies must have the same ground truth. With `only_padding`, few may have other detections: a sampler
+    repeats fewer images than there are ranks, or else a small part of a set. Exact copies lose nothing, however many.
+    """
     parts = sorted(parts, key=lambda part: (part.rank_id is None, part.rank_id or 0))
     indices, ids, count = _shared_indices(parts, plan)
-    owner, kept = np.full(count, -1), []
-    for number, images in enumerate(indices):
+    owner = np.full(count, -1)  # This is the part that has each image's first copy.
+    place = np.zeros(count, np.int64)  # This is that copy's position in its part.
+    kept = []
+    other_detections = 0
+    for number, (part, images) in enumerate(zip(parts, indices, strict=True)):
         kept.append(owner[images] < 0)
-        if plan.duplicates != "first" and not kept[-1].all():
-            image = images[kept[-1].argmin()]
+        for repeat in np.flatnonzero(~kept[-1]).tolist():
+            image = images[repeat]
+            first = parts[owner[image]]
+            copies = (first, int(place[image])), (part, repeat)
+            if plan.duplicates != "first":
+                advice = '. Shard the images without repeats, or pass duplicates="first"'
+            elif "objects" in part.tables and _differ(copies, "objects", ("category", "size")):
+                advice = f", with other ground truth in each. {_OWN_IDS}"
+            else:
+                other_detections += only_padding and _differ(copies, "detections", ("score",))
+                continue
             id = (ids or (plan.images.values if plan.images else ()))[image]
             raise PartialPartitionOverlap(
-                f"image {id!r} is in the partials of both rank {parts[owner[image]].rank_id} and rank "
-                f'{parts[number].rank_id}. Shard the images without repeats, or pass duplicates="first"'
+                f"image {id!r} is in the partials of both rank {first.rank_id} and rank {part.rank_id}{advice}"
             )
         owner[images[kept[-1]]] = number
+        place[images[kept[-1]]] = np.flatnonzero(kept[-1])
+    given = sum(map(len, indices))
+    if other_detections >= len(parts) and not could_be_padding(other_detections, given):
+        raise PartialPartitionOverlap(
+            f"{other_detections:,} of the ranks' {given:,} images repeat the id of another rank's image but have other "
+            f"detections, which is more than a sampler's padding explains. {_OWN_IDS}"
+        )
     images = np.concatenate([images[mask] for images, mask in zip(indices, kept, strict=True)]).astype(np.int32)
     return Merge(parts, kept, images, ids)
+
+
+def could_be_padding(repeats: int, given: int) -> bool:
+    """Padding fills up the last batch of each rank. Ranks that all count from 0 repeat at least a third of the ids."""
+    return 4 * repeats <= given
+
+
+def _differ(copies: Sequence[tuple[Contents, int]], table: str, names: Sequence[str]) -> bool:
+    """Whether two copies of an image, each a part and a position in it, differ in these columns, order aside."""
+    rows = []
+    for part, position in copies:
+        own = slice(*part.row_starts[table][position : position + 2])
+        rows.append(sorted(zip(*(part.tables[table][name][own].tolist() for name in names), strict=True)))
+    return rows[0] != rows[1]

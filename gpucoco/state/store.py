@@ -2,68 +2,80 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 from gpucoco.backend import Array, Backend
 from gpucoco.pipeline.rows import Table
 from gpucoco.state.schema import Schema
 
-_GROUPS = {"score": "scores", "matched": "match_flags", "ignored": "match_flags"}  # every other column is "cells"
+_HEADINGS = {"score": 1, "matched": 2, "ignored": 2}  # These are places in `Account`. Other columns count as "cells".
 
 
-class Account:
+class Account(NamedTuple):
     """Bytes held, under the headings of `memory_breakdown`."""
 
-    def __init__(self, backend: Backend, arrays: Iterable[tuple[str, Array]] = ()) -> None:
-        self._backend = backend
-        self.breakdown = {"cells": 0, "scores": 0, "match_flags": 0}
-        self.total = 0
-        self.add(arrays)
+    cells: int = 0
+    scores: int = 0
+    match_flags: int = 0
 
-    def add(self, arrays: Iterable[tuple[str, Array]], sign: int = 1) -> None:
-        for name, array in arrays:
-            size = sign * self._backend.footprint(array.data.nbytes)
-            self.breakdown[_GROUPS.get(name, "cells")] += size
-            self.total += size
+    def plus(self, backend: Backend, columns: Iterable[tuple[str, Array]], sign: int = 1) -> Account:
+        sizes = list(self)
+        for name, array in columns:
+            sizes[_HEADINGS.get(name, 0)] += sign * backend.footprint(array.data.nbytes)
+        return Account(*sizes)
 
 
-class Store:
-    def __init__(self, backend: Backend, schema: Schema) -> None:
-        self._backend, self.schema = backend, schema
-        self._chunks: dict[str, dict[str, list[Array]]] = {
-            table: {name: [] for name in columns} for table, columns in schema.items()
+class Chunks(NamedTuple):
+    """A column as a linked list, so that a store can share all its earlier chunks with the store that it grew from."""
+
+    last: Array
+    earlier: Chunks | None = None
+
+
+class Store(NamedTuple):
+    """It never changes: adding rows gives a new one. `columns` is keyed by table and column, and lacks empty tables."""
+
+    backend: Backend
+    schema: Schema
+    columns: Mapping[tuple[str, str], Chunks]
+    account: Account = Account()
+
+    def plus(self, tables: Mapping[str, Table]) -> Store:
+        """With the schema's columns of these tables added. It allocates nothing on the device."""
+        added = {
+            (table, name): tables[table][name]
+            for table, names in self.schema.items()
+            for name in names
+            if len(tables[table][name])
         }
-        tables = (schema.get(table, {}) for table in ("detections", "objects", "ious"))
-        self._row_bytes = [sum(dtype.itemsize for dtype in columns.values()) for columns in tables]
-        self._rounding = sum(map(len, schema.values())) * (backend.allocation_unit - 1)
-        self.account = Account(backend)
-
-    def bytes_for(self, detections: int, objects: int, ious: int = 0) -> int:
-        """The most that one more chunk would take, with this many rows per table."""
-        per_detection, per_object, per_iou = self._row_bytes
-        exact = detections * per_detection + objects * per_object + ious * per_iou
-        return exact and exact + self._rounding
-
-    def append(self, tables: Mapping[str, Table]) -> None:
-        """Takes the schema's columns from the given tables. It allocates nothing on the device."""
-        for table, columns in self._chunks.items():
-            if len(tables[table][next(iter(columns))]):
-                for name, chunks in columns.items():
-                    chunks.append(tables[table][name])
-                self.account.add((name, tables[table][name]) for name in columns)
+        columns = {**self.columns, **{key: Chunks(array, self.columns.get(key)) for key, array in added.items()}}
+        account = self.account.plus(self.backend, ((name, array) for (_, name), array in added.items()))
+        return Store(self.backend, self.schema, columns, account)
 
     def chunks(self, table: str, name: str) -> list[Array]:
-        return self._chunks[table][name]
+        """A column's chunks, oldest first."""
+        arrays = []
+        link = self.columns.get((table, name))
+        while link is not None:
+            arrays.append(link.last)
+            link = link.earlier
+        return arrays[::-1]
 
-    def whole(self, table: str) -> Table:
-        """The table in one piece, which replaces its chunks. One column at a time is held twice."""
+    def scattered_columns(self) -> Iterator[tuple[str, str]]:
+        return iter([key for key, chunks in self.columns.items() if chunks.earlier])
+
+    def with_column_joined(self, table: str, name: str) -> Store:
+        """Columns are joined one at a time, so that only one is ever held twice."""
+        chunks = self.chunks(table, name)
+        joined = self.backend.concatenate(chunks)
+        account = self.account.plus(self.backend, ((name, chunk) for chunk in chunks), sign=-1)
+        columns = {**self.columns, (table, name): Chunks(joined)}
+        return Store(self.backend, self.schema, columns, account.plus(self.backend, [(name, joined)]))
+
+    def table(self, table: str) -> Table:
+        """A table whose columns have all been joined."""
         whole = {}
-        for name, chunks in self._chunks[table].items():
-            if len(chunks) > 1:
-                joined = self._backend.concatenate(chunks)
-                self.account.add(((name, chunk) for chunk in chunks), sign=-1)
-                self.account.add([(name, joined)])
-                chunks[:] = [joined]
-            dtype = self.schema[table][name]
-            whole[name] = chunks[0] if chunks else self._backend.empty((0, *dtype.shape), dtype.base)
+        for name, dtype in self.schema[table].items():
+            (whole[name],) = self.chunks(table, name) or [self.backend.empty((0, *dtype.shape), dtype.base)]
         return whole

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,25 +11,32 @@ import msgspec
 import torch
 
 from gpucoco import distributed
+from gpucoco.atomic import Lock, publish
 from gpucoco.backend import backend_for
 from gpucoco.backend.tensors import never_compiled
 from gpucoco.compat.faster import COCOeval_faster
-from gpucoco.compat.inputs import new_evaluator, warn_of_unlisted
+from gpucoco.compat.inputs import new_evaluator, unlisted_findings
 from gpucoco.compat.params import copied, sorted_ids
 from gpucoco.compat.sources import unread_columns
 from gpucoco.data.batches import Detections
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import Id, plain_ids
-from gpucoco.errors import InvalidAnnotation, InvalidConfig
+from gpucoco.errors import InvalidAnnotation, InvalidConfig, WarnOnce
 from gpucoco.evaluator import StreamingEvaluator
 from gpucoco.params import check_choice
+from gpucoco.pipeline.plan import read_label_map
 from gpucoco.state.budget import MemoryBudget
+from gpucoco.state.contents import could_be_padding
 
 _GEOMETRY_KEYS = {"bbox": "boxes", "segm": "masks", "boundary": "masks", "keypoints": "keypoints"}
+_NO_PADDING = (
+    "A sampler's padding does not explain that. Give each image once, under its id in the dataset, and call cleanup() "
+    "before each epoch"
+)
 
 
 class CocoEvaluator:
-    """Scores the images that it is given; of an image given again, the first copy.
+    """Scores the images that it is given; of an image that a sampler repeats as padding, the first copy.
 
     `coco_gt` is anything that `Dataset.load` takes, and is read once, here. `coco_eval[iou_type]` is a `COCOeval` whose
     `params` may be changed before the first update. Options other than `lvis_style` are `StreamingEvaluator`'s.
@@ -60,6 +68,8 @@ class CocoEvaluator:
         for each in self.coco_eval.values():
             each.cocoGt, each.params.catIds = coco_gt, list(self._dataset.category_ids)
         self._evaluators: dict[str, StreamingEvaluator] = {}
+        self._lock = Lock()
+        self._warn_once = WarnOnce()
         self.cleanup()
 
     def cleanup(self) -> None:
@@ -67,9 +77,10 @@ class CocoEvaluator:
         devices = {evaluator.device for evaluator in self._evaluators.values()}
         self.coco_eval.update({iou_type: self._afresh(last) for iou_type, last in self.coco_eval.items()})
         self.img_ids: list[Id] = []
+        self._seen: set[Id] = set()
         self._evaluators = {}
         self._handed_over = -1  # how many of `img_ids` the `COCOeval` objects know of
-        self._warned = False
+        self._warn_once.start_epoch()
         for device in devices:
             backend_for(device).release_memory()
 
@@ -85,55 +96,85 @@ class CocoEvaluator:
     def _started(self) -> dict[str, StreamingEvaluator]:
         for iou_type, each in self.coco_eval.items():
             if iou_type not in self._evaluators:
-                options = each._options | {"label_map": self._label_map, "duplicates": "first"}
-                self._evaluators[iou_type] = new_evaluator(self._dataset, each._matching_params(), **options)
+                options = {"label_map": self._label_map, "duplicates": "first", "non_finite": "false_positive"}
+                evaluator = new_evaluator(self._dataset, each._matching_params(), **each._options, **options)
+                evaluator.warn_once = self._warn_once
                 each._paramsEval = copied(each.params)
+                self._evaluators[iou_type] = evaluator
         return self._evaluators
 
     @never_compiled
     def update(self, predictions: Mapping[Any, Mapping[str, Any]]) -> None:
-        """Add {image id: dict}, with `scores`, `labels`, and xyxy `boxes`, `masks` or `keypoints`, or empty."""
+        """Add {image id: dict}, with `scores`, `labels`, and xyxy `boxes`, `masks` or `keypoints`, or empty.
+
+        After any error, every IoU type has the batch or none has.
+        """
         try:
             ids, dicts = plain_ids(predictions.keys()), list(predictions.values())
         except (AttributeError, TypeError) as error:
             raise InvalidAnnotation(f"predictions must be a dict from image id to that image's dict: {error}") from None
         keys = {"scores", *map(_GEOMETRY_KEYS.__getitem__, self.coco_eval)}
-        # The original takes `masks > 0.5` of whatever it is given.
         batch = Detections(image_ids=ids, box_format="xyxy", mask_threshold=0.5, **Detections.join_dicts(dicts, keys))
-        for evaluator in self._started().values():
-            if evaluator.update(batch).n_detections_accepted < sum(batch.counts) and not self._warned:
-                self._warn_of_unlisted(batch.category_ids, evaluator.options["label_map"])
-        self.img_ids += ids
+        with self._lock:
+            changes = [functools.partial(self.img_ids.extend, ids), functools.partial(self._seen.update, ids)]
+            self._refuse_repeats(ids)
+            for evaluator in self._started().values():
+                report, change = evaluator.prepare_update(batch)
+                changes.append(change)
+                if report.n_detections_accepted < sum(batch.counts) and "unlisted" not in self._warn_once.given:
+                    self._warn_of_unlisted(batch.category_ids)
+            publish(*changes)
 
-    def _warn_of_unlisted(self, labels: Any, label_map: Mapping[Id, Id] | None) -> None:
+    def _refuse_repeats(self, ids: Sequence[Id]) -> None:
+        """A sampler's padding comes after all the other images, and before the results."""
+        repeated = next((id for id in ids if id in self._seen), None)
+        if repeated is not None and self._handed_over >= 0:
+            raise InvalidAnnotation(
+                f"image {repeated!r} has already been scored. Call cleanup() before each epoch, or make a new evaluator"
+            )
+        if len(self.img_ids) > len(self._seen) and self._handed_over < 0 and not self._seen.issuperset(ids):
+            raise InvalidAnnotation(f"new images follow a repeated one. {_NO_PADDING}")
+
+    def _warn_of_unlisted(self, labels: Any) -> None:
         given = torch.unique(torch.as_tensor(labels)).tolist()
         position = self._dataset.categories.position
+        label_map = read_label_map(self._label_map)
         unlisted = [label for label in given if position(label if label_map is None else label_map.get(label)) < 0]
-        self._warned = bool(unlisted)
-        warn_of_unlisted(unlisted)
+        self._warn_once(unlisted_findings(unlisted))
+
+    def _check_repeats_are_few(self) -> None:
+        repeats = len(self.img_ids) - len(self._seen)
+        if self._handed_over < 0 and repeats > 1 and not could_be_padding(repeats, len(self.img_ids)):
+            raise InvalidAnnotation(f"{repeats:,} of the {len(self.img_ids):,} images given are repeats. {_NO_PADDING}")
 
     def synchronize_between_processes(self) -> None:
         """Give every rank the images of all. Every rank must call it, even one that had no batch."""
-        with distributed.fail_together():
-            evaluators = self._started()
-        sent = distributed.exchange(msgspec.json.encode(self.img_ids))
-        if len(sent) > 1:
-            self._evaluators = {iou_type: distributed.gather(each) for iou_type, each in evaluators.items()}
-            self.img_ids = [id for ids in sent for id in msgspec.json.decode(ids)]
-        self._hand_over()
+        with self._lock:
+            with distributed.fail_together():
+                evaluators = self._started()
+                self._check_repeats_are_few()
+            sent = distributed.exchange(msgspec.json.encode(self.img_ids))
+            if len(sent) > 1:
+                gathered = {iou_type: distributed.gather(each) for iou_type, each in evaluators.items()}
+                ids = [id for own in sent for id in msgspec.json.decode(own)]
+                vars(self).update(_evaluators=gathered, img_ids=ids, _seen=set(ids))
+            self._hand_over()
 
     def _hand_over(self) -> None:
-        image_ids, self._handed_over = sorted_ids("img_ids", self.img_ids), len(self.img_ids)
+        image_ids = sorted_ids("img_ids", self.img_ids)
         for iou_type, evaluator in self._started().items():
             each = self.coco_eval[iou_type]
             each._start_from(evaluator)
             each.params.imgIds = list(image_ids)
+        self._handed_over = len(self.img_ids)
 
     def accumulate(self) -> None:
-        if len(self.img_ids) != self._handed_over:
-            self._hand_over()
-        for each in self.coco_eval.values():
-            each.accumulate()
+        with self._lock:
+            if len(self.img_ids) != self._handed_over:
+                self._check_repeats_are_few()
+                self._hand_over()
+            for each in self.coco_eval.values():
+                each.accumulate()
 
     def summarize(self) -> None:
         for iou_type, each in self.coco_eval.items():

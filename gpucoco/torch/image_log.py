@@ -6,6 +6,7 @@ are matched by position, and the ids are judged at the end, when all of them are
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,6 +15,9 @@ import msgspec
 import torch
 import xxhash
 
+from gpucoco.atomic import Change, publish
+from gpucoco.backend.arrays import host_array
+from gpucoco.backend.tensors import plain_tensor
 from gpucoco.data.ids import Id, Ids, plain_id
 from gpucoco.distributed import exchange
 
@@ -21,13 +25,13 @@ from gpucoco.distributed import exchange
 class Image(NamedTuple):
     id: Id | None = None
     truth: int = 0  # a hash of its ground truth
-    withdrawn: bool = False  # its update failed part of the way
+    withdrawn: bool = False  # A metric that gpucoco 0.1.0 pickled may hold images of an update that failed.
 
 
 class _Batch(NamedTuple):
-    ids: torch.Tensor | list[Id]
+    ids: torch.Tensor | list[Id] | None
     counts: list[int]
-    objects: torch.Tensor
+    objects: torch.Tensor | None
 
 
 def read_ids(given: Sequence[Any]) -> torch.Tensor | list[Id] | None:
@@ -35,7 +39,7 @@ def read_ids(given: Sequence[Any]) -> torch.Tensor | list[Id] | None:
     try:
         if not isinstance(given[0], torch.Tensor):
             return [plain_id(id) for id in given]
-        return torch.stack(list(given)).reshape(len(given))
+        return torch.stack([plain_tensor(id, "image_id") for id in given]).reshape(len(given))
     except (TypeError, ValueError, RuntimeError):
         return None
 
@@ -43,35 +47,35 @@ def read_ids(given: Sequence[Any]) -> torch.Tensor | list[Id] | None:
 class ImageLog:
     """The images given so far, in the evaluators' order: by rank, then by arrival."""
 
-    def __init__(self) -> None:
-        self._ranks: list[list[Image]] = [[]]
-        self._unread: list[_Batch] = []  # reading a batch from a GPU would make `update` wait
+    def __init__(self, ranks: Sequence[Sequence[Sequence[Any]]] = ((),)) -> None:
+        self._ranks = [[Image(*image) for image in own] for own in ranks]
+        self._unread: list[_Batch] = []  # Reading a batch from a GPU would make `update` wait.
 
-    def add_named(self, ids: torch.Tensor | list[Id], counts: list[int], objects: torch.Tensor) -> None:
-        """`objects` has a row of numbers for each object, and is kept."""
-        self._unread.append(_Batch(ids, counts, objects))
-
-    def add_unnamed(self, count: int, withdrawn: bool = False) -> None:
-        self._read()[-1] += [Image(withdrawn=withdrawn)] * count
+    def adding(self, ids: torch.Tensor | list[Id] | None, counts: list[int], objects: torch.Tensor | None) -> Change:
+        """`objects` has a row of numbers for each annotation, and is kept. Without it or ids, images have no names."""
+        return functools.partial(self._unread.append, _Batch(ids, counts, objects))
 
     def _read(self) -> list[list[Image]]:
+        images: list[Image] = []
         for ids, counts, objects in self._unread:
-            rows, ends = objects.detach().cpu().double().numpy(), [0, *itertools.accumulate(counts)]
-            hashes = [xxhash.xxh3_64_intdigest(rows[start:end].tobytes()) for start, end in itertools.pairwise(ends)]
+            if ids is None or objects is None:
+                images += [Image()] * len(counts)
+                continue
+            rows = host_array(objects.cpu(), "targets").astype(float)
+            runs = itertools.pairwise([0, *itertools.accumulate(counts)])
+            hashes = [xxhash.xxh3_64_intdigest(rows[start:end].tobytes()) for start, end in runs]
             listed = ids if isinstance(ids, list) else [int(id) if id % 1 == 0 else None for id in ids.tolist()]
-            self._ranks[-1] += map(Image, listed, hashes)
-        self._unread = []
+            images += map(Image, listed, hashes)
+        publish(functools.partial(self._ranks[-1].extend, images), functools.partial(self._unread.clear))
         return self._ranks
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"_ranks": self._read(), "_unread": []}
+    def as_lists(self) -> list[list[tuple[Any, ...]]]:
+        """What the constructor takes."""
+        return [list(map(tuple, own)) for own in self._read()]
 
     def gather(self, group: Any) -> ImageLog:
-        gathered, (own,) = ImageLog(), self._read()
-        gathered._ranks = [
-            msgspec.json.decode(sent, type=list[Image]) for sent in exchange(msgspec.json.encode(own), group)
-        ]
-        return gathered
+        (own,) = self._read()
+        return ImageLog([msgspec.json.decode(sent) for sent in exchange(msgspec.json.encode(own), group)])
 
     def scored(self) -> dict[Id, int]:
         """{name: position} of the images that count, in the order that breaks ties between equal scores.

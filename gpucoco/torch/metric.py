@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,15 +10,23 @@ from typing import Any
 import numpy as np
 import torch
 from torchmetrics import Metric
+from torchmetrics.utilities.exceptions import TorchMetricsUserError
 
+from gpucoco import pickling
+from gpucoco.atomic import Lock
+from gpucoco.backend.base import staying_warm
+from gpucoco.backend.tensors import never_compiled
 from gpucoco.data.batches import BOX_FORMATS
 from gpucoco.data.ids import Id
-from gpucoco.errors import InvalidConfig
+from gpucoco.errors import InvalidConfig, WarnOnce
+from gpucoco.evaluator import StreamingEvaluator
 from gpucoco.params import Params, check_choice, sorted_caps
 from gpucoco.state.budget import MemoryBudget
 from gpucoco.summary import Summary, mean_or_undefined
+from gpucoco.torch.image_log import ImageLog
 from gpucoco.torch.tally import GEOMETRY_KEYS, Dicts, Tally
 
+_UNSHARED = ("_lock", "_warn_once")
 _SIZES = ("small", "medium", "large")
 # torchmetrics' lists of one tensor per image: the table and column that each is read from, and those that are not kept.
 _STATE_LISTS = {
@@ -37,6 +46,7 @@ def _float32(values: Any) -> torch.Tensor:
     return torch.tensor(values, dtype=torch.float32, device="cpu")
 
 
+@pickling.public("gpucoco.torch")
 class MeanAveragePrecision(Metric):
     """`torchmetrics.detection.MeanAveragePrecision`'s arguments, inputs and results, matched where the tensors lie.
 
@@ -51,7 +61,7 @@ class MeanAveragePrecision(Metric):
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
     warn_on_many_detections = True
-    backend = "pycocotools"  # for a metric that was pickled without one
+    _forward_cache: Any
 
     def __init__(
         self,
@@ -70,6 +80,7 @@ class MeanAveragePrecision(Metric):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        self._start_unshared()
         self.iou_type = (iou_type,) if isinstance(iou_type, str) else tuple(iou_type)
         for each in self.iou_type or [None]:
             check_choice("iou_type", each, tuple(GEOMETRY_KEYS))
@@ -99,8 +110,79 @@ class MeanAveragePrecision(Metric):
     @functools.cached_property
     def _tally(self) -> Tally:
         """Made at first use, so that attributes set after construction count, as they do in torchmetrics."""
-        options = {"parity": self.parity, "budget": self.budget, "device": self._evaluator_device()}
-        return Tally(self._params(), self.box_format, **options)
+        options: dict[str, Any] = {"parity": self.parity, "budget": self.budget, "device": self._evaluator_device()}
+        evaluators = {
+            key: StreamingEvaluator(None, params, non_finite="false_positive", **options)
+            for key, params in self._params().items()
+        }
+        return self._adopt(Tally(evaluators, self.box_format, ImageLog()))
+
+    def _start_unshared(self) -> None:
+        """Makes what a copy or a pickle does not take along."""
+        self._lock = Lock()
+        self._warn_once = WarnOnce()
+        self._warn_once.given.add("cap")  # torchmetrics' own warning takes its place.
+
+    def _adopt(self, tally: Tally) -> Tally:
+        for evaluator in tally.evaluators.values():
+            evaluator.warn_once = self._warn_once
+        return tally
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._lock:
+            state = {name: value for name, value in super().__getstate__().items() if name not in _UNSHARED}
+            if "_tally" in state:
+                state["_tally"] = state["_tally"].as_plain()
+        return pickling.versioned(state)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        tally = state.pop("_tally", None)
+        if pickling.pop_version(state) == 0:
+            state["backend"] = "pycocotools"
+            tally = tally and tally.as_plain()
+        super().__setstate__(state)
+        self._start_unshared()
+        if tally:
+            self._tally = self._adopt(Tally.from_plain(tally))
+
+    def _in_turn(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        """Threads that share the metric take turns at this method, and `torch.compile` leaves it alone."""
+
+        @functools.wraps(method)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            with self._lock:
+                return method(*args, **kwargs)
+
+        return never_compiled(run)
+
+    def _wrap_update(self, update: Callable[..., Any]) -> Callable[..., Any]:
+        return self._in_turn(super()._wrap_update(update))
+
+    def _wrap_compute(self, compute: Callable[..., Any]) -> Callable[..., Any]:
+        return self._in_turn(super()._wrap_compute(compute))
+
+    @never_compiled
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Add a batch, and return its own result.
+
+        torchmetrics would put the state aside meanwhile, and an interruption would lose it. A twin scores the batch.
+        """
+        if self._is_synced:
+            raise TorchMetricsUserError("the metric is synced; call unsync() before giving it a batch")
+        with self._lock, staying_warm():
+            self.update(*args, **kwargs)
+            twin = type(self).__new__(type(self))
+            settings = {name: value for name, value in Metric.__getstate__(self).items() if name != "_tally"}
+            Metric.__setstate__(twin, settings | {name: copy.deepcopy(empty) for name, empty in self._defaults.items()})
+            twin._update_count = 0
+            twin._to_sync = self.dist_sync_on_step
+            twin.warn_on_many_detections = False
+            try:
+                twin.update(*args, **kwargs)
+                self._forward_cache = twin.compute()
+            finally:
+                vars(twin).clear()  # Its methods refer to it, so it would otherwise wait for the garbage collector.
+            return self._forward_cache
 
     def _params(self) -> dict[tuple[str, str], Params]:
         """Those of each evaluator that the attributes call for, by IoU type and average."""
@@ -143,7 +225,7 @@ class MeanAveragePrecision(Metric):
         return str(self.device) if self.device.type == "cuda" else "auto"
 
     def _copy_state_dict(self) -> dict[str, Any]:
-        """What `forward` and `sync` put aside. Both then replace the tally and never change it, so it needs no copy."""
+        """What `sync` puts aside. It then replaces the tally and never changes it, so that needs no copy."""
         return {**super()._copy_state_dict(), "_tally": self._tally}
 
     def _sync_dist(self, dist_sync_fn: Any = None, process_group: Any = None) -> None:
@@ -160,10 +242,8 @@ class MeanAveragePrecision(Metric):
 
     def reset(self) -> None:
         super().reset()
-        tally = vars(self).pop("_tally", None)
-        if tally and self._should_unsync:  # false within `forward`, which still needs it
-            for evaluator in tally.evaluators.values():
-                evaluator.reset()  # gives the device's memory back
+        self._warn_once.start_epoch()
+        vars(self).pop("_tally", None)  # Dropping the evaluators gives their memory back.
 
     def persistent(self, mode: bool = False) -> None:
         if mode:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,11 +11,11 @@ import torch
 from torchmetrics.utilities import rank_zero_warn
 
 from gpucoco import distributed
+from gpucoco.atomic import publish
 from gpucoco.data.batches import Detections, Targets
 from gpucoco.data.ids import Id
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.evaluator import StreamingEvaluator
-from gpucoco.params import Params
 from gpucoco.pipeline.curves import Curves
 from gpucoco.pipeline.labels import relabel
 from gpucoco.pipeline.ranking import Ranking
@@ -55,11 +53,24 @@ def _one_class(columns: Columns) -> Columns:
 class Tally:
     """One evaluator for each (IoU type, "macro" or "micro"). All hold the same images at the same positions."""
 
-    def __init__(self, params: Mapping[tuple[str, str], Params], box_format: str, **options: Any) -> None:
-        self.evaluators = {key: StreamingEvaluator(None, each, **options) for key, each in params.items()}
+    def __init__(self, evaluators: dict[tuple[str, str], StreamingEvaluator], box_format: str, log: ImageLog) -> None:
+        self.evaluators = evaluators
         self._box_format = box_format
-        self._geometry = {GEOMETRY_KEYS[iou_type] for iou_type, _ in params}
-        self._log = ImageLog()
+        self._geometry = {GEOMETRY_KEYS[iou_type] for iou_type, _ in evaluators}
+        self._log = log
+
+    def as_plain(self) -> dict[str, Any]:
+        """For a pickle, which names only public classes."""
+        return {"evaluators": self.evaluators, "box_format": self._box_format, "images": self._log.as_lists()}
+
+    @classmethod
+    def from_plain(cls, saved: dict[str, Any]) -> Tally:
+        for key, evaluator in saved["evaluators"].items():
+            if evaluator.options["non_finite"] == "error":  # It was pickled by gpucoco 0.1.0.
+                options = evaluator.options | {"non_finite": "false_positive"}
+                partials = [evaluator.snapshot_to_partial(0)]
+                saved["evaluators"][key] = StreamingEvaluator.from_partials(None, evaluator.params, partials, **options)
+        return cls(saved["evaluators"], saved["box_format"], ImageLog(saved["images"]))
 
     def update(self, preds: Dicts, target: Dicts, warn_above: int | None = None) -> None:
         """An image with more than `warn_above` detections gets torchmetrics' warning, before anything is stored."""
@@ -80,11 +91,11 @@ class Tally:
         self._settle_areas(truth)
         ids = read_ids([entry.get("image_id") for entry in target]) if target and "image_id" in target[0] else None
         objects = None if ids is None else self._describe(truth)
-        self._feed(found, truth)
-        if ids is None or objects is None:
-            self._log.add_unnamed(len(target))
-        else:
-            self._log.add_named(ids, truth["counts"], objects)
+        changes = [self._log.adding(ids, truth["counts"], objects)]
+        for (_, average), evaluator in self.evaluators.items():
+            sides = (found, truth) if average == "macro" else (_one_class(found), _one_class(truth))
+            changes.append(evaluator.prepare_update(Detections(**sides[0]), Targets(**sides[1])).change)
+        publish(*changes)
 
     def _settle_areas(self, truth: Columns) -> None:
         """An area that is not positive counts as missing. If masks are scored at all, they stand in for it."""
@@ -109,27 +120,10 @@ class Tally:
         except (KeyError, RuntimeError, TypeError, ValueError):  # if it is a fault, the evaluator names it
             return None
 
-    def _feed(self, found: Columns, truth: Columns) -> None:
-        fed = 0
-        try:
-            for (_, average), evaluator in self.evaluators.items():
-                sides = (found, truth) if average == "macro" else (_one_class(found), _one_class(truth))
-                evaluator.update(Detections(**sides[0]), Targets(**sides[1]))
-                fed += 1
-        except BaseException:
-            if fed:  # keep the positions aligned, and never score these
-                nothing: Dicts = [{}] * len(found["counts"])
-                for evaluator in itertools.islice(self.evaluators.values(), fed, None):
-                    evaluator.update(Detections.from_dicts(nothing), Targets.from_dicts(nothing))
-                self._log.add_unnamed(len(nothing), withdrawn=True)
-            raise
-
     def gather(self, group: Any) -> Tally:
         """Every rank's images, in a new tally."""
-        gathered = copy.copy(self)
-        gathered.evaluators = {key: distributed.gather(each, group) for key, each in self.evaluators.items()}
-        gathered._log = self._log.gather(group)
-        return gathered
+        evaluators = {key: distributed.gather(each, group) for key, each in self.evaluators.items()}
+        return Tally(evaluators, self._box_format, self._log.gather(group))
 
     def scored_images(self) -> dict[Id, int]:
         """See `ImageLog.scored`."""

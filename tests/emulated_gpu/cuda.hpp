@@ -25,6 +25,7 @@ extern const char __ehdr_start[], _end[];
 #define gridDim grid_size_for_next_item()
 
 #define fabs __builtin_fabs
+#define sqrt __builtin_sqrt
 #define floor __builtin_floor
 #define __ffsll __builtin_ffsll
 #define __popcll __builtin_popcountll

@@ -4,42 +4,37 @@ from __future__ import annotations
 
 import numpy as np
 
-from gpucoco.backend import Array, Packed
+from gpucoco.backend import Array
 from gpucoco.data.batches import BOX_FORMATS, Targets
 from gpucoco.pipeline.geometry.base import Candidates, Geometry
 from gpucoco.pipeline.intake import Intake
-from gpucoco.pipeline.rows import GivenBoxes, Rows, Table, objects_struct
+from gpucoco.pipeline.rows import Rows, Table, objects_struct
 
 
-def _check_boxes(intake: Intake, image: Array, strict: bool, copy: Array | None, area: Array) -> tuple[Packed, int]:
-    """Returns `struct GivenBoxes`."""
+def read_boxes(intake: Intake, image: Array, strict: bool = False, room: Rows | None = None) -> Table:
+    """The batch's boxes as the columns `box` and `area`: those of `room` if it is given, or else new ones."""
+    backend = intake.backend
     batch = intake.batch
+    room = (
+        room
+        if room is not None
+        else Rows({"box": backend.empty((intake.rows, 4), np.float64), "area": backend.empty(intake.rows, np.float64)})
+    )
     boxes = intake.column("boxes", 4), BOX_FORMATS[batch.box_format or "xywh"]
-    refuse_negative = not strict and isinstance(batch, Targets)
-    outputs = intake.first_row, image, copy, area, intake.status
-    intake.backend.launch("intake_boxes", intake.rows, boxes, refuse_negative, *outputs)
-    return boxes
-
-
-def read_boxes(intake: Intake, image: Array, strict: bool = False) -> Table:
-    """The batch's boxes as the columns `box` and `area`."""
-    box, area = intake.backend.empty((intake.rows, 4), np.float64), intake.backend.empty(intake.rows, np.float64)
-    _check_boxes(intake, image, strict, box, area)
-    return {"box": box, "area": area}
+    is_truth = isinstance(batch, Targets)
+    outputs = room.first, image, room["box"], room["area"], intake.status
+    backend.launch("intake_boxes", intake.rows, boxes, is_truth, is_truth and not strict, *outputs)
+    return room.columns
 
 
 class Boxes(Geometry):
     is_box_iou = True
 
     def read(self, intake: Intake, rows: Rows) -> None:
-        columns, strict = rows.columns, self.plan.strict
-        if rows is intake.room:
-            _check_boxes(intake, columns["image"], strict, columns["box"], columns["area"])
-        elif intake.outlasts_matching and not self.plan.params.retain_iou:
-            area = columns["area"] = self.backend.empty(intake.rows, np.float64)
-            rows.boxes_in_place = GivenBoxes(*_check_boxes(intake, columns["image"], strict, None, area))
+        if "box" in rows.columns:
+            read_boxes(intake, rows["image"], self.plan.strict, rows)
         else:
-            columns |= read_boxes(intake, columns["image"], strict)
+            rows.columns |= read_boxes(intake, rows["image"], self.plan.strict)
 
     def box_floor(self) -> float:
         return self.floor

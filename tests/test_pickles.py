@@ -1,0 +1,101 @@
+"""Pickles name only public classes, and those of every released version still open."""
+
+import io
+import json
+import pickle
+from pathlib import Path
+
+import pytest
+
+import gpucoco
+from gpucoco import Detections, InvalidConfig, Params, StreamingEvaluator, Targets
+from tests.oracle import assert_matches_reference, assert_same_summary, reference
+from tests.scenes import as_dicts, image_ids, on_images
+
+STORED = Path(__file__).parent / "stored_pickles"
+INPUTS = json.loads((STORED.parent / "stored_partials" / "inputs.json").read_text())
+TRUTH, RESULTS = INPUTS["truth"], INPUTS["results"]
+GIVEN, REST = image_ids(TRUTH)[:3], image_ids(TRUTH)[3:]
+VERSIONS = [0, 1]
+
+
+def stored(version, name):
+    """Each version's release wrote its files after the first three images. Never write them again."""
+    return pickle.loads((STORED / f"v{version}-{name}.pickle").read_bytes())
+
+
+def names_in(value):
+    """gpucoco's names in a pickle of the value."""
+    names = set()
+
+    class Reader(pickle.Unpickler):
+        def find_class(self, module, name):
+            names.add(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    Reader(io.BytesIO(pickle.dumps(value))).load()
+    return {name for name in names if name.startswith("gpucoco")}
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("name", ["boxes", "analysed", "masks", "keypoints"])
+def test_stored_evaluators_go_on(device, version, name):
+    evaluator = stored(version, name).to(device)
+    assert (evaluator.rank_id, evaluator.detections_seen) == (2, len(on_images(RESULTS, GIVEN)))
+    if name == "boxes":
+        assert (evaluator.budget.bytes, evaluator.options["duplicates"]) == (1 << 30, "first")
+    evaluator.update(on_images(RESULTS, REST))
+    assert_matches_reference(evaluator.snapshot(), reference(TRUTH, RESULTS, evaluator.params))
+    assert evaluator.dataset.image_field("width") == [image["width"] for image in TRUTH["images"]]
+    assert names_in(evaluator) == {
+        f"gpucoco.{name}" for name in ("StreamingEvaluator", "Dataset", "Params", "MemoryBudget")
+    }
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_other_stored_evaluators(version):
+    assert "finalized" in repr(stored(version, "finalized"))
+    evaluator = stored(version, "per-batch")
+    sides = (Detections, RESULTS), (Targets, TRUTH["annotations"])
+    evaluator.update(*(kind.from_dicts(as_dicts(records, REST), REST, box_format="xywh") for kind, records in sides))
+    assert_matches_reference(evaluator.snapshot(), reference(TRUTH, RESULTS))
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("name", ["metric", "metric-unused", "metric-with-ids"])
+def test_stored_metrics_go_on(version, name):
+    torch = pytest.importorskip("torch")
+    pytest.importorskip("torchmetrics")
+    from gpucoco.torch import MeanAveragePrecision
+
+    def feed(metric, ids):
+        preds, target = (as_dicts(side, ids, torch.from_numpy) for side in (RESULTS, TRUTH["annotations"]))
+        named = [entry | {"image_id": id} for entry, id in zip(target, ids, strict=True)]
+        metric.update(preds, named if "ids" in name else target)
+        return metric
+
+    fresh = MeanAveragePrecision("xywh", **({} if "ids" in name else {"class_metrics": True, "average": "micro"}))
+    metric = feed(stored(version, name), REST)
+    expected = feed(fresh, REST if "unused" in name else GIVEN + REST).compute()
+    torch.testing.assert_close(metric.compute(), expected, rtol=0, atol=0)
+    public = {"gpucoco.torch.MeanAveragePrecision", *(f"gpucoco.{name}" for name in gpucoco.__all__)}
+    assert names_in(metric) <= public
+    not_finite = {"boxes": torch.ones(1, 4), "labels": torch.ones(1), "scores": torch.tensor([torch.nan])}
+    metric.update([not_finite], [{}])
+
+
+def test_a_summary_names_only_public_classes():
+    summary = gpucoco.evaluate(TRUTH, RESULTS)
+    assert names_in(summary) == {"gpucoco.Summary", "gpucoco.Params"}
+    copy = pickle.loads(pickle.dumps(summary))
+    assert_same_summary(copy, summary)
+    assert str(copy) == str(summary)
+
+
+@pytest.mark.parametrize("value", [Params(), gpucoco.Dataset.load(TRUTH), StreamingEvaluator()])
+def test_a_later_version_is_refused(monkeypatch, value):
+    with monkeypatch.context() as later:
+        later.setattr("gpucoco.pickling.VERSION", 99)
+        pickled = pickle.dumps(value)
+    with pytest.raises(InvalidConfig, match="version 99"):
+        pickle.loads(pickled)
