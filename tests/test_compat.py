@@ -332,17 +332,25 @@ def test_lvis_style(images, tmp_path):
     assert_same_results(finished(compat.COCOeval(coco, run.cocoDt, "bbox")), reference(TRUTH, RESULTS))
 
 
-def test_install():
-    script = """
-import sys, gpucoco.compat as compat
+@pytest.mark.parametrize("has_faster", [True, False])
+def test_install(has_faster):
+    script = f"""
+import importlib.util, sys, gpucoco.compat as compat
+if not {has_faster}:
+    importlib.util.find_spec = lambda name: None
 compat.install()
 assert "faster_coco_eval" not in sys.modules and "torch" not in sys.modules
 import pycocotools.mask as mask, pycocotools.coco
-from pycocotools.cocoeval import COCOeval, Params
+from pycocotools.cocoeval import COCOeval, Params, maskUtils
 assert (mask, pycocotools.coco.COCO, COCOeval, Params) == (compat.mask, compat.COCO, compat.COCOeval, compat.Params)
 compat.install(faster_coco_eval=True)
 from faster_coco_eval import COCO, COCOeval_faster
 import faster_coco_eval.core.mask as mask
-assert (mask, COCO, COCOeval_faster) == (compat.mask, compat.COCO, compat.COCOeval_faster)
+assert (COCO, COCOeval_faster) == (compat.COCO, compat.COCOeval_faster)
+if {has_faster}:
+    from faster_coco_eval.core.mask import segmToRle
+    from faster_coco_eval.core.faster_eval_api import COCOeval
+else:
+    assert mask is compat.mask
 """
     subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1], check=True)

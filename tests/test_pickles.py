@@ -99,3 +99,10 @@ def test_a_later_version_is_refused(monkeypatch, value):
         pickled = pickle.dumps(value)
     with pytest.raises(InvalidConfig, match="version 99"):
         pickle.loads(pickled)
+
+
+def test_a_stored_summary():
+    summary = stored(0, "summary")
+    expected = gpucoco.evaluate(TRUTH, RESULTS, summary.params)
+    assert_same_summary(summary, expected)
+    assert str(summary) == str(expected)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import sys
 
 from gpucoco.compat import coco, cocoeval, mask
@@ -22,8 +23,14 @@ def install(*, faster_coco_eval: bool = False) -> None:
     package = sys.modules[__name__]
     sys.modules["pycocotools"] = package
     sys.modules.update({"pycocotools.coco": coco, "pycocotools.cocoeval": cocoeval, "pycocotools.mask": mask})
-    if faster_coco_eval:
-        sys.modules.update(
-            {"faster_coco_eval": package, "faster_coco_eval.core": package, "faster_coco_eval.core.mask": mask}
-        )
+    for module in (coco, cocoeval):
+        vars(module)["maskUtils"] = mask  # detectron2 imports it from there.
+    if not faster_coco_eval:
+        return
+    if "faster_coco_eval" in sys.modules or importlib.util.find_spec("faster_coco_eval"):
+        # Whatever is not replaced stays the real package's.
+        vars(importlib.import_module("faster_coco_eval")).update(COCO=COCO, COCOeval_faster=COCOeval_faster)
+    else:
+        sys.modules.update({"faster_coco_eval": package, "faster_coco_eval.core": package})
+        sys.modules["faster_coco_eval.core.mask"] = mask
         vars(package)["core"] = package

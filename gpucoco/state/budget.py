@@ -14,7 +14,7 @@ class MemoryBudget(pickling.PickledByFields):
     """How much an evaluator may hold on its device between calls.
 
     Attributes:
-        bytes: The limit. Default: 8 GiB or half the device's memory, whichever is less.
+        bytes: The limit. Default: 8 GiB or half the device's or the container's memory, whichever is least.
         soft_warn_fraction: Warn once when this much of it is in use.
     """
 
