@@ -13,7 +13,9 @@ from gpucoco.backend import Array, Packed, backend_for
 def _arrays(value):
     """Every array within a launch's arguments."""
     if isinstance(value, Array | Packed):
-        yield from _arrays(value.data if isinstance(value, Array) else value.owner)
+        yield from _arrays(value.data if isinstance(value, Array) else value.members)
+    elif isinstance(value, dict):
+        yield from _arrays(list(value.values()))
     elif isinstance(value, tuple | list):
         for member in value:
             yield from _arrays(member)
@@ -38,7 +40,7 @@ def _profile(run, setting):
             within.append(method)
             seconds, result = timed(lambda: method(*arguments, **options), setting)
             within.clear()
-            sizes = {id(array): array.nbytes for array in _arrays((arguments, result))}
+            sizes = {id(array): array.nbytes for array in _arrays((arguments, options, result))}
             found[name_of(arguments)].update(calls=1, seconds=seconds, bytes=sum(sizes.values()))
             return result
 

@@ -1,7 +1,7 @@
 // Gathers evidence of the usual mistakes in a caller's input. Nothing here changes a result.
-#include "cells.cuh"
-#include "given_boxes.cuh"
-#include "grid.cuh"
+#include "common/cells.cuh"
+#include "common/given_boxes.cuh"
+#include "common/grid.cuh"
 
 // These are ways of reading a batch. Each has two counters: the detections that it was tried on, and those that it
 // made match. The last four are the two other box formats, for the detections and then for the ground truth.
@@ -32,20 +32,20 @@ DEVICE bool are_close(const Box& a, const Box& b) {
 
 // Normalised boxes may reach a little beyond the image.
 DEVICE bool is_within_one(const Box& box) {
-  return larger(larger(fabs(box.x), fabs(box.y)), larger(fabs(box.width), fabs(box.height))) <= 1.5;
+  return maximum(maximum(fabs(box.x), fabs(box.y)), maximum(fabs(box.width), fabs(box.height))) <= 1.5;
 }
 
 // Each item is one of the first ranked detections.
 KERNEL(try_other_readings, const i32* __restrict__ order, const i32* __restrict__ rank,  // These two are ranked.
-       const i32* __restrict__ image, const i32* __restrict__ category, const f64* __restrict__ box, Objects objects,
-       i64 use_cats, i64 detection_format, i64 ground_truth_format,
+       const i32* __restrict__ image, const i32* __restrict__ category, const f64* __restrict__ box,
+       GroundTruth ground_truth, i64 use_cats, i64 detection_format, i64 ground_truth_format,
        u32* __restrict__ counts) {  // [CLUES]
   CellFinder finder;
   FOR_EACH(row) {
     if (rank[row] >= BEST_OF_CELL) continue;
     const i32 given = order[row];
     const Box detection = box_at(box, given);
-    const Span span = finder.in_image(objects, image[given]);
+    const Span span = finder.in_image(ground_truth, image[given]);
     if (span.first == span.end || detection.width == 0 || detection.height == 0) continue;
     u32 tried = 0;
     u32 found = 0;
@@ -54,15 +54,16 @@ KERNEL(try_other_readings, const i32* __restrict__ order, const i32* __restrict_
       tried |= 1u << reading;
       found |= (u32)are_close(a, b) << reading;
     };
-    for (i32 index = span.first; index < smaller(span.end, span.first + MOST_COMPARED); ++index) {
-      const Box truth = box_at(objects.box, index);
-      const i64 step = use_cats ? (i64)objects.category[index] - category[given] : 0;
+    for (i32 index = span.first; index < minimum(span.end, span.first + MOST_COMPARED); ++index) {
+      const Box truth = box_at(ground_truth.box, index);
+      const i64 step = use_cats ? (i64)ground_truth.category[index] - category[given] : 0;
       all_within_one = all_within_one && is_within_one(truth);
       if (step == 1 || step == -1) note(step == 1 ? LABELS_PLUS_ONE : LABELS_MINUS_ONE, detection, truth);
       if (step != 0) continue;
       note(AS_GIVEN, detection, truth);
       for (i64 other = 0; other < 2; ++other) {
-        note(DETECTION_FORMATS + other, read_again(detection, detection_format, (detection_format + 1 + other) % 3), truth);
+        note(DETECTION_FORMATS + other, read_again(detection, detection_format, (detection_format + 1 + other) % 3),
+             truth);
         note(GROUND_TRUTH_FORMATS + other, detection,
              read_again(truth, ground_truth_format, (ground_truth_format + 1 + other) % 3));
       }
@@ -78,13 +79,13 @@ KERNEL(try_other_readings, const i32* __restrict__ order, const i32* __restrict_
 // Counts the cells in which the cap cuts detections off although there is more ground truth than the cap admits.
 // A cell with more detections than the cap holds a multiple of the cap among its rows, and each item is such a row.
 KERNEL(count_cut_cells, const i32* __restrict__ image, const i32* __restrict__ category, const i32* __restrict__ rank,
-       i64 rows, Objects objects, i64 use_cats, i64 cap, u32* __restrict__ counts) {
+       i64 rows, GroundTruth ground_truth, i64 use_cats, i64 cap, u32* __restrict__ counts) {
   CellFinder finder;
   FOR_EACH(item) {
     const i64 row = item * cap;
     const i64 first_cut = row - rank[row] + cap;
     if (rank[row] >= cap || first_cut >= rows || rank[first_cut] != cap) continue;
-    const Span cell = use_cats ? finder.in_cell(objects, image[row], category[row]) : finder.in_image(objects, image[row]);
+    const Span cell = finder.find(ground_truth, use_cats, image[row], category[row]);
     if (cell.end - cell.first > cap) atomic_add(&counts[CUT_CELLS], 1u);
   }
 }

@@ -25,10 +25,10 @@ from gpucoco.errors import (
     RankFailed,
 )
 from gpucoco.evaluator import GridMeta, StreamingEvaluator, UpdateReport, evaluate
-from gpucoco.exporting import export
+from gpucoco.io.export import export
 from gpucoco.params import Params
+from gpucoco.stages.summarize import Summary
 from gpucoco.state.budget import MemoryBudget
-from gpucoco.summary import Summary
 
 __all__ = [
     "Calibration",

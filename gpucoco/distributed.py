@@ -13,7 +13,7 @@ import torch.distributed as dist
 from gpucoco.errors import RankFailed
 from gpucoco.evaluator import StreamingEvaluator
 from gpucoco.profiling import stage
-from gpucoco.summary import Summary
+from gpucoco.stages.summarize import Summary
 
 
 def _in_group() -> bool:

@@ -15,30 +15,28 @@ import numpy as np
 from gpucoco import pickling
 from gpucoco.analysis.cells import Cells
 from gpucoco.analysis.methods import Analyses
+from gpucoco.analysis.retained import RetainedIous
 from gpucoco.analysis.tables import Tables, make_tables
 from gpucoco.atomic import Change, Lock, assignment
 from gpucoco.backend import Backend, backend_for
+from gpucoco.backend.arrays import never_compiled
 from gpucoco.backend.base import staying_warm
-from gpucoco.backend.tensors import never_compiled
+from gpucoco.backend.status import Note
+from gpucoco.config import Config, read_label_map
 from gpucoco.data.batches import Targets
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import Id
-from gpucoco.data.results import as_detections
-from gpucoco.errors import InvalidAnnotation, InvalidConfig, WarnOnce
+from gpucoco.errors import InvalidAnnotation, InvalidConfig
+from gpucoco.io.results import as_detections
+from gpucoco.mistakes import WarnOnce, coverage_findings, estimated_areas, ground_truth_findings, warn_of_corrections
 from gpucoco.params import Params
-from gpucoco.pipeline.curves import Curves
-from gpucoco.pipeline.intake import Note
-from gpucoco.pipeline.matches import ImageIds, Matches
-from gpucoco.pipeline.mistakes import coverage_findings, ground_truth_findings
-from gpucoco.pipeline.plan import Plan, read_label_map
-from gpucoco.pipeline.ranking import Ranking
-from gpucoco.pipeline.truth import ESTIMATED_AREAS, warn_of_corrections
-from gpucoco.retained import RetainedIous
+from gpucoco.stages.accumulate import Curves, Ranking
+from gpucoco.stages.match import ImageIds, Matches
+from gpucoco.stages.summarize import Summary
 from gpucoco.state.budget import MemoryBudget
-from gpucoco.state.contents import Contents, plan_merge
 from gpucoco.state.manager import Manager, State
-from gpucoco.state.partial import read_partials, write_partial
-from gpucoco.summary import Summary
+from gpucoco.state.partial.format import read_partials, write_partial
+from gpucoco.state.partial.merge import Contents, plan_merge
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -115,7 +113,7 @@ class StreamingEvaluator(Analyses):
         non_finite: str = "error",
     ) -> None:
         self._set_up(dataset, params, parity, device, budget, label_map, unknown_categories, duplicates, non_finite)
-        self._plan.check_selected_categories()
+        self._config.check_selected_categories()
 
     def _set_up(
         self,
@@ -134,7 +132,9 @@ class StreamingEvaluator(Analyses):
         if not isinstance(params, Params | None) or not isinstance(budget, MemoryBudget | None):
             raise InvalidConfig("params must be a gpucoco.Params, and budget a gpucoco.MemoryBudget")
         params = (params or Params()).resolved(loaded.protocol if loaded else "coco")
-        self._plan = Plan(loaded, params, parity, read_label_map(label_map), unknown_categories, duplicates, non_finite)
+        self._config = Config(
+            loaded, params, parity, read_label_map(label_map), unknown_categories, duplicates, non_finite
+        )
         self._device = str(device)
         self._given_budget = budget or MemoryBudget()
         self._rank_id: int | None = None
@@ -142,13 +142,13 @@ class StreamingEvaluator(Analyses):
         self._lock = Lock()
         self.warn_once = WarnOnce()
         self._state = self._state_on(backend_for("cpu" if self._device == "auto" else self._device))
-        warn_of_corrections(self._plan)
+        warn_of_corrections(self._config)
 
     def _state_on(self, backend: Backend, parts: Sequence[Contents] = (), only_padding: bool = False) -> State:
         """A new state that holds the union of the parts."""
         with backend.active():
-            manager = Manager(backend, self._plan, self._given_budget)
-            return manager.load(plan_merge(parts, self._plan, only_padding)) if parts else manager.empty_state()
+            manager = Manager(backend, self._config, self._given_budget)
+            return manager.load(plan_merge(parts, self._config, only_padding)) if parts else manager.empty_state()
 
     def _live_state(self) -> State:
         if self._state.finalized:
@@ -176,12 +176,12 @@ class StreamingEvaluator(Analyses):
         return PreparedUpdate(report, assignment(self, "_state", state))
 
     def _after_update(self, detections: Any, targets: Targets | None, image_ids: Any) -> tuple[UpdateReport, State]:
-        plan = self._plan
-        if not isinstance(targets, type(None) if plan.dataset else Targets):
+        config = self._config
+        if not isinstance(targets, type(None) if config.dataset else Targets):
             raise InvalidConfig(
                 "update takes gpucoco.Targets if, and only if, the evaluator was made without a dataset"
             )
-        batch = as_detections(detections, plan.params, plan.dataset)
+        batch = as_detections(detections, config.params, config.dataset)
         named = None
         if image_ids is not None:
             nothing = np.zeros(len(image_ids), np.int64)
@@ -192,8 +192,8 @@ class StreamingEvaluator(Analyses):
         manager = before.manager
         with manager.backend.active():
             after = manager.add(before, batch, targets, named)
-            if after.totals.notes & Note.MISSING_AREA and plan.params.iou_type == "keypoints":
-                self.warn_once([("estimated areas", f"targets: some {ESTIMATED_AREAS}")])
+            if after.totals.notes & Note.MISSING_AREA and config.geometry.area_share != 1:
+                self.warn_once([estimated_areas(config, "targets: some")])
             near_budget = self._warn_if_near_budget(after)
         accepted = after.totals.detections - before.totals.detections
         return UpdateReport(accepted, after.totals.images - before.totals.images, near_budget), after
@@ -277,15 +277,15 @@ class StreamingEvaluator(Analyses):
             self.warn_once([("non-finite", message)])
         self.warn_once(state.evidence.findings())
         box_format = state.evidence.box_formats[1]
-        self.warn_once(ground_truth_findings(self._plan, totals.notes, totals.ground_truth, box_format))
+        self.warn_once(ground_truth_findings(self._config, totals.notes, totals.ground_truth, box_format))
 
     @_in_turn
     def warn_of_missing_images(self) -> None:
         """Warns if many of the dataset's images have not been given. `finalize` and `evaluate` call it."""
         state = self._live_state()
-        if state.totals.images < len(self._plan.images or ()):
+        if state.totals.images < len(self._config.images or ()):
             with state.manager.backend.active():
-                self.warn_once(coverage_findings(self._plan, state.images.given(state.image_mark)))
+                self.warn_once(coverage_findings(self._config, state.images.given(state.image_mark)))
 
     @_in_turn
     def _matches(self, image_ids: ImageIds) -> Matches:
@@ -316,7 +316,7 @@ class StreamingEvaluator(Analyses):
         """
         with self.matches(image_ids) as matches:
             curves = Curves(Ranking(matches, max_dets, category_ids), matches.chosen_weights)
-        return Summary(self._plan, curves, self.device)
+        return Summary(self._config, curves, self.device)
 
     @_in_turn
     def finalize(self, /, **options: Any) -> Summary:
@@ -339,7 +339,7 @@ class StreamingEvaluator(Analyses):
         with self.matches(image_ids) as matches:
             curves = Curves(Ranking(matches), matches.chosen_weights)
             made = make_tables(matches, curves, tables, with_boxes, per_pair_min_iou, per_pair_max_rows)
-            return Summary(self._plan, curves, self.device), made
+            return Summary(self._config, curves, self.device), made
 
     @_in_turn
     def finalize_with_tables(self, /, tables: Iterable[str] | None = None, **options: Any) -> tuple[Summary, Tables]:
@@ -354,7 +354,7 @@ class StreamingEvaluator(Analyses):
         with self.matches(image_ids) as matches:
             curves = Curves(Ranking(matches), matches.chosen_weights)
             given = self._state.images.given(self._state.image_mark)
-            return Summary(self._plan, curves, self.device), Cells(matches, given)
+            return Summary(self._config, curves, self.device), Cells(matches, given)
 
     def _close(self, summary: Summary, image_ids: ImageIds) -> None:
         if image_ids is None:
@@ -371,7 +371,7 @@ class StreamingEvaluator(Analyses):
         state = self._settled()
         with state.manager.backend.active():
             self._warn_of_mistakes(state)  # A partial does not carry the evidence.
-        return write_partial(self._export(), self._plan, rank_id)
+        return write_partial(self._export(), self._config, rank_id)
 
     @_in_turn
     def finalize_to_partial(self) -> bytes:
@@ -397,7 +397,7 @@ class StreamingEvaluator(Analyses):
         merged = cls.__new__(cls)
         merged._set_up(dataset, params, **options)
         backend = merged._state.manager.backend
-        merged._state = merged._state_on(backend, read_partials(partials, merged._plan), only_padding)
+        merged._state = merged._state_on(backend, read_partials(partials, merged._config), only_padding)
         with backend.active():
             merged._warn_if_near_budget(merged._state)
         return merged
@@ -406,7 +406,7 @@ class StreamingEvaluator(Analyses):
     def options(self) -> dict[str, Any]:
         """The keyword options that this evaluator was made with."""
         names = ("parity", "label_map", "unknown_categories", "duplicates", "non_finite")
-        return {"device": self._device, "budget": self._given_budget, **{n: getattr(self._plan, n) for n in names}}
+        return {"device": self._device, "budget": self._given_budget, **{n: getattr(self._config, n) for n in names}}
 
     @_in_turn
     def __getstate__(self) -> dict[str, Any]:
@@ -415,7 +415,7 @@ class StreamingEvaluator(Analyses):
             "dataset": self.dataset,
             "params": self.params,
             "options": {**self.options, "device": "cpu" if self._device == "cpu" else "auto"},
-            "partial": None if self._state.finalized else write_partial(self._export(), self._plan, self._rank_id),
+            "partial": None if self._state.finalized else write_partial(self._export(), self._config, self._rank_id),
             "rank_id": self._rank_id,
         }
         return pickling.versioned(saved)
@@ -427,7 +427,7 @@ class StreamingEvaluator(Analyses):
         if saved["partial"] is None:
             self._state = self._state._replace(finalized=True)
         else:
-            parts = read_partials([saved["partial"]], self._plan, check_ranks=False)
+            parts = read_partials([saved["partial"]], self._config, check_ranks=False)
             self._state = self._state_on(self._state.manager.backend, parts)
 
     def __copy__(self) -> Self:
@@ -451,12 +451,12 @@ class StreamingEvaluator(Analyses):
 
     @property
     def dataset(self) -> Dataset | None:
-        return self._plan.dataset
+        return self._config.dataset
 
     @property
     def params(self) -> Params:
         """The parameters, with their defaults filled in."""
-        return self._plan.params
+        return self._config.params
 
     @property
     def device(self) -> str:
@@ -491,7 +491,7 @@ class StreamingEvaluator(Analyses):
     @property
     def images_pending(self) -> int:
         """The dataset's images that have no detection yet."""
-        return 0 if self._plan.images is None else len(self._plan.images) - self.images_seen
+        return 0 if self._config.images is None else len(self._config.images) - self.images_seen
 
     @property
     def memory_breakdown(self) -> dict[str, int]:
@@ -507,7 +507,7 @@ class StreamingEvaluator(Analyses):
     @property
     def grid_meta(self) -> GridMeta:
         """Without a dataset, it describes the images and labels given so far."""
-        images, categories = self._plan.images, self._plan.categories
+        images, categories = self._config.images, self._config.categories
         if images is None or categories is None:
             with self.matches() as matches:
                 images, categories = matches.images, matches.categories
@@ -532,7 +532,7 @@ class StreamingEvaluator(Analyses):
         if not self._state.finalized:
             state = f"{self.images_seen:,} images, {self.detections_seen:,} detections"
         rank = "" if self._rank_id is None else f", rank {self._rank_id}"
-        return f"StreamingEvaluator({self.params.iou_type}, {self._plan.parity}, on {self.device}{rank}: {state})"
+        return f"StreamingEvaluator({self.params.iou_type}, {self._config.parity}, on {self.device}{rank}: {state})"
 
 
 def _checked_rank(rank_id: Any) -> int:

@@ -15,14 +15,13 @@ import numpy as np
 from gpucoco import pickling
 from gpucoco.data.ids import Id, plain_ids
 from gpucoco.errors import InvalidConfig
+from gpucoco.geometry import GEOMETRIES
+from gpucoco.geometry.base import Geometry
+from gpucoco.protocols import PROTOCOLS
 
 T = TypeVar("T")
 
-IOU_TYPES = ("bbox", "segm", "keypoints", "boundary")
-PROTOCOLS = ("coco", "lvis")
 COCO_AREAS = {"all": (0.0, 1e10), "small": (0.0, 1024.0), "medium": (1024.0, 9216.0), "large": (9216.0, 1e10)}
-_PERSON_SIGMAS = (0.26, 0.25, 0.25, 0.35, 0.35, 0.79, 0.79, 0.72, 0.72, 0.62, 0.62, 1.07, 1.07, 0.87, 0.87, 0.89, 0.89)
-COCO_SIGMAS = tuple(sigma / 10 for sigma in _PERSON_SIGMAS)
 
 MOST_ENTRIES = {"iou_thresholds": 1001, "recall_thresholds": 100_001, "area_ranges": 256, "max_dets": 256}
 
@@ -94,7 +93,7 @@ class Params(pickling.PickledByFields):
         area_ranges: {label: (low, high)}, both ends included. A plain list of pairs is labelled "all", "small",
             "medium", "large", "area4" and so on (keypoints have no "small").
         max_dets: Caps on the detections per image and category; they are sorted. LVIS has one cap, per image.
-        use_cats: If false, detections match objects of any category.
+        use_cats: If false, detections match ground truth of any category.
         image_ids: Evaluate only these images, and drop other detections.
         category_ids: Likewise.
         protocol: "coco" or "lvis". Default: whichever the dataset is.
@@ -102,7 +101,7 @@ class Params(pickling.PickledByFields):
         dilation_ratio: The width of a boundary, as a fraction of the image's diagonal.
         detection_area: "box" or "mask": what places an unmatched detection in an area range. Default: as pycocotools'
             `loadRes` for files and records, the geometry being scored for tensors.
-        honor_ignore: Ignore objects whose `ignore` field is set, as well as crowds.
+        honor_ignore: Ignore annotations whose `ignore` field is set, as well as crowds.
         retain_iou: Keep each cell's IoU matrix, for `retained_ious` and the per-detection and per-pair tables.
         error_analysis: Also match across classes, for `error_types` and `confusion_matrix`.
     """
@@ -124,7 +123,7 @@ class Params(pickling.PickledByFields):
     error_analysis: bool = False
 
     def __post_init__(self) -> None:
-        check_choice("iou_type", self.iou_type, IOU_TYPES)
+        check_choice("iou_type", self.iou_type, [*GEOMETRIES])
         check_choice("protocol", self.protocol, (*PROTOCOLS, None))
         check_choice("detection_area", self.detection_area, ("box", "mask", None))
         switches = ("use_cats", "honor_ignore", "retain_iou", "error_analysis")
@@ -132,13 +131,13 @@ class Params(pickling.PickledByFields):
         if self.error_analysis and not self.use_cats:
             raise InvalidConfig("error_analysis tells classes apart, so it needs use_cats")
         for name in ("iou_thresholds", "recall_thresholds"):
-            if getattr(self, name) is not getattr(Params, name):  # the defaults need no check
+            if getattr(self, name) is not getattr(Params, name):  # The defaults need no check.
                 tidy[name] = _entries(name, getattr(self, name), _fractions, "numbers from 0 to 1")
         if not 0 <= self.dilation_ratio <= 1:
             raise InvalidConfig(f"dilation_ratio is {self.dilation_ratio!r}; it must be from 0 to 1")
         tidy["dilation_ratio"] = float(self.dilation_ratio)
         if self.area_ranges is not None:
-            tidy["area_ranges"] = OrderedDict(self.areas)  # so that order counts when parameters are compared
+            tidy["area_ranges"] = OrderedDict(self.areas)  # Order then counts when parameters are compared.
         if self.max_dets is not None:
             tidy["max_dets"] = sorted_caps(self.max_dets)
         if self.sigmas is not None:
@@ -148,18 +147,23 @@ class Params(pickling.PickledByFields):
                 tidy[name] = distinct_ids(name, getattr(self, name))
         for name, value in tidy.items():
             object.__setattr__(self, name, value)
-        if self.protocol == "lvis" and (len(self.caps) != 1 or self.iou_type == "keypoints" or not self.use_cats):
-            raise InvalidConfig(
-                "the LVIS protocol takes one cap in max_dets, categories, and boxes or masks; "
-                'pass protocol="coco" to score this dataset by COCO\'s rules'
-            )
+        PROTOCOLS[self.protocol or "coco"].check_params(self)
+
+    @property
+    def geometry(self) -> type[Geometry]:
+        """The class that holds the IoU type's fields and defaults."""
+        return GEOMETRIES[self.iou_type]
+
+    @property
+    def dataset_fields(self) -> list[str]:
+        """The optional fields of an annotation file that these parameters read, whatever the protocol."""
+        sizes = GEOMETRIES["segm"].dataset_fields if self.detection_area == "mask" else ()
+        return [*self.geometry.dataset_fields, *sizes, *["ignore"] * self.honor_ignore]
 
     @functools.cached_property
     def areas(self) -> dict[str, tuple[float, float]]:
         """The area ranges in force, by label."""
-        defaults = {
-            label: ends for label, ends in COCO_AREAS.items() if (self.iou_type, label) != ("keypoints", "small")
-        }
+        defaults = {label: COCO_AREAS[label] for label in self.geometry.area_labels}
         given = defaults if self.area_ranges is None else self.area_ranges
         ranges = _entries(
             "area_ranges", given.values() if isinstance(given, Mapping) else given, _ranges, "(low, high) pairs"
@@ -171,14 +175,14 @@ class Params(pickling.PickledByFields):
     @property
     def caps(self) -> tuple[int, ...]:
         """The caps in force, ascending."""
-        return tuple(self.max_dets or _default_caps(self.iou_type, self.protocol))
+        return tuple(self.max_dets or PROTOCOLS[self.protocol or "coco"].default_caps(self.geometry))
 
     def resolved(self, protocol: str) -> "Params":
         """These parameters with every default filled in, for a dataset of the given protocol."""
         protocol = self.protocol or protocol
         if protocol not in self._resolved:
-            sigmas = (self.sigmas or COCO_SIGMAS) if self.iou_type == "keypoints" else None
-            caps = self.max_dets or _default_caps(self.iou_type, protocol)
+            sigmas = self.geometry.default_sigmas and (self.sigmas or self.geometry.default_sigmas)
+            caps = self.max_dets or PROTOCOLS[protocol].default_caps(self.geometry)
             filled = dataclasses.replace(self, protocol=protocol, area_ranges=self.areas, max_dets=caps, sigmas=sigmas)
             self._resolved[protocol] = filled
         return self._resolved[protocol]
@@ -186,7 +190,3 @@ class Params(pickling.PickledByFields):
     @functools.cached_property
     def _resolved(self) -> dict[str, "Params"]:
         return {}
-
-
-def _default_caps(iou_type: str, protocol: str | None) -> tuple[int, ...]:
-    return (300,) if protocol == "lvis" else (20,) if iou_type == "keypoints" else (1, 10, 100)

@@ -7,11 +7,11 @@ import numpy as np
 from pycocotools import mask as coco_mask
 
 from gpucoco.backend import backend_for
-from gpucoco.masks import rle
-from gpucoco.masks.dense import paint
-from gpucoco.masks.forms import Forms, spread
-from gpucoco.masks.iou import tight_boxes
-from gpucoco.masks.runs import BadMask
+from gpucoco.geometry.masks import rle
+from gpucoco.geometry.masks.dense import paint
+from gpucoco.geometry.masks.forms import Forms, spread
+from gpucoco.geometry.masks.iou import tight_boxes
+from gpucoco.geometry.masks.runs import BadMask
 from tests.mask_scenes import SIZES, as_rle, random_mask, random_polygons, rasterised
 
 

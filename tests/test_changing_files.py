@@ -11,7 +11,8 @@ import pytest
 import gpucoco
 from gpucoco import Dataset, InvalidAnnotation, StreamingEvaluator
 from gpucoco.compat import COCO
-from gpucoco.data import pieces, workers
+from gpucoco.io import json_chunks as pieces
+from gpucoco.io import json_workers as workers
 from tests.oracle import assert_matches_reference, reference
 from tests.untidy import clean
 

@@ -12,7 +12,7 @@ import pytest
 from gpucoco import Params, compare
 from gpucoco.analysis.tables import TABLE_NAMES
 from gpucoco.cli import main
-from gpucoco.files import replacing
+from gpucoco.io.output import replacing
 from tests.analysis_scenes import fed
 from tests.oracle import reference
 from tests.scenes import image_ids, on_images, scene

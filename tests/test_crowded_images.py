@@ -7,9 +7,8 @@ import pytest
 
 import gpucoco
 from gpucoco import Params, StreamingEvaluator, Targets
-from gpucoco.pipeline import diagnosis, matching
-from gpucoco.pipeline.geometry.base import Candidates
-from gpucoco.pipeline.spatial_index import index_boxes
+from gpucoco.stages import ground_truth
+from gpucoco.stages.ground_truth import index_boxes
 from tests.crowded_scenes import crowded_scene, with_keypoints, with_masks
 from tests.mask_scenes import as_rle, rasterised
 from tests.oracle import assert_matches_reference, assert_same_bits, reference
@@ -95,20 +94,21 @@ def test_the_order_of_the_index_decides_no_tie(device, monkeypatch, iou_type, re
         evaluator.update(results)
         return evaluator.finalize_to_partial()
 
-    def in_given_order(backend, objects, boxes, use_cats):
-        return index_boxes(backend, boxes, objects["flags"])
+    def in_given_order(backend, cells, boxes, use_cats):
+        return index_boxes(backend, boxes, cells.flags)
 
     reordered = partial()
-    for module in (matching, diagnosis):
-        monkeypatch.setattr(module, "index_cells", in_given_order)
+    monkeypatch.setattr(ground_truth, "_index_cells", in_given_order)
     assert reordered == partial()
 
 
 @pytest.mark.parametrize("iou_type", ["segm", "keypoints"])
 def test_pairs_grow_in_proportion_to_the_objects(device, monkeypatch, iou_type):
     """Both the matching and the error analysis list pairs, and their memory is that of the list."""
-    listed, pairs = Candidates.listed, []
-    monkeypatch.setattr(Candidates, "listed", lambda self, backend: pairs.append(self.pairs) or listed(self, backend))
+    geometry = Params(iou_type=iou_type).geometry
+    measure = geometry.measure
+    pairs = []
+    monkeypatch.setattr(geometry, "measure", lambda self, *given: pairs.append(given[0].total) or measure(self, *given))
     for count in (400, 4000):
         truth, results = SHAPES[iou_type](*crowded_scene(3, count, count, categories=1))
         params = Params(iou_type=iou_type, error_analysis=True, max_dets=[count])

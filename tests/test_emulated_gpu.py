@@ -49,7 +49,7 @@ def cupy(emulated):
 
 @pytest.fixture
 def launch(cupy):
-    module = cupy.RawModule(code=source.translation_unit("prelude.cuh") + FAULTY_KERNELS)
+    module = cupy.RawModule(code=source.translation_unit("common/prelude.cuh") + FAULTY_KERNELS)
     return lambda kernel, *arrays: module.get_function(kernel)((1,), (128,), (100, *arrays))
 
 

@@ -19,7 +19,10 @@ import gpucoco
 from gpucoco import Dataset, InvalidAnnotation, Params
 from gpucoco.cli import main
 from gpucoco.compat import COCO, COCOeval
-from gpucoco.data import limits, pieces, tables, workers
+from gpucoco.io import arrow_tables as tables
+from gpucoco.io import json_chunks as pieces
+from gpucoco.io import json_workers as workers
+from gpucoco.io import limits
 from tests.oracle import assert_matches_reference, assert_same_bits, reference
 from tests.untidy import clean
 

@@ -20,8 +20,10 @@ from pycocotools import mask as coco_mask
 
 import gpucoco
 from gpucoco import InvalidAnnotation, Params
-from gpucoco.data import limits, pieces, workers
-from gpucoco.data.results import as_detections
+from gpucoco.io import json_chunks as pieces
+from gpucoco.io import json_workers as workers
+from gpucoco.io import limits
+from gpucoco.io.results import as_detections
 from tests.oracle import assert_matches_reference, reference
 from tests.scenes import image_ids, scene
 from tests.untidy import Files, clean

@@ -16,7 +16,7 @@ from gpucoco.backend.cuda import COMPILE_OPTIONS
 from gpucoco.backend.signature import kernel_signature
 
 ROOT = Path(__file__).parents[1]
-KERNEL_FILES = sorted({kernel.file for kernel in source.kernels().values()})
+KERNEL_FILES = sorted({source.kernel(name).file for name in source.kernel_names()})
 ADDED_BY_CUPY = ("--device-as-default-execution-space", "-ftz=true")
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs NVRTC or GCC's sanitizers")
 
@@ -57,8 +57,8 @@ def inexact_instructions(ptx):
 def test_nvrtc_builds_exact_arithmetic(file, architecture):
     ptx = compile_with_nvrtc(source.translation_unit(file), architecture)
     assert not inexact_instructions(ptx)
-    for name, kernel in source.kernels().items():
-        if kernel.file == file:  # what the launcher packs must be what the GPU build expects
+    for name in source.kernel_names():
+        if source.kernel(name).file == file:  # What the launcher packs must be what the GPU build expects.
             declared = re.search(rf"\.entry {name}\((.*?)\)", ptx, re.DOTALL)[1].split(",")[1:]
             sizes = [int(size[1]) if (size := re.search(r"\[(\d+)\]", entry)) else 8 for entry in declared]
             assert sizes == list(map(struct.calcsize, kernel_signature(name).formats))
@@ -66,7 +66,9 @@ def test_nvrtc_builds_exact_arithmetic(file, architecture):
 
 @linux_only
 def test_the_arithmetic_check_sees_fusing_and_flushing():
-    assert inexact_instructions(compile_with_nvrtc(source.translation_unit("boxes.cu"), "sm_90", ["--std=c++17"]))
+    assert inexact_instructions(
+        compile_with_nvrtc(source.translation_unit("geometry/boxes.cu"), "sm_90", ["--std=c++17"])
+    )
     widen = 'extern "C" __global__ void widen(const float* a, double* b) { *b = *a; }'
     assert inexact_instructions(compile_with_nvrtc(widen, "sm_90"))
 
@@ -74,33 +76,52 @@ def test_the_arithmetic_check_sees_fusing_and_flushing():
 def test_launches_are_checked(device):
     backend = backend_for(device)
     with backend.active():
-        order, ids = backend.zeros(4, np.int32), backend.empty(4, np.int64)
+        right = {"order": backend.zeros(4, np.int32), "first_id": 1, "id": backend.empty(4, np.int64)}
         foreign = backend_for("cpu").empty(4, np.int64)
         foreign.device = "cuda:99"
-        for arguments, message in (
-            ((order, 1), "takes 3 values, not 2"),
-            ((order, 1, order), r"number_rows.id takes i64\*"),
-            ((order, 1, foreign), "cuda:99"),
-            ((np.zeros(4, np.int32), 1, ids), "not ndarray"),
+        for changes, message in (
+            ({"ids": right["id"]}, "has no parameter ids"),
+            ({"id": None}, r"number_rows.id takes i64\* .* not NoneType"),
+            ({"first_id": None}, "a number is wrong"),
+            ({"id": right["order"]}, r"number_rows.id takes i64\*"),
+            ({"id": foreign}, "cuda:99"),
+            ({"order": np.zeros(4, np.int32)}, "not ndarray"),
         ):
             with pytest.raises(TypeError, match=message):
-                backend.launch("number_rows", 4, *arguments)
+                backend.launch("number_rows", 4, **right | changes)
 
 
 def test_packed_structs_are_checked(device):
     backend = backend_for(device)
     with backend.active():
-        labels = backend.zeros(4, np.int32)
-        id_map = backend.pack("IdMap", None, None, None, 0, 0, 0, 7)
-        backend.launch("relabel", 4, id_map, labels, relabelled := backend.empty(4, np.int32))
-        assert backend.download(relabelled).tolist() == [7] * 4
+        columns = {"labels": backend.zeros(4, np.int32), "indices": backend.empty(4, np.int32)}
+        numbers = {"buckets": 0, "lowest": 0, "shift": 0, "otherwise": 7}
+        id_map = backend.pack("IdMap", **numbers)
+        backend.launch("relabel", 4, map=id_map, **columns)
+        assert backend.download(columns["indices"]).tolist() == [7] * 4
         with pytest.raises(TypeError, match=r"IdMap.ids takes i64\*"):
-            backend.pack("IdMap", labels, None, None, 0, 0, 0, 7)
+            backend.pack("IdMap", ids=columns["labels"], **numbers)
         with pytest.raises(TypeError, match=r"takes IdMap on .* not Packed of Column"):
-            backend.launch("relabel", 4, labels.view().column(), labels, relabelled)
+            backend.launch("relabel", 4, map=columns["labels"].view().column(), **columns)
         id_map.device = "cuda:99"
         with pytest.raises(TypeError, match="cuda:99"):
-            backend.launch("relabel", 4, id_map, labels, relabelled)
+            backend.launch("relabel", 4, map=id_map, **columns)
+
+
+def test_enums_are_read_as_the_compiler_reads_them():
+    assert source.read_enum("A = 0x10, B, C = 1 << 3, D = -1, E") == {"A": 16, "B": 17, "C": 8, "D": -1, "E": 0}
+
+
+@pytest.mark.parametrize("text", ["A = 010", "A = B", "A = 1 | 2", "A = 2 * 3", "A = ~0"])
+def test_other_enum_values_are_refused(text):
+    with pytest.raises(SyntaxError):
+        source.read_enum(text)
+
+
+@pytest.mark.parametrize("text", ["i64 a, b", "i64 a[3]", "i64 a = 1", "const i32** a", "unsigned int a", "i64& a"])
+def test_other_declarations_are_refused(text):
+    with pytest.raises(SyntaxError):
+        source.read_fields(text, ";")
 
 
 @linux_only

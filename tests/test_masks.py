@@ -7,7 +7,7 @@ from pycocotools import mask as coco_mask
 
 import gpucoco
 from gpucoco import Detections, OutOfBudget, Params, StreamingEvaluator, Targets
-from gpucoco.masks import dense
+from gpucoco.backend import backend_for
 from tests.device_arrays import to_device
 from tests.mask_scenes import (
     as_counts,
@@ -266,7 +266,7 @@ def test_keypoints_placed_by_their_masks(device):
 
 
 def test_pieces_change_nothing(device, monkeypatch):
-    monkeypatch.setattr(dense, "PIECE_TILES", {"cpu": 50, "cuda": 50})
+    monkeypatch.setattr(type(backend_for(device)), "tiles_at_once", 50)
     truth, results = mask_scene(12)
     batch = Detections.from_dicts(as_dicts(results, truth, "dense", device.put), image_ids(truth))
     assert_same_masks(device, truth, results, batch)
@@ -321,7 +321,7 @@ def test_ground_truth_is_rasterised_once_and_counts_against_the_budget(device, m
     evaluator = StreamingEvaluator(dataset, SEGM, device=device)
     held = evaluator.memory_used_bytes
     assert held > 8 * sum(np.count_nonzero(np.diff(pixels_of(a, truth).ravel("F"))) // 2 for a in truth["annotations"])
-    monkeypatch.delattr("gpucoco.masks.forms.add_polygons")
+    monkeypatch.delattr("gpucoco.geometry.masks.forms.add_polygons")
     assert_matches_reference(gpucoco.evaluate(dataset, results, SEGM, device=device), reference(truth, results, SEGM))
     with pytest.raises(OutOfBudget):
         gpucoco.evaluate(dataset, results, SEGM, device=device, budget=gpucoco.MemoryBudget(held))

@@ -185,7 +185,7 @@ def test_cost_of_an_update(emulated, per_batch):
         evaluator.update(*sides)
         costs.append({name: emulated.counts[name] for name in ("launches", "waits", "downloaded")})
     expected = (
-        {"launches": 4, "waits": 1, "downloaded": 96} if per_batch else {"launches": 3, "waits": 1, "downloaded": 48}
+        {"launches": 2, "waits": 1, "downloaded": 96} if per_batch else {"launches": 2, "waits": 1, "downloaded": 48}
     )
     assert costs[1:] == [expected] * 3  # the first prepares the ground truth
 
@@ -198,7 +198,7 @@ def test_matching_adds_no_wait_and_a_fixed_number_of_launches(emulated, monkeypa
         emulated.counts.clear()
         evaluator.update(images(first, end, to_device))
         costs.append({name: emulated.counts[name] for name in ("launches", "waits", "downloaded")})
-    assert costs[1:] == [{"launches": 11, "waits": 1, "downloaded": 48}] * 2
+    assert costs[1:] == [{"launches": 10, "waits": 1, "downloaded": 48}] * 2
 
 
 def test_error_analysis_of_boxes_adds_no_wait(emulated, monkeypatch):

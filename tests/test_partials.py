@@ -12,7 +12,7 @@ import xxhash
 
 import gpucoco
 from gpucoco import Detections, Params, PartialFormatMismatch, StreamingEvaluator, Targets
-from gpucoco.state.partial import FRAME, MAGIC, VERSION
+from gpucoco.state.partial.format import FRAME, MAGIC, VERSION
 from tests.oracle import assert_matches_reference, reference
 from tests.scenes import as_dicts, image_ids, on_images, scene
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from gpucoco.cli import main, progress
-from gpucoco.data import pieces
+from gpucoco.io import json_chunks as pieces
 from tests.untidy import Files
 
 

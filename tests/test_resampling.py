@@ -7,7 +7,7 @@ import pytest
 
 import gpucoco
 from gpucoco import InvalidConfig, Params, StreamingEvaluator, synthetic
-from gpucoco.analysis import bootstrap
+from gpucoco.backend import backend_for
 from tests.analysis_scenes import ROUTES, as_batch, fed
 from tests.mask_scenes import mask_scene
 from tests.oracle import assert_matches_reference, assert_same_bits, assert_same_summary, reference
@@ -133,7 +133,7 @@ def generated(images=60, categories=20):
 def test_a_seed_gives_one_result_on_every_device_and_in_any_batches(device, monkeypatch):
     truth, *models = generated()
     expected = gpucoco.compare(*(fed(truth, model, device="cpu") for model in models), 20, seed=3)
-    monkeypatch.setattr(bootstrap, "_CPU_SCRATCH_BYTES", 0)
+    monkeypatch.setattr(type(backend_for(device)), "bootstrap_bytes", 0)
     a, b = (fed(truth, model, device=device) for model in models)
     ours = gpucoco.compare(a.snapshot_with_cells()[1], b, 20, seed=3)
     assert (ours.metrics, ours.per_class) == (expected.metrics, expected.per_class)

@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import threading
 import tomllib
 import types
 from concurrent.futures import ThreadPoolExecutor
@@ -115,7 +116,7 @@ def test_memory_that_torch_has_cached_is_taken_back(emulated, pool, monkeypatch,
     if not kernels_are_loaded:
         sys.modules["cupy"].clear_memo()
         monkeypatch.setattr(backend, "_modules", {})
-        monkeypatch.setattr(backend, "_launchers", {})
+        monkeypatch.setattr(backend, "_launchers", threading.local())
     sys.modules["cupy"].get_default_memory_pool().free_all_blocks()
     monkeypatch.setattr(emulated.memory, "capacity", emulated.memory.used + (0 if kernels_are_loaded else 50_000))
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: setattr(emulated.memory, "capacity", capacity))

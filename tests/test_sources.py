@@ -11,7 +11,7 @@ from pycocotools.coco import COCO
 
 import gpucoco
 from gpucoco import Dataset, InvalidAnnotation, Params
-from gpucoco.data import tables
+from gpucoco.io import arrow_tables as tables
 from tests.oracle import assert_matches_reference, assert_same_summary, load_coco, reference
 from tests.untidy import Files, clean
 

@@ -8,7 +8,7 @@ import pytest
 
 import gpucoco
 from gpucoco.cli import main
-from gpucoco.data import pieces
+from gpucoco.io import json_chunks as pieces
 from tests.oracle import assert_same_bits, reference
 from tests.untidy import CASES, SAVED, Files
 

@@ -7,13 +7,17 @@
 #include <utility>
 #include <vector>
 
-#include "../keys.cuh"
+#include "common/keys.cuh"
 #include "threads.hpp"
 
 class Sorter {
  public:
   Sorter(const Key* keys, i64 key_count, i64 rows, i64 threads, i32* order, u64* carried)
-      : keys(keys), key_count(key_count), threads(threads), order(order), carried(carried),
+      : keys(keys),
+        key_count(key_count),
+        threads(threads),
+        order(order),
+        carried(carried),
         largest_task(std::clamp<i64>(rows / (2 * threads), 1 << 15, 1 << 19)) {
     if (rows <= largest_task) {
       std::iota(order, order + rows, 0);
@@ -38,7 +42,7 @@ class Sorter {
 
     void add(u64 value) {
       ascending &= value >= highest;
-      lowest = smaller(lowest, value), highest = larger(highest, value);
+      lowest = minimum(lowest, value), highest = maximum(highest, value);
     }
   };
 
@@ -52,14 +56,16 @@ class Sorter {
   bool is_settled(const Range& range) const { return range.length() < 2 || range.key == key_count; }
 
   // Calls `use` with a function from a row to its key, so that the kind of key is not asked for each row.
-  template <typename Use> auto with_key(i64 index, Use use) const {
+  template <typename Use>
+  auto with_key(i64 index, Use use) const {
     const Key key = keys[index];
     return key.scores ? use([key](i64 row) { return score_key(key.scores[row], key.bits); })
                       : use([key](i64 row) { return index_key(key.indices[row], key.bits); });
   }
 
   // The same with a function from a place in the range to its key.
-  template <typename Use> auto with_values(const Range& range, Use use) const {
+  template <typename Use>
+  auto with_values(const Range& range, Use use) const {
     if (range.is_carried) return use([values = carried + range.begin](i64 at) { return values[at]; });
     const i32* const rows = order + range.begin;
     return with_key(range.key, [&](auto key) { return use([=](i64 at) { return key(rows[at]); }); });
@@ -67,11 +73,11 @@ class Sorter {
 
   i64 part_count(const Range& range) const { return std::min(threads, range.length() >> 14); }
 
-  template <typename Run> void in_parts(const Range& range, Run run) const {
+  template <typename Run>
+  void in_parts(const Range& range, Run run) const {
     const i64 parts = part_count(range);
-    run_tasks(parts, threads, [&](i64 part) {
-      run(part, range.length() * part / parts, range.length() * (part + 1) / parts);
-    });
+    run_tasks(parts, threads,
+              [&](i64 part) { run(part, range.length() * part / parts, range.length() * (part + 1) / parts); });
   }
 
   // Rows still in their given order need no copy of their keys.
@@ -94,7 +100,8 @@ class Sorter {
   }
 
   // One stable pass on the leading bits of a key, on all threads. `at` counts from the start of the range.
-  template <typename Value, typename Row> void split(const Range& range, Value value, Row row) {
+  template <typename Value, typename Row>
+  void split(const Range& range, Value value, Row row) {
     const i64 parts = part_count(range);
     i32* const placed = order + range.begin;
     std::vector<Spread> spreads(parts);
@@ -108,7 +115,7 @@ class Sorter {
 
     if (all.ascending) {
       for (i64 begin = 0, end; begin < range.length(); begin = end) {
-        end = first_not_near(begin, range.length(), [&](i64 at) { return value(at) == value(begin); });
+        end = partition_point_near(begin, range.length(), [&](i64 at) { return value(at) == value(begin); });
         add({range.begin + begin, range.begin + end, range.key + 1});
       }
       return;
@@ -137,8 +144,10 @@ class Sorter {
         }
       });
     };
-    if (next_key == range.key || next_key == key_count) scatter(value);
-    else with_key(next_key, [&](auto key) { scatter([=](i64 at) { return key(row(at)); }); });
+    if (next_key == range.key || next_key == key_count)
+      scatter(value);
+    else
+      with_key(next_key, [&](auto key) { scatter([=](i64 at) { return key(row(at)); }); });
     for (i64 bucket = 0, begin = 0; bucket < buckets; ++bucket) {
       const i64 end = places[(parts - 1) * stride + bucket];
       add({range.begin + std::exchange(begin, end), range.begin + end, next_key, true});
@@ -191,7 +200,8 @@ class Sorter {
     i32* const rows = order + range.begin;
     if (length <= 12) {
       for (i64 at = 1; at < length; ++at)
-        for (i64 to = at; to > 0 && precedes(rows[to], rows[to - 1], range.key); --to) std::swap(rows[to], rows[to - 1]);
+        for (i64 to = at; to > 0 && precedes(rows[to], rows[to - 1], range.key); --to)
+          std::swap(rows[to], rows[to - 1]);
       return;
     }
     // Detectors emit their best boxes first, so a stable pass on this key often settles the scores after it too.
@@ -210,7 +220,8 @@ class Sorter {
       const int bits = std::min({span, 32, 2 * bit_length(length) + 4});
       const int passes = (bits + widest - 1) / widest, digit = (bits + passes - 1) / passes;
       unread_bits = span - bits, row_bits = 32;
-      for (i64 at = 0; at < length; ++at) values[at] = (values[at] - spread.lowest) >> unread_bits << 32 | (u32)rows[at];
+      for (i64 at = 0; at < length; ++at)
+        values[at] = (values[at] - spread.lowest) >> unread_bits << 32 | (u32)rows[at];
       for (int pass = 0; pass < passes; ++pass, std::swap(values, spare))
         counting_pass(values, spare, length, 32 + pass * digit, digit);
       for (i64 at = 0; at < length; ++at) rows[at] = (i32)values[at];

@@ -46,8 +46,10 @@ class ThreadPool {
   }
 
  private:
-  // Launches come in quick succession, and waking from sleep takes as long as a small one. So it looks on a while first.
-  template <typename Ready> static void wait(std::condition_variable& signal, std::unique_lock<std::mutex>& lock, Ready ready) {
+  // Launches come in quick succession, and waking from sleep takes as long as a small one. So it looks on a while
+  // first.
+  template <typename Ready>
+  static void wait(std::condition_variable& signal, std::unique_lock<std::mutex>& lock, Ready ready) {
     lock.unlock();
     const auto until = std::chrono::steady_clock::now() + std::chrono::microseconds(200);
     while (!ready() && std::chrono::steady_clock::now() < until) std::this_thread::yield();
@@ -80,7 +82,8 @@ class ThreadPool {
 //
 // Each thread works through a stretch of its own before it helps with the others'. So neighbouring tasks seldom share a
 // cache line between cores, and a core tends to meet the same rows in one kernel after another.
-template <typename Run> void run_tasks(i64 tasks, i64 threads, Run run) {
+template <typename Run>
+void run_tasks(i64 tasks, i64 threads, Run run) {
   if (std::min(tasks, threads) <= 1) {
     for (i64 task = 0; task < tasks; ++task) run(task);
     return;

@@ -12,13 +12,10 @@ from numpy.typing import NDArray
 from gpucoco.analysis.outcomes import judged_rows, list_outcomes, main_area, select
 from gpucoco.analysis.reweighting import GroupRuns, Lineup, Mean, mean_per_category, padded_weightings
 from gpucoco.backend import Array, index_key
-from gpucoco.pipeline.curves import Curves
-from gpucoco.pipeline.matches import Matches
-from gpucoco.pipeline.ranking import Ranking
-from gpucoco.summary import Figure, place_of
-
-# A GPU needs many draws at once to be full; a CPU is quickest with those that fit its cache.
-_GPU_SCRATCH_BYTES, _CPU_SCRATCH_BYTES = 256 << 20, 4 << 20
+from gpucoco.protocols import Figure
+from gpucoco.stages.accumulate import Curves, Ranking
+from gpucoco.stages.match import Matches
+from gpucoco.stages.summarize import place_of
 
 
 class _Curve:
@@ -26,22 +23,24 @@ class _Curve:
 
     def __init__(self, ranking: Ranking, cap: int, area: int, with_precision: bool) -> None:
         matches = ranking.matches
-        backend, grid, image = matches.backend, matches.grid, matches.tables["detections"]["image"]
+        backend, grid, image = matches.backend, matches.grid, matches.detections["image"]
         judged = judged_rows(matches, cap=ranking.caps[cap])
         is_hit, is_false = (backend.empty(len(image), np.uint8) for _ in range(2))
         backend.launch("flag_hits", len(image), judged, grid, area, is_hit, is_false)
         self.lineup = Lineup(
-            backend, matches.plan, ranking.order, ranking.starts, is_hit, is_false if with_precision else None, image
+            backend, matches.config, ranking.order, ranking.starts, is_hit, is_false if with_precision else None, image
         )
-        self.outcome = list_outcomes(matches, judged, self.lineup.hit_rows, area * grid.thresholds, grid.thresholds)
+        self.outcome = list_outcomes(
+            matches, judged, self.lineup.hit_rows, area * grid.threshold_count, grid.threshold_count
+        )
         self.objects = _objects_by_class(matches, area, self.lineup.categories)
         self.means: list[tuple[int, str, Mean]] = []  # the figure's place, its kind and its terms
 
 
 def _objects_by_class(matches: Matches, area: int, classes: int) -> GroupRuns:
-    backend, objects = matches.backend, matches.tables["objects"]
+    backend, objects = matches.backend, matches.ground_truth
     count = len(objects["image"])
-    key = index_key(objects["category"] if matches.plan.params.use_cats else backend.zeros(count, np.int32), classes)
+    key = index_key(objects["category"] if matches.config.params.use_cats else backend.zeros(count, np.int32), classes)
     order, regular = backend.order([key], count), backend.empty(count, np.uint8)
     backend.launch("flag_regular_objects", count, order, objects["size"], matches.grid, area, regular)
     kept = select(backend, regular)
@@ -54,12 +53,12 @@ class Resampler:
 
     def __init__(self, ranking: Ranking, curves: Curves, figures: Sequence[Figure]) -> None:
         matches = ranking.matches
-        plan, thresholds = matches.plan, matches.grid.thresholds
+        config, thresholds = matches.config, matches.grid.threshold_count
         self._backend, self._thresholds, self._figures = matches.backend, thresholds, len(figures)
-        self._classes, self._main = len(curves.category_ids), (curves.caps.index(curves.caps[-1]), main_area(plan))
+        self._classes, self._main = len(curves.category_ids), (curves.caps.index(curves.caps[-1]), main_area(config))
         wanted: dict[tuple[int, int], list[Any]] = defaultdict(list, {self._main: []})
         for place, figure in enumerate(figures):
-            if (found := place_of(figure, plan, curves.caps, curves.category_ids)) is not None:
+            if (found := place_of(figure, config, curves.caps, curves.category_ids)) is not None:
                 wanted[found[:2]].append((place, figure, *found[2:]))
         self._curves = {}
         for key, entries in wanted.items():
@@ -74,8 +73,8 @@ class Resampler:
                 curve.means.append((place, figure.kind, Mean(self._backend, rows, terms)))
 
         hits = max(len(curve.lineup.hit_rows) for curve in self._curves.values())
-        entries_per_draw = thresholds * len(plan.params.recall_thresholds) * self._classes
-        scratch = _CPU_SCRATCH_BYTES if self._backend.device == "cpu" else _GPU_SCRATCH_BYTES
+        entries_per_draw = thresholds * len(config.params.recall_thresholds) * self._classes
+        scratch = self._backend.bootstrap_bytes
         self.draws_at_once = padded_weightings(
             1 + scratch // (8 * entries_per_draw + 4 * (hits + len(matches.images)) + 1)
         )

@@ -14,8 +14,8 @@ from gpucoco.analysis.outcomes import checked_count, classes_of, iou_of, lane_at
 from gpucoco.analysis.sweeps import Sweep
 from gpucoco.errors import InvalidConfig
 from gpucoco.params import check_choice
-from gpucoco.pipeline.matches import Matches
 from gpucoco.profiling import stage
+from gpucoco.stages.match import Matches
 
 _Z = 1.959963984540054  # of a 95% interval
 _MOST_BINS = 10_000
@@ -58,7 +58,7 @@ def calibrate(
     per_class: bool = False,
 ) -> Calibration:
     check_choice("binning", binning, ("quantile", "equal_width"))
-    lane, n_bins = lane_at(matches.plan, iou), checked_count("n_bins", n_bins, _MOST_BINS)
+    lane, n_bins = lane_at(matches.config, iou), checked_count("n_bins", n_bins, _MOST_BINS)
     sweep = Sweep.overall(matches, lane, min_score)
     edges = _edges(sweep, n_bins, binning)
     bins, figures = _bin(sweep, edges)
@@ -72,7 +72,9 @@ def calibrate(
             make_table({"class_id": repeated, **class_bins, **classes.columns(repeated)}),
         ]
     ece, mce, count = (figures[name].item() for name in ("ece", "mce", "n"))
-    return Calibration(ece, mce, count, len(bins["count"]), iou_of(matches.plan, lane), make_table(bins), *class_tables)
+    return Calibration(
+        ece, mce, count, len(bins["count"]), iou_of(matches.config, lane), make_table(bins), *class_tables
+    )
 
 
 def _edges(sweep: Sweep, n_bins: int, binning: str) -> NDArray[np.float64]:

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from gpucoco.analysis.methods import Analyses
 from gpucoco.analysis.outcomes import classes_of, judged_rows
+from gpucoco.config import sizes_in_areas
 from gpucoco.data.ids import Id
-from gpucoco.pipeline.grid import sizes_in_areas
-from gpucoco.pipeline.matches import ImageIds, Matches
+from gpucoco.stages.match import ImageIds, Matches
 
 
 class Cell(NamedTuple):
@@ -56,13 +56,13 @@ class Cells(Analyses, Mapping[tuple[Id, Id], Cell]):
     @functools.cached_property
     def _tables(self) -> tuple[_Rows, _Rows]:
         with self.matches() as matches:
-            backend, rows, objects = matches.backend, matches.tables["detections"], matches.tables["objects"]
+            backend, rows, objects = matches.backend, matches.detections, matches.ground_truth
             places = backend.empty(len(rows["image"]), np.int32)
             backend.launch("list_classes", len(places), judged_rows(matches), places)
             keys = backend.download(places).astype(np.int64) * len(matches.images) + backend.download(rows["image"])
             columns = [backend.download(rows[name]) for name in ("score", "size", "matched", "ignored")]
             image, category, size = (backend.download(objects[name]) for name in ("image", "category", "size"))
-        object_keys = category.astype(np.int64) * matches.plan.params.use_cats * len(matches.images) + image
+        object_keys = category.astype(np.int64) * matches.config.params.use_cats * len(matches.images) + image
         return _Rows(keys, columns), _Rows(np.where(np.isin(image, matches.scored_images), object_keys, -1), [size])
 
     @functools.cached_property
@@ -74,10 +74,10 @@ class Cells(Analyses, Mapping[tuple[Id, Id], Cell]):
 
     def __getitem__(self, cell: tuple[Id, Id]) -> Cell:
         (scores, size, *flags), (object_size,) = (table.of_cell(self._keys[cell]) for table in self._tables)
-        grid, inside = self._matches.grid, sizes_in_areas(self._matches.plan.params).T
+        grid, inside = self._matches.grid, sizes_in_areas(self._matches.config.params).T
         matched, ignored = (
-            np.unpackbits(bits, axis=1, count=grid.lanes, bitorder="little")
-            .T.reshape(grid.areas, grid.thresholds, len(scores))
+            np.unpackbits(bits, axis=1, count=grid.criterion_count, bitorder="little")
+            .T.reshape(grid.area_count, grid.threshold_count, len(scores))
             .astype(np.bool_)
             for bits in flags
         )

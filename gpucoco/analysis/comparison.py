@@ -21,12 +21,11 @@ from gpucoco.analysis.outcomes import (
 )
 from gpucoco.analysis.tables import class_means
 from gpucoco.errors import InvalidConfig
-from gpucoco.pipeline.curves import Curves
-from gpucoco.pipeline.matches import ImageIds
-from gpucoco.pipeline.ranking import Ranking
 from gpucoco.profiling import stage
-from gpucoco.state.fingerprints import dataset_hash, scoring_hash
-from gpucoco.summary import Summary, list_figures
+from gpucoco.stages.accumulate import Curves, Ranking
+from gpucoco.stages.match import ImageIds
+from gpucoco.stages.summarize import Summary, list_figures
+from gpucoco.state.partial.hashes import dataset_hash, scoring_hash
 
 _MOST_DRAWS = 1_000_000
 
@@ -74,10 +73,10 @@ class _Model:
                 f"compare takes two StreamingEvaluators, or cells from snapshot_with_cells, not {type(source).__name__}"
             )
         with source.matches(image_ids) as matches:
-            self.matches, plan, ranking = matches, matches.plan, Ranking(matches)
-            curves, area = Curves(ranking, matches.chosen_weights), main_area(plan)
-            self.summary = Summary(plan, curves, matches.backend.device)
-            figures = {figure.name: figure for listed in list_figures(plan, curves.caps) for figure in listed}
+            self.matches, config, ranking = matches, matches.config, Ranking(matches)
+            curves, area = Curves(ranking, matches.chosen_weights), main_area(config)
+            self.summary = Summary(config, curves, matches.backend.device)
+            figures = {figure.name: figure for listed in list_figures(config, curves.caps) for figure in listed}
             self.resampler = Resampler(ranking, curves, list(figures.values()))
             present = np.flatnonzero(curves.objects[:, area])
             self.classes = classes_of(matches).columns(present)
@@ -86,10 +85,10 @@ class _Model:
             observed = np.append([self.summary.metrics[name] for name in figures], class_ap)
             self.observed = np.where(observed < 0, np.nan, observed)
             self.setup = {
-                "IoU types, parity or parameters": (plan.params.iou_type, plan.parity, scoring_hash(plan)),
+                "IoU types, parity or parameters": (config.params.iou_type, config.parity, scoring_hash(config)),
                 "images": matches.images.array[matches.scored_images].tolist(),
                 "ground truth": (
-                    dataset_hash(plan),
+                    dataset_hash(config),
                     self.classes["category_id"].tolist(),
                     curves.objects[present].tolist(),
                     count_objects(matches, "image")[matches.scored_images].tolist(),

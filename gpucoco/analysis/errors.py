@@ -14,8 +14,8 @@ from gpucoco.analysis.reweighting import Lineup, mean_per_category, padded_weigh
 from gpucoco.backend import Array, index_key, score_key
 from gpucoco.backend.source import enum
 from gpucoco.errors import InvalidConfig
-from gpucoco.pipeline.matches import Matches
 from gpucoco.profiling import stage
+from gpucoco.stages.match import Matches
 
 # TIDE's names. Its six types come first; the last two are its other view of the same errors.
 _DETECTION_ERRORS = {
@@ -80,25 +80,25 @@ class ConfusionMatrix:
 
 
 def _diagnoses(matches: Matches) -> Array:
-    if not matches.plan.params.error_analysis:
+    if not matches.config.params.error_analysis:
         raise InvalidConfig("this needs matches across classes: evaluate with Params(error_analysis=True)")
-    return matches.tables["detections"]["diagnosis"]
+    return matches.detections["diagnosis"]
 
 
 @stage("confusion matrix")
 def count_confusions(matches: Matches, min_score: float | None = None) -> ConfusionMatrix:
-    backend, lane, diagnosis = matches.backend, matches.plan.main_lane, _diagnoses(matches)
+    backend, lane, diagnosis = matches.backend, matches.config.main_criterion, _diagnoses(matches)
     found = backend.zeros((len(matches.categories) + 1,) * 2, np.uint32)
-    judged, paired = judged_rows(matches, min_score=min_score), matches.tables["detections"]["paired_category"]
+    judged, paired = judged_rows(matches, min_score=min_score), matches.detections["paired_category"]
     backend.launch("count_confusions", len(diagnosis), judged, matches.grid, lane, diagnosis, paired, found, cost=0)
     counts = backend.download(found).astype(np.int64)
     counts[:-1, -1] = count_objects(matches, "category") - counts[:-1].sum(axis=1)
-    return ConfusionMatrix(iou_of(matches.plan, lane), counts, classes_of(matches))
+    return ConfusionMatrix(iou_of(matches.config, lane), counts, classes_of(matches))
 
 
 def _rank_with_fixes(matches: Matches) -> tuple[Lineup, NDArray[np.int64]]:
     """The detections and the true positives that fixes would add, grouped by kind; and the counts [K, kinds]."""
-    backend, rows, diagnosis = matches.backend, matches.tables["detections"], _diagnoses(matches)
+    backend, rows, diagnosis = matches.backend, matches.detections, _diagnoses(matches)
     judged, stored, classes = judged_rows(matches), len(diagnosis), len(matches.categories)
     flags = backend.empty(stored, np.uint8)
     backend.launch("flag_fixable", stored, judged, diagnosis, rows["blamed_category"], flags)
@@ -109,7 +109,16 @@ def _rank_with_fixes(matches: Matches) -> tuple[Lineup, NDArray[np.int64]]:
     backend.launch(
         "list_error_rows",
         count,
-        *(judged, matches.grid, matches.plan.main_lane, diagnosis, rows["blamed_category"], stored, fixable, listed),
+        *(
+            judged,
+            matches.grid,
+            matches.config.main_criterion,
+            diagnosis,
+            rows["blamed_category"],
+            stored,
+            fixable,
+            listed,
+        ),
     )
     by_class = index_key(category, classes)
     keys = [by_class, score_key(score, matches.wide_scores), index_key(image, len(matches.images))]
@@ -120,7 +129,7 @@ def _rank_with_fixes(matches: Matches) -> tuple[Lineup, NDArray[np.int64]]:
     backend.launch(
         "count_error_kinds", classes * parts, backend.take(kind, order), starts, parts, counts, cost=backend.chunk_rows
     )
-    lineup = Lineup(backend, matches.plan, order, starts, is_hit, is_false, kind)
+    lineup = Lineup(backend, matches.config, order, starts, is_hit, is_false, kind)
     return lineup, backend.download(counts).astype(np.int64)
 
 
@@ -159,7 +168,7 @@ def weigh_errors(matches: Matches) -> ErrorTypes:
     columns |= {f"delta_ap_{name.lower()}": nan_as_null(gain) for name, gain in gains.items()}
     columns |= {f"n_{name.lower()}": count for name, count in counts.items()}
     return ErrorTypes(
-        iou=iou_of(matches.plan, matches.plan.main_lane),
+        iou=iou_of(matches.config, matches.config.main_criterion),
         ap=float(overall[0]),
         delta_ap=dict(zip(counts, (overall[1:] - overall[0]).tolist(), strict=True)),
         counts={name: int(count.sum()) for name, count in counts.items()},

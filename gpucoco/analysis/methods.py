@@ -13,8 +13,8 @@ from gpucoco.analysis.errors import ConfusionMatrix, ErrorTypes, count_confusion
 from gpucoco.analysis.operating_points import OperatingPoints, find_operating_points
 from gpucoco.analysis.slices import summarize_slices
 from gpucoco.data.ids import Id
-from gpucoco.pipeline.matches import ImageIds, Matches
-from gpucoco.summary import Summary
+from gpucoco.stages.match import ImageIds, Matches
+from gpucoco.stages.summarize import Summary
 
 
 class Analyses(ABC):

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from gpucoco.analysis.arrow import ArrowTable, make_table, nan_as_null
 from gpucoco.analysis.outcomes import checked_number, classes_of, count_objects, iou_of, lane_at, ratio
 from gpucoco.analysis.sweeps import Sweep
-from gpucoco.pipeline.matches import Matches
 from gpucoco.profiling import stage
+from gpucoco.stages.match import Matches
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class OperatingPoints:
 def find_operating_points(
     matches: Matches, iou: float | None = None, thresholds: Sequence[float] | None = None
 ) -> OperatingPoints:
-    lane, classes, objects = lane_at(matches.plan, iou), classes_of(matches), count_objects(matches, "category")
+    lane, classes, objects = lane_at(matches.config, iou), classes_of(matches), count_objects(matches, "category")
     overall = Sweep.overall(matches, lane)
     if thresholds is None:
         ends = overall.read(overall.score, np.array([len(overall.score) - 1, 0])) if len(overall.score) else (0, 1)
@@ -50,7 +50,7 @@ def find_operating_points(
     best, curve = _points(overall, objects.sum(keepdims=True), grid)
     class_best, class_curve = _points(overall.by_class(), objects, grid)
     return OperatingPoints(
-        iou_of(matches.plan, lane),
+        iou_of(matches.config, lane),
         make_table(best).to_pylist()[0],
         make_table(curve),
         make_table(classes.columns() | class_best),

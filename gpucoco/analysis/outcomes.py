@@ -10,20 +10,20 @@ from numpy.typing import NDArray
 
 from gpucoco.backend import Array, Backend
 from gpucoco.backend.source import enum
+from gpucoco.config import Config
 from gpucoco.errors import InvalidConfig
-from gpucoco.pipeline.matches import Matches
-from gpucoco.pipeline.plan import Plan
+from gpucoco.stages.match import Matches
 
 
 def judged_rows(matches: Matches, *, cap: int | None = None, min_score: float | None = None) -> tuple[Any, ...]:
     """`struct Judged` of outcomes.cuh: the chosen images' detections, within the cap (default: the largest)."""
-    plan = matches.plan
+    config = matches.config
     return (
-        *matches.stored,
+        *(matches.detections[name] for name in ("image", "category", "score", "rank", "size", "matched", "ignored")),
         matches.chosen_weights,
-        plan.cell_cap if cap is None or plan.lvis else min(cap, plan.cell_cap),
+        config.cell_cap if cap is None or not config.protocol.caps_cells else min(cap, config.cell_cap),
         len(matches.categories),
-        plan.params.use_cats,
+        config.params.use_cats,
         -math.inf if min_score is None else checked_number("min_score", min_score),
     )
 
@@ -40,24 +40,24 @@ def checked_count(name: str, value: Any, most: int) -> int:
     return int(value)
 
 
-def main_area(plan: Plan) -> int:
-    return plan.main_lane // len(plan.params.iou_thresholds)
+def main_area(config: Config) -> int:
+    return config.main_criterion // len(config.params.iou_thresholds)
 
 
-def iou_of(plan: Plan, lane: int) -> float:
-    return plan.params.iou_thresholds[lane % len(plan.params.iou_thresholds)]
+def iou_of(config: Config, lane: int) -> float:
+    return config.params.iou_thresholds[lane % len(config.params.iou_thresholds)]
 
 
-def lane_at(plan: Plan, iou: float | None) -> int:
+def lane_at(config: Config, iou: float | None) -> int:
     """The main area range's lane at this threshold; without one, the main lane."""
     if iou is None:
-        return plan.main_lane
-    thresholds = plan.params.iou_thresholds
+        return config.main_criterion
+    thresholds = config.params.iou_thresholds
     distance = np.abs(np.subtract(thresholds, checked_number("iou", iou)))
     if distance.min() > 1e-9:  # the default grid's 0.9 is 0.8999999999999999
         evaluated = ", ".join(f"{threshold:g}" for threshold in thresholds)
         raise InvalidConfig(f"iou is {iou!r}, but the thresholds evaluated are {evaluated}; add it to iou_thresholds")
-    return main_area(plan) * len(thresholds) + int(distance.argmin())
+    return main_area(config) * len(thresholds) + int(distance.argmin())
 
 
 class Classes(NamedTuple):
@@ -71,9 +71,9 @@ class Classes(NamedTuple):
 
 
 def classes_of(matches: Matches) -> Classes:
-    if not matches.plan.params.use_cats:
+    if not matches.config.params.use_cats:
         return Classes(np.array([-1]), np.array(["all"], object))
-    dataset = matches.plan.dataset
+    dataset = matches.config.dataset
     names = {} if dataset is None else dict(zip(dataset.category_ids, dataset.category_names, strict=True))
     return Classes(
         matches.categories.array, np.array([names.get(id, str(id)) for id in matches.categories.values], object)
@@ -102,19 +102,20 @@ def list_outcomes(matches: Matches, judged: tuple[Any, ...], rows: Array, lane: 
 
 
 def _groups(matches: Matches, table: str, by: str) -> tuple[Array | None, int]:
+    rows = matches.detections if table == "detections" else matches.ground_truth
     if by == "image":
-        return matches.tables[table]["image"], len(matches.images)
-    return (matches.tables[table]["category"], len(matches.categories)) if matches.plan.params.use_cats else (None, 1)
+        return rows["image"], len(matches.images)
+    return (rows["category"], len(matches.categories)) if matches.config.params.use_cats else (None, 1)
 
 
 def count_objects(matches: Matches, by: str) -> NDArray[np.int64]:
     """The objects that count in the main area range, per "image" or "category"."""
-    backend, objects = matches.backend, matches.tables["objects"]
+    backend, objects = matches.backend, matches.ground_truth
     group, groups = _groups(matches, "objects", by)
     counts = backend.zeros(groups, np.uint64)
     columns = objects["image"], objects["size"], matches.chosen_weights
     backend.launch(
-        "tally_objects", len(columns[0]), *columns, matches.grid, matches.plan.main_lane, group, counts, cost=0
+        "tally_objects", len(columns[0]), *columns, matches.grid, matches.config.main_criterion, group, counts, cost=0
     )
     return backend.download(counts).view(np.int64)
 
@@ -128,8 +129,15 @@ def count_detections(
     counts = backend.zeros((groups, len(names)), np.uint64)
     backend.launch(
         "tally_detections",
-        len(matches.tables["detections"]["image"]),
-        *(judged_rows(matches, min_score=min_score), matches.grid, matches.plan.main_lane, other_lane, group, counts),
+        len(matches.detections["image"]),
+        *(
+            judged_rows(matches, min_score=min_score),
+            matches.grid,
+            matches.config.main_criterion,
+            other_lane,
+            group,
+            counts,
+        ),
         cost=2 if by == "image" else 0,  # CPU threads would fight over the common categories' counters
     )
     return dict(zip(names, np.ascontiguousarray(backend.download(counts).view(np.int64).T), strict=True))

@@ -17,12 +17,11 @@ from gpucoco.analysis.errors import count_confusions, weigh_errors
 from gpucoco.analysis.operating_points import OperatingPoints, find_operating_points
 from gpucoco.analysis.outcomes import main_area
 from gpucoco.analysis.tables import per_class, per_image
-from gpucoco.files import replacing
-from gpucoco.pipeline.curves import Curves
-from gpucoco.pipeline.matches import Matches
-from gpucoco.pipeline.ranking import Ranking
+from gpucoco.io.output import replacing
 from gpucoco.profiling import stage
-from gpucoco.summary import Summary
+from gpucoco.stages.accumulate import Curves, Ranking
+from gpucoco.stages.match import Matches
+from gpucoco.stages.summarize import Summary
 
 _WORST_IMAGES = 25
 _PAGE = """<!doctype html>
@@ -72,8 +71,8 @@ def _card(heading: str, note: str, content: str = "") -> str:
 
 @stage("report")
 def write_report(matches: Matches, path: str | os.PathLike[str], title: str | None) -> None:
-    plan, curves = matches.plan, Curves(Ranking(matches), matches.chosen_weights)
-    metrics = Summary(plan, curves, matches.backend.device).metrics
+    config, curves = matches.config, Curves(Ranking(matches), matches.chosen_weights)
+    metrics = Summary(config, curves, matches.backend.device).metrics
     classes = make_table(per_class(matches, curves)).to_pylist()
     counts = {
         "images": len(matches.scored_images),
@@ -82,7 +81,7 @@ def write_report(matches: Matches, path: str | os.PathLike[str], title: str | No
         "detections": sum(row["n_dt"] for row in classes),
     }
     facts = [
-        f"{'LVIS' if plan.lvis else 'COCO'} {plan.params.iou_type}",
+        f"{config.protocol.name.upper()} {config.params.iou_type}",
         *(f"{n:,} {what}" for what, n in counts.items()),
     ]
     page = _PAGE.format(
@@ -100,14 +99,14 @@ def write_report(matches: Matches, path: str | os.PathLike[str], title: str | No
 
 
 def _cards(matches: Matches, curves: Curves, classes: list[dict[str, Any]]) -> Iterator[str]:
-    params, points = matches.plan.params, find_operating_points(matches)
+    params, points = matches.config.params, find_operating_points(matches)
     for row, best in zip(classes, points.best_per_class.to_pylist(), strict=True):
         row |= {"best_threshold": best["threshold"], "best_f1": best["f1"]}
     ranked = sorted((row for row in classes if row["ap"] is not None), key=lambda row: -row["ap"])
     if not ranked:
         yield _card("Nothing to score", "These images have no objects that count.")
         return
-    precision = curves.precision()[main_area(matches.plan)].mean(axis=-1)
+    precision = curves.precision()[main_area(matches.config)].mean(axis=-1)
     by_iou = dict(zip(params.iou_thresholds, precision, strict=True))
     yield _card(
         "Precision and recall",
@@ -157,7 +156,7 @@ def _reliability(matches: Matches) -> str:
 def _worst_images(matches: Matches, threshold: float | None) -> str:
     ids, objects, _, found, false, missed, *_ = per_image(matches, threshold).values()
     worst = np.argsort(-(false + missed), kind="stable")[: min(_WORST_IMAGES, np.count_nonzero(false + missed))]
-    dataset = matches.plan.dataset
+    dataset = matches.config.dataset
     files = {} if dataset is None else dict(zip(dataset.image_ids, dataset.file_names, strict=True))
     rows = zip(*(column[worst].tolist() for column in (ids, objects, found, false, missed)), strict=True)
     headings = "Image", "File", "Objects", "Found", "False positives", "Missed"

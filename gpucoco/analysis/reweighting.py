@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from gpucoco.analysis.outcomes import select
 from gpucoco.backend import Array, Backend
 from gpucoco.backend.source import enum
-from gpucoco.pipeline.plan import Plan
+from gpucoco.config import Config
 
 # np.mean adds this many terms pairwise, and then such blocks one after another.
 _SUM_BLOCK = 8192 if np.lib.NumpyVersion(np.__version__) < "2.3.0" else 2**62
@@ -46,7 +46,7 @@ class Lineup:
     def __init__(
         self,
         backend: Backend,
-        plan: Plan,
+        config: Config,
         order: Array,
         starts: Array,
         is_hit: Array,
@@ -59,14 +59,14 @@ class Lineup:
         self._hits = backend.take(hits.before, starts), backend.take(group, self.hit_rows)
         self._gaps, points = None, np.empty(0)
         if is_false is not None:
-            false, points = select(backend, backend.take(is_false, order)), np.array(plan.params.recall_thresholds)
+            false, points = select(backend, backend.take(is_false, order)), np.array(config.params.recall_thresholds)
             begin, end = (backend.empty(len(hits.places), np.int64) for _ in range(2))
             backend.launch(
                 "find_gaps", len(begin), hits.places, starts, self.categories, false.before, begin, end, cost=4
             )
             self._gaps = GroupRuns(begin, end, backend.take(group, backend.take(order, false.places)))
         # The reference stops at the first recall point, in the caller's order, that is not reached.
-        ascending, needed = np.argsort(points), np.maximum.accumulate(points) if plan.strict else points
+        ascending, needed = np.argsort(points), np.maximum.accumulate(points) if config.strict else points
         self._points = len(points), backend.upload(points[ascending]), backend.upload(needed[ascending])
         self.point_places = np.argsort(ascending)  # of the caller's recall points on the R axis
 
@@ -77,7 +77,7 @@ class Lineup:
         precision = backend.empty((thresholds * points, categories, weightings), np.float64)
         recall = backend.empty((thresholds, categories, weightings), np.float64)
         lineup = categories, thresholds, len(self.hit_rows), *self._hits, outcome
-        width = padded_weightings(1) if backend.device == "cpu" else 1
+        width = backend.curves_per_item
         backend.launch(
             "trace_reweighted",
             categories * thresholds * weightings // width,

@@ -11,11 +11,10 @@ from numpy.typing import NDArray
 
 from gpucoco.data.ids import Id
 from gpucoco.errors import InvalidConfig
-from gpucoco.pipeline.curves import Curves
-from gpucoco.pipeline.matches import Matches
-from gpucoco.pipeline.ranking import Ranking
 from gpucoco.profiling import stage
-from gpucoco.summary import Summary
+from gpucoco.stages.accumulate import Curves, Ranking
+from gpucoco.stages.match import Matches
+from gpucoco.stages.summarize import Summary
 
 
 @stage("slices")
@@ -29,13 +28,13 @@ def summarize_slices(matches: Matches, slices: str | Mapping[Any, Iterable[Id]])
     ranking, summaries = Ranking(matches), {}
     for name, positions in members.items():
         weights = matches.image_weights(np.intersect1d(positions, matches.scored_images))
-        summaries[name] = Summary(matches.plan, Curves(ranking, weights), matches.backend.device)
+        summaries[name] = Summary(matches.config, Curves(ranking, weights), matches.backend.device)
     return summaries
 
 
 def _by_field(matches: Matches, field: str) -> dict[Any, NDArray[np.int32]]:
     """An image is in the slice of its value, or of each of them if it has a list. Those without one are under None."""
-    dataset = matches.plan.dataset
+    dataset = matches.config.dataset
     if dataset is None:
         raise InvalidConfig("without a dataset images have no fields; pass slice_by {name: image ids}")
     values = dict(zip(dataset.image_ids, dataset.image_field(field), strict=True))

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from gpucoco.analysis.outcomes import judged_rows, select
 from gpucoco.backend import Array, index_key, score_key
-from gpucoco.pipeline.matches import Matches
+from gpucoco.stages.match import Matches
 
 
 class Sweep:
@@ -23,7 +23,7 @@ class Sweep:
 
     @classmethod
     def overall(cls, matches: Matches, lane: int, min_score: float | None = None) -> Sweep:
-        backend, scores = matches.backend, matches.tables["detections"]["score"]
+        backend, scores = matches.backend, matches.detections["score"]
         counted, found = (backend.empty(len(scores), np.uint8) for _ in range(2))
         judged = judged_rows(matches, min_score=min_score)
         backend.launch("flag_samples", len(scores), judged, matches.grid, lane, counted, found)
@@ -35,10 +35,10 @@ class Sweep:
 
     def by_class(self) -> Sweep:
         backend, matches = self._backend, self._matches
-        if not matches.plan.params.use_cats:
+        if not matches.config.params.use_cats:
             return self
         classes = len(matches.categories)
-        key = index_key(backend.take(matches.tables["detections"]["category"], self._rows), classes)
+        key = index_key(backend.take(matches.detections["category"], self._rows), classes)
         order = backend.order([key], len(self._rows))
         rows, score, found = (backend.take(column, order) for column in (self._rows, self.score, self._found))
         return Sweep(matches, rows, score, found, backend.segment_starts(key, order, classes))

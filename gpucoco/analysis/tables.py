@@ -24,13 +24,13 @@ from gpucoco.analysis.outcomes import (
     main_area,
 )
 from gpucoco.backend import MOST_ROWS, Array, index_key
+from gpucoco.config import Config
 from gpucoco.errors import InvalidConfig, PerPairOverflow
-from gpucoco.files import Replacement
+from gpucoco.io.output import Replacement
 from gpucoco.params import COCO_AREAS, check_choice
-from gpucoco.pipeline.curves import Curves
-from gpucoco.pipeline.matches import Matches
-from gpucoco.pipeline.plan import Plan
 from gpucoco.profiling import stage
+from gpucoco.stages.accumulate import Curves
+from gpucoco.stages.match import Matches
 
 TABLE_NAMES = ("per_image", "per_class", "per_detection", "per_pair")
 RETAINED_TABLES = TABLE_NAMES[2:]
@@ -68,7 +68,7 @@ def make_tables(
     per_pair_min_iou: float,
     per_pair_max_rows: int,
 ) -> Tables:
-    retained = matches.plan.params.retain_iou
+    retained = matches.config.params.retain_iou
     available = [name for name in TABLE_NAMES if retained or name not in RETAINED_TABLES]
     wanted = available if names is None else [names] if isinstance(names, str) else list(names)
     for name in wanted:
@@ -85,21 +85,21 @@ def make_tables(
     return Tables({name: make_table(makers[name]()) for name in wanted})
 
 
-def _reported_lanes(plan: Plan) -> dict[str, int]:
+def _reported_lanes(config: Config) -> dict[str, int]:
     """The main lane and that of IoU 0.75, by their thresholds in percent."""
-    lanes = [plan.main_lane, *([lane_at(plan, 0.75)] if 0.75 in plan.params.iou_thresholds else [])]
-    return {f"{100 * iou_of(plan, lane):g}": lane for lane in lanes}
+    lanes = [config.main_criterion, *([lane_at(config, 0.75)] if 0.75 in config.params.iou_thresholds else [])]
+    return {f"{100 * iou_of(config, lane):g}": lane for lane in lanes}
 
 
 def per_image(matches: Matches, min_score: float | None = None) -> dict[str, Any]:
-    lanes = _reported_lanes(matches.plan)
+    lanes = _reported_lanes(matches.config)
     objects = count_objects(matches, "image")
     counts = count_detections(matches, "image", [*lanes.values()][-1], min_score)
     columns = {"image_id": matches.images.array, "n_gt": objects, "n_dt": counts["N_SCORED"]}
     for at, suffix in zip(lanes, ("", "_OTHER"), strict=False):
         found = counts[f"N_FOUND{suffix}"]
         columns |= {f"tp_at_{at}": found, f"fp_at_{at}": counts[f"N_FALSE{suffix}"], f"fn_at_{at}": objects - found}
-    columns["tp_mean_iou"] = counts["N_FOUND_IN_AREA"] // matches.grid.thresholds
+    columns["tp_mean_iou"] = counts["N_FOUND_IN_AREA"] // matches.grid.threshold_count
     return {name: column[matches.scored_images] for name, column in columns.items()}
 
 
@@ -111,7 +111,7 @@ def class_means(values: NDArray[np.float64]) -> NDArray[np.float64]:
 
 
 def per_class(matches: Matches, curves: Curves) -> dict[str, Any]:
-    plan, main, thresholds = matches.plan, main_area(matches.plan), matches.grid.thresholds
+    config, main, thresholds = matches.config, main_area(matches.config), matches.grid.threshold_count
     precision, undefined = curves.precision(), curves.objects == 0
 
     def average_precision(area: int, threshold: int | slice = slice(None)) -> Nullable:
@@ -120,10 +120,10 @@ def per_class(matches: Matches, curves: Curves) -> dict[str, Any]:
         return Nullable(means, undefined[:, area])
 
     means = {"ap": average_precision(main)}
-    means |= {f"ap{at}": average_precision(main, lane % thresholds) for at, lane in _reported_lanes(plan).items()}
-    for area, label in enumerate(plan.params.areas):
+    means |= {f"ap{at}": average_precision(main, lane % thresholds) for at, lane in _reported_lanes(config).items()}
+    for area, label in enumerate(config.params.areas):
         if area != main:
-            shortened = label in COCO_AREAS and label[0] not in plan.params.areas  # "s" may be a label of its own
+            shortened = label in COCO_AREAS and label[0] not in config.params.areas  # "s" may be a label of its own
             means[f"ap_{label[0] if shortened else label}"] = average_precision(area)
     for place, cap in enumerate(curves.caps):
         means[f"ar_max_{cap}"] = Nullable(class_means(curves.recall[:, :, main, place]), undefined[:, main])
@@ -131,7 +131,7 @@ def per_class(matches: Matches, curves: Curves) -> dict[str, Any]:
         **classes_of(matches).columns(),
         **means,
         "n_gt": curves.objects[:, main].astype(np.int64),
-        "n_dt": count_detections(matches, "category", plan.main_lane)["N_SCORED"],
+        "n_dt": count_detections(matches, "category", config.main_criterion)["N_SCORED"],
     }
 
 
@@ -139,7 +139,7 @@ class _Listing:
     """The scored detections by class, image and rank, with the objects that their retained similarities are to."""
 
     def __init__(self, matches: Matches) -> None:
-        backend, rows = matches.backend, matches.tables["detections"]
+        backend, rows = matches.backend, matches.detections
         self._matches, self._classes, self._judged = matches, classes_of(matches), judged_rows(matches)
         count, classes = len(rows["image"]), len(self._classes.ids)
         self._class = backend.empty(count, np.int32)
@@ -149,14 +149,14 @@ class _Listing:
         self._rows = order[: int(backend.download(backend.segment_starts(by_class, order, classes))[-1])]
 
         # Objects that came with the batches are stored in no particular order of images.
-        objects = matches.tables["objects"]
+        objects = matches.ground_truth
         keys = [index_key(objects["image"], len(matches.images)), index_key(objects["category"], classes)]
-        by_cell = backend.order(keys[: 1 + matches.plan.params.use_cats], len(objects["image"]))
+        by_cell = backend.order(keys[: 1 + matches.config.params.use_cats], len(objects["image"]))
         image, category, ids = (backend.take(objects[name], by_cell) for name in ("image", "category", "id"))
-        dataset, numbers = matches.plan.dataset, backend.download(ids)
+        dataset, numbers = matches.config.dataset, backend.download(ids)
         self._object_ids = numbers if dataset is None else dataset.annotation_ids[numbers]
         offsets, first_object = backend.offsets(rows["pairs"]), backend.empty(count, np.int32)
-        self._retained = offsets, matches.tables["ious"]["iou"], rows["partner"], first_object
+        self._retained = offsets, matches.ious["iou"], rows["partner"], first_object
         cells = len(image), image, category, None, None, None
         backend.launch("find_paired_objects", count, self._judged, cells, self._retained, cost=2)
 
@@ -164,7 +164,7 @@ class _Listing:
         return self._matches.backend.download(self._matches.backend.take(column, rows))
 
     def _labels(self, rows: Array) -> dict[str, NDArray[Any]]:
-        stored = self._matches.tables["detections"]
+        stored = self._matches.detections
         return {
             "detection_id": self._column(stored["id"], rows),
             "image_id": self._matches.images.array.take(self._column(stored["image"], rows)),
@@ -173,8 +173,8 @@ class _Listing:
 
     def per_detection(self, with_boxes: bool) -> dict[str, Any]:
         matches, rows = self._matches, self._rows
-        backend, stored, at = matches.backend, matches.tables["detections"], next(iter(_reported_lanes(matches.plan)))
-        outcome = list_outcomes(matches, self._judged, rows, matches.plan.main_lane)
+        backend, stored, at = matches.backend, matches.detections, next(iter(_reported_lanes(matches.config)))
+        outcome = list_outcomes(matches, self._judged, rows, matches.config.main_criterion)
         described = backend.empty(len(rows), np.int32), backend.empty(len(rows), np.float64)
         backend.launch("describe_detections", len(rows), rows, outcome, self._retained, *described, cost=4)
         found, best_iou = map(backend.download, described)

@@ -6,13 +6,25 @@ import functools
 import importlib
 import re
 
-from gpucoco.backend.arrays import Array, Packed, View
-from gpucoco.backend.base import MOST_ROWS, Backend, Key, index_key, score_key
+from gpucoco.backend.arrays import Array, Packed, View, starts
+from gpucoco.backend.base import MOST_ROWS, Backend, Key, Table, index_key, score_key
 from gpucoco.backend.cpu import CpuBackend
 from gpucoco.backend.cuda import CudaBackend
 from gpucoco.errors import DeviceUnavailable, InvalidConfig
 
-__all__ = ["MOST_ROWS", "Array", "Backend", "Key", "Packed", "View", "backend_for", "index_key", "score_key"]
+__all__ = [
+    "MOST_ROWS",
+    "Array",
+    "Backend",
+    "Key",
+    "Packed",
+    "Table",
+    "View",
+    "backend_for",
+    "index_key",
+    "score_key",
+    "starts",
+]
 
 _CPU = CpuBackend()
 

@@ -1,24 +1,35 @@
-"""Arrays that a backend owns, and views of the caller's."""
+"""Arrays that a backend owns, and views of the caller's.
+
+Neither torch nor CuPy is imported here. A program that has their arrays has done that already.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import functools
 import math
+import operator
+import sys
+from collections.abc import Callable
 from struct import Struct
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpucoco.backend.source import enum, struct
-from gpucoco.backend.tensors import is_tensor, plain_tensor
 from gpucoco.errors import InvalidAnnotation
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 _ELEMENT_TYPES = {name.lower(): code for name, code in enum("ElementType").items()}
-_NUMPY_NAMES = {np.dtype(name): name for name in _ELEMENT_TYPES if name != "bfloat16"}  # `dtype.name` is slow
-_COLUMN = Struct("=Q" + "q" * (len(struct("Column")) - 1))
+_NUMPY_NAMES = {np.dtype(name): name for name in _ELEMENT_TYPES if name != "bfloat16"}  # Reading `dtype.name` is slow.
+_COLUMN_MEMBERS = operator.itemgetter(*(field.name for field in struct("Column")))
+_COLUMN_LAYOUT = Struct("=" + "".join("Q" if field.pointer else "q" for field in struct("Column")))
 _first_byte: Any = ctypes.c_char.from_buffer
-_DLPACK_HOST, _DLPACK_CUDA = (1, 3), (2, 13)  # plain and pinned; plain and managed
+_DLPACK_HOST = (1, 3)  # These are DLPack's codes for plain and for pinned memory.
+_DLPACK_CUDA = (2, 13)  # These are its codes for plain and for managed memory.
 
 
 class Array:
@@ -54,15 +65,23 @@ class Array:
 
 
 class Packed:
-    """A struct that is already checked and laid out. `owner` keeps what it points to alive, on `device` if anywhere."""
+    """A struct of the kernels that has been checked and laid out. Its members can be read as attributes.
 
-    __slots__ = ("data", "device", "owner", "struct")
+    `members` also keeps alive what the struct points to, which lies on `device`.
+    """
 
-    def __init__(self, struct: str, data: bytes, device: str | None, owner: Any) -> None:
+    __slots__ = ("data", "device", "members", "struct")
+
+    def __init__(self, struct: str, data: bytes, device: str | None, members: dict[str, Any]) -> None:
         self.struct = struct
         self.data = data
         self.device = device
-        self.owner = owner
+        self.members = members
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "members" or name not in self.members:
+            raise AttributeError(name)
+        return self.members[name]
 
 
 class View(NamedTuple):
@@ -87,15 +106,83 @@ class View(NamedTuple):
         return _ELEMENT_TYPES[self.dtype]
 
     def column(self, row_axes: int = 1) -> Packed:
-        """`struct Column` of columns.cuh: rows that the first axis numbers, or the first two in a padded batch."""
+        """A `Column`, whose rows the first axis numbers, or the first two in a padded batch."""
         owner, pointer, device, dtype, shape, strides = self
-        width = shape[1] if row_axes == 2 and strides[0] != shape[1] * strides[1] else 0
-        part_stride = strides[row_axes] if len(strides) > row_axes else 0
-        data = _COLUMN.pack(pointer, _ELEMENT_TYPES[dtype], width, strides[0], strides[row_axes - 1], part_stride)
-        return Packed("Column", data, device, owner)
+        members = {
+            "data": pointer,
+            "type": _ELEMENT_TYPES[dtype],
+            "width": shape[1] if row_axes == 2 and strides[0] != shape[1] * strides[1] else 0,
+            "image_stride": strides[0],
+            "row_stride": strides[row_axes - 1],
+            "part_stride": strides[row_axes] if len(strides) > row_axes else 0,
+            "owner": owner,
+        }
+        return Packed("Column", _COLUMN_LAYOUT.pack(*_COLUMN_MEMBERS(members)), device, members)
 
 
-ABSENT = Packed("Column", bytes(_COLUMN.size), None, None)
+ABSENT = Packed("Column", bytes(_COLUMN_LAYOUT.size), None, {})
+
+
+def starts(counts: Any) -> NDArray[np.int64]:
+    """[N + 1], on the host: the sum of the counts before each position, and then the sum of all."""
+    offsets = np.zeros(len(counts) + 1, np.int64)
+    np.add.accumulate(counts, out=offsets[1:])
+    return offsets
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def plain_tensor(tensor: Any, field: str) -> Any:
+    """The same values in a tensor whose pointer and strides describe them. Most tensors are that already."""
+    torch = sys.modules["torch"]
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return plain_tensor(_unwrapped(tensor, field), field)
+    if tensor.is_nested:
+        raise InvalidAnnotation(f"{field} is a nested tensor; give one tensor per image, from its unbind()")
+    if tensor.layout is not torch.strided:
+        return tensor.to_dense()
+    return tensor.resolve_neg() if tensor.is_neg() else tensor
+
+
+def _unwrapped(tensor: Any, field: str) -> Any:
+    """The tensor within a wrapper, which has no memory of its own."""
+    if hasattr(tensor, "trigger_wait"):  # This is the result of a functional collective, which may not have finished.
+        return tensor.trigger_wait()
+    if not hasattr(tensor, "placements"):
+        raise InvalidAnnotation(f"{field} is a {type(tensor).__name__}, which holds no numbers; give a plain tensor")
+    # A DTensor that is split among ranks is not gathered here, since the other ranks might not make the same call.
+    splits = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
+    if any(ranks > 1 and not placement.is_replicate() for placement, ranks in splits):
+        raise InvalidAnnotation(
+            f"{field} is a DTensor that is split among ranks; give its to_local() for this rank's part, or its "
+            "full_tensor()"
+        )
+    return tensor.to_local()
+
+
+def free_torch_cache() -> None:
+    """Has torch give the GPU memory that it has cached, and is not using, back to the driver."""
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
+
+
+def never_compiled(function: Callable[P, T]) -> Callable[P, T]:
+    """Makes `torch.compile` run this function as it is, instead of tracing into it."""
+    untraced: Callable[P, T] | None = None
+
+    @functools.wraps(function)
+    def run(*args: P.args, **kwargs: P.kwargs) -> T:
+        nonlocal untraced
+        if "torch._dynamo" not in sys.modules:
+            return function(*args, **kwargs)
+        if untraced is None:
+            untraced = sys.modules["torch"].compiler.disable(function)
+        return untraced(*args, **kwargs)
+
+    return run
 
 
 def device_of(value: Any, field: str) -> str:
@@ -157,7 +244,7 @@ def host_array(value: Any, field: str) -> np.ndarray[Any, Any]:
 
 
 def address_of(array: np.ndarray[Any, Any]) -> int:
-    """The first way is several times quicker, but takes only contiguous, writable arrays with something in them."""
+    """Going through a buffer is several times quicker than `array.ctypes`, but needs a writable, contiguous array."""
     try:
         return ctypes.addressof(_first_byte(array))
     except (TypeError, ValueError):

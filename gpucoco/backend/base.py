@@ -6,16 +6,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from gpucoco.backend.arrays import Array, Packed, View
 from gpucoco.backend.signature import struct_signature
+from gpucoco.backend.status import Status
 
-MOST_ROWS = 2**31 - 1  # orders number their rows in int32
+MOST_ROWS = 2**31 - 1  # An order numbers its rows in int32.
 Shape = int | tuple[int, ...]
+Table = dict[str, Array]  # A table is columns of one length, by name.
+Key = dict[str, Any]  # These are the members of a `Key`: a column to sort by.
 
 
 WARM_BYTES: ContextVar[int] = ContextVar("warm bytes", default=0)
@@ -31,30 +34,29 @@ def staying_warm() -> Iterator[None]:
         WARM_BYTES.reset(token)
 
 
-class Key(NamedTuple):
-    """`struct Key` of keys.cuh: a column to sort by."""
-
-    indices: Array | None
-    scores: Array | None
-    bits: int
-
-
 def index_key(indices: Array, count: int | None) -> Key:
-    """Ascending indices in [0, count), then -1. Without a count, any int32."""
-    return Key(indices, None, 32 if count is None else max(1, count.bit_length()))
+    """Sorts indices below `count` in ascending order, and -1 last. Without a count it sorts any int32."""
+    return {"indices": indices, "bits": 32 if count is None else max(1, count.bit_length())}
 
 
 def score_key(scores: Array, wide: bool) -> Key:
-    """Descending scores. `wide` says that some have more significant bits than a float32."""
-    return Key(None, scores, 64 if wide else 35)
+    """Sorts scores in descending order. `wide` says that some have more significant bits than a float32."""
+    return {"scores": scores, "bits": 64 if wide else 35}
 
 
 class Backend(ABC):
     """One device. Use it only within `with backend.active():`."""
 
     device: str
-    chunk_rows: int  # how many rows of a running count make one work item
-    allocation_unit: int
+
+    # Each device sets the sizes that suit it. A GPU wants many small work items, and a CPU a few large ones.
+    allocation_unit: int  # Memory is handed out in multiples of this many bytes.
+    chunk_rows: int  # This many rows of a running count make one work item.
+    mask_shares: int  # The runs of one mask are cut into this many work items.
+    tiles_at_once: int  # This many tiles of dense masks are packed in one launch.
+    tile_sweep: int  # A thread first looks at this many consecutive tiles together.
+    curves_per_item: int  # One work item traces this many weightings of a curve.
+    bootstrap_bytes: int  # The bootstrap takes as many draws at once as fit this much scratch.
 
     def selected(self) -> AbstractContextManager[object]:
         """Make the device current, and afterwards the caller's again."""
@@ -90,8 +92,11 @@ class Backend(ABC):
         """The caller's array as NumPy, wherever it lies. Waits for the device if it lies there."""
 
     @abstractmethod
-    def launch(self, kernel: str, items: int, *arguments: Any, cost: int = 1) -> None:
-        """Run a kernel over `items` work items, each about as much work as `cost` rows; 0 means one CPU thread."""
+    def launch(self, kernel: str, items: int, /, *positional: Any, cost: Any = 1, **arguments: Any) -> None:
+        """Run a kernel over `items` work items, with its arguments by name.
+
+        An item is about as much work as `cost` rows. A cost of 0 keeps the kernel on one CPU thread.
+        """
 
     @abstractmethod
     def concatenate(self, arrays: Sequence[Array]) -> Array: ...
@@ -112,9 +117,25 @@ class Backend(ABC):
     def release_memory(self) -> None:  # noqa: B027
         """Give cached memory that no array uses back to the device, unless `staying_warm` says to keep it."""
 
-    def pack(self, struct: str, *members: Any) -> Packed:
-        """A struct that many launches will take, checked once."""
+    def pack(self, struct: str, /, *positional: Any, **members: Any) -> Packed:
+        """A struct that many launches will take, checked once. Further members are kept, but are not laid out."""
+        members |= dict(zip(struct_signature(struct).names, positional, strict=False))  # POSITIONAL
         return Packed(struct, struct_signature(struct).pack(members, self.device), self.device, members)
+
+    def adopt(self, value: Any, source: Backend) -> Any:
+        """A copy on this device of an array or a struct of the source's. Anything else is returned as it is."""
+        if isinstance(value, Packed):
+            return self.pack(value.struct, **{name: self.adopt(each, source) for name, each in value.members.items()})
+        return self.upload(source.download(value)) if isinstance(value, Array) else value
+
+    def new_statuses(self, count: int = 1) -> Array:
+        """Zeroed `Status` structs. They are the rows of one array, so that one download serves several batches."""
+        return self.zeros((count, len(Status._fields)), np.uint64)
+
+    def offsets_and_total(self, counts: Array) -> tuple[Array, int]:
+        """`offsets`, and their last value on the host, to allocate that many rows with. Waits for the device."""
+        offsets = self.offsets(counts)
+        return offsets, int(self.download(offsets[-1:])[0])
 
     def footprint(self, nbytes: int) -> int:
         """The memory that an array of this size takes."""
@@ -122,11 +143,11 @@ class Backend(ABC):
 
     def take(self, array: Array, rows: Array) -> Array:
         taken = self.empty((len(rows), *array.shape[1:]), array.dtype)
-        self.launch("take_rows", len(rows), array, array.row_bytes, rows, taken)
+        self.launch("take_rows", len(rows), source=array, row_bytes=array.row_bytes, rows=rows, target=taken)
         return taken
 
     def segment_starts(self, segment: Key, order: Array, segments: int) -> Array:
         """int32 [segments + 1]: where each segment begins in an order whose major key is `segment`."""
         starts = self.empty(segments + 1, np.int32)
-        self.launch("find_segments", segments + 1, segment, order, len(order), starts, cost=32)
+        self.launch("find_segments", segments + 1, key=segment, order=order, rows=len(order), starts=starts, cost=32)
         return starts

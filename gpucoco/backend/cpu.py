@@ -21,16 +21,17 @@ from gpucoco.backend.signature import Signature, kernel_signature, struct_signat
 from gpucoco.errors import InvalidConfig
 from gpucoco.profiling import stage
 
-_ROWS_PER_TASK = 16_384  # tens of microseconds: about what waking a thread costs
-_LAUNCH = Struct("=Qqqq")  # `struct Launch` of library.cpp
+_ROWS_PER_TASK = 16_384  # So many take tens of microseconds, which is about what waking a thread costs.
+_LAUNCH = Struct("=Qqqq")  # This is the head of the buffer that `launch` in library.cpp takes.
 _NO_CONTEXT = nullcontext()
 
 
 @functools.cache
 def library() -> ctypes.CDLL:
     loaded = ctypes.CDLL(str(source.FILES / "libkernels.so"))
-    pointer, buffer, number = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64
-    loaded.stable_order.argtypes = (buffer, number, number, number, pointer, pointer)
+    pointer = ctypes.c_void_p
+    number = ctypes.c_int64
+    loaded.stable_order.argtypes = (ctypes.c_char_p, number, number, number, pointer, pointer)
     loaded.stable_order.restype = ctypes.c_bool
     loaded.running_sum.argtypes = (pointer, number, number, number, pointer)
     return loaded
@@ -63,8 +64,13 @@ def _own(data: NDArray[Any]) -> Array:
 
 class CpuBackend(Backend):
     device = "cpu"
-    chunk_rows = 8192
     allocation_unit = 1
+    chunk_rows = 8192
+    mask_shares = 1
+    tiles_at_once = 1 << 18  # So many stay in the cache.
+    tile_sweep = 64  # The prefetcher follows only long lines.
+    curves_per_item = 8  # They are traced as vectors.
+    bootstrap_bytes = 4 << 20  # So much stays in the cache.
 
     def active(self) -> AbstractContextManager[object]:
         return _NO_CONTEXT
@@ -89,23 +95,28 @@ class CpuBackend(Backend):
     view = staticmethod(host_view)
     to_host = staticmethod(host_array)
 
-    def launch(self, kernel: str, items: int, *arguments: Any, cost: int = 1) -> None:
+    def launch(self, kernel: str, items: int, /, *positional: Any, cost: Any = 1, **arguments: Any) -> None:
         run, entry, signature = _prepared(kernel)
         per_task = (_ROWS_PER_TASK // cost if cost else items) or 1
         threads = thread_count() if items > per_task else 1
-        run(_LAUNCH.pack(entry, items, per_task, threads) + signature.pack(arguments, "cpu"))
+        packed = (
+            signature.pack(positional, "cpu") if positional else signature.pack_arguments(arguments, "cpu")
+        )  # POSITIONAL
+        run(_LAUNCH.pack(entry, items, per_task, threads) + packed)
 
     def concatenate(self, arrays: Sequence[Array]) -> Array:
         return _own(np.concatenate([array.data for array in arrays]))
 
     def offsets(self, counts: Array) -> Array:
-        offsets, element_type = self.empty(len(counts) + 1, np.int64), counts.view().element_type
+        offsets = self.empty(len(counts) + 1, np.int64)
+        element_type = counts.view().element_type
         library().running_sum(counts.pointer, element_type, counts.row_bytes, len(counts), offsets.pointer)
         return offsets
 
     @stage("sort")
     def order(self, keys: Sequence[Key], rows: int) -> Array:
-        order, scratch = self.empty(rows, np.int32), self.empty(rows, np.uint64)  # NumPy asks for huge pages
+        order = self.empty(rows, np.int32)
+        scratch = self.empty(rows, np.uint64)  # It is allocated here because NumPy asks for huge pages.
         packed = b"".join(struct_signature("Key").pack(key, "cpu") for key in keys)
         if not library().stable_order(packed, len(keys), rows, thread_count(), order.pointer, scratch.pointer):
             raise MemoryError("out of memory while sorting")

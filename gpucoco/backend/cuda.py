@@ -1,4 +1,4 @@
-"""Runs the kernels on a CUDA GPU through CuPy. No other module touches CuPy.
+"""Runs the kernels on a CUDA GPU through CuPy.
 
 All work goes on the device's legacy default stream. That is also torch's default stream, so the usual producer needs
 no event, and the memory pool has one stream to cache for.
@@ -6,7 +6,9 @@ no event, and the memory pool has one stream to cache for.
 
 from __future__ import annotations
 
+import struct
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -15,10 +17,22 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from gpucoco.backend import source
-from gpucoco.backend.arrays import Array, View, address_of, checked_view, device_of, host_array, host_view, tensor_view
+from gpucoco.backend.arrays import (
+    Array,
+    View,
+    address_of,
+    checked_view,
+    device_of,
+    free_torch_cache,
+    host_array,
+    host_view,
+    is_tensor,
+    plain_tensor,
+    starts,
+    tensor_view,
+)
 from gpucoco.backend.base import WARM_BYTES, Backend, Key, Shape
-from gpucoco.backend.signature import kernel_signature
-from gpucoco.backend.tensors import free_torch_cache, is_tensor, plain_tensor
+from gpucoco.backend.signature import Signature, kernel_signature
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.profiling import stage
 
@@ -26,22 +40,46 @@ T = TypeVar("T")
 
 COMPILE_OPTIONS = ("--std=c++17", "--fmad=false")
 _BLOCK_THREADS = 128
-_MOST_BLOCKS = 4096  # about twice what an H100 keeps resident; beyond that a thread takes several items
+_MOST_BLOCKS = 4096  # This is about twice what an H100 keeps resident. Beyond it, a thread takes several items.
 _OUT_OF_MEMORY = 2  # This is the driver's CUDA_ERROR_OUT_OF_MEMORY.
-_NO_KEY = (Key(None, None, 0), 0)
+_NO_KEY = {"key": {"bits": 0}, "shift": 0}
+_ITEMS = struct.Struct("=q")  # Every kernel's first parameter is its number of items.
+
+
+class _Launcher:
+    """A loaded kernel, and a buffer for its arguments. The driver takes the address of each one in that buffer.
+
+    Calling a `cupy.RawKernel` would convert every argument again, which takes longer than a small launch itself.
+    """
+
+    def __init__(self, loaded: Any, signature: Signature) -> None:
+        self._loaded = loaded
+        self.function: int = loaded.ptr
+        self.signature = signature
+        offsets = starts([_ITEMS.size, *map(struct.calcsize, signature.formats)])
+        arguments = np.zeros(offsets[-1], np.uint8)
+        self.buffer = arguments.data
+        self._addresses = address_of(arguments) + offsets[:-1]
+        self.parameters = address_of(self._addresses)
 
 
 class CudaBackend(Backend):
-    chunk_rows = 256
     allocation_unit = 512
+    chunk_rows = 256
+    mask_shares = 32  # That is a warp.
+    tiles_at_once = 1 << 21  # Each such piece costs a wait.
+    tile_sweep = 1
+    curves_per_item = 1
+    bootstrap_bytes = 256 << 20  # It takes many draws at once to fill a GPU.
 
     def __init__(self, cupy: Any, index: int) -> None:
         self.device = f"cuda:{index}"
-        self.pool = cupy.cuda.MemoryPool()  # private, so that CuPy's and torch's settings and caches are left alone
+        self.pool = cupy.cuda.MemoryPool()  # It is private, so that CuPy's and torch's caches are left alone.
         self._cupy = cupy
         self._index = index
         self._modules: dict[str, Any] = {}
-        self._launchers: dict[str, Callable[[int, Sequence[Any]], None]] = {}
+        self._launchers = threading.local()  # Each thread has its own buffers for arguments.
+        self._launch_kernel = cupy.cuda.driver.launchKernel
 
     @contextmanager
     def selected(self) -> Iterator[None]:
@@ -115,7 +153,7 @@ class CudaBackend(Backend):
         return array
 
     def download(self, array: Array) -> NDArray[Any]:
-        values: NDArray[Any] = array.data.get()  # waits
+        values: NDArray[Any] = array.data.get()
         return values
 
     def view(self, value: Any, field: str) -> View:
@@ -147,29 +185,25 @@ class CudaBackend(Backend):
             value = plain_tensor(value, field).cpu() if is_tensor(value) else self.view(value, field).owner.get()
         return host_array(value, field)
 
-    def launch(self, kernel: str, items: int, *arguments: Any, cost: int = 1) -> None:
-        launcher = self._launchers.get(kernel) or self._launchers.setdefault(kernel, self._compile(kernel))
-        launcher(items, arguments)
+    def launch(self, kernel: str, items: int, /, *positional: Any, cost: Any = 1, **arguments: Any) -> None:
+        launcher = getattr(self._launchers, kernel, None) or self._load(kernel)
+        signature = launcher.signature
+        packed = (
+            signature.pack(positional, self.device) if positional else signature.pack_arguments(arguments, self.device)
+        )  # POSITIONAL
+        if items:
+            launcher.buffer[:] = _ITEMS.pack(items) + packed
+            blocks = min(_MOST_BLOCKS, -(-items // _BLOCK_THREADS))
+            self._launch_kernel(launcher.function, blocks, 1, 1, _BLOCK_THREADS, 1, 1, 0, 0, launcher.parameters, 0)
 
     @stage("compile")
-    def _compile(self, kernel: str) -> Callable[[int, Sequence[Any]], None]:
-        file = source.kernels()[kernel].file
+    def _load(self, kernel: str) -> _Launcher:
+        file = source.kernel(kernel).file
         if file not in self._modules:
             self._modules[file] = self._cupy.RawModule(code=source.translation_unit(file), options=COMPILE_OPTIONS)
         function = self._making_room(self._modules[file].get_function, kernel)
-        signature = kernel_signature(kernel)
-        # CuPy passes an int as 64 bits, a float as a double, and a structured array of one element by value.
-        dtypes = {i: np.dtype([("words", np.uint64, (s.layout.size // 8,))]) for i, s in signature.structs.items()}
-
-        def launcher(items: int, arguments: Sequence[Any]) -> None:
-            values = [
-                *signature.layout.unpack(signature.pack(arguments, self.device))
-            ]  # now plain ints, floats and bytes
-            if items:
-                for index, dtype in dtypes.items():
-                    values[index] = np.frombuffer(values[index], dtype)
-                function((min(_MOST_BLOCKS, -(-items // _BLOCK_THREADS)),), (_BLOCK_THREADS,), (int(items), *values))
-
+        launcher = _Launcher(function.kernel, kernel_signature(kernel))
+        setattr(self._launchers, kernel, launcher)
         return launcher
 
     def concatenate(self, arrays: Sequence[Array]) -> Array:
@@ -188,16 +222,19 @@ class CudaBackend(Backend):
         """Joins the keys into one long integer, and sorts on 64 bits of it at a time, lowest first."""
         if not rows:
             return self.empty(0, np.int32)
-        lowest_bits = [sum(key.bits for key in keys[place + 1 :]) for place in range(len(keys))]
+        lowest_bits = [sum(key["bits"] for key in keys[position + 1 :]) for position in range(len(keys))]
         order = None
-        for start in range(0, lowest_bits[0] + keys[0].bits, 64):
+        for start in range(0, lowest_bits[0] + keys[0]["bits"], 64):
             parts = [
-                (key, low - start) if -key.bits < low - start < 64 else _NO_KEY
+                {"key": key, "shift": low - start} if -key["bits"] < low - start < 64 else _NO_KEY
                 for key, low in zip(keys, lowest_bits, strict=True)
             ]
-            packed, chained = self.empty(rows, np.uint64), self.empty(rows, np.int32)
-            self.launch("pack_keys", rows, *parts, *[_NO_KEY] * (3 - len(parts)), order, packed)
-            self.launch("chain_orders", rows, order, self._own(self._cupy.argsort(packed.data)), chained)  # stable
+            major, middle, minor, *_ = *parts, _NO_KEY, _NO_KEY
+            packed = self.empty(rows, np.uint64)
+            self.launch("pack_keys", rows, major=major, middle=middle, minor=minor, order=order, packed=packed)
+            latest = self._own(self._cupy.argsort(packed.data))  # CuPy's sort is stable.
+            chained = self.empty(rows, np.int32)
+            self.launch("chain_orders", rows, earlier=order, latest=latest, order=chained)
             order = chained
         assert order is not None
         return order

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from struct import Struct
+import struct
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,65 +12,73 @@ import numpy as np
 from gpucoco.backend import source
 from gpucoco.backend.arrays import Array, Packed
 
-_DTYPES = {
-    f"{kind}{8 * size}": np.dtype(f"{kind}{size}")
-    for kind in "iuf"
-    for size in (1, 2, 4, 8)
-    if (kind, size) != ("f", 1)
-}
-_SCALARS = {"i64": "q", "f64": "d"}
-
-
-def _fits(array: Array, dtype: np.dtype[Any] | None) -> bool:
-    return dtype is None or array.dtype == dtype
+# A pointer to any other type, such as void or a struct, takes an array of any dtype.
+_DTYPES = {f"{kind}{8 * size}": np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)}
+_DTYPES["f64"] = np.dtype(np.float64)
+_SCALAR_FORMATS = {"i64": "q", "u64": "Q", "f64": "d"}
 
 
 class Signature:
-    """A kernel's parameters or a struct's members. A struct is passed as a tuple of its members, or `Packed`."""
+    """A kernel's parameters or a struct's members.
+
+    A struct is given as `Packed`, or as a mapping. Its members are picked from the mapping by name, so a table of
+    columns can stand for any struct that names some of them.
+    """
 
     def __init__(self, name: str, fields: Sequence[source.Field]) -> None:
-        self.name, self._fields, self._count = name, fields, len(fields)
-        self._pointers = [(index, _DTYPES.get(field.type)) for index, field in enumerate(fields) if field.pointer]
-        self.structs = {
-            index: struct_signature(field.type)
-            for index, field in enumerate(fields)
-            if not field.pointer and field.type not in _SCALARS
-        }
-        self.formats: list[str] = [  # of the struct module, one for each field
-            f"{self.structs[index].layout.size}s"
-            if index in self.structs
-            else "Q"
-            if field.pointer
-            else _SCALARS[field.type]
-            for index, field in enumerate(fields)
-        ]
-        self.layout: Struct = Struct("=" + "".join(self.formats))
+        self.name = name
+        self.names = tuple(field.name for field in fields)
+        self._fields = fields
+        self._known = frozenset(self.names)
+        self._pointers = []
+        self._structs = []
+        self.formats: list[str] = []  # Each field has one format of the struct module.
+        for index, field in enumerate(fields):
+            if field.pointer:
+                self._pointers.append((index, _DTYPES.get(field.type)))
+                self.formats.append("Q")
+            elif field.type in _SCALAR_FORMATS:
+                self.formats.append(_SCALAR_FORMATS[field.type])
+            else:
+                self._structs.append((index, struct_signature(field.type)))
+                self.formats.append(f"{struct_signature(field.type).layout.size}s")
+        self.layout: struct.Struct = struct.Struct("=" + "".join(self.formats))
 
-    def pack(self, values: Sequence[Any], device: str) -> bytes:
-        """Contiguity needs no check: every `Array` has it."""
-        flat = [*values]
-        if len(flat) != self._count:
-            raise TypeError(f"{self.name} takes {self._count} values, not {len(flat)}")
+    def pack_arguments(self, arguments: Mapping[str, Any], device: str) -> bytes:
+        """As `pack`, except that a name which the kernel does not have is an error."""
+        if not self._known.issuperset(arguments):
+            raise TypeError(f"{self.name} has no parameter {min(arguments.keys() - self._known)}")
+        return self.pack(arguments, device)
+
+    def pack(self, values: Any, device: str) -> bytes:
+        """Contiguity needs no check, since every `Array` has it."""
+        flat: list[Any] = (
+            [*values] if isinstance(values, (tuple, list)) else [*map(values.get, self.names)]
+        )  # POSITIONAL
         for index, dtype in self._pointers:
             value = flat[index]
-            if type(value) is Array and value.device == device and (value.dtype is dtype or _fits(value, dtype)):
+            if type(value) is Array and value.device == device and (dtype is None or value.dtype == dtype):
                 flat[index] = value.pointer
-            elif value is None:
+            elif value is None and (self._fields[index].optional or isinstance(values, (tuple, list))):  # POSITIONAL
                 flat[index] = 0
             else:
                 raise self._mismatch(index, value, device)
-        for index, member in self.structs.items():
+        for index, member in self._structs:
             value = flat[index]
-            if type(value) is not Packed:
-                flat[index] = member.pack(value, device)
-            elif value.struct == member.name and (value.device or device) == device:
+            if type(value) is Packed and value.struct == member.name and (value.device or device) == device:
                 flat[index] = value.data
+            elif isinstance(value, (dict, tuple, list)):  # POSITIONAL
+                flat[index] = member.pack(value, device)
             else:
                 raise self._mismatch(index, value, device)
-        return self.layout.pack(*flat)
+        try:
+            return self.layout.pack(*flat)
+        except struct.error as error:
+            raise TypeError(f"{self.name} takes {', '.join(self.names)}, and a number is wrong: {error}") from None
 
     def _mismatch(self, index: int, value: Any, device: str) -> TypeError:
-        field, kind = self._fields[index], getattr(value, "dtype", getattr(value, "struct", "?"))
+        field = self._fields[index]
+        kind = getattr(value, "dtype", getattr(value, "struct", "?"))
         given = f"{type(value).__name__} of {kind} on {getattr(value, 'device', '?')}"
         return TypeError(f"{self.name}.{field.name} takes {field.type}{'*' * field.pointer} on {device}, not {given}")
 
@@ -82,4 +90,4 @@ def struct_signature(name: str) -> Signature:
 
 @functools.cache
 def kernel_signature(name: str) -> Signature:
-    return Signature(name, source.kernels()[name].parameters)
+    return Signature(name, source.kernel(name).parameters)

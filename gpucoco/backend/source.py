@@ -1,21 +1,30 @@
-"""The kernels' source, and the declarations in it that Python needs: signatures, structs and enums."""
+"""The kernels' source, and the declarations in it that Python needs: signatures, structs and enums.
+
+The reader takes a small part of C++, and refuses whatever lies outside it.
+"""
 
 from __future__ import annotations
 
 import functools
 import importlib.resources
 import re
+from collections.abc import Iterator
+from importlib.resources.abc import Traversable
 from typing import NamedTuple
 
 FILES = importlib.resources.files("gpucoco_kernels")
 
+_FIELD = re.compile(r"(OPTIONAL )?(?:const )?(\w+)(\*)?(?: __restrict__)? (\w+)")
+_ENUM_MEMBER = re.compile(r"(\w+)(?: = (-?(?:0|[1-9]\d*|0x[\da-f]+))(?:ll)?(?: << (\d+))?)?")
+
 
 class Field(NamedTuple):
-    """A kernel parameter or a struct member."""
+    """A kernel's parameter or a struct's member. Only a pointer that is marked OPTIONAL may be null."""
 
     name: str
     type: str
     pointer: bool
+    optional: bool
 
 
 class Kernel(NamedTuple):
@@ -23,10 +32,17 @@ class Kernel(NamedTuple):
     parameters: tuple[Field, ...]
 
 
+def _walk(folder: Traversable, prefix: str = "") -> Iterator[tuple[str, str]]:
+    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
+        if entry.name.endswith((".cu", ".cuh")):
+            yield prefix + entry.name, entry.read_text("utf-8")
+        elif entry.is_dir():
+            yield from _walk(entry, f"{prefix}{entry.name}/")
+
+
 @functools.cache
 def _texts() -> dict[str, str]:
-    files = sorted(FILES.iterdir(), key=lambda file: file.name)
-    return {file.name: file.read_text("utf-8") for file in files if file.name.endswith((".cu", ".cuh"))}
+    return dict(_walk(FILES))
 
 
 @functools.cache
@@ -36,44 +52,61 @@ def _code() -> dict[str, str]:
 
 def _body(keyword: str, name: str) -> str:
     """A declaration's members, after those of its base if it has one."""
-    for code in _code().values():
-        if (start := code.find(f"\n{keyword} {name} ")) >= 0:
-            head, members = code[start : code.index("}", start)].split("{", 1)
-            base = head.partition(":")[2].strip()
-            return (_body(keyword, base) if base else "") + members
-    raise LookupError(f"the kernels declare no {keyword} {name}")
+    start = f"\n{keyword} {name} "
+    found = [code.partition(start)[2] for code in _code().values() if start in code]
+    if len(found) != 1:
+        raise LookupError(f"the kernels declare {keyword} {name} {len(found)} times")
+    head, _, members = found[0].partition("}")[0].partition("{")
+    base = head.removeprefix(":").strip()
+    return (_body(keyword, base) if base else "") + members
 
 
-def _fields(declarations: str, separator: str) -> tuple[Field, ...]:
-    fields = []
-    for declaration in filter(str.strip, declarations.split(separator)):
-        type_name, name = re.sub(r"\bconst\b|__restrict__|\*", " ", declaration).split()
-        fields.append(Field(name, type_name, "*" in declaration))
-    return tuple(fields)
+def _parts(pattern: re.Pattern[str], text: str, separator: str) -> Iterator[re.Match[str]]:
+    for part in filter(str.strip, text.split(separator)):
+        understood = pattern.fullmatch(" ".join(part.split()))
+        if understood is None:
+            raise SyntaxError(f"Python cannot read the declaration {part.strip()!r}")
+        yield understood
 
 
-@functools.cache
-def struct(name: str) -> tuple[Field, ...]:
-    return _fields(_body("struct", name), ";")
+def read_fields(text: str, separator: str) -> tuple[Field, ...]:
+    return tuple(Field(part[4], part[2], bool(part[3]), bool(part[1])) for part in _parts(_FIELD, text, separator))
 
 
-@functools.cache
-def enum(name: str) -> dict[str, int]:
-    """An enum's members. A value may be left out, or be written as `N` or `1ll << N`."""
-    members: dict[str, int] = {}
+def read_enum(text: str) -> dict[str, int]:
+    """A value may be left out, or be a decimal or hexadecimal number, perhaps shifted left."""
+    members = {}
     value = -1
-    for member, base, shift in re.findall(r"(\w+)(?: = (\d+)(?:ll << (\d+))?)?", _body("enum", name)):
-        value = members[member] = int(base) << int(shift or 0) if base else value + 1
+    for part in _parts(_ENUM_MEMBER, text, ","):
+        value = int(part[2], 0) << int(part[3] or 0) if part[2] else value + 1
+        members[part[1]] = value
     return members
 
 
 @functools.cache
-def kernels() -> dict[str, Kernel]:
-    return {
-        name: Kernel(file, _fields(parameters, ","))
-        for file, code in _code().items()
-        for name, parameters in re.findall(r"\nKERNEL\((\w+),([^)]*)\)", code)
-    }
+def struct(name: str) -> tuple[Field, ...]:
+    return read_fields(_body("struct", name), ";")
+
+
+@functools.cache
+def enum(name: str) -> dict[str, int]:
+    return read_enum(_body("enum", name))
+
+
+@functools.cache
+def _kernel_declarations() -> dict[str, tuple[str, str]]:
+    pattern = re.compile(r"\nKERNEL\(\s*(\w+),([^)]*)\)")
+    return {name: (file, text) for file, code in _code().items() for name, text in pattern.findall(code)}
+
+
+def kernel_names() -> list[str]:
+    return list(_kernel_declarations())
+
+
+@functools.cache
+def kernel(name: str) -> Kernel:
+    file, parameters = _kernel_declarations()[name]
+    return Kernel(file, read_fields(parameters, ","))
 
 
 def translation_unit(file: str) -> str:
@@ -85,6 +118,6 @@ def translation_unit(file: str) -> str:
             return ""
         pasted.add(name)
         text = _texts()[name].replace("#pragma once", "")
-        return re.sub(r'#include "(\w+\.cuh)"', lambda include: paste(include[1]), text)
+        return re.sub(r'#include "([\w/]+\.cuh)"', lambda include: paste(include[1]), text)
 
     return paste(file)

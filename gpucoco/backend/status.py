@@ -1,18 +1,25 @@
-"""Reads the status words of status.cuh."""
+"""Reads the `Status` of status.cuh, in which kernels report what they found in a batch."""
 
 from __future__ import annotations
 
+import collections
+import types
 from collections.abc import Sequence
+from typing import Any
 
-from gpucoco.backend.source import enum
+from gpucoco.backend.source import enum, struct
 
+_named_tuple: Any = collections.namedtuple  # mypy cannot follow one whose fields are not written out.
+Status = _named_tuple("Status", [field.name for field in struct("Status")])
+Note = types.SimpleNamespace(**enum("Note"))
 _FAULT_NAMES = {code: name for name, code in enum("Fault").items()}
 
 
 def first_fault(words: Sequence[int]) -> tuple[str, int] | None:
-    """The name and the record of the earliest fault of either kind in downloaded status words."""
-    word = max(words[0], words[1])
-    return decode_fault(int(word)) if word else None
+    """The name and the record of the earliest fault of either kind in a downloaded status."""
+    status = Status(*map(int, words))
+    word = max(status.first_fault, status.first_non_finite)
+    return decode_fault(word) if word else None
 
 
 def decode_fault(word: int) -> tuple[str, int]:

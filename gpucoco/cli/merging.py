@@ -12,7 +12,7 @@ from pathlib import Path
 from gpucoco.cli.options import evaluator_options, params_from
 from gpucoco.errors import PartialError
 from gpucoco.evaluator import StreamingEvaluator
-from gpucoco.state.partial import rank_of
+from gpucoco.state.partial.format import rank_of
 
 
 def merge_files(arguments: argparse.Namespace) -> StreamingEvaluator:

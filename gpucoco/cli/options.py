@@ -6,7 +6,9 @@ import argparse
 import dataclasses
 from typing import Any
 
-from gpucoco.params import IOU_TYPES, PROTOCOLS, Params
+from gpucoco.geometry import GEOMETRIES
+from gpucoco.params import Params
+from gpucoco.protocols import PROTOCOLS
 from gpucoco.state.budget import MemoryBudget
 
 
@@ -28,7 +30,7 @@ def label_map(text: str) -> dict[str, str]:
 
 def add_evaluation_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("what to evaluate")
-    group.add_argument("--iou-type", choices=IOU_TYPES, help="default: bbox")
+    group.add_argument("--iou-type", choices=GEOMETRIES, help="default: bbox")
     group.add_argument("--protocol", choices=PROTOCOLS, help="default: whichever the ground truth is")
     group.add_argument("--max-dets", type=integers, metavar="1,10,100", help="caps on detections per image and class")
     group.add_argument("--iou-thresholds", type=numbers, metavar="0.5,0.75")

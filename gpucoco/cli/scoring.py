@@ -13,7 +13,7 @@ from gpucoco.cli.merging import merge_files
 from gpucoco.cli.options import add_evaluation_options, evaluator_options
 from gpucoco.errors import InvalidConfig
 from gpucoco.evaluator import StreamingEvaluator
-from gpucoco.files import replacing
+from gpucoco.io.output import replacing
 
 
 def add_commands(commands: Any) -> None:

@@ -11,14 +11,12 @@ from numpy.typing import NDArray
 
 from gpucoco.backend import Backend
 from gpucoco.compat.sources import Record
+from gpucoco.config import Config, make_grid, sizes_in_areas
 from gpucoco.data.ids import Id, Ids
 from gpucoco.errors import InvalidConfig
-from gpucoco.pipeline.curves import Curves
-from gpucoco.pipeline.grid import area_sizes, make_grid
-from gpucoco.pipeline.matches import Matches
-from gpucoco.pipeline.plan import Plan
-from gpucoco.pipeline.ranking import Ranking
-from gpucoco.summary import Summary, list_figures, mean_or_undefined, place_of
+from gpucoco.stages.accumulate import Curves, Ranking
+from gpucoco.stages.match import Matches
+from gpucoco.stages.summarize import Summary, list_figures, mean_or_undefined, place_of
 
 Arrays = dict[str, NDArray[np.float64]]
 
@@ -29,15 +27,15 @@ def arrays_of(summary: Summary) -> Arrays:
     return {name: array[..., None] if summary.params.protocol == "lvis" else array for name, array in arrays.items()}
 
 
-def accumulate_entries(entries: NDArray[Any], plan: Plan, backend: Backend) -> Arrays:
-    """From `evalImgs` as objects [K, A, I], at the plan's caps and recall points.
+def accumulate_entries(entries: NDArray[Any], config: Config, backend: Backend) -> Arrays:
+    """From `evalImgs` as objects [K, A, I], at the config's caps and recall points.
 
     An entry says for itself what is ignored, so each (category, area range) is stored as a category of its own, in one
     area range that holds every row.
     """
     categories, areas, images = entries.shape
-    params = dataclasses.replace(plan.params, area_ranges={"all": (0, 1)}, use_cats=True, protocol="coco")
-    plan, thresholds = dataclasses.replace(plan, params=params), len(params.iou_thresholds)
+    params = dataclasses.replace(config.params, area_ranges={"all": (0, 1)}, use_cats=True, protocol="coco")
+    config, thresholds = dataclasses.replace(config, params=params), len(params.iou_thresholds)
     flat = entries.ravel().tolist()
     places = np.flatnonzero([entry is not None for entry in flat])
     filled: list[Record] = [flat[place] for place in places.tolist()]
@@ -60,7 +58,7 @@ def accumulate_entries(entries: NDArray[Any], plan: Plan, backend: Backend) -> A
         ) from None
 
     def table(counts: NDArray[Any], inside: Any, **columns: NDArray[Any]) -> dict[str, NDArray[Any]]:
-        size = np.broadcast_to(inside, counts.sum()) * np.uint16(area_sizes(params)[0][0])
+        size = np.broadcast_to(inside, counts.sum()) * np.uint16(sizes_in_areas(params).argmax())
         return {"image": image.repeat(counts), "category": category.repeat(counts), "size": size, **columns}
 
     rank = (np.arange(len(score)) - (np.cumsum(counts) - counts).repeat(counts)).astype(np.int32)
@@ -73,24 +71,33 @@ def accumulate_entries(entries: NDArray[Any], plan: Plan, backend: Backend) -> A
     with backend.active():
         uploaded = {name: {n: backend.upload(c) for n, c in columns.items()} for name, columns in tables.items()}
         axes = Ids(range(images)), Ids(range(categories * areas))
-        matches = Matches(backend, plan, make_grid(backend, params), *axes, uploaded, wide_scores=True)
-        arrays = arrays_of(Summary(plan, Curves(Ranking(matches)), backend.device))
+        matches = Matches(
+            backend,
+            config,
+            make_grid(backend, params),
+            *axes,
+            uploaded["detections"],
+            uploaded["objects"],
+            {},
+            wide_scores=True,
+        )
+        arrays = arrays_of(Summary(config, Curves(Ranking(matches)), backend.device))
     return {name: a.reshape(*a.shape[:-3], categories, areas, a.shape[-1]) for name, a in arrays.items()}
 
 
 class SummaryOfArrays(Summary):
     """The lines and figures for an `eval` that the caller has seen, and so may have changed. -1 is left out."""
 
-    def __init__(self, plan: Plan, category_ids: Sequence[Id], arrays: Mapping[str, Any]) -> None:
-        self.params = params = plan.params
+    def __init__(self, config: Config, category_ids: Sequence[Id], arrays: Mapping[str, Any]) -> None:
+        self.params = params = config.params
         shape = len(params.iou_thresholds), len(category_ids), len(params.areas), len(params.caps)
         if arrays["recall"].shape != shape:
             raise InvalidConfig("eval does not have the shape that params describe; call accumulate() again")
-        self.figures = list_figures(plan, params.caps)[0]
+        self.figures = list_figures(config, params.caps)[0]
         means = {}
         for figure in self.figures:
             values = np.empty(0)
-            if place := place_of(figure, plan, params.caps, category_ids):
+            if place := place_of(figure, config, params.caps, category_ids):
                 values = arrays["precision" if figure.kind == "AP" else "recall"][..., place.area, :][place.thresholds]
                 values = values[..., np.equal(params.caps, figure.cap)]
                 values = values if place.categories is None else values.compress(place.categories, axis=-2)

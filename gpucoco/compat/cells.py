@@ -11,11 +11,10 @@ from numpy.typing import NDArray
 
 from gpucoco.compat.inputs import Inputs
 from gpucoco.compat.sources import Record
+from gpucoco.config import sizes_in_areas
 from gpucoco.data.ids import Id, id_array
 from gpucoco.errors import InvalidConfig
 from gpucoco.evaluator import StreamingEvaluator
-from gpucoco.pipeline.grid import sizes_in_areas
-from gpucoco.pipeline.rows import Rows, objects_struct
 
 Cell = tuple[Id, Id]  # image and category; the category is -1 without useCats
 
@@ -35,12 +34,15 @@ class Cells:
     def __init__(self, inputs: Inputs, evaluator: StreamingEvaluator) -> None:
         self._evaluator, self.params = evaluator, evaluator.params
         with evaluator.matches() as matches:
-            download, tables = matches.backend.download, matches.tables
+            download, tables = (
+                matches.backend.download,
+                {"detections": matches.detections, "objects": matches.ground_truth},
+            )
             rows, objects = (
                 {name: download(tables[table][name]) for name in ("image", "category", "size", "id", *more)}
                 for table, more in (("detections", ("score", "rank", "pairs")), ("objects", ()))
             )
-            self._similarity = download(tables["ious"]["iou"])
+            self._similarity = download(matches.ious["iou"])
             image_ids, category_ids = matches.images.array, matches.categories.array
         if not self.params.use_cats:
             category_ids = np.array([-1])
@@ -89,18 +91,20 @@ class Cells:
     def _partners(self, similarity: NDArray[np.float64]) -> NDArray[np.int32]:
         """[A, T, D]: the object that each detection matches, or -1. The matcher records one lane per run."""
         with self._evaluator.matches() as matches:
-            backend, grid, rows = matches.backend, matches.grid, matches.tables["detections"]
-            objects, count = Rows(matches.tables["objects"]), len(rows["rank"])
+            backend, grid, rows = matches.backend, matches.grid, matches.detections
+            objects, count = matches.ground_truth, len(rows["rank"])
             spans = backend.upload(self._first_object), rows["pairs"]
             pairs = spans[0], backend.offsets(spans[1]), None, backend.upload(similarity)
-            given = objects_struct(objects), grid, pairs
+            given = {"count": len(objects["image"]), **objects}, grid, pairs
             flags = [backend.zeros((count, grid.flag_bytes), np.uint8) for _ in range(2)]
-            taken = backend.zeros((grid.lanes, len(objects), grid.words), np.uint64)
-            partners = backend.zeros((grid.lanes, count), np.int32)
-            for lane in range(grid.lanes if len(similarity) else 0):
+            taken = backend.zeros((grid.criterion_count, len(objects["image"]), grid.words), np.uint64)
+            partners = backend.zeros((grid.criterion_count, count), np.int32)
+            for lane in range(grid.criterion_count if len(similarity) else 0):
                 matching = count, rows["rank"], *spans, taken[lane : lane + 1], *flags, partners[lane : lane + 1], lane
                 backend.launch("match_pairs", count, matching, *given, cost=4)
-            numbers = backend.download(partners)[:, self._kept].reshape(grid.areas, grid.thresholds, len(self._scores))
+            numbers = backend.download(partners)[:, self._kept].reshape(
+                grid.area_count, grid.threshold_count, len(self._scores)
+            )
         return np.asarray(numbers - 1, np.int32)
 
     def entries(self, ious: Mapping[Cell, Any] | None = None) -> list[dict[Cell, Record]]:

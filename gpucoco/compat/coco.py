@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from gpucoco.compat import mask
 from gpucoco.compat.sources import DICTS, AnnotationFile, Record, Results, WrongResults, array_records
 from gpucoco.errors import InvalidAnnotation
-from gpucoco.files import replacing
+from gpucoco.io.output import replacing
 
 
 def _several(values: Any) -> list[Any]:

@@ -16,17 +16,16 @@ import gpucoco.params
 from gpucoco.backend import backend_for
 from gpucoco.compat import inputs
 from gpucoco.compat.accumulation import Arrays, SummaryOfArrays, accumulate_entries, arrays_of
-from gpucoco.compat.by_hand import ByHand, Grouped
 from gpucoco.compat.cells import Cell, Cells
 from gpucoco.compat.params import Params, copied, grid_of, sorted_ids
+from gpucoco.compat.per_cell import ByHand, Grouped
 from gpucoco.compat.sources import Record, unread_columns
+from gpucoco.config import Config
 from gpucoco.errors import InvalidConfig
 from gpucoco.evaluator import StreamingEvaluator
-from gpucoco.pipeline.curves import Curves
-from gpucoco.pipeline.plan import Plan
-from gpucoco.pipeline.ranking import Ranking
+from gpucoco.stages.accumulate import Curves, Ranking
+from gpucoco.stages.summarize import Summary
 from gpucoco.state.budget import MemoryBudget
-from gpucoco.summary import Summary
 
 __all__ = ["COCOeval", "Params"]
 
@@ -208,9 +207,9 @@ class COCOeval:
 
     # Results
 
-    def _plan(self, p: Any) -> Plan:
+    def _config(self, p: Any) -> Config:
         dataset = self._evaluator.dataset if self._evaluator else None
-        return Plan(dataset, grid_of(p, self._protocol), self._options["parity"], None, "error", "error")
+        return Config(dataset, grid_of(p, self._protocol), self._options["parity"], None, "error", "error")
 
     def accumulate(self, p: Any = None) -> None:
         """Make the curves. `p` may select images, categories, area ranges and thresholds, and lower the caps."""
@@ -225,13 +224,13 @@ class COCOeval:
         areas = _places("areaRng", list(map(tuple, p.areaRng)), list(map(tuple, evaluated.areaRng)))
         whole = copy.copy(p)
         whole.iouThrs, whole.areaRng = evaluated.iouThrs, evaluated.areaRng
-        plan, arrays = self._plan(whole), None
+        config, arrays = self._config(whole), None
         vars(self).pop("eval", None)
         self._summary, self._accumulated = None, {"params": p, "date": time.strftime("%Y-%m-%d %H:%M:%S")}
         if "evalImgs" in vars(self):
-            arrays = self._accumulate_entries(p, plan)
+            arrays = self._accumulate_entries(p, config)
         else:
-            self._summary = self._accumulate_matches(p, plan)
+            self._summary = self._accumulate_matches(p, config)
         if (thresholds, areas) != (list(range(len(whole.iouThrs))), list(range(len(whole.areaRng)))):
             arrays = arrays or arrays_of(self._summary)  # type: ignore[arg-type]
             arrays = {name: array[thresholds].take(areas, axis=-2) for name, array in arrays.items()}
@@ -239,16 +238,16 @@ class COCOeval:
             self.eval = self._as_eval(arrays)
         self._print(f"DONE (t={time.perf_counter() - start:0.2f}s).")
 
-    def _accumulate_matches(self, p: Any, plan: Plan) -> Summary:
+    def _accumulate_matches(self, p: Any, config: Config) -> Summary:
         if self._evaluator is None:
             raise InvalidConfig("Please run evaluate() first")
         with self._evaluator.matches() as matches:
             everything = list(p.imgIds) == list(matches.images.values)
             weights = None if everything else matches.image_weights(matches.positions("image_ids", p.imgIds))
-            ranking = Ranking(dataclasses.replace(matches, plan=plan), category_ids=p.catIds if p.useCats else None)
-            return Summary(plan, Curves(ranking, weights), self._evaluator.device)
+            ranking = Ranking(dataclasses.replace(matches, config=config), category_ids=p.catIds if p.useCats else None)
+            return Summary(config, Curves(ranking, weights), self._evaluator.device)
 
-    def _accumulate_entries(self, p: Any, plan: Plan) -> Arrays:
+    def _accumulate_entries(self, p: Any, config: Config) -> Arrays:
         evaluated, flat = self._paramsEval, self.evalImgs
         shape = len(_category_axis(evaluated)), len(evaluated.areaRng), len(evaluated.imgIds)
         if len(flat) != np.prod(shape):
@@ -261,7 +260,7 @@ class COCOeval:
         entries = np.fromiter(flat, object, len(flat)).reshape(shape)[categories]
         entries = entries.compress([id in wanted for id in evaluated.imgIds], axis=-1)
         device = self._options["device"]
-        return accumulate_entries(entries, plan, backend_for("cpu" if device == "auto" else device))
+        return accumulate_entries(entries, config, backend_for("cpu" if device == "auto" else device))
 
     def _as_eval(self, arrays: Arrays) -> Record:
         return {**self._accumulated, "counts": list(arrays["precision"].shape), **arrays}
@@ -273,12 +272,12 @@ class COCOeval:
 
     def _figures(self) -> Summary:
         ready = None if "eval" in vars(self) else self._summary
-        if ready and self._plan(self._accumulated["params"]).params == ready.params:
+        if ready and self._config(self._accumulated["params"]).params == ready.params:
             return ready
         if not self.eval:
             raise InvalidConfig("Please run accumulate() first")
         p = self.eval.get("params", self.params)
-        return SummaryOfArrays(self._plan(p), _category_axis(p), self.eval)
+        return SummaryOfArrays(self._config(p), _category_axis(p), self.eval)
 
     def summarize(self) -> None:
         """Print the familiar lines, and set `stats`."""

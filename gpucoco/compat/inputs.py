@@ -13,19 +13,17 @@ from gpucoco.compat.sources import Record, Results, unread_columns, unread_sourc
 from gpucoco.data.batches import Detections
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import Id
-from gpucoco.data.results import as_detections
 from gpucoco.errors import InvalidConfig, warn
 from gpucoco.evaluator import StreamingEvaluator
+from gpucoco.io.results import as_detections
 from gpucoco.params import Params
-from gpucoco.pipeline.faults import PERSON_SHARE_OF_BOX
-from gpucoco.pipeline.truth import scored_boxes
 
 
 def new_evaluator(dataset: Dataset, params: Params, **options: Any) -> StreamingEvaluator:
     """One that scores ground truth of negative size as pycocotools does, whatever the parity."""
     options["unknown_categories"] = "ignore"  # pycocotools takes any category in catIds.
     evaluator = StreamingEvaluator(dataset, params, **options)
-    negative = np.flatnonzero(scored_boxes(dataset)[:, 2:].ravel() < 0) // 2
+    negative = np.flatnonzero(dataset.scored_boxes[:, 2:].ravel() < 0) // 2
     if not len(negative) or options.get("parity") == "strict" or params.iou_type not in ("bbox", "keypoints"):
         return evaluator
     warn(
@@ -36,7 +34,7 @@ def new_evaluator(dataset: Dataset, params: Params, **options: Any) -> Streaming
     ids = np.arange(len(dataset.image)) + 1
     areas = dataset.areas
     if params.iou_type == "keypoints":  # Strict parity would refuse a missing area.
-        areas = np.where(np.isnan(areas), scored_boxes(dataset)[:, 2:].prod(axis=1) * PERSON_SHARE_OF_BOX, areas)
+        areas = np.where(np.isnan(areas), dataset.scored_boxes[:, 2:].prod(axis=1) * params.geometry.area_share, areas)
     renumbered = dataclasses.replace(dataset, annotation_ids=ids, areas=areas, cache={})
     options["parity"] = "strict"
     return StreamingEvaluator(renumbered, params, **options)

@@ -17,14 +17,13 @@ from gpucoco.backend import backend_for
 from gpucoco.backend.arrays import host_array
 from gpucoco.backend.source import enum
 from gpucoco.errors import InvalidAnnotation
-from gpucoco.masks import rle
-from gpucoco.masks.dense import Stack, paint
-from gpucoco.masks.forms import Forms
-from gpucoco.masks.iou import MaskPairs, mask_iou, tight_boxes
-from gpucoco.masks.polygons import box_outlines
-from gpucoco.masks.runs import FIELDS, LONGEST_SIDE, Masks, new_table
-from gpucoco.pipeline.rows import BoxIous
-from gpucoco.pipeline.spatial_index import index_boxes
+from gpucoco.geometry.masks import rle
+from gpucoco.geometry.masks.dense import Stack, paint
+from gpucoco.geometry.masks.forms import Forms
+from gpucoco.geometry.masks.iou import MaskPairs, mask_iou, tight_boxes
+from gpucoco.geometry.masks.polygons import box_outlines
+from gpucoco.geometry.masks.runs import FIELDS, LONGEST_SIDE, Masks, new_table
+from gpucoco.stages.ground_truth import index_boxes
 
 __all__ = ["area", "decode", "encode", "frPyObjects", "iou", "merge", "toBbox"]
 
@@ -33,7 +32,7 @@ _CPU = backend_for("cpu")
 
 
 def _to_runs(forms: Forms, with_runs: bool = True) -> Masks:
-    status = _CPU.zeros(enum("StatusWord")["STATUS_WORDS"], np.uint64)
+    status = _CPU.new_statuses()
     masks = forms.to_runs(_CPU, status) if with_runs else forms.survey(_CPU, status)[0]
     rle.raise_fault(status.data)
     return masks
@@ -158,7 +157,7 @@ def iou(dt: Any, gt: Any, pyiscrowd: Any) -> Any:
         raise InvalidAnnotation(
             f"iscrowd has {len(pyiscrowd)} entries; it must have one for each of the {len(gt)} in gt"
         )
-    flags = _CPU.upload(np.asarray(pyiscrowd).astype(np.bool_) * np.uint8(enum("ObjectFlag")["CROWD"]))
+    flags = _CPU.upload(np.asarray(pyiscrowd).astype(np.bool_) * np.uint8(enum("Treatment")["IOU_OVER_DETECTION"]))
 
     def box_iou(detections: NDArray[np.float64], objects: NDArray[np.float64]) -> NDArray[np.float64]:
         rows, values = len(detections), _CPU.empty((len(detections), len(objects)), np.float64)
@@ -169,9 +168,17 @@ def iou(dt: Any, gt: Any, pyiscrowd: Any) -> Any:
         )
         order, *pairs = map(_CPU.upload, spans)
         boxes = _CPU.upload(objects)
-        ious = BoxIous(order, _CPU.upload(detections), index_boxes(_CPU, boxes, flags))
+        ious = (order, _CPU.upload(detections), index_boxes(_CPU, boxes, flags))
         listed = len(objects), None, None, boxes, flags, None
-        _CPU.launch("measure_boxes", rows, ious, listed, *pairs, values, cost=len(objects))
+        _CPU.launch(
+            "measure_boxes",
+            rows,
+            (order, pairs[0], None, None, pairs[1], None, None),
+            ious,
+            listed,
+            values,
+            cost=len(objects),
+        )
         return np.asfortranarray(_CPU.download(values))
 
     if not isinstance(dt[0], Mapping) or not isinstance(gt[0], Mapping):

@@ -31,7 +31,7 @@ class Params:
         self.areaRngLbl = list(defaults.areas)
         self.useCats = 1
         if iou_type == "keypoints":
-            self.kpt_oks_sigmas = np.array(gpucoco.params.COCO_SIGMAS)
+            self.kpt_oks_sigmas = np.array(gpucoco.params.Params(iou_type="keypoints").resolved("coco").sigmas)
 
     def setDetParams(self) -> None:
         self._set_defaults("bbox")

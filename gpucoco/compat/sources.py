@@ -15,11 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco.compat import mask
-from gpucoco.data import sources
 from gpucoco.data.batches import Detections
 from gpucoco.data.dataset import Dataset
-from gpucoco.data.results import as_detections
 from gpucoco.errors import InvalidAnnotation
+from gpucoco.io import sources
+from gpucoco.io.results import as_detections
 from gpucoco.params import Params
 
 Record = dict[str, Any]

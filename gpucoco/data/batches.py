@@ -12,9 +12,8 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from gpucoco.backend import backend_for
-from gpucoco.backend.arrays import device_of, host_array
+from gpucoco.backend.arrays import device_of, host_array, is_tensor, never_compiled, plain_tensor
 from gpucoco.backend.source import enum
-from gpucoco.backend.tensors import is_tensor, never_compiled, plain_tensor
 from gpucoco.errors import InvalidAnnotation
 
 BOX_FORMATS = {name.lower(): code for name, code in enum("BoxFormat").items()}

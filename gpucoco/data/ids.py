@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucoco.data import schema
+from gpucoco.data.float_ids import EXACT_FLOATS, exact_id
 
 Id = int | str
-_ONLY_INT, _PLAIN = frozenset({int}), frozenset({int, str})
+_ONLY_INT = frozenset({int})
+_PLAIN = frozenset({int, str})
 
 
 def plain_id(value: Any) -> Id:
@@ -52,7 +53,7 @@ def record_ids(ids: Sequence[Any] | NDArray[Any]) -> NDArray[Any]:
         ids = ids.tolist()
     with contextlib.suppress(struct.error):
         return np.frombuffer(bytearray(struct.pack(f"{len(ids)}q", *ids)), np.int64)
-    distinct = {id: schema.exact_id(id) for id in set(ids)}
+    distinct = {id: exact_id(id) for id in set(ids)}
     return id_array(list(map(distinct.__getitem__, ids)))
 
 
@@ -64,12 +65,12 @@ def spelled_number(id: Id) -> int | None:
     return int(digits[1]) if digits else None
 
 
-def _unique_places(keys: Iterable[Any]) -> dict[Any, int]:
-    """Each key's place, or -1 if it comes twice."""
-    places: dict[Any, int] = {}
-    for place, key in enumerate(keys):
-        places[key] = -1 if key in places else place
-    return places | {None: -1}
+def _unique_positions(keys: Iterable[Any]) -> dict[Any, int]:
+    """Each key's position, or -1 if it comes twice."""
+    positions: dict[Any, int] = {}
+    for position, key in enumerate(keys):
+        positions[key] = -1 if key in positions else position
+    return positions | {None: -1}
 
 
 class Ids:
@@ -96,19 +97,19 @@ class Ids:
 
     @functools.cached_property
     def _by_number(self) -> dict[Any, int]:
-        return _unique_places(map(spelled_number, self.values))
+        return _unique_positions(map(spelled_number, self.values))
 
     @functools.cached_property
     def _by_float(self) -> dict[Any, int]:
         numbers = map(spelled_number, self.values)
-        return _unique_places(float(number) if number and number.bit_length() < 1000 else None for number in numbers)
+        return _unique_positions(float(number) if number and number.bit_length() < 1000 else None for number in numbers)
 
     def position(self, value: Any) -> int:
-        """An id's place, or -1. An id that is not listed means the one listed id, if any, that is the same number.
+        """An id's position, or -1. An id that is not listed means the one listed id, if any, that is the same number.
 
         A float beyond 53 bits has lost digits, so it means the one listed id, if any, that rounds to it.
         """
-        if isinstance(value, float) and abs(value) >= schema.EXACT_FLOATS:
+        if isinstance(value, float) and abs(value) >= EXACT_FLOATS:
             return self._by_float.get(value, -1)
         try:
             id = plain_id(value)

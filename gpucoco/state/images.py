@@ -15,18 +15,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco.backend import Array, Backend
+from gpucoco.config import Config
+from gpucoco.data.float_ids import exact_below
 from gpucoco.data.ids import Id, Ids, id_array, plain_id, spelled_number
 from gpucoco.errors import InvalidAnnotation
-from gpucoco.pipeline.intake import Intake, exact_ids
-from gpucoco.pipeline.plan import Plan
+from gpucoco.stages.intake import BatchReader, image_lookup
 
 _UNCLAIMED = np.iinfo(np.uint64).max
 
 
 class Claim(NamedTuple):
-    """An update's claim on its images. Those that the device counts are in the intakes' status words instead."""
+    """An update's claim on its images. Those that the device counts are in the readers' status words instead."""
 
-    slot_images: list[Array]  # For each intake, this has every slot's image index, or -1 for a slot that is left out.
+    slot_images: list[Array]  # For each reader, this has every slot's image index, or -1 for a slot that is left out.
     mark: int  # This is the mark of the state in which the update has succeeded.
     new: int = 0
     repeated: int = 0
@@ -38,11 +39,11 @@ class ListedImages:
     Every slot that is ever given has a ticket, counting up from 1, and the mark is the next ticket.
     """
 
-    def __init__(self, backend: Backend, plan: Plan, given: NDArray[np.int32] | None = None) -> None:
+    def __init__(self, backend: Backend, config: Config, given: NDArray[np.int32] | None = None) -> None:
         self._backend = backend
-        self._lookup = plan.image_lookup(backend)
-        self._keep_first = plan.duplicates == "first"
-        owner = np.full(len(plan.images or ()), _UNCLAIMED)
+        self._lookup = image_lookup(backend, config)
+        self._keep_first = config.duplicates == "first"
+        owner = np.full(len(config.images or ()), _UNCLAIMED)
         if given is not None:
             owner[given] = 0
         self._owner = backend.upload(owner)
@@ -57,29 +58,37 @@ class ListedImages:
         """How many image indices there are."""
         return len(self._owner)
 
-    def claim(self, intakes: Sequence[Intake], mark: int) -> Claim:
-        """Only the first intake has rows; another merely names images."""
+    def claim(self, readers: Sequence[BatchReader], mark: int) -> Claim:
+        """Only the first reader has rows; another merely names images."""
         backend = self._backend
-        claims = self._owner, self._last_batch, mark
+        claims = {"owner": self._owner, "last_batch": self._last_batch, "first_ticket": mark}
         if self._last_claimed_from == mark:
-            backend.launch("release_images", len(self._owner), claims)
+            backend.launch("release_images", len(self._owner), claims=claims)
         self._last_claimed_from = mark
         slot_images: list[Array] = []
         tickets = 1
-        for intake in intakes:
-            slots = intake.slots
-            exclusive = intake.per_image and not slot_images
-            if intake.image_ids is None:
+        for reader in readers:
+            slots = reader.slots
+            exclusive = reader.per_image and not slot_images
+            if reader.image_ids is None:
                 if slots:
-                    raise intake.batch.error("image_ids must be given, to say which of the dataset's images these are")
-                intake.image_ids = np.empty(0, np.int64)
+                    raise reader.batch.error("image_ids must be given, to say which of the dataset's images these are")
+                reader.image_ids = np.empty(0, np.int64)
             slot_image = backend.empty(slots, np.int32)
-            ids, images = intake.ids("image_ids", self._lookup)
+            ids, images = reader.ids("image_ids", self._lookup)
             backend.launch(
-                "claim_images", slots, ids, images, claims, exclusive, self._keep_first, slot_image, intake.status
+                "claim_images",
+                slots,
+                ids=ids,
+                images=images,
+                claims=claims,
+                slot_is_image=exclusive,
+                keep_first=self._keep_first,
+                slot_image=slot_image,
+                status=reader.status,
             )
             if exclusive and self._keep_first:
-                backend.launch("drop_later_copies", slots, claims, slot_image)
+                backend.launch("drop_later_copies", slots, claims=claims, slot_image=slot_image)
             slot_images.append(slot_image)
             tickets = max(tickets, slots)
         return Claim(slot_images, mark + tickets)
@@ -98,14 +107,13 @@ class ArrivingImages:
     Their ids, if they have any, stay on the host.
     """
 
-    def __init__(self, backend: Backend, plan: Plan, count: int = 0, ids: Sequence[Id] | None = None) -> None:
+    def __init__(self, backend: Backend, config: Config, count: int = 0, ids: Sequence[Id] | None = None) -> None:
         self._backend = backend
-        self._keep_first = plan.duplicates == "first"
-        self._wanted = None if plan.params.image_ids is None else Ids(plan.params.image_ids)
+        self._keep_first = config.duplicates == "first"
+        self._wanted = None if config.params.image_ids is None else Ids(config.params.image_ids)
         self._index: dict[Id, int] = dict(zip(ids or (), itertools.count()))
-        self._labels: dict[
-            Id, list[int]
-        ] = {}  # To tell true repeats, this has the labels of each image's ground truth.
+        # To tell true repeats, this has the labels of each image's ground truth.
+        self._labels: dict[Id, list[int]] = {}
         self.first_mark = count
 
     def arrays(self) -> Iterator[tuple[str, Array]]:
@@ -114,70 +122,70 @@ class ArrivingImages:
     def count(self, mark: int) -> int:
         return mark
 
-    def claim(self, intakes: Sequence[Intake], mark: int) -> Claim:
-        """The intakes are the detections, the targets and perhaps further ids. One without ids follows the others."""
+    def claim(self, readers: Sequence[BatchReader], mark: int) -> Claim:
+        """The readers are the detections, the targets and perhaps further ids. One without ids follows the others."""
         while len(self._index) > mark:
             self._index.popitem()
-        for intake in intakes:
-            if intake.image_ids is None and not intake.per_image and intake.rows:
-                raise intake.batch.error("flat columns need image_ids or counts, to say which image each row is in")
+        for reader in readers:
+            if reader.image_ids is None and not reader.per_image and reader.rows:
+                raise reader.batch.error("flat columns need image_ids or counts, to say which image each row is in")
         # The targets come first, because their spelling of an id is the image's, as a dataset's is.
-        with_ids = [intake for intake in intakes[1:] if intake.image_ids is not None and intake.slots]
-        with_ids += [intake for intake in intakes[:1] if intake.image_ids is not None and intake.slots]
-        by_position = [intake for intake in intakes if intake.image_ids is None and intake.per_image]
-        if with_ids or any(intake.slots for intake in by_position):
+        with_ids = [reader for reader in readers[1:] if reader.image_ids is not None and reader.slots]
+        with_ids += [reader for reader in readers[:1] if reader.image_ids is not None and reader.slots]
+        by_position = [reader for reader in readers if reader.image_ids is None and reader.per_image]
+        if with_ids or any(reader.slots for reader in by_position):
             needs_ids = bool(self._index) if mark else self._wanted is not None or bool(with_ids)
             if bool(with_ids) != needs_ids:
                 raise InvalidAnnotation(
                     "image_ids must be given in every batch or in none, and always with Params(image_ids)"
                 )
 
-        slot_ids: dict[Intake, NDArray[Any]] = {}
-        indices: dict[Intake, NDArray[np.int32]] = {}
+        slot_ids: dict[BatchReader, NDArray[Any]] = {}
+        indices: dict[BatchReader, NDArray[np.int32]] = {}
         known: list[Id] = []
         repeated = 0
-        for intake in with_ids:
-            starts, ids = self._read_ids(intake, known)
+        for reader in with_ids:
+            starts, ids = self._read_ids(reader, known)
             known += ids
-            places, repeats = self._index_images(intake, starts, ids, mark)
-            lengths = np.diff(starts, append=intake.slots)
-            indices[intake] = np.repeat(np.array(places, np.int32), lengths)
+            places, repeats = self._index_images(reader, starts, ids, mark)
+            lengths = np.diff(starts, append=reader.slots)
+            indices[reader] = np.repeat(np.array(places, np.int32), lengths)
             if self._keep_first:
-                slot_ids[intake] = np.repeat(id_array(ids), lengths)
+                slot_ids[reader] = np.repeat(id_array(ids), lengths)
             repeated = max(repeated, repeats)  # The other side repeats the same images.
         new = len(self._index) - mark if with_ids else by_position[0].slots if by_position else 0
 
-        leader = next((intake for intake in with_ids if intake.per_image), None)
-        for intake in by_position:
+        leader = next((reader for reader in with_ids if reader.per_image), None)
+        for reader in by_position:
             if leader is None and with_ids:
-                raise intake.batch.error("image_ids must be given, since the other side has one per row")
-            indices[intake] = np.arange(mark, mark + new, dtype=np.int32) if leader is None else indices[leader]
-            if intake.slots != len(indices[intake]):
-                raise intake.batch.error(
-                    f"there are {intake.slots} images, but {len(indices[intake])} on the other side"
+                raise reader.batch.error("image_ids must be given, since the other side has one per row")
+            indices[reader] = np.arange(mark, mark + new, dtype=np.int32) if leader is None else indices[leader]
+            if reader.slots != len(indices[reader]):
+                raise reader.batch.error(
+                    f"there are {reader.slots} images, but {len(indices[reader])} on the other side"
                 )
-        targets = intakes[1]
+        targets = readers[1]
         if slot_ids and targets.slots:
             self._compare_labels(targets, slot_ids.get(targets, slot_ids.get(leader or targets)), indices[targets])
         nothing = np.empty(0, np.int32)
-        return Claim([self._backend.upload(indices.get(each, nothing)) for each in intakes], mark + new, new, repeated)
+        return Claim([self._backend.upload(indices.get(each, nothing)) for each in readers], mark + new, new, repeated)
 
-    def _read_ids(self, intake: Intake, known: list[Id]) -> tuple[NDArray[np.intp], list[Id]]:
+    def _read_ids(self, reader: BatchReader, known: list[Id]) -> tuple[NDArray[np.intp], list[Id]]:
         """The first slot of each run of equal ids, and its id: in the spelling of `known`, where that has it."""
-        assert intake.image_ids is not None
-        given = self._backend.to_host(intake.image_ids, "image_ids")
+        assert reader.image_ids is not None
+        given = self._backend.to_host(reader.image_ids, "image_ids")
         starts = np.arange(len(given))
-        if not intake.per_image:
+        if not reader.per_image:
             starts = np.flatnonzero(np.concatenate([[True], given[1:] != given[:-1]]))
-        if given.dtype.kind == "f" and (rounded := np.abs(given) >= exact_ids(intake.image_ids.dtype)).any():
-            raise intake.fault("UNKNOWN_IMAGE", int(rounded.argmax()))
+        if given.dtype.kind == "f" and (rounded := np.abs(given) >= exact_below(reader.image_ids.dtype)).any():
+            raise reader.fault("UNKNOWN_IMAGE", int(rounded.argmax()))
         ids = []
         for slot, value in zip(starts.tolist(), given[starts].tolist(), strict=True):
             try:
                 ids.append(plain_id(value))
             except TypeError:
-                raise intake.batch.error(f"image_ids[{slot}] is {value!r}; it must be an integer or text") from None
-        if ids == known or (intake.batch.KIND == "targets" and not known):
+                raise reader.batch.error(f"image_ids[{slot}] is {value!r}; it must be an integer or text") from None
+        if ids == known or (reader.is_ground_truth and not known):
             return starts, ids
         listed = Ids(known)
         example = next(itertools.chain(known, self._index), None)
@@ -185,7 +193,7 @@ class ArrivingImages:
         return starts, [listed.values[place] if place >= 0 else _spelled_like(example, id) for id, place in places]
 
     def _index_images(
-        self, intake: Intake, starts: NDArray[np.intp], ids: list[Id], mark: int
+        self, reader: BatchReader, starts: NDArray[np.intp], ids: list[Id], mark: int
     ) -> tuple[list[int], int]:
         """The index for each id, or -1 if it is left out; and how many are left out as repeats."""
         indices = []
@@ -194,24 +202,26 @@ class ArrivingImages:
         for run, id in enumerate(ids):
             if self._wanted is not None and self._wanted.position(id) < 0:
                 indices.append(-1)
-            elif self._index.get(id, mark) < mark or (intake.per_image and id in in_batch):
+            elif self._index.get(id, mark) < mark or (reader.per_image and id in in_batch):
                 if not self._keep_first:
-                    raise intake.fault("REPEATED_IMAGE", int(starts[run]))
-                repeats += intake.per_image or id not in in_batch
+                    raise reader.fault("REPEATED_IMAGE", int(starts[run]))
+                repeats += reader.per_image or id not in in_batch
                 indices.append(-1)
             else:
                 indices.append(self._index.setdefault(id, len(self._index)))
             in_batch.add(id)
         return indices, repeats
 
-    def _compare_labels(self, targets: Intake, slot_ids: Any, slot_images: NDArray[np.int32]) -> None:
+    def _compare_labels(self, targets: BatchReader, slot_ids: Any, slot_images: NDArray[np.int32]) -> None:
         """Refuses to drop an image as a repeat if its ground truth has other labels than the first copy's."""
-        slots, labels = targets.labels_by_slot()
+        reader = BatchReader(self._backend, targets.batch)  # It has a status of its own, which is not read.
+        read = reader.read_slots()
+        slots, labels = (self._backend.download(read[name]) for name in ("image", "category"))
         ids = slot_ids.tolist()
         # A flat batch has a slot for each row, and so only one copy of an image.
         copy_of = list(range(len(ids))) if targets.per_image else ids
         copies = collections.defaultdict(list)
-        for slot, label in zip(slots.tolist(), labels.tolist(), strict=True):
+        for slot, label in zip(slots[slots >= 0].tolist(), labels[slots >= 0].tolist(), strict=True):
             copies[copy_of[slot]].append(label)
         for slot in dict(zip(copy_of, range(len(ids)), strict=True)).values():
             own = sorted(copies[copy_of[slot]])

@@ -12,27 +12,29 @@ from typing import NamedTuple
 import numpy as np
 
 from gpucoco.backend import MOST_ROWS, Backend
+from gpucoco.backend.status import Note
+from gpucoco.config import Config, make_grid
 from gpucoco.data.batches import Batch, Detections, Targets
 from gpucoco.data.ids import Ids, id_array
 from gpucoco.errors import InvalidAnnotation, OutOfBudget
-from gpucoco.pipeline.intake import Note, start_intakes
-from gpucoco.pipeline.labels import distinct_labels, relabel
-from gpucoco.pipeline.matches import Matches
-from gpucoco.pipeline.matching import Matcher
-from gpucoco.pipeline.mistakes import Evidence
-from gpucoco.pipeline.plan import Plan
-from gpucoco.pipeline.rows import Rows
-from gpucoco.pipeline.truth import dataset_objects
+from gpucoco.geometry import geometry_for
+from gpucoco.geometry.base import DeviceBatch, GroundTruth
+from gpucoco.mistakes import Evidence
 from gpucoco.profiling import stage
+from gpucoco.stages.error_types import ErrorTyper
+from gpucoco.stages.ground_truth import GroundTruthSorter
+from gpucoco.stages.intake import BatchReader, Intake
+from gpucoco.stages.match import Matches, match
 from gpucoco.state.budget import MemoryBudget
-from gpucoco.state.contents import Contents, Merge, group_by_image
 from gpucoco.state.images import ArrivingImages, ListedImages
-from gpucoco.state.pending import DETECTION_COLUMNS, GROUND_TRUTH_COLUMNS, Pending, new_buffer
+from gpucoco.state.labels import distinct_labels, relabel
+from gpucoco.state.partial.merge import Contents, Merge, group_by_image
 from gpucoco.state.schema import CATEGORY_COLUMNS, store_schema
-from gpucoco.state.store import Account, Store
+from gpucoco.state.store import DETECTION_COLUMNS, GROUND_TRUTH_COLUMNS, Account, Pending, Store, new_buffer
 
 PENDING_ROWS = 1 << 17  # Small box batches wait until there are this many rows.
 _PENDING_ROW_BYTES = 56
+_TABLES = ("detections", "objects", "ious")
 _NOTHING_PENDING = (Pending(), Pending())
 
 
@@ -60,21 +62,28 @@ class State(NamedTuple):
 
 
 class Manager:
-    """Takes the steps, for one plan on one device. Call its methods within `backend.active()`."""
+    """Takes the steps, for one config on one device. Call its methods within `backend.active()`."""
 
-    def __init__(self, backend: Backend, plan: Plan, budget: MemoryBudget) -> None:
+    def __init__(self, backend: Backend, config: Config, budget: MemoryBudget) -> None:
         self.backend = backend
-        self.plan = plan
+        self.config = config
         self.budget = budget.on(backend)
         self._budget_bytes = self.budget.bytes or 0
-        self._matcher = Matcher(backend, plan)
+        params = config.params
+        self._grid = grid = config.shared(backend, "grid", lambda: make_grid(backend, params))
+        self._geometry = geometry_for(backend, config, 0.0 if params.retain_iou else grid.lowest_threshold)
+        self._can_wait = self._geometry.reads_only_boxes and not params.retain_iou
+        self._intake = Intake(backend, config, self._geometry)
+        self._error_typer = ErrorTyper(backend, config, grid) if params.error_analysis else None
+        geometries = [self._geometry, self._error_typer.geometry] if self._error_typer else [self._geometry]
+        self._sorter = GroundTruthSorter(backend, config, grid, geometries)
         self._schema = store_schema(
-            lanes=self._matcher.grid.lanes,
-            retain_iou=plan.params.retain_iou,
-            error_analysis=plan.params.error_analysis,
-            own_objects=plan.dataset is None,
+            criteria=grid.criterion_count,
+            retain_iou=config.params.retain_iou,
+            error_analysis=config.params.error_analysis,
+            own_ground_truth=config.dataset is None,
         )
-        tables = [self._schema.get(table, {}) for table in ("detections", "objects", "ious")]
+        tables = [self._schema.get(table, {}) for table in _TABLES]
         self._row_bytes = [sum(dtype.itemsize for dtype in columns.values()) for columns in tables]
         self._rounding = sum(map(len, tables)) * (backend.allocation_unit - 1)
         self._fixed_account: Account | None = None
@@ -82,27 +91,30 @@ class Manager:
     def empty_state(self, contents: Contents | None = None) -> State:
         """A state with no rows. It has been given the images of `contents`, if any."""
         images: ListedImages | ArrivingImages
-        if self.plan.dataset is not None:
-            images = ListedImages(self.backend, self.plan, contents.images if contents else None)
+        if self.config.dataset is not None:
+            images = ListedImages(self.backend, self.config, contents.images if contents else None)
         elif contents is None:
-            images = ArrivingImages(self.backend, self.plan)
+            images = ArrivingImages(self.backend, self.config)
         else:
-            images = ArrivingImages(self.backend, self.plan, len(contents.images), contents.image_ids)
-        evidence = Evidence(self.backend, self.plan)
+            images = ArrivingImages(self.backend, self.config, len(contents.images), contents.image_ids)
+        evidence = Evidence(self.backend, self.config)
         return State(self, images, images.first_mark, evidence, Store(self.backend, self._schema, {}))
 
     @functools.cached_property
-    def _objects(self) -> Rows | None:
+    def _dataset_truth(self) -> GroundTruth | None:
         """The dataset's ground truth. It is prepared at first use, by when `device="auto"` has settled where."""
-        return None if self.plan.dataset is None else dataset_objects(self._matcher)
+        dataset = self.config.dataset
+        if dataset is None:
+            return None
+        return self.config.shared(self.backend, "ground truth", lambda: self._sorter.of_dataset(self._intake, dataset))
 
     # Memory
 
     def _accounts(self, state: State) -> tuple[Account, Account, Account, Account]:
         """The bytes that every state holds, those of the store, and those of the two kinds of pending rows."""
         if self._fixed_account is None:
-            objects = () if self._objects is None else self._objects.arrays()
-            self._fixed_account = Account().plus(self.backend, [*objects, *state.images.arrays()])
+            ground_truth = () if self._dataset_truth is None else self._dataset_truth.arrays()
+            self._fixed_account = Account().plus(self.backend, [*ground_truth, *state.images.arrays()])
         return self._fixed_account, state.store.account, state.pending[0].account, state.pending[1].account
 
     def memory_breakdown(self, state: State) -> dict[str, int]:
@@ -111,17 +123,17 @@ class Manager:
     def memory_used(self, state: State) -> int:
         return sum(map(sum, self._accounts(state)))
 
-    def _chunk_bytes(self, detections: int, objects: int, ious: int = 0) -> int:
+    def _chunk_bytes(self, detections: int, targets: int, ious: int = 0) -> int:
         """The most that one more chunk of the store would take, with this many rows in each table."""
-        per_detection, per_object, per_iou = self._row_bytes
-        exact = detections * per_detection + objects * per_object + ious * per_iou
+        per_detection, per_target, per_iou = self._row_bytes
+        exact = detections * per_detection + targets * per_target + ious * per_iou
         return exact and exact + self._rounding
 
-    def _reserve(self, state: State, detections: int, objects: int = 0, ious: int = 0) -> int:
+    def _reserve(self, state: State, detections: int, targets: int = 0, ious: int = 0) -> int:
         """Raises unless the store has room for the pending rows and these. Returns the bytes that this would leave."""
         fixed, stored, _, _ = self._accounts(state)
         needed = sum(fixed) + sum(stored) + self._chunk_bytes(state.pending[0].rows, state.pending[1].rows)
-        needed += self._chunk_bytes(detections, objects, ious)
+        needed += self._chunk_bytes(detections, targets, ious)
         if needed > self._budget_bytes:
             raise OutOfBudget(self.memory_used(state), needed, self._budget_bytes, self.memory_breakdown(state))
         if state.totals.detections + detections > MOST_ROWS:
@@ -134,26 +146,31 @@ class Manager:
     def add(self, state: State, detections: Detections, targets: Targets | None, named: Batch | None) -> State:
         """The state after one more batch. `named` only names images."""
         backend = self.backend
-        status_words, intakes = start_intakes(backend, *filter(None, (detections, targets, named)))
-        sides = intakes[: 1 if targets is None else 2]
+        batches = [*filter(None, (detections, targets, named))]
+        status_words = backend.new_statuses(len(batches))
+        if len(batches) == 1:
+            readers = [BatchReader(backend, detections, status_words)]
+        else:
+            readers = [BatchReader(backend, batch, status_words[n : n + 1]) for n, batch in enumerate(batches)]
+        sides = readers[: 1 if targets is None else 2]
 
         # Reserve.
-        counts = [intake.rows for intake in sides]
+        counts = [reader.rows for reader in sides]
         spare_bytes = self._reserve(state, *counts)
         is_due = sum(counts) + state.pending[0].rows + state.pending[1].rows > PENDING_ROWS
         places = self._places_to_wait(state, counts, is_due, spare_bytes)
 
         # Read.
-        claim = state.images.claim(intakes, state.image_mark)
-        read = self._matcher.read_batch(sides, claim.slot_images, places)
+        claim = state.images.claim(readers, state.image_mark)
+        read = self._intake.read(sides, claim.slot_images, places, self._dataset_truth)
 
         # Check. This is the one wait, and after it a GPU has finished with the caller's arrays.
         words = backend.download(status_words).tolist()
-        lenient = self.plan.non_finite == "false_positive"
+        lenient = self.config.non_finite == "false_positive"
         statuses = [
-            intake.check(own, lenient and intake is sides[0]) for intake, own in zip(intakes, words, strict=True)
+            reader.check(own, lenient and reader is sides[0]) for reader, own in zip(readers, words, strict=True)
         ]
-        non_finite = self._matcher.demote_non_finite(read[0], counts[0]) if statuses[0].first_non_finite else 0
+        non_finite = self._intake.demote_non_finite(read[0], counts[0]) if statuses[0].first_non_finite else 0
         kept = [count - status.dropped_rows for count, status in zip(counts, statuses, strict=False)]
 
         images = claim.new
@@ -187,13 +204,15 @@ class Manager:
             state = state._replace(totals=totals)
         return state
 
-    def _places_to_wait(self, state: State, counts: list[int], is_due: bool, spare_bytes: int) -> list[Rows] | None:
+    def _places_to_wait(
+        self, state: State, counts: list[int], is_due: bool, spare_bytes: int
+    ) -> list[DeviceBatch] | None:
         """Where in the pending buffers each side's rows go, or None if the batch is to be matched at once.
 
         A new buffer has room to spare for as many rows as have been seen, within a small part of the budget.
         """
         rows = sum(counts)
-        if not self._matcher.reads_only_boxes or not 0 < rows <= PENDING_ROWS:
+        if not self._can_wait or not 0 < rows <= PENDING_ROWS:
             return None
         places = [
             None if is_due else pending.room_for(count) for pending, count in zip(state.pending, counts, strict=False)
@@ -215,34 +234,37 @@ class Manager:
         sides = [pending.joined(self.backend) for pending in state.pending if pending.buffer is not None]
         return self._match(state._replace(pending=_NOTHING_PENDING), *sides) if sides else state
 
-    def _match(self, state: State, detections: Rows, given_objects: Rows | None = None) -> State:
+    def _match(self, state: State, detections: DeviceBatch, targets: DeviceBatch | None = None) -> State:
+        """Takes a checked batch through the second and the third stage, into the store."""
         image_count = state.images.count(state.image_mark)
-        first_detection, first_object = state.next_ids
-        objects = self._objects
-        object_count = 0
-        if given_objects is not None:
-            objects = self._matcher.sort_objects(given_objects, image_count, first_object)
-            object_count = len(given_objects)
-        assert objects is not None
-        tables, order = self._matcher.match(
+        first_detection, first_target = state.next_ids
+        detection_rows = len(detections.columns["image"])
+        target_rows = 0 if targets is None else len(targets.columns["image"])
+        ground_truth = self._dataset_truth if targets is None else self._sorter.sort(targets, image_count, first_target)
+        assert ground_truth is not None
+        matched = match(
+            self._geometry,
+            self._grid,
             detections,
-            objects,
+            ground_truth,
             image_count=image_count,
             wide_scores=bool(state.totals.notes & Note.WIDE_SCORES),
             first_id=first_detection,
-            reserve_pairs=lambda pairs: self._reserve(state, len(detections), object_count, pairs),
+            reserve_pairs=lambda pairs: self._reserve(state, detection_rows, target_rows, pairs),
         )
-        state.evidence.inspect(detections, order, tables["detections"], objects)
+        if self._error_typer:
+            matched.tables["detections"] |= self._error_typer.columns(detections, ground_truth, matched)
+        state.evidence.inspect(detections, matched, ground_truth)
         return state._replace(
-            store=state.store.plus({**tables, "objects": objects.columns}),
-            next_ids=(first_detection + len(detections), first_object + object_count),
+            store=state.store.plus({**matched.tables, "objects": ground_truth.columns}),
+            next_ids=(first_detection + detection_rows, first_target + target_rows),
         )
 
     @stage("merge")
     def load(self, merge: Merge) -> State:
         """The state that holds the union of some partials."""
         rows = {table: int(counts.sum()) for table, counts in merge.counts().items()}
-        self._reserve(self.empty_state(), **rows)
+        self._reserve(self.empty_state(), *(rows.get(table, 0) for table in _TABLES))
         contents = merge.contents()
         tables = {}
         for table, columns in contents.tables.items():
@@ -266,31 +288,34 @@ class Manager:
         marked = self.backend.zeros(state.images.count(state.image_mark), np.uint32)
         waiting = [part["image"] for part in state.pending[0].parts()]
         for image in state.store.chunks("detections", "image") + waiting:
-            self.backend.launch("mark_images", len(image), image, marked)
+            self.backend.launch("mark_images", len(image), image=image, marked=marked)
         return int(np.count_nonzero(self.backend.download(marked)))
 
     def matches(self, state: State) -> Matches:
         """The state must have nothing pending, and its columns joined."""
         backend = self.backend
-        plan = self.plan
+        config = self.config
         tables = {table: state.store.table(table) for table in self._schema}
-        if self._objects is not None:
-            tables["objects"] = self._objects.columns
-        images = plan.images
+        if self._dataset_truth is not None:
+            tables["objects"] = self._dataset_truth.columns
+        images = config.images
         if images is None:
             ids = state.images.ids(state.image_mark)
             images = Ids(ids or range(state.image_mark))
             if ids:  # Ties are broken in the order of the ids, so the rows are renumbered from the order of arrival.
                 indexed = [(tables["detections"], "image"), (tables["objects"], "image")]
                 relabel(backend, indexed, np.arange(len(ids)), images.find(id_array(ids)))
-        categories = plan.categories
+        categories = config.categories
         if categories is None:
             labelled = [(table, name) for table in tables.values() for name in CATEGORY_COLUMNS if name in table]
             labels = distinct_labels(backend, [table[name] for table, name in labelled])
             categories = Ids(labels.tolist())
             relabel(backend, labelled, labels, np.arange(len(labels)))
         wide_scores = bool(state.totals.notes & Note.WIDE_SCORES)
-        return Matches(backend, plan, self._matcher.grid, images, categories, tables, wide_scores)
+        ious = tables.get("ious", {})
+        return Matches(
+            backend, config, self._grid, images, categories, tables["detections"], tables["objects"], ious, wide_scores
+        )
 
     @stage("export")
     def export(self, state: State) -> Contents:

@@ -14,9 +14,9 @@ CATEGORY_COLUMNS = ("category", "blamed_category", "paired_category")
 
 
 @functools.cache
-def store_schema(*, lanes: int, retain_iou: bool, error_analysis: bool, own_objects: bool) -> Schema:
-    """`own_objects` says that ground truth arrives with the batches, and so is stored too."""
-    flags = ("u1", (-(-lanes // 8),))
+def store_schema(*, criteria: int, retain_iou: bool, error_analysis: bool, own_ground_truth: bool) -> Schema:
+    """`own_ground_truth` says that ground truth arrives with the batches, and so is stored too."""
+    flags = ("u1", (-(-criteria // 8),))
     tables: dict[str, dict[str, Any]] = {
         "detections": {
             "image": "<i4",
@@ -28,7 +28,7 @@ def store_schema(*, lanes: int, retain_iou: bool, error_analysis: bool, own_obje
             "ignored": flags,  # lanes matched to an ignored object
         }
     }
-    if own_objects:
+    if own_ground_truth:
         tables["objects"] = {"image": "<i4", "category": "<i4", "size": "<u2"}  # size class 0 if ignored
     if retain_iou:
         tables["detections"] |= {
@@ -36,10 +36,10 @@ def store_schema(*, lanes: int, retain_iou: bool, error_analysis: bool, own_obje
             "area": "<f8",
             "box": ("<f8", (4,)),
             "pairs": "<i4",  # its rows in "ious": one per object of the cell, or none beyond the largest cap
-            "partner": "<i4",  # 1 + the place in the cell of the object matched in the plan's main lane, or 0
+            "partner": "<i4",  # 1 + the place in the cell of the object matched in the config's main lane, or 0
         }
         tables["ious"] = {"iou": "<f8"}  # detection after detection, so it needs no `image`
-        if own_objects:
+        if own_ground_truth:
             tables["objects"]["id"] = "<i8"
     if error_analysis:
         tables["detections"] |= {

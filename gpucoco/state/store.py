@@ -1,15 +1,21 @@
-"""The matched rows, in chunks of exactly their size, and the account of the memory that they take."""
+"""The matched rows, the rows that wait to be matched, and the account of the memory that they take."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from gpucoco.backend import Array, Backend
-from gpucoco.pipeline.rows import Table
+import numpy as np
+from numpy.typing import DTypeLike
+
+from gpucoco.backend import Array, Backend, Table
+from gpucoco.geometry.base import DeviceBatch
 from gpucoco.state.schema import Schema
 
 _HEADINGS = {"score": 1, "matched": 2, "ignored": 2}  # These are places in `Account`. Other columns count as "cells".
+_PENDING_COLUMNS: dict[str, DTypeLike] = {"image": np.int32, "category": np.int32, "area": np.float64}
+DETECTION_COLUMNS = _PENDING_COLUMNS | {"score": np.float64}
+GROUND_TRUTH_COLUMNS = _PENDING_COLUMNS | {"facts": np.uint8}
 
 
 class Account(NamedTuple):
@@ -34,7 +40,10 @@ class Chunks(NamedTuple):
 
 
 class Store(NamedTuple):
-    """It never changes: adding rows gives a new one. `columns` is keyed by table and column, and lacks empty tables."""
+    """The matched rows, in chunks of exactly their size. It never changes: adding rows gives a new one.
+
+    `columns` is keyed by table and column, and lacks empty tables.
+    """
 
     backend: Backend
     schema: Schema
@@ -79,3 +88,51 @@ class Store(NamedTuple):
         for name, dtype in self.schema[table].items():
             (whole[name],) = self.chunks(table, name) or [self.backend.empty((0, *dtype.shape), dtype.base)]
         return whole
+
+
+def new_buffer(backend: Backend, dtypes: dict[str, DTypeLike], size: int) -> DeviceBatch:
+    columns = {name: backend.empty(size, dtype) for name, dtype in dtypes.items()}
+    return DeviceBatch(columns | {"box": backend.empty((size, 4), np.float64)})
+
+
+class Pending(NamedTuple):
+    """Checked box rows that wait to be matched together, since matching takes a dozen launches whatever its size.
+
+    They are detections or their ground truth. It never changes: adding rows gives a new one.
+
+    An update writes straight into the unused end of the last buffer, so most updates allocate nothing. If the update
+    fails, those rows never become part of any `Pending`.
+    """
+
+    full: tuple[Table, ...] = ()  # These are the used parts of the earlier buffers.
+    buffer: Table | None = None
+    used: int = 0  # This many of that buffer's rows are in use.
+    rows: int = 0
+    kept: int = 0  # This leaves out the rows that are padding or were dropped.
+    account: Account = Account()
+
+    def room_for(self, rows: int) -> DeviceBatch | None:
+        """The place for so many more rows, if the last buffer has one."""
+        if self.buffer is None or self.used + rows > len(self.buffer["image"]):
+            return None
+        return DeviceBatch(self.buffer, self.used)
+
+    def plus(self, backend: Backend, written: DeviceBatch, rows: int, kept: int) -> Pending:
+        """With the rows that were written to a place from `room_for`, or to a new buffer."""
+        if written.columns is self.buffer:
+            return Pending(self.full, self.buffer, self.used + rows, self.rows + rows, self.kept + kept, self.account)
+        account = self.account.plus(backend, written.columns.items())
+        return Pending(self.parts(), written.columns, rows, self.rows + rows, self.kept + kept, account)
+
+    def parts(self) -> tuple[Table, ...]:
+        if self.buffer is None:
+            return ()
+        return *self.full, {name: column[: self.used] for name, column in self.buffer.items()}
+
+    def joined(self, backend: Backend) -> DeviceBatch:
+        first, *others = parts = self.parts()
+        if not others:
+            return DeviceBatch(first, kept=self.kept)
+        return DeviceBatch(
+            {name: backend.concatenate([part[name] for part in parts]) for name in first}, kept=self.kept
+        )

@@ -13,20 +13,21 @@ import torch
 from gpucoco import distributed
 from gpucoco.atomic import Lock, publish
 from gpucoco.backend import backend_for
-from gpucoco.backend.tensors import never_compiled
+from gpucoco.backend.arrays import never_compiled
 from gpucoco.compat.faster import COCOeval_faster
 from gpucoco.compat.inputs import new_evaluator, unlisted_findings
 from gpucoco.compat.params import copied, sorted_ids
 from gpucoco.compat.sources import unread_columns
+from gpucoco.config import read_label_map
 from gpucoco.data.batches import Detections
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import Id, plain_ids
-from gpucoco.errors import InvalidAnnotation, InvalidConfig, WarnOnce
+from gpucoco.errors import InvalidAnnotation, InvalidConfig
 from gpucoco.evaluator import StreamingEvaluator
+from gpucoco.mistakes import WarnOnce
 from gpucoco.params import check_choice
-from gpucoco.pipeline.plan import read_label_map
 from gpucoco.state.budget import MemoryBudget
-from gpucoco.state.contents import could_be_padding
+from gpucoco.state.partial.merge import could_be_padding
 
 _GEOMETRY_KEYS = {"bbox": "boxes", "segm": "masks", "boundary": "masks", "keypoints": "keypoints"}
 _NO_PADDING = (

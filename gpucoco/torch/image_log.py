@@ -16,8 +16,7 @@ import torch
 import xxhash
 
 from gpucoco.atomic import Change, publish
-from gpucoco.backend.arrays import host_array
-from gpucoco.backend.tensors import plain_tensor
+from gpucoco.backend.arrays import host_array, plain_tensor
 from gpucoco.data.ids import Id, Ids, plain_id
 from gpucoco.distributed import exchange
 

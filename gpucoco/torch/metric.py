@@ -14,15 +14,16 @@ from torchmetrics.utilities.exceptions import TorchMetricsUserError
 
 from gpucoco import pickling
 from gpucoco.atomic import Lock
+from gpucoco.backend.arrays import never_compiled
 from gpucoco.backend.base import staying_warm
-from gpucoco.backend.tensors import never_compiled
 from gpucoco.data.batches import BOX_FORMATS
 from gpucoco.data.ids import Id
-from gpucoco.errors import InvalidConfig, WarnOnce
+from gpucoco.errors import InvalidConfig
 from gpucoco.evaluator import StreamingEvaluator
+from gpucoco.mistakes import WarnOnce
 from gpucoco.params import Params, check_choice, sorted_caps
+from gpucoco.stages.summarize import Summary, mean_or_undefined
 from gpucoco.state.budget import MemoryBudget
-from gpucoco.summary import Summary, mean_or_undefined
 from gpucoco.torch.image_log import ImageLog
 from gpucoco.torch.tally import GEOMETRY_KEYS, Dicts, Tally
 

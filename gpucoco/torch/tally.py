@@ -16,10 +16,9 @@ from gpucoco.data.batches import Detections, Targets
 from gpucoco.data.ids import Id
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.evaluator import StreamingEvaluator
-from gpucoco.pipeline.curves import Curves
-from gpucoco.pipeline.labels import relabel
-from gpucoco.pipeline.ranking import Ranking
-from gpucoco.summary import Summary
+from gpucoco.stages.accumulate import Curves, Ranking
+from gpucoco.stages.summarize import Summary
+from gpucoco.state.labels import relabel
 from gpucoco.torch.image_log import ImageLog, read_ids
 
 Dicts = Sequence[Mapping[str, Any]]
@@ -133,7 +132,10 @@ class Tally:
         """The "category" or "score" of the "detections" or "objects" of each image given, by class and then score."""
         evaluator = next(each for (_, average), each in self.evaluators.items() if average == "macro")
         with evaluator.matches() as matches:
-            image, values = (matches.backend.download(matches.tables[table][name]) for name in ("image", column))
+            image, values = (
+                matches.backend.download((matches.detections if table == "detections" else matches.ground_truth)[name])
+                for name in ("image", column)
+            )
             values = matches.categories.array[values] if column == "category" else values
             counts = np.bincount(image, minlength=len(matches.images))
             return list(torch.split(torch.from_numpy(values[np.argsort(image, kind="stable")]), counts.tolist()))
@@ -144,11 +146,16 @@ class Tally:
         with evaluator.matches() as matches:
             arrival, count = np.arange(len(matches.images)), len(positions)
             if np.array_equal(positions, arrival):
-                return Summary(matches.plan, Curves(Ranking(matches)), evaluator.device)
+                return Summary(matches.config, Curves(Ranking(matches)), evaluator.device)
             places = np.full(len(arrival), count)  # those left out share the place after the last
             places[positions] = np.arange(count)
-            tables = {name: dict(matches.tables[name]) for name in ("detections", "objects")}
+            tables = {"detections": dict(matches.detections), "ground_truth": dict(matches.ground_truth)}
             relabel(matches.backend, [(table, "image") for table in tables.values()], arrival, places)
             weights = matches.image_weights(np.arange(count, dtype=np.int32))
-            curves = Curves(Ranking(dataclasses.replace(matches, tables=tables)), weights)
-            return Summary(matches.plan, curves, evaluator.device)
+            curves = Curves(
+                Ranking(
+                    dataclasses.replace(matches, detections=tables["detections"], ground_truth=tables["ground_truth"])
+                ),
+                weights,
+            )
+            return Summary(matches.config, curves, evaluator.device)

@@ -2,11 +2,11 @@
 //
 // The kernels are compiled with GCC's thread and undefined-behaviour sanitizers, which put a call before every access.
 // The functions below take those calls in place of the sanitizers' own runtime.
+#include <algorithm>
 #include <csetjmp>
 #include <cstdint>
 #include <numeric>
 #include <random>
-#include <algorithm>
 #include <vector>
 
 // Each byte of device memory has a 64-bit state. Above these flags is the number of the last item to touch the byte.
@@ -55,7 +55,8 @@ constexpr uint64_t conflicts_of(State access) {
   return READ | WRITE | ATOMIC_READ | ATOMIC_WRITE;
 }
 
-template <State access> static inline uint64_t state_after(uint64_t state) {
+template <State access>
+static inline uint64_t state_after(uint64_t state) {
   if (!(state & ALLOCATED)) fail(access == WRITE ? "a write out of bounds" : "a read out of bounds");
   if (access != WRITE && !(state & INITIALISED)) fail("a read of uninitialised memory");
   const uint64_t last_item = state >> ITEM_SHIFT;
@@ -68,7 +69,8 @@ template <State access> static inline uint64_t state_after(uint64_t state) {
   return item << ITEM_SHIFT | flags | access;
 }
 
-template <State access> static inline void check(const void* pointer, uint64_t size) {
+template <State access>
+static inline void check(const void* pointer, uint64_t size) {
   const uintptr_t address = (uintptr_t)pointer;
   if (address - launch.memory >= launch.memory_bytes) {
     const bool on_stack = address < stack_top && address >= (uintptr_t)__builtin_frame_address(0);
@@ -85,9 +87,9 @@ template <State access> static inline void check(const void* pointer, uint64_t s
   }
 }
 
-#define DEFINE_HOOKS(size)                                                                  \
-  void __tsan_read##size(void* address) { check<READ>(address, size); }                     \
-  void __tsan_write##size(void* address) { check<WRITE>(address, size); }                   \
+#define DEFINE_HOOKS(size)                                                \
+  void __tsan_read##size(void* address) { check<READ>(address, size); }   \
+  void __tsan_write##size(void* address) { check<WRITE>(address, size); } \
   void __tsan_volatile_read##size(void* address) { check<ATOMIC_READ>(address, size); }
 
 struct Dimension {

@@ -34,40 +34,45 @@ extern const char __ehdr_start[], _end[];
 // The kernels' one line of PTX widens a float32.
 #define asm(...) wide = __builtin_bit_cast(float, bits)
 
-#define DEFINE_ATOMIC(name, result)                                  \
-  template <typename T> UNCHECKED T name(T* address, T value) {      \
-    check_atomic(address, sizeof(T));                                \
-    const T old = *address;                                          \
-    *address = result;                                               \
-    return old;                                                      \
+#define DEFINE_ATOMIC(name, result)       \
+  template <typename T>                   \
+  UNCHECKED T name(T* address, T value) { \
+    check_atomic(address, sizeof(T));     \
+    const T old = *address;               \
+    *address = result;                    \
+    return old;                           \
   }
 DEFINE_ATOMIC(atomicAdd, old + value)
 DEFINE_ATOMIC(atomicOr, old | value)
 DEFINE_ATOMIC(atomicMin, value < old ? value : old)
 DEFINE_ATOMIC(atomicMax, value > old ? value : old)
 
-template <typename T> UNCHECKED T atomicCAS(T* address, T expected, T value) {
+template <typename T>
+UNCHECKED T atomicCAS(T* address, T expected, T value) {
   check_atomic(address, sizeof(T));
   const T old = *address;
   if (old == expected) *address = value;
   return old;
 }
 
-template <typename T> UNCHECKED T take_argument(const char*& packed) {
+template <typename T>
+UNCHECKED T take_argument(const char*& packed) {
   T value;
   __builtin_memcpy(&value, packed, sizeof(T));
   packed += sizeof(T);
   return value;
 }
 
-template <typename... Parameters> UNCHECKED void call_kernel(void (*kernel)(Parameters...), const char* packed) {
+template <typename... Parameters>
+UNCHECKED void call_kernel(void (*kernel)(Parameters...), const char* packed) {
   struct Call {
     UNCHECKED Call(void (*kernel)(Parameters...), Parameters... arguments) { kernel(arguments...); }
   };
   Call{kernel, take_argument<Parameters>(packed)...};  // The elements of a braced list are evaluated in order.
 }
 
-template <typename... Parameters> UNCHECKED int list_sizes(void (*)(Parameters...), long* sizes) {
+template <typename... Parameters>
+UNCHECKED int list_sizes(void (*)(Parameters...), long* sizes) {
   int count = 0;
   ((sizes[count++] = sizeof(Parameters)), ...);
   return count;
@@ -79,6 +84,6 @@ extern "C" UNCHECKED void find_image(const char** ends) {
   ends[1] = _end;
 }
 
-#define EXPORT_KERNEL(name)                                                            \
+#define EXPORT_KERNEL(name)                                                                \
   extern "C" UNCHECKED void call_##name(const char* packed) { call_kernel(name, packed); } \
   extern "C" UNCHECKED int sizes_of_##name(long* sizes) { return list_sizes(name, sizes); }

@@ -1,0 +1,84 @@
+// A cell is one image's rows of one category, or all of the image's rows when categories are not used.
+#pragma once
+#include "common/prelude.cuh"
+
+// These are rows that are sorted by image and category.
+struct Cells {
+  i64 count;
+  const i32* image;     // [count]
+  const i32* category;  // [count]
+};
+
+// These are what the input says of a GT. A protocol turns them into its `Treatment`.
+// COUNTS_KEYPOINTS means that its `num_keypoints` field is positive, which overrules its visibilities.
+enum Fact { IS_CROWD = 1, HAS_IGNORE = 2, HAS_ID_ZERO = 4, COUNTS_KEYPOINTS = 8, HAS_NO_KEYPOINTS = 16 };
+
+enum Treatment {
+  REUSABLE = 1,            // A match does not use it up.
+  IGNORED = 2,             // It need not be found, and a detection that matches it is ignored.
+  UNCOUNTED = 4,           // A match uses it up, and then does not count. pycocotools treats id 0 so.
+  IOU_OVER_DETECTION = 16  // Its intersection is divided by the detection's area, and not by the union.
+};
+
+// Within a cell the GTs keep their given order, which decides ties.
+struct GroundTruth : Cells {
+  const f64* box;   // [G, 4]
+  const u8* flags;  // [G] Treatment
+  const u16* size;  // [G] the size class, or 0 if the GT is ignored
+};
+
+// This is a range of GTs, or of positions in the spatial index.
+struct Span {
+  i32 first, end;
+};
+
+// `extend` must be given its positions in ascending order.
+#define NO_SPAN Span{LARGEST_I32, 0}
+
+DEVICE void extend(Span& span, i32 position, bool wanted) {
+  span.first = minimum(span.first, wanted ? position : LARGEST_I32);
+  span.end = wanted ? position + 1 : span.end;
+}
+
+// This finds the rows of a cell. It remembers its last answer, and so searches little when cells are asked for in
+// order.
+class CellFinder {
+ public:
+  DEVICE Span in_image(const Cells& cells, i32 image) {
+    if (image == last_image) return of_image;
+    const auto is_earlier = [&](i64 row) { return cells.image[row] < image; };
+    const auto is_same = [&](i64 row) { return cells.image[row] == image; };
+    const bool follows = last_image >= 0 && image > last_image;
+    of_image.first = follows ? partition_point_near(of_image.end, cells.count, is_earlier)
+                             : partition_point(0, cells.count, is_earlier);
+    of_image.end = partition_point_near(of_image.first, cells.count, is_same);
+    last_image = image;
+    last_category = NO_CATEGORY;
+    of_cell = {of_image.first, of_image.first};
+    return of_image;
+  }
+
+  DEVICE Span in_cell(const Cells& cells, i32 image, i32 category) {
+    const Span all = in_image(cells, image);
+    if (category == last_category) return of_cell;
+    const i32 from = category > last_category ? of_cell.end : all.first;
+    of_cell = {from, from};
+    last_category = category;
+    if (from == all.end || cells.category[from] > category) return of_cell;
+    if (cells.category[from] < category)
+      of_cell.first = partition_point(from, all.end, [&](i64 row) { return cells.category[row] < category; });
+    of_cell.end = partition_point(of_cell.first, all.end, [&](i64 row) { return cells.category[row] == category; });
+    return of_cell;
+  }
+
+  DEVICE Span find(const Cells& cells, bool use_cats, i32 image, i32 category) {
+    return use_cats ? in_cell(cells, image, category) : in_image(cells, image);
+  }
+
+ private:
+  static const i64 NO_CATEGORY = -(1ll << 32);  // This lies below every label.
+  i64 last_image = -1;
+  i64 last_category = NO_CATEGORY;
+  Span of_image = {0, 0};
+  Span of_cell = {0, 0};
+};

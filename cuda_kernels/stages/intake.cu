@@ -1,0 +1,223 @@
+// Copies and checks a batch's ids, scores, facts and boxes. Other geometries have kernels of their own.
+//
+// A slot is one entry of `image_ids`: a row of flat columns, or an image of a padded or ragged batch.
+// A row that is left out (padding, not selected, a repeat) gets image -1.
+#include "common/cells.cuh"
+#include "common/given_boxes.cuh"
+#include "common/ids.cuh"
+#include "common/status.cuh"
+
+struct Layout {
+  i64 slots;
+  i64 width;                    // rows per slot: 1 for flat columns, N for [B, N]; unused with `offsets`
+  OPTIONAL const i64* offsets;  // [slots + 1] first rows of a ragged batch, or null
+  Column counts;                // [slots] rows in use in a padded batch
+  Column valid;                 // [slots * width]
+};
+
+// These say who named each image. Every slot ever given has a ticket, counting up; an image belongs to its lowest.
+struct Claims {
+  u64* owner;        // [I] lowest ticket, all ones if none
+  u64* last_batch;   // [I] first ticket of the latest batch to name the image
+  i64 first_ticket;  // This batch's tickets start here, at 1 or more.
+};
+
+KERNEL(claim_images, Column ids, IdMap images, Claims claims,
+       i64 slot_is_image,  // If so, an id may not come twice even within the batch.
+       i64 keep_first,     // If so, repeats are dropped and not refused.
+       i32* __restrict__ slot_image, Status* __restrict__ status) {
+  const u64 first_ticket = claims.first_ticket;
+  u64 new_images = 0;
+  u64 repeats = 0;
+  i64 previous_id = 0;
+  i64 image = REFUSE;
+  FOR_EACH(slot) {
+    i64 id;
+    if (!read_integer(ids, slot, &id)) {
+      image = REFUSE;
+    } else if (slot_is_image || image == REFUSE || id != previous_id) {
+      previous_id = id;
+      image = look_up(images, id);
+      if (image < REFUSE) {
+        const bool first_in_batch = atomic_max(&claims.last_batch[image], first_ticket) < first_ticket;
+        const u64 rival = atomic_min(&claims.owner[image], first_ticket + slot);
+        const bool given_earlier = rival < first_ticket;
+        const bool repeat = slot_is_image ? rival != ~0ull : given_earlier;
+        // Of two slots that name one image the later is the repeat, whichever of their threads comes first.
+        if (repeat && !keep_first)
+          report_fault(status, maximum(rival, first_ticket + slot) - first_ticket, REPEATED_IMAGE);
+        repeats += repeat && (slot_is_image || first_in_batch);
+        new_images += first_in_batch && !given_earlier;
+        if (given_earlier) image = DROP;
+      }
+    }
+    if (image == REFUSE) report_fault(status, slot, UNKNOWN_IMAGE);
+    slot_image[slot] = image < REFUSE ? image : -1;
+  }
+  report_count(status->new_images, new_images);
+  report_count(status->repeated_images, repeats);
+}
+
+// Of an image that one batch gives twice, keeps the first slot.
+KERNEL(drop_later_copies, Claims claims, i32* __restrict__ slot_image) {
+  FOR_EACH(slot) {
+    const i32 image = slot_image[slot];
+    if (image >= 0 && claims.owner[image] != (u64)(claims.first_ticket + slot)) slot_image[slot] = -1;
+  }
+}
+
+// Undoes the claims of an earlier batch that had the same first ticket, and so must have failed.
+KERNEL(release_images, Claims claims) {
+  FOR_EACH(image) {
+    if (claims.owner[image] >= (u64)claims.first_ticket) claims.owner[image] = ~0ull;
+    claims.last_batch[image] = 0;
+  }
+}
+
+struct Labels : Layout {
+  const i32* slot_image;  // [slots]; for flat columns it may be `image` itself
+  Column category_ids;
+  IdMap categories;
+};
+
+// These are the columns that an intake writes. It writes the first two and whichever others its kernel is for.
+struct Written {
+  i32* image;
+  i32* category;
+  OPTIONAL f64* score;
+  OPTIONAL u8* facts;
+  OPTIONAL f64* box;  // [N, 4] xywh
+  OPTIONAL f64* area;
+};
+
+// Writes a row's image and category, and says whether the row is kept. `slot` remembers the last row's.
+DEVICE bool label_row(const Labels& labels, i64 row, i64& slot, const Written& out, i64 out_row, Status* status) {
+  const Layout& layout = labels;
+  bool in_use = true;
+  if (layout.offsets) {
+    if (row >= layout.offsets[slot + 1])
+      slot = partition_point(slot + 1, layout.slots, [&](i64 index) { return layout.offsets[index + 1] <= row; });
+  } else if (layout.width == 1) {
+    slot = row;
+  } else if (row >= (slot + 1) * layout.width) {
+    slot = row / layout.width;
+  }
+  if (layout.counts.data) {
+    i64 count = 0;
+    if (!read_integer(layout.counts, slot, &count) || count < 0 || count > layout.width)
+      report_fault(status, slot, BAD_COUNT);
+    in_use = row - slot * layout.width < count;
+  }
+  if (layout.valid.data) in_use = in_use && read_number(layout.valid, row) != 0;
+
+  const i32 image = labels.slot_image[slot];
+  i64 id = 0;
+  i64 category = DROP;
+  if (in_use && image >= 0)
+    category = read_integer(labels.category_ids, row, &id) ? look_up(labels.categories, id) : REFUSE;
+  if (category == REFUSE) report_fault(status, row, UNKNOWN_CATEGORY);
+  const bool kept = category < REFUSE;
+  out.image[out_row] = kept ? image : -1;
+  out.category[out_row] = kept ? category : 0;
+  return kept;
+}
+
+// In this kernel and the next two, the batch's rows are written to `out` from row `first` on.
+KERNEL(intake_detections, Labels labels, Column scores, BoxInput boxes, Written out, i64 first, Status* status) {
+  i64 slot = 0;
+  u64 dropped = 0;
+  u64 low_bits = 0;  // These are the bits that a 35-bit sort key would lose.
+  FOR_EACH(row) {
+    const i64 out_row = first + row;
+    const bool kept = label_row(labels, row, slot, out, out_row, status);
+    const f64 score = kept ? read_number(scores, row) : 0;
+    out.score[out_row] = score;
+    if (!is_finite(score)) report_fault(status, row, BAD_SCORE);
+    if (boxes.column.data) take_box(boxes, row, kept, out.box + 4 * out_row, out.area + out_row, status);
+    low_bits |= bits_of(score) << 35;
+    dropped += !kept;
+  }
+  report_count(status->dropped_rows, dropped);
+  report_notes(status, low_bits ? WIDE_SCORES : 0);
+}
+
+KERNEL(intake_ground_truth, Labels labels, Column iscrowd, Column ignore,
+       Column facts,  // These are further `Fact` bits, which only a dataset has.
+       BoxInput boxes, Written out, i64 first, Status* status) {
+  i64 slot = 0;
+  u64 dropped = 0;
+  u64 notes = 0;
+  FOR_EACH(row) {
+    const i64 out_row = first + row;
+    const bool kept = label_row(labels, row, slot, out, out_row, status);
+    const auto read = [&](const Column& column) { return kept && column.data ? read_number(column, row) : 0; };
+    const bool is_crowd = read(iscrowd) != 0;
+    out.facts[out_row] = (u8)read(facts) | is_crowd * IS_CROWD | (read(ignore) != 0) * HAS_IGNORE;
+    if (boxes.column.data) notes |= take_box(boxes, row, kept, out.box + 4 * out_row, out.area + out_row, status);
+    notes |= kept && !is_crowd ? NOT_CROWD : 0;
+    dropped += !kept;
+  }
+  report_count(status->dropped_rows, dropped);
+  report_notes(status, notes);
+}
+
+// Replaces the areas that were taken from the geometry with those that were given. NaN always means "not given".
+KERNEL(intake_areas, Column areas,
+       f64 placeholder,  // This value means "not given" too.
+       f64 share,        // Without an area, the geometry's is multiplied by this. If it is NaN, the row is refused.
+       Written out, i64 first, Status* status) {
+  u64 notes = 0;
+  FOR_EACH(row) {
+    if (out.image[first + row] < 0) continue;
+    const f64 given = areas.data ? read_number(areas, row) : not_a_number();
+    if (given != given || given == placeholder) {
+      notes |= given == given ? MISSING_AREA | PLACEHOLDER_AREA : MISSING_AREA;
+      if (is_finite(share))
+        out.area[first + row] *= share;
+      else
+        report_fault(status, row, NO_AREA);
+    } else if (is_finite(given)) {
+      notes |= given == 0 ? ZERO_AREA : OTHER_AREA;
+      out.area[first + row] = given;
+    } else {
+      report_fault(status, row, BAD_AREA);
+    }
+  }
+  report_notes(status, notes);
+}
+
+// Takes over the faults that the CPU found in a part of the batch which it read. There is one item.
+KERNEL(adopt_faults, const Status* found, Status* status) {
+  FOR_EACH(only) {
+    atomic_max(&status->first_fault, found->first_fault);
+    atomic_max(&status->first_non_finite, found->first_non_finite);
+  }
+}
+
+// The last three kernels turn each detection that has a number which is not finite into a false positive.
+
+// This is the lowest float32, so that it ranks last without widening the sort's keys.
+const f64 LAST_SCORE = -3.4028234663852886e38;
+
+KERNEL(flag_non_finite, const i32* __restrict__ image, const f64* __restrict__ values,  // [N, width]
+       i64 width, u8* __restrict__ flags) {                                             // [N] zeroed at first
+  FOR_EACH(row) {
+    for (i64 part = 0; part < width && image[row] >= 0; ++part) flags[row] |= !is_finite(values[row * width + part]);
+  }
+}
+
+// Overwrites the flagged rows of a column whose values are 64 bits wide.
+KERNEL(blank_flagged, const u8* __restrict__ flags, void* values, i64 width, f64 blank) {
+  FOR_EACH(row) {
+    for (i64 part = 0; part < width && flags[row]; ++part) ((f64*)values)[row * width + part] = blank;
+  }
+}
+
+// A false positive counts only in the area ranges that hold its area, so one without a usable area gets 0.
+KERNEL(demote_flagged, const u8* __restrict__ flags, f64* __restrict__ score, f64* __restrict__ area) {
+  FOR_EACH(row) {
+    if (!flags[row]) continue;
+    if (!is_finite(score[row])) score[row] = LAST_SCORE;
+    if (!is_finite(area[row]) || area[row] < 0) area[row] = 0;
+  }
+}

@@ -1,0 +1,73 @@
+// The two sources of a ranked detection's similarity to the GTs that it might match.
+//
+// A detection's span is a range of positions: those of the spatial index for box IoU, and those of its own list of
+// pairs for any other similarity. The GTs at those positions are in no particular order, so ties go by the GTs'
+// numbers.
+//
+// `similarities_of` gives something with three methods. `each(visit)` lists, in ascending order, at least those
+// positions of the span whose similarity reaches the threshold. `gt(position)` is the GT there, and `to(position)` its
+// similarity.
+#pragma once
+#include "common/grid.cuh"
+#include "stages/spatial_index.cuh"
+
+// Box IoU is cheaper to compute again than to store.
+struct BoxIous {
+  const i32* order;  // [N] each ranked row's position in `boxes`
+  const f64* boxes;  // [N, 4]
+  SpatialIndex index;
+};
+
+struct IousOfBox {
+  const SpatialIndex& index;
+  const f64* gt_box;
+  const u8* gt_flags;
+  Box box;
+  Span span;
+  f64 threshold;
+
+  template <typename Visit>
+  DEVICE void each(Visit visit) const {
+    search_by_iou(index, span, box, threshold, visit);
+  }
+  DEVICE i32 gt(i32 position) const { return gt_at(index, position); }
+  DEVICE f64 to(i32 position) const {
+    return box_iou(box, box_at(gt_box, gt(position)), gt_flags[gt(position)] & IOU_OVER_DETECTION);
+  }
+};
+
+DEVICE IousOfBox similarities_of(const BoxIous& ious, const GroundTruth& ground_truth, i64 row, Span span,
+                                 f64 threshold) {
+  return {ious.index, ground_truth.box, ground_truth.flags, box_at(ious.boxes, ious.order[row]), span, threshold};
+}
+
+// Any other similarity is measured first, for every listed pair of a detection and a GT.
+struct Pairs {
+  const i32* first;        // [N] the position of each row's first pair
+  const i64* offsets;      // [N + 1] each row's first pair
+  OPTIONAL const i32* gt;  // [P], or null if each pair's position is the number of its GT
+  const f64* similarity;   // [P]
+};
+
+struct PairsOfRow {
+  const i32* pair_gt;
+  const f64* similarity;
+  i64 offset;  // from a position to its pair
+  Span span;
+  f64 threshold;
+
+  template <typename Visit>
+  DEVICE void each(Visit visit) const {
+    for (i32 position = span.first; position < span.end; ++position)
+      if (to(position) >= threshold) visit(position);
+  }
+  DEVICE i32 gt(i32 position) const { return pair_gt ? pair_gt[offset + position] : position; }
+  DEVICE f64 to(i32 position) const { return similarity[offset + position]; }
+};
+
+DEVICE PairsOfRow similarities_of(const Pairs& pairs, const GroundTruth&, i64 row, Span span, f64 threshold) {
+  const i64 offset = pairs.offsets[row] - pairs.first[row];
+  while (span.first < span.end && pairs.similarity[offset + span.first] < threshold) ++span.first;
+  while (span.first < span.end && pairs.similarity[offset + span.end - 1] < threshold) --span.end;
+  return {pairs.gt, pairs.similarity, offset, span, threshold};
+}

@@ -1,0 +1,216 @@
+"""Sorts a batch's masks by the form they come in, and brings them all to runs."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucoco.backend import Array, Backend, backend_for
+from gpucoco.backend.arrays import device_of
+from gpucoco.backend.status import first_fault
+from gpucoco.data.batches import as_array
+from gpucoco.geometry.masks import rle
+from gpucoco.geometry.masks.dense import PIXEL_FAULTS, Stack, add_dense
+from gpucoco.geometry.masks.polygons import add_polygons, read_outlines
+from gpucoco.geometry.masks.runs import LONGEST_SIDE, BadMask, Builder, Integers, Masks, refuse_any
+
+_PLAIN = {dict, list, type(None)}
+
+
+class BadLayout(Exception):
+    """The masks do not go with the rows. The message completes a sentence about the field."""
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "shape") or hasattr(value, "__dlpack__")
+
+
+def _usable(sides: NDArray[np.float64]) -> bool:
+    return bool((np.rint(np.minimum(np.maximum(sides, 1), LONGEST_SIDE)) == sides).all())
+
+
+def _size_error(row: int, size: Any) -> BadMask:
+    return BadMask(
+        row, f"has the size {size!r:.60}; it must be [height, width], whole numbers from 1 to {LONGEST_SIDE:,}"
+    )
+
+
+def _tidy_rle(row: int, entry: Any) -> dict[str, Any]:
+    """With a checked size, and with bytes for a string."""
+    if entry is None:
+        raise BadMask(row, 'is missing. Give it a mask, remove the record, or score boxes (iou_type "bbox")')
+    if not isinstance(entry, Mapping) or not {"size", "counts"} <= entry.keys():
+        raise BadMask(row, f'is {entry!r:.60}; it must be a list of polygons, or an RLE with "size" and "counts"')
+    try:
+        sides = np.asarray(entry["size"], np.float64)
+    except (TypeError, ValueError, OverflowError):
+        sides = np.empty(0)
+    if sides.shape != (2,) or not _usable(sides):
+        raise _size_error(row, entry["size"])
+    counts = entry["counts"].encode(errors="surrogatepass") if isinstance(entry["counts"], str) else entry["counts"]
+    return {"size": sides.tolist(), "counts": bytes(counts) if isinstance(counts, bytes | bytearray) else counts}
+
+
+def spread(masks: Any, shape: tuple[int, ...]) -> tuple[list[Stack], Sequence[Any]]:
+    """The dense arrays, and an entry for each row of a batch of `shape`: its COCO segmentation, or None.
+
+    Without any segmentation the list may be empty.
+    """
+    rows = math.prod(shape)
+    if isinstance(masks, rle.PackedRles) and shape == (len(masks),):
+        return [], masks
+    if _is_array(masks) and getattr(masks, "dtype", None) != np.dtype(object):
+        array = as_array(masks, "masks")
+        if tuple(array.shape[:-2]) not in (shape, (*shape, 1)):
+            wanted = ", ".join(map(str, shape))
+            raise BadLayout(f"has shape {list(array.shape)}; it must be [{wanted}, H, W] or [{wanted}, 1, H, W]")
+        return [Stack(array, 0)], []
+    if isinstance(masks, str | bytes | Mapping) or not hasattr(masks, "__len__"):
+        raise BadLayout(
+            f"is a {type(masks).__name__}; it must be an array, a list of arrays or a list of segmentations"
+        )
+    if len(shape) == 1:
+        stacks, entries, count = _spread_list(masks if type(masks) is list else list(masks), 0)
+        if count != rows:
+            raise BadLayout(f"has {count} masks, but there are {rows} rows")
+        return stacks, entries
+    if len(masks) != shape[0]:
+        raise BadLayout(f"has {len(masks)} entries; in a padded batch it must have one for each of {shape[0]} images")
+    stacks, entries = [], [None] * rows
+    for image, part in enumerate(masks):
+        first = image * shape[1]
+        own_stacks, own_entries, count = _spread_list(list(part) if isinstance(part, list | tuple) else [part], first)
+        if count > shape[1]:
+            raise BadLayout(f"has {count} masks for image {image} of the batch, but there are {shape[1]} rows")
+        stacks += own_stacks
+        entries[first : first + len(own_entries)] = own_entries
+    return stacks, entries
+
+
+def _spread_list(given: list[Any], first_row: int) -> tuple[list[Stack], list[Any], int]:
+    if set(map(type, given)) <= _PLAIN:
+        return [], given, len(given)
+    stacks: list[Stack] = []
+    entries: list[Any] = []
+    count = 0
+    for entry in given:
+        if not _is_array(entry):
+            entries += [*[None] * (count - len(entries)), entry]
+            count += 1
+            continue
+        shape = tuple((array := as_array(entry, "masks")).shape)
+        if shape[:1] == (0,) and len(shape) != 2:
+            continue
+        if len(shape) < 2 or shape[1:-2] not in ((), (1,)):
+            raise BadLayout(f"has an array of shape {list(shape)}; it must be [H, W], [n, H, W] or [n, 1, H, W]")
+        stacks.append(Stack(array, first_row + count))
+        count += math.prod(shape[:-2])
+    return stacks, [*entries, *[None] * (count - len(entries))] if entries else [], count
+
+
+class Forms:
+    """The kept masks of a batch, by form.
+
+    Attributes:
+        sizes: [N, 2] height and width. They are 0 for a row that is not kept, and for a polygon until the caller has
+            set them.
+    """
+
+    def __init__(
+        self, stacks: Sequence[Stack], entries: Sequence[Any], kept: NDArray[np.bool_], fewest_points: int = 3
+    ) -> None:
+        self._stacks, self._kept, self._fewest_points = stacks, kept, fewest_points
+        self.sizes = np.zeros((len(kept), 2), np.int64)
+        self.polygon_rows = np.empty(0, np.int64)
+        self.polygons: Sequence[Any] = ()
+        self._strings: tuple[Integers, rle.Text] | None = None
+        self._counted: dict[int, Any] = {}
+        listed = kept.copy() if stacks else kept
+        for array, row in stacks:
+            size, rows = array.shape[-2:], slice(row, row + math.prod(array.shape[:-2]))
+            if not 0 < min(size) <= max(size) <= LONGEST_SIDE and kept[rows].any():
+                raise _size_error(row, list(size))
+            self.sizes[rows], listed[rows] = size, False
+        if stacks:
+            self.sizes[~kept] = 0
+        if len(rows_left := np.flatnonzero(listed)):
+            entries = entries or [None] * len(kept)
+            self._sort(rows_left, entries if len(rows_left) == len(kept) else [entries[r] for r in rows_left.tolist()])
+
+    def _sort(self, rows: Integers, entries: Sequence[Any]) -> None:
+        with contextlib.suppress(TypeError, LookupError, ValueError, OverflowError, RuntimeError):
+            return self._take_strings(rows, entries)
+        polygons, strings = {}, {}
+        for row, entry in zip(rows.tolist(), entries, strict=True):
+            if type(entry) is list and len(entry) == 1 and type(entry[0]) is dict:
+                entry = entry[0]
+            if isinstance(entry, (list, tuple)):
+                polygons[row] = entry
+            elif isinstance((tidy := _tidy_rle(row, entry))["counts"], bytes):
+                strings[row] = tidy
+            else:
+                self.sizes[row], self._counted[row] = tidy["size"], tidy["counts"]
+        self.polygon_rows, self.polygons = np.array(list(polygons), np.int64), list(polygons.values())
+        if strings:
+            self._take_strings(np.array(list(strings)), list(strings.values()))
+
+    def _take_strings(self, rows: Integers, rles: Sequence[Any]) -> None:
+        """Raises, and changes nothing, unless all are compressed RLEs in good order."""
+        text, sizes, repeats = rle.gather(rles)
+        sides = np.array(sizes, np.float64)
+        if sides.shape != (len(sizes), 2) or not _usable(sides):
+            raise ValueError
+        places = slice(None) if len(rows) == len(self.sizes) else rows
+        self.sizes[places] = sides.astype(np.int64).repeat(repeats, axis=0)
+        self._strings = rows, text
+
+    def survey(
+        self, backend: Backend, status: Array, threshold: float | None = None
+    ) -> tuple[Masks, rle.Strings | None]:
+        """`to_runs`, except that if all masks are compressed RLEs, their runs are left to be read from the strings."""
+        if self._strings is None or self._stacks or self.polygons or self._counted:
+            return self.to_runs(backend, status, threshold), None
+        masks = Builder(backend, self.sizes).finish()
+        return masks, rle.survey(backend, masks.table, *self._strings, status)
+
+    def dense_runs_on_host(self, threshold: float | None = None) -> Masks:
+        """`to_runs` on the CPU, for masks that are all dense. It raises for a refused pixel."""
+        cpu = backend_for("cpu")
+        status = cpu.new_statuses()
+        masks = self.to_runs(cpu, status, threshold)
+        if fault := first_fault(status.data[0]):
+            raise BadMask(fault[1], PIXEL_FAULTS[fault[0]])
+        return masks
+
+    def to_runs(self, backend: Backend, status: Array, threshold: float | None = None) -> Masks:
+        """The runs must not be used unless `status` turns out to have no fault."""
+        only_dense = self._stacks and not (self.polygons or self._strings or self._counted)
+        if only_dense and backend.device != "cpu" and all(device_of(s.array, "masks") == "cpu" for s in self._stacks):
+            # Reading host memory takes less time than sending it, and the runs are small.
+            cpu = backend_for("cpu")
+            found = cpu.zeros(status.shape, np.uint64)
+            masks = self.to_runs(cpu, found, threshold)
+            if found.data.any():
+                backend.launch("adopt_faults", 1, backend.upload(found.data), status)
+            return Masks(*(backend.upload(part.data) for part in masks))
+        builder = Builder(backend, self.sizes)
+        if self.polygons:
+            rows = self.polygon_rows
+            refuse_any(
+                rows,
+                ~((self.sizes[rows] > 0) & (self.sizes[rows] <= LONGEST_SIDE)).all(axis=1),
+                f"is a polygon, so its image needs a height and a width from 1 to {LONGEST_SIDE:,}. Add them",
+            )
+            add_polygons(builder, rows, read_outlines(rows, self.polygons, self._fewest_points))
+        if self._stacks:
+            add_dense(builder, self._stacks, self._kept, threshold, status)
+        if self._strings:
+            rle.add_strings(builder, *self._strings, status)
+        if self._counted:
+            rle.add_counts(builder, np.array(list(self._counted)), list(self._counted.values()))
+        return builder.finish()

@@ -1,0 +1,117 @@
+"""Polygons to runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucoco.backend import starts
+from gpucoco.geometry.masks.runs import STRIP_COLUMNS, BadMask, Builder, Integers, refuse_any
+
+LARGEST_COORDINATE = 1_000_000
+MOST_VERTICES = 200_000  # of one mask
+MOST_RUNS = 1 << 22  # of one mask: a few bytes of zigzag can ask for very many
+
+
+class Outlines(NamedTuple):
+    coordinates: NDArray[np.float64]  # [V, 2]
+    first_vertex: Integers  # [parts + 1]
+    first_part: Integers  # [M + 1]
+
+
+def box_outlines(boxes: NDArray[Any]) -> list[list[list[float]]]:
+    """Each xywh box as a polygon."""
+    left, top, width, height = boxes.T
+    right, bottom = left + width, top + height
+    return [[outline] for outline in np.array([left, top, left, bottom, right, bottom, right, top]).T.tolist()]
+
+
+def tidy_parts(row: int, polygons: Any) -> list[list[float]]:
+    """From a list of parts or from one part, where a part is a flat list of numbers or a list of (x, y) points."""
+
+    def is_point(value: Any) -> bool:
+        return np.ndim(value) == 1 and len(value) == 2
+
+    try:
+        is_one_part = len(polygons) and (np.ndim(polygons[0]) == 0 or all(map(is_point, polygons)))
+        parts = [np.asarray(part, np.float64) for part in ([polygons] if is_one_part else polygons)]
+        if all(part.ndim == 1 or (part.ndim > 1 and part.shape[-1] == 2) for part in parts):
+            return [part.reshape(-1)[: part.size // 2 * 2].tolist() for part in parts]  # the reference drops an odd one
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise BadMask(row, "is not a list of polygons, each a list of numbers x1, y1, x2, y2 and so on")
+
+
+def _flatten(polygons: Sequence[Any]) -> Outlines:
+    """Raises unless each is a list of lists of an even number of numbers."""
+    parts = list(chain.from_iterable(polygons))
+    lengths = np.fromiter(map(list.__len__, parts), np.int64, len(parts))
+    first_part = starts(np.fromiter(map(len, polygons), np.int64, len(polygons)))
+    if (lengths % 2).any():
+        raise ValueError
+    coordinates = np.fromiter(chain.from_iterable(parts), np.float64, lengths.sum())
+    return Outlines(coordinates.reshape(-1, 2), starts(lengths // 2), first_part)
+
+
+def _most_vertices(outlines: Outlines) -> Integers:
+    """Of any one part of each mask."""
+    vertices, first_part = np.diff(outlines.first_vertex, append=outlines.first_vertex[-1]), outlines.first_part
+    return np.where(np.diff(first_part) > 0, np.maximum.reduceat(vertices, first_part[:-1]), 0)
+
+
+def read_outlines(rows: Integers, polygons: Sequence[Any], fewest_points: int) -> Outlines:
+    try:
+        outlines = _flatten(polygons)
+        is_tidy = not fewest_points or _most_vertices(outlines).min() >= fewest_points
+    except (TypeError, ValueError, OverflowError):
+        is_tidy = False
+    if not is_tidy:
+        outlines = _flatten(list(map(tidy_parts, rows, polygons)))
+        refuse_any(
+            rows,
+            _most_vertices(outlines) < fewest_points,
+            'has no polygon of three or more points. Give it one, remove the record, or score boxes (iou_type "bbox")',
+        )
+    first_vertex = outlines.first_vertex[outlines.first_part]
+    refuse_any(rows, np.diff(first_vertex) > MOST_VERTICES, f"has over {MOST_VERTICES:,} vertices. Give it as an RLE")
+    if not (usable := np.abs(outlines.coordinates) <= LARGEST_COORDINATE).all():
+        place = int(usable.argmin())
+        raise BadMask(
+            rows[np.searchsorted(first_vertex, place // 2, side="right") - 1],
+            f"has the coordinate {outlines.coordinates.flat[place]}; it must be within ±{LARGEST_COORDINATE:,} pixels",
+        )
+    return outlines
+
+
+def add_polygons(builder: Builder, rows: Integers, outlines: Outlines) -> None:
+    backend, first_vertex = builder.backend, outlines.first_vertex[outlines.first_part]
+    heights, widths = builder.sizes[rows].T
+    refuse_any(
+        rows,
+        (heights >= 8) & (np.diff(outlines.first_part) == heights) & (np.diff(first_vertex) == heights * (widths // 2)),
+        "is a list with a row of numbers for each row of the image. Give a dense mask as an array, or encode it",
+    )
+    vertices = (5 * outlines.coordinates + 0.5).astype(np.int32)
+    # Only the columns between a mask's outermost vertices need strips. A last entry serves masks without vertices.
+    fine_x = np.append(vertices[:, 0], vertices[-1:, 0] if len(vertices) else 0)
+    left, right = (
+        np.minimum(np.maximum(extreme.reduceat(fine_x, first_vertex[:-1]) + 2, 0) // 5, widths)
+        for extreme in (np.minimum, np.maximum)
+    )
+    first_strip = starts(-((left - right) // STRIP_COLUMNS))
+    group, strips = builder.group(rows, first_strip), int(first_strip[-1])
+    polygons = backend.upload(vertices), *map(backend.upload, (outlines.first_vertex, outlines.first_part, left))
+    run_counts = backend.empty(strips, np.uint32)
+    backend.launch("count_polygon_runs", strips, group, polygons, run_counts, cost=32)
+    first_run = backend.offsets(run_counts)
+    first_of_mask = backend.download(first_run)[first_strip]
+    refuse_any(
+        rows,
+        np.diff(first_of_mask) > MOST_RUNS,
+        f"crosses the image's columns over {2 * MOST_RUNS:,} times. Simplify it",
+    )
+    backend.launch("fill_polygons", strips, group, polygons, first_run, builder.allocate(first_of_mask[-1]), cost=128)

@@ -1,0 +1,87 @@
+"""Writes detections as a standard COCO results file."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucoco.backend import Backend, backend_for
+from gpucoco.config import read_label_map
+from gpucoco.data.batches import Detections
+from gpucoco.data.ids import Id, plain_id
+from gpucoco.errors import InvalidAnnotation
+from gpucoco.geometry import GEOMETRIES
+from gpucoco.io.encoding import to_json
+from gpucoco.io.output import replacing
+from gpucoco.stages.intake import BatchReader
+
+
+def export(
+    detections: Detections | Iterable[Detections],
+    path: str | os.PathLike[str],
+    *,
+    label_map: Mapping[Any, Id] | Sequence[Id] | None = None,
+) -> int:
+    """Write one batch, or each batch of an iterable, and return the number of records. On an error nothing is written.
+
+    A record has every geometry that its batch has. Boxes become xywh, and dense masks are encoded on their device.
+    Numbers keep their exact values.
+
+    Args:
+        label_map: The detections' labels to category ids: a dict, or a sequence that labels index.
+    """
+    labels, count = read_label_map(label_map), 0
+    with replacing(path) as file:
+        file.write(b"[")
+        for batch in [detections] if isinstance(detections, Detections) else detections:
+            if not isinstance(batch, Detections):
+                raise InvalidAnnotation(f"export takes gpucoco.Detections, not {type(batch).__name__}")
+            backend = backend_for(batch.device())
+            with backend.active():
+                fields = _fields(backend, batch, labels)
+            if records := [dict(zip(fields, row, strict=True)) for row in zip(*fields.values(), strict=True)]:
+                file.write(b",\n" if count else b"")
+                file.write(memoryview(to_json(records))[1:-1])
+                count += len(records)
+        file.write(b"]\n")
+    return count
+
+
+def _fields(backend: Backend, batch: Detections, label_map: Mapping[Id, Id] | None) -> dict[str, list[Any]]:
+    """The values of each field of the records, without the batch's padding."""
+    reader = BatchReader(backend, batch)
+    if not reader.rows:
+        return {}
+    if reader.image_ids is None:
+        raise batch.error("image_ids must be given, since each record of a results file names its image")
+    if batch.boxes is None and batch.masks is None and batch.keypoints is None:
+        raise batch.error("boxes, masks or keypoints must be given")
+    read = reader.read_slots(any_category=0)  # Every whole number is a category here.
+    slot = backend.download(read["image"])
+    reader.wait_and_check()
+    rows = np.flatnonzero(slot >= 0)
+    fields = {
+        "image_id": _ids(reader, "image_ids", slot[rows], None),
+        "category_id": _ids(reader, "category_ids", rows, label_map),
+        "score": backend.download(read["score"])[rows].tolist(),
+    }
+    for geometry in GEOMETRIES.values():
+        if getattr(batch, geometry.column) is not None and geometry.record_field not in fields:
+            fields[geometry.record_field] = geometry.export(reader, read["image"], rows)
+    return fields
+
+
+def _ids(reader: BatchReader, field: str, places: NDArray[Any], renamed: Mapping[Id, Id] | None) -> list[Id]:
+    ids = []
+    for value in reader.backend.to_host(getattr(reader, field), field).reshape(-1)[places].tolist():
+        try:
+            ids.append(plain_id(value) if renamed is None else renamed[plain_id(value)])
+        except TypeError:
+            raise reader.batch.error(f"{field} has {value!r}; an id must be an integer or text") from None
+        except KeyError:
+            raise reader.batch.error(f"{field} has {value!r}, which the label_map lacks") from None
+    return ids

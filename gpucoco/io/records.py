@@ -1,0 +1,247 @@
+"""Brings untidy values to the schema's types, a field at a time, or names the first record that has no one reading."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import reprlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucoco.errors import InvalidAnnotation
+from gpucoco.geometry.masks.rle import PackedRles
+from gpucoco.io import schema
+
+Columns = dict[str, Any]  # a list per field of a schema, or for results an array where they came as NumPy's or Arrow's
+UNREADABLE = "unreadable"  # Beside the columns: (field, error message) for lenient fields that had a bad value.
+_PLACEHOLDERS = {"", "-", "n/a", "na", "nan", "none", "null", "unknown"}
+_LISTS = list, tuple
+_UNFIT = msgspec.ValidationError, RecursionError, TypeError, UnicodeError
+_JSON_SCALARS = {int, float, str, bool, type(None)}
+
+
+def _builtin(value: Any) -> Any:
+    """For what msgspec does not know: NumPy's and torch's scalars and arrays."""
+    if isinstance(value, np.floating):  # several times quicker than its tolist
+        return float(value)
+    if isinstance(value, np.integer):
+        return int(value)
+    if not hasattr(value, "tolist"):
+        raise TypeError
+    return value.tolist()
+
+
+def builtins(value: Any) -> Any:
+    return msgspec.to_builtins(value, enc_hook=_builtin, builtin_types=(bytes, bytearray))
+
+
+def _unwrapped(value: Any) -> Any:
+    """Without the lists of one around it. An empty list or dict, or a NaN, stands for nothing."""
+    while isinstance(value, _LISTS) and len(value) == 1:
+        value = value[0]
+    return None if value in ([], (), {}) or value != value else value
+
+
+def _is_placeholder(value: Any) -> bool:
+    return isinstance(value, str) and value.strip().lower() in _PLACEHOLDERS
+
+
+def _number(value: Any) -> Any:
+    """msgspec reads only JSON's spellings of a number in text; float also reads " +.5" and "007"."""
+    value = _unwrapped(value)
+    if not isinstance(value, str):
+        return value
+    with contextlib.suppress(ValueError):
+        return None if _is_placeholder(value) else float(value)
+    return value
+
+
+def _numbers(value: Any) -> Any:
+    value = _unwrapped(value)
+    if isinstance(value, str):
+        value = None if _is_placeholder(value) else value.strip("[]() ").replace(",", " ").split()
+    if not isinstance(value, _LISTS):
+        return value
+    numbers = [_number(part) for part in value]
+    if all(number is None for number in numbers):
+        return None
+    return [math.nan if number is None else number for number in numbers]
+
+
+def _keypoints(value: Any) -> Any:
+    value = _unwrapped(value)
+    if isinstance(value, _LISTS) and all(isinstance(point, _LISTS) and len(point) == 3 for point in value):
+        value = [number for point in value for number in point]
+    return _numbers(value)
+
+
+def _ids(value: Any) -> Any:
+    return value if isinstance(value, _LISTS) else None if _is_placeholder(value) else _unwrapped(value)
+
+
+# By the field's type: what tidies a value that msgspec refuses, and what the value must be.
+_KINDS: dict[Any, tuple[Callable[[Any], Any], str]] = {
+    schema.RawId | None: (_unwrapped, "an integer or text"),
+    float | None: (_number, "a number"),
+    schema.Flag | None: (_number, "0 or 1"),
+    schema.Box | None: (_numbers, "four numbers: x, y, width, height"),
+    list[float] | None: (_keypoints, "a list of x, y and visibility for each keypoint"),
+    list[schema.RawId] | None: (_ids, "a list of category ids"),
+}
+
+
+class _Fault(NamedTuple):
+    place: int  # of the record, in its batch
+    problem: str
+
+
+def _stacked(values: Sequence[Any], name: str) -> NDArray[Any] | None:
+    """A column of NumPy scalars of one type, or of boxes as NumPy arrays, as one array."""
+    if not values or not isinstance(values[0], np.ndarray if name == "bbox" else np.integer | np.floating):
+        return None
+    with contextlib.suppress(ValueError):
+        if name in ("image_id", "category_id", "score", "bbox") and len(set(map(type, values))) == 1:
+            array = np.array(values)
+            return array if array.dtype.kind in "iuf" and (name != "bbox" or array.shape[1:] == (4,)) else None
+    return None
+
+
+def _converted(values: Sequence[Any], field: msgspec.structs.FieldInfo) -> tuple[Any, _Fault | None]:
+    """The column, with None for each value that has no reading, and the first of those faults.
+
+    Each attempt is slower than the one before, and only the last can tell which record is to blame.
+    """
+    if field.type in (Any, msgspec.Raw):
+        return values, None
+    tidy, _ = _KINDS[field.type | None]
+    column = list[field.type]  # type: ignore[name-defined]
+    with contextlib.suppress(*_UNFIT):
+        return msgspec.convert(values, column, strict=False), None
+    with contextlib.suppress(*_UNFIT):
+        return msgspec.convert(values := builtins(values), column, strict=False), None
+    with contextlib.suppress(*_UNFIT):
+        return msgspec.convert(list(map(tidy, values)), column, strict=False), None
+    converted: list[Any] = [None] * len(values)
+    fault = None
+    for place, value in enumerate(values):
+        try:
+            converted[place] = msgspec.convert(tidy(builtins(value)), field.type, strict=False)
+        except _UNFIT:
+            fault = fault or _Fault(place, _problem(value, field))
+    return converted, fault
+
+
+def _problem(value: Any, field: msgspec.structs.FieldInfo) -> str:
+    _, wanted = _KINDS[field.type | None]
+    if value is None and field.name == "score":
+        wanted += ". Give the ground truth first and the results second, each result with its confidence"
+    found = "missing" if value is None else reprlib.repr(value)
+    return f"{field.name} is {found}; it must be {wanted}"
+
+
+def coerce(given: Callable[[str], Sequence[Any]], kind: type[schema.Record], where: str, first: int = 0) -> Columns:
+    """The schema's columns from `given(field)`. `first` is the number of the first record, for errors."""
+
+    def message(fault: _Fault) -> str:
+        return f"{where}: record {first + fault.place}: {fault.problem}"
+
+    columns: Columns = {}
+    faults = []
+    stacks = issubclass(kind, schema.Result)
+    for field in schema.fields(kind):
+        values = given(field.name)
+        array = values if isinstance(values, np.ndarray) else _stacked(values, field.name) if stacks else None
+        columns[field.name], fault = _converted(values, field) if array is None else (array, None)
+        if fault and field.name in kind.LENIENT:
+            columns.setdefault(UNREADABLE, []).append((field.name, message(fault)))
+        elif fault:
+            faults.append(fault)
+    if faults:
+        raise InvalidAnnotation(message(min(faults, key=lambda fault: fault.place)))
+    return columns
+
+
+def from_objects(records: Sequence[Any], kind: type[schema.Record], where: str, first: int = 0) -> Columns:
+    if not all(issubclass(record_type, Mapping) for record_type in set(map(type, records))):
+        place = next(place for place, record in enumerate(records) if not isinstance(record, Mapping))
+        from_objects(records[:place], kind, where, first)  # an earlier fault comes first
+        required = ", ".join(field.name for field in schema.fields(kind) if field.required)
+        raise InvalidAnnotation(
+            f"{where}: record {first + place} is {reprlib.repr(records[place])}; it must be an object with {required}"
+        )
+    return coerce(lambda name: [record.get(name) for record in records], kind, where, first)
+
+
+def from_structs(records: list[schema.Record], kind: type[schema.Record]) -> Columns:
+    names, values = kind.__struct_fields__, list(itertools.chain.from_iterable(map(msgspec.structs.astuple, records)))
+    return {name: values[place :: len(names)] for place, name in enumerate(names)}
+
+
+def joined(batches: Iterable[Columns]) -> Columns:
+    columns: Columns = {}
+    for batch in batches:
+        for name, values in batch.items():
+            columns.setdefault(name, []).extend(values)
+    return columns
+
+
+def texts(values: Sequence[Any]) -> list[str | None]:
+    """Names, fit to be printed: JSON can spell half a character."""
+    return [
+        None if value is None or value != value else str(value).encode(errors="replace").decode() for value in values
+    ]
+
+
+def number_array(numbers: Sequence[float | None]) -> NDArray[np.float64]:
+    """NaN for None."""
+    if isinstance(numbers, list) and numbers and numbers[0] is None and numbers.count(None) == len(numbers):
+        return np.full(len(numbers), np.nan)
+    return np.asarray(numbers, np.float64)
+
+
+def row_array(rows: Sequence[Sequence[float] | None], width: int) -> NDArray[np.float64]:
+    """[N, width], with NaN for a row that is absent or of another length."""
+    if isinstance(rows, np.ndarray):
+        return np.asarray(rows, np.float64) if rows.shape[1] == width else np.full((len(rows), width), np.nan)
+    absent = (math.nan,) * width
+    numbers = itertools.chain.from_iterable([row if row and len(row) == width else absent for row in rows])
+    return np.fromiter(numbers, np.float64, width * len(rows)).reshape(-1, width)
+
+
+def is_given(shape: Any) -> bool:
+    """Whether a segmentation or a list of keypoints is more than a placeholder."""
+    return hasattr(shape, "__len__") and len(shape) > 0 and not _is_placeholder(shape)
+
+
+def segmentations(values: Sequence[Any], where: str, first: int = 0) -> Sequence[Any]:
+    """With None for placeholders and lists for arrays. What is inside them is checked where they are drawn."""
+    if isinstance(values, PackedRles) or {dict, list, type(None)}.issuperset(map(type, values)):
+        return values
+    tidy = []
+    for place, value in enumerate(values, first):
+        if getattr(value, "ndim", 0) > 1 and len(value) > 1:  # its rows would pass for polygons
+            raise InvalidAnnotation(
+                f"{where}: record {place}: segmentation is an array of shape {list(value.shape)}; it must be an RLE "
+                "or a list of polygons. Give dense masks as Detections(masks=...)"
+            )
+        value = value.tolist() if hasattr(value, "tolist") else value
+        tidy.append(None if _is_placeholder(value) or (isinstance(value, float) and math.isnan(value)) else value)
+    return tidy
+
+
+def as_json(value: Any, depth: int = 4) -> Any:
+    """A segmentation of Python objects as the JSON value that it stands for. What is plain already is not copied."""
+    if type(value) in _JSON_SCALARS or (type(value) is list and _JSON_SCALARS.issuperset(map(type, value))):
+        return value
+    if isinstance(value, bytes | bytearray):
+        return value.decode("latin-1")
+    if depth and isinstance(value, Mapping):
+        return {key: as_json(value[key], depth - 1) for key in ("size", "counts") if key in value}
+    if depth and isinstance(value, _LISTS):
+        return [as_json(part, depth - 1) for part in value]
+    return value.tolist() if hasattr(value, "tolist") else reprlib.repr(value)

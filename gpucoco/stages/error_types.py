@@ -1,0 +1,91 @@
+"""An optional part of stage 3: matches a batch again across classes, and gives each detection its TIDE error type."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gpucoco.backend import MOST_ROWS, Backend, Packed, Table
+from gpucoco.config import Config, make_grid
+from gpucoco.geometry import geometry_for
+from gpucoco.geometry.base import DeviceBatch, GroundTruth
+from gpucoco.profiling import stage
+from gpucoco.stages.match import MatchedBatch, find_spans, match_greedily, measure_pairs
+
+BACKGROUND_IOU = 0.1  # In TIDE, a detection that overlaps no GT more than this is on the background.
+_COLUMNS = {"diagnosis": np.uint8, "blamed_category": np.int32, "paired_category": np.int32}
+
+
+class ErrorTyper:
+    """This stage, for one configuration on one device."""
+
+    def __init__(self, backend: Backend, config: Config, grid: Packed) -> None:
+        self._backend = backend
+        self._config = config
+        self._grid = grid
+        self._main_only = config.shared(
+            backend, "main grid", lambda: make_grid(backend, config.params, config.main_criterion)
+        )
+        self.geometry = geometry_for(backend, config, min(BACKGROUND_IOU, self._main_only.lowest_threshold))
+
+    @stage("diagnose")
+    def columns(self, detections: DeviceBatch, ground_truth: GroundTruth, matched: MatchedBatch) -> Table:
+        """The error analysis' columns for a batch's new rows."""
+        backend = self._backend
+        config = self._config
+        geometry = self.geometry
+        ranked = matched.tables["detections"]
+        count = detections.kept
+        given_rows = len(detections.columns["image"])
+        by_score = backend.order(matched.across_categories, given_rows)[:count]
+        ious = backend.pack("BoxIous", order=by_score, boxes=detections.columns["box"], index=ground_truth.indexes[1])
+        threshold = 0.0 if geometry.is_box_iou else geometry.box_threshold()  # For boxes a wide span costs nothing.
+        spans = find_spans(backend, ranked, ious, ground_truth, use_cats=False, cap=MOST_ROWS, threshold=threshold)
+        row = backend.empty(count, np.int32)
+        rank = backend.empty(count, np.int32)
+        ranked_row = backend.empty(given_rows, np.int32)
+        set_aside = len(config.categories or ()) if config.protocol.extra_categories else 2**32  # No label is that.
+        listed = {"ranked": ranked, "row": row, "cap": config.cell_cap, "set_aside": set_aside}
+        backend.launch("invert_order", count, order=matched.order, inverse=ranked_row)
+        backend.launch(
+            "rank_in_images",
+            count,
+            detections=listed | spans,
+            by_score=by_score,
+            ranked_row=ranked_row,
+            rank_in_image=rank,
+        )
+
+        similarities = ious
+        if not geometry.is_box_iou:
+            similarities, spans = measure_pairs(geometry, detections, ground_truth, ious, spans)
+        columns = {name: backend.empty(count, dtype) for name, dtype in _COLUMNS.items()}
+        out = columns | {name: backend.empty(count, np.int32) for name in ("blamed", "narrowed_first")}
+        out["first_claim"] = backend.zeros(ground_truth.struct.count, np.uint64)
+        rules = {
+            "taken": matched.taken,
+            "gt_id": ground_truth.columns["id"],
+            "criterion": config.main_criterion,
+            "foreground": self._main_only.lowest_threshold,
+            "background": geometry.threshold,
+        }
+        shared = {
+            "detections": listed | spans,
+            "rules": rules,
+            "ground_truth": ground_truth.struct,
+            "grid": self._grid,
+            "out": out,
+        }
+        backend.launch(
+            "diagnose_boxes" if geometry.is_box_iou else "diagnose_pairs",
+            count,
+            **shared,
+            similarities=similarities,
+            cost=4,
+        )
+        narrowed = spans | {"span_first": out["narrowed_first"]}
+        partner = match_greedily(backend, self._main_only, rank, narrowed, ground_truth.struct, similarities, 0)[
+            "partner"
+        ]
+        backend.launch("name_categories", count, **shared, partner=partner)
+        backend.launch("mark_fixable", ground_truth.struct.count, row=row, out=out)
+        return columns

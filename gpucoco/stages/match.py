@@ -1,0 +1,228 @@
+"""Stage 3: ranks a batch's detections within their cells, finds the GTs that each might match, and matches them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucoco.backend import Array, Backend, Key, Packed, Table, index_key, score_key
+from gpucoco.config import Config
+from gpucoco.data.ids import Id, Ids
+from gpucoco.errors import InvalidConfig
+from gpucoco.geometry.base import DeviceBatch, Geometry, GroundTruth
+from gpucoco.params import distinct_ids
+from gpucoco.profiling import stage
+from gpucoco.stages.ground_truth import number_rows
+
+ImageIds: TypeAlias = Iterable[Id] | Literal["submitted"] | None
+_RANKED_COLUMNS = {"image": np.int32, "category": np.int32, "score": np.float64, "rank": np.int32, "size": np.uint16}
+
+
+@stage("candidates")
+def find_spans(
+    backend: Backend,
+    ranked: Table,
+    ious: Packed,
+    ground_truth: GroundTruth,
+    *,
+    use_cats: bool,
+    cap: int,
+    threshold: float,
+) -> Table:
+    """`span_first` and `span_length`: the range of the index that holds the GTs which each ranked row might match."""
+    count = len(ious.order)
+    spans = {"span_first": backend.empty(count, np.int32), "span_length": backend.empty(count, np.int32)}
+    backend.launch(
+        "find_spans",
+        count,
+        ranked=ranked,
+        ious=ious,
+        ground_truth=ground_truth.struct,
+        use_cats=use_cats,
+        cap=cap,
+        threshold=threshold,
+        **spans,
+        cost=4,
+    )
+    return spans
+
+
+@stage("similarity")
+def measure_pairs(
+    geometry: Geometry,
+    detections: DeviceBatch,
+    ground_truth: GroundTruth,
+    ious: Packed,
+    spans: Table,
+    reserve_pairs: Callable[[int], object] | None = None,
+) -> tuple[Packed, Table]:
+    """The `Pairs` that the geometry finds within the spans, and each row's span among those pairs.
+
+    `reserve_pairs` is told the number of pairs before they are allocated, and may raise.
+    """
+    backend = geometry.backend
+    listed = {"order": ious.order, **spans, "counts": spans["span_length"]}
+    if geometry.threshold > 0:  # Otherwise every GT of a span makes a pair.
+        listed["counts"] = backend.empty(len(ious.order), np.int32)
+        geometry.list_pairs(backend.pack("PairList", **listed), ious, detections, ground_truth)
+    listed["offsets"], total = backend.offsets_and_total(listed["counts"])
+    if reserve_pairs:
+        reserve_pairs(total)
+    if not geometry.is_box_iou:
+        listed |= {"detection": backend.empty(total, np.int32), "gt": backend.empty(total, np.int32)}
+        geometry.list_pairs(backend.pack("PairList", **listed), ious, detections, ground_truth)
+    similarity = geometry.measure(backend.pack("PairList", **listed, total=total), ious, detections, ground_truth)
+    pairs = backend.pack(
+        "Pairs", first=spans["span_first"], offsets=listed["offsets"], gt=listed.get("gt"), similarity=similarity
+    )
+    return pairs, spans | {"span_length": listed["counts"]}
+
+
+def match_greedily(
+    backend: Backend,
+    grid: Packed,
+    rank: Array,
+    spans: Table,
+    ground_truth: Packed,
+    similarities: Packed,
+    partner_criterion: int | None,
+) -> Table:
+    """`matched`, `ignored` and `taken`, as in `struct Matching`, from `BoxIous` or from `Pairs`.
+
+    With a `partner_criterion` there is also `partner`: 1 + the GT that each detection takes at that criterion, or 0.
+    """
+    count = len(rank)
+    results = {name: backend.zeros((count, grid.flag_bytes), np.uint8) for name in ("matched", "ignored")}
+    results["taken"] = backend.zeros((ground_truth.count, grid.words), np.uint64)
+    if partner_criterion is not None:
+        results["partner"] = backend.zeros(count, np.int32)
+    backend.launch(
+        "match_boxes" if similarities.struct == "BoxIous" else "match_pairs",
+        count,
+        matching={"rows": count, "rank": rank, **spans, **results, "partner_criterion": partner_criterion or 0},
+        ground_truth=ground_truth,
+        grid=grid,
+        similarities=similarities,
+        cost=4,
+    )
+    return results
+
+
+class MatchedBatch(NamedTuple):
+    """A batch's new rows for the store, by image, cell and rank. Those beyond the largest cap have matched nothing."""
+
+    tables: dict[str, Table]  # These are "detections", and "ious" if they are retained.
+    order: Array  # This is the given row of each.
+    taken: Array  # [G, W]: these are the criteria at which each GT is used up.
+    across_categories: list[Key]  # These keys would rank the given rows within whole images.
+
+
+@stage("match")
+def match(
+    geometry: Geometry,
+    grid: Packed,
+    detections: DeviceBatch,
+    ground_truth: GroundTruth,
+    *,
+    image_count: int,
+    wide_scores: bool,
+    first_id: int,
+    reserve_pairs: Callable[[int], object],
+) -> MatchedBatch:
+    backend = geometry.backend
+    config = geometry.config
+    params = config.params
+    given = detections.columns
+    count = detections.kept
+    image = index_key(given["image"], image_count)
+    score = score_key(given["score"], wide_scores)
+    scored = config.protocol.screen(backend, config, given, [image, score], ground_truth.for_protocol)
+    category = index_key(scored["category"], config.category_count)
+    # Without categories, the reference lists an image's detections category by category, which decides ties.
+    across_categories = [image, score, category]
+    order = backend.order([image, category, score] if params.use_cats else across_categories, len(given["image"]))[
+        :count
+    ]
+    ranked = {name: backend.empty(count, dtype) for name, dtype in _RANKED_COLUMNS.items()}
+    backend.launch(
+        "rank_detections", count, given=scored, order=order, use_cats=params.use_cats, grid=grid, ranked=ranked
+    )
+
+    ious = backend.pack("BoxIous", order=order, boxes=given["box"], index=ground_truth.indexes[0])
+    threshold = geometry.box_threshold()
+    spans = find_spans(
+        backend, ranked, ious, ground_truth, use_cats=params.use_cats, cap=config.cell_cap, threshold=threshold
+    )
+    pairs = ious
+    if params.retain_iou or not geometry.is_box_iou:
+        pairs, spans = measure_pairs(geometry, detections, ground_truth, ious, spans, reserve_pairs)
+    partner_criterion = config.main_criterion if params.retain_iou else None
+    similarities = ious if geometry.is_box_iou else pairs
+    ranked |= match_greedily(backend, grid, ranked["rank"], spans, ground_truth.struct, similarities, partner_criterion)
+    tables = {"detections": ranked}
+    if params.retain_iou:
+        backend.launch("number_partners_in_cells", count, cell_first=spans["span_first"], partner=ranked["partner"])
+        ranked["id"] = number_rows(backend, order, first_id)
+        ranked["area"] = backend.take(given["area"], order)
+        ranked["box"] = backend.take(given["box"], order)
+        ranked["pairs"] = spans["span_length"]
+        tables["ious"] = {"iou": pairs.similarity}
+    return MatchedBatch(tables, order, ranked.pop("taken"), across_categories)
+
+
+@dataclass(frozen=True)
+class Matches:
+    """Everything matched so far, as accumulation and the analyses read it. `state.schema` lists the columns.
+
+    The `image` and `category` columns index `images` and `categories`. An image's rows are contiguous in every table,
+    by cell and then by rank or by the order given. The images themselves are in no particular order. Detections beyond
+    the largest cap are present, and those that the protocol sets aside have the category `len(categories)`.
+    """
+
+    backend: Backend
+    config: Config
+    grid: Packed
+    images: Ids
+    categories: Ids
+    detections: Table
+    ground_truth: Table
+    ious: Table  # This has the column `iou` with `retain_iou`, and is empty otherwise.
+    wide_scores: bool
+    chosen: NDArray[np.int32] | None = (
+        None  # These are the ascending positions of the images to score, or None for all.
+    )
+
+    def positions(self, name: str, ids: Iterable[Id]) -> NDArray[np.int32]:
+        """The ascending positions of some `image_ids` or `category_ids`, all of which must have been evaluated."""
+        wanted = distinct_ids(name, ids)
+        listed = self.images if name == "image_ids" else self.categories
+        if -1 in (positions := listed.places(wanted)):
+            raise InvalidConfig(f"{name} has {wanted[positions.index(-1)]!r}, which is not among those evaluated")
+        return np.array(sorted(set(positions)), np.int32)
+
+    def image_weights(self, positions: NDArray[np.int32]) -> Array:
+        """Weights that count these images once and no others."""
+        weights = np.zeros(len(self.images), np.uint32)
+        weights[positions] = 1
+        return self.backend.upload(weights)
+
+    def on_images(self, image_ids: ImageIds, submitted: Callable[[], NDArray[np.int32]]) -> Matches:
+        """These matches with only some of their images chosen."""
+        if image_ids is None:
+            return self
+        as_given = isinstance(image_ids, str) and image_ids == "submitted"
+        chosen = submitted() if as_given else self.positions("image_ids", image_ids)
+        return replace(self, chosen=chosen if self.chosen is None else np.intersect1d(chosen, self.chosen))
+
+    @functools.cached_property
+    def chosen_weights(self) -> Array | None:
+        return None if self.chosen is None else self.image_weights(self.chosen)
+
+    @property
+    def scored_images(self) -> NDArray[np.int32]:
+        return np.arange(len(self.images), dtype=np.int32) if self.chosen is None else self.chosen

@@ -1,0 +1,1 @@
+"""An evaluator's state as bytes, and the merging of several."""

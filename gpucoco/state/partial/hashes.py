@@ -1,0 +1,67 @@
+"""Hashes of the ground truth and the parameters: of all that can change a figure, and of nothing else."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from gpucoco.backend.source import enum
+from gpucoco.config import Config
+from gpucoco.data.dataset import Dataset
+from gpucoco.io.encoding import to_json
+from gpucoco.stages.ground_truth import annotation_rows, dataset_facts
+
+# Stored partials hold hashes of exactly these bits. The others follow from them, or from the geometry.
+_HASHED_TREATMENTS = sum(enum("Treatment")[name] for name in ("REUSABLE", "IGNORED", "UNCOUNTED"))
+_HASHED_FACTS = enum("Fact")["COUNTS_KEYPOINTS"]
+
+
+def _digest(*values: Any) -> str:
+    digest = xxhash.xxh3_128()
+    for value in values:
+        if isinstance(value, np.ndarray):
+            digest.update(f"{value.dtype.str}{value.shape}".encode())
+            digest.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+        else:
+            digest.update(to_json(value))
+    return digest.hexdigest()
+
+
+def params_hash(config: Config) -> str:
+    return _digest(scoring_hash(config), config.params.error_analysis)
+
+
+def scoring_hash(config: Config) -> str:
+    """The hash of the parameters that can change a summary."""
+    params = config.params
+    return _digest(
+        [params.iou_thresholds, params.recall_thresholds, list(params.areas.items()), params.caps],
+        [params.use_cats, params.protocol, params.sigmas, params.honor_ignore, params.detection_area],
+        params.dilation_ratio if "dilation_ratio" in config.geometry.parameters else None,
+        None if params.image_ids is None else sorted(map(str, params.image_ids)),
+        None if params.category_ids is None or config.categories is None else config.categories.values,
+    )
+
+
+def dataset_hash(config: Config) -> str | None:
+    dataset = config.dataset
+    if dataset is None:
+        return None
+    key = config.protocol, config.params.honor_ignore, config.parity
+    return dataset.derived(("hash", config.geometry), key, lambda: _digest(*_scored_content(config, dataset)))
+
+
+def _scored_content(config: Config, dataset: Dataset) -> Iterator[Any]:
+    listed = (dataset.image >= 0) & (dataset.category >= 0)
+    rows = annotation_rows(config, dataset, listed)
+    rows = np.flatnonzero(listed) if rows is None else rows
+    rows = rows[np.lexsort((dataset.category[rows], dataset.image[rows]))]  # Order counts only within a cell.
+    facts = dataset_facts(config, dataset)
+    flags = config.protocol.treatments(config.params.honor_ignore)[facts] & _HASHED_TREATMENTS | facts & _HASHED_FACTS
+    yield [dataset.image_ids, dataset.category_ids]
+    yield from (column[rows] for column in (dataset.image, dataset.category, dataset.areas, flags))
+    yield from config.geometry.hashed(dataset, rows)
+    yield from config.protocol.hashed(dataset)
