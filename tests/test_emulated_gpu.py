@@ -39,6 +39,32 @@ KERNEL(overrun_a_local, i32* values) {
   }
 }
 KERNEL(increment, i32* values) { FOR_EACH(item) ++values[item]; }
+GROUP_KERNEL(disagree, i32* values) {
+  FOR_EACH_GROUP(item) {
+    if (lane() == 3) values[item] = ballot(true);
+    else if (ballot(false) == 7) values[0] = 0;
+  }
+}
+GROUP_KERNEL(leave_a_lane_behind, i32* values) { FOR_EACH_GROUP(item) if (lane() != 9) sync_lanes(); }
+GROUP_KERNEL(forget_to_sync, i32* values) {
+  FOR_EACH_GROUP(item) {
+    if (lane() == 0) values[item] = 1;
+    ballot(true);
+    if (lane() == 1) ++values[item];
+  }
+}
+GROUP_KERNEL(share_between_groups, i32* values) { FOR_EACH_GROUP(item) if (lane() == 0) values[0] = 1; }
+KERNEL(vote_alone, i32* values) { FOR_EACH(item) values[item] = ballot(true); }
+GROUP_KERNEL(work_together, i32* values) {
+  FOR_EACH_GROUP(item) {
+    const i32 scanned = group_scan(lane() + (i32)item);
+    const u32 even = ballot(lane() % 2 == 0);
+    if (lane() == 5) values[item] = 1000 * scanned + votes_before(even);
+    sync_lanes();
+    const i64 total = group_sum((i64)lane()) + broadcast(lane(), 7);
+    if (lane() == 20) values[item] += total;
+  }
+}
 """
 
 
@@ -49,7 +75,7 @@ def cupy(emulated):
 
 @pytest.fixture
 def launch(cupy):
-    module = cupy.RawModule(code=source.translation_unit("common/prelude.cuh") + FAULTY_KERNELS)
+    module = cupy.RawModule(code=source.translation_unit("common/groups.cuh") + FAULTY_KERNELS)
     return lambda kernel, *arrays: module.get_function(kernel)((1,), (128,), (100, *arrays))
 
 
@@ -63,6 +89,11 @@ def launch(cupy):
         ("read_past_the_end", "read out of bounds"),
         ("read_askew", "misaligned"),
         ("overrun_a_local", "fixed array"),
+        ("disagree", "disagree about a collective"),
+        ("leave_a_lane_behind", "disagree about a collective"),
+        ("forget_to_sync", "race between two lanes"),
+        ("share_between_groups", "race between two items"),
+        ("vote_alone", "outside a group"),
     ],
 )
 def test_faulty_kernels(cupy, launch, kernel, fault):
@@ -70,6 +101,12 @@ def test_faulty_kernels(cupy, launch, kernel, fault):
         launch(kernel, values := cupy.zeros(100, np.int32))
         with pytest.raises(DeviceFault, match=f"{kernel}: .*{fault}"):
             values.get()
+
+
+def test_lanes_run_in_lock_step(cupy, launch):
+    for _ in range(8):
+        launch("work_together", values := cupy.empty(100, np.int32))
+        assert values.get().tolist() == [1000 * (15 + 6 * item) + 3 + 496 + 7 for item in range(100)]
 
 
 def test_uninitialised_freed_and_foreign_memory(cupy, launch):

@@ -6,6 +6,9 @@
 //       FOR_EACH(row) output[row] = 2 * input[row];
 //     }
 //
+// In a GROUP_KERNEL, which loops with FOR_EACH_GROUP, each item is worked on by a group of LANES threads: a warp of 32
+// on the GPU, and one thread on the CPU. All lanes of a group must make the same calls of the functions in groups.cuh.
+//
 // Variables declared before the loop belong to one thread, which may be given any of the items, in ascending order.
 // Python reads the KERNEL lines, and the structs and enums that they use, to check each launch. So that both builds lay
 // arguments out alike, every parameter and struct field is a pointer, an i64, an f64 or a struct of those. Python lets
@@ -31,6 +34,19 @@ typedef double f64;
 #define FOR_EACH(item) \
   for (i64 item = (i64)blockIdx.x * blockDim.x + threadIdx.x; item < items; item += (i64)gridDim.x * blockDim.x)
 
+#define FOR_EACH_GROUP(item)                                                          \
+  for (i64 item = ((i64)blockIdx.x * blockDim.x + threadIdx.x) / LANES; item < items; \
+       item += (i64)gridDim.x * (blockDim.x / LANES))
+
+const int LANES = 32;
+DEVICE int lane() { return threadIdx.x % LANES; }
+DEVICE u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
+template <typename T>
+DEVICE T shuffle(T value, int source_lane) {
+  return __shfl_sync(~0u, value, source_lane);
+}
+DEVICE void sync_lanes() { __syncwarp(); }
+
 template <typename T>
 DEVICE T load(const char* address) {
   return *(const T*)address;
@@ -51,6 +67,10 @@ template <typename T>
 DEVICE T atomic_swap_if(T* address, T expected, T value) {
   return atomicCAS(address, expected, value);
 }
+template <typename T>
+DEVICE T atomic_exchange(T* address, T value) {
+  return atomicExch(address, value);
+}
 DEVICE u64 atomic_min(u64* address, u64 value) { return atomicMin(address, value); }
 DEVICE u64 atomic_max(u64* address, u64 value) { return atomicMax(address, value); }
 
@@ -69,6 +89,8 @@ DEVICE f64 widen_float32(u32 bits) {
 #else
 #include "host/prelude.hpp"
 #endif
+
+#define GROUP_KERNEL KERNEL
 
 const i32 LARGEST_I32 = 0x7fffffff;
 const f64 EPSILON = 2.220446049250313e-16;  // This is 2^-52, NumPy's spacing(1).

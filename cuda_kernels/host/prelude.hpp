@@ -20,6 +20,17 @@ struct ItemRange {
   static void name(const ItemRange items, __VA_ARGS__)
 #define FOR_EACH(item) for (i64 item = items.begin; item < items.end; ++item)
 
+#define FOR_EACH_GROUP FOR_EACH
+
+const int LANES = 1;
+DEVICE int lane() { return 0; }
+DEVICE u32 ballot(bool vote) { return vote; }
+template <typename T>
+DEVICE T shuffle(T value, int) {
+  return value;
+}
+DEVICE void sync_lanes() {}
+
 // NumPy arrays may be unaligned.
 template <typename T>
 DEVICE T load(const char* address) {
@@ -51,6 +62,10 @@ template <typename T>
 DEVICE T atomic_swap_if(T* address, T expected, T value) {
   __atomic_compare_exchange_n(address, &expected, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
   return expected;
+}
+template <typename T>
+DEVICE T atomic_exchange(T* address, T value) {
+  return __atomic_exchange_n(address, value, __ATOMIC_RELAXED);
 }
 DEVICE u64 atomic_min(u64* address, u64 value) {
   u64 old = atomic_load(address);

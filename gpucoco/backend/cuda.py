@@ -40,6 +40,7 @@ T = TypeVar("T")
 
 COMPILE_OPTIONS = ("--std=c++17", "--fmad=false")
 _BLOCK_THREADS = 128
+_LANES = 32
 _MOST_BLOCKS = 4096  # This is about twice what an H100 keeps resident. Beyond it, a thread takes several items.
 _OUT_OF_MEMORY = 2  # This is the driver's CUDA_ERROR_OUT_OF_MEMORY.
 _NO_KEY = {"key": {"bits": 0}, "shift": 0}
@@ -52,10 +53,11 @@ class _Launcher:
     Calling a `cupy.RawKernel` would convert every argument again, which takes longer than a small launch itself.
     """
 
-    def __init__(self, loaded: Any, signature: Signature) -> None:
+    def __init__(self, loaded: Any, signature: Signature, in_groups: bool) -> None:
         self._loaded = loaded
         self.function: int = loaded.ptr
         self.signature = signature
+        self.items_per_block = _BLOCK_THREADS // _LANES if in_groups else _BLOCK_THREADS
         offsets = starts([_ITEMS.size, *map(struct.calcsize, signature.formats)])
         arguments = np.zeros(offsets[-1], np.uint8)
         self.buffer = arguments.data
@@ -193,7 +195,7 @@ class CudaBackend(Backend):
         )  # POSITIONAL
         if items:
             launcher.buffer[:] = _ITEMS.pack(items) + packed
-            blocks = min(_MOST_BLOCKS, -(-items // _BLOCK_THREADS))
+            blocks = min(_MOST_BLOCKS, -(-items // launcher.items_per_block))
             self._launch_kernel(launcher.function, blocks, 1, 1, _BLOCK_THREADS, 1, 1, 0, 0, launcher.parameters, 0)
 
     @stage("compile")
@@ -202,7 +204,7 @@ class CudaBackend(Backend):
         if file not in self._modules:
             self._modules[file] = self._cupy.RawModule(code=source.translation_unit(file), options=COMPILE_OPTIONS)
         function = self._making_room(self._modules[file].get_function, kernel)
-        launcher = _Launcher(function.kernel, kernel_signature(kernel))
+        launcher = _Launcher(function.kernel, kernel_signature(kernel), source.kernel(kernel).in_groups)
         setattr(self._launchers, kernel, launcher)
         return launcher
 

@@ -30,6 +30,7 @@ class Field(NamedTuple):
 class Kernel(NamedTuple):
     file: str
     parameters: tuple[Field, ...]
+    in_groups: bool  # A group of lanes works on each item.
 
 
 def _walk(folder: Traversable, prefix: str = "") -> Iterator[tuple[str, str]]:
@@ -94,9 +95,11 @@ def enum(name: str) -> dict[str, int]:
 
 
 @functools.cache
-def _kernel_declarations() -> dict[str, tuple[str, str]]:
-    pattern = re.compile(r"\nKERNEL\(\s*(\w+),([^)]*)\)")
-    return {name: (file, text) for file, code in _code().items() for name, text in pattern.findall(code)}
+def _kernel_declarations() -> dict[str, tuple[str, str, bool]]:
+    pattern = re.compile(r"\n(GROUP_)?KERNEL\(\s*(\w+),([^)]*)\)")
+    return {
+        name: (file, text, bool(group)) for file, code in _code().items() for group, name, text in pattern.findall(code)
+    }
 
 
 def kernel_names() -> list[str]:
@@ -105,8 +108,8 @@ def kernel_names() -> list[str]:
 
 @functools.cache
 def kernel(name: str) -> Kernel:
-    file, parameters = _kernel_declarations()[name]
-    return Kernel(file, read_fields(parameters, ","))
+    file, parameters, in_groups = _kernel_declarations()[name]
+    return Kernel(file, read_fields(parameters, ","), in_groups)
 
 
 def translation_unit(file: str) -> str:

@@ -1,7 +1,9 @@
-// Runs a kernel's threads one after another, and judges each of their loads and stores.
+// Runs a kernel's threads one after another, or a group's in lock step, and judges each of their loads and stores.
 //
 // The kernels are compiled with GCC's thread and undefined-behaviour sanitizers, which put a call before every access.
 // The functions below take those calls in place of the sanitizers' own runtime.
+#include <ucontext.h>
+
 #include <algorithm>
 #include <csetjmp>
 #include <cstdint>
@@ -9,7 +11,9 @@
 #include <random>
 #include <vector>
 
-// Each byte of device memory has a 64-bit state. Above these flags is the number of the last item to touch the byte.
+// Each byte of device memory has a 64-bit state. From the bottom it holds these flags, the last five again for the
+// current phase alone, the last lane to touch the byte, and the phase in which it did. A phase is an item, or in a
+// group the part of an item between two calls of `sync_lanes`.
 enum State : uint64_t {
   ALLOCATED = 1,
   INITIALISED = 2,
@@ -19,13 +23,18 @@ enum State : uint64_t {
   ATOMIC_READ = 32,
   ATOMIC_WRITE = 64,
 };
-const int ITEM_SHIFT = 7;
+const uint64_t ACCESS_FLAGS = SHARED | READ | WRITE | ATOMIC_READ | ATOMIC_WRITE;
+const int PHASE_FLAGS_SHIFT = 5;
+const int LANE_SHIFT = 12;
+const int PHASE_SHIFT = 17;
+const int LANES = 32;
 
 struct Launch {
   void (*kernel)(const char*);
   const char* arguments;
   uint64_t blocks;
   uint64_t block_threads;
+  uint64_t in_groups;
   uint64_t seed;
   uintptr_t memory;
   uint64_t memory_bytes;
@@ -36,15 +45,17 @@ struct Launch {
 
 static Launch launch;
 static uint64_t thread;
-static uint64_t item;        // Items are numbered through all launches, so a launch never has to clear the shadow.
-static uint64_t first_item;  // This is the number of the launch's first item.
+static uint64_t lane;          // Outside a group this stays 0.
+static uint64_t phase;         // Phases are numbered through all launches, so a launch never has to clear the shadow.
+static uint64_t launch_phase;  // The launch began with this phase.
+static uint64_t item_phase;    // The item began with this one.
 static uintptr_t stack_top;
 static const char* fault;
 static std::jmp_buf abandon;
 
 [[noreturn]] static void fail(const char* what) {
   fault = what;
-  std::longjmp(abandon, 1);
+  _longjmp(abandon, 1);
 }
 
 // Returns the accesses by other items that would race with this one.
@@ -59,14 +70,15 @@ template <State access>
 static inline uint64_t state_after(uint64_t state) {
   if (!(state & ALLOCATED)) fail(access == WRITE ? "a write out of bounds" : "a read out of bounds");
   if (access != WRITE && !(state & INITIALISED)) fail("a read of uninitialised memory");
-  const uint64_t last_item = state >> ITEM_SHIFT;
-  uint64_t flags = ALLOCATED | INITIALISED;
-  if (last_item >= first_item) {
-    flags |= state & ((1 << ITEM_SHIFT) - 1);
-    if (last_item != item) flags |= SHARED;
-    if (flags & SHARED && flags & conflicts_of(access)) fail("a race between two items");
-  }
-  return item << ITEM_SHIFT | flags | access;
+  const uint64_t last_phase = state >> PHASE_SHIFT;
+  uint64_t in_launch = last_phase >= launch_phase ? state & ACCESS_FLAGS : 0;
+  if (in_launch && last_phase < item_phase) in_launch |= SHARED;
+  if (in_launch & SHARED && in_launch & conflicts_of(access)) fail("a race between two items");
+  uint64_t in_phase = last_phase == phase ? state >> PHASE_FLAGS_SHIFT & ACCESS_FLAGS : 0;
+  if (in_phase && (state >> LANE_SHIFT) % LANES != lane) in_phase |= SHARED;
+  if (in_phase & SHARED && in_phase & conflicts_of(access)) fail("a race between two lanes");
+  const uint64_t flags = ALLOCATED | INITIALISED | in_launch | access | (in_phase | access) << PHASE_FLAGS_SHIFT;
+  return phase << PHASE_SHIFT | lane << LANE_SHIFT | flags;
 }
 
 template <State access>
@@ -91,6 +103,67 @@ static inline void check(const void* pointer, uint64_t size) {
   void __tsan_read##size(void* address) { check<READ>(address, size); }   \
   void __tsan_write##size(void* address) { check<WRITE>(address, size); } \
   void __tsan_volatile_read##size(void* address) { check<ATOMIC_READ>(address, size); }
+
+// Each lane of a group has a stack of its own. It runs until it comes to a collective or to its end, and when all have
+// done so, and have come to the same one, they go on.
+struct Lane {
+  std::jmp_buf resume;
+  std::jmp_buf start;
+  const void* stopped_at;  // This is the collective's place in the code, or null at the kernel's end.
+  alignas(64) char stack[1 << 16];
+};
+enum Step { KEEP_PHASE, NEXT_PHASE, NEXT_ITEM };
+
+static Lane lanes[LANES];
+static std::jmp_buf scheduler;
+static Step next_step;
+static uint64_t offered[LANES];   // The lanes put their values for a collective here.
+static uint64_t received[LANES];  // They read them here, while quicker lanes already offer the next.
+
+static void stop_lane(const void* place, Step step) {
+  lanes[lane].stopped_at = place;
+  next_step = step;
+  if (!_setjmp(lanes[lane].resume)) _longjmp(scheduler, 1);
+}
+
+static void run_lane() {
+  if (_setjmp(lanes[lane].start)) launch.kernel(launch.arguments);
+  lanes[lane].stopped_at = nullptr;
+  _longjmp(scheduler, 1);
+}
+
+// Switching with ucontext makes a system call, so it is used only to get onto each stack for the first time.
+static bool make_lanes() {
+  for (lane = 0; lane < LANES; ++lane) {
+    static ucontext_t context;
+    getcontext(&context);
+    context.uc_stack = {lanes[lane].stack, 0, sizeof(Lane::stack)};
+    makecontext(&context, run_lane, 0);
+    if (!_setjmp(scheduler)) setcontext(&context);
+  }
+  return true;
+}
+
+__attribute__((noinline)) static void give_turn(uint64_t first_thread, bool is_first_turn) {
+  thread = first_thread + lane;
+  stack_top = (uintptr_t)std::end(lanes[lane].stack);
+  if (!_setjmp(scheduler)) _longjmp(is_first_turn ? lanes[lane].start : lanes[lane].resume, 1);
+}
+
+static void run_group(uint64_t first_thread) {
+  [[maybe_unused]] static const bool made = make_lanes();
+  for (bool is_first_turn = true; is_first_turn || lanes[0].stopped_at; is_first_turn = false) {
+    for (uint64_t turn = 0; turn < LANES; ++turn) {
+      lane = (turn ^ launch.seed) % LANES;
+      give_turn(first_thread, is_first_turn);
+    }
+    for (const Lane& other : lanes)
+      if (other.stopped_at != lanes[0].stopped_at) fail("lanes that disagree about a collective");
+    std::copy_n(offered, LANES, received);
+    phase += next_step != KEEP_PHASE;
+    if (next_step == NEXT_ITEM) item_phase = phase;
+  }
+}
 
 struct Dimension {
   unsigned x;
@@ -117,23 +190,37 @@ Dimension block_index() { return {(unsigned)(thread / launch.block_threads)}; }
 Dimension thread_index() { return {(unsigned)(thread % launch.block_threads)}; }
 Dimension block_size() { return {(unsigned)launch.block_threads}; }
 Dimension grid_size_for_next_item() {
-  ++item;
+  if (launch.in_groups)
+    stop_lane(&launch, NEXT_ITEM);
+  else
+    item_phase = ++phase;
   return {(unsigned)launch.blocks};
+}
+
+const uint64_t* meet_other_lanes(uint64_t value, bool orders_memory) {
+  if (!launch.in_groups) fail("a collective outside a group kernel");
+  offered[lane] = value;
+  stop_lane(__builtin_return_address(0), orders_memory ? NEXT_PHASE : KEEP_PHASE);
+  return received;
 }
 
 // Runs the threads in shuffled order. Returns null, or the first fault, at which the launch was abandoned.
 const char* run_threads(const Launch* given) {
   launch = *given;
-  first_item = item + 1;
+  launch_phase = phase + 1;
+  lane = 0;
   stack_top = (uintptr_t)__builtin_frame_address(0);
-  std::vector<uint32_t> order(launch.blocks * launch.block_threads);
+  std::vector<uint32_t> order(launch.blocks * launch.block_threads / (launch.in_groups ? LANES : 1));
   std::iota(order.begin(), order.end(), 0);
   std::shuffle(order.begin(), order.end(), std::minstd_rand(launch.seed));
-  if (setjmp(abandon)) return fault;
+  if (_setjmp(abandon)) return fault;
   for (const uint32_t next : order) {
     thread = next;
-    ++item;
-    launch.kernel(launch.arguments);
+    item_phase = ++phase;
+    if (launch.in_groups)
+      run_group(next * LANES);
+    else
+      launch.kernel(launch.arguments);
   }
   return nullptr;
 }

@@ -2,7 +2,7 @@
 #define __CUDACC__
 #define __device__
 #define __global__ __attribute__((noinline))
-#define __forceinline__ inline
+#define __forceinline__ inline __attribute__((always_inline))
 #define UNCHECKED __attribute__((no_sanitize("thread", "undefined"), noinline))
 
 struct Dimension {
@@ -15,6 +15,7 @@ Dimension thread_index();
 Dimension block_size();
 Dimension grid_size_for_next_item();
 void check_atomic(void* address, unsigned long size);
+const unsigned long* meet_other_lanes(unsigned long value, bool orders_memory);
 extern const char __ehdr_start[], _end[];
 }
 
@@ -34,6 +35,31 @@ extern const char __ehdr_start[], _end[];
 // The kernels' one line of PTX widens a float32.
 #define asm(...) wide = __builtin_bit_cast(float, bits)
 
+#define __ballot_sync(mask, vote) ballot_of(meet_other_lanes(vote, false))
+#define __shfl_sync(mask, value, source) value_of_lane<decltype(value)>(meet_other_lanes(as_word(value), false), source)
+#define __syncwarp() meet_other_lanes(0, true)
+
+UNCHECKED static unsigned ballot_of(const unsigned long* votes) {
+  unsigned ballot = 0;
+  for (int lane = 0; lane < 32; ++lane) ballot |= votes[lane] << lane;
+  return ballot;
+}
+
+template <typename T>
+UNCHECKED unsigned long as_word(T value) {
+  static_assert(sizeof(T) == 4 || sizeof(T) == 8);
+  unsigned long word = 0;
+  __builtin_memcpy(&word, &value, sizeof(T));
+  return word;
+}
+
+template <typename T>
+UNCHECKED T value_of_lane(const unsigned long* words, unsigned lane) {
+  T value;
+  __builtin_memcpy(&value, &words[lane % 32], sizeof(T));
+  return value;
+}
+
 #define DEFINE_ATOMIC(name, result)       \
   template <typename T>                   \
   UNCHECKED T name(T* address, T value) { \
@@ -43,6 +69,7 @@ extern const char __ehdr_start[], _end[];
     return old;                           \
   }
 DEFINE_ATOMIC(atomicAdd, old + value)
+DEFINE_ATOMIC(atomicExch, value)
 DEFINE_ATOMIC(atomicOr, old | value)
 DEFINE_ATOMIC(atomicMin, value < old ? value : old)
 DEFINE_ATOMIC(atomicMax, value > old ? value : old)
@@ -84,6 +111,7 @@ extern "C" UNCHECKED void find_image(const char** ends) {
   ends[1] = _end;
 }
 
-#define EXPORT_KERNEL(name)                                                                \
-  extern "C" UNCHECKED void call_##name(const char* packed) { call_kernel(name, packed); } \
-  extern "C" UNCHECKED int sizes_of_##name(long* sizes) { return list_sizes(name, sizes); }
+#define EXPORT_KERNEL(name, in_groups)                                                      \
+  extern "C" UNCHECKED void call_##name(const char* packed) { call_kernel(name, packed); }  \
+  extern "C" UNCHECKED int sizes_of_##name(long* sizes) { return list_sizes(name, sizes); } \
+  extern "C" UNCHECKED int lanes_of_##name() { return in_groups ? 32 : 1; }

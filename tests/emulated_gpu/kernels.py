@@ -13,17 +13,18 @@ FLAGS = (
     "-ffp-contract=off",
     "-fno-strict-aliasing",
     "-fno-exceptions",
+    "-fno-thread-jumps",  # That could copy a collective into two branches, which would then seem to disagree.
     "-fsanitize=thread,alignment,bounds",
     "--param=tsan-distinguish-volatile=1",
     "--param=tsan-instrument-func-entry-exit=0",
 )
-LAUNCH = struct.Struct("=10Q")  # This is `struct Launch` of checker.cpp.
+LAUNCH = struct.Struct("=11Q")  # This is `struct Launch` of checker.cpp.
 ITEMS_PER_THREAD = (1, 2, 3, 7)
 
 
 @functools.cache
 def _checker_path():
-    return builds.build((builds.HERE / "checker.cpp").read_text(), "-O2")
+    return builds.build((builds.HERE / "checker.cpp").read_text(), "-O2", "-U_FORTIFY_SOURCE", "-fcf-protection=none")
 
 
 @functools.cache
@@ -39,7 +40,8 @@ def is_ours(source):
 
 def build(source):
     """The path of the checking build of one module."""
-    exports = "".join(f"\nEXPORT_KERNEL({name})" for name in re.findall(r"^KERNEL\((\w+)", source, re.MULTILINE))
+    declared = re.findall(r"^(GROUP_)?KERNEL\(\s*(\w+)", source, re.MULTILINE)
+    exports = "".join(f"\nEXPORT_KERNEL({name}, {int(bool(group))})" for group, name in declared)
     return builds.build((builds.HERE / "cuda.hpp").read_text() + source + exports, *FLAGS, link_with=(_checker_path(),))
 
 
@@ -52,27 +54,33 @@ class CheckedModule:
         self._describe = functools.cache(self._describe)
 
     def _describe(self, name):
-        """The address of a kernel's entry point, and the size of each of its parameters."""
+        """The address of a kernel's entry point, the size of each of its parameters, and its threads per item."""
         sizes = (ctypes.c_long * 64)()
         count = self._library[f"sizes_of_{name}"](sizes)
-        return ctypes.cast(self._library[f"call_{name}"], ctypes.c_void_p).value, sizes[:count]
+        return (
+            ctypes.cast(self._library[f"call_{name}"], ctypes.c_void_p).value,
+            sizes[:count],
+            self._library[f"lanes_of_{name}"](),
+        )
 
     def prepare(self, name, arguments, blocks, block_threads):
         """The work of one launch. On a card a thread takes several items only in a huge launch; here, in most."""
-        entry, sizes = self._describe(name)
+        entry, sizes, lanes = self._describe(name)
         packed = b"".join([ctypes.string_at(arguments[index], size) for index, size in enumerate(sizes)])
         (items,) = struct.unpack_from("q", packed)
         stride = self._runtime.random.choice(ITEMS_PER_THREAD)
         if stride > 1:
-            blocks = max(1, min(blocks * block_threads, items // stride))
-            block_threads = 1
+            blocks = max(1, min(blocks * block_threads // lanes, items // stride))
+            block_threads = lanes
         seed = self._runtime.random.getrandbits(30) + 1
         memory = self._runtime.memory
 
         def run():
             address = ctypes.cast(packed, ctypes.c_void_p).value
             arena = memory.base, ARENA_BYTES, memory.shadow.ctypes.data
-            fault = _run_threads()(LAUNCH.pack(entry, address, blocks, block_threads, seed, *arena, *self._image))
+            fault = _run_threads()(
+                LAUNCH.pack(entry, address, blocks, block_threads, lanes > 1, seed, *arena, *self._image)
+            )
             if fault:
                 raise DeviceFault(f"{name}: {fault.decode()}")
 
