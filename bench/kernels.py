@@ -7,13 +7,13 @@ import numpy as np
 from tabulate import tabulate
 
 from bench.harness import measured, timed
-from gpucoco.backend import Array, Packed, backend_for
+from gpucoco.backend import Packed, backend_for
 
 
 def _arrays(value):
     """Every array within a launch's arguments."""
-    if isinstance(value, Array | Packed):
-        yield from _arrays(value.data if isinstance(value, Array) else value.members)
+    if isinstance(value, Packed):
+        yield from _arrays(value.members)
     elif isinstance(value, dict):
         yield from _arrays(list(value.values()))
     elif isinstance(value, tuple | list):

@@ -160,12 +160,31 @@ def test_cleanup_gives_the_memory_back(pool):
     assert pool.free_bytes() == 0
 
 
-def test_uploads_pin_no_host_memory(emulated):
-    sys.modules["cupy"].get_default_pinned_memory_pool().free_all_blocks()
-    before = set(emulated.pinned)
+def test_pinned_memory_is_our_own_and_is_reused(emulated):
+    global_pool = sys.modules["cupy"].get_default_pinned_memory_pool()
+    global_pool.free_all_blocks()
+    before = len(emulated.pinned)
+    backend = backend_for("cuda")
+    sent = [np.full(20_000, number) for number in range(40)]
+    with backend.active():
+        results = [backend.download_later(backend.upload(values)) for values in sent[:10]]
+        assert all((result() == values).all() for result, values in zip(results, sent, strict=False))
+        del results
+        grown = len(emulated.pinned)
+        assert all((backend.download(backend.upload(values)) == values).all() for values in sent)
     gpucoco.evaluate(TRUTH, RESULTS, device="cuda")
-    assert emulated.counts["uploads"]
-    assert set(emulated.pinned) <= before
+    assert len(emulated.pinned) == grown <= before + 5
+    assert not global_pool.n_free_blocks()
+
+
+def test_several_arrays_cross_together(emulated):
+    backend = backend_for("cuda")
+    sent = [np.arange(5, dtype=np.uint8), np.empty((0, 3)), np.arange(12.0).reshape(3, 4).T]
+    emulated.counts.clear()
+    with backend.active():
+        received = backend.download_all(backend.upload_all(sent))
+    assert all(map(np.array_equal, sent, received))
+    assert (emulated.counts["uploads"], emulated.counts["waits"]) == (1, 1)
 
 
 @pytest.mark.parametrize(("offset", "stride"), [(4, 8), (0, 12)])

@@ -24,7 +24,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _ELEMENT_TYPES = {name.lower(): code for name, code in enum("ElementType").items()}
-_NUMPY_NAMES = {np.dtype(name): name for name in _ELEMENT_TYPES if name != "bfloat16"}  # Reading `dtype.name` is slow.
+DTYPE_NAMES = {np.dtype(name): name for name in _ELEMENT_TYPES if name != "bfloat16"}  # Reading `dtype.name` is slow.
 _COLUMN_MEMBERS = operator.itemgetter(*(field.name for field in struct("Column")))
 _COLUMN_LAYOUT = Struct("=" + "".join("Q" if field.pointer else "q" for field in struct("Column")))
 _first_byte: Any = ctypes.c_char.from_buffer
@@ -33,35 +33,45 @@ _DLPACK_CUDA = (2, 13)  # These are its codes for plain and for managed memory.
 
 
 class Array:
-    """A C-contiguous array on a backend's device. Only kernels and `Backend.download` read it."""
+    """A C-contiguous array on a backend's device. Only kernels and `Backend.download` read it.
 
-    __slots__ = ("data", "device", "dtype", "pointer")
+    `data` keeps its memory alive. On the CPU that is the array itself, in NumPy.
+    """
 
-    def __init__(self, data: Any, pointer: int, device: str) -> None:
+    __slots__ = ("data", "device", "dtype", "pointer", "shape")
+
+    def __init__(self, data: Any, pointer: int, device: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         self.data = data
         self.pointer = pointer
         self.device = device
-        self.dtype: np.dtype[Any] = data.dtype
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        shape: tuple[int, ...] = self.data.shape
-        return shape
+        self.shape = shape
+        self.dtype = dtype
 
     def __len__(self) -> int:
-        return len(self.data)
+        return self.shape[0]
 
     def __getitem__(self, rows: slice) -> Array:
         """A run of rows, sharing this array's memory."""
-        data = self.data
-        return Array(data[rows], self.pointer + rows.indices(len(data))[0] * self.row_bytes, self.device)
+        first, end, _ = rows.indices(self.shape[0])
+        data = self.data[rows] if self.device == "cpu" else self.data
+        shape = max(0, end - first), *self.shape[1:]
+        return Array(
+            data, self.pointer + first * self.row_bytes if first else self.pointer, self.device, shape, self.dtype
+        )
 
     def view(self) -> View:
-        return View(self, self.pointer, self.device, _NUMPY_NAMES[self.dtype], self.shape, self.data.strides)
+        strides = [self.dtype.itemsize]
+        for length in self.shape[:0:-1]:
+            strides.insert(0, strides[0] * length)
+        return View(self, self.pointer, self.device, DTYPE_NAMES[self.dtype], self.shape, tuple(strides))
 
     @property
     def row_bytes(self) -> int:
-        return math.prod(self.data.shape[1:]) * self.dtype.itemsize
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class Packed:
@@ -252,7 +262,7 @@ def address_of(array: np.ndarray[Any, Any]) -> int:
 
 
 def host_view(value: Any, field: str) -> View:
-    if type(value) is np.ndarray and (dtype := _NUMPY_NAMES.get(value.dtype)):
+    if type(value) is np.ndarray and (dtype := DTYPE_NAMES.get(value.dtype)):
         return View(value, address_of(value), "cpu", dtype, value.shape, value.strides)
     if is_tensor(value):
         return tensor_view(value, "cpu", field)

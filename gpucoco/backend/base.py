@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
@@ -20,7 +20,7 @@ Shape = int | tuple[int, ...]
 Table = dict[str, Array]  # A table is columns of one length, by name.
 Key = dict[str, Any]  # These are the members of a `Key`: a column to sort by.
 
-
+NO_CONTEXT = nullcontext()
 WARM_BYTES: ContextVar[int] = ContextVar("warm bytes", default=0)
 
 
@@ -60,7 +60,7 @@ class Backend(ABC):
 
     def selected(self) -> AbstractContextManager[object]:
         """Make the device current, and afterwards the caller's again."""
-        return nullcontext()
+        return NO_CONTEXT
 
     @abstractmethod
     def active(self) -> AbstractContextManager[object]:
@@ -76,15 +76,27 @@ class Backend(ABC):
     def upload(self, values: NDArray[Any]) -> Array:
         """The result may share memory with `values`."""
 
+    def upload_all(self, arrays: Sequence[NDArray[Any]]) -> list[Array]:
+        """As `upload`, in one transfer. The results may share one allocation."""
+        return list(map(self.upload, arrays))
+
     @abstractmethod
+    def download_later(self, array: Array) -> Callable[[], NDArray[Any]]:
+        """Queues a download. The function that gives its result waits only if nothing has waited in between."""
+
     def download(self, array: Array) -> NDArray[Any]:
         """Waits for the device. The result may share memory with `array`."""
+        return self.download_later(array)()
+
+    def download_all(self, arrays: Sequence[Array]) -> list[NDArray[Any]]:
+        """As `download`, with one wait."""
+        return [result() for result in [*map(self.download_later, arrays)]]
 
     @abstractmethod
     def view(self, value: Any, field: str) -> View:
         """The caller's array on this device, after the work that produces it. Host arrays are uploaded.
 
-        Drop the view only after a `download` that follows the last kernel to read it.
+        Drop the view only after a `download` or a `hand_back` that follows the last kernel to read it.
         """
 
     @abstractmethod
@@ -113,6 +125,12 @@ class Backend(ABC):
 
     @abstractmethod
     def total_memory(self) -> int: ...
+
+    def hand_back(self) -> None:  # noqa: B027
+        """Orders the later work of the caller's streams after ours, so that it may reuse what we have yet to read.
+
+        The host does not wait. Call it outside `active`. It covers torch's and CuPy's arrays, and no others.
+        """
 
     def release_memory(self) -> None:  # noqa: B027
         """Give cached memory that no array uses back to the device, unless `staying_warm` says to keep it."""

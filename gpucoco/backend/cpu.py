@@ -6,8 +6,8 @@ import ctypes
 import functools
 import math
 import os
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from struct import Struct
 from typing import Any
 
@@ -16,14 +16,13 @@ from numpy.typing import DTypeLike, NDArray
 
 from gpucoco.backend import container, source
 from gpucoco.backend.arrays import Array, address_of, host_array, host_view
-from gpucoco.backend.base import Backend, Key, Shape
+from gpucoco.backend.base import NO_CONTEXT, Backend, Key, Shape
 from gpucoco.backend.signature import Signature, kernel_signature, struct_signature
 from gpucoco.errors import InvalidConfig
 from gpucoco.profiling import stage
 
 _ROWS_PER_TASK = 16_384  # So many take tens of microseconds, which is about what waking a thread costs.
 _LAUNCH = Struct("=Qqqq")  # This is the head of the buffer that `launch` in library.cpp takes.
-_NO_CONTEXT = nullcontext()
 
 
 @functools.cache
@@ -59,7 +58,7 @@ def thread_count() -> int:
 
 
 def _own(data: NDArray[Any]) -> Array:
-    return Array(data, address_of(data), "cpu")
+    return Array(data, address_of(data), "cpu", data.shape, data.dtype)
 
 
 class CpuBackend(Backend):
@@ -73,11 +72,11 @@ class CpuBackend(Backend):
     bootstrap_bytes = 4 << 20  # So much stays in the cache.
 
     def active(self) -> AbstractContextManager[object]:
-        return _NO_CONTEXT
+        return NO_CONTEXT
 
     def empty(self, shape: Shape, dtype: DTypeLike) -> Array:
         data = np.empty(shape, dtype)
-        return Array(data, address_of(data), "cpu")
+        return Array(data, address_of(data), "cpu", data.shape, data.dtype)
 
     def zeros(self, shape: Shape, dtype: DTypeLike) -> Array:
         # np.zeros maps untouched pages, and each would fault twice: when first read, and when first written.
@@ -91,6 +90,9 @@ class CpuBackend(Backend):
     def download(self, array: Array) -> NDArray[Any]:
         data: NDArray[Any] = array.data
         return data
+
+    def download_later(self, array: Array) -> Callable[[], NDArray[Any]]:
+        return functools.partial(self.download, array)
 
     view = staticmethod(host_view)
     to_host = staticmethod(host_array)

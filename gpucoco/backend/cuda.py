@@ -6,11 +6,14 @@ no event, and the memory pool has one stream to cache for.
 
 from __future__ import annotations
 
+import functools
+import itertools
+import math
 import struct
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,6 +21,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from gpucoco.backend import source
 from gpucoco.backend.arrays import (
+    DTYPE_NAMES,
     Array,
     View,
     address_of,
@@ -31,8 +35,9 @@ from gpucoco.backend.arrays import (
     starts,
     tensor_view,
 )
-from gpucoco.backend.base import WARM_BYTES, Backend, Key, Shape
+from gpucoco.backend.base import NO_CONTEXT, WARM_BYTES, Backend, Key, Shape
 from gpucoco.backend.signature import Signature, kernel_signature
+from gpucoco.backend.transfers import Transfers
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.profiling import stage
 
@@ -45,6 +50,7 @@ _MOST_BLOCKS = 4096  # This is about twice what an H100 keeps resident. Beyond i
 _OUT_OF_MEMORY = 2  # This is the driver's CUDA_ERROR_OUT_OF_MEMORY.
 _NO_KEY = {"key": {"bits": 0}, "shift": 0}
 _ITEMS = struct.Struct("=q")  # Every kernel's first parameter is its number of items.
+_as_dtype: Callable[[Any], np.dtype[Any]] = functools.cache(np.dtype)
 
 
 class _Launcher:
@@ -81,6 +87,8 @@ class CudaBackend(Backend):
         self._index = index
         self._modules: dict[str, Any] = {}
         self._launchers = threading.local()  # Each thread has its own buffers for arguments.
+        self._transfers = Transfers(cupy)
+        self._has_seen_torch = False
         self._launch_kernel = cupy.cuda.driver.launchKernel
 
     @contextmanager
@@ -97,27 +105,42 @@ class CudaBackend(Backend):
         finally:
             self._cupy.cuda.driver.ctxSetCurrent(callers_context)
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
+    def active(self) -> AbstractContextManager[object]:
         cuda = self._cupy.cuda
-        with self.selected(), cuda.using_allocator(self._allocate):
+        if cuda.runtime.getDevice() == self._index and not cuda.get_current_stream().ptr:
+            return NO_CONTEXT
+        return self._switched()
+
+    @contextmanager
+    def _switched(self) -> Iterator[None]:
+        cuda = self._cupy.cuda
+        with self.selected():
             callers_stream = cuda.get_current_stream()
-            if callers_stream.ptr == 0:
-                yield
-                return
-            self._wait_for(callers_stream.ptr)  # That stream produces the caller's CuPy arrays.
+            if callers_stream.ptr:
+                self._order(callers_stream.ptr, 0)  # That stream produces the caller's CuPy arrays.
             try:
                 cuda.Stream.null.use()  # Leaving a `with` block would undo the caller's own `use()`.
                 yield
             finally:
                 callers_stream.use()
 
-    def _wait_for(self, stream: int) -> None:
-        """Orders our later work after all that is now on another stream. The host does not wait."""
+    def _torch_stream(self) -> int:
+        return int(sys.modules["torch"].cuda.current_stream(self._index).cuda_stream)
+
+    def hand_back(self) -> None:
+        streams = [self._cupy.cuda.get_current_stream(self._index).ptr]
+        if self._has_seen_torch:
+            streams.append(self._torch_stream())
+        for stream in filter(None, streams):
+            with self.selected():
+                self._order(0, stream)
+
+    def _order(self, earlier: int, later: int) -> None:
+        """Orders one stream's later work after all that is now on another. The host does not wait."""
         cuda = self._cupy.cuda
         event = cuda.Event(disable_timing=True)
-        cuda.runtime.eventRecord(event.ptr, stream)
-        cuda.Stream.null.wait_event(event)
+        cuda.runtime.eventRecord(event.ptr, earlier)
+        cuda.runtime.streamWaitEvent(later, event.ptr)
 
     def _making_room(self, function: Callable[..., T], argument: object) -> T:
         """Calls a function that takes device memory. If there is none, what the frameworks have cached is freed."""
@@ -136,39 +159,59 @@ class CudaBackend(Backend):
     def _allocate(self, size: int) -> Any:
         return self._making_room(self.pool.malloc, size)
 
-    def _own(self, data: Any) -> Array:
-        return Array(data, data.data.ptr, self.device)
+    def _as_cupy(self, array: Array) -> Any:
+        return self._cupy.ndarray(array.shape, array.dtype, array.data + (array.pointer - array.data.ptr))
 
     def empty(self, shape: Shape, dtype: DTypeLike) -> Array:
-        return self._own(self._cupy.empty(shape, dtype))
+        shape = shape if isinstance(shape, tuple) else (shape,)
+        dtype = _as_dtype(dtype)
+        memory = self._making_room(self.pool.malloc, math.prod(shape) * dtype.itemsize)
+        return Array(memory, memory.ptr, self.device, shape, dtype)
 
     def zeros(self, shape: Shape, dtype: DTypeLike) -> Array:
-        return self._own(self._cupy.zeros(shape, dtype))
-
-    def upload(self, values: NDArray[Any]) -> Array:
-        """`cupy.asarray` would stage the values in CuPy's pool of pinned memory, which never shrinks."""
-        values = np.asarray(values, order="C")
-        array = self.empty(values.shape, values.dtype)
-        if values.size:
-            runtime = self._cupy.cuda.runtime
-            runtime.memcpyAsync(array.pointer, address_of(values), values.nbytes, runtime.memcpyHostToDevice, 0)
+        array = self.empty(shape, dtype)
+        if size := array.nbytes:
+            self._cupy.cuda.runtime.memsetAsync(array.pointer, 0, size, 0)
         return array
 
-    def download(self, array: Array) -> NDArray[Any]:
-        values: NDArray[Any] = array.data.get()
-        return values
+    def upload(self, values: NDArray[Any]) -> Array:
+        array = self.empty(values.shape, values.dtype)
+        self._transfers.upload(values, array.pointer)
+        return array
+
+    def upload_all(self, arrays: Sequence[NDArray[Any]]) -> list[Array]:
+        firsts = [0, *itertools.accumulate(-(-values.nbytes // 32) * 32 for values in arrays)]
+        joined = np.zeros(firsts[-1], np.uint8)
+        for values, first in zip(arrays, firsts, strict=False):
+            np.ndarray(values.shape, values.dtype, joined, first)[...] = values
+        whole = self.upload(joined)
+        return [
+            Array(whole.data, whole.pointer + first, self.device, values.shape, values.dtype)
+            for values, first in zip(arrays, firsts, strict=False)
+        ]
+
+    def download_later(self, array: Array) -> Callable[[], NDArray[Any]]:
+        return self._transfers.download_later(array)
 
     def view(self, value: Any, field: str) -> View:
         if device_of(value, field) == "cpu":
             return self._upload_view(host_view(value, field))
         if is_tensor(value):
             view = tensor_view(value, self.device, field)
-            if producer := sys.modules["torch"].cuda.current_stream(self._index).cuda_stream:
-                self._wait_for(producer)
+            self._has_seen_torch = True
+            if producer := self._torch_stream():
+                self._order(producer, 0)
         else:
             # DLPack makes our stream wait for the producer's. CuPy's own stream was waited for on entry.
             array = value if isinstance(value, self._cupy.ndarray) else self._cupy.from_dlpack(value)
-            view = View(array, array.data.ptr, self.device, array.dtype.name, array.shape, array.strides)
+            view = View(
+                array,
+                array.data.ptr,
+                self.device,
+                DTYPE_NAMES.get(array.dtype) or array.dtype.name,
+                array.shape,
+                array.strides,
+            )
             checked_view(view, field)
         if not view.is_aligned:  # Reading it would fault, and end every other use of the GPU in this process.
             raise InvalidAnnotation(f"{field} is not aligned to its dtype in GPU memory; give a copy of it")
@@ -210,13 +253,15 @@ class CudaBackend(Backend):
 
     def concatenate(self, arrays: Sequence[Array]) -> Array:
         joined = self.empty((sum(map(len, arrays)), *arrays[0].shape[1:]), arrays[0].dtype)
-        self._cupy.concatenate([array.data for array in arrays], out=joined.data)
+        with self._cupy.cuda.using_allocator(self._allocate):
+            self._cupy.concatenate([*map(self._as_cupy, arrays)], out=self._as_cupy(joined))
         return joined
 
     def offsets(self, counts: Array) -> Array:
         offsets = self.zeros(len(counts) + 1, np.int64)
         if len(counts):
-            self._cupy.cumsum(counts.data, dtype=np.int64, out=offsets.data[1:])
+            with self._cupy.cuda.using_allocator(self._allocate):
+                self._cupy.cumsum(self._as_cupy(counts), dtype=np.int64, out=self._as_cupy(offsets[1:]))
         return offsets
 
     @stage("sort")
@@ -234,7 +279,9 @@ class CudaBackend(Backend):
             major, middle, minor, *_ = *parts, _NO_KEY, _NO_KEY
             packed = self.empty(rows, np.uint64)
             self.launch("pack_keys", rows, major=major, middle=middle, minor=minor, order=order, packed=packed)
-            latest = self._own(self._cupy.argsort(packed.data))  # CuPy's sort is stable.
+            with self._cupy.cuda.using_allocator(self._allocate):
+                result = self._as_cupy(packed).argsort()  # CuPy's sort is stable.
+            latest = Array(result.data, result.data.ptr, self.device, result.shape, result.dtype)
             chained = self.empty(rows, np.int32)
             self.launch("chain_orders", rows, earlier=order, latest=latest, order=chained)
             order = chained

@@ -28,7 +28,7 @@ class Account(NamedTuple):
     def plus(self, backend: Backend, columns: Iterable[tuple[str, Array]], sign: int = 1) -> Account:
         sizes = list(self)
         for name, array in columns:
-            sizes[_HEADINGS.get(name, 0)] += sign * backend.footprint(array.data.nbytes)
+            sizes[_HEADINGS.get(name, 0)] += sign * backend.footprint(array.nbytes)
         return Account(*sizes)
 
 
