@@ -79,6 +79,8 @@ def main():
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--patience", type=float, default=8, help="seconds after which a peer is not timed again")
     parser.add_argument("--kernels", action="store_true", help="also time each kernel, beside its floor")
+    parser.add_argument("--gpu-cost", action="store_true", help="instead, count and estimate on the emulated GPU")
+    parser.add_argument("--compile", action="store_true", help="with --gpu-cost, also time NVRTC with no cache")
     parser.add_argument("--save", type=Path, metavar="FILE", help="also write the measurements as JSON")
     arguments = parser.parse_args()
     warnings.filterwarnings("ignore", "hotcoco: max_dets")
@@ -89,10 +91,16 @@ def main():
     if not all(chosen):
         parser.error(f"no case matches {arguments.patterns[chosen.index([])]!r}; see --list")
 
+    names = dict.fromkeys(name for matches in chosen for name in matches)
+    if arguments.gpu_cost:
+        from bench import gpu_cost  # It needs the `test` extra.
+
+        return gpu_cost.main({name: cases[name] for name in names}, arguments.seed, arguments.compile, arguments.save)
+
     saved = {}
     for device in devices(arguments.device):
         measurements = []
-        for name in dict.fromkeys(name for names in chosen for name in names):
+        for name in names:
             with tempfile.TemporaryDirectory() as folder:
                 setting = Setting(device, tuple(arguments.peers), arguments.seed, Path(folder))
                 case = cases[name](setting)

@@ -7,6 +7,7 @@ memory.py        device memory and the state of each of its bytes
 pools.py         a CuPy memory pool that tells memory.py where each array begins and ends
 kernels.py       gpucoco's kernels, built from their CUDA branch with every load and store checked
 cupy_kernels.py  CuPy's own kernels, Thrust and CUB, in NumPy
+costs.py         a runtime that checks nothing, and counts and times instead
 """
 
 import functools
@@ -33,21 +34,30 @@ def has_real_gpu():
 @functools.cache
 def install():
     """Makes CuPy run on the emulated GPU for the rest of this process. Returns its `Runtime`."""
+    from tests.emulated_gpu.runtime import Runtime
+
+    runtime = put_under_cupy(Runtime())
+
+    from tests.emulated_gpu import pools
+
+    pools.install(runtime)
+    return runtime
+
+
+def put_under_cupy(runtime):
+    """Imports CuPy with its calls to CUDA going to `runtime`, which is returned."""
     if "cupy" in sys.modules:
         raise RuntimeError("the emulated GPU must be installed before cupy is imported")
     from tests.emulated_gpu import capsules
-    from tests.emulated_gpu.runtime import Runtime
 
     os.environ.setdefault("CUPY_CACHE_DIR", str(CACHE / "cupy"))
-    runtime = Runtime()
     capsules.redirect(runtime.cuda_calls())
 
     import cupy
 
-    from tests.emulated_gpu import cupy_kernels, pools
+    from tests.emulated_gpu import cupy_kernels
 
     if cupy.__version__ != CUPY_VERSION:
         raise RuntimeError(f"the emulated GPU is written for CuPy {CUPY_VERSION}, not {cupy.__version__}")
     cupy_kernels.install(runtime)
-    pools.install(runtime)
     return runtime

@@ -1,4 +1,4 @@
-// Runs a kernel's threads one after another, or a group's in lock step, and judges each of their loads and stores.
+// Runs a kernel's threads one after another, or a group's in lock step, and judges or counts their loads and stores.
 //
 // The kernels are compiled with GCC's thread and undefined-behaviour sanitizers, which put a call before every access.
 // The functions below take those calls in place of the sanitizers' own runtime.
@@ -9,6 +9,8 @@
 #include <cstdint>
 #include <numeric>
 #include <random>
+#include <tuple>
+#include <unordered_map>
 #include <vector>
 
 // Each byte of device memory has a 64-bit state. From the bottom it holds these flags, the last five again for the
@@ -29,6 +31,13 @@ const int LANE_SHIFT = 12;
 const int PHASE_SHIFT = 17;
 const int LANES = 32;
 
+struct Tally {
+  uint64_t accesses;
+  uint64_t longest_thread;
+  uint64_t sampled_warp_accesses;
+  uint64_t sampled_sectors;
+};
+
 struct Launch {
   void (*kernel)(const char*);
   const char* arguments;
@@ -41,6 +50,7 @@ struct Launch {
   uint64_t* shadow;
   uintptr_t image_begin;
   uintptr_t image_end;
+  Tally* tally;  // If this is given, accesses are counted and not judged, and there is no shadow.
 };
 
 static Launch launch;
@@ -81,8 +91,47 @@ static inline uint64_t state_after(uint64_t state) {
   return phase << PHASE_SHIFT | lane << LANE_SHIFT | flags;
 }
 
+// An access is made by an instruction, which is known by its address.
+struct Access {
+  const void* instruction;
+  uintptr_t address;
+};
+const uint64_t WIDEST_ACCESS = 16;
+const uint64_t SECTOR_BYTES = 32;
+const uint64_t MOST_SAMPLES = 1024;  // This many of a lane's accesses are kept between two collectives.
+
+static uint64_t accesses_of_lane[LANES];
+static std::vector<Access> samples_of_lane[LANES];
+static bool warp_is_sampled;
+
+static inline void count(uintptr_t address, uint64_t size, const void* instruction) {
+  accesses_of_lane[thread % LANES] += (size + WIDEST_ACCESS - 1) / WIDEST_ACCESS;
+  std::vector<Access>& samples = samples_of_lane[thread % LANES];
+  if (warp_is_sampled && samples.size() < MOST_SAMPLES) samples.push_back({instruction, address});
+}
+
+// The nth time that each lane runs an instruction is taken to be one access by the warp.
+static void count_sectors() {
+  std::vector<std::tuple<const void*, uint64_t, uintptr_t>> touched;
+  for (std::vector<Access>& samples : samples_of_lane) {
+    std::unordered_map<const void*, uint64_t> times;
+    for (const Access& sample : samples)
+      touched.emplace_back(sample.instruction, times[sample.instruction]++, sample.address / SECTOR_BYTES);
+    samples.clear();
+  }
+  std::sort(touched.begin(), touched.end());
+  decltype(touched)::value_type previous;
+  for (const auto& next : touched) {
+    launch.tally->sampled_sectors += next != previous;
+    launch.tally->sampled_warp_accesses +=
+        std::get<0>(next) != std::get<0>(previous) || std::get<1>(next) != std::get<1>(previous);
+    previous = next;
+  }
+}
+
+// It is always inlined, so that the return address is the hook's, and lies in the kernel.
 template <State access>
-static inline void check(const void* pointer, uint64_t size) {
+__attribute__((always_inline)) static inline void check(const void* pointer, uint64_t size) {
   const uintptr_t address = (uintptr_t)pointer;
   if (address - launch.memory >= launch.memory_bytes) {
     const bool on_stack = address < stack_top && address >= (uintptr_t)__builtin_frame_address(0);
@@ -90,6 +139,7 @@ static inline void check(const void* pointer, uint64_t size) {
     if (!on_stack && !is_constant) fail("an access outside this device's memory");
     return;
   }
+  if (launch.tally) return count(address, size, __builtin_return_address(0));
   uint64_t* const states = launch.shadow + (address - launch.memory);
   uint64_t before = states[0];
   uint64_t after = state_after<access>(before);
@@ -159,9 +209,29 @@ static void run_group(uint64_t first_thread) {
     }
     for (const Lane& other : lanes)
       if (other.stopped_at != lanes[0].stopped_at) fail("lanes that disagree about a collective");
+    if (warp_is_sampled) count_sectors();
     std::copy_n(offered, LANES, received);
     phase += next_step != KEEP_PHASE;
     if (next_step == NEXT_ITEM) item_phase = phase;
+  }
+}
+
+// Runs the warps in order. About 64 are sampled, at an odd step, so that they take every position in a block.
+static void count_warps() {
+  const uint64_t threads = launch.blocks * launch.block_threads;
+  const uint64_t step = std::max<uint64_t>(7, threads / LANES / 64) | 1;
+  for (uint64_t first = 0; first < threads; first += LANES) {
+    warp_is_sampled = first / LANES % step == 0;
+    std::fill_n(accesses_of_lane, LANES, 0);
+    if (launch.in_groups)
+      run_group(first);
+    else
+      for (thread = first; thread < std::min(first + LANES, threads); ++thread) launch.kernel(launch.arguments);
+    if (warp_is_sampled) count_sectors();
+    for (const uint64_t accesses : accesses_of_lane) {
+      launch.tally->accesses += accesses;
+      launch.tally->longest_thread = std::max(launch.tally->longest_thread, accesses);
+    }
   }
 }
 
@@ -210,6 +280,12 @@ const char* run_threads(const Launch* given) {
   launch_phase = phase + 1;
   lane = 0;
   stack_top = (uintptr_t)__builtin_frame_address(0);
+  warp_is_sampled = false;
+  if (launch.tally) {
+    if (_setjmp(abandon)) return fault;
+    count_warps();
+    return nullptr;
+  }
   std::vector<uint32_t> order(launch.blocks * launch.block_threads / (launch.in_groups ? LANES : 1));
   std::iota(order.begin(), order.end(), 0);
   std::shuffle(order.begin(), order.end(), std::minstd_rand(launch.seed));

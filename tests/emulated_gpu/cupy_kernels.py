@@ -88,13 +88,14 @@ def _run_elementwise(memory, name, operands):
 def install(runtime):
     compile_for_real = compiler._compile_with_cache_cuda
 
-    def compile_module(source, *arguments, **options):
+    def compile_module(source, flags, *arguments, **options):
         """gpucoco's kernels go through NVRTC, as on a card. CuPy's own need no such test."""
         if kernels.is_ours(source):
             with ThreadPoolExecutor(1) as pool:
                 checked = pool.submit(kernels.build, source)
-                module = compile_for_real(source, *arguments, **options)
-            runtime.modules[module.ptr] = kernels.CheckedModule(runtime, checked.result())
+                module = compile_for_real(source, flags, *arguments, **options)
+            again = functools.partial(compiler._compile_using_nvrtc_no_warning, source, (*flags, "-ftz=true"))
+            runtime.modules[module.ptr] = kernels.CheckedModule(runtime, checked.result(), again)
         else:
             module = function.Module()
             module.load(b"nothing")
@@ -131,6 +132,6 @@ def install(runtime):
         return result
 
     compiler._compile_with_cache_cuda = compile_module
-    cub.cub_reduction = reduce
-    thrust.argsort = argsort
-    cub.cub_scan = scan
+    cub.cub_reduction = runtime.as_mock(reduce)
+    thrust.argsort = runtime.as_mock(argsort)
+    cub.cub_scan = runtime.as_mock(scan)

@@ -18,8 +18,16 @@ FLAGS = (
     "--param=tsan-distinguish-volatile=1",
     "--param=tsan-instrument-func-entry-exit=0",
 )
-LAUNCH = struct.Struct("=11Q")  # This is `struct Launch` of checker.cpp.
+LAUNCH = struct.Struct("=12Q")  # This is `struct Launch` of checker.cpp.
 ITEMS_PER_THREAD = (1, 2, 3, 7)
+
+
+class Tally(ctypes.Structure):
+    """This is `struct Tally` of checker.cpp."""
+
+    _fields_ = [
+        (name, ctypes.c_uint64) for name in ("accesses", "longest_thread", "sampled_warp_accesses", "sampled_sectors")
+    ]
 
 
 @functools.cache
@@ -46,7 +54,10 @@ def build(source):
 
 
 class CheckedModule:
-    def __init__(self, runtime, path):
+    """`compile_again` runs NVRTC on the module's source, with no cache."""
+
+    def __init__(self, runtime, path, compile_again):
+        self.compile_again = compile_again
         self._runtime = runtime
         self._library = builds.load(path)
         self._image = (ctypes.c_uint64 * 2)()
@@ -63,13 +74,16 @@ class CheckedModule:
             self._library[f"lanes_of_{name}"](),
         )
 
-    def prepare(self, name, arguments, blocks, block_threads):
-        """The work of one launch. On a card a thread takes several items only in a huge launch; here, in most."""
+    def prepare(self, name, arguments, blocks, block_threads, tally=None):
+        """The work of one launch. On a card a thread takes several items only in a huge launch; here, in most.
+
+        With a `Tally`, the grid is left as it is, and the accesses are counted and not checked.
+        """
         entry, sizes, lanes = self._describe(name)
         packed = b"".join([ctypes.string_at(arguments[index], size) for index, size in enumerate(sizes)])
         (items,) = struct.unpack_from("q", packed)
         stride = self._runtime.random.choice(ITEMS_PER_THREAD)
-        if stride > 1:
+        if stride > 1 and tally is None:
             blocks = max(1, min(blocks * block_threads // lanes, items // stride))
             block_threads = lanes
         seed = self._runtime.random.getrandbits(30) + 1
@@ -78,8 +92,9 @@ class CheckedModule:
         def run():
             address = ctypes.cast(packed, ctypes.c_void_p).value
             arena = memory.base, ARENA_BYTES, memory.shadow.ctypes.data
+            counted = 0 if tally is None else ctypes.addressof(tally)
             fault = _run_threads()(
-                LAUNCH.pack(entry, address, blocks, block_threads, lanes > 1, seed, *arena, *self._image)
+                LAUNCH.pack(entry, address, blocks, block_threads, lanes > 1, seed, *arena, *self._image, counted)
             )
             if fault:
                 raise DeviceFault(f"{name}: {fault.decode()}")

@@ -35,12 +35,12 @@ class Runtime:
         random: It decides the order and the strides of threads.
     """
 
-    def __init__(self):
+    def __init__(self, memory_type=Memory):
         self.counts = collections.Counter()
         self.contexts = set()
         self.pinned = {}
         self.random = random.Random(0)
-        self.memories = [Memory() for _ in range(DEVICES)]
+        self.memories = [memory_type() for _ in range(DEVICES)]
         self.streams = Streams(DEVICES)
         self.modules = {}  # Each has `prepare(name, arguments, threads)`, which gives the work of one launch.
         self._functions = {}
@@ -187,7 +187,14 @@ class Runtime:
             raise DeviceFault(f"{name} was launched with {blocks} blocks of {block_threads} threads")
         self.counts["launches"] += 1
         pointers = ctypes.cast(arguments, ctypes.POINTER(ctypes.c_void_p))
-        self.queue(handle, module.prepare(name, pointers, blocks, block_threads))
+        self.queue(handle, self._prepare(module, name, pointers, blocks, block_threads))
+
+    def _prepare(self, module, name, pointers, blocks, block_threads):
+        return module.prepare(name, pointers, blocks, block_threads)
+
+    def as_mock(self, function):
+        """Marks a function that stands in for CUDA or its libraries, for a subclass that keeps time."""
+        return function
 
     def cuda_calls(self):
         """The mocks, under CuPy's names."""
