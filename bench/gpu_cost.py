@@ -31,19 +31,55 @@ REPLAY_SECONDS = 2
 
 
 @contextlib.contextmanager
-def emulated_tensors():
-    """Torch cannot make CUDA tensors on the emulated GPU or ask for its stream, so CuPy makes them."""
+def emulated_tensors(runtime):
+    """Torch cannot compute on the emulated GPU. What the torch classes ask of it is done on the host, as one launch."""
     import cupy
     import torch
 
-    on_host = torch.tensor
+    make = torch.tensor
+    convert = torch.as_tensor
     stream = types.SimpleNamespace(cuda_stream=0)
 
-    def tensor(values, device="cpu", **options):
-        made = on_host(values, **options)
-        return made if str(device) == "cpu" else as_cuda_tensor(cupy.asarray(made.numpy()))
+    def to_device(tensor):
+        values = tensor.numpy()
+        array = cupy.empty(values.shape, values.dtype)
+        if values.size:
+            runtime.memory.write("torch", array.data.ptr, array.shape, array.strides, array.dtype)[...] = values
+        return as_cuda_tensor(array)
 
-    with mock.patch("torch.tensor", tensor), mock.patch("torch.cuda.current_stream", lambda device=None: stream):
+    def to_host(value):
+        if isinstance(value, list):
+            return [to_host(part) for part in value]
+        if not getattr(value, "is_cuda", False):
+            return value
+        array = value.owner
+        if not array.size:
+            return torch.empty(array.shape, dtype=value.dtype)
+        values = runtime.memory.read("torch", array.data.ptr, array.shape, array.strides, array.dtype)
+        return torch.from_numpy(values)
+
+    def on_host(function):
+        def call(first, *rest):
+            if not getattr(first[0] if isinstance(first, list) else first, "is_cuda", False):
+                return function(first, *rest)
+            runtime.counts["launches"] += 1
+            return to_device(function(to_host(first), *map(to_host, rest)))
+
+        return runtime.as_mock(call)
+
+    def tensor(values, device="cpu", **options):
+        made = make(values, **options)
+        return made if str(device) == "cpu" else to_device(made)
+
+    def as_tensor(value, **options):
+        return value if getattr(value, "is_cuda", False) and not options else convert(value, **options)
+
+    with (
+        mock.patch.multiple(torch, tensor=tensor, concatenate=on_host(torch.concatenate), where=on_host(torch.where)),
+        mock.patch.object(torch.Tensor, "__gt__", on_host(torch.Tensor.__gt__)),
+        mock.patch.object(torch, "as_tensor", as_tensor),
+        mock.patch.multiple(torch.cuda, current_stream=lambda device=None: stream),
+    ):
         yield
 
 
@@ -168,7 +204,7 @@ def main(cases, seed, with_compile, file):
     print("Counts and estimates from the emulated GPU. Nothing here was measured on a card.")
     costs = {}
     for name, build in cases.items():
-        tensors = emulated_tensors() if name.startswith(WITH_TENSORS) else contextlib.nullcontext()
+        tensors = emulated_tensors(runtime) if name.startswith(WITH_TENSORS) else contextlib.nullcontext()
         with tempfile.TemporaryDirectory() as folder, tensors:
             setting = Setting("cuda:0", (), seed, Path(folder))
             costs[name] = measure(name, build(setting).ours, runtime, with_compile)
