@@ -80,6 +80,7 @@ class Config:
         self.protocol.check_dataset(dataset)
 
         self.images = _selected(dataset.images, params.image_ids) if dataset else None
+        self.image_count = len(self.images or ())
         # Without `use_cats` the categories stay in the caller's order, which decides ties as in the reference.
         self.categories = _selected(dataset.categories if dataset else None, params.category_ids, not params.use_cats)
         self.category_count = None if self.categories is None else len(self.categories) + self.protocol.extra_categories

@@ -1,4 +1,6 @@
 // Error analysis from the stored diagnoses: the rows that TIDE's fixes reweight, and the confusion matrix.
+#include "common/chunks.cuh"
+#include "common/groups.cuh"
 #include "common/outcomes.cuh"
 #include "stages/error_types.cuh"
 
@@ -13,57 +15,62 @@ KERNEL(flag_fixable, Judged rows, const u8* __restrict__ diagnosis, const i32* _
   }
 }
 
+// These are the columns of a store with one criterion. Its `rank` and `ignored` are all 0.
 struct ErrorRows {
-  i32* category;  // -1 for a row that is not scored
-  f64* score;
   i32* image;
+  i32* category;  // This is K for a row that is not scored.
+  f64* score;
+  u16* size;
+  u8* matched;
   i32* kind;
-  u8* is_hit;
-  u8* is_false;
 };
 
-// The stored rows, and after them a fixed copy of each fixable one. One item for each.
-KERNEL(list_error_rows, Judged rows, Grid grid, i64 lane, const u8* __restrict__ diagnosis,
-       const i32* __restrict__ blamed_category, i64 stored, const i32* __restrict__ fixable, ErrorRows out) {
-  FOR_EACH(at) {
-    const bool fixed = at >= stored;
-    const i64 row = fixed ? fixable[at - stored] : at;
-    const int outcome = fixed ? (u8)TRUE_POSITIVE : outcome_of(rows, grid, row, lane);
+// Lists the stored rows, and after them a fixed copy of each fixable one. There is one item for each.
+KERNEL(list_error_rows, Judged rows, Grid grid, i64 criterion, const u8* __restrict__ diagnosis,
+       const i32* __restrict__ blamed_category, i64 stored, const i32* __restrict__ fixable, i64 size_inside,
+       ErrorRows out) {
+  FOR_EACH(listed) {
+    const bool fixed = listed >= stored;
+    const i64 row = fixed ? fixable[listed - stored] : listed;
+    const int outcome = fixed ? (u8)TRUE_POSITIVE : outcome_of(rows, grid, row, criterion);
     const int type = diagnosis[row] & ERROR_TYPE_BITS;
-    out.category[at] = outcome == UNSCORED ? -1 : fixed ? blamed_category[row] : rows.category[row];
-    out.score[at] = rows.score[row];
-    out.image[at] = rows.image[row];
-    out.kind[at] = type + (fixed ? FIXED_KINDS : outcome == NOT_COUNTED ? IGNORED_KINDS : 0);
-    out.is_hit[at] = outcome == TRUE_POSITIVE;
-    out.is_false[at] = outcome == FALSE_POSITIVE;
+    out.image[listed] = rows.image[row];
+    out.category[listed] = outcome == UNSCORED ? rows.categories : fixed ? blamed_category[row] : rows.category[row];
+    out.score[listed] = rows.score[row];
+    out.size[listed] = outcome == FALSE_POSITIVE ? size_inside : 0;
+    out.matched[listed] = outcome == TRUE_POSITIVE;
+    out.kind[listed] = type + (fixed ? FIXED_KINDS : outcome == NOT_COUNTED ? IGNORED_KINDS : 0);
   }
 }
 
-// `kind` is in the order of the ranking. One item per (category, part of its rows).
-KERNEL(count_error_kinds, const i32* __restrict__ kind, const i32* __restrict__ starts, i64 parts,
-       u32* __restrict__ counts) {  // [K, ERROR_KINDS] zeroed
-  FOR_EACH(item) {
-    const i64 category = item / parts, part = item % parts;
-    const i64 first = starts[category], rows = starts[category + 1] - first;
+// `kind` is in the order of the ranking. There is one item per chunk.
+GROUP_KERNEL(count_error_kinds, const i32* __restrict__ kind, Chunks chunks,
+             u32* __restrict__ counts) {  // [K, ERROR_KINDS] zeroed
+  Chunk chunk = {-1};
+  FOR_EACH_GROUP(index) {
+    seek_chunk(chunks, index, chunk);
     u32 own[ERROR_KINDS] = {};
-    for (i64 at = first + rows * part / parts, end = first + rows * (part + 1) / parts; at < end; ++at) ++own[kind[at]];
-    for (int k = 0; k < ERROR_KINDS; ++k)
-      if (own[k]) atomic_add(&counts[category * ERROR_KINDS + k], own[k]);
+    for (i64 position = chunk.begin + lane(); position < chunk.end; position += LANES) ++own[kind[position]];
+    for (int each = 0; each < ERROR_KINDS && chunk.begin < chunk.end; ++each) {
+      const u32 count = group_sum(own[each]);
+      if (count && lane() == 0) atomic_add(&counts[chunk.category * ERROR_KINDS + each], count);
+    }
   }
 }
 
-// The last row is for detections without an object. Those come in runs of one class, which are added at once.
-KERNEL(count_confusions, Judged rows, Grid grid, i64 lane, const u8* __restrict__ diagnosis,
+// The last row is for detections without a GT. Those come in runs of one class, which are added at once.
+KERNEL(count_confusions, Judged rows, Grid grid, i64 criterion, const u8* __restrict__ diagnosis,
        const i32* __restrict__ paired_category, u32* __restrict__ counts) {  // [K + 1, K + 1] zeroed
   i64 current = 0;
   u32 run = 0;
   FOR_EACH(row) {
     const bool paired = diagnosis[row] & PAIRED;
     if (!is_scored(rows, row) || diagnosis[row] & ABSORBED) continue;
-    if (!paired && !size_counts_at(grid, rows.size[row], lane)) continue;
+    if (!paired && !size_counts_at(grid, rows.size[row], criterion)) continue;
     const i64 entry = (paired ? paired_category[row] : rows.categories) * (rows.categories + 1) + rows.category[row];
-    if (entry != current && run) atomic_add(&counts[current], run), run = 0;
-    current = entry, ++run;
+    if (entry != current && run) atomic_add(&counts[current], run);
+    run = entry == current ? run + 1 : 1;
+    current = entry;
   }
   if (run) atomic_add(&counts[current], run);
 }

@@ -5,8 +5,9 @@
 // These are rows that are sorted by image and category.
 struct Cells {
   i64 count;
-  const i32* image;     // [count]
-  const i32* category;  // [count]
+  const i32* image;                  // [count]
+  const i32* category;               // [count]
+  OPTIONAL const i32* image_starts;  // [I + 1] each image's first row, which spares a search
 };
 
 // These are what the input says of a GT. A protocol turns them into its `Treatment`.
@@ -46,12 +47,14 @@ class CellFinder {
  public:
   DEVICE Span in_image(const Cells& cells, i32 image) {
     if (image == last_image) return of_image;
-    const auto is_earlier = [&](i64 row) { return cells.image[row] < image; };
-    const auto is_same = [&](i64 row) { return cells.image[row] == image; };
-    const bool follows = last_image >= 0 && image > last_image;
-    of_image.first = follows ? partition_point_near(of_image.end, cells.count, is_earlier)
-                             : partition_point(0, cells.count, is_earlier);
-    of_image.end = partition_point_near(of_image.first, cells.count, is_same);
+    if (cells.image_starts) {
+      of_image = {cells.image_starts[image], cells.image_starts[image + 1]};
+    } else {
+      const i32 from = last_image >= 0 && image > last_image ? of_image.end : 0;
+      of_image.first = partition_point_near(from, cells.count, [&](i64 row) { return cells.image[row] < image; });
+      of_image.end =
+          partition_point_near(of_image.first, cells.count, [&](i64 row) { return cells.image[row] == image; });
+    }
     last_image = image;
     last_category = NO_CATEGORY;
     of_cell = {of_image.first, of_image.first};

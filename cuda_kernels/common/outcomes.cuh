@@ -6,6 +6,10 @@
 // NOT_COUNTED is the protocol's ignored detection: matched to an ignored GT, or unmatched and outside the range.
 enum Outcome { TRUE_POSITIVE, FALSE_POSITIVE, NOT_COUNTED, UNSCORED };
 
+// These two take the same bits of the stored flags and of `Grid::inside`, for any number of criteria or rows at once.
+DEVICE u64 true_positives(u64 matched, u64 ignored) { return matched & ~ignored; }
+DEVICE u64 false_positives(u64 matched, u64 inside) { return ~matched & inside; }
+
 // The store's detections, and which of them an analysis covers.
 struct Judged : Stored {
   OPTIONAL const u32* image_weight;  // [I] 0 for an image that is left out, or null

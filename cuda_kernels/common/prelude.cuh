@@ -92,6 +92,10 @@ DEVICE f64 widen_float32(u32 bits) {
 
 #define GROUP_KERNEL KERNEL
 
+// Where neighbouring values take the same steps, one thread takes this many. The CPU then works on vectors.
+enum Vector { CPU_VECTOR = 8, GPU_VECTOR = 1 };
+const int VECTOR = LANES == 1 ? CPU_VECTOR : GPU_VECTOR;
+
 const i32 LARGEST_I32 = 0x7fffffff;
 const f64 EPSILON = 2.220446049250313e-16;  // This is 2^-52, NumPy's spacing(1).
 
@@ -103,6 +107,9 @@ template <typename T>
 DEVICE T maximum(T a, T b) {
   return a > b ? a : b;
 }
+
+// Returns the bits below the lowest that is set.
+DEVICE u64 below_lowest(u64 bits) { return ~bits & (bits - 1); }
 
 DEVICE f64 not_a_number() { return from_bits(0x7ff8ull << 48); }
 DEVICE bool is_finite(f64 value) { return (bits_of(value) >> 52 & 0x7ff) != 0x7ff; }

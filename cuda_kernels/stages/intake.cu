@@ -17,7 +17,7 @@ struct Layout {
 
 // These say who named each image. Every slot ever given has a ticket, counting up; an image belongs to its lowest.
 struct Claims {
-  u64* owner;        // [I] lowest ticket, all ones if none
+  u64* owner;        // [I] the complement of the lowest ticket, or 0 if there is none
   u64* last_batch;   // [I] first ticket of the latest batch to name the image
   i64 first_ticket;  // This batch's tickets start here, at 1 or more.
 };
@@ -38,9 +38,13 @@ KERNEL(claim_images, Column ids, IdMap images, Claims claims,
     } else if (slot_is_image || image == REFUSE || id != previous_id) {
       previous_id = id;
       image = look_up(images, id);
-      if (image < REFUSE) {
+      // A GPU thread does not see a run of equal ids, so it looks back. Only the first slot of a run claims its image.
+      i64 neighbour = 0;
+      if (image < REFUSE && !slot_is_image && slot && read_integer(ids, slot - 1, &neighbour) && neighbour == id) {
+        if (~atomic_load(&claims.owner[image]) < first_ticket) image = DROP;
+      } else if (image < REFUSE) {
         const bool first_in_batch = atomic_max(&claims.last_batch[image], first_ticket) < first_ticket;
-        const u64 rival = atomic_min(&claims.owner[image], first_ticket + slot);
+        const u64 rival = ~atomic_max(&claims.owner[image], ~(first_ticket + slot));
         const bool given_earlier = rival < first_ticket;
         const bool repeat = slot_is_image ? rival != ~0ull : given_earlier;
         // Of two slots that name one image the later is the repeat, whichever of their threads comes first.
@@ -62,14 +66,14 @@ KERNEL(claim_images, Column ids, IdMap images, Claims claims,
 KERNEL(drop_later_copies, Claims claims, i32* __restrict__ slot_image) {
   FOR_EACH(slot) {
     const i32 image = slot_image[slot];
-    if (image >= 0 && claims.owner[image] != (u64)(claims.first_ticket + slot)) slot_image[slot] = -1;
+    if (image >= 0 && ~claims.owner[image] != (u64)(claims.first_ticket + slot)) slot_image[slot] = -1;
   }
 }
 
 // Undoes the claims of an earlier batch that had the same first ticket, and so must have failed.
 KERNEL(release_images, Claims claims) {
   FOR_EACH(image) {
-    if (claims.owner[image] >= (u64)claims.first_ticket) claims.owner[image] = ~0ull;
+    if (~claims.owner[image] >= (u64)claims.first_ticket) claims.owner[image] = 0;
     claims.last_batch[image] = 0;
   }
 }

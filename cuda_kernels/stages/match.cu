@@ -1,30 +1,199 @@
-// Greedy matching, for all the criteria of a word at once. It sees only similarities, never boxes, masks or keypoints.
-//
-// A cell's detections take their turns best score first. In each criterion a detection takes, among the GTs that reach
-// the threshold and are free or crowds, the greatest (not ignored, similarity, position): the later GT wins a tie.
+// Ranks detections within their cells, narrows each one's cell down to the GTs that it might match, and matches them.
+#include "common/stored.cuh"
 #include "stages/similarities.cuh"
 
+struct Ranked {
+  i32* image;
+  i32* category;
+  f64* score;
+  i32* rank;
+  u16* size;
+};
+
+// `order` lists the given rows by image, cell and descending score.
+KERNEL(rank_detections, GivenDetections given, const i32* __restrict__ order, i64 use_cats, Grid grid, Ranked ranked) {
+  i64 next_row = -1;
+  i64 cell_start = 0;
+  i32 last_image = 0;
+  i32 last_category = 0;
+  FOR_EACH(row) {
+    const i32 source = order[row];
+    const i32 image = given.image[source];
+    const i32 category = given.category[source];
+    if (row != next_row) {
+      cell_start = row - partition_point_near(0, row, [&](i64 back) {
+                     const i32 earlier = order[row - 1 - back];
+                     return given.image[earlier] == image && (!use_cats || given.category[earlier] == category);
+                   });
+    } else {
+      cell_start = (image != last_image) | (use_cats & (category != last_category)) ? row : cell_start;
+    }
+    next_row = row + 1;
+    last_image = image;
+    last_category = category;
+    ranked.image[row] = image;
+    ranked.category[row] = category;
+    ranked.score[row] = given.score[source];
+    ranked.rank[row] = row - cell_start;
+    ranked.size[row] = size_class(grid, given.area[source]);
+  }
+}
+
+// A detection's span runs from the first to the last position in its cell whose box IoU reaches `threshold`. Most are
+// empty or hold one GT, and none needs memory in proportion to the overlaps. A threshold of 0 gives the whole cell.
+KERNEL(find_spans, Ranked ranked, BoxIous ious, GroundTruth ground_truth, i64 use_cats, i64 cap, f64 threshold,
+       i32* __restrict__ span_first, i32* __restrict__ span_length) {  // [N]
+  CellFinder finder;
+  FOR_EACH(row) {
+    const Span cell = finder.find(ground_truth, use_cats, ranked.image[row], ranked.category[row]);
+    Span span = {cell.first, ranked.rank[row] < cap ? cell.end : cell.first};
+    if (threshold > 0 && span.first < span.end) {
+      const IousOfBox iou = similarities_of(ious, ground_truth, row, cell, threshold);
+      span = NO_SPAN;
+      iou.each([&](i32 position) { extend(span, position, iou.to(position) >= threshold); });
+    }
+    span_first[row] = minimum(span.first, cell.end);
+    span_length[row] = maximum(span.end - span.first, 0);
+  }
+}
+
+// Greedy matching settles all the criteria of a word at once. It sees only similarities, never boxes or masks.
+//
+// Detections take their turns best score first. At each criterion a detection takes, among the GTs that reach the
+// threshold and are not used up, the greatest (not ignored, similarity, number). So the later GT wins a tie.
+//
+// Turns matter only among detections that compete for a GT, directly or through others. Those form a component, and
+// each component is one work item. Rows and GTs are linked by their number plus 1, so that 0 is "none".
+struct Component {
+  i32 parent;  // This is a GT of the same component with a lower number. The root has none.
+  i32 first;   // This begins a list of rows, in no order.
+};
+
+// A row that can match only reusable GTs competes with nobody. It joins a spare component, with a few of its
+// neighbours.
+enum Spare { ROWS_PER_SPARE = 16 };
+
 struct Matching {
-  i64 rows;                // N, sorted by cell and rank
-  const i32* rank;         // [N]
   const i32* span_first;   // [N]
   const i32* span_length;  // [N]
-  u64* taken;              // [G, W] zeroed: criteria in which the GT is used up
+  Component* components;   // [G + spares] zeroed
+  i32* next;               // [N] the next row of the same list
+  u64* taken;              // [G, W] zeroed: the criteria at which the GT is used up
   u8* matched;             // [N, flag_bytes] zeroed
-  u8* ignored;             // [N, flag_bytes] zeroed: criteria matched to an ignored GT
-  OPTIONAL i32* partner;   // [N] zeroed, or null: 1 + the GT matched in `partner_criterion`
+  u8* ignored;             // [N, flag_bytes] zeroed: the criteria at which the match is an ignored GT
+  OPTIONAL i32* partner;   // [N] zeroed: the GT that is matched at `partner_criterion`
   i64 partner_criterion;
 };
 
+DEVICE Span span_of(const Matching& matching, i64 row) {
+  return {matching.span_first[row], matching.span_first[row] + matching.span_length[row]};
+}
+
+// On its way it points each GT at its grandparent, which keeps the paths short.
+DEVICE i32 root_of(Component* components, i32 gt) {
+  while (const i32 parent = atomic_load(&components[gt].parent)) {
+    const i32 grandparent = atomic_load(&components[parent - 1].parent);
+    if (grandparent) atomic_exchange(&components[gt].parent, grandparent);
+    gt = (grandparent ? grandparent : parent) - 1;
+  }
+  return gt;
+}
+
+DEVICE void unite(Component* components, i32 one, i32 other) {
+  do {
+    one = root_of(components, one);
+    other = root_of(components, other);
+  } while (one != other && atomic_swap_if(&components[maximum(one, other)].parent, 0, minimum(one, other) + 1));
+}
+
+// Unites the GTs that a row could use up, and puts the row on the list of one of them.
+template <typename Source>
+DEVICE void link_row(const Matching& matching, const GroundTruth& ground_truth, f64 threshold, const Source& source,
+                     i64 row) {
+  if (!matching.span_length[row]) return;
+  i64 list = -1;
+  const auto link = [&](i32 gt) {
+    if (ground_truth.flags[gt] & REUSABLE) return;
+    if (list >= 0) unite(matching.components, list, gt);
+    list = gt;
+  };
+  const Span span = span_of(matching, row);
+  if (span.end - span.first <= 2) {  // Linking one GT too many changes no result.
+    for (i32 position = span.first; position < span.end; ++position) link(gt_in_span(source, row, position));
+  } else {
+    const auto similarity = similarities_of(source, ground_truth, row, span, threshold);
+    similarity.each([&](i32 position) {
+      if (similarity.to(position) >= threshold) link(similarity.gt(position));
+    });
+  }
+  if (list < 0) list = ground_truth.count + row / ROWS_PER_SPARE;
+  matching.next[row] = atomic_exchange(&matching.components[list].first, (i32)row + 1);
+}
+
+// Moves each GT's list to its root. There is one item per GT.
+KERNEL(join_lists, Matching matching) {
+  FOR_EACH(gt) {
+    const i32 root = root_of(matching.components, gt);
+    const i32 first = root == gt ? 0 : matching.components[gt].first;
+    if (!first) continue;
+    i32 last = first;
+    while (matching.next[last - 1]) last = matching.next[last - 1];
+    matching.next[last - 1] = atomic_exchange(&matching.components[root].first, first);
+  }
+}
+
+DEVICE i32 merge_lists(i32* next, i32 one, i32 other) {
+  const i32 first = minimum(one, other);
+  i32 last = first;
+  for (i32 waiting = maximum(one, other); waiting;) {
+    const i32 following = next[last - 1];
+    if (following && following < waiting) {
+      last = following;
+    } else {
+      next[last - 1] = waiting;
+      last = waiting;
+      waiting = following;
+    }
+  }
+  return first;
+}
+
+// Sorts a list by row, which is by rank. Descending runs are turned round, and merged as a binary counter carries.
+DEVICE i32 sort_list(i32* next, i32 unsorted) {
+  i32 merged[32];  // Entry n holds 2^n runs, if bit n of `runs` is set.
+  u32 runs = 0;
+  i32 list = 0;
+  while (unsorted) {
+    for (list = 0; unsorted && (!list || unsorted < list);) {
+      const i32 following = next[unsorted - 1];
+      next[unsorted - 1] = list;
+      list = unsorted;
+      unsorted = following;
+    }
+    // The last run is merged with all that are left.
+    u32 carries = unsorted ? below_lowest(~runs) : runs;
+    for (; carries; carries &= carries - 1) list = merge_lists(next, merged[lowest_bit(carries)], list);
+    merged[lowest_bit(++runs)] = list;
+  }
+  return list;
+}
+
+// The first pass gives the detection the GTs that are not ignored. The second settles for ignored ones, at the criteria
+// that are still open. Each round of a pass gives the best GT every open criterion that it can have.
 template <typename Similarities>
 DEVICE void match_detection(const Matching& matching, const GroundTruth& ground_truth, const Grid& grid, i64 row,
                             i64 word, const Similarities& similarity) {
-  u64 open = grid.reached[grid.threshold_count * grid.words + word], matched = 0, ignored = 0, reached = 0;
-  u64 with_ignored = 0;  // criteria in which some GT of the span is ignored
-  i32 measured = -1;
+  const f64 lowest_threshold = similarity.threshold;
+  u64 open = grid.reached[grid.threshold_count * grid.words + word];
+  u64 matched = 0;
+  u64 ignored = 0;
+  u64 with_ignored = 0;  // At these criteria some GT of the span is ignored.
+  i32 measured = -1;     // Most spans hold one GT, which is then measured once. The next two describe it.
   f64 value = 0;
-  for (int settle_for_ignored = 0; settle_for_ignored <= ((open & with_ignored) != 0); ++settle_for_ignored) {
-    // Each round gives the best GT every open criterion that it can have, so there are at most 64 rounds.
+  u64 reached = 0;
+#pragma unroll 1
+  for (int is_second_pass = 0; is_second_pass <= ((open & with_ignored) != 0); ++is_second_pass) {
+#pragma unroll 1
     for (i32 contenders = 2; contenders > 1;) {
       contenders = 0;
       i32 best = 0;
@@ -33,15 +202,18 @@ DEVICE void match_detection(const Matching& matching, const GroundTruth& ground_
       similarity.each([&](i32 position) {
         const i32 gt = similarity.gt(position);
         const u64 regular = grid.inside[ground_truth.size[gt] * grid.words + word];
-        u64 criteria = open & ~matching.taken[gt * grid.words + word] & (settle_for_ignored ? ~regular : regular);
         with_ignored |= ~regular;
+        u64 criteria = open & (is_second_pass ? ~regular : regular);
         if (!criteria) return;
-        if (gt != measured) {  // most spans hold one GT, which is then measured once
+        if (gt != measured) {
           measured = gt;
           value = similarity.to(position);
-          reached = value < grid.thresholds[0] ? 0 : criteria_reached(grid, value, word);
+          reached = value < lowest_threshold ? 0 : criteria_reached(grid, value, word);
         }
-        if (!(criteria &= reached)) return;
+        // A GT that is not reached may belong to another component, so its `taken` must not be read.
+        criteria &= reached;
+        if (criteria) criteria &= ~matching.taken[gt * grid.words + word];
+        if (!criteria) return;
         if (contenders++ == 0 || value > best_value || (value == best_value && gt > best)) {
           best = gt;
           best_value = value;
@@ -50,50 +222,49 @@ DEVICE void match_detection(const Matching& matching, const GroundTruth& ground_
       });
       if (!won) break;
       open &= ~won;
-      if (!(ground_truth.flags[best] & REUSABLE)) matching.taken[best * grid.words + word] |= won;
-      if (settle_for_ignored)
-        ignored |= won;
-      else if (ground_truth.flags[best] & UNCOUNTED)
-        continue;
+      const u8 treatment = ground_truth.flags[best];
+      if (!(treatment & REUSABLE)) matching.taken[best * grid.words + word] |= won;
+      if (!is_second_pass && treatment & UNCOUNTED) continue;
+      ignored |= is_second_pass ? won : 0;
       matched |= won;
-      if (matching.partner && matching.partner_criterion / 64 == word && won >> matching.partner_criterion % 64 & 1)
-        matching.partner[row] = 1 + best;
+      const bool is_partner = matching.partner_criterion / 64 == word && won >> matching.partner_criterion % 64 & 1;
+      if (matching.partner && is_partner) matching.partner[row] = 1 + best;
     }
   }
   if (matched) store_criteria(grid, matching.matched, row, word, matched);
   if (ignored) store_criteria(grid, matching.ignored, row, word, ignored);
 }
 
-// The first row of a cell that has a span gives each of the cell's rows its turn. Returns the next row that might.
 template <typename Source>
-DEVICE i64 match_cell(const Matching& matching, const GroundTruth& ground_truth, const Grid& grid, const Source& source,
-                      i64 lead) {
-  if (!matching.span_length[lead]) return lead + 1;
-  const i64 head = lead - matching.rank[lead];
-  for (i64 earlier = lead - 1; earlier >= head; --earlier)
-    if (matching.span_length[earlier]) return lead + 1;
-  i64 row = lead;
-  for (; row < matching.rows && matching.rank[row] == row - head; ++row) {
-    if (!matching.span_length[row]) continue;
-    const Span span = {matching.span_first[row], matching.span_first[row] + matching.span_length[row]};
-    const auto similarity = similarities_of(source, ground_truth, row, span, grid.thresholds[0]);
+DEVICE void match_component(const Matching& matching, const GroundTruth& ground_truth, const Grid& grid,
+                            const Source& source, i64 root) {
+  const Component component = matching.components[root];
+  if (component.parent || !component.first) return;
+  const f64 lowest_threshold = grid.thresholds[0];
+  for (i32 link = sort_list(matching.next, component.first); link; link = matching.next[link - 1]) {
+    const i64 row = link - 1;
+    const auto similarity = similarities_of(source, ground_truth, row, span_of(matching, row), lowest_threshold);
+#pragma unroll 1
     for (i64 word = 0; word < grid.words; ++word) match_detection(matching, ground_truth, grid, row, word, similarity);
   }
-  return row;
 }
 
-// One item per row.
+// These two have one item per row.
+KERNEL(link_boxes, Matching matching, GroundTruth ground_truth, f64 threshold, BoxIous similarities) {
+  FOR_EACH(row) link_row(matching, ground_truth, threshold, similarities, row);
+}
+
+KERNEL(link_pairs, Matching matching, GroundTruth ground_truth, f64 threshold, Pairs similarities) {
+  FOR_EACH(row) link_row(matching, ground_truth, threshold, similarities, row);
+}
+
+// These two have one item per GT and per spare component.
 KERNEL(match_boxes, Matching matching, GroundTruth ground_truth, Grid grid, BoxIous similarities) {
-  i64 next = 0;
-  FOR_EACH(lead) {
-    if (lead >= next) next = match_cell(matching, ground_truth, grid, similarities, lead);
-  }
+  FOR_EACH(root) match_component(matching, ground_truth, grid, similarities, root);
 }
 
 KERNEL(match_pairs, Matching matching, GroundTruth ground_truth, Grid grid, Pairs similarities) {
-  i64 next = 0;
-  FOR_EACH(lead)
-    if (lead >= next) next = match_cell(matching, ground_truth, grid, similarities, lead);
+  FOR_EACH(root) match_component(matching, ground_truth, grid, similarities, root);
 }
 
 // Counts each partner from the first GT of its row's cell, which is how it is stored beside retained IoUs.

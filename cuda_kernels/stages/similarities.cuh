@@ -41,6 +41,8 @@ DEVICE IousOfBox similarities_of(const BoxIous& ious, const GroundTruth& ground_
   return {ious.index, ground_truth.box, ground_truth.flags, box_at(ious.boxes, ious.order[row]), span, threshold};
 }
 
+DEVICE i32 gt_in_span(const BoxIous& ious, i64, i32 position) { return gt_at(ious.index, position); }
+
 // Any other similarity is measured first, for every listed pair of a detection and a GT.
 struct Pairs {
   const i32* first;        // [N] the position of each row's first pair
@@ -64,6 +66,10 @@ struct PairsOfRow {
   DEVICE i32 gt(i32 position) const { return pair_gt ? pair_gt[offset + position] : position; }
   DEVICE f64 to(i32 position) const { return similarity[offset + position]; }
 };
+
+DEVICE i32 gt_in_span(const Pairs& pairs, i64 row, i32 position) {
+  return pairs.gt ? pairs.gt[pairs.offsets[row] + (position - pairs.first[row])] : position;
+}
 
 DEVICE PairsOfRow similarities_of(const Pairs& pairs, const GroundTruth&, i64 row, Span span, f64 threshold) {
   const i64 offset = pairs.offsets[row] - pairs.first[row];

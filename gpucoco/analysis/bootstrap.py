@@ -4,96 +4,108 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucoco.analysis.outcomes import judged_rows, list_outcomes, main_area, select
-from gpucoco.analysis.reweighting import GroupRuns, Lineup, Mean, mean_per_category, padded_weightings
-from gpucoco.backend import Array, index_key
+from gpucoco.analysis.outcomes import select
+from gpucoco.analysis.reweighting import Reweighted, mean_per_category, padded_weightings, sum_weights
+from gpucoco.backend import Array, Table, index_key
 from gpucoco.protocols import Figure
-from gpucoco.stages.accumulate import Curves, Ranking
+from gpucoco.stages.accumulate import Curves, Ranking, list_hits
 from gpucoco.stages.match import Matches
-from gpucoco.stages.summarize import place_of
+from gpucoco.stages.summarize import MeanTable, place_of
 
 
-class _Curve:
-    """What the figures of one cap and area range share."""
+class _Scope(NamedTuple):
+    """What the figures of one area range and cap share."""
 
-    def __init__(self, ranking: Ranking, cap: int, area: int, with_precision: bool) -> None:
-        matches = ranking.matches
-        backend, grid, image = matches.backend, matches.grid, matches.detections["image"]
-        judged = judged_rows(matches, cap=ranking.caps[cap])
-        is_hit, is_false = (backend.empty(len(image), np.uint8) for _ in range(2))
-        backend.launch("flag_hits", len(image), judged, grid, area, is_hit, is_false)
-        self.lineup = Lineup(
-            backend, matches.config, ranking.order, ranking.starts, is_hit, is_false if with_precision else None, image
-        )
-        self.outcome = list_outcomes(
-            matches, judged, self.lineup.hit_rows, area * grid.threshold_count, grid.threshold_count
-        )
-        self.objects = _objects_by_class(matches, area, self.lineup.categories)
-        self.means: list[tuple[int, str, Mean]] = []  # the figure's place, its kind and its terms
+    reweighted: Reweighted
+    gts_by_class: Table
+    with_precision: bool
+    figure_numbers: list[int]
+    table: MeanTable | None
 
 
-def _objects_by_class(matches: Matches, area: int, classes: int) -> GroupRuns:
-    backend, objects = matches.backend, matches.ground_truth
-    count = len(objects["image"])
-    key = index_key(objects["category"] if matches.config.params.use_cats else backend.zeros(count, np.int32), classes)
-    order, regular = backend.order([key], count), backend.empty(count, np.uint8)
-    backend.launch("flag_regular_objects", count, order, objects["size"], matches.grid, area, regular)
-    kept = select(backend, regular)
-    starts = backend.take(kept.before, backend.segment_starts(key, order, classes))
-    return GroupRuns(starts[:-1], starts[1:], backend.take(objects["image"], backend.take(order, kept.places)))
+def _gts_by_class(matches: Matches, area: int, classes: int) -> Table:
+    """`GroupRuns`: for each class, the images of its GTs that count in the area range."""
+    backend = matches.backend
+    gts = matches.ground_truth
+    count = len(gts["image"])
+    key = index_key(gts["category"] if matches.config.params.use_cats else backend.zeros(count, np.int32), classes)
+    order = backend.order([key], count)
+    regular = backend.empty(count, np.uint8)
+    backend.launch(
+        "flag_regular_gts", count, order=order, size=gts["size"], grid=matches.grid, area=area, regular=regular
+    )
+    positions, before = select(backend, regular)
+    starts = backend.take(before, backend.segment_starts(key, order, classes))
+    return {
+        "begin": starts[:-1],
+        "end": starts[1:],
+        "group": backend.take(gts["image"], backend.take(order, positions)),
+    }
 
 
 class Resampler:
-    """Use it with the ranking's device active. `curves` are those of all the images that may be drawn."""
+    """Use it with the ranking's device active. `curves` are those of the chosen images, and have given a result."""
 
     def __init__(self, ranking: Ranking, curves: Curves, figures: Sequence[Figure]) -> None:
         matches = ranking.matches
-        config, thresholds = matches.config, matches.grid.threshold_count
-        self._backend, self._thresholds, self._figures = matches.backend, thresholds, len(figures)
-        self._classes, self._main = len(curves.category_ids), (curves.caps.index(curves.caps[-1]), main_area(config))
-        wanted: dict[tuple[int, int], list[Any]] = defaultdict(list, {self._main: []})
-        for place, figure in enumerate(figures):
-            if (found := place_of(figure, config, curves.caps, curves.category_ids)) is not None:
-                wanted[found[:2]].append((place, figure, *found[2:]))
-        self._curves = {}
-        for key, entries in wanted.items():
-            with_precision = key == self._main or any(figure.kind == "AP" for _, figure, *_ in entries)
-            curve = self._curves[key] = _Curve(ranking, *key, with_precision)
-            for place, figure, chosen, categories in entries:
-                rows, points = np.arange(thresholds)[chosen], curve.lineup.point_places
-                rows = np.add.outer(rows * len(points), points).ravel() if figure.kind == "AP" else rows
-                defined = curves.objects[:, key[1]] > 0
-                terms = np.flatnonzero(defined if categories is None else defined & categories)
-                terms = terms.repeat(curves.caps.count(figure.cap))
-                curve.means.append((place, figure.kind, Mean(self._backend, rows, terms)))
+        config = matches.config
+        self._backend = backend = matches.backend
+        self._figure_count = len(figures)
+        self._classes = len(curves.category_ids)
+        self._main = config.main_area, curves.caps.index(curves.caps[-1])
+        wanted: dict[tuple[int, int], list[int]] = defaultdict(list, {self._main: []})
+        for number, figure in enumerate(figures):
+            if place := place_of(figure, config, curves.caps, curves.category_ids):
+                wanted[place.area, place.cap].append(number)
 
-        hits = max(len(curve.lineup.hit_rows) for curve in self._curves.values())
-        entries_per_draw = thresholds * len(config.params.recall_thresholds) * self._classes
-        scratch = self._backend.bootstrap_bytes
-        self.draws_at_once = padded_weightings(
-            1 + scratch // (8 * entries_per_draw + 4 * (hits + len(matches.images)) + 1)
-        )
+        listed = list_hits(ranking, matches.chosen_weights, curves.hit_count)
+        ranked_image = backend.take(matches.detections["image"], ranking.order)
+        self._scopes = {}
+        for (area, cap), numbers in wanted.items():
+            own = [figures[number] for number in numbers]
+            with_precision = (area, cap) == self._main or any(figure.kind == "AP" for figure in own)
+            self._scopes[area, cap] = _Scope(
+                Reweighted(ranking, listed, ranked_image, area, cap, with_precision),
+                _gts_by_class(matches, area, self._classes),
+                with_precision,
+                numbers,
+                MeanTable(config, curves, own, weighted=True) if own else None,
+            )
+
+        thresholds = matches.grid.threshold_count
+        entries = thresholds * (len(config.params.recall_thresholds) * self._classes + listed.hits.chunk_count)
+        bytes_per_draw = 8 * entries + 4 * (curves.hit_count + len(matches.images)) + 1
+        self.draws_at_once = padded_weightings(1 + backend.bootstrap_bytes // bytes_per_draw)
 
     def score(self, counts: NDArray[np.uint32]) -> NDArray[np.float64]:
-        """[draws, figures + K] from [draws, I]; NaN where undefined."""
-        backend, draws = self._backend, len(counts)
+        """[draws, figures + K] from [draws, I]. It is NaN where undefined."""
+        backend = self._backend
+        draws = len(counts)
         padded = np.zeros((counts.shape[1], padded_weightings(draws)), np.uint32)
         padded[:, :draws] = counts.T
         weights = backend.upload(padded)
-        results = backend.upload(np.full((self._figures + self._classes, padded.shape[1]), np.nan))
-        for key, curve in self._curves.items():
-            self._score_curve(curve, weights, results, with_classes=key == self._main)
-        return backend.download(results).T[:draws]
+        parts = [part for key, scope in self._scopes.items() for part in self._means(scope, weights, key == self._main)]
+        results = np.full((self._figure_count + self._classes, padded.shape[1]), np.nan)
+        for (rows, _), means in zip(parts, backend.download_all([means for _, means in parts]), strict=True):
+            results[rows] = means
+        return results.T[:draws]
 
-    def _score_curve(self, curve: _Curve, weights: Array, results: Array, *, with_classes: bool) -> None:
-        objects = curve.objects.sum_weights(self._backend, weights)
-        precision, recall = curve.lineup.trace(curve.outcome, self._thresholds, weights, objects)
-        for place, kind, mean in curve.means:
-            mean.compute(precision if kind == "AP" else recall, objects, results[place : place + 1])
-        if with_classes:
-            mean_per_category(self._backend, precision, objects, results[self._figures :])
+    def _means(self, scope: _Scope, weights: Array, with_classes: bool) -> list[tuple[list[int] | slice, Array]]:
+        """Some rows of the results, and their values."""
+        backend = self._backend
+        weightings = weights.shape[1]
+        gt_counts = backend.empty((self._classes, weightings), np.uint32)
+        sum_weights(backend, scope.gts_by_class, weights, gt_counts)
+        tracer = scope.reweighted.tracer(weights, gt_counts)
+        precision = tracer.trace(range(weightings))["precision"] if scope.with_precision else None
+        parts: list[tuple[list[int] | slice, Array]] = []
+        if scope.table:
+            parts.append((scope.figure_numbers, scope.table.means(tracer, precision, weightings)))
+        if with_classes and precision is not None:
+            parts.append((slice(self._figure_count, None), mean_per_category(backend, precision)))
+        return parts

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 
 from gpucoco.analysis.arrow import ArrowTable, Nullable, make_table, nan_as_null
 from gpucoco.analysis.outcomes import Classes, classes_of, count_objects, iou_of, judged_rows, ratio, select
-from gpucoco.analysis.reweighting import Lineup, mean_per_category, padded_weightings
-from gpucoco.backend import Array, index_key, score_key
+from gpucoco.analysis.reweighting import Reweighted, mean_per_category, padded_weightings
+from gpucoco.backend import Array
 from gpucoco.backend.source import enum
+from gpucoco.config import make_grid
 from gpucoco.errors import InvalidConfig
 from gpucoco.profiling import stage
+from gpucoco.stages.accumulate import Ranking, list_hits, make_chunks
 from gpucoco.stages.match import Matches
 
 # TIDE's names. Its six types come first; the last two are its other view of the same errors.
@@ -26,6 +28,14 @@ _DETECTION_ERRORS = {
     "Bkg": "BACKGROUND",
 }
 MAIN_ERRORS = (*_DETECTION_ERRORS, "Miss")
+_ERROR_ROWS = {
+    "image": np.int32,
+    "category": np.int32,
+    "score": np.float64,
+    "size": np.uint16,
+    "matched": np.uint8,
+    "kind": np.int32,
+}
 _FIXES = (None, *MAIN_ERRORS, "FalsePos", "FalseNeg")
 
 
@@ -87,56 +97,76 @@ def _diagnoses(matches: Matches) -> Array:
 
 @stage("confusion matrix")
 def count_confusions(matches: Matches, min_score: float | None = None) -> ConfusionMatrix:
-    backend, lane, diagnosis = matches.backend, matches.config.main_criterion, _diagnoses(matches)
+    backend = matches.backend
+    criterion = matches.config.main_criterion
+    diagnosis = _diagnoses(matches)
     found = backend.zeros((len(matches.categories) + 1,) * 2, np.uint32)
-    judged, paired = judged_rows(matches, min_score=min_score), matches.detections["paired_category"]
-    backend.launch("count_confusions", len(diagnosis), judged, matches.grid, lane, diagnosis, paired, found, cost=0)
+    backend.launch(
+        "count_confusions",
+        len(diagnosis),
+        rows=judged_rows(matches, min_score=min_score),
+        grid=matches.grid,
+        criterion=criterion,
+        diagnosis=diagnosis,
+        paired_category=matches.detections["paired_category"],
+        counts=found,
+        cost=0,
+    )
     counts = backend.download(found).astype(np.int64)
     counts[:-1, -1] = count_objects(matches, "category") - counts[:-1].sum(axis=1)
-    return ConfusionMatrix(iou_of(matches.config, lane), counts, classes_of(matches))
+    return ConfusionMatrix(iou_of(matches.config, criterion), counts, classes_of(matches))
 
 
-def _rank_with_fixes(matches: Matches) -> tuple[Lineup, NDArray[np.int64]]:
+def _rank_with_fixes(matches: Matches) -> tuple[Reweighted, NDArray[np.int64]]:
     """The detections and the true positives that fixes would add, grouped by kind; and the counts [K, kinds]."""
-    backend, rows, diagnosis = matches.backend, matches.detections, _diagnoses(matches)
-    judged, stored, classes = judged_rows(matches), len(diagnosis), len(matches.categories)
+    backend = matches.backend
+    config = matches.config
+    stored = len(_diagnoses(matches))
+    shared = {
+        "rows": judged_rows(matches),
+        **{name: matches.detections[name] for name in ("diagnosis", "blamed_category")},
+    }
     flags = backend.empty(stored, np.uint8)
-    backend.launch("flag_fixable", stored, judged, diagnosis, rows["blamed_category"], flags)
-    fixable = select(backend, flags).places
+    backend.launch("flag_fixable", stored, **shared, fixable=flags)
+    fixable, _ = select(backend, flags)
     count = stored + len(fixable)
-    dtypes = np.int32, np.float64, np.int32, np.int32, np.uint8, np.uint8
-    category, score, image, kind, is_hit, is_false = listed = [backend.empty(count, dtype) for dtype in dtypes]
+    grid = config.shared(backend, "main grid", lambda: make_grid(backend, config.params, config.main_criterion))
+    rows = {name: backend.empty(count, dtype) for name, dtype in _ERROR_ROWS.items()}
     backend.launch(
         "list_error_rows",
         count,
-        *(
-            judged,
-            matches.grid,
-            matches.config.main_criterion,
-            diagnosis,
-            rows["blamed_category"],
-            stored,
-            fixable,
-            listed,
-        ),
+        **shared,
+        grid=matches.grid,
+        criterion=config.main_criterion,
+        stored=stored,
+        fixable=fixable,
+        size_inside=int(grid.sizes_in_areas.argmax()),
+        out=rows,
     )
-    by_class = index_key(category, classes)
-    keys = [by_class, score_key(score, matches.wide_scores), index_key(image, len(matches.images))]
-    order = backend.order(keys, count)
-    starts = backend.segment_starts(by_class, order, classes)
-    counts = backend.zeros((classes, enum("ErrorKind")["ERROR_KINDS"]), np.uint32)
-    parts = 1 + count // (backend.chunk_rows * max(1, classes))
+    rows |= {"rank": backend.zeros(count, np.int32), "ignored": backend.zeros(count, np.uint8)}
+    ranking = Ranking(replace(matches, grid=grid, detections=rows), max_dets=config.caps[-1:])
+    ranked_kind = backend.take(rows["kind"], ranking.order)
+    counts = backend.zeros((len(matches.categories), enum("ErrorKind")["ERROR_KINDS"]), np.uint32)
+    chunks, chunk_count = make_chunks(ranking.starts, count, 8 * backend.chunk_rows)
     backend.launch(
-        "count_error_kinds", classes * parts, backend.take(kind, order), starts, parts, counts, cost=backend.chunk_rows
+        "count_error_kinds",
+        chunk_count,
+        kind=ranked_kind,
+        chunks=chunks,
+        counts=counts,
+        cost=1 + count // (chunk_count + 1),
     )
-    lineup = Lineup(backend, matches.config, order, starts, is_hit, is_false, kind)
-    return lineup, backend.download(counts).astype(np.int64)
+    kinds = backend.download(counts).astype(np.int64)
+    hit_count = kinds[:, 0].sum() + kinds[:, enum("ErrorKind")["FIXED_KINDS"] :].sum()
+    return Reweighted(ranking, list_hits(ranking, None, int(hit_count)), ranked_kind, area=0, cap=0), kinds
 
 
 @stage("error types")
 def weigh_errors(matches: Matches) -> ErrorTypes:
     """A fix drops the false positives of its type, and may add true positives or drop objects: it is a weighting."""
-    backend, (lineup, kinds), objects = matches.backend, _rank_with_fixes(matches), count_objects(matches, "category")
+    backend = matches.backend
+    reweighted, kinds = _rank_with_fixes(matches)
+    objects = count_objects(matches, "category")
     types = {name: enum("ErrorType")[member] for name, member in _DETECTION_ERRORS.items()}
     ignored, fixed = (enum("ErrorKind")[name] for name in ("IGNORED_KINDS", "FIXED_KINDS"))
     counts = {name: kinds[:, type] + kinds[:, ignored + type] for name, type in types.items()}
@@ -155,10 +185,8 @@ def weigh_errors(matches: Matches) -> ErrorTypes:
     for place, fix in enumerate(_FIXES):
         remaining[:, place] = objects - counts[fix] if fix in ("Miss", "FalseNeg") else objects
 
-    totals, means = backend.upload(remaining), backend.empty(remaining.shape, np.float64)
-    all_found = backend.zeros(len(lineup.hit_rows), np.uint8)  # TRUE_POSITIVE
-    mean_per_category(backend, lineup.trace(all_found, 1, backend.upload(weights), totals)[0], totals, means)
-    ap = backend.download(means)[:, : len(_FIXES)].copy()
+    precision = reweighted.tracer(*backend.upload_all([weights, remaining])).trace(range(weights.shape[1]))["precision"]
+    ap = backend.download(mean_per_category(backend, precision))[:, : len(_FIXES)].copy()
     # As in TIDE, a class whose objects a fix has all dropped stays in the mean, at 0, if it has false positives.
     ap[np.isnan(ap) & ((objects > 0) & (counts["FalsePos"] > 0))[:, None]] = 0
     overall = ratio(np.nansum(ap, axis=0), np.count_nonzero(~np.isnan(ap), axis=0))

@@ -1,117 +1,105 @@
-"""Curves and their means under many weightings of the detections at once, without leaving the device."""
+"""Curves under many weightings of the detections at once, without leaving the device."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
-from numpy.typing import NDArray
 
 from gpucoco.analysis.outcomes import select
-from gpucoco.backend import Array, Backend
+from gpucoco.backend import Array, Backend, Table
 from gpucoco.backend.source import enum
-from gpucoco.config import Config
+from gpucoco.stages.accumulate import ListedHits, Ranking, Tracer, scan_columns
 
-# np.mean adds this many terms pairwise, and then such blocks one after another.
-_SUM_BLOCK = 8192 if np.lib.NumpyVersion(np.__version__) < "2.3.0" else 2**62
+_WEIGHTINGS_PER_SUM = enum("Reweighting")["WEIGHTINGS_PER_SUM"]
 
 
 def padded_weightings(count: int) -> int:
-    unit = enum("Reweighting")["WEIGHTINGS_PER_ITEM"]
-    return -(-count // unit) * unit
+    return -(-count // _WEIGHTINGS_PER_SUM) * _WEIGHTINGS_PER_SUM
 
 
-class GroupRuns(NamedTuple):
-    """`struct GroupRuns` of reweighting.cu."""
+def sum_weights(backend: Backend, runs: Table, weights: Array, sums: Array) -> None:
+    """Fills the first rows of `sums` with the weights [groups, B] of each of the `GroupRuns`."""
+    count = len(runs["begin"])
+    weightings = weights.shape[1]
+    cost = 4 + len(runs["group"]) // max(1, count)
+    backend.launch(
+        "sum_weights",
+        count * weightings // _WEIGHTINGS_PER_SUM,
+        runs=runs,
+        weight=weights,
+        weightings=weightings,
+        sums=sums,
+        cost=cost,
+    )
 
-    begin: Array
-    end: Array
-    group: Array
 
-    def sum_weights(self, backend: Backend, weights: Array) -> Array:
-        """uint32 [runs, B] from uint32 [groups, B]."""
-        runs, weightings = len(self.begin), weights.shape[1]
-        sums, items = backend.empty((runs, weightings), np.uint32), runs * weightings // padded_weightings(1)
-        backend.launch("sum_weights", items, self, weights, weightings, sums, cost=4 + len(self.group) // max(1, runs))
-        return sums
+class Reweighted:
+    """The hits of one area range and cap, and the runs of plain false positives between them.
 
-
-class Lineup:
-    """A ranking reduced to its hits, and the runs of false positives between them.
-
-    `order` lists rows by category and descending score, with `starts` [K + 1]. `is_hit`, `is_false` and `group` are by
-    row. Without `is_false`, only recall is traced.
+    The hits must have been listed with a capacity of exactly their number. `ranked_group` is the group of each row of
+    the ranking. Without `with_precision`, only recall can be traced.
     """
 
     def __init__(
         self,
-        backend: Backend,
-        config: Config,
-        order: Array,
-        starts: Array,
-        is_hit: Array,
-        is_false: Array | None,
-        group: Array,
+        ranking: Ranking,
+        listed: ListedHits,
+        ranked_group: Array,
+        area: int,
+        cap: int,
+        with_precision: bool = True,
     ) -> None:
-        self._backend, self.categories = backend, len(starts) - 1
-        hits = select(backend, backend.take(is_hit, order))
-        self.hit_rows = backend.take(order, hits.places)
-        self._hits = backend.take(hits.before, starts), backend.take(group, self.hit_rows)
-        self._gaps, points = None, np.empty(0)
-        if is_false is not None:
-            false, points = select(backend, backend.take(is_false, order)), np.array(config.params.recall_thresholds)
-            begin, end = (backend.empty(len(hits.places), np.int64) for _ in range(2))
+        self._backend = backend = ranking.matches.backend
+        self._listed = listed
+        self._points = ranking.axes.points
+        self._scope = area * len(ranking.caps) + cap
+        positions = listed.arrays["position"]
+        self._group = backend.take(ranked_group, positions)
+        self._gaps: Table | None = None
+        if with_precision:
+            flags = backend.empty(len(ranked_group), np.uint8)
+            backend.launch("flag_plain_false_positives", len(flags), rows=listed.rows, area=area, cap=cap, flags=flags)
+            false_positions, false_before = select(backend, flags)
+            ends = {name: backend.empty(len(positions), np.int64) for name in ("begin", "end")}
             backend.launch(
-                "find_gaps", len(begin), hits.places, starts, self.categories, false.before, begin, end, cost=4
+                "find_gaps",
+                len(positions),
+                hit_position=positions,
+                starts=ranking.starts,
+                categories=len(ranking.category_ids),
+                false_before=false_before,
+                **ends,
+                cost=4,
             )
-            self._gaps = GroupRuns(begin, end, backend.take(group, backend.take(order, false.places)))
-        # The reference stops at the first recall point, in the caller's order, that is not reached.
-        ascending, needed = np.argsort(points), np.maximum.accumulate(points) if config.strict else points
-        self._points = len(points), backend.upload(points[ascending]), backend.upload(needed[ascending])
-        self.point_places = np.argsort(ascending)  # of the caller's recall points on the R axis
+            self._gaps = ends | {"group": backend.take(ranked_group, false_positions)}
 
-    def trace(self, outcome: Array, thresholds: int, weights: Array, objects: Array) -> tuple[Array, Array]:
-        """Precision [T * R, K, B] and recall [T, K, B], where `objects` [K, B] is not 0. `outcome` is [T, hits]."""
-        backend, categories, weightings, points = self._backend, self.categories, weights.shape[1], self._points[0]
-        gaps = None if self._gaps is None else self._gaps.sum_weights(backend, weights)
-        precision = backend.empty((thresholds * points, categories, weightings), np.float64)
-        recall = backend.empty((thresholds, categories, weightings), np.float64)
-        lineup = categories, thresholds, len(self.hit_rows), *self._hits, outcome
-        width = backend.curves_per_item
-        backend.launch(
-            "trace_reweighted",
-            categories * thresholds * weightings // width,
-            *(lineup, self._points, (weightings, weights, objects, gaps, precision, recall), width),
-            cost=1 + points + len(self.hit_rows) // max(1, categories),
+    def tracer(self, weights: Array, gt_counts: Array) -> Tracer:
+        """For uint32 weights [groups, B], under which there are `gt_counts` [K, B]."""
+        backend = self._backend
+        ahead = {}
+        if self._gaps is not None:
+            sums = backend.empty((len(self._group) + 1, weights.shape[1]), np.uint32)
+            sum_weights(backend, self._gaps, weights, sums)
+            scan_columns(backend, sums)
+            ahead = {"ahead": sums[1:], "ahead_base": backend.take(sums, self._listed.arrays["starts"])}
+        columns = backend.pack(
+            "Columns",
+            count=weights.shape[1],
+            gt_counts=gt_counts,
+            weight=weights,
+            group=self._group,
+            scope=self._scope,
+            **ahead,
         )
-        return precision, recall
+        return Tracer(backend, self._listed.hits, columns, self._points)
 
 
-def mean_per_category(backend: Backend, values: Array, objects: Array, means: Array) -> None:
-    """[rows, K, B] into `means` [K, B], which are NaN without objects."""
-    rows, categories, weightings = values.shape
+def mean_per_category(backend: Backend, precision: Array) -> Array:
+    """[K, B] from [T, R, K, B]. It is NaN without GTs."""
+    thresholds, points, categories, weightings = precision.shape
+    means = backend.empty((categories, weightings), np.float64)
+    rows = thresholds * points
     columns = categories * weightings
-    backend.launch("mean_per_category", columns, values, rows, columns, objects, means, cost=rows)
-
-
-class Mean:
-    """np.mean over some rows of [rows, K, B] and those of some categories that have objects, for each weighting."""
-
-    def __init__(self, backend: Backend, rows: NDArray[np.integer], categories: NDArray[np.integer]) -> None:
-        self._backend = backend
-        self._rows, self._categories = (backend.upload(listed.astype(np.int32)) for listed in (rows, categories))
-        most = max(1, len(rows) * len(categories))
-        self._blocks, self._depth, part = -(-most // _SUM_BLOCK), 0, min(most, _SUM_BLOCK)
-        while part > 128:
-            self._depth, part = self._depth + 1, part // 2 + 8  # the larger half has no more terms than this
-
-    def compute(self, values: Array, objects: Array, means: Array) -> None:
-        """Fills `means` [B]; NaN where there are no terms."""
-        backend, (_, categories, weightings), listed = self._backend, values.shape, len(self._categories)
-        defined = backend.empty((listed, weightings), np.int32), backend.empty(weightings, np.int32)
-        terms = values, categories, weightings, self._rows, len(self._rows), *defined
-        leaves = backend.empty((self._blocks << self._depth) * weightings, np.float64)
-        tree = _SUM_BLOCK, self._blocks, self._depth, leaves
-        backend.launch("list_defined", weightings, terms, self._categories, listed, objects, cost=listed)
-        backend.launch("sum_leaves", len(leaves), terms, tree, cost=128)
-        backend.launch("join_leaves", weightings, terms, tree, means, cost=len(leaves) // weightings)
+    backend.launch(
+        "mean_per_category", columns, precision=precision, rows=rows, columns=columns, means=means, cost=rows
+    )
+    return means

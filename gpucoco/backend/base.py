@@ -55,7 +55,7 @@ class Backend(ABC):
     mask_shares: int  # The runs of one mask are cut into this many work items.
     tiles_at_once: int  # This many tiles of dense masks are packed in one launch.
     tile_sweep: int  # A thread first looks at this many consecutive tiles together.
-    curves_per_item: int  # One work item traces this many weightings of a curve.
+    vector: int  # This is the kernels' VECTOR.
     bootstrap_bytes: int  # The bootstrap takes as many draws at once as fit this much scratch.
 
     def selected(self) -> AbstractContextManager[object]:
@@ -141,9 +141,11 @@ class Backend(ABC):
         return Packed(struct, struct_signature(struct).pack(members, self.device), self.device, members)
 
     def adopt(self, value: Any, source: Backend) -> Any:
-        """A copy on this device of an array or a struct of the source's. Anything else is returned as it is."""
+        """A copy on this device of an array, a struct or a dict of the source's. Anything else is returned as it is."""
         if isinstance(value, Packed):
-            return self.pack(value.struct, **{name: self.adopt(each, source) for name, each in value.members.items()})
+            return self.pack(value.struct, **self.adopt(value.members, source))
+        if isinstance(value, dict):
+            return {name: self.adopt(member, source) for name, member in value.items()}
         return self.upload(source.download(value)) if isinstance(value, Array) else value
 
     def new_statuses(self, count: int = 1) -> Array:

@@ -68,7 +68,7 @@ class CpuBackend(Backend):
     mask_shares = 1
     tiles_at_once = 1 << 18  # So many stay in the cache.
     tile_sweep = 64  # The prefetcher follows only long lines.
-    curves_per_item = 8  # They are traced as vectors.
+    vector = source.enum("Vector")["CPU_VECTOR"]
     bootstrap_bytes = 4 << 20  # So much stays in the cache.
 
     def active(self) -> AbstractContextManager[object]:

@@ -77,7 +77,7 @@ class CudaBackend(Backend):
     mask_shares = 32  # That is a warp.
     tiles_at_once = 1 << 21  # Each such piece costs a wait.
     tile_sweep = 1
-    curves_per_item = 1
+    vector = source.enum("Vector")["GPU_VECTOR"]
     bootstrap_bytes = 256 << 20  # It takes many draws at once to fill a GPU.
 
     def __init__(self, cupy: Any, index: int) -> None:

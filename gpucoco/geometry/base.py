@@ -49,7 +49,14 @@ class GroundTruth:
 
     def arrays(self) -> Iterator[tuple[str, Array]]:
         """All that counts towards the memory budget."""
-        for members in (self.columns, self.pools, self.for_protocol, *(index.members for index in self.indexes)):
+        by_image = {"image_starts": self.struct.image_starts}
+        for members in (
+            self.columns,
+            by_image,
+            self.pools,
+            self.for_protocol,
+            *(index.members for index in self.indexes),
+        ):
             yield from ((name, member) for name, member in members.items() if isinstance(member, Array))
 
 

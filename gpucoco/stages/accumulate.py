@@ -1,252 +1,389 @@
-"""Recall and precision from a ranking, for every area range, threshold and cap."""
+"""Stage 4: sorts all the stored matches once, reduces them to their hits, and traces recall and precision."""
 
 from __future__ import annotations
 
 import copy
-import itertools
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucoco.backend import MOST_ROWS, Array, Backend, Packed, backend_for, index_key, score_key, starts
+from gpucoco.backend import MOST_ROWS, Array, Backend, Packed, Table, index_key, score_key
+from gpucoco.backend.source import enum
+from gpucoco.config import Config
 from gpucoco.data.ids import Id
 from gpucoco.errors import InvalidConfig
-from gpucoco.params import sorted_caps
+from gpucoco.params import distinct_ids, sorted_caps
 from gpucoco.profiling import stage
 from gpucoco.stages.match import Matches
 
 Floats = NDArray[np.float64]
-MOST_RESULT_ENTRIES = 2**30  # of `precision`: 8 GiB
+MOST_RESULT_ENTRIES = 2**30  # `precision` then takes 8 GiB.
+_FIRST_CAP_BIT = enum("TagBit")["FIRST_CAP_BIT"]
+_FURTHER_COUNTERS = enum("RowCounter")["FURTHER_COUNTERS"]
+
+
+class Axes(NamedTuple):
+    """The axes of the results, and the constant tables that kernels need for them."""
+
+    caps: tuple[int, ...]
+    category_ids: tuple[Id, ...]
+    for_tags: dict[str, Any]  # These are arguments of `tag_rows`.
+    points: Packed  # These are the `RecallPoints`.
+
+
+def _lower_caps(config: Config, max_dets: Iterable[int]) -> tuple[int, ...]:
+    caps = sorted_caps(max_dets)
+    if caps[-1] > config.caps[-1] or (not config.protocol.caps_cells and caps != config.caps):
+        raise InvalidConfig(
+            f"max_dets={list(caps)} needs new matching, since this evaluator matched with {list(config.caps)}"
+        )
+    return caps
+
+
+def _category_axis(matches: Matches, wanted: Iterable[Id] | None) -> tuple[tuple[Id, ...], NDArray[np.int32]]:
+    """The ids along the results' K axis, and each stored category's position on it."""
+    stored = matches.categories
+    axis = np.arange(len(stored) + 1, dtype=np.int32)
+    axis[-1] = -1  # This is for the rows that are set aside.
+    if not matches.config.params.use_cats:
+        if wanted is not None:
+            raise InvalidConfig("without use_cats, selecting categories needs new matching: pass them in Params")
+        axis[:-1] = 0
+        return (-1,), axis
+    if wanted is None:
+        return stored.values, axis
+    positions = matches.positions("category_ids", wanted)
+    axis[:] = -1
+    axis[positions] = np.arange(len(positions))
+    return tuple(stored.array[positions].tolist()), axis
+
+
+def _make_axes(matches: Matches, caps: tuple[int, ...], wanted: Iterable[Id] | None) -> Axes:
+    config = matches.config
+    category_ids, category_axis = _category_axis(matches, wanted)
+    points = np.array(config.params.recall_thresholds)
+    entries = matches.grid.criterion_count * len(points) * len(category_ids) * len(caps)
+    if entries > MOST_RESULT_ENTRIES:
+        raise InvalidConfig(f"the grid has {entries:,} entries, over the limit of {MOST_RESULT_ENTRIES:,}")
+
+    def as_tags(first_bit: int, bits: NDArray[np.bool_]) -> NDArray[np.uint8]:
+        tags = np.zeros((len(bits), _FIRST_CAP_BIT + len(caps) + matches.grid.area_count), np.bool_)
+        tags[:, first_bit : first_bit + bits.shape[1]] = bits
+        return np.packbits(tags, axis=1, bitorder="little")
+
+    ascending = np.argsort(points, kind="stable").astype(np.int32)
+    # The reference stops at the first point, in the caller's order, that is not reached, and leaves the rest at 0.
+    cutoffs = np.maximum.accumulate(points) if config.strict else points
+    tables: dict[str, NDArray[Any]] = {
+        "caps": np.array(caps if config.protocol.caps_cells else [MOST_ROWS], np.int64),
+        "cap_tags": as_tags(_FIRST_CAP_BIT, np.arange(len(caps) + 1)[:, None] <= np.arange(len(caps))),
+        "size_tags": as_tags(_FIRST_CAP_BIT + len(caps), matches.grid.sizes_in_areas),
+        "category_axis": category_axis,
+    }
+    value, row, cutoff, *uploaded = matches.backend.upload_all(
+        [points[ascending], ascending, cutoffs[ascending], *tables.values()]
+    )
+    sizes = {"cap_count": len(caps), "tag_bytes": tables["cap_tags"].shape[1], "flag_bytes": matches.grid.flag_bytes}
+    packed = matches.backend.pack("RecallPoints", count=len(points), value=value, row=row, cutoff=cutoff)
+    return Axes(caps, category_ids, dict(zip(tables, uploaded, strict=True)) | sizes, packed)
 
 
 class Ranking:
-    """The detections by category, descending score, image and rank. Any number of `Curves` can share it."""
+    """The detections by category, descending score, image and rank. One serves all criteria, caps and images."""
 
     @stage("accumulate")
     def __init__(
         self, matches: Matches, max_dets: Iterable[int] | None = None, category_ids: Iterable[Id] | None = None
     ) -> None:
         self.matches = matches
-        backend, params, rows = matches.backend, matches.config.params, matches.detections
-        self.caps = params.caps if max_dets is None else self._lower_caps(max_dets)
-        self.category_ids, category_axis = self._category_axis(category_ids)
-        self.category_axis = backend.upload(category_axis)
-        categories, count = len(self.category_ids), len(rows["image"])
-        entries = matches.grid.criterion_count * len(params.recall_thresholds) * categories * len(self.caps)
-        if entries > MOST_RESULT_ENTRIES:
-            raise InvalidConfig(f"the grid has {entries:,} entries, over the limit of {MOST_RESULT_ENTRIES:,}")
+        backend = matches.backend
+        config = matches.config
+        caps = config.caps if max_dets is None else _lower_caps(config, max_dets)
+        wanted = None if category_ids is None else distinct_ids("category_ids", category_ids)
+        depends_on = caps, wanted, matches.categories, matches.grid
+        self.axes = config.shared(backend, "axes", lambda: _make_axes(matches, caps, wanted), depends_on)
+        self.caps = caps
+        self.category_ids = self.axes.category_ids
 
-        segment, tag = backend.empty(count, np.int32), backend.empty(count, np.uint32)
-        cell_caps = self.caps if matches.config.protocol.caps_cells else [MOST_ROWS]
-        caps = backend.upload(np.array(cell_caps, np.int64))
-        backend.launch(
-            "tag_rows", count, matches.detections, matches.grid, caps, len(caps), self.category_axis, segment, tag
-        )
+        rows = matches.detections
+        count = len(rows["image"])
+        segment = backend.empty(count, np.int32)
+        self.tags = backend.empty((count, self.axes.for_tags["tag_bytes"]), np.uint8)
+        backend.launch("tag_rows", count, rows=rows, **self.axes.for_tags, segment=segment, tags=self.tags)
+        by_segment = index_key(segment, len(self.category_ids))
         # Within an image the store is in rank order, and the sort is stable.
-        by_segment = index_key(segment, categories)
         keys = [
             by_segment,
             score_key(rows["score"], matches.wide_scores),
-            index_key(rows["image"], len(matches.images)),
+            index_key(rows["image"], len(matches.images.values)),
         ]
         self.order = backend.order(keys, count)
-        self.starts = backend.segment_starts(by_segment, self.order, categories)  # [K + 1]; unscored rows follow
-        self.tag = backend.take(tag, self.order)
-
-    def _lower_caps(self, max_dets: Iterable[int]) -> tuple[int, ...]:
-        caps, config = sorted_caps(max_dets), self.matches.config
-        if caps[-1] > config.params.caps[-1] or (not config.protocol.caps_cells and caps != config.params.caps):
-            raise InvalidConfig(
-                f"max_dets={list(caps)} needs new matching, since this evaluator matched with {list(config.params.caps)}"
-            )
-        return caps
-
-    def _category_axis(self, wanted: Iterable[Id] | None) -> tuple[tuple[Id, ...], NDArray[np.int32]]:
-        """The ids along the results' K axis, and each stored category's place on it."""
-        stored = self.matches.categories
-        axis = np.arange(len(stored) + 1, dtype=np.int32)
-        axis[-1] = -1  # for those that LVIS sets aside
-        if not self.matches.config.params.use_cats:
-            if wanted is not None:
-                raise InvalidConfig("without use_cats, selecting categories needs new matching: pass them in Params")
-            axis[:-1] = 0
-            return (-1,), axis
-        if wanted is None:
-            return stored.values, axis
-        places, axis[:] = self.matches.positions("category_ids", wanted), -1
-        axis[places] = np.arange(len(places))
-        return tuple(stored.array[places].tolist()), axis
+        self.starts = backend.segment_starts(by_segment, self.order, len(self.category_ids))  # Unscored rows follow.
 
 
-class Chunks(NamedTuple):
-    """`struct Chunks` of chunks.cuh."""
-
-    categories: int
-    starts: Array
-    length: int
-
-    def needed_for(self, rows: int) -> int:
-        return rows // self.length + self.categories if self.categories else 0
+def make_chunks(starts: Array, rows: int, length: int) -> tuple[dict[str, Any], int]:
+    """`Chunks` of about this length over at most so many rows, and how many there are."""
+    categories = len(starts) - 1
+    shift = (length - 1).bit_length()
+    return {"categories": categories, "starts": starts, "shift": shift}, categories and (rows >> shift) + categories
 
 
-class Hits(NamedTuple):
-    """`struct Hits` of hits.cuh."""
-
-    size: int
-    score: Array
-    first_cap: Array
-    found: Array
-    flipped: Array
-    ahead: Array
+def scan_columns(backend: Backend, counts: Array) -> None:
+    """Turns uint32 counts, with one spare row at the end, into the sums above each."""
+    rows = len(counts) - 1
+    columns = counts.row_bytes // 4
+    backend.launch("scan_columns", columns, counts=counts, rows=rows, columns=columns, cost=1 + rows)
 
 
-def _scan(backend: Backend, chunks: Chunks, counts: Array) -> tuple[Array, NDArray[np.uint32]]:
-    """Per-chunk counters summed over each chunk's predecessors, and per category on the host."""
-    counters = counts.shape[1]
-    before, totals = backend.empty(counts.shape, np.uint32), backend.empty((chunks.categories, counters), np.uint32)
-    backend.launch("scan_chunks", chunks.categories * counters, chunks, counters, counts, before, totals)
-    return before, backend.download(totals)
+class ListedHits(NamedTuple):
+    hits: Packed  # These are the `Hits`.
+    rows: Packed  # These are the `RankedRows`.
+    arrays: Table  # These are the arrays of the `HitList`.
+
+
+def list_hits(ranking: Ranking, image_weight: Array | None, capacity: int) -> ListedHits:
+    """The hits on the images whose `image_weight` is not 0. They are whole only if `total` is within the capacity."""
+    matches = ranking.matches
+    backend = matches.backend
+    grid = matches.grid
+    stored = matches.detections
+    order = ranking.order
+    count = len(order)
+    caps = len(ranking.caps)
+    scopes = grid.area_count * caps
+    tag_planes = 8 * ranking.tags.shape[1]
+    tags: dict[str, Any] = {"count": tag_planes, "words": backend.empty((-(-count // 64), tag_planes), np.uint64)}
+    backend.launch(
+        "pack_rows",
+        8 * len(tags["words"]),
+        order=order,
+        count=count,
+        tags=ranking.tags,
+        image=stored["image"],
+        image_weight=image_weight,
+        planes=tags,
+        cost=4,
+    )
+    # A chunk is at least as long as it has counters, so that those never take more memory than the rows.
+    counters = scopes + _FURTHER_COUNTERS
+    chunks, chunk_count = make_chunks(ranking.starts, count, max(2 * backend.chunk_rows, counters))
+    rows = backend.pack("RankedRows", chunks=chunks, tags=tags, caps=caps, scopes=scopes, chunk_count=chunk_count)
+    before = backend.empty((chunk_count + 1, counters), np.uint32)
+    cost = 2 + count // (32 * chunk_count + 1)
+    backend.launch("count_rows", chunk_count * counters, rows=rows, counts=before, cost=cost)
+    scan_columns(backend, before)
+
+    allocate = backend.empty if chunk_count else backend.zeros
+    listed = {
+        "total": allocate(1, np.int64),
+        "starts": allocate(len(ranking.starts), np.int32),
+        "position": backend.empty(capacity, np.int32),
+        "ahead": backend.empty((capacity, scopes), np.uint32),
+        "top_score": backend.empty(len(ranking.category_ids), np.float64),
+    }
+    backend.launch(
+        "list_hits",
+        chunk_count * counters,
+        rows=rows,
+        before=before,
+        order=order,
+        score=stored["score"],
+        list={"capacity": capacity, **listed},
+        cost=4 * cost,
+    )
+    planes = tag_planes + 16 * grid.flag_bytes
+    words = backend.empty((-(-capacity // 64), planes), np.uint64)
+    chunks, chunk_count = make_chunks(listed["starts"], capacity, max(backend.chunk_rows // 2, grid.criterion_count))
+    hits = backend.pack(
+        "Hits",
+        chunks=chunks,
+        planes={"count": planes, "words": words},
+        first_found_plane=tag_planes,
+        first_counted_plane=tag_planes + 8 * grid.flag_bytes,
+        caps=caps,
+        thresholds=grid.threshold_count,
+        score=backend.empty(capacity, np.float64),
+        top_score=listed["top_score"],
+        chunk_count=chunk_count,
+    )
+    backend.launch(
+        "pack_hits",
+        8 * len(words),
+        position=listed["position"],
+        order=order,
+        tags=ranking.tags,
+        rows=stored,
+        grid=grid,
+        hits=hits,
+        cost=32,
+    )
+    return ListedHits(hits, rows, listed)
+
+
+class Tracer:
+    """Traces the curves of some `Hits` in some `Columns`. `recall` [T, K, B] is queued at once."""
+
+    def __init__(self, backend: Backend, hits: Packed, columns: Packed, points: Packed) -> None:
+        self.backend = backend
+        self.hits = hits
+        self.columns = columns
+        self.points = points
+        self.categories: int = hits.chunks["categories"]
+        self._width = backend.vector if columns.members.get("weight") is not None else 1
+        curves = hits.thresholds * columns.count
+        self.before = backend.empty((hits.chunk_count + 1, 2 * curves), np.uint32)
+        self._hits_per_chunk = len(hits.score) // (hits.chunk_count + 1)
+        cost = 2 + self._hits_per_chunk // (1 if self._width > 1 else 64)
+        backend.launch(
+            "count_hits",
+            hits.chunk_count * curves // self._width,
+            hits=hits,
+            columns=columns,
+            counts=self.before,
+            cost=cost,
+        )
+        scan_columns(backend, self.before)
+        self.recall = backend.empty((hits.thresholds, self.categories, columns.count), np.float64)
+        backend.launch(
+            "measure_recall",
+            curves * self.categories,
+            hits=hits,
+            columns=columns,
+            before=self.before,
+            recall=self.recall,
+            cost=2,
+        )
+
+    @stage("curves")
+    def trace(self, traced: range, with_scores: bool = False) -> Table:
+        """`precision`, and perhaps `scores`, for some of the columns: [T, R, K, those columns]."""
+        backend = self.backend
+        hits = self.hits
+        shape = hits.thresholds, self.points.count, self.categories, len(traced)
+        arrays = {name: backend.zeros(shape, np.float64) for name in ("precision", "scores")[: 1 + with_scores]}
+        out = backend.pack("Traced", count=len(traced), first=traced.start, step=traced.step, **arrays)
+        shared = {"hits": hits, "columns": self.columns, "points": self.points, "out": out}
+        items = hits.chunk_count * hits.thresholds * len(traced) // self._width
+        backend.launch(
+            "trace_curves", items, **shared, before=self.before, cost=(16 + self._hits_per_chunk // 8) * self._width
+        )
+        items = hits.thresholds * -(-self.categories * len(traced) // backend.vector)
+        backend.launch("finish_curves", items, **shared, recall=self.recall, cost=1 + self.points.count * len(arrays))
+        return arrays
+
+
+def _count_ground_truth(ranking: Ranking, image_weight: Array | None) -> Array:
+    """uint32 [K, A]: the GTs that are not ignored."""
+    matches = ranking.matches
+    columns = {name: matches.ground_truth[name] for name in ("image", "category", "size")}
+    counts = matches.backend.zeros((len(ranking.category_ids), matches.grid.area_count), np.uint32)
+    matches.backend.launch(
+        "count_ground_truth",
+        len(columns["size"]),
+        **columns,
+        image_weight=image_weight,
+        category_axis=ranking.axes.for_tags["category_axis"],
+        grid=matches.grid,
+        counts=counts,
+        cost=0,  # Several CPU threads would fight over the common categories' counters.
+    )
+    return counts
 
 
 class Curves:
-    """The curves of a ranking, on the images whose `image_weight` (uint32 [I]) is 1 rather than 0; default all.
+    """The curves of a ranking, on the images whose `image_weight` (uint32 [I]) is not 0; by default on all.
 
-    It keeps only the hits, not the store. `recall` is ready at once; precision is traced one cap at a time, on demand.
+    Making it waits for nothing. Its first result does, and from then on it keeps only the hits, and not the store.
     """
 
     @stage("accumulate")
     def __init__(self, ranking: Ranking, image_weight: Array | None = None) -> None:
         matches = ranking.matches
-        self.backend, self.caps, self.category_ids = matches.backend, ranking.caps, ranking.category_ids
-        self._grid, self._strict = matches.grid, matches.config.strict
-        self._recall_points = matches.config.params.recall_thresholds
-        self._list_hits(ranking, image_weight)
-        self.objects = self._count_objects(ranking, image_weight)  # [K, A]
-        self.recall = self._count_hits()  # [T, K, A, M]
-        self._columns = np.add.accumulate(self.objects > 0, dtype=np.int32)
-        self._firsts = [0, *itertools.accumulate(self._columns.max(axis=0, initial=0).tolist())]
-
-    def _list_hits(self, ranking: Ranking, image_weight: Array | None) -> None:
-        backend, grid, caps, categories = self.backend, self._grid, len(self.caps), len(self.category_ids)
-        counters = caps * grid.size_classes + 1
-        rows = (ranking.order, ranking.tag, image_weight, caps, counters), ranking.matches.detections
-        chunks = Chunks(categories, ranking.starts, max(backend.chunk_rows, counters))
-        counts = backend.zeros((chunks.needed_for(len(ranking.order)), counters), np.uint32)
-        cost = len(ranking.order) // max(1, len(counts))
-        backend.launch("count_rows", len(counts), *rows, chunks, counts, cost=cost)
-        running, totals = _scan(backend, chunks, counts)
-
-        hit_starts = starts(totals[:, -1]).astype(np.int32)
-        size = int(hit_starts[-1])
-        self._chunks = Chunks(
-            categories, backend.upload(hit_starts), max(backend.chunk_rows // 4, grid.criterion_count)
+        self.backend = matches.backend
+        self.axes = ranking.axes
+        self.caps = ranking.caps
+        self.category_ids = ranking.category_ids
+        self._areas = matches.grid.area_count
+        count = functools.partial(_count_ground_truth, ranking, image_weight)
+        sizes = matches.ground_truth["size"]
+        self._gt_counts = (
+            count()
+            if image_weight is not None
+            else matches.config.shared(self.backend, "gt counts", count, sizes, self.axes)
         )
-        self._hits = Hits(
-            size,
-            score=backend.empty(size, np.float64),
-            first_cap=backend.empty(size, np.uint16),
-            found=backend.empty((size, grid.words), np.uint64),
-            flipped=backend.empty((size, grid.words), np.uint64),
-            ahead=backend.empty((caps, size, grid.area_count), np.uint32),
+        self._source: tuple[Ranking, Array | None] | None = ranking, image_weight
+        # Few GTs are matched by more than two detections over all the criteria, and few detections match crowds.
+        self._find_hits(min(len(ranking.order), 2 * len(sizes) + len(ranking.order) // 16 + 1024))
+
+    def _find_hits(self, capacity: int) -> None:
+        assert self._source is not None
+        hits, _, arrays = list_hits(*self._source, capacity)
+        columns = self.backend.pack(
+            "Columns", count=self._areas * len(self.caps), gt_counts=self._gt_counts, ahead=arrays["ahead"], scope=0
         )
-        backend.launch(
-            "list_hits", len(counts), *rows, chunks, grid, self._chunks.starts, running, self._hits, cost=4 * cost
-        )
-        self._top_score = backend.empty(categories, np.float64)
-        backend.launch("find_top_scores", categories, *rows, chunks, self._top_score)
+        self.tracer = Tracer(self.backend, hits, columns, self.axes.points)
+        self._total = arrays["total"]
 
-    def _count_objects(self, ranking: Ranking, image_weight: Array | None) -> NDArray[np.uint32]:
-        backend, objects = self.backend, ranking.matches.ground_truth
-        counts = backend.zeros((len(self.category_ids), self._grid.size_classes), np.uint32)
-        columns = objects["image"], objects["category"], objects["size"]
-        # A cost of 0 keeps this on one CPU thread: several would fight over the common categories' counters.
-        backend.launch(
-            "count_ground_truth",
-            len(columns[0]),
-            *columns,
-            image_weight,
-            ranking.category_axis,
-            self._grid,
-            counts,
-            cost=0,
-        )
-        return np.asarray(backend.download(counts) @ self._grid.sizes_in_areas, np.uint32)
+    def compute(self, queue: Callable[[Tracer], list[Array]]) -> list[NDArray[Any]]:
+        """Downloads the arrays that `queue` makes of the curves, in one wait unless the hits outran the guess."""
+        with self.backend.active():
+            total, *results = self.backend.download_all([self._total, *queue(self.tracer)])
+            self.hit_count = int(total[0])
+            if self.hit_count > len(self.tracer.hits.score):
+                self._find_hits(self.hit_count)
+                return self.compute(queue)
+        self._source = None
+        return results
 
-    def _count_hits(self) -> NDArray[np.float64]:
-        backend, grid, caps, hits = self.backend, self._grid, len(self.caps), self._hits
-        counts = backend.empty((self._chunks.needed_for(hits.size), caps * 2 * grid.criterion_count), np.uint32)
-        cost = 8 * hits.size // max(1, len(counts)) + grid.criterion_count
-        backend.launch("count_hits", len(counts) * caps, hits, self._chunks, grid, caps, counts, cost=cost)
-        self._before, totals = _scan(backend, self._chunks, counts)
-        found = totals.reshape(-1, caps, 2, grid.area_count, grid.threshold_count)[:, :, 0].transpose(3, 0, 2, 1)
-        objects = self.objects[:, :, None]
-        recall: NDArray[np.float64] = np.divide(found, objects, out=np.full(found.shape, -1.0), where=objects > 0)
-        return recall
+    def shaped(self, values: Floats) -> Floats:
+        """Splits the last axis, of scopes, into area ranges and caps."""
+        return values.reshape(*values.shape[:-1], self._areas, len(self.caps))
 
-    def _layout(self, backend: Backend) -> tuple[Any, ...]:
-        """`struct CurveLayout` of curves.cu."""
-        sizes = len(self.category_ids), self._grid.area_count, self._grid.threshold_count, len(self._recall_points)
-        return *sizes, *map(backend.upload, (self.objects, self._columns, np.array(self._firsts)))
+    @functools.cached_property
+    def objects(self) -> NDArray[np.uint32]:
+        """[K, A]: the GTs that are not ignored."""
+        return self.compute(lambda _: [self._gt_counts])[0]
 
-    def _by_area(self, traced: Floats) -> list[Floats]:
-        shape = self._grid.threshold_count, len(self._recall_points)
-        size = shape[0] * shape[1]
-        return [traced[size * a : size * b].reshape(*shape, b - a) for a, b in itertools.pairwise(self._firsts)]
+    @functools.cached_property
+    def recall(self) -> Floats:
+        """[T, K, A, M]"""
+        return self.shaped(self.compute(lambda tracer: [tracer.recall])[0])
 
-    @stage("curves")
-    def _trace(self, cap: int, with_scores: bool) -> list[Floats]:
-        """[precision] or [precision, scores] at `caps[cap]`, on the host, as `CurveLayout` describes."""
-        backend, grid, hits, points = self.backend, self._grid, self._hits, self._recall_points
-        ascending, chunks = sorted(points), len(self._before)
-        with backend.active():
-            size = self._firsts[-1] * grid.threshold_count * len(points)
-            precision = backend.zeros(size, np.float64)
-            scores = backend.zeros(size, np.float64) if with_scores else None
-            curves = *self._layout(backend), backend.upload(np.array(ascending)), precision, scores
-            cost = 8 * hits.size // max(1, chunks) + 8 * grid.threshold_count
-            arguments = hits, self._chunks, grid, len(self.caps), cap, self._before, chunks, curves
-            backend.launch("trace_curves", grid.area_count * chunks, *arguments, cost=cost)
-            items = grid.criterion_count * len(self.category_ids)
-            backend.launch("finish_curves", items, self._top_score, curves, cost=1 + len(points) // 4)
-            traced = [backend.download(array) for array in (precision, scores) if array is not None]
-        if ascending != list(points):
-            for values in traced:
-                self._to_given_order(values, cap)
-        return traced
-
-    def _to_given_order(self, traced: Floats, cap: int) -> None:
-        points = self._recall_points
-        for area, values in enumerate(self._by_area(traced)):
-            values[:] = values[:, np.argsort(np.argsort(points))]
-            if self._strict:  # the reference stops at the first point that is not reached, and leaves the rest 0
-                recall = self.recall[:, self.objects[:, area] > 0, area, cap]
-                values[recall[:, None] < np.maximum.accumulate(points)[:, None]] = 0
+    def columns_of_cap(self, cap: int) -> range:
+        return range(cap % len(self.caps), self._areas * len(self.caps), len(self.caps))
 
     def precision(self, cap: int = -1) -> list[Floats]:
-        """At `caps[cap]`, for each area range: [T, R, its categories that have objects]."""
-        return self._by_area(self._trace(cap % len(self.caps), with_scores=False)[0])
+        """At `caps[cap]`, for each area range: [T, R, its categories that have GTs]."""
+        (traced,) = self.compute(lambda tracer: [tracer.trace(self.columns_of_cap(cap))["precision"]])
+        return [traced[..., area].compress(self.objects[:, area] > 0, axis=-1) for area in range(self._areas)]
 
     def full_arrays(self) -> list[Floats]:
-        """Precision and scores as the reference has them: [T, R, K, A, M], with -1 where there are no objects."""
-        host, (thresholds, categories, areas, caps) = backend_for("cpu"), self.recall.shape
-        shape, layout = (thresholds, len(self._recall_points), categories, areas, caps), self._layout(host)
-        arrays = [host.empty(shape, np.float64) for _ in range(2)]
-        for cap in range(caps):
-            for array, values in zip(arrays, self._trace(cap, with_scores=True), strict=True):
-                given = layout, host.upload(values), caps, cap
-                host.launch("spread_curves", shape[0] * shape[1], *given, array, cost=categories * areas)
-        return [host.download(array) for array in arrays]
+        """Precision and scores as the reference has them: [T, R, K, A, M], with -1 where there are no GTs."""
+        every_column = range(self._areas * len(self.caps))
+        return [
+            *map(self.shaped, self.compute(lambda tracer: [*tracer.trace(every_column, with_scores=True).values()]))
+        ]
 
     def moved_to(self, backend: Backend) -> Curves:
+        """A copy on another device. Only the part of each array that holds hits is moved."""
+        self.compute(lambda _: [])
+        hits = self.tracer.hits.members
+        count = self.hit_count
+        planes = hits["planes"] | {"words": hits["planes"]["words"][: -(-count // 64)]}
+        trimmed = {
+            "hits": self.backend.pack("Hits", **hits | {"planes": planes, "score": hits["score"][:count]}),
+            "columns": self.backend.pack(
+                "Columns", **self.tracer.columns.members | {"ahead": self.tracer.columns.ahead[:count]}
+            ),
+        }
         moved = copy.copy(self)
-        vars(moved).update({name: _move(value, self.backend, backend) for name, value in vars(self).items()})
+        moved.tracer = copy.copy(self.tracer)
+        vars(moved.tracer).update(backend.adopt(vars(self.tracer) | trimmed, self.backend), backend=backend)
         moved.backend = backend
+        moved.axes = self.axes._replace(for_tags={}, points=moved.tracer.points)
+        moved._gt_counts = moved.tracer.columns.gt_counts
+        moved._total = backend.upload(np.array([count]))
         return moved
-
-
-def _move(value: Any, source: Backend, target: Backend) -> Any:
-    if isinstance(value, Array | Packed):
-        return target.adopt(value, source)
-    return type(value)(*(_move(member, source, target) for member in value)) if hasattr(value, "_fields") else value

@@ -130,7 +130,9 @@ class GroundTruthSorter:
             flags=columns["flags"],
             size=columns["size"],
         )
-        struct = backend.pack("GroundTruth", count=count, **columns)
+        # Ground truth that comes with a batch has few of the images so far, and a table of all would outgrow it.
+        image_starts = backend.segment_starts(keys[0], order, image_count) if config.dataset else None
+        struct = backend.pack("GroundTruth", count=count, image_starts=image_starts, **columns)
         indexes = [
             _index_cells(backend, struct, geometry.bounds(columns), use_cats=use_cats)
             for geometry, use_cats in zip(self._geometries, (config.params.use_cats, False), strict=False)

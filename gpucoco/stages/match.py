@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco.backend import Array, Backend, Key, Packed, Table, index_key, score_key
+from gpucoco.backend.source import enum
 from gpucoco.config import Config
 from gpucoco.data.ids import Id, Ids
 from gpucoco.errors import InvalidConfig
@@ -20,6 +21,7 @@ from gpucoco.profiling import stage
 from gpucoco.stages.ground_truth import number_rows
 
 ImageIds: TypeAlias = Iterable[Id] | Literal["submitted"] | None
+_ROWS_PER_SPARE = enum("Spare")["ROWS_PER_SPARE"]
 _RANKED_COLUMNS = {"image": np.int32, "category": np.int32, "score": np.float64, "rank": np.int32, "size": np.uint16}
 
 
@@ -98,18 +100,25 @@ def match_greedily(
     """
     count = len(rank)
     results = {name: backend.zeros((count, grid.flag_bytes), np.uint8) for name in ("matched", "ignored")}
-    results["taken"] = backend.zeros((ground_truth.count, grid.words), np.uint64)
+    gts = ground_truth.count
+    components = gts + -(-count // _ROWS_PER_SPARE)
+    zeroed = backend.zeros(gts * grid.words + components, np.uint64)
+    results["taken"] = zeroed[: gts * grid.words]
     if partner_criterion is not None:
         results["partner"] = backend.zeros(count, np.int32)
-    backend.launch(
-        "match_boxes" if similarities.struct == "BoxIous" else "match_pairs",
-        count,
-        matching={"rows": count, "rank": rank, **spans, **results, "partner_criterion": partner_criterion or 0},
-        ground_truth=ground_truth,
-        grid=grid,
-        similarities=similarities,
-        cost=4,
+    matching = backend.pack(
+        "Matching",
+        **spans,
+        **results,
+        components=zeroed[gts * grid.words :],
+        next=backend.empty(count, np.int32),
+        partner_criterion=partner_criterion or 0,
     )
+    shared = {"matching": matching, "ground_truth": ground_truth, "similarities": similarities}
+    kind = "boxes" if similarities.struct == "BoxIous" else "pairs"
+    backend.launch(f"link_{kind}", count, **shared, threshold=grid.lowest_threshold)
+    backend.launch("join_lists", gts, matching=matching)
+    backend.launch(f"match_{kind}", components, **shared, grid=grid, cost=16)
     return results
 
 

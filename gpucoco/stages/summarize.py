@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco import pickling
-from gpucoco.backend import backend_for
+from gpucoco.backend import Array, backend_for
+from gpucoco.backend.source import struct
 from gpucoco.config import Config
 from gpucoco.data.ids import Id
 from gpucoco.params import COCO_AREAS, Params
 from gpucoco.profiling import stage
 from gpucoco.protocols import PROTOCOLS, Figure
-from gpucoco.stages.accumulate import Curves, Floats
+from gpucoco.stages.accumulate import Curves, Tracer
+
+# np.mean adds this many terms pairwise, and then such blocks one after another.
+_SUM_BLOCK = 8192 if np.lib.NumpyVersion(np.__version__) < "2.3.0" else 2**40
 
 
 def list_figures(config: Config, caps: tuple[int, ...]) -> tuple[list[Figure], list[Figure]]:
@@ -50,7 +54,7 @@ class Place(NamedTuple):
     cap: int
     area: int
     thresholds: slice | list[int]
-    categories: NDArray[np.bool_] | None  # None for all
+    categories: NDArray[np.bool_] | None  # None stands for all.
 
 
 def place_of(figure: Figure, config: Config, caps: tuple[int, ...], category_ids: Sequence[Id]) -> Place | None:
@@ -61,7 +65,7 @@ def place_of(figure: Figure, config: Config, caps: tuple[int, ...], category_ids
     thresholds: slice | list[int] = slice(None)
     if figure.iou is not None:
         equal = [place for place, iou in enumerate(params.iou_thresholds) if iou == figure.iou]
-        thresholds = slice(equal[0], equal[0] + 1) if len(equal) == 1 else equal  # a slice takes no copy
+        thresholds = slice(equal[0], equal[0] + 1) if len(equal) == 1 else equal  # A slice takes no copy.
     categories = None
     if figure.frequency and (dataset := config.dataset):
         listed = dict(zip(dataset.category_ids, dataset.frequencies, strict=True))
@@ -74,19 +78,102 @@ def mean_or_undefined(values: NDArray[np.float64]) -> float:
     return float(np.add.reduce(values.ravel())) / values.size if values.size else -1.0
 
 
-def _mean(figure: Figure, config: Config, curves: Curves, precision_at: Callable[[int], list[Floats]]) -> float:
-    """Categories without objects are left out."""
-    if (place := place_of(figure, config, curves.caps, curves.category_ids)) is None:
-        return -1.0
-    defined = curves.objects[:, place.area] > 0
-    if figure.kind == "AP":
-        values = precision_at(place.cap)[place.area][place.thresholds]
-    else:
-        values = curves.recall[place.thresholds, :, place.area, place.cap].compress(defined, axis=-1)
-    if place.categories is not None:
-        values = values.compress(place.categories[defined], axis=-1)
-    copies = curves.caps.count(figure.cap)
-    return mean_or_undefined(values.repeat(copies) if copies > 1 else values)
+class MeanTable:
+    """Says which values make each figure, for the kernels of summarize.cu. It is constant, and can be kept.
+
+    Without `weighted`, the curves' columns are the scopes, and precision is traced for the columns `traced`. With it,
+    the figures all have one scope, and the columns are its weightings.
+    """
+
+    def __init__(self, config: Config, curves: Curves, figures: Sequence[Figure], *, weighted: bool = False) -> None:
+        caps = curves.caps
+        points = len(config.params.recall_thresholds)
+        places = [place_of(figure, config, caps, curves.category_ids) for figure in figures]
+        traced_caps = {
+            place.cap for figure, place in zip(figures, places, strict=True) if place and figure.kind == "AP"
+        }
+        scopes = range(len(config.params.areas) * len(caps))
+        self.traced = curves.columns_of_cap(*traced_caps) if len(traced_caps) == 1 else scopes if traced_caps else None
+        self._count = len(figures)
+        self._leaves = 0
+        self._most_categories = 0
+        lists = [np.empty(0, np.intp)]
+        listed = 0
+        means = []
+        for figure, place in zip(figures, places, strict=True):
+            rows = categories = lists[0]
+            scope = column = 0
+            if place:
+                rows = np.arange(len(config.params.iou_thresholds))[place.thresholds]
+                every_category = np.arange(len(curves.category_ids))
+                categories = every_category if place.categories is None else every_category[place.categories]
+                categories = categories.repeat(caps.count(figure.cap))  # The reference takes a repeated cap each time.
+                scope = column = 0 if weighted else place.area * len(caps) + place.cap
+                if figure.kind == "AP":
+                    rows = np.add.outer(rows * points, np.arange(points)).ravel()
+                    column = 0 if weighted else (self.traced or scopes).index(scope)
+            blocks, depth = _tree_shape(len(rows) * len(categories))
+            mean = {
+                "of_recall": figure.kind == "AR",
+                "column": column,
+                "recall_column": scope,
+                "first_row": listed,
+                "rows": len(rows),
+                "first_category": listed + len(rows),
+                "categories": len(categories),
+                "first_leaf": self._leaves,
+                "blocks": blocks,
+                "depth": depth,
+            }
+            means.append([mean[field.name] for field in struct("Mean")])
+            lists += rows, categories
+            listed += len(rows) + len(categories)
+            self._leaves += blocks << depth
+            self._most_categories = max(self._most_categories, len(categories))
+        self._each, self._lists = curves.backend.upload_all(
+            [np.array(means, np.int64), np.concatenate(lists).astype(np.int32)]
+        )
+
+    def means(self, tracer: Tracer, precision: Array | None, weightings: int = 1) -> Array:
+        """float64 [figures, weightings]. Categories without GTs are left out, and a figure with none is NaN."""
+        backend = tracer.backend
+        means = backend.pack(
+            "Means",
+            count=self._count,
+            each=self._each,
+            lists=self._lists,
+            block_terms=_SUM_BLOCK,
+            weightings=weightings,
+            categories=tracer.categories,
+            recall=tracer.recall,
+            recall_columns=tracer.recall.shape[-1],
+            precision=precision,
+            precision_columns=0 if precision is None else precision.shape[-1],
+            most_categories=self._most_categories,
+            defined=backend.empty((self._count, weightings, 1 + self._most_categories), np.int32),
+            leaves=backend.empty((self._leaves, weightings), np.float64),
+        )
+        results = backend.empty((self._count, weightings), np.float64)
+        items = self._count * weightings
+        backend.launch("list_defined", items, means=means, cost=1 + self._most_categories // 4)
+        backend.launch("sum_leaves", self._leaves * weightings, means=means, cost=16)
+        backend.launch("join_leaves", items, means=means, results=results, cost=1 + self._leaves // self._count)
+        return results
+
+
+def _tree_shape(terms: int) -> tuple[int, int]:
+    """How many blocks np.mean cuts at most so many terms into, and how often it halves a block."""
+    part = min(terms, _SUM_BLOCK)
+    depth = 0
+    while part > 128:
+        part = part // 2 + 8  # The larger half has no more terms than this.
+        depth += 1
+    return max(1, -(-terms // _SUM_BLOCK)), depth
+
+
+def _plan_summary(config: Config, curves: Curves) -> tuple[list[Figure], list[Figure], MeanTable]:
+    stats, further = list_figures(config, curves.caps)
+    return stats, [*stats, *further], MeanTable(config, curves, [*stats, *further])
 
 
 @pickling.public()
@@ -109,11 +196,23 @@ class Summary:
     def __init__(self, config: Config, curves: Curves, device: str) -> None:
         self.params: Params = config.params
         self.device = device
-        self.category_ids, self.max_dets = curves.category_ids, curves.caps
-        self.recall = curves.recall if config.protocol.caps_cells else curves.recall[..., 0]
-        self.figures, extras = list_figures(config, curves.caps)
-        precision_at = functools.cache(curves.precision)
-        self._set_values({figure: _mean(figure, config, curves, precision_at) for figure in (*self.figures, *extras)})
+        self.category_ids = curves.category_ids
+        self.max_dets = curves.caps
+        with curves.backend.active():
+            stats, figures, table = config.shared(
+                curves.backend, "figures", lambda: _plan_summary(config, curves), curves.axes
+            )
+
+        def queue(tracer: Tracer) -> list[Array]:
+            precision = None if table.traced is None else tracer.trace(table.traced)["precision"]
+            return [table.means(tracer, precision), tracer.recall]
+
+        means, recall = curves.compute(queue)
+        self.recall = curves.shaped(recall) if config.protocol.caps_cells else recall
+        self.figures = list(stats)
+        self._set_values(
+            {figure: mean if mean == mean else -1.0 for figure, (mean,) in zip(figures, means.tolist(), strict=True)}
+        )
         self._curves: Curves | None = curves
 
     def _set_values(self, values: dict[Figure, float]) -> None:
@@ -123,7 +222,8 @@ class Summary:
     @functools.cached_property
     def _arrays(self) -> list[NDArray[np.float64]]:
         assert self._curves is not None
-        arrays, self._curves = self._curves.full_arrays(), None
+        arrays = self._curves.full_arrays()
+        self._curves = None
         return arrays if self.recall.ndim == 4 else [array[..., 0] for array in arrays]
 
     @property
@@ -136,7 +236,7 @@ class Summary:
 
     def leave_device(self) -> None:
         """Hold no device memory from now on. The CPU traces the same curves if they are read."""
-        if self._curves is not None:
+        if self._curves is not None and self._curves.backend.device != "cpu":
             with self._curves.backend.active():
                 self._curves = self._curves.moved_to(backend_for("cpu"))
 

@@ -21,8 +21,6 @@ from gpucoco.data.ids import Id, Ids, id_array, plain_id, spelled_number
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.stages.intake import BatchReader, image_lookup
 
-_UNCLAIMED = np.iinfo(np.uint64).max
-
 
 class Claim(NamedTuple):
     """An update's claim on its images. Those that the device counts are in the readers' status words instead."""
@@ -43,16 +41,21 @@ class ListedImages:
         self._backend = backend
         self._lookup = image_lookup(backend, config)
         self._keep_first = config.duplicates == "first"
-        owner = np.full(len(config.images or ()), _UNCLAIMED)
-        if given is not None:
-            owner[given] = 0
-        self._owner = backend.upload(owner)
-        self._last_batch = backend.zeros(len(owner), np.uint64)
+        count = config.image_count
+        if given is None:
+            claims = backend.zeros(2 * count, np.uint64)
+        else:
+            owners = np.zeros(2 * count, np.uint64)
+            owners[given] = ~np.uint64(0)  # That is ticket 0.
+            claims = backend.upload(owners)
+        self._claims = claims
+        self._owner = claims[:count]
+        self._last_batch = claims[count:]
         self._last_claimed_from = 0
         self.first_mark = 1
 
     def arrays(self) -> Iterator[tuple[str, Array]]:
-        yield from (("owner", self._owner), ("last_batch", self._last_batch))
+        yield "claims", self._claims
 
     def count(self, mark: int) -> int:
         """How many image indices there are."""
@@ -95,7 +98,7 @@ class ListedImages:
 
     def given(self, mark: int) -> NDArray[np.int32]:
         """The indices of the images given, ascending."""
-        return np.flatnonzero(self._backend.download(self._owner) < mark).astype(np.int32)
+        return np.flatnonzero(~self._backend.download(self._owner) < mark).astype(np.int32)
 
     def ids(self, mark: int) -> None:
         """The dataset has them."""

@@ -1,0 +1,129 @@
+// Takes the figures' means to the last bit of np.mean, so that the curves can stay on the device.
+//
+// NumPy sums in blocks. It halves a block, at a multiple of 8, until no part has more than 128 terms. Here every block
+// is a full tree of 2^depth leaves: a part that needs no more halving goes to its leftmost leaf, and the others add 0.
+#include "common/groups.cuh"
+
+// A figure's terms are, for each of its rows, those of its categories that have GTs. Both are ranges of `lists`.
+struct Mean {
+  i64 of_recall;      // If not, it is of precision.
+  i64 column;         // Its values are in this column of that array. Weighting b has them b columns further on.
+  i64 recall_column;  // This column of the recall is -1 for the categories without GTs.
+  i64 first_row;
+  i64 rows;
+  i64 first_category;
+  i64 categories;
+  i64 first_leaf;
+  i64 blocks;
+  i64 depth;
+};
+
+struct Means {
+  i64 count;  // F
+  const Mean* each;
+  const i32* lists;
+  i64 block_terms;
+  i64 weightings;     // B
+  i64 categories;     // K
+  const f64* recall;  // [T, K, recall_columns]
+  i64 recall_columns;
+  OPTIONAL const f64* precision;  // [T * R, K, precision_columns]
+  i64 precision_columns;
+  i64 most_categories;  // No figure lists more.
+  i32* defined;         // [F, B, 1 + most_categories] how many of them have GTs, and then which
+  f64* leaves;          // [all the figures' leaves, B]
+};
+
+DEVICE i32* defined_of(const Means& means, i64 figure, i64 weighting) {
+  return means.defined + (figure * means.weightings + weighting) * (1 + means.most_categories);
+}
+
+// There is one item per (figure, weighting).
+GROUP_KERNEL(list_defined, Means means) {
+  FOR_EACH_GROUP(item) {
+    const i64 weighting = item % means.weightings;
+    const Mean mean = means.each[item / means.weightings];
+    i32* defined = defined_of(means, item / means.weightings, weighting);
+    i32 count = 0;
+    for (i64 listed = lane(); listed - lane() < mean.categories; listed += LANES) {
+      const i32 category = listed < mean.categories ? means.lists[mean.first_category + listed] : -1;
+      const bool has_gts =
+          category >= 0 && means.recall[category * means.recall_columns + mean.recall_column + weighting] >= 0;
+      const u32 votes = ballot(has_gts);
+      if (has_gts) defined[1 + count + votes_before(votes)] = category;
+      count += count_bits(votes);
+    }
+    if (lane() == 0) defined[0] = count;
+  }
+}
+
+// There is one item per (leaf, weighting).
+KERNEL(sum_leaves, Means means) {
+  FOR_EACH(item) {
+    const i64 weighting = item % means.weightings;
+    const auto has_begun = [&](i64 figure) { return means.each[figure].first_leaf * means.weightings <= item; };
+    const i64 figure = partition_point(1, means.count, has_begun) - 1;
+    const Mean mean = means.each[figure];
+    const i64 leaf = item / means.weightings - mean.first_leaf;
+    const i32* defined = defined_of(means, figure, weighting);
+    const i64 width = *defined++;
+    i64 first = (leaf >> mean.depth) * means.block_terms;
+    i64 count = minimum(means.block_terms, mean.rows * width - first);
+    for (i64 level = mean.depth; level--;) {
+      const i64 left = count > 128 ? count / 16 * 8 : count;
+      const bool goes_right = leaf >> level & 1;
+      first += goes_right ? left : 0;
+      count = goes_right ? count - left : left;
+    }
+    f64 sum = 0;
+    if (count > 0) {
+      const i64 columns = mean.of_recall ? means.recall_columns : means.precision_columns;
+      const f64* values = (mean.of_recall ? means.recall : means.precision) + mean.column + weighting;
+      const i32* next_row = means.lists + mean.first_row + first / width;
+      const f64* row = values + *next_row++ * means.categories * columns;
+      i64 position = first % width;
+      const auto next_term = [&] {
+        if (position == width) {
+          row = values + *next_row++ * means.categories * columns;
+          position = 0;
+        }
+        return row[defined[position++] * columns];
+      };
+      // NumPy adds eight strided sums in pairs, and then the leftovers in order.
+      f64 sums[8] = {};
+#pragma unroll 1
+      for (i64 round = 0; round < count / 8; ++round)
+        for (f64& partial : sums) partial += next_term();
+      sum = ((sums[0] + sums[1]) + (sums[2] + sums[3])) + ((sums[4] + sums[5]) + (sums[6] + sums[7]));
+#pragma unroll 1
+      for (i64 leftover = 0; leftover < count % 8; ++leftover) sum += next_term();
+    }
+    means.leaves[item] = sum;
+  }
+}
+
+// Each lane joins a subtree, and then the group joins those. There is one item per (figure, weighting).
+GROUP_KERNEL(join_leaves, Means means, f64* __restrict__ results) {  // [F, B] NaN without terms
+  FOR_EACH_GROUP(item) {
+    const i64 weighting = item % means.weightings;
+    const Mean mean = means.each[item / means.weightings];
+    const i64 leaves = 1ll << mean.depth;
+    const i64 share = maximum<i64>(leaves / LANES, 1);
+    f64 sum = 0;
+    for (i64 block = 0; block < mean.blocks; ++block) {
+      const i64 first = mean.first_leaf + block * leaves + lane() * share;
+      f64 left_halves[32];  // These are the finished ones, at each level.
+      f64 part = 0;
+#pragma unroll 1
+      for (i64 leaf = 0; leaf < share && lane() < leaves; ++leaf) {
+        part = means.leaves[(first + leaf) * means.weightings + weighting];
+        int level = 0;
+        for (; leaf >> level & 1; ++level) part = left_halves[level] + part;
+        left_halves[level] = part;
+      }
+      sum += group_sum(part);
+    }
+    const i64 terms = mean.rows * *defined_of(means, item / means.weightings, weighting);
+    if (lane() == 0) results[item] = terms ? sum / terms : not_a_number();
+  }
+}
