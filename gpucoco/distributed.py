@@ -2,32 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Literal
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
+from gpucoco import Summary
+from gpucoco.data.ids import Id
 from gpucoco.errors import RankFailed
 from gpucoco.evaluator import StreamingEvaluator
 from gpucoco.profiling import stage
-from gpucoco.stages.summarize import Summary
 
 
 def _in_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def _transport_device(group: Any) -> torch.device:
+def _transport_device(group: dist.ProcessGroup | None) -> torch.device:
     """Where tensors must lie for the group to send them. A group that names no backend has only its accelerator's."""
-    kinds = [entry.partition(":")[0] for entry in dist.get_backend_config(group).split(",")]  # as in "cuda:nccl"
+    kinds = [
+        entry.partition(":")[0] for entry in dist.get_backend_config(group).split(",")
+    ]  # An entry reads "cuda:nccl".
     return torch.device("cpu" if "cpu" in kinds else kinds[0])
 
 
 @stage("gather")
-def exchange(message: bytes, group: Any = None) -> list[memoryview]:
+def exchange(message: bytes, group: dist.ProcessGroup | None = None) -> list[memoryview]:
     """Every rank's bytes, by rank. No pickle is involved."""
     if not _in_group():
         return [memoryview(message)]
@@ -46,7 +49,7 @@ def exchange(message: bytes, group: Any = None) -> list[memoryview]:
 
 
 @contextmanager
-def fail_together(group: Any = None) -> Iterator[None]:
+def fail_together(group: dist.ProcessGroup | None = None) -> Iterator[None]:
     """If the block raises on any rank, it raises on all: there its own error, elsewhere `RankFailed`.
 
     Ranks meet at the end of the block, which must make no collective calls of its own.
@@ -61,7 +64,7 @@ def fail_together(group: Any = None) -> Iterator[None]:
             raise RankFailed(f"rank {rank} failed with {bytes(failure).decode()}")
 
 
-def gather(evaluator: StreamingEvaluator, group: Any = None) -> StreamingEvaluator:
+def gather(evaluator: StreamingEvaluator, group: dist.ProcessGroup | None = None) -> StreamingEvaluator:
     """A new evaluator that holds every rank's images, on every rank. The given one is unchanged.
 
     Of an image that several ranks have, as `DistributedSampler` arranges by padding, the lowest rank's copy is kept.
@@ -79,8 +82,15 @@ def gather(evaluator: StreamingEvaluator, group: Any = None) -> StreamingEvaluat
         )
 
 
-def snapshot(evaluator: StreamingEvaluator, group: Any = None, **options: Any) -> Summary:
+def snapshot(
+    evaluator: StreamingEvaluator,
+    group: dist.ProcessGroup | None = None,
+    *,
+    max_dets: Iterable[int] | None = None,
+    image_ids: Iterable[Id] | Literal["submitted"] | None = None,
+    category_ids: Iterable[Id] | None = None,
+) -> Summary:
     """The summary over every rank's images, on every rank. Options are those of `StreamingEvaluator.snapshot`."""
     merged = gather(evaluator, group)
     with fail_together(group):
-        return merged.finalize(**options)
+        return merged.finalize(max_dets=max_dets, image_ids=image_ids, category_ids=category_ids)

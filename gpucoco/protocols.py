@@ -68,6 +68,11 @@ class Protocol:
         flags |= (facts & _FACTS["HAS_ID_ZERO"] > 0) * _FLAGS["UNCOUNTED"]
         return np.asarray(flags, np.uint8)
 
+    def ignores(self, *, is_crowd: bool, has_no_keypoints: bool) -> bool:
+        """What `treatments` says of one GT whose `ignore` field is not read."""
+        facts = is_crowd * _FACTS["IS_CROWD"] | has_no_keypoints * _FACTS["HAS_NO_KEYPOINTS"]
+        return bool(self.treatments(honor_ignore=False)[facts] & _FLAGS["IGNORED"])
+
     def prepare(self, backend: Backend, config: Config, cells: NDArray[np.int32]) -> Table:
         """The arrays that `screen` needs. `cells` [G, 2] has the image and category index of each GT, or -1."""
         return {}

@@ -179,7 +179,7 @@ def test_one_process_counts_every_repeat(repeated):
 def scored_ids(ranks):
     """The ids of the images that count, given each rank's. An image's ground truth goes with its id."""
     log = image_log.ImageLog()
-    log._ranks = [[image_log.Image(id, truth=id) for id in own] for own in ranks]
+    log._ranks = [[image_log.Image(id, gt_hash=id) for id in own] for own in ranks]
     ids = [id for own in ranks for id in own]
     return sorted(ids[position] for position in log.scored().values())
 

@@ -10,7 +10,7 @@ enum Outcome { TRUE_POSITIVE, FALSE_POSITIVE, NOT_COUNTED, UNSCORED };
 DEVICE u64 true_positives(u64 matched, u64 ignored) { return matched & ~ignored; }
 DEVICE u64 false_positives(u64 matched, u64 inside) { return ~matched & inside; }
 
-// The store's detections, and which of them an analysis covers.
+// These are the store's detections, and which of them an analysis covers.
 struct Judged : Stored {
   OPTIONAL const u32* image_weight;  // [I] 0 for an image that is left out, or null
   i64 cap;
@@ -24,13 +24,15 @@ DEVICE bool is_scored(const Judged& rows, i64 row) {
          (!rows.image_weight || rows.image_weight[rows.image[row]]);
 }
 
-// The row's position on the results' category axis.
+// Returns the row's position on the results' category axis.
 DEVICE i32 class_of(const Judged& rows, i64 row) { return rows.use_cats ? rows.category[row] : 0; }
 
+// Reads one bit of the column `matched` or `ignored`.
 DEVICE bool flag_at(const Grid& grid, const u8* flags, i64 row, i64 criterion) {
   return flags[row * grid.flag_bytes + (criterion >> 3)] >> (criterion & 7) & 1;
 }
 
+// Says whether a size class lies in the criterion's area range.
 DEVICE bool size_counts_at(const Grid& grid, u16 size, i64 criterion) {
   return grid.inside[size * grid.words + (criterion >> 6)] >> (criterion & 63) & 1;
 }
@@ -42,13 +44,14 @@ DEVICE u8 outcome_of(const Judged& rows, const Grid& grid, i64 row, i64 criterio
   return size_counts_at(grid, rows.size[row], criterion) ? FALSE_POSITIVE : NOT_COUNTED;
 }
 
-// At how many of an area range's thresholds the row has this flag.
+// Counts at how many of an area range's thresholds the row has this flag.
 DEVICE int flags_in_area(const Grid& grid, const u8* flags, i64 row, i64 area) {
   const u8* bytes = flags + row * grid.flag_bytes;
-  const i64 first = area * grid.threshold_count, last = first + grid.threshold_count - 1;
+  const i64 first = area * grid.threshold_count;
+  const i64 last = first + grid.threshold_count - 1;
   int count = 0;
   for (i64 byte = first >> 3; byte <= last >> 3; ++byte) count += count_bits(bytes[byte]);
-  // Less the criteria of neighbouring ranges that share the first and the last byte.
+  // The first and the last byte may also hold criteria of the neighbouring ranges, which are taken off again.
   count -= count_bits(bytes[first >> 3] & ((1 << (first & 7)) - 1));
   return count - count_bits(bytes[last >> 3] >> 1 >> (last & 7));
 }

@@ -13,6 +13,8 @@ FILE_FORMATS = ("parquet", "csv")
 
 
 class Nullable(NamedTuple):
+    """A column that is null where `missing` is true."""
+
     values: NDArray[Any]
     missing: NDArray[np.bool_]
 
@@ -25,6 +27,7 @@ class Coded(NamedTuple):
 
 
 def nan_as_null(values: NDArray[np.float64]) -> Nullable:
+    """A column that is null where the values are NaN."""
     return Nullable(values, np.isnan(values))
 
 
@@ -34,19 +37,21 @@ def _array(column: NDArray[Any] | Nullable | Coded) -> Any:
     if isinstance(column, Coded):
         return pa.DictionaryArray.from_arrays(column.codes, column.texts)
     values, missing = column if isinstance(column, Nullable) else (column, None)
-    if values.dtype == object:  # names, or ids that int64 cannot hold
+    if values.dtype == object:  # These are names, or ids that int64 cannot hold.
         texts = np.fromiter((None if value is None else str(value) for value in values), object, len(values))
         return pa.array(texts, pa.string(), mask=missing)
     return pa.array(values, mask=missing)
 
 
 def make_table(columns: Mapping[str, NDArray[Any] | Nullable | Coded]) -> ArrowTable:
+    """A table of these columns. A column of Python objects becomes text."""
     import pyarrow as pa
 
     return pa.table({name: _array(column) for name, column in columns.items()})
 
 
 def write_table(table: ArrowTable, file: BinaryIO, file_format: str) -> None:
+    """Writes the table in one of `FILE_FORMATS`."""
     import pyarrow as pa
     from pyarrow import compute, csv, parquet
 

@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco.analysis.arrow import ArrowTable, make_table
-from gpucoco.analysis.outcomes import checked_count, classes_of, iou_of, lane_at, ratio
+from gpucoco.analysis.outcomes import checked_count, classes_of, criterion_at, iou_of, ratio
 from gpucoco.analysis.sweeps import Sweep
 from gpucoco.errors import InvalidConfig
 from gpucoco.params import check_choice
 from gpucoco.profiling import stage
 from gpucoco.stages.match import Matches
 
-_Z = 1.959963984540054  # of a 95% interval
+_Z = 1.959963984540054  # A 95% interval reaches this many standard deviations to each side.
 _MOST_BINS = 10_000
 
 
@@ -57,34 +57,39 @@ def calibrate(
     min_score: float = 0.05,
     per_class: bool = False,
 ) -> Calibration:
+    """See `Analyses.calibration`."""
     check_choice("binning", binning, ("quantile", "equal_width"))
-    lane, n_bins = lane_at(matches.config, iou), checked_count("n_bins", n_bins, _MOST_BINS)
-    sweep = Sweep.overall(matches, lane, min_score)
+    criterion = criterion_at(matches.config, iou)
+    n_bins = checked_count("n_bins", n_bins, _MOST_BINS)
+    sweep = Sweep.overall(matches, criterion, min_score)
     edges = _edges(sweep, n_bins, binning)
     bins, figures = _bin(sweep, edges)
     class_tables: list[ArrowTable | None] = [None, None]
     if per_class:
-        classes, (class_bins, class_figures) = classes_of(matches), _bin(sweep.by_class(), edges)
-        places = np.arange(len(classes.ids))
-        repeated = places.repeat(len(bins["count"]))
+        classes = classes_of(matches)
+        class_bins, class_figures = _bin(sweep.by_class(), edges)
+        positions = np.arange(len(classes.ids))
+        repeated = positions.repeat(len(bins["count"]))
         class_tables = [
-            make_table({"class_id": places, **class_figures, **classes.columns()}),
+            make_table({"class_id": positions, **class_figures, **classes.columns()}),
             make_table({"class_id": repeated, **class_bins, **classes.columns(repeated)}),
         ]
     ece, mce, count = (figures[name].item() for name in ("ece", "mce", "n"))
     return Calibration(
-        ece, mce, count, len(bins["count"]), iou_of(matches.config, lane), make_table(bins), *class_tables
+        ece, mce, count, len(bins["count"]), iou_of(matches.config, criterion), make_table(bins), *class_tables
     )
 
 
 def _edges(sweep: Sweep, n_bins: int, binning: str) -> NDArray[np.float64]:
-    """Distinct and ascending. Quantiles are np.quantile's, from the two scores on either side of each."""
+    """The bins' edges, distinct and ascending. Quantiles are np.quantile's, from the scores on either side."""
     last = len(sweep.score) - 1
     if last < 0:
         return np.zeros(1)
-    places = last * (np.arange(n_bins + 1) / n_bins)
-    below, part = np.divmod(places, 1)
-    low, high = sweep.read(sweep.score, last - np.stack([below, np.minimum(below + 1, last)])) + 0.0  # no -0
+    positions = last * (np.arange(n_bins + 1) / n_bins)
+    below, part = np.divmod(positions, 1)
+    low, high = (
+        sweep.read(sweep.score, last - np.stack([below, np.minimum(below + 1, last)])) + 0.0
+    )  # Adding 0 turns -0 into 0.
     if low[0] < 0 or high[-1] > 1:
         raise NotProbabilities(
             f"calibration needs scores from 0 to 1, and these run from {low[0]:g} to {high[-1]:g}; pass probabilities"
@@ -96,11 +101,15 @@ def _edges(sweep: Sweep, n_bins: int, binning: str) -> NDArray[np.float64]:
 
 def _bin(sweep: Sweep, edges: NDArray[np.float64]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The reliability columns, by segment and bin, and the figures of each segment."""
-    cuts = sweep.cuts(np.append(edges[:-1], math.inf))  # the last bin is closed
-    count, found = -np.diff(cuts), -np.diff(sweep.read(sweep.found_before, cuts))
-    mean_score, accuracy = ratio(sweep.score_sums(cuts), count), ratio(found, count)
-    gap, n = accuracy - mean_score, np.where(count > 0, count, np.nan)
-    middle, scale = accuracy + _Z**2 / (2 * n), 1 + _Z**2 / n  # Wilson's interval
+    cuts = sweep.cuts(np.append(edges[:-1], math.inf))  # The last bin is closed.
+    count = -np.diff(cuts)
+    tp = -np.diff(sweep.read(sweep.tp_before, cuts))
+    mean_score = ratio(sweep.score_sums(cuts), count)
+    accuracy = ratio(tp, count)
+    gap = accuracy - mean_score
+    n = np.where(count > 0, count, np.nan)
+    middle = accuracy + _Z**2 / (2 * n)  # This is Wilson's interval.
+    scale = 1 + _Z**2 / n
     reach = _Z * np.sqrt(accuracy * (1 - accuracy) / n + _Z**2 / (4 * n**2))
     bin_id = np.zeros_like(count) + np.arange(len(edges) - 1)
     columns = {

@@ -24,13 +24,18 @@ except ImportError:
 
 P = ParamSpec("P")
 
-BLUE, TEAL, ORANGE, INK, GREY, PALE = "#2563eb", "#0d9488", "#ea580c", "#0f172a", "#64748b", "#e2e8f0"
+BLUE = "#2563eb"
+TEAL = "#0d9488"
+ORANGE = "#ea580c"
+INK = "#0f172a"
+GREY = "#64748b"
+PALE = "#e2e8f0"
 MOST_NAMED_CLASSES = 16
 MOST_CONFUSED_CLASSES = 8
 _STYLE = {
     "svg.fonttype": "none",
-    "svg.hashsalt": "gpucoco",  # the same evaluation gives the same file
-    "text.parse_math": False,  # a $ in a name is a $
+    "svg.hashsalt": "gpucoco",  # The same evaluation then gives the same file.
+    "text.parse_math": False,  # A $ in a name stays a $.
     "font.size": 9,
     "axes.axisbelow": True,
     "axes.edgecolor": PALE,
@@ -54,8 +59,9 @@ def _chart(draw: Callable[Concatenate[Any, P], None]) -> Callable[P, str]:
     @functools.wraps(draw)
     def as_svg(*args: P.args, **kwargs: P.kwargs) -> str:
         with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser's fonts draw the text
-            figure, page = Figure(figsize=(5.6, 3.4), layout="constrained"), io.StringIO()
+            warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser's fonts draw the text.
+            figure = Figure(figsize=(5.6, 3.4), layout="constrained")
+            page = io.StringIO()
             draw(figure.add_subplot(), *args, **kwargs)
             figure.savefig(page, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
         return "<svg" + page.getvalue().split("<svg", 1)[1]
@@ -83,6 +89,7 @@ def _named_bars(axes: Any, names: Sequence[str], values: Any, labels: Sequence[s
 
 @_chart
 def precision_recall(axes: Any, recall: NDArray[np.float64], precision: Mapping[float, NDArray[np.float64]]) -> None:
+    """One curve for each IoU threshold, of which up to three are coloured."""
     order = np.argsort(recall)
     named = [iou for iou in precision if round(iou, 9) in (0.5, 0.75, 0.9)] or list(precision)[:3]
     colors = dict(zip(named, (BLUE, TEAL, ORANGE), strict=False))
@@ -110,6 +117,7 @@ def class_ap(axes: Any, names: Sequence[str], ap: Sequence[float]) -> None:
 
 @_chart
 def f1(axes: Any, points: OperatingPoints) -> None:
+    """Precision, recall and F1 against the score threshold."""
     for name, color in (("precision", TEAL), ("recall", ORANGE), ("f1", BLUE)):
         axes.plot(points.curve["threshold"].to_numpy(), points.curve[name].to_numpy(), color=color, label=name.title())
     if points.best["threshold"] is not None:
@@ -121,6 +129,7 @@ def f1(axes: Any, points: OperatingPoints) -> None:
 
 @_chart
 def reliability(axes: Any, calibration: Calibration) -> None:
+    """Each bin's share of true positives against its mean score."""
     names = "mean_score", "accuracy", "ci_lo", "ci_hi"
     bins = np.array([calibration.reliability[name].to_numpy() for name in names])
     score, accuracy, low, high = bins[:, ~np.isnan(bins[0])]
@@ -133,6 +142,7 @@ def reliability(axes: Any, calibration: Calibration) -> None:
 
 @_chart
 def error_costs(axes: Any, errors: ErrorTypes) -> None:
+    """The AP that each type of error costs."""
     costs = np.nan_to_num([errors.delta_ap[name] for name in MAIN_ERRORS])
     labels = [f"{cost:+.3f}  ({errors.counts[name]:,})" for cost, name in zip(costs, MAIN_ERRORS, strict=True)]
     _named_bars(axes, _ERROR_NAMES, costs, labels, ORANGE)
@@ -141,21 +151,23 @@ def error_costs(axes: Any, errors: ErrorTypes) -> None:
 
 @_chart
 def confusions(axes: Any, matrix: ConfusionMatrix) -> None:
-    """The classes of the greatest mix-ups; failing those, the classes with the most objects."""
-    counts, background = matrix.counts, len(matrix.counts) - 1
+    """The classes of the greatest mix-ups; failing those, the classes with the most GTs."""
+    counts = matrix.counts
+    background = len(counts) - 1
     true, detected = np.nonzero(counts[:-1, :-1])
     pairs = np.stack([true, detected], axis=1)[np.argsort(-counts[true, detected], kind="stable")]
     ranked = [*pairs[pairs[:, 0] != pairs[:, 1]].ravel(), *np.argsort(-counts[:-1].sum(axis=1), kind="stable")]
     chosen = list(dict.fromkeys(ranked))[:MOST_CONFUSED_CLASSES]
-    places, names = [*chosen, background], _short(matrix.classes.names[chosen].tolist(), 16)
-    shown = counts[np.ix_(places, places)]
-    share = shown / np.maximum(1, counts[places].sum(axis=1, keepdims=True))
+    positions = [*chosen, background]
+    names = _short(matrix.classes.names[chosen].tolist(), 16)
+    shown = counts[np.ix_(positions, positions)]
+    share = shown / np.maximum(1, counts[positions].sum(axis=1, keepdims=True))
     axes.pcolormesh(np.sqrt(share), cmap="Blues", vmin=0, vmax=1.1, edgecolors="white", linewidth=1.5)
     for row, column in zip(*np.nonzero(shown), strict=True):
         color = "white" if share[row, column] > 0.4 else INK
         axes.text(column + 0.5, row + 0.5, f"{shown[row, column]:,}", color=color, ha="center", va="center", size=8)
-    middles = np.arange(len(places)) + 0.5
+    middles = np.arange(len(positions)) + 0.5
     axes.set_xticks(middles, [*names, "(missed)"], color=INK, rotation=30, ha="right", rotation_mode="anchor")
     axes.set_yticks(middles, [*names, "(background)"], color=INK)
-    axes.set(xlabel="Detected as", ylabel="True class", ylim=(len(places), 0), frame_on=False)
+    axes.set(xlabel="Detected as", ylabel="True class", ylim=(len(positions), 0), frame_on=False)
     axes.grid(visible=False)

@@ -21,7 +21,8 @@ class Analyses(ABC):
     """Each takes `image_ids` as `snapshot` does. `iou` is one of the thresholds: by default 0.5, or else the first."""
 
     @abstractmethod
-    def matches(self, image_ids: ImageIds = None) -> AbstractContextManager[Matches]: ...
+    def matches(self, image_ids: ImageIds = None) -> AbstractContextManager[Matches]:
+        """The stored matches, with their device active."""
 
     def calibration(
         self,
@@ -55,7 +56,7 @@ class Analyses(ABC):
             return weigh_errors(matches)
 
     def confusion_matrix(self, *, min_score: float | None = None, image_ids: ImageIds = None) -> ConfusionMatrix:
-        """What each class's objects were detected as. Needs `Params(error_analysis=True)`."""
+        """What each class's GTs were detected as. Needs `Params(error_analysis=True)`."""
         with self.matches(image_ids) as matches:
             return count_confusions(matches, min_score)
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco.analysis.arrow import ArrowTable, make_table, nan_as_null
-from gpucoco.analysis.outcomes import checked_number, classes_of, count_objects, iou_of, lane_at, ratio
+from gpucoco.analysis.outcomes import checked_number, classes_of, count_objects, criterion_at, iou_of, ratio
 from gpucoco.analysis.sweeps import Sweep
 from gpucoco.profiling import stage
 from gpucoco.stages.match import Matches
@@ -40,40 +40,45 @@ class OperatingPoints:
 def find_operating_points(
     matches: Matches, iou: float | None = None, thresholds: Sequence[float] | None = None
 ) -> OperatingPoints:
-    lane, classes, objects = lane_at(matches.config, iou), classes_of(matches), count_objects(matches, "category")
-    overall = Sweep.overall(matches, lane)
+    """See `Analyses.operating_points`."""
+    criterion = criterion_at(matches.config, iou)
+    classes = classes_of(matches)
+    gt_counts = count_objects(matches, "category")
+    overall = Sweep.overall(matches, criterion)
     if thresholds is None:
         ends = overall.read(overall.score, np.array([len(overall.score) - 1, 0])) if len(overall.score) else (0, 1)
         grid = np.arange(101) / 100 if 0 <= ends[0] <= ends[1] <= 1 else np.linspace(ends[0], ends[1], 101)
     else:
         grid = np.array([checked_number("a threshold", value) for value in np.ravel(thresholds).tolist()], np.float64)
-    best, curve = _points(overall, objects.sum(keepdims=True), grid)
-    class_best, class_curve = _points(overall.by_class(), objects, grid)
+    best, curve = _points(overall, gt_counts.sum(keepdims=True), grid)
+    class_best, class_curve = _points(overall.by_class(), gt_counts, grid)
     return OperatingPoints(
-        iou_of(matches.config, lane),
+        iou_of(matches.config, criterion),
         make_table(best).to_pylist()[0],
         make_table(curve),
         make_table(classes.columns() | class_best),
-        make_table(classes.columns(np.arange(len(objects)).repeat(len(grid))) | class_curve),
+        make_table(classes.columns(np.arange(len(gt_counts)).repeat(len(grid))) | class_curve),
     )
 
 
-def _points(sweep: Sweep, objects: NDArray[np.int64], grid: NDArray[np.float64]) -> list[dict[str, Any]]:
+def _points(sweep: Sweep, gt_counts: NDArray[np.int64], grid: NDArray[np.float64]) -> list[dict[str, Any]]:
     """The columns at each segment's best threshold, and at each of the grid's."""
-    begins, best = sweep.bounds[:-1, None], sweep.best_cuts(objects)[:, None]
+    begins = sweep.bounds[:-1, None]
+    best = sweep.best_cuts(gt_counts)[:, None]
     best_threshold = np.full(best.shape, np.nan)
-    best_threshold[best >= 0] = sweep.read(sweep.score, best[best >= 0] - 1) + 0.0  # no -0
+    best_threshold[best >= 0] = sweep.read(sweep.score, best[best >= 0] - 1) + 0.0  # Adding 0 turns -0 into 0.
 
     def columns(thresholds: NDArray[np.float64], cuts: NDArray[np.int64]) -> dict[str, Any]:
-        found = sweep.read(sweep.found_before, cuts) - sweep.read(sweep.found_before, begins)
-        kept, wanted = cuts - begins, objects[:, None]
+        tp = sweep.read(sweep.tp_before, cuts) - sweep.read(sweep.tp_before, begins)
+        kept = cuts - begins
+        wanted = gt_counts[:, None]
         rates = {
             "threshold": np.broadcast_to(thresholds, cuts.shape),
-            "precision": ratio(found, kept),
-            "recall": ratio(found, wanted),
-            "f1": ratio(2 * found, kept + wanted),
+            "precision": ratio(tp, kept),
+            "recall": ratio(tp, wanted),
+            "f1": ratio(2 * tp, kept + wanted),
         }
-        counts = {"tp": found, "fp": kept - found, "fn": wanted - found}
+        counts = {"tp": tp, "fp": kept - tp, "fn": wanted - tp}
         return {name: nan_as_null(rate.ravel()) for name, rate in rates.items()} | {
             name: count.ravel() for name, count in counts.items()
         }

@@ -1,4 +1,4 @@
-"""What every analysis needs of the matches: lanes, classes, and rows selected or counted by their outcome."""
+"""What every analysis needs of the matches: criteria, classes, and rows selected or counted by their outcome."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from gpucoco.backend import Array, Backend
 from gpucoco.backend.source import enum
@@ -14,47 +14,54 @@ from gpucoco.config import Config
 from gpucoco.errors import InvalidConfig
 from gpucoco.stages.match import Matches
 
+OUTCOMES = enum("Outcome")
+_TALLY_ROWS = 512  # A group of lanes counts this many consecutive rows.
 
-def judged_rows(matches: Matches, *, cap: int | None = None, min_score: float | None = None) -> tuple[Any, ...]:
-    """`struct Judged` of outcomes.cuh: the chosen images' detections, within the cap (default: the largest)."""
+
+def judged_rows(matches: Matches, *, cap: int | None = None, min_score: float | None = None) -> dict[str, Any]:
+    """The members of `Judged`: the chosen images' detections, within the cap (default: the largest)."""
     config = matches.config
-    return (
-        *(matches.detections[name] for name in ("image", "category", "score", "rank", "size", "matched", "ignored")),
-        matches.chosen_weights,
-        config.cell_cap if cap is None or not config.protocol.caps_cells else min(cap, config.cell_cap),
-        len(matches.categories),
-        config.params.use_cats,
-        -math.inf if min_score is None else checked_number("min_score", min_score),
-    )
+    return {
+        **matches.detections,
+        "image_weight": matches.chosen_weights,
+        "cap": config.cell_cap if cap is None or not config.protocol.caps_cells else min(cap, config.cell_cap),
+        "categories": len(matches.categories),
+        "use_cats": config.params.use_cats,
+        "min_score": -math.inf if min_score is None else checked_number("min_score", min_score),
+    }
 
 
-def checked_number(name: str, value: Any) -> float:
+def checked_number(name: str, value: object) -> float:
+    """An argument as a float. Raises InvalidConfig for NaN and for anything but a number."""
     if not isinstance(value, int | float | np.integer | np.floating) or math.isnan(value):
         raise InvalidConfig(f"{name} is {value!r}; it must be a number")
     return float(value)
 
 
-def checked_count(name: str, value: Any, most: int) -> int:
+def checked_count(name: str, value: object, most: int) -> int:
+    """An argument as an int from 1 to `most`. Raises InvalidConfig otherwise."""
     if not isinstance(value, int | np.integer) or not 1 <= value <= most:
         raise InvalidConfig(f"{name} is {value!r}; it must be an integer from 1 to {most:,}")
     return int(value)
 
 
 def main_area(config: Config) -> int:
-    return config.main_criterion // len(config.params.iou_thresholds)
+    """The position of the area range that the analyses report on."""
+    return config.main_area
 
 
-def iou_of(config: Config, lane: int) -> float:
-    return config.params.iou_thresholds[lane % len(config.params.iou_thresholds)]
+def iou_of(config: Config, criterion: int) -> float:
+    """The IoU threshold of a criterion."""
+    return config.params.iou_thresholds[criterion % len(config.params.iou_thresholds)]
 
 
-def lane_at(config: Config, iou: float | None) -> int:
-    """The main area range's lane at this threshold; without one, the main lane."""
+def criterion_at(config: Config, iou: float | None) -> int:
+    """The main area range's criterion at this threshold; without one, the main criterion."""
     if iou is None:
         return config.main_criterion
     thresholds = config.params.iou_thresholds
     distance = np.abs(np.subtract(thresholds, checked_number("iou", iou)))
-    if distance.min() > 1e-9:  # the default grid's 0.9 is 0.8999999999999999
+    if distance.min() > 1e-9:  # The default grid's 0.9 is 0.8999999999999999.
         evaluated = ", ".join(f"{threshold:g}" for threshold in thresholds)
         raise InvalidConfig(f"iou is {iou!r}, but the thresholds evaluated are {evaluated}; add it to iou_thresholds")
     return main_area(config) * len(thresholds) + int(distance.argmin())
@@ -66,11 +73,13 @@ class Classes(NamedTuple):
     ids: NDArray[Any]
     names: NDArray[np.object_]
 
-    def columns(self, places: Any = slice(None)) -> dict[str, NDArray[Any]]:
-        return {"category_id": self.ids[places], "category_name": self.names[places]}
+    def columns(self, positions: slice | NDArray[Any] = slice(None)) -> dict[str, NDArray[Any]]:
+        """The columns that name these classes in a table."""
+        return {"category_id": self.ids[positions], "category_name": self.names[positions]}
 
 
 def classes_of(matches: Matches) -> Classes:
+    """Without `use_cats` there is one class, whose id is -1. A class without a name is named by its id."""
     if not matches.config.params.use_cats:
         return Classes(np.array([-1]), np.array(["all"], object))
     dataset = matches.config.dataset
@@ -81,70 +90,95 @@ def classes_of(matches: Matches) -> Classes:
 
 
 class Selection(NamedTuple):
-    places: Array  # int32 [S] ascending
-    before: Array  # int64 [N + 1]: how many places are selected before each
+    """The positions at which a flag is set."""
+
+    places: Array  # int32 [S]: they ascend.
+    before: Array  # int64 [N + 1]: so many flags are set before each position.
 
 
 def select(backend: Backend, flags: Array) -> Selection:
-    before = backend.offsets(flags)
-    places = backend.empty(int(backend.download(before[-1:])[0]), np.int32)
-    backend.launch("list_flagged", len(flags), before, places)
-    return Selection(places, before)
+    """Finds the flags that are 1 among flags of 0 and 1. Waits for the device."""
+    before, total = backend.offsets_and_total(flags)
+    positions = backend.empty(total, np.int32)
+    backend.launch("list_flagged", len(flags), before=before, positions=positions)
+    return Selection(positions, before)
 
 
-def list_outcomes(matches: Matches, judged: tuple[Any, ...], rows: Array, lane: int, lanes: int = 1) -> Array:
-    """uint8 [lanes * rows]: `enum Outcome` of some stored rows, in consecutive lanes."""
-    outcome = matches.backend.empty(lanes * len(rows), np.uint8)
+def list_outcomes(matches: Matches, judged: dict[str, Any], rows: Array, criterion: int, criteria: int = 1) -> Array:
+    """uint8 [criteria * rows]: the `Outcome` of some stored rows, at consecutive criteria from `criterion` on."""
+    outcome = matches.backend.empty(criteria * len(rows), np.uint8)
     matches.backend.launch(
-        "list_outcomes", len(rows), judged, matches.grid, lane, lanes, rows, len(rows), outcome, cost=4 * lanes
+        "list_outcomes",
+        len(rows),
+        rows=judged,
+        grid=matches.grid,
+        first_criterion=criterion,
+        criteria=criteria,
+        listed=rows,
+        count=len(rows),
+        outcome=outcome,
+        cost=4 * criteria,
     )
     return outcome
 
 
-def _groups(matches: Matches, table: str, by: str) -> tuple[Array | None, int]:
-    rows = matches.detections if table == "detections" else matches.ground_truth
-    if by == "image":
-        return rows["image"], len(matches.images)
-    return (rows["category"], len(matches.categories)) if matches.config.params.use_cats else (None, 1)
+def _class_count(matches: Matches) -> int:
+    return len(matches.categories) if matches.config.params.use_cats else 1
 
 
 def count_objects(matches: Matches, by: str) -> NDArray[np.int64]:
-    """The objects that count in the main area range, per "image" or "category"."""
-    backend, objects = matches.backend, matches.ground_truth
-    group, groups = _groups(matches, "objects", by)
-    counts = backend.zeros(groups, np.uint64)
-    columns = objects["image"], objects["size"], matches.chosen_weights
+    """The number of GTs that count in the main area range, per "image" or "category"."""
+    backend = matches.backend
+    ground_truth = matches.ground_truth
+    counts = backend.zeros(len(matches.images) if by == "image" else _class_count(matches), np.uint64)
     backend.launch(
-        "tally_objects", len(columns[0]), *columns, matches.grid, matches.config.main_criterion, group, counts, cost=0
+        "tally_ground_truth",
+        len(ground_truth["image"]),
+        image=ground_truth["image"],
+        size=ground_truth["size"],
+        image_weight=matches.chosen_weights,
+        grid=matches.grid,
+        criterion=matches.config.main_criterion,
+        counter=ground_truth[by] if by == "image" or matches.config.params.use_cats else None,
+        counts=counts,
+        cost=0,  # CPU threads would fight over the common categories' counters.
     )
     return backend.download(counts).view(np.int64)
 
 
-def count_detections(
-    matches: Matches, by: str, other_lane: int, min_score: float | None = None
-) -> dict[str, NDArray[np.int64]]:
-    """The counters of `enum Tally`, per "image" or "category", in the main lane and another of its area range."""
-    backend, (*names, _) = matches.backend, enum("Tally")
-    group, groups = _groups(matches, "detections", by)
-    counts = backend.zeros((groups, len(names)), np.uint64)
+def count_scored(matches: Matches) -> NDArray[np.int64]:
+    """[K]: the number of each class's detections that are scored."""
+    count = len(matches.detections["image"])
+    counts = matches.backend.zeros(_class_count(matches), np.uint64)
+    matches.backend.launch(
+        "count_scored_by_class", count, rows=judged_rows(matches), count=count, counts=counts, cost=0
+    )
+    return matches.backend.download(counts).view(np.int64)
+
+
+def tally_images(matches: Matches, other_criterion: int, min_score: float | None) -> dict[str, NDArray[np.int64]]:
+    """[I] for each counter of `Tally`, at the main criterion and at another of its area range."""
+    backend = matches.backend
+    *names, _ = enum("Tally")
+    count = len(matches.detections["image"])
+    counts = backend.zeros((len(matches.images), len(names)), np.uint64)
     backend.launch(
-        "tally_detections",
-        len(matches.detections["image"]),
-        *(
-            judged_rows(matches, min_score=min_score),
-            matches.grid,
-            matches.config.main_criterion,
-            other_lane,
-            group,
-            counts,
-        ),
-        cost=2 if by == "image" else 0,  # CPU threads would fight over the common categories' counters
+        "tally_images",
+        -(-count // _TALLY_ROWS),
+        rows=judged_rows(matches, min_score=min_score),
+        count=count,
+        chunk_rows=_TALLY_ROWS,
+        grid=matches.grid,
+        criterion=matches.config.main_criterion,
+        other_criterion=other_criterion,
+        counts=counts,
+        cost=2 * _TALLY_ROWS,
     )
     return dict(zip(names, np.ascontiguousarray(backend.download(counts).view(np.int64).T), strict=True))
 
 
-def ratio(numerator: Any, denominator: Any) -> NDArray[np.float64]:
-    """NaN where the denominator is 0."""
+def ratio(numerator: ArrayLike, denominator: ArrayLike) -> NDArray[np.float64]:
+    """The quotient, which is NaN where the denominator is 0."""
     quotient = np.full(np.broadcast(numerator, denominator).shape, np.nan)
     np.divide(numerator, denominator, out=quotient, where=np.not_equal(denominator, 0))
     return quotient

@@ -15,7 +15,6 @@ from gpucoco.analysis.arrow import make_table
 from gpucoco.analysis.calibration import NotProbabilities, calibrate
 from gpucoco.analysis.errors import count_confusions, weigh_errors
 from gpucoco.analysis.operating_points import OperatingPoints, find_operating_points
-from gpucoco.analysis.outcomes import main_area
 from gpucoco.analysis.tables import per_class, per_image
 from gpucoco.io.output import replacing
 from gpucoco.profiling import stage
@@ -46,7 +45,7 @@ _PAGE = """<!doctype html>
 
 
 class _Markup(str):
-    """Made here, and so not to be escaped."""
+    """Text that was made here, and so is not escaped."""
 
 
 def _shown(value: Any) -> str:
@@ -71,7 +70,9 @@ def _card(heading: str, note: str, content: str = "") -> str:
 
 @stage("report")
 def write_report(matches: Matches, path: str | os.PathLike[str], title: str | None) -> None:
-    config, curves = matches.config, Curves(Ranking(matches), matches.chosen_weights)
+    """See `Analyses.write_report`."""
+    config = matches.config
+    curves = Curves(Ranking(matches), matches.chosen_weights)
     metrics = Summary(config, curves, matches.backend.device).metrics
     classes = make_table(per_class(matches, curves)).to_pylist()
     counts = {
@@ -99,14 +100,15 @@ def write_report(matches: Matches, path: str | os.PathLike[str], title: str | No
 
 
 def _cards(matches: Matches, curves: Curves, classes: list[dict[str, Any]]) -> Iterator[str]:
-    params, points = matches.config.params, find_operating_points(matches)
+    params = matches.config.params
+    points = find_operating_points(matches)
     for row, best in zip(classes, points.best_per_class.to_pylist(), strict=True):
         row |= {"best_threshold": best["threshold"], "best_f1": best["f1"]}
     ranked = sorted((row for row in classes if row["ap"] is not None), key=lambda row: -row["ap"])
     if not ranked:
         yield _card("Nothing to score", "These images have no objects that count.")
         return
-    precision = curves.precision()[main_area(matches.config)].mean(axis=-1)
+    precision = curves.precision()[matches.config.main_area].mean(axis=-1)
     by_iou = dict(zip(params.iou_thresholds, precision, strict=True))
     yield _card(
         "Precision and recall",
@@ -154,11 +156,11 @@ def _reliability(matches: Matches) -> str:
 
 
 def _worst_images(matches: Matches, threshold: float | None) -> str:
-    ids, objects, _, found, false, missed, *_ = per_image(matches, threshold).values()
-    worst = np.argsort(-(false + missed), kind="stable")[: min(_WORST_IMAGES, np.count_nonzero(false + missed))]
+    ids, gt_counts, _, tp, fp, fn, *_ = per_image(matches, threshold).values()
+    worst = np.argsort(-(fp + fn), kind="stable")[: min(_WORST_IMAGES, np.count_nonzero(fp + fn))]
     dataset = matches.config.dataset
     files = {} if dataset is None else dict(zip(dataset.image_ids, dataset.file_names, strict=True))
-    rows = zip(*(column[worst].tolist() for column in (ids, objects, found, false, missed)), strict=True)
+    rows = zip(*(column[worst].tolist() for column in (ids, gt_counts, tp, fp, fn)), strict=True)
     headings = "Image", "File", "Objects", "Found", "False positives", "Missed"
     return _table(headings, ((str(id), files.get(id), *counts) for id, *counts in rows))
 

@@ -19,13 +19,15 @@ from gpucoco.stages.summarize import Summary
 
 @stage("slices")
 def summarize_slices(matches: Matches, slices: str | Mapping[Any, Iterable[Id]]) -> dict[Any, Summary]:
+    """See `Analyses.slice_by`."""
     if isinstance(slices, str):
         members = _by_field(matches, slices)
     elif isinstance(slices, Mapping):
         members = {name: matches.positions("image_ids", ids) for name, ids in slices.items()}
     else:
         raise InvalidConfig(f"slice_by takes an image field's name or {{name: image ids}}, not {slices!r:.100}")
-    ranking, summaries = Ranking(matches), {}
+    ranking = Ranking(matches)
+    summaries = {}
     for name, positions in members.items():
         weights = matches.image_weights(np.intersect1d(positions, matches.scored_images))
         summaries[name] = Summary(matches.config, Curves(ranking, weights), matches.backend.device)
@@ -48,5 +50,5 @@ def _by_field(matches: Matches, field: str) -> dict[Any, NDArray[np.int32]]:
                 raise InvalidConfig(
                     f"image {id!r} has {field} = {value!r:.100}; slice by a number, text or list of them"
                 )
-            members[name if name == name else None].append(position)  # NaN is a missing value
+            members[name if name == name else None].append(position)  # NaN is a missing value.
     return {name: np.array(positions, np.int32) for name, positions in members.items()}

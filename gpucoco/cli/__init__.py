@@ -17,11 +17,12 @@ from gpucoco.profiling import observed_by
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one command, by default that of `sys.argv`, and returns the exit status."""
     parser = argparse.ArgumentParser(prog="gpucoco", description="COCO evaluation with pycocotools' numbers, quickly.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     scoring.add_commands(commands)
     arguments = parser.parse_args(argv)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # class names may not fit the terminal's encoding
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Class names may not fit the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     progress = ProgressBar()
 

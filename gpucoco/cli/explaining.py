@@ -18,6 +18,7 @@ from gpucoco.params import Params
 
 
 def add_explaining_options(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags that `print_and_explain` reads."""
     group = parser.add_argument_group("explaining the score")
     group.add_argument("--per-class", action="store_true", help="print each class's figures too")
     group.add_argument("--tables", metavar="DIR", help="write the tables into this folder")
@@ -70,11 +71,12 @@ def _aligned(table: ArrowTable) -> str:
         return repr(value) if isinstance(value, str) and not value.isprintable() else value
 
     rows = [list(map(printable, row.values())) for row in table.to_pylist()]
-    as_given = [0, 1] if rows else False  # an id or a name may look like a number
+    as_given = [0, 1] if rows else False  # An id or a name may look like a number.
     return str(tabulate(rows, table.column_names, floatfmt=".3f", missingval="-", disable_numparse=as_given))
 
 
 def add_compare_command(commands: Any) -> None:
+    """Adds compare to the subparsers."""
     parser = commands.add_parser("compare", help="compare two results files, with bootstrap intervals")
     parser.add_argument("ground_truth", metavar="GT")
     parser.add_argument("a", metavar="A", help="the baseline's results")

@@ -9,13 +9,14 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+from gpucoco.adapting import rank_of
 from gpucoco.cli.options import evaluator_options, params_from
 from gpucoco.errors import PartialError
 from gpucoco.evaluator import StreamingEvaluator
-from gpucoco.state.partial.format import rank_of
 
 
 def merge_files(arguments: argparse.Namespace) -> StreamingEvaluator:
+    """An evaluator that holds the union of the partials. An error names the file at fault."""
     paths = arguments.partials
     partials = [Path(path).read_bytes() for path in paths]
     options = evaluator_options(arguments) | {"duplicates": arguments.duplicates}

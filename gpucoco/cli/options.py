@@ -6,29 +6,34 @@ import argparse
 import dataclasses
 from typing import Any
 
+from gpucoco import MemoryBudget
 from gpucoco.geometry import GEOMETRIES
 from gpucoco.params import Params
 from gpucoco.protocols import PROTOCOLS
-from gpucoco.state.budget import MemoryBudget
 
 
 def integers(text: str) -> list[int]:
+    """Reads 1,10,100."""
     return [int(part) for part in text.split(",")]
 
 
 def numbers(text: str) -> list[float]:
+    """Reads 0.5,0.75."""
     return [float(part) for part in text.split(",")]
 
 
 def ids(text: str) -> list[str]:
+    """Reads ID,ID. The ids stay text, which finds numbered ones too."""
     return text.split(",")
 
 
 def label_map(text: str) -> dict[str, str]:
+    """Reads LABEL=ID,LABEL=ID."""
     return {label: id for label, id in (pair.split("=") for pair in text.split(","))}  # noqa: C416
 
 
 def add_evaluation_options(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags that `params_from` and `evaluator_options` read."""
     group = parser.add_argument_group("what to evaluate")
     group.add_argument("--iou-type", choices=GEOMETRIES, help="default: bbox")
     group.add_argument("--protocol", choices=PROTOCOLS, help="default: whichever the ground truth is")
@@ -51,12 +56,14 @@ def add_evaluation_options(parser: argparse.ArgumentParser) -> None:
 
 
 def params_from(arguments: argparse.Namespace) -> Params:
+    """Each field of `Params` is read from the flag of the same name."""
     given = {field.name: getattr(arguments, field.name, None) for field in dataclasses.fields(Params)}
     settings: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     return Params(**settings)
 
 
 def evaluator_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The keyword arguments of `StreamingEvaluator`."""
     labels = arguments.label_map and {
         int(label) if label.lstrip("-").isdecimal() else label: id for label, id in arguments.label_map.items()
     }

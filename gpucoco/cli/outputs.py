@@ -17,12 +17,14 @@ STDOUT = "<stdout>"
 
 
 def input_paths(arguments: argparse.Namespace) -> list[str]:
+    """The files that the command reads."""
     given = vars(arguments)
     paths = [given[name] for name in ("ground_truth", "results", "a", "b") if name in given]
     return [*paths, *given.get("partials", ())]
 
 
 def output_paths(arguments: argparse.Namespace) -> list[str]:
+    """The files that the command may write."""
     given = vars(arguments)
     paths = [given[name] for name in ("partial", "report") if given.get(name) is not None]
     if given.get("tables") is not None:
@@ -40,6 +42,7 @@ def check_outputs(arguments: argparse.Namespace) -> None:
 
 
 def print_result(*parts: object) -> None:
+    """Prints the parts to stdout, with an empty line between them."""
     with naming(STDOUT):
         try:
             print(*parts, sep="\n\n", flush=True)

@@ -17,6 +17,7 @@ from gpucoco.io.output import replacing
 
 
 def add_commands(commands: Any) -> None:
+    """Adds every command to the subparsers."""
     evaluate = commands.add_parser("eval", help="score a results file")
     evaluate.add_argument("ground_truth", metavar="GT", help="a COCO or LVIS annotation file")
     evaluate.add_argument("results", metavar="DT", help="a results file")
@@ -61,8 +62,8 @@ def _merge(arguments: argparse.Namespace) -> None:
 
 def _demo(arguments: argparse.Namespace) -> None:
     shape = synthetic.Shape(images=1_000, categories=80, objects_per_image=7.3, detections_per_image=100)
-    truth, results = synthetic.generate(shape)
-    dataset = synthetic.as_annotation_file(shape, truth, results)
+    ground_truth, results = synthetic.generate(shape)
+    dataset = synthetic.as_annotation_file(shape, ground_truth, results)
     evaluator = StreamingEvaluator(dataset, params_to_explain(arguments), **evaluator_options(arguments))
     evaluator.update(synthetic.as_detections(results))
     print(

@@ -12,7 +12,7 @@ from gpucoco.compat.faster import COCOeval_faster
 from gpucoco.compat.params import Params
 
 __all__ = ["COCO", "COCOeval", "COCOeval_faster", "Params", "install", "mask"]
-__version__ = "2.0.11"  # of the pycocotools that this stands in for; mmdetection reads it
+__version__ = "2.0.11"  # This is the pycocotools release that is imitated. mmdetection reads it.
 
 
 def install(*, faster_coco_eval: bool = False) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 import shutil
 import time
 from collections import defaultdict
@@ -72,7 +73,7 @@ class COCO:
         if type(self).createIndex is COCO.createIndex:
             self._source = source
             print("creating index...\nindex created!")
-        else:  # a subclass builds indices of its own
+        else:  # A subclass builds indices of its own.
             self.dataset = source.expand()
             self.createIndex()
 
@@ -86,7 +87,8 @@ class COCO:
 
     def _index(self, dataset: Record) -> None:
         annotations = dataset.get("annotations", ())
-        by_image, by_category = defaultdict(list), defaultdict(list)
+        by_image = defaultdict(list)
+        by_category = defaultdict(list)
         for annotation in annotations:
             by_image[annotation["image_id"]].append(annotation)
         for annotation in annotations if "categories" in dataset else ():
@@ -108,24 +110,25 @@ class COCO:
         print("index created!")
 
     def info(self) -> None:
+        """Print the file's `info` fields."""
         for key, value in self.dataset["info"].items():
             print(f"{key}: {value}")
 
     def getAnnIds(self, imgIds: Any = (), catIds: Any = (), areaRng: Any = (), iscrowd: Any = None) -> list[Any]:
         """The annotations that pass every filter given. `areaRng` excludes its ends."""
         images = _several(imgIds)
-        found = [a for id in images for a in self.imgToAnns.get(id, ())] if images else self.dataset["annotations"]
-        found = _where(found, "category_id", catIds)
+        kept = [a for id in images for a in self.imgToAnns.get(id, ())] if images else self.dataset["annotations"]
+        kept = _where(kept, "category_id", catIds)
         if len(areaRng):
-            found = [annotation for annotation in found if areaRng[0] < annotation["area"] < areaRng[1]]
-        return [annotation["id"] for annotation in _where(found, "iscrowd", () if iscrowd is None else iscrowd)]
+            kept = [annotation for annotation in kept if areaRng[0] < annotation["area"] < areaRng[1]]
+        return [annotation["id"] for annotation in _where(kept, "iscrowd", () if iscrowd is None else iscrowd)]
 
     def getCatIds(self, catNms: Any = (), supNms: Any = (), catIds: Any = ()) -> list[Any]:
         """The categories that pass every filter given, in the file's order."""
-        found = self.dataset["categories"]
+        kept = self.dataset["categories"]
         for field, wanted in (("name", catNms), ("supercategory", supNms), ("id", catIds)):
-            found = _where(found, field, wanted)
-        return [category["id"] for category in found]
+            kept = _where(kept, field, wanted)
+        return [category["id"] for category in kept]
 
     def getImgIds(self, imgIds: Any = (), catIds: Any = ()) -> list[Any]:
         """The images, of those given, that have every one of the categories."""
@@ -135,12 +138,15 @@ class COCO:
         return list(groups[0].intersection(*groups[1:]) if groups[1:] else groups[0] if groups else self.imgs)
 
     def loadAnns(self, ids: Any = ()) -> list[Record]:
+        """The annotations with these ids, or with this one."""
         return [self.anns[id] for id in _several(ids)]
 
     def loadCats(self, ids: Any = ()) -> list[Record]:
+        """The categories with these ids, or with this one."""
         return [self.cats[id] for id in _several(ids)]
 
     def loadImgs(self, ids: Any = ()) -> list[Record]:
+        """The images with these ids, or with this one."""
         return [self.imgs[id] for id in _several(ids)]
 
     def loadRes(self, resFile: Any) -> COCO:
@@ -182,16 +188,18 @@ class COCO:
             else:
                 importlib.import_module("gpucoco.compat.drawing").draw(self, annotation, draw_bbox)
 
-    def download(self, tarDir: Any = None, imgIds: Any = ()) -> int | None:
+    def download(self, tarDir: str | os.PathLike[str] | None = None, imgIds: Any = ()) -> int | None:
         """Fetch the images that `tarDir` lacks from their `coco_url`."""
         from urllib.request import urlopen
 
         if tarDir is None:
             print("Please specify target directory")
             return -1
-        images, folder = self.loadImgs(imgIds) or list(self.imgs.values()), Path(tarDir).resolve()
+        images = self.loadImgs(imgIds) or list(self.imgs.values())
+        folder = Path(tarDir).resolve()
         for number, image in enumerate(images):
-            start, path = time.perf_counter(), (folder / image["file_name"]).resolve()
+            start = time.perf_counter()
+            path = (folder / image["file_name"]).resolve()
             if not path.exists():
                 if folder not in path.parents or not image["coco_url"].startswith(("http://", "https://")):
                     raise InvalidAnnotation(

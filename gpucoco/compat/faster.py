@@ -6,9 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from gpucoco import MemoryBudget
 from gpucoco.compat.cocoeval import COCOeval
 from gpucoco.params import Params
+from gpucoco.protocols import PROTOCOLS
 
 
 class COCOeval_faster(COCOeval):
@@ -23,13 +26,16 @@ class COCOeval_faster(COCOeval):
         print_function: Callable[[str], object] | None = None,
         lvis_style: bool = False,
         separate_eval: bool = False,
-        kpt_oks_sigmas: Any = None,
-        **options: Any,
+        kpt_oks_sigmas: ArrayLike | None = None,
+        parity: str = "corrected",
+        device: object = "auto",
+        budget: MemoryBudget | None = None,
     ) -> None:
-        super().__init__(cocoGt, cocoDt, iouType, **options)
+        super().__init__(cocoGt, cocoDt, iouType, parity=parity, device=device, budget=budget)
         self.print_function = print_function
         if lvis_style:
-            self._protocol, self.params.maxDets = "lvis", list(Params(protocol="lvis").caps)
+            self._protocol = "lvis"
+            self.params.maxDets = list(Params(protocol=self._protocol).caps)
         if kpt_oks_sigmas is not None:
             self.params.kpt_oks_sigmas = np.array(kpt_oks_sigmas)
 
@@ -50,7 +56,7 @@ class COCOeval_faster(COCOeval):
         summary = self._figures()
         caps = summary.params.caps
         ordinals = dict(zip(caps, ("all", "second", "third"), strict=False))
-        by_ordinal = caps == (1, 10, 100) or self._protocol == "lvis"
+        by_ordinal = caps == (1, 10, 100) or not PROTOCOLS[self._protocol].caps_cells
         named = {}
         for figure, value in zip(summary.figures, summary.stats.tolist(), strict=True):
             if figure.frequency:
@@ -65,6 +71,7 @@ class COCOeval_faster(COCOeval):
         return named
 
     def run(self) -> None:
+        """Evaluate, accumulate and summarize."""
         self.evaluate()
         self.accumulate()
         self.summarize()

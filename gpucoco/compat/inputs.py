@@ -20,11 +20,11 @@ from gpucoco.params import Params
 
 
 def new_evaluator(dataset: Dataset, params: Params, **options: Any) -> StreamingEvaluator:
-    """One that scores ground truth of negative size as pycocotools does, whatever the parity."""
+    """An evaluator that scores ground truth of negative size as pycocotools does, whatever the parity."""
     options["unknown_categories"] = "ignore"  # pycocotools takes any category in catIds.
     evaluator = StreamingEvaluator(dataset, params, **options)
     negative = np.flatnonzero(dataset.scored_boxes[:, 2:].ravel() < 0) // 2
-    if not len(negative) or options.get("parity") == "strict" or params.iou_type not in ("bbox", "keypoints"):
+    if not len(negative) or options.get("parity") == "strict" or "bbox" not in params.geometry.dataset_fields:
         return evaluator
     warn(
         f"{dataset.source}: {len(set(negative))} box(es) have a negative size, first that of annotation "
@@ -33,7 +33,7 @@ def new_evaluator(dataset: Dataset, params: Params, **options: Any) -> Streaming
     # Strict parity takes such boxes. New ids and estimated areas keep its other defects and refusals away.
     ids = np.arange(len(dataset.image)) + 1
     areas = dataset.areas
-    if params.iou_type == "keypoints":  # Strict parity would refuse a missing area.
+    if params.geometry.area_share != 1:  # Strict parity would refuse to estimate a missing area.
         areas = np.where(np.isnan(areas), dataset.scored_boxes[:, 2:].prod(axis=1) * params.geometry.area_share, areas)
     renumbered = dataclasses.replace(dataset, annotation_ids=ids, areas=areas, cache={})
     options["parity"] = "strict"
@@ -41,6 +41,7 @@ def new_evaluator(dataset: Dataset, params: Params, **options: Any) -> Streaming
 
 
 def unlisted_findings(unlisted: Sequence[Any]) -> Iterator[tuple[str, str]]:
+    """The warning for detections with these labels, which the ground truth does not list."""
     if unlisted:
         yield (
             "unlisted",
@@ -56,15 +57,17 @@ class Inputs:
     dataset: Dataset
     detections: Detections
     params: Params
-    detection_ids: Sequence[Any] | None = None  # by default 1 to N
+    detection_ids: Sequence[Any] | None = None  # The default is 1 to N.
 
     def evaluate(self, *, retain_iou: bool, **options: Any) -> StreamingEvaluator:
+        """A new evaluator that has been given the detections."""
         params = dataclasses.replace(self.params, retain_iou=True) if retain_iou else self.params
         evaluator = new_evaluator(self.dataset, params, **options)
         evaluator.update(self.detections)
         return evaluator
 
     def warn_of_dropped(self, evaluator: StreamingEvaluator) -> None:
+        """Warns if the evaluator left out detections of unlisted categories."""
         labels = self.detections.category_ids
         if evaluator.detections_seen < len(labels):
             given = set(labels.tolist()) if labels.dtype == object else np.unique(labels).tolist()
@@ -73,13 +76,15 @@ class Inputs:
 
 
 def annotations_on(coco: Any, image_ids: Iterable[Id]) -> list[Record]:
+    """A COCO object's annotations on these images, image after image."""
     by_image = coco.imgToAnns
     return [annotation for id in image_ids for annotation in by_image.get(id, ())]
 
 
 def _dataset(coco: Any, annotations: list[Record], image_ids: Sequence[Id], category_ids: Sequence[Id]) -> Dataset:
     """An image or category that is asked for but not listed is empty, as in pycocotools."""
-    images, categories = coco.imgs, {id: {"id": id} for id in category_ids} | coco.cats
+    images = coco.imgs
+    categories = {id: {"id": id} for id in category_ids} | coco.cats
     return Dataset.load(
         {
             "images": [images.get(id) or {"id": id} for id in image_ids],
@@ -95,31 +100,33 @@ def _with_records(dataset: Dataset, records: list[Record], params: Params) -> In
     return Inputs(dataset, detections, params, [record.get("id") for record in records])
 
 
-def from_objects(truth: Any, results: Any, params: Params, parity: str) -> Inputs:
+def from_objects(coco_gt: Any, results: Any, params: Params, parity: str) -> Inputs:
     """Dicts that have been handed out may have changed, so they are read anew; only those of the images asked for."""
-    if truth is None or results is None:
+    if coco_gt is None or results is None:
         raise InvalidConfig("cocoGt and cocoDt must be set before evaluate()")
-    dataset, image_ids, category_ids = unread_columns(truth), params.image_ids or (), params.category_ids or ()
+    dataset = unread_columns(coco_gt)
+    image_ids = params.image_ids or ()
+    category_ids = params.category_ids or ()
     if dataset is None or 2 * len(image_ids) < len(dataset.images) or set(image_ids) - dataset.images.positions.keys():
-        if parity == "strict" and len(truth.anns) < len(truth.dataset.get("annotations", ())):
+        if parity == "strict" and len(coco_gt.anns) < len(coco_gt.dataset.get("annotations", ())):
             # Ids repeat, so an annotation on any image may take the place of one that is asked for.
-            dataset = _dataset(truth, truth.dataset["annotations"], [*truth.imgs, *image_ids], category_ids)
+            dataset = _dataset(coco_gt, coco_gt.dataset["annotations"], [*coco_gt.imgs, *image_ids], category_ids)
         else:
-            dataset = _dataset(truth, annotations_on(truth, image_ids), image_ids, category_ids)
+            dataset = _dataset(coco_gt, annotations_on(coco_gt, image_ids), image_ids, category_ids)
     source = unread_source(results)
     if isinstance(source, Results) and (detections := source.detections(params, dataset)):
         return Inputs(dataset, detections, params)
     return _with_records(dataset, annotations_on(results, image_ids), params)
 
 
-def from_cells(truth: Any, objects: list[Record], found: list[Record], params: Params, *, measured: bool) -> Inputs:
+def from_cells(coco_gt: Any, gts: list[Record], detections: list[Record], params: Params, *, measured: bool) -> Inputs:
     """From the lists that `_prepare` makes, whose `ignore` flags are final. Unless `measured`, without the geometry."""
-    if any(annotation.get("iscrowd") and not annotation["ignore"] for annotation in objects):
+    if any(annotation.get("iscrowd") and not annotation["ignore"] for annotation in gts):
         raise InvalidConfig("_prepare() left a crowd unignored, which gpucoco cannot score; set its iscrowd to 0")
-    measured |= any(annotation.get("area") is None for annotation in objects)  # that area comes from the geometry
+    measured |= any(annotation.get("area") is None for annotation in gts)  # Such an area comes from the geometry.
     blank = {} if measured else {"bbox": [0, 0, 0, 0], "segmentation": None, "keypoints": None}
     params = dataclasses.replace(params, honor_ignore=True, iou_type=params.iou_type if measured else "bbox")
-    objects = [annotation | blank | {"num_keypoints": 1} for annotation in objects]
-    image_ids = list({record["image_id"]: None for record in (*objects, *found)})
-    dataset = _dataset(truth, objects, image_ids, params.category_ids or ())
-    return _with_records(dataset, [record | blank for record in found], params)
+    gts = [annotation | blank | {"num_keypoints": 1} for annotation in gts]
+    image_ids = list({record["image_id"]: None for record in (*gts, *detections)})
+    dataset = _dataset(coco_gt, gts, image_ids, params.category_ids or ())
+    return _with_records(dataset, [record | blank for record in detections], params)

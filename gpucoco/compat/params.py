@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ import numpy as np
 import gpucoco.params
 from gpucoco.data.ids import Id, Ids
 from gpucoco.errors import InvalidConfig
+from gpucoco.geometry import GEOMETRIES
+from gpucoco.geometry.base import Geometry
 
 
 class Params:
@@ -30,13 +33,15 @@ class Params:
         self.areaRng: Any = [list(ends) for ends in defaults.areas.values()]
         self.areaRngLbl = list(defaults.areas)
         self.useCats = 1
-        if iou_type == "keypoints":
-            self.kpt_oks_sigmas = np.array(gpucoco.params.Params(iou_type="keypoints").resolved("coco").sigmas)
+        if defaults.geometry.default_sigmas:
+            self.kpt_oks_sigmas = np.array(defaults.geometry.default_sigmas)
 
     def setDetParams(self) -> None:
+        """Go back to the defaults for boxes and masks."""
         self._set_defaults("bbox")
 
     def setKpParams(self) -> None:
+        """Go back to the defaults for keypoints."""
         self._set_defaults("keypoints")
 
 
@@ -46,11 +51,20 @@ def copied(p: Any) -> Any:
 
 
 def sorted_ids(name: str, ids: Any) -> list[Id]:
+    """The distinct ids in ascending order. `name` is for the error, if they are not ids."""
     return list(Ids(gpucoco.params.distinct_ids(name, ids)).values)
 
 
-def grid_of(p: Any, protocol: str, **selection: Any) -> gpucoco.params.Params:
-    """With the images and categories of `selection` only. `p` may be pycocotools' own."""
+def geometry_of(p: Any) -> type[Geometry]:
+    """The geometry that `p.iouType` names."""
+    gpucoco.params.check_choice("iou_type", p.iouType, tuple(GEOMETRIES))
+    return GEOMETRIES[p.iouType]
+
+
+def grid_of(
+    p: Any, protocol: str, *, category_ids: Sequence[Id] | None = None, image_ids: Sequence[Id] | None = None
+) -> gpucoco.params.Params:
+    """`p` as gpucoco's parameters, without its own images and categories. `p` may be pycocotools' own."""
     labels = [*p.areaRngLbl, *(f"area{n}" for n in range(len(p.areaRngLbl), len(p.areaRng)))]
     areas = dict(zip(labels, p.areaRng, strict=False))
     if len(areas) != len(p.areaRng):
@@ -63,6 +77,7 @@ def grid_of(p: Any, protocol: str, **selection: Any) -> gpucoco.params.Params:
         max_dets=p.maxDets,
         use_cats=p.useCats,
         protocol=protocol,
-        sigmas=getattr(p, "kpt_oks_sigmas", None) if p.iouType == "keypoints" else None,
-        **selection,
+        sigmas=getattr(p, "kpt_oks_sigmas", None) if "sigmas" in geometry_of(p).parameters else None,
+        category_ids=category_ids,
+        image_ids=image_ids,
     )

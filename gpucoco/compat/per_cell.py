@@ -39,12 +39,18 @@ def _settings(p: Any) -> tuple[Any, ...]:
     return p.iouType, p.useCats, p.maxDets[-1], *p.iouThrs, *getattr(p, "kpt_oks_sigmas", ())
 
 
-class ByHand:
+class PerCell:
     """The cells of one pair of `_gts` and `_dts`."""
 
-    def __init__(self, truth: Any, gts: Grouped, dts: Grouped, p: Any, params: Params, options: dict[str, Any]) -> None:
-        self.gts, self.dts = gts, dts
-        self._truth, self._params, self._options, self._settings = truth, params, options, _settings(p)
+    def __init__(
+        self, coco_gt: Any, gts: Grouped, dts: Grouped, p: Any, params: Params, options: dict[str, Any]
+    ) -> None:
+        self.gts = gts
+        self.dts = dts
+        self._coco_gt = coco_gt
+        self._params = params
+        self._options = options
+        self._settings = _settings(p)
         self._cells: Cells | None = None
         self._ious: dict[Cell, Any] | None = None
         self._entries: list[dict[Cell, Record]] | None = None
@@ -68,12 +74,13 @@ class ByHand:
         return empty
 
     def _evaluate(self, *, measured: bool) -> Cells:
-        objects, found = ([record for records in side.values() for record in records] for side in (self.gts, self.dts))
-        given = inputs.from_cells(self._truth, objects, found, self._params, measured=measured)
+        gts, detections = ([record for records in side.values() for record in records] for side in (self.gts, self.dts))
+        given = inputs.from_cells(self._coco_gt, gts, detections, self._params, measured=measured)
         self._cells = Cells(given, given.evaluate(retain_iou=True, **self._options))
         return self._cells
 
     def ious(self, cell: Cell, p: Any) -> Any:
+        """[D, G], or an empty list."""
         if self._is_empty(cell, p):
             return []
         if self._ious is None:
@@ -81,7 +88,7 @@ class ByHand:
         return self._ious[cell].copy() if cell in self._ious else []
 
     def entry(self, cell: Cell, area: Any, cap: int, p: Any, ious: Mapping[Cell, Any]) -> Record | None:
-        """From matching on the caller's `ious`, whatever they were computed from."""
+        """The cell's entry of `evalImgs`, from matching on the caller's `ious`, whatever they were computed from."""
         if self._is_empty(cell, p):
             return None
         if self._entries is None:

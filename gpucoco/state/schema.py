@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-Schema = dict[str, dict[str, np.dtype[Any]]]  # a dtype's shape is that of one row
+Schema = dict[str, dict[str, np.dtype[Any]]]  # A dtype's shape is that of one row.
 
 # The columns that hold categories: as indices, or as labels while the classes are not yet fixed.
 CATEGORY_COLUMNS = ("category", "blamed_category", "paired_category")
@@ -22,29 +22,29 @@ def store_schema(*, criteria: int, retain_iou: bool, error_analysis: bool, own_g
             "image": "<i4",
             "category": "<i4",
             "score": "<f8",
-            "rank": "<i4",  # in its cell, from 0
-            "size": "<u2",  # size class of its area
-            "matched": flags,  # one bit per lane
-            "ignored": flags,  # lanes matched to an ignored object
+            "rank": "<i4",  # This is its position in its cell, from 0.
+            "size": "<u2",  # This is the size class of its area.
+            "matched": flags,  # This has one bit per criterion.
+            "ignored": flags,  # These are the criteria at which it matches an ignored GT.
         }
     }
     if own_ground_truth:
-        tables["objects"] = {"image": "<i4", "category": "<i4", "size": "<u2"}  # size class 0 if ignored
+        tables["objects"] = {"image": "<i4", "category": "<i4", "size": "<u2"}  # An ignored GT has size class 0.
     if retain_iou:
         tables["detections"] |= {
             "id": "<i8",
             "area": "<f8",
             "box": ("<f8", (4,)),
-            "pairs": "<i4",  # its rows in "ious": one per object of the cell, or none beyond the largest cap
-            "partner": "<i4",  # 1 + the place in the cell of the object matched in the config's main lane, or 0
+            "pairs": "<i4",  # It has so many rows in "ious": one per GT of its cell, or none beyond the largest cap.
+            "partner": "<i4",  # This is 1 + the position in the cell of its GT at the main criterion, or 0.
         }
-        tables["ious"] = {"iou": "<f8"}  # detection after detection, so it needs no `image`
+        tables["ious"] = {"iou": "<f8"}  # It runs detection after detection, so it needs no `image`.
         if own_ground_truth:
             tables["objects"]["id"] = "<i8"
     if error_analysis:
         tables["detections"] |= {
-            "diagnosis": "u1",  # error type and flags, as in diagnosis.cuh
-            "blamed_category": "<i4",  # of the object that its error is about, or else its own
-            "paired_category": "<i4",  # of the object that it takes when classes do not matter, or else its own
+            "diagnosis": "u1",  # These are its error type and flags, as in error_types.cuh.
+            "blamed_category": "<i4",  # It is that of the GT which its error is about, or else its own.
+            "paired_category": "<i4",  # It is that of the GT which it takes across classes, or else its own.
         }
     return {table: {name: np.dtype(dtype) for name, dtype in columns.items()} for table, columns in tables.items()}

@@ -10,26 +10,22 @@ from typing import Any
 import msgspec
 import torch
 
-from gpucoco import distributed
+from gpucoco import MemoryBudget, distributed
+from gpucoco.adapting import could_be_padding, never_compiled, release_memory
 from gpucoco.atomic import Lock, publish
-from gpucoco.backend import backend_for
-from gpucoco.backend.arrays import never_compiled
 from gpucoco.compat.faster import COCOeval_faster
 from gpucoco.compat.inputs import new_evaluator, unlisted_findings
 from gpucoco.compat.params import copied, sorted_ids
 from gpucoco.compat.sources import unread_columns
-from gpucoco.config import read_label_map
 from gpucoco.data.batches import Detections
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import Id, plain_ids
 from gpucoco.errors import InvalidAnnotation, InvalidConfig
 from gpucoco.evaluator import StreamingEvaluator
+from gpucoco.geometry import GEOMETRIES
 from gpucoco.mistakes import WarnOnce
 from gpucoco.params import check_choice
-from gpucoco.state.budget import MemoryBudget
-from gpucoco.state.partial.merge import could_be_padding
 
-_GEOMETRY_KEYS = {"bbox": "boxes", "segm": "masks", "boundary": "masks", "keypoints": "keypoints"}
 _NO_PADDING = (
     "A sampler's padding does not explain that. Give each image once, under its id in the dataset, and call cleanup() "
     "before each epoch"
@@ -49,16 +45,18 @@ class CocoEvaluator:
         iou_types: Sequence[str],
         lvis_style: bool = False,
         *,
-        label_map: Any = None,
+        label_map: Mapping[Any, Id] | Sequence[Id] | None = None,
         parity: str = "corrected",
-        device: Any = "auto",
+        device: str | torch.device = "auto",
         budget: MemoryBudget | None = None,
     ) -> None:
         if not isinstance(iou_types, list | tuple):
             raise InvalidConfig(f'iou_types is {iou_types!r}; it must be a list, such as ["bbox", "segm"]')
         for iou_type in iou_types:
-            check_choice("iou_type", iou_type, tuple(_GEOMETRY_KEYS))
-        self.coco_gt, self.iou_types, self._label_map = coco_gt, iou_types, label_map
+            check_choice("iou_type", iou_type, tuple(GEOMETRIES))
+        self.coco_gt = coco_gt
+        self.iou_types = iou_types
+        self._label_map = label_map
         self._dataset = unread_columns(coco_gt) or Dataset.load(coco_gt)
         self.coco_eval = {
             iou_type: COCOeval_faster(
@@ -67,7 +65,8 @@ class CocoEvaluator:
             for iou_type in iou_types
         }
         for each in self.coco_eval.values():
-            each.cocoGt, each.params.catIds = coco_gt, list(self._dataset.category_ids)
+            each.cocoGt = coco_gt
+            each.params.catIds = list(self._dataset.category_ids)
         self._evaluators: dict[str, StreamingEvaluator] = {}
         self._lock = Lock()
         self._warn_once = WarnOnce()
@@ -80,10 +79,10 @@ class CocoEvaluator:
         self.img_ids: list[Id] = []
         self._seen: set[Id] = set()
         self._evaluators = {}
-        self._handed_over = -1  # how many of `img_ids` the `COCOeval` objects know of
+        self._handed_over = -1  # The `COCOeval` objects know of this many of `img_ids`.
         self._warn_once.start_epoch()
         for device in devices:
-            backend_for(device).release_memory()
+            release_memory(device)
 
     def _afresh(self, last: COCOeval_faster) -> COCOeval_faster:
         fresh = copy.copy(last)
@@ -111,10 +110,11 @@ class CocoEvaluator:
         After any error, every IoU type has the batch or none has.
         """
         try:
-            ids, dicts = plain_ids(predictions.keys()), list(predictions.values())
+            ids = plain_ids(predictions.keys())
+            dicts = list(predictions.values())
         except (AttributeError, TypeError) as error:
             raise InvalidAnnotation(f"predictions must be a dict from image id to that image's dict: {error}") from None
-        keys = {"scores", *map(_GEOMETRY_KEYS.__getitem__, self.coco_eval)}
+        keys = {"scores", *(GEOMETRIES[iou_type].column for iou_type in self.coco_eval)}
         batch = Detections(image_ids=ids, box_format="xyxy", mask_threshold=0.5, **Detections.join_dicts(dicts, keys))
         with self._lock:
             changes = [functools.partial(self.img_ids.extend, ids), functools.partial(self._seen.update, ids)]
@@ -123,7 +123,7 @@ class CocoEvaluator:
                 report, change = evaluator.prepare_update(batch)
                 changes.append(change)
                 if report.n_detections_accepted < sum(batch.counts) and "unlisted" not in self._warn_once.given:
-                    self._warn_of_unlisted(batch.category_ids)
+                    self._warn_of_unlisted(batch.category_ids, evaluator.options["label_map"])
             publish(*changes)
 
     def _refuse_repeats(self, ids: Sequence[Id]) -> None:
@@ -136,10 +136,9 @@ class CocoEvaluator:
         if len(self.img_ids) > len(self._seen) and self._handed_over < 0 and not self._seen.issuperset(ids):
             raise InvalidAnnotation(f"new images follow a repeated one. {_NO_PADDING}")
 
-    def _warn_of_unlisted(self, labels: Any) -> None:
+    def _warn_of_unlisted(self, labels: Any, label_map: Mapping[Id, Id] | None) -> None:
         given = torch.unique(torch.as_tensor(labels)).tolist()
         position = self._dataset.categories.position
-        label_map = read_label_map(self._label_map)
         unlisted = [label for label in given if position(label if label_map is None else label_map.get(label)) < 0]
         self._warn_once(unlisted_findings(unlisted))
 
@@ -170,6 +169,7 @@ class CocoEvaluator:
         self._handed_over = len(self.img_ids)
 
     def accumulate(self) -> None:
+        """Make each IoU type's curves, over the images given so far."""
         with self._lock:
             if len(self.img_ids) != self._handed_over:
                 self._check_repeats_are_few()
@@ -178,10 +178,12 @@ class CocoEvaluator:
                 each.accumulate()
 
     def summarize(self) -> None:
+        """Print each IoU type's lines, and set its `stats`."""
         for iou_type, each in self.coco_eval.items():
             print(f"IoU metric: {iou_type}")
             each.summarize()
 
     @property
     def stats_as_dict(self) -> dict[str, dict[str, float]]:
+        """Each IoU type's figures, under faster-coco-eval's names."""
         return {iou_type: each.stats_as_dict for iou_type, each in self.coco_eval.items()}

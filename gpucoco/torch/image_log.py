@@ -1,7 +1,7 @@
 """Decides which of a metric's images are a sampler's repeats.
 
-A loader's `image_id` may be a constant, a place in the batch, or unique only within one of several datasets. So images
-are matched by position, and the ids are judged at the end, when all of them are known.
+A loader's `image_id` may be a constant, a position in the batch, or unique only within one of several datasets. So
+images are matched by position, and the ids are judged position the end, when all of them are known.
 """
 
 from __future__ import annotations
@@ -15,22 +15,24 @@ import msgspec
 import torch
 import xxhash
 
+from gpucoco.adapting import host_array, plain_tensor
 from gpucoco.atomic import Change, publish
-from gpucoco.backend.arrays import host_array, plain_tensor
 from gpucoco.data.ids import Id, Ids, plain_id
 from gpucoco.distributed import exchange
 
 
 class Image(NamedTuple):
+    """What tells one image from another."""
+
     id: Id | None = None
-    truth: int = 0  # a hash of its ground truth
+    gt_hash: int = 0
     withdrawn: bool = False  # A metric that gpucoco 0.1.0 pickled may hold images of an update that failed.
 
 
 class _Batch(NamedTuple):
     ids: torch.Tensor | list[Id] | None
     counts: list[int]
-    objects: torch.Tensor | None
+    gt_rows: torch.Tensor | None
 
 
 def read_ids(given: Sequence[Any]) -> torch.Tensor | list[Id] | None:
@@ -50,17 +52,17 @@ class ImageLog:
         self._ranks = [[Image(*image) for image in own] for own in ranks]
         self._unread: list[_Batch] = []  # Reading a batch from a GPU would make `update` wait.
 
-    def adding(self, ids: torch.Tensor | list[Id] | None, counts: list[int], objects: torch.Tensor | None) -> Change:
-        """`objects` has a row of numbers for each annotation, and is kept. Without it or ids, images have no names."""
-        return functools.partial(self._unread.append, _Batch(ids, counts, objects))
+    def adding(self, ids: torch.Tensor | list[Id] | None, counts: list[int], gt_rows: torch.Tensor | None) -> Change:
+        """`gt_rows` has a row of numbers for each annotation, and is kept. Without it or ids, images have no names."""
+        return functools.partial(self._unread.append, _Batch(ids, counts, gt_rows))
 
     def _read(self) -> list[list[Image]]:
         images: list[Image] = []
-        for ids, counts, objects in self._unread:
-            if ids is None or objects is None:
+        for ids, counts, gt_rows in self._unread:
+            if ids is None or gt_rows is None:
                 images += [Image()] * len(counts)
                 continue
-            rows = host_array(objects.cpu(), "targets").astype(float)
+            rows = host_array(gt_rows.cpu(), "targets").astype(float)
             runs = itertools.pairwise([0, *itertools.accumulate(counts)])
             hashes = [xxhash.xxh3_64_intdigest(rows[start:end].tobytes()) for start, end in runs]
             listed = ids if isinstance(ids, list) else [int(id) if id % 1 == 0 else None for id in ids.tolist()]
@@ -73,6 +75,7 @@ class ImageLog:
         return [list(map(tuple, own)) for own in self._read()]
 
     def gather(self, group: Any) -> ImageLog:
+        """Every rank's images, in a new log."""
         (own,) = self._read()
         return ImageLog([msgspec.json.decode(sent) for sent in exchange(msgspec.json.encode(own), group)])
 
@@ -85,7 +88,8 @@ class ImageLog:
         ranks = self._read()
         positions = itertools.count()
         kept = [
-            [(at, image) for image, at in zip(own, positions, strict=False) if not image.withdrawn] for own in ranks
+            [(position, image) for image, position in zip(own, positions, strict=False) if not image.withdrawn]
+            for own in ranks
         ]
         in_turns = [entry for turn in itertools.zip_longest(*kept) for entry in turn if entry is not None]
         first: dict[Any, int] = {image.id: position for position, image in reversed(in_turns)}

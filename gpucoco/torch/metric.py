@@ -12,18 +12,16 @@ import torch
 from torchmetrics import Metric
 from torchmetrics.utilities.exceptions import TorchMetricsUserError
 
-from gpucoco import pickling
+from gpucoco import MemoryBudget, Summary, pickling
+from gpucoco.adapting import never_compiled, staying_warm
+from gpucoco.analysis.summaries import mean_of_defined
 from gpucoco.atomic import Lock
-from gpucoco.backend.arrays import never_compiled
-from gpucoco.backend.base import staying_warm
 from gpucoco.data.batches import BOX_FORMATS
 from gpucoco.data.ids import Id
 from gpucoco.errors import InvalidConfig
 from gpucoco.evaluator import StreamingEvaluator
 from gpucoco.mistakes import WarnOnce
 from gpucoco.params import Params, check_choice, sorted_caps
-from gpucoco.stages.summarize import Summary, mean_or_undefined
-from gpucoco.state.budget import MemoryBudget
 from gpucoco.torch.image_log import ImageLog
 from gpucoco.torch.tally import GEOMETRY_KEYS, Dicts, Tally
 
@@ -33,7 +31,7 @@ _SIZES = ("small", "medium", "large")
 _STATE_LISTS = {
     "detection_labels": ("detections", "category"),
     "detection_scores": ("detections", "score"),
-    "groundtruth_labels": ("objects", "category"),
+    "groundtruth_labels": ("ground_truth", "category"),
 }
 _NOT_KEPT = ("detection_box", "detection_mask", *(f"groundtruth_{name}" for name in ("box", "mask", "crowds", "area")))
 
@@ -93,14 +91,19 @@ class MeanAveragePrecision(Metric):
         check_choice("parity", parity, ("corrected", "strict"))
         if self.dist_sync_fn is not None:
             raise InvalidConfig("dist_sync_fn cannot be used: the state is not tensors. Pass process_group instead")
-        self.box_format, self.average, self.parity, self.budget = box_format, average, parity, budget
-        self.class_metrics, self.extended_summary = class_metrics, extended_summary
+        self.box_format = box_format
+        self.average = average
+        self.parity = parity
+        self.budget = budget
+        self.class_metrics = class_metrics
+        self.extended_summary = extended_summary
         self.backend = backend
-        grid = Params(  # torchmetrics' default grids are rounded to float32
+        grid = Params(  # torchmetrics' default grids are rounded to float32.
             iou_thresholds=_given_or(iou_thresholds, torch.linspace(0.5, 0.95, 10, device="cpu")),
             recall_thresholds=_given_or(rec_thresholds, torch.linspace(0.0, 1.0, 101, device="cpu")),
         )
-        self.iou_thresholds, self.rec_thresholds = list(grid.iou_thresholds), list(grid.recall_thresholds)
+        self.iou_thresholds = list(grid.iou_thresholds)
+        self.rec_thresholds = list(grid.recall_thresholds)
         caps = grid.caps if max_detection_thresholds is None else max_detection_thresholds
         self.max_detection_thresholds = list(sorted_caps(caps))
         if len(self.max_detection_thresholds) != 3:
@@ -242,11 +245,13 @@ class MeanAveragePrecision(Metric):
         return self
 
     def reset(self) -> None:
+        """Forget every batch."""
         super().reset()
         self._warn_once.start_epoch()
         vars(self).pop("_tally", None)  # Dropping the evaluators gives their memory back.
 
     def persistent(self, mode: bool = False) -> None:
+        """Only False is accepted, since the state is not tensors."""
         if mode:
             raise InvalidConfig("this metric's state cannot go into a state_dict; pickle the metric to keep it")
 
@@ -276,14 +281,13 @@ class MeanAveragePrecision(Metric):
             evaluator = tally.evaluators[iou_type, self.average]
             own: dict[str, Any]
             if not images or (self.iou_type == ("segm",) and not evaluator.detections_seen):
-                own = {name: _float32(-1) for name in names}  # torchmetrics evaluates nothing then
+                own = {name: _float32(-1) for name in names}  # torchmetrics evaluates nothing then.
             else:
                 summary = summary_of((iou_type, self.average))
                 own = dict(zip(names, _float32(summary.stats), strict=True))
                 map_cap = caps[-1] if self.backend == "faster_coco_eval" else summary.figures[0].cap
                 if map_cap != summary.figures[0].cap:
-                    precision = summary.precision[:, :, :, 0, -1]
-                    own["map"] = _float32(mean_or_undefined(precision[precision > -1]))
+                    own["map"] = _float32(mean_of_defined(summary.precision[:, :, :, 0, -1]))
                 if self.extended_summary:
                     own["ious"] = _ious(evaluator.retained_ious or {}, images, summary.category_ids)
                     own |= {
@@ -302,7 +306,7 @@ class MeanAveragePrecision(Metric):
 
 
 def _per_class(summary: Summary, cap: int) -> tuple[Any, Any]:
-    """[K] each: AP at `cap`, and recall at the largest. A class with no objects is -1 throughout."""
+    """[K] each: AP at `cap`, and recall at the largest. A class with no GTs is -1 throughout."""
     classes = len(summary.category_ids)
     recall = np.ascontiguousarray(summary.recall[:, :, 0, -1].T).mean(axis=1)
     if cap not in summary.max_dets or not classes:

@@ -2,41 +2,39 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torchmetrics.utilities import rank_zero_warn
 
-from gpucoco import distributed
+from gpucoco import Summary, distributed
+from gpucoco.analysis.by_cell import column_by_image
+from gpucoco.analysis.summaries import summarize_in_order
 from gpucoco.atomic import publish
 from gpucoco.data.batches import Detections, Targets
 from gpucoco.data.ids import Id
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.evaluator import StreamingEvaluator
-from gpucoco.stages.accumulate import Curves, Ranking
-from gpucoco.stages.summarize import Summary
-from gpucoco.state.labels import relabel
 from gpucoco.torch.image_log import ImageLog, read_ids
 
 Dicts = Sequence[Mapping[str, Any]]
-Columns = dict[str, Any]  # arguments of `Detections` or `Targets`
+Columns = dict[str, Any]  # These are arguments of `Detections` or `Targets`.
 GEOMETRY_KEYS = {"bbox": "boxes", "segm": "masks"}
 
 
 def _corners(given: Any) -> torch.Tensor:
     """torchmetrics takes centre boxes to corners first, and the round trip can change a width's last bit."""
     boxes = torch.as_tensor(given)
-    if boxes.shape[1:] != (4,):  # empty, or for the evaluator to refuse
+    if boxes.shape[1:] != (4,):  # They are empty, or the evaluator will refuse them.
         return boxes
-    centres, halves = boxes[:, :2], 0.5 * boxes[:, 2:]
+    centres = boxes[:, :2]
+    halves = 0.5 * boxes[:, 2:]
     return torch.cat([centres - halves, centres + halves], dim=1)
 
 
 def _pixel_counts(masks: Sequence[Any], step: int = 1) -> torch.Tensor:
-    """Of every `step`-th row and column."""
+    """Each mask's number of pixels, counting every `step`-th row and column."""
     if not all(getattr(part, "ndim", 0) >= 3 for part in masks):
         raise InvalidAnnotation("targets: masks must be one [N, H, W] tensor per image")
     sampled = (torch.as_tensor(part)[..., ::step, ::step] for part in masks)
@@ -64,6 +62,7 @@ class Tally:
 
     @classmethod
     def from_plain(cls, saved: dict[str, Any]) -> Tally:
+        """The inverse of `as_plain`."""
         for key, evaluator in saved["evaluators"].items():
             if evaluator.options["non_finite"] == "error":  # It was pickled by gpucoco 0.1.0.
                 options = evaluator.options | {"non_finite": "false_positive"}
@@ -75,48 +74,50 @@ class Tally:
         """An image with more than `warn_above` detections gets torchmetrics' warning, before anything is stored."""
         if not isinstance(preds, Sequence) or not isinstance(target, Sequence) or len(preds) != len(target):
             raise InvalidAnnotation("preds and target must be lists of the same length, with one dict per image")
-        found = Detections.join_dicts(preds, {"scores", *self._geometry})
-        truth = Targets.join_dicts(target, {"iscrowd", "area", *self._geometry})
-        if warn_above is not None and max(found["counts"], default=0) > warn_above:
-            rank_zero_warn(  # callers filter it by its first sentence, which is torchmetrics'
+        detections = Detections.join_dicts(preds, {"scores", *self._geometry})
+        targets = Targets.join_dicts(target, {"iscrowd", "area", *self._geometry})
+        if warn_above is not None and max(detections["counts"], default=0) > warn_above:
+            rank_zero_warn(  # Callers filter it by its first sentence, which is torchmetrics'.
                 f"Encountered more than {warn_above} detections in a single image. Only that many of each class are "
                 "scored. Raise max_detection_thresholds, or set the metric's warn_on_many_detections to False",
                 UserWarning,
             )
-        for columns in (found, truth):
+        for columns in (detections, targets):
             columns["box_format"] = "xyxy" if self._box_format == "cxcywh" else self._box_format
             if self._box_format == "cxcywh" and "boxes" in columns:
                 columns["boxes"] = _corners(columns["boxes"])
-        self._settle_areas(truth)
+        self._settle_areas(targets)
         ids = read_ids([entry.get("image_id") for entry in target]) if target and "image_id" in target[0] else None
-        objects = None if ids is None else self._describe(truth)
-        changes = [self._log.adding(ids, truth["counts"], objects)]
+        gt_rows = None if ids is None else self._describe(targets)
+        changes = [self._log.adding(ids, targets["counts"], gt_rows)]
         for (_, average), evaluator in self.evaluators.items():
-            sides = (found, truth) if average == "macro" else (_one_class(found), _one_class(truth))
+            sides = (detections, targets) if average == "macro" else (_one_class(detections), _one_class(targets))
             changes.append(evaluator.prepare_update(Detections(**sides[0]), Targets(**sides[1])).change)
         publish(*changes)
 
-    def _settle_areas(self, truth: Columns) -> None:
+    def _settle_areas(self, targets: Columns) -> None:
         """An area that is not positive counts as missing. If masks are scored at all, they stand in for it."""
         derived: Any = torch.nan
-        if len(self._geometry) > 1 and truth.get("masks"):
-            derived = _pixel_counts(truth["masks"]).double()
-        if "areas" in truth:
-            given = torch.as_tensor(truth["areas"])
-            truth["areas"] = torch.where(given > 0, given, derived)
+        if len(self._geometry) > 1 and targets.get("masks"):
+            derived = _pixel_counts(targets["masks"]).double()
+        if "areas" in targets:
+            given = torch.as_tensor(targets["areas"])
+            targets["areas"] = torch.where(given > 0, given, derived)
         elif derived is not torch.nan:
-            truth["areas"] = derived
+            targets["areas"] = derived
 
     @staticmethod
-    def _describe(truth: Columns) -> torch.Tensor | None:
-        """A row of numbers per object that tells one image's ground truth from another's."""
-        if not any(truth["counts"]):
+    def _describe(targets: Columns) -> torch.Tensor | None:
+        """A row of numbers per GT that tells one image's ground truth from another's."""
+        if not any(targets["counts"]):
             return torch.empty(0)
         try:
-            labels = torch.as_tensor(truth["category_ids"])
-            shapes = torch.as_tensor(truth["boxes"]) if "boxes" in truth else _pixel_counts(truth["masks"], step=4)
+            labels = torch.as_tensor(targets["category_ids"])
+            shapes = (
+                torch.as_tensor(targets["boxes"]) if "boxes" in targets else _pixel_counts(targets["masks"], step=4)
+            )
             return torch.column_stack([labels, shapes])
-        except (KeyError, RuntimeError, TypeError, ValueError):  # if it is a fault, the evaluator names it
+        except (KeyError, RuntimeError, TypeError, ValueError):  # If it is a fault, the evaluator names it.
             return None
 
     def gather(self, group: Any) -> Tally:
@@ -129,33 +130,13 @@ class Tally:
         return self._log.scored()
 
     def per_image(self, table: str, column: str) -> list[torch.Tensor]:
-        """The "category" or "score" of the "detections" or "objects" of each image given, by class and then score."""
+        """The "category" or "score" of the "detections" or "ground_truth" of each image, by class and then score."""
         evaluator = next(each for (_, average), each in self.evaluators.items() if average == "macro")
         with evaluator.matches() as matches:
-            image, values = (
-                matches.backend.download((matches.detections if table == "detections" else matches.ground_truth)[name])
-                for name in ("image", column)
-            )
-            values = matches.categories.array[values] if column == "category" else values
-            counts = np.bincount(image, minlength=len(matches.images))
-            return list(torch.split(torch.from_numpy(values[np.argsort(image, kind="stable")]), counts.tolist()))
+            values, counts = column_by_image(matches, table, column)
+        return list(torch.split(torch.from_numpy(values), counts))
 
     def summary(self, key: tuple[str, str], positions: Sequence[int]) -> Summary:
-        """Over the images at these positions, with ties broken in this order."""
-        evaluator = self.evaluators[key]
-        with evaluator.matches() as matches:
-            arrival, count = np.arange(len(matches.images)), len(positions)
-            if np.array_equal(positions, arrival):
-                return Summary(matches.config, Curves(Ranking(matches)), evaluator.device)
-            places = np.full(len(arrival), count)  # those left out share the place after the last
-            places[positions] = np.arange(count)
-            tables = {"detections": dict(matches.detections), "ground_truth": dict(matches.ground_truth)}
-            relabel(matches.backend, [(table, "image") for table in tables.values()], arrival, places)
-            weights = matches.image_weights(np.arange(count, dtype=np.int32))
-            curves = Curves(
-                Ranking(
-                    dataclasses.replace(matches, detections=tables["detections"], ground_truth=tables["ground_truth"])
-                ),
-                weights,
-            )
-            return Summary(matches.config, curves, evaluator.device)
+        """The summary over the images at these positions, with ties broken in this order."""
+        with self.evaluators[key].matches() as matches:
+            return summarize_in_order(matches, positions)

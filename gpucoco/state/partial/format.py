@@ -30,18 +30,20 @@ from gpucoco.state.schema import store_schema
 
 MAGIC = b"\x89GPUCOCO"
 VERSION = 1
-FRAME = struct.Struct("<8sIQ")  # magic, version, XXH3-64 of the document
+FRAME = struct.Struct("<8sIQ")  # These are the magic, the version and the document's XXH3-64.
 
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 
 class Header(msgspec.Struct, forbid_unknown_fields=True):
+    """What must agree before partials can be merged, and the rank that orders them."""
+
     iou_type: str
     parity: str
     retain_iou: bool
     error_analysis: bool
-    grid: tuple[Count, Count, Count] | None  # K, A, I; None with ground truth per batch
-    lanes: Count
+    grid: tuple[Count, Count, Count] | None  # This is K, A and I, or None with ground truth per batch.
+    lanes: Count  # This is the number of criteria. The name is part of the format.
     size_classes: Count
     dataset_hash: str | None
     params_hash: str
@@ -49,14 +51,18 @@ class Header(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class StoredTable(msgspec.Struct, forbid_unknown_fields=True):
+    """A table's little-endian columns, and each image's number of rows as int64."""
+
     counts: memoryview
     columns: dict[str, memoryview]
 
 
 class Document(msgspec.Struct, forbid_unknown_fields=True):
+    """`Contents` as bytes, behind a header."""
+
     header: Header
     images: memoryview
-    image_ids: bytes | None  # as JSON, which has integers of any size
+    image_ids: bytes | None  # They are JSON, which has integers of any size.
     duplicates_dropped: Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
     tables: dict[str, StoredTable]
 
@@ -83,6 +89,7 @@ def _raw(array: NDArray[Any]) -> memoryview:
 
 @stage("write partial")
 def write_partial(contents: Contents, config: Config, rank_id: int | None) -> bytes:
+    """The same contents always give the same bytes."""
     tables = {
         table: StoredTable(_raw(contents.counts[table]), {name: _raw(column) for name, column in columns.items()})
         for table, columns in contents.tables.items()
@@ -182,7 +189,9 @@ def read_partials(
     partials: Iterable[bytes | memoryview], config: Config, *, check_ranks: bool = True
 ) -> list[Contents]:
     """Opens partials for a merge. Each kind of mismatch is looked for in all of them before the next."""
-    ours, headers, parts = _header(config, None), [], []
+    ours = _header(config, None)
+    headers = []
+    parts = []
     for number, partial in enumerate(partials):
         try:
             document = _open(partial)

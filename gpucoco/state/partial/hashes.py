@@ -31,6 +31,7 @@ def _digest(*values: Any) -> str:
 
 
 def params_hash(config: Config) -> str:
+    """The hash of the parameters that must agree in a merge."""
     return _digest(scoring_hash(config), config.params.error_analysis)
 
 
@@ -47,6 +48,7 @@ def scoring_hash(config: Config) -> str:
 
 
 def dataset_hash(config: Config) -> str | None:
+    """The hash of all that is scored of the dataset, or None without one."""
     dataset = config.dataset
     if dataset is None:
         return None

@@ -24,9 +24,9 @@ _OWN_IDS = "If each rank numbers its own images, give ids that are unique across
 class Contents:
     """Each table's rows are grouped by image, in the order of `images`. `counts` stands in for the `image` column."""
 
-    images: NDArray[np.int32]  # the images given, as indices
-    image_ids: Sequence[Id] | None  # by index, when they came with the batches
-    counts: dict[str, NDArray[np.int64]]  # per table, the rows of each image
+    images: NDArray[np.int32]  # These are the indices of the images given.
+    image_ids: Sequence[Id] | None  # If ids came with the batches, these are they, by index.
+    counts: dict[str, NDArray[np.int64]]  # For each table, this is each image's number of rows.
     tables: dict[str, Columns]
     duplicates_dropped: int
     rank_id: int | None = None
@@ -39,7 +39,8 @@ class Contents:
 
 def _runs(starts: NDArray[Any], counts: NDArray[Any]) -> list[slice]:
     """The row ranges of some images, with neighbours joined."""
-    starts, ends = starts[counts > 0], (starts + counts)[counts > 0]
+    ends = (starts + counts)[counts > 0]
+    starts = starts[counts > 0]
     if not len(starts):
         return [slice(0, 0)]
     breaks = starts[1:] != ends[:-1]
@@ -65,9 +66,11 @@ def group_by_image(
     extents = {table: _extents(columns["image"], images) for table, columns in tables.items() if "image" in columns}
     if "ious" in tables:
         extents["ious"] = np.append(0, np.cumsum(tables["detections"]["pairs"], dtype=np.int64))[extents["detections"]]
-    counts, grouped = {}, {}
+    counts = {}
+    grouped = {}
     for table, (starts, ends) in extents.items():
-        counts[table], runs = ends - starts, _runs(starts, ends - starts)
+        counts[table] = ends - starts
+        runs = _runs(starts, counts[table])
         columns = {name: column for name, column in tables[table].items() if name != "image"}
         grouped[table] = {name: _joined([column[run] for run in runs]) for name, column in columns.items()}
     return counts, grouped
@@ -95,11 +98,12 @@ class Merge:
     """Which rows of which parts make up the union. Nothing is copied until `contents` is called."""
 
     parts: Sequence[Contents]
-    kept: list[NDArray[np.bool_]]  # per part and image
+    kept: list[NDArray[np.bool_]]  # For each part, this says which of its images are kept.
     images: NDArray[np.int32]
     image_ids: Sequence[Id] | None
 
     def counts(self) -> dict[str, NDArray[np.int64]]:
+        """For each table, the number of rows of each image that is kept."""
         pairs = list(zip(self.parts, self.kept, strict=True))
         return {
             table: np.concatenate([part.counts[table][kept] for part, kept in pairs]) for table in self.parts[0].counts
@@ -107,6 +111,7 @@ class Merge:
 
     @stage("merge")
     def contents(self) -> Contents:
+        """Copies the rows that are kept, part after part."""
         tables = {table: self._table(table, columns) for table, columns in self.parts[0].tables.items()}
         dropped = sum(
             part.duplicates_dropped + int((~kept).sum()) for part, kept in zip(self.parts, self.kept, strict=True)
@@ -114,17 +119,18 @@ class Merge:
         return Contents(self.images, self.image_ids, self.counts(), tables, dropped)
 
     def _table(self, table: str, names: Mapping[str, object]) -> Columns:
-        pieces: dict[str, list[NDArray[Any]]] = {name: [] for name in names}
+        kept_runs: dict[str, list[NDArray[Any]]] = {name: [] for name in names}
         last_id = 0
         for part, kept in zip(self.parts, self.kept, strict=True):
-            counts, columns = part.counts[table], part.tables[table]
-            if "id" in columns:  # each part numbered its rows from 1
+            counts = part.counts[table]
+            columns = part.tables[table]
+            if "id" in columns:  # Each part numbered its rows from 1.
                 columns = {**columns, "id": columns["id"] + last_id}
                 last_id = int(columns["id"].max(initial=last_id))
             runs = [slice(None)] if kept.all() else _runs((np.cumsum(counts) - counts)[kept], counts[kept])
             for name, column in columns.items():
-                pieces[name] += [column[run] for run in runs]
-        return {name: np.concatenate(columns) for name, columns in pieces.items()}
+                kept_runs[name] += [column[run] for run in runs]
+        return {name: np.concatenate(columns) for name, columns in kept_runs.items()}
 
 
 def plan_merge(parts: Sequence[Contents], config: Config, only_padding: bool = False) -> Merge:
@@ -136,7 +142,7 @@ def plan_merge(parts: Sequence[Contents], config: Config, only_padding: bool = F
     parts = sorted(parts, key=lambda part: (part.rank_id is None, part.rank_id or 0))
     indices, ids, count = _shared_indices(parts, config)
     owner = np.full(count, -1)  # This is the part that has each image's first copy.
-    place = np.zeros(count, np.int64)  # This is that copy's position in its part.
+    position = np.zeros(count, np.int64)  # This is that copy's position in its part.
     kept = []
     other_detections = 0
     for number, (part, images) in enumerate(zip(parts, indices, strict=True)):
@@ -144,7 +150,7 @@ def plan_merge(parts: Sequence[Contents], config: Config, only_padding: bool = F
         for repeat in np.flatnonzero(~kept[-1]).tolist():
             image = images[repeat]
             first = parts[owner[image]]
-            copies = (first, int(place[image])), (part, repeat)
+            copies = (first, int(position[image])), (part, repeat)
             if config.duplicates != "first":
                 advice = '. Shard the images without repeats, or pass duplicates="first"'
             elif "objects" in part.tables and _differ(copies, "objects", ("category", "size")):
@@ -157,7 +163,7 @@ def plan_merge(parts: Sequence[Contents], config: Config, only_padding: bool = F
                 f"image {id!r} is in the partials of both rank {first.rank_id} and rank {part.rank_id}{advice}"
             )
         owner[images[kept[-1]]] = number
-        place[images[kept[-1]]] = np.flatnonzero(kept[-1])
+        position[images[kept[-1]]] = np.flatnonzero(kept[-1])
     given = sum(map(len, indices))
     if other_detections >= len(parts) and not could_be_padding(other_detections, given):
         raise PartialPartitionOverlap(

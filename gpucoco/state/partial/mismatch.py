@@ -88,6 +88,6 @@ def describe_other_params(config: Config, their_hash: str, same_size_classes: bo
         return "its area_ranges differ"
     if their_criteria != len(ours.areas) * len(ours.iou_thresholds):
         return f"it has another number of {'iou_thresholds' if config.dataset else 'iou_thresholds or area_ranges'}"
-    suspects = ["max_dets", "iou_thresholds", "recall_thresholds", "area_ranges", "image_ids", "category_ids"]
-    suspects += config.geometry.parameters
-    return f"compare its {', '.join(suspects)}"
+    candidates = ["max_dets", "iou_thresholds", "recall_thresholds", "area_ranges", "image_ids", "category_ids"]
+    candidates += config.geometry.parameters
+    return f"compare its {', '.join(candidates)}"

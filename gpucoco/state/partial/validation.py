@@ -25,12 +25,14 @@ def _between(values: NDArray[Any], low: float, end: float) -> bool:
 
 def check_ranges(contents: Contents, config: Config, criteria: int, size_classes: int, *, same_params: bool) -> None:
     """Raises ValueError. What depends on the parameters is checked only if they agree; else the partial is refused."""
-    images, ids = contents.images, contents.image_ids
+    images = contents.images
+    ids = contents.image_ids
     image_count = len(images) if config.images is None else len(config.images)
     _require(_between(images, 0, image_count) and (images[1:] > images[:-1]).all(), "images")
     _require(ids is None or (config.images is None and len(ids) == len(set(ids)) == len(images)), "image ids")
     for table, columns in contents.tables.items():
-        counts, rows = contents.counts[table], len(next(iter(columns.values())))
+        counts = contents.counts[table]
+        rows = len(next(iter(columns.values())))
         _require(
             len(counts) == len(images) and _between(counts, 0, rows + 1) and counts.sum() == rows, f"{table} counts"
         )
@@ -47,14 +49,17 @@ _FINITE = (np.finfo(np.float64).min, np.inf)
 
 
 def _check_detections(columns: Columns, counts: dict[str, NDArray[np.int64]], criteria: int) -> None:
-    rank, matched, per_image = columns["rank"], columns["matched"], counts["detections"]
+    rank = columns["rank"]
+    matched = columns["matched"]
+    per_image = counts["detections"]
     ends = np.cumsum(per_image)
     _require(not rank[(ends - per_image)[per_image > 0]].any(), "ranks")
     _require(((rank[1:] == 0) | (rank[1:] == rank[:-1] + 1)).all(), "ranks")
     _require(not (columns["ignored"].ravel() & ~matched.ravel()).any(), "match flags")
     _require(criteria % 8 == 0 or _between(matched[:, -1], 0, 1 << criteria % 8), "match flags")
     if "pairs" in columns:
-        pairs, partner = columns["pairs"], columns["partner"]
+        pairs = columns["pairs"]
+        partner = columns["partner"]
         pairs_before = np.append(0, np.cumsum(pairs, dtype=np.int64))
         _require(_between(pairs, 0, np.inf) and (pairs_before[ends] == np.cumsum(counts["ious"])).all(), "pair counts")
         _require(((rank[1:] == 0) | (pairs[1:] == 0) | (pairs[1:] == pairs[:-1])).all(), "pair counts")
@@ -64,7 +69,8 @@ def _check_detections(columns: Columns, counts: dict[str, NDArray[np.int64]], cr
 
 
 def _possible_diagnoses() -> NDArray[np.bool_]:
-    types, flags = enum("ErrorType"), enum("DiagnosisFlag")
+    types = enum("ErrorType")
+    flags = enum("DiagnosisFlag")
     errors = [
         *range(types["ERROR_TYPES"]),
         *(types[name] | flags["FIXABLE"] for name in ("WRONG_CLASS", "WRONG_PLACE")),

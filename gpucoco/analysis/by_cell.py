@@ -1,0 +1,164 @@
+"""The store, grouped by cell. Every reader that wants a cell's detections, GTs or IoUs finds them through this."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucoco.analysis.outcomes import OUTCOMES, classes_of, judged_rows, list_outcomes
+from gpucoco.backend import Array, Table, index_key
+from gpucoco.data.ids import Id
+from gpucoco.stages.match import Matches, match_greedily
+
+
+class CellRuns(NamedTuple):
+    """The C cells that have a scored detection or a GT, by class and image. A run is a first position and an end."""
+
+    category_ids: NDArray[Any]  # [C]: these are -1 without `use_cats`.
+    image_ids: NDArray[Any]  # [C]
+    detections: NDArray[np.int64]  # [C, 2]: these are runs of `ByCell.scored`.
+    ground_truth: NDArray[np.int64]  # [C, 2]: these are runs of `ByCell.gt_order`.
+
+    def names(self, cells: slice | NDArray[np.intp] = slice(None)) -> list[tuple[Id, Id]]:
+        """The category id and the image id of each of these cells."""
+        return list(zip(self.category_ids[cells].tolist(), self.image_ids[cells].tolist(), strict=True))
+
+
+class ByCell:
+    """Each part is made when it is first read, which must be while the matches' device is active.
+
+    Arrays on the host have D scored detections in the order of `scored`, and G GTs in that of `gt_order`.
+    """
+
+    def __init__(self, matches: Matches) -> None:
+        self.matches = matches
+        self._backend = matches.backend
+        self._count = len(matches.detections["image"])
+        self.row_class = self._backend.empty(self._count, np.int32)  # This is -1 for a row that is not scored.
+        self._backend.launch("list_classes", self._count, rows=judged_rows(matches), row_class=self.row_class)
+
+    @functools.cached_property
+    def scored(self) -> NDArray[np.int32]:
+        """[D]: the rows that are scored, as the store has them: cell after cell, and best first."""
+        return np.flatnonzero(self._backend.download(self.row_class) >= 0).astype(np.int32)
+
+    @functools.cached_property
+    def gt_order(self) -> Array:
+        """int32 [G]: the GTs by image and class. Those that came with batches are stored in no order of images."""
+        matches = self.matches
+        keys = [index_key(matches.ground_truth["image"], len(matches.images))]
+        if matches.config.params.use_cats:
+            keys.append(index_key(matches.ground_truth["category"], len(matches.categories)))
+        return self._backend.order(keys, len(matches.ground_truth["image"]))
+
+    def detection_column(self, name: str) -> NDArray[Any]:
+        """[D]: a column of the stored detections."""
+        return self._backend.download(self.matches.detections[name])[self.scored]
+
+    def gt_column(self, name: str) -> NDArray[Any]:
+        """[G]: a column of the stored ground truth."""
+        return self._backend.download(self._backend.take(self.matches.ground_truth[name], self.gt_order))
+
+    def gt_ids(self) -> NDArray[Any]:
+        """[G]: the annotations' ids, or without a dataset their numbers. It needs `retain_iou`."""
+        dataset = self.matches.config.dataset
+        return self.gt_column("id") if dataset is None else dataset.annotation_ids[self.gt_column("id")]
+
+    def gt_ignored(self) -> NDArray[np.bool_]:
+        """[A, G]: whether each area range ignores each GT."""
+        return np.asarray(~self.matches.grid.sizes_in_areas.T[:, self.gt_column("size")])
+
+    def ignored(self, flags: Table | None = None) -> NDArray[np.bool_]:
+        """[A, T, D]: where each detection is neither a true nor a false positive, by these flags or the stored ones."""
+        grid = self.matches.grid
+        judged = judged_rows(self.matches) | (flags or {})
+        outcome = list_outcomes(self.matches, judged, self._backend.upload(self.scored), 0, grid.criterion_count)
+        ignored: NDArray[np.bool_] = self._backend.download(outcome) == OUTCOMES["NOT_COUNTED"]
+        return ignored.reshape(grid.area_count, grid.threshold_count, len(self.scored))
+
+    @functools.cached_property
+    def runs(self) -> CellRuns:
+        """Where each cell's detections and GTs lie."""
+        matches = self.matches
+        images = max(1, len(matches.images))
+        keys = self._backend.download(self.row_class)[self.scored] * np.int64(images) + self.detection_column("image")
+        gt_image = self.gt_column("image")
+        gt_keys = self.gt_column("category") * np.int64(images * matches.config.params.use_cats) + gt_image
+        heads = [np.flatnonzero(np.diff(each, prepend=-1)) for each in (keys, gt_keys)]
+        cells, cell_of_head = np.unique(np.append(keys[heads[0]], gt_keys[heads[1]]), return_inverse=True)
+        runs = np.zeros((2, len(cells), 2), np.int64)
+        for side, own_cells in enumerate(np.split(cell_of_head, [len(heads[0])])):
+            runs[side, own_cells, 0] = heads[side]
+            runs[side, own_cells, 1] = np.append(heads[side], len(gt_keys if side else keys))[1:]
+        chosen = slice(None) if matches.chosen is None else np.isin(cells % images, matches.chosen)
+        category, image = np.divmod(cells[chosen], images)
+        return CellRuns(classes_of(matches).ids[category], matches.images.array[image], *runs[:, chosen])
+
+    def iou_runs(self) -> dict[tuple[Id, Id], tuple[int, int, int]]:
+        """For each cell that has retained IoUs, in the store's order: their first position, their end, and its G."""
+        offsets = self._backend.download(self._backend.offsets(self.matches.detections["pairs"]))
+        first, end = self.runs.detections.T
+        cells = np.flatnonzero(first < end)
+        head = self.scored[first[cells]]
+        runs = np.stack([offsets[head], offsets[self.scored[end[cells] - 1] + 1], offsets[head + 1] - offsets[head]])
+        filled = np.flatnonzero(runs[2])
+        filled = filled[np.argsort(head[filled])]
+        return dict(zip(self.runs.names(cells[filled]), zip(*runs[:, filled].tolist(), strict=True), strict=True))
+
+    def ious(self) -> NDArray[np.float64]:
+        """[P]: a copy of the retained IoUs."""
+        return self._backend.download(self.matches.ious["iou"]).copy()
+
+    @functools.cached_property
+    def retained(self) -> Table:
+        """The members of `Retained` in tables.cu."""
+        backend = self._backend
+        stored = self.matches.detections
+        retained = {
+            "offsets": backend.offsets(stored["pairs"]),
+            "iou": self.matches.ious["iou"],
+            "partner": stored["partner"],
+            "first_gt": backend.empty(self._count, np.int32),
+        }
+        cells = {name: backend.take(self.matches.ground_truth[name], self.gt_order) for name in ("image", "category")}
+        backend.launch(
+            "find_first_gts",
+            self._count,
+            rows=judged_rows(self.matches),
+            ground_truth={"count": len(self.gt_order), **cells},
+            retained=retained,
+            cost=2,
+        )
+        return retained
+
+    def match_again(self, ious: NDArray[np.float64]) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
+        """[A, T, D] each: the GT that each detection takes on these IoUs [P], or -1, and whether it is then ignored.
+
+        It needs a dataset, whose GTs are stored in `gt_order`. The matcher records partners at one criterion per run.
+        """
+        backend = self._backend
+        grid = self.matches.grid
+        stored = self.matches.detections
+        first_gt = self.retained["first_gt"]
+        spans = {"span_first": first_gt, "span_length": stored["pairs"]}
+        pairs = backend.pack("Pairs", first=first_gt, offsets=self.retained["offsets"], similarity=backend.upload(ious))
+        ground_truth = backend.pack("GroundTruth", count=len(self.gt_order), **self.matches.ground_truth)
+        partners = np.empty((grid.criterion_count, len(self.scored)), np.int32)
+        for criterion in range(grid.criterion_count):
+            results = match_greedily(backend, grid, stored["rank"], spans, ground_truth, pairs, criterion)
+            partners[criterion] = backend.download(results["partner"]).take(self.scored) - 1
+        ignored = self.ignored({name: results[name] for name in ("matched", "ignored")})
+        return partners.reshape(ignored.shape), ignored
+
+
+def column_by_image(matches: Matches, table: str, name: str) -> tuple[NDArray[Any], list[int]]:
+    """A column of "detections" or of "ground_truth", image after image, and each image's number of rows.
+
+    Rows beyond the cap are included, and categories are given as their ids.
+    """
+    image, values = (matches.backend.download(getattr(matches, table)[column]) for column in ("image", name))
+    values = matches.categories.array[values] if name == "category" else values
+    return values[np.argsort(image, kind="stable")], np.bincount(image, minlength=len(matches.images)).tolist()

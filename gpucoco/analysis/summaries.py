@@ -1,0 +1,135 @@
+"""Summaries beyond `snapshot`'s: under other parameters, in another order of images, or of the caller's arrays."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucoco.backend import Array, backend_for, starts
+from gpucoco.config import Config, make_grid, sizes_in_areas
+from gpucoco.data.dataset import Dataset
+from gpucoco.data.ids import Id, Ids
+from gpucoco.errors import InvalidConfig
+from gpucoco.params import Params
+from gpucoco.stages.accumulate import Curves, Ranking
+from gpucoco.stages.match import Matches
+from gpucoco.stages.summarize import Summary, list_figures, mean_or_undefined, place_of
+
+
+def _summarize(matches: Matches, image_weight: Array | None, category_ids: Iterable[Id] | None = None) -> Summary:
+    curves = Curves(Ranking(matches, category_ids=category_ids), image_weight)
+    return Summary(matches.config, curves, matches.backend.device)
+
+
+def summarize_under(
+    matches: Matches, params: Params, *, parity: str, image_ids: Sequence[Id], category_ids: Iterable[Id] | None
+) -> Summary:
+    """Accumulates some images and categories again. `params` may change the recall points and lower the caps."""
+    everything = list(image_ids) == list(matches.images.values)
+    weights = None if everything else matches.image_weights(matches.positions("image_ids", image_ids))
+    config = Config(matches.config.dataset, params, parity)
+    return _summarize(dataclasses.replace(matches, config=config), weights, category_ids)
+
+
+def summarize_in_order(matches: Matches, positions: Sequence[int]) -> Summary:
+    """Scores the images at these positions. Among equal scores, the image that is listed earlier comes first."""
+    if np.array_equal(positions, np.arange(len(matches.images))):
+        return _summarize(matches, None)
+    count = len(positions)
+    renumbered = np.full(len(matches.images), count, np.int32)  # The images that are left out share one number.
+    renumbered[positions] = np.arange(count)
+    numbers = matches.backend.upload(renumbered)
+    detections, ground_truth = (
+        table | {"image": matches.backend.take(numbers, table["image"])}
+        for table in (matches.detections, matches.ground_truth)
+    )
+    weights = matches.image_weights(np.arange(count, dtype=np.int32))
+    return _summarize(dataclasses.replace(matches, detections=detections, ground_truth=ground_truth), weights)
+
+
+@dataclasses.dataclass(frozen=True)
+class MatchedCells:
+    """C cells that were matched elsewhere, with D detections (best first in each cell) and G GTs in all."""
+
+    shape: tuple[int, int]  # These are the numbers of categories and of images.
+    cells: NDArray[np.intp]  # [C]: each is category * images + image, and they ascend.
+    detection_counts: NDArray[np.int64]  # [C]
+    gt_counts: NDArray[np.int64]  # [C]
+    scores: NDArray[np.float64]  # [D]
+    matched: NDArray[np.bool_]  # [T, D]
+    ignored: NDArray[np.bool_]  # [T, D]
+    gt_ignored: NDArray[np.bool_]  # [G]
+
+
+def summarize_cells(given: MatchedCells, params: Params, *, parity: str, device: str) -> Summary:
+    """The curves at the caps and recall points of `params`. The cells say what is ignored, so A is 1."""
+    params = dataclasses.replace(params, area_ranges={"all": (0, 1)}, use_cats=True, protocol="coco")
+    backend = backend_for("cpu" if device == "auto" else device)
+    categories, images = given.shape
+    category, image = np.divmod(given.cells.astype(np.int32), max(1, images))
+    size_inside = np.uint16(sizes_in_areas(params).argmax())
+
+    def table(counts: NDArray[np.int64], **columns: NDArray[Any]) -> dict[str, Array]:
+        columns |= {"image": image.repeat(counts), "category": category.repeat(counts)}
+        return {name: backend.upload(column) for name, column in columns.items()}
+
+    counts = given.detection_counts
+    with backend.active():
+        detections = table(
+            counts,
+            score=given.scores,
+            rank=(np.arange(len(given.scores)) - starts(counts)[:-1].repeat(counts)).astype(np.int32),
+            size=np.full(len(given.scores), size_inside),
+            matched=np.packbits(given.matched | given.ignored, axis=0, bitorder="little").T,
+            ignored=np.packbits(given.ignored, axis=0, bitorder="little").T,
+        )
+        matches = Matches(
+            backend=backend,
+            config=Config(None, params, parity),
+            grid=make_grid(backend, params),
+            images=Ids(range(images)),
+            categories=Ids(range(categories)),
+            detections=detections,
+            ground_truth=table(given.gt_counts, size=~given.gt_ignored * size_inside),
+            ious={},
+            wide_scores=True,
+        )
+        return _summarize(matches, None)
+
+
+class SummaryOfArrays(Summary):
+    """The lines and figures for a `precision` and a `recall` that the caller may have changed. -1 is left out."""
+
+    def __init__(
+        self,
+        arrays: Mapping[str, NDArray[np.float64]],
+        params: Params,
+        *,
+        parity: str,
+        dataset: Dataset | None,
+        category_ids: Sequence[Id],
+    ) -> None:
+        config = Config(dataset, params, parity)
+        shape = len(params.iou_thresholds), len(category_ids), len(params.areas), len(params.caps)
+        if arrays["recall"].shape != shape:
+            raise InvalidConfig("eval does not have the shape that params describe; call accumulate() again")
+        self.params = params
+        self.figures = list_figures(config, params.caps)[0]
+        means = {}
+        for figure in self.figures:
+            values = np.empty(0)
+            if place := place_of(figure, config, params.caps, category_ids):
+                values = arrays["precision" if figure.kind == "AP" else "recall"][..., place.area, :][place.thresholds]
+                values = values[..., np.equal(params.caps, figure.cap)]
+                values = values if place.categories is None else values.compress(place.categories, axis=-2)
+            means[figure] = mean_of_defined(values)
+        self._set_values(means)
+
+
+def mean_of_defined(values: NDArray[np.float64]) -> float:
+    """The reference's mean of a slice of precision or recall: over the values that are not -1, or else -1."""
+    return mean_or_undefined(values[values > -1])
