@@ -22,8 +22,8 @@ KERNEL(find_first_gts, Judged rows, Cells ground_truth, Retained retained) {
   }
 }
 
-// In the kernels below there is one item per listed row. Most rows have no pair, and few have as many as a warp has
-// lanes, so a row is one thread's work.
+// In the kernels below there is one item per listed row. On data like COCO's most rows have no pair, and few have as
+// many as a warp has lanes, so a row is one thread's work.
 KERNEL(describe_detections, const i32* __restrict__ listed, const u8* __restrict__ outcome, Retained retained,
        i32* __restrict__ matched_gt,  // This is -1 unless the row is a true positive.
        f64* __restrict__ best_iou) {  // This is -1 for a row without pairs.

@@ -17,14 +17,13 @@ from gpucoco.stages.match import Matches, match_greedily
 class CellRuns(NamedTuple):
     """The C cells that have a scored detection or a GT, by class and image. A run is a first position and an end."""
 
-    category_ids: NDArray[Any]  # [C]: these are -1 without `use_cats`.
-    image_ids: NDArray[Any]  # [C]
+    names: list[tuple[Id, Id]]  # [C]: each is a category id, which is -1 without `use_cats`, and an image id.
     detections: NDArray[np.int64]  # [C, 2]: these are runs of `ByCell.scored`.
     ground_truth: NDArray[np.int64]  # [C, 2]: these are runs of `ByCell.gt_order`.
 
-    def names(self, cells: slice | NDArray[np.intp] = slice(None)) -> list[tuple[Id, Id]]:
-        """The category id and the image id of each of these cells."""
-        return list(zip(self.category_ids[cells].tolist(), self.image_ids[cells].tolist(), strict=True))
+
+def _runs_from(firsts: NDArray[Any], end: int) -> NDArray[np.int64]:
+    return np.stack([firsts, np.append(firsts, end)[1:]], axis=1)
 
 
 class ByCell:
@@ -80,33 +79,44 @@ class ByCell:
         return ignored.reshape(grid.area_count, grid.threshold_count, len(self.scored))
 
     @functools.cached_property
+    def _heads(self) -> tuple[NDArray[np.intp], NDArray[np.int32], NDArray[np.int32]]:
+        """The first row, the class and the image of each cell that has a scored detection, in the store's order."""
+        row_class = self._backend.download(self.row_class)
+        image, rank = (self._backend.download(self.matches.detections[name]) for name in ("image", "rank"))
+        heads = np.flatnonzero((rank == 0) & (row_class >= 0))
+        return heads, row_class[heads], image[heads]
+
+    def _names(self, category: NDArray[Any], image: NDArray[Any]) -> list[tuple[Id, Id]]:
+        category_ids = classes_of(self.matches).ids[category].tolist()
+        return list(zip(category_ids, self.matches.images.array[image].tolist(), strict=True))
+
+    @functools.cached_property
     def runs(self) -> CellRuns:
-        """Where each cell's detections and GTs lie."""
+        """Where each cell's detections and GTs lie. A cell's key, by which they are sorted, is class * I + image."""
         matches = self.matches
-        images = max(1, len(matches.images))
-        keys = self._backend.download(self.row_class)[self.scored] * np.int64(images) + self.detection_column("image")
-        gt_image = self.gt_column("image")
-        gt_keys = self.gt_column("category") * np.int64(images * matches.config.params.use_cats) + gt_image
-        heads = [np.flatnonzero(np.diff(each, prepend=-1)) for each in (keys, gt_keys)]
-        cells, cell_of_head = np.unique(np.append(keys[heads[0]], gt_keys[heads[1]]), return_inverse=True)
-        runs = np.zeros((2, len(cells), 2), np.int64)
-        for side, own_cells in enumerate(np.split(cell_of_head, [len(heads[0])])):
-            runs[side, own_cells, 0] = heads[side]
-            runs[side, own_cells, 1] = np.append(heads[side], len(gt_keys if side else keys))[1:]
-        chosen = slice(None) if matches.chosen is None else np.isin(cells % images, matches.chosen)
-        category, image = np.divmod(cells[chosen], images)
-        return CellRuns(classes_of(matches).ids[category], matches.images.array[image], *runs[:, chosen])
+        images = np.int64(max(1, len(matches.images)))
+        heads, category, image = self._heads
+        gt_keys = self.gt_column("category") * (images * matches.config.params.use_cats) + self.gt_column("image")
+        gt_heads = np.flatnonzero(np.diff(gt_keys, prepend=-1))
+        keys, cell = np.unique(np.append(category * images + image, gt_keys[gt_heads]), return_inverse=True)
+        runs = np.zeros((2, len(keys), 2), np.int64)
+        runs[0, cell[: len(heads)]] = _runs_from(np.searchsorted(self.scored, heads), len(self.scored))
+        runs[1, cell[len(heads) :]] = _runs_from(gt_heads, len(gt_keys))
+        chosen = slice(None) if matches.chosen is None else np.isin(keys % images, matches.chosen)
+        return CellRuns(self._names(*np.divmod(keys[chosen], images)), *runs[:, chosen])
 
     def iou_runs(self) -> dict[tuple[Id, Id], tuple[int, int, int]]:
-        """For each cell that has retained IoUs, in the store's order: their first position, their end, and its G."""
-        offsets = self._backend.download(self._backend.offsets(self.matches.detections["pairs"]))
-        first, end = self.runs.detections.T
-        cells = np.flatnonzero(first < end)
-        head = self.scored[first[cells]]
-        runs = np.stack([offsets[head], offsets[self.scored[end[cells] - 1] + 1], offsets[head + 1] - offsets[head]])
-        filled = np.flatnonzero(runs[2])
-        filled = filled[np.argsort(head[filled])]
-        return dict(zip(self.runs.names(cells[filled]), zip(*runs[:, filled].tolist(), strict=True), strict=True))
+        """For each cell that has retained IoUs: their first position, their end, and the cell's number of GTs.
+
+        Only scored rows have IoUs, so one run ends where the next begins. All the images must be chosen.
+        """
+        pairs = self.matches.detections["pairs"]
+        offsets = self._backend.download(self._backend.offsets(pairs))
+        filled = self._backend.download(pairs)[self._heads[0]] > 0
+        heads, category, image = (column[filled] for column in self._heads)
+        gt_counts = offsets[heads + 1] - offsets[heads]
+        runs = zip(*_runs_from(offsets[heads], offsets[-1]).T.tolist(), gt_counts.tolist(), strict=True)
+        return dict(zip(self._names(category, image), runs, strict=True))
 
     def ious(self) -> NDArray[np.float64]:
         """[P]: a copy of the retained IoUs."""

@@ -30,7 +30,7 @@ class _HostCopy:
 
     def __init__(self, store: ByCell) -> None:
         self.runs = store.runs
-        self.positions = {name: position for position, name in enumerate(store.runs.names())}
+        self.positions = {name: position for position, name in enumerate(store.runs.names)}
         self.scores = store.detection_column("score")
         self.matched = store.detection_column("matched")
         self.ignored = store.ignored()

@@ -69,13 +69,13 @@ class Cells:
             partners, ignored = self._store.match_again(self._ious if ious is None else self._replaced(ious))
         runs = self._runs
         slices = (itertools.starmap(slice, side.tolist()) for side in (runs.detections, runs.ground_truth))
-        cells = list(zip(runs.image_ids.tolist(), runs.category_ids.tolist(), *slices, strict=True))
+        cells = list(zip(runs.names, *slices, strict=True))
         areas = zip(self._evaluator.params.areas.values(), partners, ignored, self._gt_ignored, strict=True)
         return [self._area_entries(cells, list(ends), *arrays) for ends, *arrays in areas]
 
     def _area_entries(
         self,
-        cells: Sequence[tuple[Id, Id, slice, slice]],
+        cells: Sequence[tuple[tuple[Id, Id], slice, slice]],
         ends: list[float],
         partner: NDArray[np.int32],
         ignored: NDArray[np.bool_],
@@ -108,5 +108,5 @@ class Cells:
                 "gtIgnore": gt_flags[gts],
                 "dtIgnore": ignored[:, rows],
             }
-            for image, category, rows, gts in cells
+            for (category, image), rows, gts in cells
         }
