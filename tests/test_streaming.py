@@ -175,8 +175,9 @@ def test_flat_targets_with_unusual_labels(device):
     )
 
 
-def test_thousands_of_labels_per_batch(device):
-    labels = np.random.default_rng(0).choice(2**31, 9000, replace=False)
+@pytest.mark.parametrize("largest", [2**15 - 1, 2**15, 2**31 - 1])
+def test_thousands_of_labels_per_batch(device, largest):
+    labels = np.append(np.random.default_rng(0).choice(largest, 8999, replace=False), largest)
     shared = {
         "counts": [9000],
         "category_ids": device.put(labels),

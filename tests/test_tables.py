@@ -125,6 +125,15 @@ def test_tables_against_the_reference(device, route, seed):
     assert_tables(fed(truth, results, RETAINED, route, device=device), truth, results, RETAINED, route)
 
 
+def test_images_with_more_detections_than_one_work_item_counts(device):
+    truth, results = scene(1, images=5, categories=3, detections=1500)
+    assert max(collections.Counter(result["image_id"] for result in results).values()) > 512
+    run = reference(truth, results)
+    tables = fed(truth, results, Params(), device=device).snapshot_with_tables()[1]
+    assert tables.per_image.to_pylist() == expected_per_image(run)
+    assert tables.per_class.to_pylist() == expected_per_class(run)
+
+
 def test_tables_without_categories(device):
     truth, results = crowds_first(2)
     params = Params(retain_iou=True, use_cats=False, max_dets=[1, 5, 12])
