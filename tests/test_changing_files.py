@@ -11,8 +11,7 @@ import pytest
 import gpucoco
 from gpucoco import Dataset, InvalidAnnotation, StreamingEvaluator
 from gpucoco.compat import COCO
-from gpucoco.io import json_chunks as pieces
-from gpucoco.io import json_workers as workers
+from gpucoco.io import json_chunks, json_workers
 from tests.oracle import assert_matches_reference, reference
 from tests.untidy import clean
 
@@ -28,8 +27,8 @@ CHANGES = {
 @pytest.fixture
 def after_reads(monkeypatch):
     """Runs an action once a file has been read a number of times."""
-    monkeypatch.setattr(pieces, "PIECE_BYTES", 300)
-    read = pieces.FileText.read
+    monkeypatch.setattr(json_chunks, "CHUNK_BYTES", 300)
+    read = json_chunks.FileText.read
 
     def arrange(count, action):
         reads = []
@@ -41,7 +40,7 @@ def after_reads(monkeypatch):
             assert len(reads) < 10_000, "the reader does not stop"
             return reads[-1]
 
-        monkeypatch.setattr(pieces.FileText, "read", counted)
+        monkeypatch.setattr(json_chunks.FileText, "read", counted)
 
     return arrange
 
@@ -85,16 +84,16 @@ def test_a_change_is_refused(reader, change, after_reads, tmp_path):
 @pytest.mark.parametrize("change", ["halved", "rewritten at the same size"])
 def test_a_change_under_the_workers_is_refused_and_loses_nothing(change, tmp_path, monkeypatch):
     monkeypatch.setenv("GPUCOCO_NUM_THREADS", "2")
-    monkeypatch.setattr(workers, "START_UP_BYTES", 0)
-    monkeypatch.setattr(workers, "LEAST_SHARE_BYTES", 1000)
+    monkeypatch.setattr(json_workers, "START_UP_BYTES", 0)
+    monkeypatch.setattr(json_workers, "LEAST_SHARE_BYTES", 1000)
     path = saved(tmp_path / "dt.json", json.dumps(RESULTS).encode())
-    start = workers._start
+    start = json_workers._start
 
     def change_and_start(*arguments):
         path.write_bytes(CHANGES[change](path.read_bytes()))
         return start(*arguments)
 
-    monkeypatch.setattr(workers, "_start", change_and_start)
+    monkeypatch.setattr(json_workers, "_start", change_and_start)
     evaluator = StreamingEvaluator(TRUTH)
     with pytest.raises(InvalidAnnotation, match="changed while it was read"):
         evaluator.update(path)

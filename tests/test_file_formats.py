@@ -19,10 +19,7 @@ import gpucoco
 from gpucoco import Dataset, InvalidAnnotation, Params
 from gpucoco.cli import main
 from gpucoco.compat import COCO, COCOeval
-from gpucoco.io import arrow_tables as tables
-from gpucoco.io import json_chunks as pieces
-from gpucoco.io import json_workers as workers
-from gpucoco.io import limits
+from gpucoco.io import arrow_tables, json_chunks, json_workers, limits
 from tests.oracle import assert_matches_reference, assert_same_bits, reference
 from tests.untidy import clean
 
@@ -59,7 +56,7 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("iou_type", ["bbox", "segm", "keypoints"])
 def test_every_interface_reads(form, iou_type, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(pieces, "PIECE_BYTES", 400)
+    monkeypatch.setattr(json_chunks, "CHUNK_BYTES", 400)
     monkeypatch.chdir(tmp_path)
     truth, results = clean(iou_type)
     params = Params(iou_type=iou_type)
@@ -81,11 +78,11 @@ def test_a_single_line(tmp_path):
 
 def test_workers_share_lines(tmp_path, monkeypatch):
     monkeypatch.setenv("GPUCOCO_NUM_THREADS", "2")
-    monkeypatch.setattr(workers, "START_UP_BYTES", 0)
-    monkeypatch.setattr(workers, "LEAST_SHARE_BYTES", 1000)
+    monkeypatch.setattr(json_workers, "START_UP_BYTES", 0)
+    monkeypatch.setattr(json_workers, "LEAST_SHARE_BYTES", 1000)
     reached = []
-    collect = workers._collect
-    monkeypatch.setattr(workers, "_collect", lambda *given: reached.append(collect(*given)) or reached[-1])
+    collect = json_workers._collect
+    monkeypatch.setattr(json_workers, "_collect", lambda *given: reached.append(collect(*given)) or reached[-1])
     (path := tmp_path / "dt").write_bytes(lines(RESULTS))
     assert_matches_reference(gpucoco.evaluate(TRUTH, path), reference(TRUTH, RESULTS))
     assert [cut for cut, _ in reached] == [path.stat().st_size]
@@ -161,7 +158,7 @@ def test_parquet_is_refused_from_its_footer(monkeypatch):
     monkeypatch.setattr(limits, "MOST_BYTES", 5_000_000)  # The rows hold 700,000 values of 8 bytes.
     with pytest.raises(InvalidAnnotation, match="expands to over"):
         gpucoco.evaluate(TRUTH, content)
-    monkeypatch.setattr(tables, "MOST_ROWS", 99_999)
+    monkeypatch.setattr(arrow_tables, "MOST_ROWS", 99_999)
     with pytest.raises(InvalidAnnotation, match="100,000 rows"):
         gpucoco.evaluate(TRUTH, content)
 

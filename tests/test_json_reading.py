@@ -1,4 +1,4 @@
-"""Reading JSON in pieces and on several processes, its limits, and damaged text."""
+"""Reading JSON in chunks and on several processes, its limits, and damaged text."""
 
 import json
 import math
@@ -20,9 +20,7 @@ from pycocotools import mask as coco_mask
 
 import gpucoco
 from gpucoco import InvalidAnnotation, Params
-from gpucoco.io import json_chunks as pieces
-from gpucoco.io import json_workers as workers
-from gpucoco.io import limits
+from gpucoco.io import json_chunks, json_workers, limits
 from gpucoco.io.results import as_detections
 from tests.oracle import assert_matches_reference, reference
 from tests.scenes import image_ids, scene
@@ -47,10 +45,10 @@ LOOKALIKES = st.recursive(
 
 @settings(max_examples=150)
 @given(st.lists(LOOKALIKES, max_size=8), st.integers(1, 300), st.sampled_from([None, 0, 3]), st.booleans())
-def test_what_looks_like_a_cut_is_not_taken_for_one(notes, piece_bytes, indent, note_first):
+def test_what_looks_like_a_cut_is_not_taken_for_one(notes, chunk_bytes, indent, note_first):
     records = [{"note": n} | r if note_first else r | {"note": n} for r, n in zip(RESULTS, notes, strict=False)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pieces, "PIECE_BYTES", piece_bytes)
+        patch.setattr(json_chunks, "CHUNK_BYTES", chunk_bytes)
         assert_read_as(json.dumps(records, indent=indent, ensure_ascii=False).encode(), records)
 
 
@@ -76,10 +74,10 @@ def test_floats_are_correctly_rounded(spelling):
 def shared(monkeypatch, tmp_path):
     """Makes a small file worth sharing among three workers. `shares` says how far each one came."""
     monkeypatch.setenv("GPUCOCO_NUM_THREADS", "4")
-    monkeypatch.setattr(workers, "START_UP_BYTES", 0)
-    monkeypatch.setattr(workers, "LEAST_SHARE_BYTES", 1000)
-    monkeypatch.setattr(pieces, "PIECE_BYTES", 500)
-    collect = workers._collect
+    monkeypatch.setattr(json_workers, "START_UP_BYTES", 0)
+    monkeypatch.setattr(json_workers, "LEAST_SHARE_BYTES", 1000)
+    monkeypatch.setattr(json_chunks, "CHUNK_BYTES", 500)
+    collect = json_workers._collect
 
     def write(records):
         (path := tmp_path / "dt.json").write_text(json.dumps(records))
@@ -91,7 +89,7 @@ def shared(monkeypatch, tmp_path):
         return reached, size
 
     write.shares = []
-    monkeypatch.setattr(workers, "_collect", watched)
+    monkeypatch.setattr(json_workers, "_collect", watched)
     return write
 
 
@@ -123,7 +121,7 @@ def test_a_share_that_begins_inside_a_record_is_not_used(shared):
     ],
 )
 def test_a_worker_that_dies_loses_nothing(shared, monkeypatch, program):
-    monkeypatch.setattr(workers, "_PROGRAM", program)
+    monkeypatch.setattr(json_workers, "_PROGRAM", program)
     assert_read_as(shared(RESULTS), RESULTS)
     assert shared.shares == [0, 0, 0]
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from gpucoco.cli import main, progress
-from gpucoco.io import json_chunks as pieces
+from gpucoco.io import json_chunks
 from tests.untidy import Files
 
 
@@ -29,7 +29,7 @@ class Terminal(io.StringIO):
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(pieces, "PIECE_BYTES", 500)
+    monkeypatch.setattr(json_chunks, "CHUNK_BYTES", 500)
     monkeypatch.setattr(progress, "REDRAW_SECONDS", 0)
 
     def run(files, stdout, stderr, quiet_seconds=0):

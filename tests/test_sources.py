@@ -11,7 +11,7 @@ from pycocotools.coco import COCO
 
 import gpucoco
 from gpucoco import Dataset, InvalidAnnotation, Params
-from gpucoco.io import arrow_tables as tables
+from gpucoco.io import arrow_tables
 from tests.oracle import assert_matches_reference, assert_same_summary, load_coco, reference
 from tests.untidy import Files, clean
 
@@ -102,7 +102,7 @@ def test_fields_that_are_read_on_demand(as_text):
 
 @pytest.fixture
 def arrow(monkeypatch):
-    monkeypatch.setattr(tables, "BATCH_ROWS", 16)
+    monkeypatch.setattr(arrow_tables, "BATCH_ROWS", 16)
     pytest.importorskip("pyarrow.parquet")
     return sys.modules["pyarrow"]
 

@@ -8,7 +8,7 @@ import pytest
 
 import gpucoco
 from gpucoco.cli import main
-from gpucoco.io import json_chunks as pieces
+from gpucoco.io import json_chunks
 from tests.oracle import assert_same_bits, reference
 from tests.untidy import CASES, SAVED, Files
 
@@ -44,7 +44,7 @@ def test_case(name, tmp_path, monkeypatch, capsys):
         assert outcome(files.truth, files.results, params, case.warning) == found
         assert files.contents() == contents
 
-    monkeypatch.setattr(pieces, "PIECE_BYTES", 150)
+    monkeypatch.setattr(json_chunks, "CHUNK_BYTES", 150)
     monkeypatch.chdir(tmp_path)
     for file, content in zip(("gt.json", "dt.json"), contents, strict=True):
         (tmp_path / file).write_bytes(content)

@@ -68,7 +68,7 @@ class Inputs:
 
     def warn_of_dropped(self, evaluator: StreamingEvaluator) -> None:
         """Warns if the evaluator left out detections of unlisted categories."""
-        labels = self.detections.category_ids
+        labels = np.asarray(self.detections.category_ids)
         if evaluator.detections_seen < len(labels):
             given = set(labels.tolist()) if labels.dtype == object else np.unique(labels).tolist()
             unlisted = [label for label in given if self.dataset.categories.position(label) < 0]

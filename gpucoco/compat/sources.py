@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import dataclasses
 import functools
 import json
 import os
-from collections.abc import Sized
 from typing import Any
 
 import numpy as np
@@ -19,6 +17,8 @@ from gpucoco.data.batches import Detections
 from gpucoco.data.dataset import Dataset
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.io import sources
+from gpucoco.io.columns import is_given
+from gpucoco.io.derived_boxes import deciding_field
 from gpucoco.io.results import as_detections
 from gpucoco.params import Params
 
@@ -48,7 +48,7 @@ def _read_json(path: str | os.PathLike[str]) -> bytes:
             raise InvalidAnnotation(f"{name}: it is a Parquet file, which gpucoco.evaluate reads and COCO does not")
         if content.has_record_lines():
             lines = content.record_lines()
-            return bytes(lines.piece(lines.start, lines.size))
+            return bytes(lines.chunk(lines.start, lines.size))
         return bytes(content.text.read(content.start, content.text.size))
 
 
@@ -60,6 +60,8 @@ def _parse(text: bytes, name: str) -> Any:
 
 
 class AnnotationFile:
+    """The text of the file that a `COCO` was made from."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._name = os.fspath(path)
         self._text = _read_json(path)
@@ -92,8 +94,9 @@ def array_records(rows: NDArray[Any]) -> list[Record]:
 class Results:
     """What `loadRes` was given: a path, an [N, 7] array or a list of records."""
 
-    def __init__(self, truth: Any, given: Any) -> None:
-        self._truth, self._name = truth, "results"
+    def __init__(self, ground_truth: Any, given: Any) -> None:
+        self._ground_truth = ground_truth
+        self._name = "results"
         self._content: Any = given
         self._boxes: Detections | None = None
         if isinstance(given, np.ndarray):
@@ -103,14 +106,14 @@ class Results:
             self._name = os.fspath(given)
             self._content = _read_json(given)
             if self._content.startswith(b"["):
-                with contextlib.suppress(InvalidAnnotation):  # captions, say, which load but cannot be scored
+                with contextlib.suppress(InvalidAnnotation):  # Captions, say, load but cannot be scored.
                     self._boxes = self._read(Params(), None)
             if self._boxes is None:
                 parsed = _parse(self._content, self._name)
                 is_one_line = isinstance(parsed, dict) and "image_id" in parsed
                 self._content = [parsed] if is_one_line else parsed
         if self._boxes is not None:
-            ids = self._boxes.image_ids
+            ids = np.asarray(self._boxes.image_ids)
             self._check_images(set(ids[:1].tolist()).union(ids[1:][ids[1:] != ids[:-1]].tolist()))
         elif isinstance(self._content, list) and all(isinstance(r, dict) and "image_id" in r for r in self._content):
             self._content = list(self._content)
@@ -119,8 +122,8 @@ class Results:
             raise WrongResults(f"{self._name}: results must be a list of dicts, each with an image_id")
 
     def _check_images(self, ids: set[Any]) -> None:
-        columns = unread_columns(self._truth)
-        if unlisted := ids.difference(columns.images.positions if columns else self._truth.imgs):
+        columns = unread_columns(self._ground_truth)
+        if unlisted := ids.difference(columns.images.positions if columns else self._ground_truth.imgs):
             raise WrongResults(
                 f"Results do not correspond to current coco set: {self._name} has image_id {unlisted.pop()!r}, which "
                 "the ground truth does not list. Check that both come from the same split"
@@ -133,33 +136,29 @@ class Results:
 
     def detections(self, params: Params, dataset: Dataset) -> Detections | None:
         """None if only the dicts that `expand` makes have what is scored."""
-        read = self._boxes
-        if params.iou_type == "bbox":
-            read = read or self._read(params, dataset)
-            return read if read.masks is None else None
-        if params.iou_type == "segm" and read and read.masks is not None:  # records without boxes were read whole
-            return dataclasses.replace(read, boxes=None)
+        if params.geometry.reads_only_boxes:
+            return self._boxes or self._read(params, dataset)
         return None if isinstance(self._content, np.ndarray) else self._read(params, dataset)
 
     def expand(self) -> Record:
         """The records gain their ids, areas and so on in place. The first one decides how, for all."""
-        records, truth = self._content, self._truth.dataset
+        records = self._content
+        ground_truth = self._ground_truth.dataset
         if not isinstance(records, list):
             records = _parse(records, self._name) if isinstance(records, bytes) else array_records(records)
-        dataset = {"info": copy.deepcopy(truth.get("info", {})), "images": list(truth["images"])}
+        dataset = {"info": copy.deepcopy(ground_truth.get("info", {})), "images": list(ground_truth["images"])}
         first = records[0] if records else {}
         if "caption" in first:
             captioned = {record["image_id"] for record in records}
             dataset["images"] = [image for image in dataset["images"] if image["id"] in captioned]
             complete = None
         else:
-            dataset["categories"] = copy.deepcopy(truth["categories"])
-            rules = {"bbox": _from_box, "segmentation": _from_mask, "keypoints": _from_keypoints}
-            complete = next((rule for key, rule in rules.items() if _has(first, key)), None)
+            dataset["categories"] = copy.deepcopy(ground_truth["categories"])
+            complete = _COMPLETIONS.get(deciding_field(first, self._name) or "")
         for number, record in enumerate(records):
             try:
                 if complete:
-                    complete(record, self._truth)
+                    complete(record, self._ground_truth)
             except (KeyError, TypeError, ValueError) as error:
                 raise InvalidAnnotation(
                     f"{self._name}: record {number} does not have the geometry that the first has ({error!r})"
@@ -168,27 +167,26 @@ class Results:
         return dataset | {"annotations": records}
 
 
-def _has(record: Record, key: str) -> bool:
-    value = record.get(key)
-    return len(value) > 0 if isinstance(value, Sized) else value is not None
-
-
-def _from_box(record: Record, truth: Any) -> None:
+def _from_box(record: Record, ground_truth: Any) -> None:
     left, top, width, height = record["bbox"]
-    right, bottom = left + width, top + height
+    right = left + width
+    bottom = top + height
     record.setdefault("segmentation", [[left, top, left, bottom, right, bottom, right, top]])
     record.update(area=width * height, iscrowd=0)
 
 
-def _from_mask(record: Record, truth: Any) -> None:
-    rle = truth.annToRLE(record)
+def _from_mask(record: Record, ground_truth: Any) -> None:
+    rle = ground_truth.annToRLE(record)
     record.update(area=mask.area(rle), iscrowd=0)
-    if not _has(record, "bbox"):
+    if not is_given(record.get("bbox")):
         record["bbox"] = mask.toBbox(rle)
 
 
-def _from_keypoints(record: Record, truth: Any) -> None:
+def _from_keypoints(record: Record, ground_truth: Any) -> None:
     points = np.reshape(record["keypoints"], (-1, 3))[:, :2]
     corner = points.min(axis=0)
     width, height = points.max(axis=0) - corner
     record.update(area=width * height, bbox=[*corner, width, height])
+
+
+_COMPLETIONS = {"bbox": _from_box, "segmentation": _from_mask, "keypoints": _from_keypoints}

@@ -1,1 +1,1 @@
-"""The data model, and the readers that fill it."""
+"""The data model: datasets, batches and ids."""

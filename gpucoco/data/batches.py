@@ -7,13 +7,14 @@ import itertools
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Protocol, Self, TypeAlias, cast
 
 import numpy as np
 
 from gpucoco.backend import backend_for
 from gpucoco.backend.arrays import device_of, host_array, is_tensor, never_compiled, plain_tensor
 from gpucoco.backend.source import enum
+from gpucoco.data.ids import Id
 from gpucoco.errors import InvalidAnnotation
 
 BOX_FORMATS = {name.lower(): code for name, code in enum("BoxFormat").items()}
@@ -26,6 +27,15 @@ _RECORD_FIELDS = {
     "masks": "segmentation",
     "areas": "area",
 }
+
+
+class SupportsDLPack(Protocol):
+    """An array of NumPy, CuPy, torch, JAX or any other producer of DLPack."""
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+ArrayLike: TypeAlias = SupportsDLPack | Sequence[Any]  # A sequence holds numbers or text, or further sequences.
 
 
 def _namespace(array: Any) -> Any:
@@ -83,9 +93,9 @@ def join(parts: Sequence[Any], field: str, lengths: Sequence[int] | None = None)
 
 
 def _join_ids(ids: Sequence[Any]) -> Any:
-    """From one small array per image."""
+    """Joins image ids that were given as one small array per image."""
     if is_tensor(ids[0]):
-        with contextlib.suppress(RuntimeError, TypeError):  # the general route copes, or names the fault
+        with contextlib.suppress(RuntimeError, TypeError):  # The general route copes, or names the fault.
             return sys.modules["torch"].stack(ids).reshape(-1)
     return join([id.reshape(-1) for id in ids], "image_ids")
 
@@ -105,30 +115,34 @@ class Batch:
     ragged and padded batches need no `image_ids`.
 
     Attributes:
+        category_ids: [N]: each row's category id, or its label if the evaluator has a `label_map`.
+        image_ids: Integers or text, one for each row or for each image, as the layout says.
         boxes: [N, 4] in `box_format`, which is "xyxy", "xywh" or "cxcywh".
         masks: Dense [N, H, W] or [N, 1, H, W], a list of such arrays (one per image), or N COCO segmentations.
         mask_threshold: A pixel of a floating-point or integer mask is set if it is greater than this. Without it, an
             integer is set unless it is 0, and a float must be from 0 to 1 and is set above 0.5. NaN is always refused.
         keypoints: [N, J, 3] or [N, 3J]: x, y and visibility.
         areas: Places each row in an area range, instead of its geometry. NaN stands for "not given".
+        counts: [B]: how many rows each image has.
+        valid: [B, N]: false for the rows of a padded batch that are padding.
         source: Names the file or list that the rows came from; errors then use COCO's field names.
     """
 
-    category_ids: Any
-    image_ids: Any = None
-    boxes: Any = None
+    category_ids: ArrayLike
+    image_ids: ArrayLike | None = None
+    boxes: ArrayLike | None = None
     box_format: str | None = None
-    masks: Any = None
+    masks: ArrayLike | None = None
     mask_threshold: float | None = None
-    keypoints: Any = None
-    areas: Any = None
-    counts: Any = None
-    valid: Any = None
+    keypoints: ArrayLike | None = None
+    areas: ArrayLike | None = None
+    counts: ArrayLike | None = None
+    valid: ArrayLike | None = None
     source: str | None = None
 
     KIND: ClassVar[str]
-    DICT_KEYS: ClassVar[dict[str, str]]  # a per-image dict's key for each column
-    COLUMNS: ClassVar[tuple[str, ...]]  # those that must share one device
+    DICT_KEYS: ClassVar[dict[str, str]]  # This gives a per-image dict's key for each column.
+    COLUMNS: ClassVar[tuple[str, ...]]  # These must share one device.
 
     def __post_init__(self) -> None:
         if isinstance(self.image_ids, (list, tuple)) and self.image_ids and hasattr(self.image_ids[0], "__dlpack__"):
@@ -150,24 +164,28 @@ class Batch:
         return f"{type(self).__name__}({', '.join(shapes)})"
 
     def field_name(self, column: str) -> str:
+        """What errors call a column."""
         return _RECORD_FIELDS.get(column, column) if self.source else column
 
     def error(self, problem: str) -> InvalidAnnotation:
+        """An error that names this batch."""
         return InvalidAnnotation(f"{self.source or self.KIND}: {problem}")
 
     def device(self) -> str:
-        """Where the columns lie."""
-        first_name, first_device = "", "cpu"
+        """The device on which the columns lie. They must all lie on one."""
+        first_name = ""
+        first_device = "cpu"
         for name in self.COLUMNS:
             if (column := getattr(self, name)) is None:
                 continue
-            if name == "masks" and isinstance(column, list | tuple):  # RLEs and polygons go with any device
+            if name == "masks" and isinstance(column, list | tuple):  # RLEs and polygons go with any device.
                 column = next((part for part in column[:1] if hasattr(part, "shape")), None)
                 if column is None:
                     continue
             device = device_of(column, name)
             if not first_name:
-                first_name, first_device = name, device
+                first_name = name
+                first_device = device
             elif device != first_device:
                 raise self.error(f"{name} is on {device} but {first_name} is on {first_device}; put them on one device")
         for name in ("image_ids", "counts"):
@@ -180,7 +198,7 @@ class Batch:
     def from_dicts(
         cls,
         dicts: Sequence[Mapping[str, Any]] | Mapping[Any, Mapping[str, Any]],
-        image_ids: Any = None,
+        image_ids: ArrayLike | None = None,
         *,
         box_format: str | None = None,
         mask_threshold: float | None = None,
@@ -192,7 +210,8 @@ class Batch:
         `image_id` is used if they all have one.
         """
         if isinstance(dicts, Mapping):
-            image_ids, dicts = list(dicts), list(dicts.values())
+            image_ids = list(dicts)
+            dicts = list(dicts.values())
         columns = cls.join_dicts(dicts, cls.DICT_KEYS.values())
         if image_ids is None and dicts and all("image_id" in entry for entry in dicts):
             image_ids = [entry["image_id"] for entry in dicts]
@@ -226,7 +245,8 @@ class Batch:
         return columns
 
 
-_FILLERS = {"iscrowd": 0.0, "ignore": 0.0, "area": np.nan}  # for an optional key that only some images have
+# Where only some images have one of these optional keys, the others get this value.
+_FILLERS = {"iscrowd": 0.0, "ignore": 0.0, "area": np.nan}
 
 
 def _filled_like(labels: Any, value: float) -> Any:
@@ -243,9 +263,13 @@ def _join_masks(parts: Sequence[Any], counts: Sequence[int]) -> list[Any]:
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class Detections(Batch):
-    """A batch of detections. See `Batch` for the layouts and the shared columns."""
+    """A batch of detections. See `Batch` for the layouts and the shared columns.
 
-    scores: Any
+    Attributes:
+        scores: [N]: the confidences. Within an image, the earlier of two rows with equal scores ranks first.
+    """
+
+    scores: ArrayLike
 
     KIND = "detections"
     DICT_KEYS: ClassVar[dict[str, str]] = {
@@ -256,27 +280,36 @@ class Detections(Batch):
 
     @classmethod
     @never_compiled
-    def from_rows(cls, rows: Any, image_ids: Any = None, *, box_format: str, counts: Any = None) -> Self:
+    def from_rows(
+        cls,
+        rows: ArrayLike,
+        image_ids: ArrayLike | Id | None = None,
+        *,
+        box_format: str,
+        counts: ArrayLike | None = None,
+    ) -> Self:
         """From rows of (four box numbers, score, class): [N, 6], padded [B, N, 6], or a list of one [n, 6] per image.
 
         Columns after the sixth are ignored. `image_ids` may be one id for all of [N, 6].
         """
         if isinstance(rows, list | tuple) and all(hasattr(part, "shape") for part in rows):
-            rows, counts = join(rows, "rows"), _lengths(rows)
-        rows = as_array(rows, "rows")
-        if tuple(rows.shape) == (0,):
-            rows = rows.reshape(0, 6)
-        if rows.ndim not in (2, 3) or rows.shape[-1] < 6:
-            raise InvalidAnnotation(f"detections: rows has shape {list(rows.shape)}; it must be [N, 6] or [B, N, 6]")
-        if rows.ndim == 2 and counts is None and (image_ids is None or isinstance(image_ids, int | str | np.integer)):
-            image_ids, counts = None if image_ids is None else [image_ids], [len(rows)]
+            counts = _lengths(rows)
+            rows = join(rows, "rows")
+        array = as_array(rows, "rows")
+        if tuple(array.shape) == (0,):
+            array = array.reshape(0, 6)
+        if array.ndim not in (2, 3) or array.shape[-1] < 6:
+            raise InvalidAnnotation(f"detections: rows has shape {list(array.shape)}; it must be [N, 6] or [B, N, 6]")
+        if array.ndim == 2 and counts is None and (image_ids is None or isinstance(image_ids, int | str | np.integer)):
+            image_ids = None if image_ids is None else [image_ids]
+            counts = [len(array)]
         return cls(
-            image_ids=image_ids,
+            image_ids=cast("ArrayLike | None", image_ids),
             counts=counts,
-            boxes=rows[..., :4],
+            boxes=array[..., :4],
             box_format=box_format,
-            scores=rows[..., 4],
-            category_ids=rows[..., 5],
+            scores=array[..., 4],
+            category_ids=array[..., 5],
         )
 
 
@@ -285,12 +318,12 @@ class Targets(Batch):
     """A batch of ground truth. See `Batch` for the layouts and the shared columns.
 
     Attributes:
-        iscrowd: Nonzero for a crowd.
-        ignore: Nonzero for an object to ignore; read only with `Params(honor_ignore=True)`.
+        iscrowd: [N]: nonzero for a crowd.
+        ignore: [N]: nonzero for a GT to ignore. It is read only with `Params(honor_ignore=True)`.
     """
 
-    iscrowd: Any = None
-    ignore: Any = None
+    iscrowd: ArrayLike | None = None
+    ignore: ArrayLike | None = None
 
     KIND = "targets"
     DICT_KEYS: ClassVar[dict[str, str]] = {

@@ -43,30 +43,43 @@ def _reader() -> Any:
 class Dataset:
     """A COCO or LVIS annotation file, as columns. Make one with `Dataset.load`, and do not change it afterwards.
 
-    Images and categories are in ascending order of id; annotations are in the file's order.
+    Images (I) and categories (K) are in ascending order of id. Annotations (G) are in the file's order.
+
+    Attributes:
+        source: What errors call the dataset, which is its path if it has one.
+        image_sizes: [I, 2]: height and width, or 0 if not given.
+        file_names: [I]: None if not given.
+        category_names: [K]: a category without a name is called by its id.
+        frequencies: [K]: LVIS' "r", "c" or "f", or None.
+        negative_pairs: [n, 2]: the image and category positions of LVIS' `neg_category_ids`, or None without any.
+        incomplete_pairs: The same for `not_exhaustive_category_ids`.
+        annotation_ids: [G]: int64, or objects with None for a missing id.
+        image: [G]: the position in `images`, or -1 if it is not listed there.
+        category: [G]: the position in `categories`, or -1 if it is not listed there.
+        boxes: [G, 4]: xywh, or NaN if not given.
+        areas: [G]: NaN if not given.
+        iscrowd: [G]: whether the annotation is a crowd.
+        ignore: [G]: whether it is marked to be ignored.
+        num_keypoints: [G]: -1 if not given.
     """
 
     source: str
     images: Ids
-    image_sizes: NDArray[np.int64]  # [I, 2] height and width, 0 if not given
+    image_sizes: NDArray[np.int64]
     file_names: Sequence[str | None]
     categories: Ids
     category_names: Sequence[str]
-
-    # The LVIS fields. Pairs are [n, 2] image and category positions.
     frequencies: Sequence[str | None]
     negative_pairs: NDArray[np.int32] | None
     incomplete_pairs: NDArray[np.int32] | None
-
-    # One row per annotation.
-    annotation_ids: NDArray[Any]  # int64, or objects with None for a missing id
-    image: NDArray[np.int32]  # position in `images`, -1 if not listed there
-    category: NDArray[np.int32]  # position in `categories`, -1 if not listed there
-    boxes: NDArray[np.float64]  # [G, 4] xywh, NaN if not given
-    areas: NDArray[np.float64]  # NaN if not given
+    annotation_ids: NDArray[Any]
+    image: NDArray[np.int32]
+    category: NDArray[np.int32]
+    boxes: NDArray[np.float64]
+    areas: NDArray[np.float64]
     iscrowd: NDArray[np.bool_]
     ignore: NDArray[np.bool_]
-    num_keypoints: NDArray[np.int64]  # -1 if not given
+    num_keypoints: NDArray[np.int64]
 
     # What most runs never read stays as it was given, JSON text or the caller's objects, until it is asked for.
     given_images: Any
@@ -75,8 +88,8 @@ class Dataset:
 
     cache: dict[Any, Any] = field(default_factory=dict)  # This holds the slots of `derived`.
 
-    # (field, error message without the source) for bad values in fields that only some evaluations use. The columns
-    # hold them as absent.
+    # This has (field, error message without the source) for each bad value in a field that only some evaluations use.
+    # The columns hold such a value as absent.
     unreadable: tuple[tuple[str, str], ...] = ()
 
     @staticmethod
@@ -125,16 +138,17 @@ class Dataset:
 
     @property
     def scored_boxes(self) -> NDArray[np.float64]:
-        """[G, 4]. Exporters give a shape with no points the bounds [inf, inf, -inf, -inf].
+        """[G, 4]: the boxes as they are scored.
 
-        In pycocotools such a box overlaps nothing, so it becomes a box of size 0.
+        Exporters give a shape with no points the bounds [inf, inf, -inf, -inf]. In pycocotools such a box overlaps
+        nothing, so it becomes a box of size 0.
         """
         empty = (self.boxes[:, 2] == -np.inf) & (self.boxes[:, 3] == -np.inf)
         return np.where(empty[:, None], 0.0, self.boxes) if empty.any() else self.boxes
 
     @functools.cached_property
     def protocol(self) -> str:
-        """ "lvis" if the images and categories have LVIS' fields, otherwise "coco"."""
+        """The default protocol: "lvis" if the images and categories have LVIS' fields, and otherwise "coco"."""
         if self.negative_pairs is not None:
             return "lvis" if any(self.frequencies) else "coco"
         # An LVIS file whose neg_category_ids are all malformed must be refused, and not scored by COCO's rules.

@@ -7,7 +7,7 @@ import functools
 import operator
 import re
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from gpucoco.data.float_ids import EXACT_FLOATS, exact_id
 
 Id = int | str
+LabelMap = Mapping[Any, Id] | Sequence[Id]  # This maps a model's labels to category ids, as keys or as indices.
 _ONLY_INT = frozenset({int})
 _PLAIN = frozenset({int, str})
 
@@ -31,6 +32,7 @@ def plain_id(value: Any) -> Id:
 
 
 def plain_ids(values: Iterable[Any]) -> Sequence[Id]:
+    """`plain_id` of each value."""
     values = list(values)
     return values if _PLAIN.issuperset(map(type, values)) else list(map(plain_id, values))
 
@@ -47,7 +49,7 @@ def id_array(ids: Sequence[Any]) -> NDArray[Any]:
 
 def record_ids(ids: Sequence[Any] | NDArray[Any]) -> NDArray[Any]:
     """`id_array` for a column of the schema, in which 2.0 is 2 and a text that repeats is held once."""
-    if isinstance(ids, np.ndarray):  # a table's
+    if isinstance(ids, np.ndarray):  # It comes from a table.
         if np.can_cast(ids.dtype, np.int64):
             return ids.astype(np.int64, copy=False)
         ids = ids.tolist()
@@ -58,7 +60,7 @@ def record_ids(ids: Sequence[Any] | NDArray[Any]) -> NDArray[Any]:
 
 
 def spelled_number(id: Id) -> int | None:
-    """The integer that an id spells: 139 for "139", "000139" and "139.0"."""
+    """The integer that an id stands for: 139 for "139", "000139" and "139.0"."""
     if isinstance(id, int):
         return id
     digits = re.fullmatch(r"(-?\d{1,100})(\.0*)?", id)
@@ -134,6 +136,6 @@ class Ids:
         values = ids.ravel().tolist()
         try:
             positions = np.fromiter(map(functools.cache(self.position), values), np.int32, len(values))
-        except TypeError:  # something unhashable, which is no id
+        except TypeError:  # A value is unhashable, so it is no id.
             positions = np.fromiter(map(self.position, values), np.int32, len(values))
         return positions.reshape(ids.shape)

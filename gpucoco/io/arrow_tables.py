@@ -7,19 +7,25 @@ import importlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from gpucoco.backend import MOST_ROWS
 from gpucoco.errors import InvalidAnnotation
-from gpucoco.io import limits, schema
-from gpucoco.io import records as columns
+from gpucoco.io import columns, limits, schema
 from gpucoco.io.json_chunks import FileChanged, FileText, Text
 from gpucoco.profiling import report_progress
 
 BATCH_ROWS = 1 << 16
-_SCALARS, _LISTS = ("image_id", "category_id", "score", "area"), ("bbox", "keypoints")
+_SCALARS = ("image_id", "category_id", "score", "area")
+_LISTS = ("bbox", "keypoints")
+
+
+class ArrowTable(Protocol):
+    """A table of Arrow, pandas, Polars or any other library that speaks Arrow's stream interface."""
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> object: ...
 
 
 def is_table(value: object) -> bool:
@@ -39,9 +45,11 @@ def _arrow(name: str) -> Iterator[Any]:
 
 
 class Table(NamedTuple):
+    """A table whose columns are read only when they are asked for."""
+
     names: Sequence[str]
     rows: int
-    read: Callable[[list[str], int], Iterator[Any]]  # Arrow batches of some columns, of at most so many rows
+    read: Callable[[list[str], int], Iterator[Any]]  # This gives some columns, in batches of at most so many rows.
 
     def batches(self, kind: type[schema.Record], where: str, size: int | None = None) -> Iterator[columns.Columns]:
         if self.rows > MOST_ROWS:
@@ -51,7 +59,8 @@ class Table(NamedTuple):
                 f"{where}: the column {missing[0]} is missing; a table needs image_id, category_id, score, and bbox, "
                 "segmentation or keypoints"
             )
-        names, first = [name for name in kind.__struct_fields__ if name in self.names], 0
+        names = [name for name in kind.__struct_fields__ if name in self.names]
+        first = 0
         if repeated := [name for name in names if self.names.count(name) > 1]:
             raise InvalidAnnotation(f"{where}: there are two columns named {repeated[0]}; remove one")
         with _arrow(where) as arrow:
@@ -67,14 +76,15 @@ def _numbers(arrow: Any, column: Any) -> Any:
     """A column of plain numbers as an array, or else None."""
     if column.null_count or not (arrow.types.is_integer(column.type) or arrow.types.is_floating(column.type)):
         return None
-    return np.from_dlpack(column)  # to_numpy would import pandas
+    return np.from_dlpack(column)  # `to_numpy` would import pandas.
 
 
 def _column(arrow: Any, batch: Any, name: str) -> Any:
     """An array where the column is tidy, otherwise Python values for the schema to coerce."""
     if name not in batch.schema.names:
         return [None] * len(batch)
-    column, array = batch[name], None
+    column = batch[name]
+    array = None
     if name in _SCALARS:
         array = _numbers(arrow, column)
     elif name in _LISTS and len(column) and not column.null_count:

@@ -1,4 +1,4 @@
-"""Boxes and areas for records that have only a mask or only keypoints, as pycocotools' `loadRes` finds them."""
+"""The rules of pycocotools' `loadRes`: which geometry gives the results their boxes and areas, and how."""
 
 from __future__ import annotations
 
@@ -15,7 +15,18 @@ from gpucoco.geometry.masks.forms import Forms
 from gpucoco.geometry.masks.iou import tight_boxes
 from gpucoco.geometry.masks.rle import raise_fault
 from gpucoco.geometry.masks.runs import BadMask
-from gpucoco.io import schema
+from gpucoco.io import columns, schema
+
+GEOMETRY_FIELDS = "bbox", "segmentation", "keypoints"
+
+
+def deciding_field(first: Mapping[str, Any], where: str) -> str | None:
+    """The first of the GEOMETRY_FIELDS that the first record has. That field gives every record its area."""
+    given = [name for name in GEOMETRY_FIELDS if columns.is_given(first.get(name))]
+    box = columns.from_objects([first], schema.extended(schema.Record, "bbox"), where)["bbox"]
+    if np.isnan(columns.row_array(box, 4)).all():  # A box of nulls or NaNs gives way to any other geometry.
+        given.sort(key="bbox".__eq__)
+    return given[0] if given else None
 
 
 def measure_rles(masks: Sequence[Any], boxes: NDArray[np.float64], where: str, first: int = 0) -> NDArray[np.float64]:
@@ -23,8 +34,10 @@ def measure_rles(masks: Sequence[Any], boxes: NDArray[np.float64], where: str, f
 
     A polygon gets no box, since the box of its vertices and that of its pixels differ, and both are in use.
     """
-    cpu, is_rle = backend_for("cpu"), np.array([isinstance(mask, Mapping) for mask in masks], np.bool_)
-    status, pixels = cpu.new_statuses(), np.full(len(masks), np.nan)
+    cpu = backend_for("cpu")
+    is_rle = np.array([isinstance(mask, Mapping) for mask in masks], np.bool_)
+    status = cpu.new_statuses()
+    pixels = np.full(len(masks), np.nan)
     try:
         runs, _ = Forms([], masks, is_rle).survey(cpu, status)
         raise_fault(cpu.download(status))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from gpucoco.backend import Backend, backend_for
 from gpucoco.config import read_label_map
 from gpucoco.data.batches import Detections
-from gpucoco.data.ids import Id, plain_id
+from gpucoco.data.ids import Id, LabelMap, plain_id
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.geometry import GEOMETRIES
 from gpucoco.io.encoding import to_json
@@ -24,7 +24,7 @@ def export(
     detections: Detections | Iterable[Detections],
     path: str | os.PathLike[str],
     *,
-    label_map: Mapping[Any, Id] | Sequence[Id] | None = None,
+    label_map: LabelMap | None = None,
 ) -> int:
     """Write one batch, or each batch of an iterable, and return the number of records. On an error nothing is written.
 
@@ -32,9 +32,15 @@ def export(
     Numbers keep their exact values.
 
     Args:
+        detections: One batch or an iterable of batches, in any layout and on any device. Each needs `image_ids`.
+        path: The JSON file to write. An existing file is replaced only once the new one is complete.
         label_map: The detections' labels to category ids: a dict, or a sequence that labels index.
+
+    Raises:
+        InvalidAnnotation: A batch is malformed, or has a number that is not finite.
     """
-    labels, count = read_label_map(label_map), 0
+    labels = read_label_map(label_map)
+    count = 0
     with replacing(path) as file:
         file.write(b"[")
         for batch in [detections] if isinstance(detections, Detections) else detections:
@@ -75,9 +81,9 @@ def _fields(backend: Backend, batch: Detections, label_map: Mapping[Id, Id] | No
     return fields
 
 
-def _ids(reader: BatchReader, field: str, places: NDArray[Any], renamed: Mapping[Id, Id] | None) -> list[Id]:
+def _ids(reader: BatchReader, field: str, positions: NDArray[Any], renamed: Mapping[Id, Id] | None) -> list[Id]:
     ids = []
-    for value in reader.backend.to_host(getattr(reader, field), field).reshape(-1)[places].tolist():
+    for value in reader.backend.to_host(getattr(reader, field), field).reshape(-1)[positions].tolist():
         try:
             ids.append(plain_id(value) if renamed is None else renamed[plain_id(value)])
         except TypeError:

@@ -14,17 +14,16 @@ from numpy.typing import NDArray
 from gpucoco.data.dataset import ALL_AREAS_ZERO, Dataset
 from gpucoco.data.ids import Ids, record_ids
 from gpucoco.errors import InvalidAnnotation, warn
-from gpucoco.io import derived_boxes as stand_ins
-from gpucoco.io import records as columns
-from gpucoco.io import schema, sources
-from gpucoco.io.records import UNREADABLE, Columns, number_array, texts
+from gpucoco.io import columns, derived_boxes, schema, sources
+from gpucoco.io.columns import UNREADABLE, Columns, number_array, texts
 from gpucoco.profiling import stage
 
-_NOT_UTF8 = re.compile("[\ufffd\ud800-\udfff]")  # These characters stand in for bytes that could not be decoded.
+_NOT_UTF8 = re.compile("[\ufffd\ud800-\udfff]")  # These characters replace bytes that could not be decoded.
 
 
 @stage("read ground truth")
 def load(source: object) -> Dataset:
+    """This is `Dataset.load`."""
     with sources.opened(getattr(source, "dataset", source), "ground truth") as (content, name):
         dataset = _from_lists(_lists(content, name), name)
     for doubt in _doubts(dataset):
@@ -66,7 +65,7 @@ def _boxes(annotations: Columns, where: str, unreadable: list[tuple[str, str]]) 
         pairs = zip(annotations["segmentation"], np.isnan(boxes[:, 0]).tolist(), strict=True)
         masks = [mask if absent else None for mask, absent in pairs]
         try:
-            stand_ins.measure_rles(segmentations(masks, where), boxes, where)
+            derived_boxes.measure_rles(segmentations(masks, where), boxes, where)
         except InvalidAnnotation as error:
             unreadable.append(("bbox", str(error)))
     return boxes
@@ -76,7 +75,7 @@ def _without_gaps(points: list[float]) -> list[float]:
     """A point that is not labelled may have null or NaN for its coordinates, which are never read."""
     if not math.isnan(sum(points)) or len(points) % 3:
         return points
-    return [number if points[place // 3 * 3 + 2] != 0 else 0.0 for place, number in enumerate(points)]
+    return [number if points[position // 3 * 3 + 2] != 0 else 0.0 for position, number in enumerate(points)]
 
 
 def _lists(content: Any, name: str) -> Mapping[str, Any]:
@@ -96,23 +95,24 @@ def _lists(content: Any, name: str) -> Mapping[str, Any]:
     return content
 
 
-def _listing(given: Columns, where: str, telling: Sequence[str]) -> tuple[Ids, Columns]:
-    """The images or the categories, once each and in order. Entries that share an id must agree on `telling`."""
+def _listing(given: Columns, where: str, identifying: Sequence[str]) -> tuple[Ids, Columns]:
+    """The images or the categories, once each and in order. Entries that share an id must agree on `identifying`."""
     ids = record_ids(given["id"]).tolist()
     if float in set(map(type, ids)):
         for row, id in enumerate(ids):
             if isinstance(id, float) and not id.is_integer():
                 raise InvalidAnnotation(f"{where}: record {row}: id is {id}; it must be an integer or text")
         ids = [int(id) if isinstance(id, float) else id for id in ids]
-    if _NOT_UTF8.search("".join([id for id in ids if type(id) is str])):  # distinct ids may have merged
+    if _NOT_UTF8.search("".join([id for id in ids if type(id) is str])):  # Distinct ids may have merged.
         raise InvalidAnnotation(f"{where}: an id has characters that are not UTF-8; save the file as UTF-8")
     last = dict(zip(ids, range(len(ids)), strict=True))
     for row, id in enumerate(ids if len(last) < len(ids) else ()):
         for name, values in given.items():
-            earlier, later = values[row], values[last[id]]
+            earlier = values[row]
+            later = values[last[id]]
             if later is None or later != later:
                 values[last[id]] = earlier
-            elif name in telling and earlier not in (None, later) and earlier == earlier:
+            elif name in identifying and earlier not in (None, later) and earlier == earlier:
                 raise InvalidAnnotation(
                     f"{where}: records {row} and {last[id]} both have id {id!r}, but {name} is {earlier!r} in one and "
                     f"{later!r} in the other. Give each an id of its own"
@@ -186,7 +186,7 @@ def _from_lists(lists: Mapping[str, Any], source: str) -> Dataset:
         image=images.find(record_ids(annotations["image_id"])),
         category=categories.find(record_ids(annotations["category_id"])),
         boxes=boxes,
-        areas=np.full_like(areas, np.nan) if (areas == -1).all() else areas,  # a placeholder
+        areas=np.full_like(areas, np.nan) if (areas == -1).all() else areas,  # Some tools write -1 for "not given".
         iscrowd=_flags(annotations["iscrowd"]),
         ignore=_flags(annotations["ignore"]),
         num_keypoints=_whole(annotations["num_keypoints"], -1),

@@ -11,7 +11,7 @@ from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import Ids, record_ids
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.io import schema, sources
-from gpucoco.io.records import texts
+from gpucoco.io.columns import texts
 
 
 def _stem(file_name: str) -> str:
@@ -37,14 +37,17 @@ def _renamed(
 
 
 def check_same_numbering(wrapper: Mapping[str, Any], source: str, dataset: Dataset) -> None:
-    files, where = set(dataset.file_names), f"{source}: images"
+    """Compares the wrapper's lists of images and categories with the dataset's."""
+    files = set(dataset.file_names)
+    where = f"{source}: images"
     images = _renamed(wrapper.get("images"), schema.Image, "file_name", where, dataset.images, dataset.file_names)
     for message, name, listed in images:
         if name in files or _stem(name) != _stem(listed):
             raise InvalidAnnotation(f"{message}. Give the results the ground truth's image ids")
 
     # Classes are often spelled differently, so only a name that belongs to another id is proof.
-    names, where = dataset.category_names, f"{source}: categories"
+    names = dataset.category_names
+    where = f"{source}: categories"
     classes = {name.casefold() for name in names}
     categories = _renamed(wrapper.get("categories"), schema.Category, "name", where, dataset.categories, names)
     for message, name, listed in categories:

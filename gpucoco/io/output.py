@@ -41,7 +41,7 @@ class Replacement:
     """New files that take the places of the old ones together, once the `with` block has ended without an error."""
 
     def __init__(self) -> None:
-        self._drafts: list[tuple[PathLike, Path, Path]] = []  # the path as given, the file that it leads to, the draft
+        self._drafts: list[tuple[PathLike, Path, Path]] = []  # Each has the path, its real file and a draft.
 
     def __enter__(self) -> Replacement:
         return self

@@ -3,39 +3,47 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucoco.data.batches import Detections, as_array, on_device_of
-from gpucoco.data.dataset import Dataset
+from gpucoco.data.batches import ArrayLike, Detections, as_array, on_device_of
+from gpucoco.data.dataset import CocoObject, Dataset
 from gpucoco.data.ids import record_ids
 from gpucoco.errors import InvalidAnnotation
-from gpucoco.io import arrow_tables as tables
-from gpucoco.io import derived_boxes as stand_ins
-from gpucoco.io import json_workers as workers
-from gpucoco.io import records as columns
-from gpucoco.io import schema, sources
+from gpucoco.io import arrow_tables, columns, derived_boxes, json_workers, schema, sources
+from gpucoco.io.columns import Columns
 from gpucoco.io.json_chunks import JsonList
 from gpucoco.io.numbering import check_same_numbering
-from gpucoco.io.records import Columns
 from gpucoco.params import Params
 from gpucoco.profiling import stage
 
-Records = JsonList | list[Any] | tables.Table
+ResultsSource: TypeAlias = (
+    Detections
+    | ArrayLike
+    | arrow_tables.ArrowTable
+    | Iterable[Mapping[str, Any]]
+    | Mapping[str, Any]
+    | CocoObject
+    | str
+    | os.PathLike[str]
+    | bytes
+)
+_Records = JsonList | list[Any] | arrow_tables.Table
 
 
-def as_detections(results: Any, params: Params, dataset: Dataset | None) -> Detections:
-    """From `Detections`, an [N, 7] array, a table, records, or a path or bytes of JSON, JSON Lines or Parquet.
+def as_detections(results: ResultsSource, params: Params, dataset: Dataset | None) -> Detections:
+    """Reads `Detections`, an [N, 7] array, a table, records, or a path or bytes of JSON, JSON Lines or Parquet.
 
     Records may be wrapped as a dataset's annotations, or be those of a COCO object.
     """
     if isinstance(results, Detections):
         return results
     if (hasattr(results, "shape") or hasattr(results, "__dlpack__")) and not (
-        isinstance(results, memoryview) or tables.is_table(results)
+        isinstance(results, memoryview) or arrow_tables.is_table(results)
     ):
         return _from_array(as_array(results, "results"))
     return _from_records(results, params, dataset)
@@ -50,7 +58,7 @@ def _from_array(rows: Any) -> Detections:
             f"results: the array has shape {list(rows.shape)}; it must be [N, 7]: image, x, y, width, height, score, "
             "category. For [N, 6] rows use Detections.from_rows"
         )
-    with np.errstate(all="ignore"), on_device_of(rows):  # the intake names the record
+    with np.errstate(all="ignore"), on_device_of(rows):  # The intake names a record that is not finite.
         areas = rows[:, 3] * rows[:, 4] if str(rows.dtype).endswith("float32") else None
     return Detections(
         image_ids=rows[:, 0],
@@ -69,28 +77,28 @@ def _from_records(source: Any, params: Params, dataset: Dataset | None) -> Detec
     source = {"annotations": [], **source.dataset} if is_coco_object else source
     with sources.opened(source, "results") as (content, name):
         records, where = _records(content, name, dataset)
-        reading = _Reading(where, params, _leading_geometry(records, where), is_coco_object)
-        found = _joined(list(reading.arrays(records)))
+        reader = _Reader(where, params, _deciding_field(records, where), is_coco_object)
+        fields = _joined(list(reader.batches(records)))
     return Detections(
-        image_ids=found["image_id"],
-        category_ids=found["category_id"],
-        scores=found["score"],
-        boxes=found["bbox"],
+        image_ids=fields["image_id"],
+        category_ids=fields["category_id"],
+        scores=fields["score"],
+        boxes=fields["bbox"],
         box_format="xywh",
-        areas=found.get("area"),
-        masks=found.get("segmentation"),
-        keypoints=found.get("keypoints"),
+        areas=fields.get("area"),
+        masks=fields.get("segmentation"),
+        keypoints=fields.get("keypoints"),
         source=where,
     )
 
 
-def _records(content: Any, name: str, dataset: Dataset | None) -> tuple[Records, str]:
+def _records(content: Any, name: str, dataset: Dataset | None) -> tuple[_Records, str]:
     """The list of results, and what to call it in errors."""
-    if tables.is_table(content):
-        return tables.from_memory(content, name), name
+    if arrow_tables.is_table(content):
+        return arrow_tables.from_memory(content, name), name
     if isinstance(content, sources.Input):
         if content.opening == sources.PARQUET:
-            return tables.from_parquet(content.text, name), name
+            return arrow_tables.from_parquet(content.text, name), name
         if content.opening == b"[":
             return JsonList(content.text, content.start), name
         if content.has_record_lines():
@@ -111,56 +119,60 @@ def _records(content: Any, name: str, dataset: Dataset | None) -> tuple[Records,
     return sources.as_list(content["annotations"], where), where
 
 
-def _leading_geometry(records: Records, where: str) -> str:
-    """The first of bbox, segmentation and keypoints that the first record has. It gives every record's area."""
-    if isinstance(records, tables.Table):
-        batches = records.batches(schema.LeadingResult, where, size=1)
+def _deciding_field(records: _Records, where: str) -> str:
+    if isinstance(records, arrow_tables.Table):
+        batches = records.batches(schema.FirstResult, where, size=1)
     else:
-        batches = sources.batches(records[:1] if isinstance(records, list) else records, schema.LeadingResult, where)
-    first = {name: values[:1] for name, values in next(batches).items()}
-    box = columns.coerce(first.__getitem__, schema.extended(schema.Record, "bbox"), where)["bbox"]
-    if not np.isnan(columns.row_array(box, 4)).all():
-        return "bbox"
-    return next((name for name in ("segmentation", "keypoints") if any(map(columns.is_given, first[name]))), "bbox")
+        batches = sources.batches(records[:1] if isinstance(records, list) else records, schema.FirstResult, where)
+    first = {name: values[0] for name, values in next(batches).items() if len(values)}
+    return derived_boxes.deciding_field(first, where) or "bbox"
 
 
-class _Reading(NamedTuple):
-    where: str
-    params: Params
-    leading: str
-    keeps_areas: bool  # a COCO object's records have been through loadRes, or were given areas by hand
+class _Reader:
+    """Reads the field that is scored, and those that give the boxes and areas.
 
-    @property
-    def scores_masks(self) -> bool:
-        return self.params.iou_type in ("segm", "boundary")
+    Args:
+        deciding: The field that gives every record its area, unless `Params.detection_area` says otherwise.
+        keeps_areas: Whether a record's own area comes first. Those of a COCO object have been through `loadRes`.
+    """
 
-    @property
-    def measures_masks(self) -> bool:
-        """Whether masks give boxes or areas to another geometry."""
-        return not self.scores_masks and (self.leading == "segmentation" or self.params.detection_area == "mask")
+    def __init__(self, where: str, params: Params, deciding: str, keeps_areas: bool) -> None:
+        self.where = where
+        self.params = params
+        self.deciding = deciding
+        self.keeps_areas = keeps_areas
+        self.scored = params.geometry.record_field
+        self.scores_masks = self.scored == "segmentation"
+        # Masks that are not scored may still have to give boxes or areas to the geometry that is.
+        self.measures_masks = not self.scores_masks and (deciding == "segmentation" or params.detection_area == "mask")
+        self.uses_boxes = self.scored == "bbox" or params.detection_area == "box"
 
-    @property
-    def needs_boxes(self) -> bool:
-        """Whether the records' own boxes are scored or give the areas. Keypoints that lead replace them."""
-        if self.params.iou_type == "bbox" or self.params.detection_area == "box":
-            return self.leading != "keypoints"
-        return self.leading == "bbox" and not self.keeps_areas
+    def _schema(self) -> tuple[type[schema.Record], set[str]]:
+        """The schema to read, and those of its fields that not every result has."""
+        further = {self.scored} - {"bbox"}
+        if self.measures_masks:
+            further.add("segmentation")
+        if self.deciding == "keypoints":
+            further.add("keypoints")
+        if self.keeps_areas:
+            further.add("area")
+        if self.uses_boxes:
+            reads_own_boxes = self.deciding != "keypoints"  # Keypoints that decide replace the records' boxes.
+        else:
+            reads_own_boxes = self.deciding == "bbox" and not self.keeps_areas
+        base = schema.Result if reads_own_boxes else schema.ResultWithUnusedBox
+        return schema.extended(base, *sorted(further, reverse=True)), further
 
-    def arrays(self, records: Records) -> Iterator[Columns]:
+    def batches(self, records: _Records) -> Iterator[Columns]:
         """The records as arrays, in batches. Segmentations stay a list."""
-        wanted = {
-            "segmentation": self.scores_masks or self.measures_masks,
-            "keypoints": "keypoints" in (self.params.iou_type, self.leading),
-            "area": self.keeps_areas,
-        }
-        base = schema.Result if self.needs_boxes else schema.ResultWithUnusedBox
-        kind = schema.extended(base, *(name for name in wanted if wanted[name]))
-        start, first = None, 0
-        if isinstance(records, JsonList) and not (self.measures_masks or wanted["keypoints"] or wanted["area"]):
-            packed, start = workers.pack(records, self.scores_masks)
+        kind, further = self._schema()
+        start = None
+        first = 0
+        if isinstance(records, JsonList) and further <= {"segmentation"} and not self.measures_masks:
+            packed, start = json_workers.read_tidy_results(records, self.scores_masks)
             first = len(packed["score"])
             yield self._as_arrays(packed, 0)
-        if isinstance(records, tables.Table):
+        if isinstance(records, arrow_tables.Table):
             batches = records.batches(kind, self.where)
         else:
             batches = sources.batches(records, kind, self.where, start, first)
@@ -169,28 +181,31 @@ class _Reading(NamedTuple):
             first += len(batch["score"])
 
     def _as_arrays(self, batch: Columns, first: int) -> Columns:
-        params, boxes, areas = self.params, batch["bbox"], None
-        if self.leading == "keypoints" and (params.iou_type == "bbox" or params.detection_area == "box"):
-            boxes = list(map(stand_ins.extent, batch["keypoints"]))
-        found: Columns = {name: record_ids(batch[name]) for name in ("image_id", "category_id")}
-        found["score"], boxes = columns.number_array(batch["score"]), columns.row_array(boxes, 4)
+        params = self.params
+        fields: Columns = {name: record_ids(batch[name]) for name in ("image_id", "category_id")}
+        fields["score"] = columns.number_array(batch["score"])
+        if self.deciding == "keypoints" and self.uses_boxes:
+            batch["bbox"] = list(map(derived_boxes.extent, batch["keypoints"]))
+        boxes = columns.row_array(batch["bbox"], 4)
         if self.scores_masks:
-            found["segmentation"] = columns.segmentations(batch["segmentation"], self.where, first)
-        if params.iou_type == "keypoints":
-            found["keypoints"] = columns.row_array(
-                batch["keypoints"], 3 * len(params.sigmas or params.geometry.default_sigmas or ())
-            )
+            fields["segmentation"] = columns.segmentations(batch["segmentation"], self.where, first)
+        if self.scored == "keypoints":
+            joints = len(params.sigmas or params.geometry.default_sigmas or ())
+            fields["keypoints"] = columns.row_array(batch["keypoints"], 3 * joints)
+
+        areas = None
         given = columns.number_array(batch["area"]) if self.keeps_areas and params.detection_area is None else None
-        if self.measures_masks or (self.leading == "segmentation" and params.detection_area == "box"):
+        if self.measures_masks or (self.deciding == "segmentation" and self.uses_boxes):
             masks = columns.segmentations(batch["segmentation"], self.where, first)
-            areas = stand_ins.measure_rles(masks, boxes := boxes.copy(), self.where, first)
-        elif self.leading == "bbox" and params.iou_type != "bbox":
+            boxes = boxes.copy()
+            areas = derived_boxes.measure_rles(masks, boxes, self.where, first)
+        elif self.deciding == "bbox" and self.scored != "bbox":
             # The box of a record that has its own area is not used, so it is not checked.
             used_boxes = boxes if given is None else np.where(np.isnan(given)[:, None], boxes, np.nan)
             areas = self._box_areas(used_boxes, first)
         if given is not None:
             areas = given if areas is None else np.where(np.isnan(given), areas, given)
-        return found | {"bbox": boxes} | ({} if areas is None else {"area": areas})
+        return fields | {"bbox": boxes} | ({} if areas is None else {"area": areas})
 
     def _box_areas(self, boxes: NDArray[np.float64], first: int) -> NDArray[np.float64]:
         """NaN for a record without a box, which then takes its area from the geometry that is scored."""
@@ -206,8 +221,8 @@ class _Reading(NamedTuple):
 def _joined(batches: list[Columns]) -> Columns:
     if len(batches) == 1:
         return batches[0]
-    found = {}
+    fields = {}
     for name in list(batches[0]):
         parts = [batch.pop(name) for batch in batches]
-        found[name] = np.concatenate(parts) if isinstance(parts[0], np.ndarray) else [*itertools.chain(*parts)]
-    return found
+        fields[name] = np.concatenate(parts) if isinstance(parts[0], np.ndarray) else [*itertools.chain(*parts)]
+    return fields

@@ -8,11 +8,11 @@ import msgspec
 RawId = int | str | float
 Flag = float | bool
 Box = tuple[float, float, float, float]
-NULL = msgspec.Raw(b"null")  # a Raw field is left as text until someone needs it
+NULL = msgspec.Raw(b"null")  # A Raw field is left as text until someone needs it.
 
 
 class Record(msgspec.Struct, gc=False):
-    # Fields that some evaluations never use. A value there that has no reading is noted, and read as absent.
+    # Some evaluations never use these fields. A value there that has no reading is noted, and read as absent.
     LENIENT: ClassVar[tuple[str, ...]] = ()
 
 
@@ -74,7 +74,7 @@ class MaskResult(Result, kw_only=True):
     segmentation: CompressedRle
 
 
-class LeadingResult(Result):
+class FirstResult(Result):
     """Enough of the first result to tell which geometries it has."""
 
     bbox: Any = None

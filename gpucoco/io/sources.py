@@ -1,4 +1,8 @@
-"""Opens what the caller gave, and reads its lists of records as columns, whether they are JSON text or objects."""
+"""Opens what the caller gave, and reads its lists of records as columns, whether they are JSON text or objects.
+
+JSON has two routes. On the quick one, msgspec decodes the text straight into the schema. Text that it refuses is parsed
+by the standard library, and `columns.coerce` then reads it value by value or names the record that is at fault.
+"""
 
 from __future__ import annotations
 
@@ -15,11 +19,9 @@ from typing import Any
 import msgspec
 
 from gpucoco.errors import InvalidAnnotation
-from gpucoco.io import foreign, limits, schema
-from gpucoco.io import json_chunks as pieces
-from gpucoco.io import records as columns
-from gpucoco.io.json_chunks import FileChanged, FileText, JsonLines, JsonList, MemoryText, Text
-from gpucoco.io.records import Columns
+from gpucoco.io import columns, foreign, json_chunks, limits, schema
+from gpucoco.io.columns import Columns
+from gpucoco.io.json_chunks import REFUSED, FileChanged, FileText, JsonLines, JsonList, MemoryText, Text
 from gpucoco.profiling import report_progress
 
 PARQUET = b"PAR1"
@@ -27,8 +29,6 @@ _GZIP = b"\x1f\x8b"
 _HEAD_BYTES = 1 << 16
 _BLOCK_BYTES = 1 << 20
 _BATCH_RECORDS = 2048
-# What msgspec raises for text that is no JSON or does not fit the schema. The standard library then has a turn.
-_REFUSED = msgspec.MsgspecError, UnicodeError, RecursionError
 
 
 class Input:
@@ -39,8 +39,10 @@ class Input:
         if text.read(0, len(_GZIP)) == _GZIP:
             text = _gunzipped(text, name)
         head = bytes(text.read(0, _HEAD_BYTES))
-        self.text, self.name = text, name
-        self.start, self.opening = 0, _opening(head, name)
+        self.text = text
+        self.name = name
+        self.start = 0
+        self.opening = _opening(head, name)
         if self.opening != PARQUET:
             if not (encoding := json.detect_encoding(head)).startswith("utf-8"):
                 self.text = MemoryText(str(text.read(0, text.size), encoding, "replace").encode())
@@ -60,7 +62,7 @@ class Input:
         """The lists of a JSON object, decoded as far as the first of the schemas that fits."""
         data = self.text.read(self.start, self.text.size)
         for kind in kinds:
-            with suppress(*_REFUSED):
+            with suppress(*REFUSED):
                 lists = msgspec.structs.asdict(msgspec.json.decode(data, type=kind, strict=False))
                 return {name: None if part == schema.NULL else part for name, part in lists.items()}
         document: Mapping[str, Any] = _parse(data, self.text, self.start, self.name)
@@ -127,7 +129,7 @@ def opened(source: Any, kind: str) -> Iterator[tuple[Any, str]]:
                 return
             data = bytearray(file.read(_HEAD_BYTES))
             if not data.startswith(_GZIP):
-                _opening(bytes(data), name)  # before reading a stream that may never end
+                _opening(bytes(data), name)  # This refuses a stream of another format, which may never end.
             while block := file.read(_BLOCK_BYTES):
                 data += block
                 limits.check_size(len(data), name)
@@ -137,7 +139,7 @@ def opened(source: Any, kind: str) -> Iterator[tuple[Any, str]]:
 
 
 class _Unfinished(Exception):
-    """A piece ends inside a record."""
+    """A chunk ends inside a record."""
 
 
 def _parse(data: bytes | memoryview, text: Text, start: int, where: str) -> Any:
@@ -149,14 +151,16 @@ def _parse(data: bytes | memoryview, text: Text, start: int, where: str) -> Any:
         cut_short = error.pos == len(decoded) or error.msg.startswith("Unterminated string")
         if cut_short and start + len(data) < text.size:
             raise _Unfinished from None
-        at = min(start + len(decoded[: error.pos].encode()), text.size)
-        blocks = (bytes(text.read(block, min(at, block + (1 << 20)))) for block in range(0, at, 1 << 20))
+        offset = min(start + len(decoded[: error.pos].encode()), text.size)
+        blocks = (
+            bytes(text.read(block, min(offset, block + _BLOCK_BYTES))) for block in range(0, offset, _BLOCK_BYTES)
+        )
         line = 1 + sum(block.count(b"\n") for block in blocks)
-        near = str(text.read(max(0, at - 30), at + 30), "utf-8", "replace")
-        ends_open = text.size - at < 10 and not near.rstrip().endswith(("]", "}"))
+        near = str(text.read(max(0, offset - 30), offset + 30), "utf-8", "replace")
+        ends_open = text.size - offset < 10 and not near.rstrip().endswith(("]", "}"))
         problem = "it is cut off" if cut_short or ends_open else error.msg.removesuffix(" at")
         raise InvalidAnnotation(
-            f"{where}: not valid JSON at line {line}, byte {at:,} of {text.size:,}, near {near!r}: {problem}. "
+            f"{where}: not valid JSON at line {line}, byte {offset:,} of {text.size:,}, near {near!r}: {problem}. "
             "Write it again in full"
         ) from None
     except RecursionError:
@@ -165,28 +169,32 @@ def _parse(data: bytes | memoryview, text: Text, start: int, where: str) -> Any:
         raise InvalidAnnotation(f"{where}: the JSON has a number of thousands of digits; write it as text") from None
 
 
+def _parse_chunk(records: JsonList, start: int, where: str) -> tuple[int, list[Any]]:
+    """The cut where the chunk at `start` ends, and its values. The chunk grows until it ends at a true cut."""
+    length = json_chunks.CHUNK_BYTES
+    while True:
+        stop = records.cut_after(start + length)
+        with suppress(_Unfinished):
+            return stop, _parse(records.chunk(start, stop), records.text, start, where)
+        length = 2 * (stop - start)
+
+
 def _json_batches(
     records: JsonList, kind: type[schema.Record], where: str, start: int, first: int
 ) -> Iterator[Columns]:
-    length = pieces.PIECE_BYTES
     while start < records.size:
-        stop = records.cut_after(start + length)
-        piece = records.piece(start, stop)
-        try:
-            batch = columns.from_structs(decoded := schema.list_decoder(kind).decode(piece), kind)
-        except _REFUSED:
-            try:
-                decoded = _parse(piece, records.text, start, where)
-            except _Unfinished:
-                length = 2 * (stop - start)
-                continue
-            batch = columns.from_objects(decoded, kind, where, first)
-        yield batch
-        start, first, length = stop, first + len(decoded), pieces.PIECE_BYTES
+        if tidy := next(records.decode(kind, start, records.size), None):
+            start, decoded = tidy
+            yield columns.from_structs(decoded, kind)
+        else:
+            start, decoded = _parse_chunk(records, start, where)
+            yield columns.from_objects(decoded, kind, where, first)
+        first += len(decoded)
         report_progress(start, records.size)
 
 
 def as_list(records: Any, where: str) -> JsonList | list[Any]:
+    """Undecoded JSON text or any iterable of records, in a form that `batches` takes."""
     if isinstance(records, msgspec.Raw):
         text = MemoryText(records)
         if bytes(text.read(0, 1)) == b"[":
@@ -206,9 +214,9 @@ def batches(
         yield from _json_batches(records, kind, where, records.start if start is None else start, first)
         return
     is_decoded = bool(records) and isinstance(records[0], kind)
-    for at in range(0, len(records) or 1, _BATCH_RECORDS):
-        batch = records[at : at + _BATCH_RECORDS]
-        yield columns.from_structs(batch, kind) if is_decoded else columns.from_objects(batch, kind, where, at)
+    for offset in range(0, len(records) or 1, _BATCH_RECORDS):
+        batch = records[offset : offset + _BATCH_RECORDS]
+        yield columns.from_structs(batch, kind) if is_decoded else columns.from_objects(batch, kind, where, offset)
 
 
 def read_columns(records: Any, kind: type[schema.Record], where: str) -> Columns:
@@ -216,18 +224,18 @@ def read_columns(records: Any, kind: type[schema.Record], where: str) -> Columns
 
 
 def as_objects(records: Any, where: str) -> Any:
-    """JSON text that was put by, decoded in full. Anything else is returned as it is."""
+    """Decodes JSON text that was kept as it was given. Anything else is returned as it is."""
     if not isinstance(records, msgspec.Raw):
         return records
     try:
         return msgspec.json.decode(records)
-    except _REFUSED:
+    except REFUSED:
         return _parse(memoryview(records), MemoryText(records), 0, where)
 
 
 def each_as_objects(values: Sequence[Any], where: str) -> list[Any]:
-    """`as_objects` of each. Pieces of text are quicker to decode as one list."""
+    """`as_objects` of each. Texts are quicker to decode as one list."""
     if {msgspec.Raw}.issuperset(map(type, values)):
-        with suppress(*_REFUSED):
+        with suppress(*REFUSED):
             return msgspec.json.decode(b"[%b]" % b",".join(values), type=list)
     return [as_objects(value, where) for value in values]

@@ -17,7 +17,7 @@ from gpucoco.compat.faster import COCOeval_faster
 from gpucoco.compat.inputs import new_evaluator, unlisted_findings
 from gpucoco.compat.params import copied, sorted_ids
 from gpucoco.compat.sources import unread_columns
-from gpucoco.data.batches import Detections
+from gpucoco.data.batches import Detections, as_array
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import Id, plain_ids
 from gpucoco.errors import InvalidAnnotation, InvalidConfig
@@ -122,7 +122,8 @@ class CocoEvaluator:
             for evaluator in self._started().values():
                 report, change = evaluator.prepare_update(batch)
                 changes.append(change)
-                if report.n_detections_accepted < sum(batch.counts) and "unlisted" not in self._warn_once.given:
+                is_short = report.n_detections_accepted < len(as_array(batch.category_ids, "labels"))
+                if is_short and "unlisted" not in self._warn_once.given:
                     self._warn_of_unlisted(batch.category_ids, evaluator.options["label_map"])
             publish(*changes)
 

@@ -208,10 +208,10 @@ class Segmentations(Geometry):
         batch = reader.batch
         if batch.masks is None and batch.source and getattr(batch.areas, "dtype", None) == np.float64:
             # The reader of records has measured their RLEs and let them go.
-            unmeasured = np.isnan(batch.areas) & (self.backend.download(image) >= 0)
+            unmeasured = np.isnan(np.asarray(batch.areas)) & (self.backend.download(image) >= 0)
             with naming_records(reader):
                 refuse_any(np.arange(reader.rows), unmeasured, 'must be an RLE, for detection_area="mask"')
-            return self.backend.upload(batch.areas)
+            return self.backend.upload(np.asarray(batch.areas))
         measured = DeviceBatch({"image": image})
         self.read([(reader, measured)], dataset_truth)
         return measured.columns["area"]

@@ -17,8 +17,9 @@ from gpucoco.errors import InvalidAnnotation
 from gpucoco.geometry.masks.rle import PackedRles
 from gpucoco.io import schema
 
-Columns = dict[str, Any]  # a list per field of a schema, or for results an array where they came as NumPy's or Arrow's
-UNREADABLE = "unreadable"  # Beside the columns: (field, error message) for lenient fields that had a bad value.
+# Each field of a schema has a list. Results that came as NumPy's or Arrow's numbers have an array instead.
+Columns = dict[str, Any]
+UNREADABLE = "unreadable"  # This key holds (field, error message) for each lenient field that had a bad value.
 _PLACEHOLDERS = {"", "-", "n/a", "na", "nan", "none", "null", "unknown"}
 _LISTS = list, tuple
 _UNFIT = msgspec.ValidationError, RecursionError, TypeError, UnicodeError
@@ -26,8 +27,8 @@ _JSON_SCALARS = {int, float, str, bool, type(None)}
 
 
 def _builtin(value: Any) -> Any:
-    """For what msgspec does not know: NumPy's and torch's scalars and arrays."""
-    if isinstance(value, np.floating):  # several times quicker than its tolist
+    """Converts what msgspec does not know: NumPy's and torch's scalars and arrays."""
+    if isinstance(value, np.floating):  # `float` is several times quicker than `tolist`.
         return float(value)
     if isinstance(value, np.integer):
         return int(value)
@@ -36,12 +37,12 @@ def _builtin(value: Any) -> Any:
     return value.tolist()
 
 
-def builtins(value: Any) -> Any:
+def _builtins(value: Any) -> Any:
     return msgspec.to_builtins(value, enc_hook=_builtin, builtin_types=(bytes, bytearray))
 
 
 def _unwrapped(value: Any) -> Any:
-    """Without the lists of one around it. An empty list or dict, or a NaN, stands for nothing."""
+    """The value without any lists of one around it. An empty list or dict, or a NaN, stands for nothing."""
     while isinstance(value, _LISTS) and len(value) == 1:
         value = value[0]
     return None if value in ([], (), {}) or value != value else value
@@ -84,7 +85,7 @@ def _ids(value: Any) -> Any:
     return value if isinstance(value, _LISTS) else None if _is_placeholder(value) else _unwrapped(value)
 
 
-# By the field's type: what tidies a value that msgspec refuses, and what the value must be.
+# Each type of field has a function that tidies a value which msgspec refuses, and words for what the value must be.
 _KINDS: dict[Any, tuple[Callable[[Any], Any], str]] = {
     schema.RawId | None: (_unwrapped, "an integer or text"),
     float | None: (_number, "a number"),
@@ -96,7 +97,7 @@ _KINDS: dict[Any, tuple[Callable[[Any], Any], str]] = {
 
 
 class _Fault(NamedTuple):
-    place: int  # of the record, in its batch
+    position: int  # This counts the records of one batch.
     problem: str
 
 
@@ -114,25 +115,25 @@ def _stacked(values: Sequence[Any], name: str) -> NDArray[Any] | None:
 def _converted(values: Sequence[Any], field: msgspec.structs.FieldInfo) -> tuple[Any, _Fault | None]:
     """The column, with None for each value that has no reading, and the first of those faults.
 
-    Each attempt is slower than the one before, and only the last can tell which record is to blame.
+    msgspec converts a tidy column in one call. Any other is tidied value by value, which also finds the fault.
     """
     if field.type in (Any, msgspec.Raw):
         return values, None
-    tidy, _ = _KINDS[field.type | None]
     column = list[field.type]  # type: ignore[name-defined]
     with contextlib.suppress(*_UNFIT):
-        return msgspec.convert(values, column, strict=False), None
-    with contextlib.suppress(*_UNFIT):
-        return msgspec.convert(values := builtins(values), column, strict=False), None
-    with contextlib.suppress(*_UNFIT):
-        return msgspec.convert(list(map(tidy, values)), column, strict=False), None
+        try:
+            return msgspec.convert(values, column, strict=False), None
+        except _UNFIT:  # NumPy's and torch's numbers are tidy too, once they are Python's.
+            values = _builtins(values)
+            return msgspec.convert(values, column, strict=False), None
+    tidy, _ = _KINDS[field.type | None]
     converted: list[Any] = [None] * len(values)
     fault = None
-    for place, value in enumerate(values):
+    for position, value in enumerate(values):
         try:
-            converted[place] = msgspec.convert(tidy(builtins(value)), field.type, strict=False)
+            converted[position] = msgspec.convert(tidy(_builtins(value)), field.type, strict=False)
         except _UNFIT:
-            fault = fault or _Fault(place, _problem(value, field))
+            fault = fault or _Fault(position, _problem(value, field))
     return converted, fault
 
 
@@ -148,7 +149,7 @@ def coerce(given: Callable[[str], Sequence[Any]], kind: type[schema.Record], whe
     """The schema's columns from `given(field)`. `first` is the number of the first record, for errors."""
 
     def message(fault: _Fault) -> str:
-        return f"{where}: record {first + fault.place}: {fault.problem}"
+        return f"{where}: record {first + fault.position}: {fault.problem}"
 
     columns: Columns = {}
     faults = []
@@ -162,27 +163,30 @@ def coerce(given: Callable[[str], Sequence[Any]], kind: type[schema.Record], whe
         elif fault:
             faults.append(fault)
     if faults:
-        raise InvalidAnnotation(message(min(faults, key=lambda fault: fault.place)))
+        raise InvalidAnnotation(message(min(faults, key=lambda fault: fault.position)))
     return columns
 
 
 def from_objects(records: Sequence[Any], kind: type[schema.Record], where: str, first: int = 0) -> Columns:
+    """The columns of records that are dicts."""
     if not all(issubclass(record_type, Mapping) for record_type in set(map(type, records))):
-        place = next(place for place, record in enumerate(records) if not isinstance(record, Mapping))
-        from_objects(records[:place], kind, where, first)  # an earlier fault comes first
+        position = next(position for position, record in enumerate(records) if not isinstance(record, Mapping))
+        from_objects(records[:position], kind, where, first)  # This raises any earlier fault first.
         required = ", ".join(field.name for field in schema.fields(kind) if field.required)
-        raise InvalidAnnotation(
-            f"{where}: record {first + place} is {reprlib.repr(records[place])}; it must be an object with {required}"
-        )
+        found = reprlib.repr(records[position])
+        raise InvalidAnnotation(f"{where}: record {first + position} is {found}; it must be an object with {required}")
     return coerce(lambda name: [record.get(name) for record in records], kind, where, first)
 
 
 def from_structs(records: list[schema.Record], kind: type[schema.Record]) -> Columns:
-    names, values = kind.__struct_fields__, list(itertools.chain.from_iterable(map(msgspec.structs.astuple, records)))
-    return {name: values[place :: len(names)] for place, name in enumerate(names)}
+    """The columns of records that msgspec has decoded."""
+    names = kind.__struct_fields__
+    values = list(itertools.chain.from_iterable(map(msgspec.structs.astuple, records)))
+    return {name: values[position :: len(names)] for position, name in enumerate(names)}
 
 
 def joined(batches: Iterable[Columns]) -> Columns:
+    """Several batches of lists as one."""
     columns: Columns = {}
     for batch in batches:
         for name, values in batch.items():
@@ -191,14 +195,14 @@ def joined(batches: Iterable[Columns]) -> Columns:
 
 
 def texts(values: Sequence[Any]) -> list[str | None]:
-    """Names, fit to be printed: JSON can spell half a character."""
+    """Names that are fit to be printed, although JSON can hold half a character."""
     return [
         None if value is None or value != value else str(value).encode(errors="replace").decode() for value in values
     ]
 
 
 def number_array(numbers: Sequence[float | None]) -> NDArray[np.float64]:
-    """NaN for None."""
+    """float64 [N], with NaN for None."""
     if isinstance(numbers, list) and numbers and numbers[0] is None and numbers.count(None) == len(numbers):
         return np.full(len(numbers), np.nan)
     return np.asarray(numbers, np.float64)
@@ -219,14 +223,14 @@ def is_given(shape: Any) -> bool:
 
 
 def segmentations(values: Sequence[Any], where: str, first: int = 0) -> Sequence[Any]:
-    """With None for placeholders and lists for arrays. What is inside them is checked where they are drawn."""
+    """Turns placeholders into None and arrays into lists. Their contents are checked where they are drawn."""
     if isinstance(values, PackedRles) or {dict, list, type(None)}.issuperset(map(type, values)):
         return values
     tidy = []
-    for place, value in enumerate(values, first):
-        if getattr(value, "ndim", 0) > 1 and len(value) > 1:  # its rows would pass for polygons
+    for position, value in enumerate(values, first):
+        if getattr(value, "ndim", 0) > 1 and len(value) > 1:  # Its rows would pass for polygons.
             raise InvalidAnnotation(
-                f"{where}: record {place}: segmentation is an array of shape {list(value.shape)}; it must be an RLE "
+                f"{where}: record {position}: segmentation is an array of shape {list(value.shape)}; it must be an RLE "
                 "or a list of polygons. Give dense masks as Detections(masks=...)"
             )
         value = value.tolist() if hasattr(value, "tolist") else value
