@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from gpucoco.backend import MOST_ROWS, Backend, Packed
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import Id, Ids, plain_id
+from gpucoco.data.names import Names
 from gpucoco.errors import InvalidConfig
 from gpucoco.params import Params, check_choice
 from gpucoco.protocols import PROTOCOLS
@@ -38,7 +39,7 @@ def _selected(listed: Ids | None, wanted: Sequence[Id] | None, keep_order: bool 
     if listed is not None:
         found = zip(listed.places(wanted), wanted, strict=True)
         wanted = [listed.values[position] if position >= 0 else id for position, id in found]
-    return Ids(wanted, keep_order=keep_order)
+    return Ids(wanted, keep_order=keep_order, names=None if listed is None else listed.names)
 
 
 @dataclass(eq=False)
@@ -82,12 +83,28 @@ class Config:
         self.images = _selected(dataset.images, params.image_ids) if dataset else None
         self.image_count = len(self.images or ())
         # Without `use_cats` the categories stay in the caller's order, which decides ties as in the reference.
-        self.categories = _selected(dataset.categories if dataset else None, params.category_ids, not params.use_cats)
+        self.categories = _selected(self._listed_categories(), params.category_ids, not params.use_cats)
         self.category_count = None if self.categories is None else len(self.categories) + self.protocol.extra_categories
 
         thresholds = list(params.iou_thresholds)
         self.main_area = list(params.areas).index("all") if "all" in params.areas else 0
         self.main_criterion = self.main_area * len(thresholds) + (thresholds.index(0.5) if 0.5 in thresholds else 0)
+
+    def _listed_categories(self) -> Ids | None:
+        """The dataset's categories, or else those of `Params.class_names`, under the names in force."""
+        dataset = self.dataset
+        if self.params.class_names is None:
+            return dataset.categories if dataset else None
+        names = self.category_names
+        return Ids(dataset.category_ids if dataset else names, names=Names(list(names), list(names.values())))
+
+    @property
+    def category_names(self) -> dict[Id, str]:
+        """The name of each category id that has one."""
+        dataset = self.dataset
+        names = dict(zip(dataset.category_ids, dataset.category_names, strict=True)) if dataset else {}
+        given = self.params.class_names
+        return names | dict(given) if isinstance(given, Mapping) else names
 
     def _check_listed(self, name: str, wanted: Sequence[Id] | None, listed: Ids, advice: str = "") -> None:
         assert self.dataset is not None

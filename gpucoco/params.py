@@ -73,6 +73,12 @@ def _caps(values: Iterable[Any]) -> list[int]:
     return _within(caps, all(0 < cap < 2**63 for cap in caps))
 
 
+def _named_labels(names: Any) -> list[tuple[Id, str]]:
+    by_label = names if isinstance(names, Mapping) else dict(enumerate(names))
+    pairs = list(zip(plain_ids(by_label), by_label.values(), strict=True))
+    return _within(pairs, all(isinstance(name, str) for name in by_label.values()))
+
+
 def sorted_caps(max_dets: Iterable[int]) -> tuple[int, ...]:
     return _entries("max_dets", max_dets, _caps, "positive integers")
 
@@ -96,6 +102,8 @@ class Params(pickling.PickledByFields):
         use_cats: If false, detections match ground truth of any category.
         image_ids: Evaluate only these images, and drop other detections.
         category_ids: Likewise.
+        class_names: {label: name}, or a list that labels index. Without a dataset, these are the categories. With one,
+            they rename its categories.
         protocol: "coco" or "lvis". Default: whichever the dataset is.
         sigmas: One per keypoint. Default: COCO's 17.
         dilation_ratio: The width of a boundary, as a fraction of the image's diagonal.
@@ -114,6 +122,7 @@ class Params(pickling.PickledByFields):
     use_cats: bool = True
     image_ids: Sequence[Id] | None = None
     category_ids: Sequence[Id] | None = None
+    class_names: Mapping[Any, str] | Sequence[str] | None = None
     protocol: str | None = None
     sigmas: Sequence[float] | None = None
     dilation_ratio: float = 0.02
@@ -145,6 +154,8 @@ class Params(pickling.PickledByFields):
         for name in ("image_ids", "category_ids"):
             if getattr(self, name) is not None:
                 tidy[name] = distinct_ids(name, getattr(self, name))
+        if self.class_names is not None:
+            tidy["class_names"] = dict(_entries("class_names", self.class_names, _named_labels, "names"))
         for name, value in tidy.items():
             object.__setattr__(self, name, value)
         PROTOCOLS[self.protocol or "coco"].check_params(self)

@@ -82,8 +82,7 @@ def classes_of(matches: Matches) -> Classes:
     """Without `use_cats` there is one class, whose id is -1. A class without a name is named by its id."""
     if not matches.config.params.use_cats:
         return Classes(np.array([-1]), np.array(["all"], object))
-    dataset = matches.config.dataset
-    names = {} if dataset is None else dict(zip(dataset.category_ids, dataset.category_names, strict=True))
+    names = matches.config.category_names
     return Classes(
         matches.categories.array, np.array([names.get(id, str(id)) for id in matches.categories.values], object)
     )

@@ -122,6 +122,7 @@ class Batch:
         mask_threshold: A pixel of a floating-point or integer mask is set if it is greater than this. Without it, an
             integer is set unless it is 0, and a float must be from 0 to 1 and is set above 0.5. NaN is always refused.
         keypoints: [N, J, 3] or [N, 3J]: x, y and visibility.
+        corners: [N, 8] or [N, 4, 2]: x and y of each corner of an oriented box, in order around it.
         areas: Places each row in an area range, instead of its geometry. NaN stands for "not given".
         counts: [B]: how many rows each image has.
         valid: [B, N]: false for the rows of a padded batch that are padding.
@@ -135,6 +136,7 @@ class Batch:
     masks: ArrayLike | None = None
     mask_threshold: float | None = None
     keypoints: ArrayLike | None = None
+    corners: ArrayLike | None = None
     areas: ArrayLike | None = None
     counts: ArrayLike | None = None
     valid: ArrayLike | None = None
@@ -166,6 +168,10 @@ class Batch:
     def field_name(self, column: str) -> str:
         """What errors call a column."""
         return _RECORD_FIELDS.get(column, column) if self.source else column
+
+    def record_name(self, row: int) -> str:
+        """What errors call a row of a flat batch."""
+        return f"record {row}"
 
     def error(self, problem: str) -> InvalidAnnotation:
         """An error that names this batch."""
@@ -205,9 +211,9 @@ class Batch:
     ) -> Self:
         """From one dict per image, or from {image id: dict}, with torchvision's keys.
 
-        Those are `labels`, and `boxes`, `masks` or `keypoints`; `scores` for detections; optionally `iscrowd`, `area`
-        and `ignore` for ground truth. An empty dict is an image with no rows. Without `image_ids`, the dicts'
-        `image_id` is used if they all have one.
+        Those are `labels`, and `boxes`, `masks`, `keypoints` or `corners`; `scores` for detections; optionally
+        `iscrowd`, `area` and `ignore` for ground truth. An empty dict is an image with no rows. Without `image_ids`,
+        the dicts' `image_id` is used if they all have one.
         """
         if isinstance(dicts, Mapping):
             image_ids = list(dicts)
@@ -274,7 +280,7 @@ class Detections(Batch):
     KIND = "detections"
     DICT_KEYS: ClassVar[dict[str, str]] = {
         "category_ids": "labels",
-        **{name: name for name in ("scores", "boxes", "masks", "keypoints")},
+        **{name: name for name in ("scores", "boxes", "masks", "keypoints", "corners")},
     }
     COLUMNS = (*DICT_KEYS, "areas", "valid")
 
@@ -329,6 +335,6 @@ class Targets(Batch):
     DICT_KEYS: ClassVar[dict[str, str]] = {
         "category_ids": "labels",
         "areas": "area",
-        **{name: name for name in ("boxes", "masks", "keypoints", "iscrowd", "ignore")},
+        **{name: name for name in ("boxes", "masks", "keypoints", "corners", "iscrowd", "ignore")},
     }
     COLUMNS = (*DICT_KEYS, "valid")

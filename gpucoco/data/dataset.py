@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from gpucoco import pickling
 from gpucoco.data.ids import Id, Ids
+from gpucoco.data.names import FileNames, Names
 from gpucoco.errors import InvalidAnnotation
 
 T = TypeVar("T")
@@ -41,7 +42,7 @@ def _reader() -> Any:
 @pickling.public()
 @dataclass(eq=False, repr=False)
 class Dataset:
-    """A COCO or LVIS annotation file, as columns. Make one with `Dataset.load`, and do not change it afterwards.
+    """Ground truth of any format, as columns. Make one with `Dataset.load`, and do not change it afterwards.
 
     Images (I) and categories (K) are in ascending order of id. Annotations (G) are in the file's order.
 
@@ -59,8 +60,9 @@ class Dataset:
         boxes: [G, 4]: xywh, or NaN if not given.
         areas: [G]: NaN if not given.
         iscrowd: [G]: whether the annotation is a crowd.
-        ignore: [G]: whether it is marked to be ignored.
+        ignore: [G]: whether it is marked to be ignored, or is difficult in Pascal VOC or DOTA.
         num_keypoints: [G]: -1 if not given.
+        corners: [G, 8]: x1, y1, ..., x4, y4 of an oriented box, or NaN if not given. None if no annotation has any.
     """
 
     source: str
@@ -92,10 +94,30 @@ class Dataset:
     # The columns hold such a value as absent.
     unreadable: tuple[tuple[str, str], ...] = ()
 
+    corners: NDArray[np.float64] | None = None
+
+    def __post_init__(self) -> None:
+        self.images.names = self._image_names = FileNames(self.image_ids, self.file_names)
+        self.categories.names = Names(self.category_ids, self.category_names)
+
     @staticmethod
-    def load(source: DatasetSource) -> "Dataset":
-        """Read a path, JSON bytes, a dict, or a pycocotools-like COCO object. A `Dataset` is returned as it is."""
-        return source if isinstance(source, Dataset) else _reader().load(source)
+    def load(source: DatasetSource, *, split: str | None = None) -> "Dataset":
+        """Read ground truth. A `Dataset` is returned as it is.
+
+        Args:
+            source: COCO or LVIS annotations as a path, JSON bytes, a dict or a pycocotools-like COCO object; a YOLO
+                data.yaml; or a folder of YOLO, Pascal VOC or DOTA labels.
+            split: An entry of a data.yaml, by default "val"; or a list in Pascal VOC's ImageSets/Main.
+
+        Raises:
+            InvalidAnnotation: The source has no one reading. The message names the file and the record or line.
+        """
+        return source if isinstance(source, Dataset) and split is None else _reader().load(source, split)
+
+    def position_of_file(self, name: str) -> int:
+        """The position in `images` of the image with this file name or stem, or else with this id; or -1."""
+        named = [] if name in self.images.positions else self._image_names.ids_named(name)
+        return self.images.position(named[0] if len(named) == 1 else name)
 
     def check_fields(self, names: Collection[str]) -> None:
         """Refuses a bad value in any of these optional fields."""

@@ -8,12 +8,15 @@ import operator
 import re
 import struct
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco.data.float_ids import EXACT_FLOATS, exact_id
+
+if TYPE_CHECKING:
+    from gpucoco.data.names import Names
 
 Id = int | str
 LabelMap = Mapping[Any, Id] | Sequence[Id]  # This maps a model's labels to category ids, as keys or as indices.
@@ -76,9 +79,16 @@ def _unique_positions(keys: Iterable[Any]) -> dict[Any, int]:
 
 
 class Ids:
-    """Distinct ids in pycocotools' order: ascending, and as text if any of them is text."""
+    """Distinct ids in pycocotools' order: ascending, and as text if any of them is text.
 
-    def __init__(self, ids: Iterable[Id], *, keep_order: bool = False) -> None:
+    Attributes:
+        names: These resolve any text that is not an id.
+    """
+
+    names: Names | None = None
+
+    def __init__(self, ids: Iterable[Id], *, keep_order: bool = False, names: Names | None = None) -> None:
+        self.names = names
         distinct = list(dict.fromkeys(ids))
         if not keep_order:
             distinct.sort(key=str if str in set(map(type, distinct)) else None)
@@ -109,7 +119,8 @@ class Ids:
     def position(self, value: Any) -> int:
         """An id's position, or -1. An id that is not listed means the one listed id, if any, that is the same number.
 
-        A float beyond 53 bits has lost digits, so it means the one listed id, if any, that rounds to it.
+        A float beyond 53 bits has lost digits, so it means the one listed id, if any, that rounds to it. Other text may
+        be a name.
         """
         if isinstance(value, float) and abs(value) >= EXACT_FLOATS:
             return self._by_float.get(value, -1)
@@ -118,6 +129,8 @@ class Ids:
         except (TypeError, ValueError, RuntimeError):
             return -1
         found = self.positions.get(id)
+        if found is None and isinstance(id, str) and self.names and (named := self.names.id_of(id)) is not None:
+            return self.positions.get(named, -1)
         return self._by_number.get(spelled_number(id), -1) if found is None else found
 
     def places(self, ids: Sequence[Id]) -> list[int]:

@@ -54,7 +54,8 @@ class Table(NamedTuple):
     def batches(self, kind: type[schema.Record], where: str, size: int | None = None) -> Iterator[columns.Columns]:
         if self.rows > MOST_ROWS:
             raise InvalidAnnotation(f"{where}: {self.rows:,} rows are more than the limit of {MOST_ROWS:,}")
-        if self.rows and (missing := [name for name in ("image_id", "category_id", "score") if name not in self.names]):
+        required = [field.name for field in schema.fields(kind) if field.required]
+        if self.rows and (missing := [name for name in required if name not in self.names]):
             raise InvalidAnnotation(
                 f"{where}: the column {missing[0]} is missing; a table needs image_id, category_id, score, and bbox, "
                 "segmentation or keypoints"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
 import reprlib
@@ -74,9 +75,10 @@ def _numbers(value: Any) -> Any:
     return [math.nan if number is None else number for number in numbers]
 
 
-def _keypoints(value: Any) -> Any:
+def _points(width: int, value: Any) -> Any:
+    """Points may be lists of `width` numbers each."""
     value = _unwrapped(value)
-    if isinstance(value, _LISTS) and all(isinstance(point, _LISTS) and len(point) == 3 for point in value):
+    if isinstance(value, _LISTS) and all(isinstance(point, _LISTS) and len(point) == width for point in value):
         value = [number for point in value for number in point]
     return _numbers(value)
 
@@ -91,7 +93,8 @@ _KINDS: dict[Any, tuple[Callable[[Any], Any], str]] = {
     float | None: (_number, "a number"),
     schema.Flag | None: (_number, "0 or 1"),
     schema.Box | None: (_numbers, "four numbers: x, y, width, height"),
-    list[float] | None: (_keypoints, "a list of x, y and visibility for each keypoint"),
+    schema.Corners | None: (functools.partial(_points, 2), "eight numbers: x and y of each corner"),
+    list[float] | None: (functools.partial(_points, 3), "a list of x, y and visibility for each keypoint"),
     list[schema.RawId] | None: (_ids, "a list of category ids"),
 }
 
@@ -153,7 +156,7 @@ def coerce(given: Callable[[str], Sequence[Any]], kind: type[schema.Record], whe
 
     columns: Columns = {}
     faults = []
-    stacks = issubclass(kind, schema.Result)
+    stacks = issubclass(kind, schema.Result | schema.ResultOnFile)
     for field in schema.fields(kind):
         values = given(field.name)
         array = values if isinstance(values, np.ndarray) else _stacked(values, field.name) if stacks else None

@@ -17,7 +17,7 @@ from gpucoco.geometry.masks.rle import raise_fault
 from gpucoco.geometry.masks.runs import BadMask
 from gpucoco.io import columns, schema
 
-GEOMETRY_FIELDS = "bbox", "segmentation", "keypoints"
+GEOMETRY_FIELDS = "bbox", "segmentation", "keypoints", "corners"
 
 
 def deciding_field(first: Mapping[str, Any], where: str) -> str | None:
@@ -46,6 +46,20 @@ def measure_rles(masks: Sequence[Any], boxes: NDArray[np.float64], where: str, f
     tight = cpu.download(tight_boxes(cpu, runs, cpu.upload(pixels)))
     np.copyto(boxes, tight, where=(is_rle & np.isnan(boxes).all(axis=1))[:, None])
     return np.where(is_rle, pixels, np.nan)
+
+
+def measure_corners(corners: NDArray[np.float64]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """From polygons [N, 2P] of x and y: the xywh box around each [N, 4], and its area [N]. NaN gives NaN."""
+    xs = corners[:, 0::2]
+    ys = corners[:, 1::2]
+    with np.errstate(all="ignore"):
+        left = xs.min(axis=1)
+        top = ys.min(axis=1)
+        boxes = np.stack([left, top, xs.max(axis=1) - left, ys.max(axis=1) - top], axis=1)
+        # Measuring from the first point keeps the shoelace formula exact for a small shape far from the origin.
+        xs = xs - xs[:, :1]
+        ys = ys - ys[:, :1]
+        return boxes, np.abs((xs[:, :-1] * ys[:, 1:] - xs[:, 1:] * ys[:, :-1]).sum(axis=1)) / 2
 
 
 def extent(points: Sequence[float] | None) -> schema.Box | None:

@@ -64,7 +64,7 @@ def _fields(backend: Backend, batch: Detections, label_map: Mapping[Id, Id] | No
         return {}
     if reader.image_ids is None:
         raise batch.error("image_ids must be given, since each record of a results file names its image")
-    if batch.boxes is None and batch.masks is None and batch.keypoints is None:
+    if all(getattr(batch, geometry.column) is None for geometry in GEOMETRIES.values()):
         raise batch.error("boxes, masks or keypoints must be given")
     read = reader.read_slots(any_category=0)  # Every whole number is a category here.
     slot = backend.download(read["image"])

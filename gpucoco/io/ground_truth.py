@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from gpucoco.data.dataset import ALL_AREAS_ZERO, Dataset
 from gpucoco.data.ids import Ids, record_ids
 from gpucoco.errors import InvalidAnnotation, warn
-from gpucoco.io import columns, derived_boxes, schema, sources
+from gpucoco.io import columns, derived_boxes, formats, schema, sources
 from gpucoco.io.columns import UNREADABLE, Columns, number_array, texts
 from gpucoco.profiling import stage
 
@@ -22,8 +22,10 @@ _NOT_UTF8 = re.compile("[\ufffd\ud800-\udfff]")  # These characters replace byte
 
 
 @stage("read ground truth")
-def load(source: object) -> Dataset:
+def load(source: object, split: str | None) -> Dataset:
     """This is `Dataset.load`."""
+    if (dataset := formats.read_ground_truth(source, split)) is not None:
+        return dataset
     with sources.opened(getattr(source, "dataset", source), "ground truth") as (content, name):
         dataset = _from_lists(_lists(content, name), name)
     for doubt in _doubts(dataset):
@@ -172,6 +174,14 @@ def _from_lists(lists: Mapping[str, Any], source: str) -> Dataset:
     categories, category = _listing(category, f"{source}: categories", ("name",))
     boxes = _boxes(annotations, f"{source}: annotations", unreadable)
     areas = number_array(annotations["area"])
+    if (areas == -1).all():  # Some tools write -1 for "not given".
+        areas = np.full_like(areas, np.nan)
+    corners = None
+    if any(annotations["corners"]):
+        corners = columns.row_array(annotations["corners"], 8)
+        enclosing, polygon_areas = derived_boxes.measure_corners(corners)
+        boxes = np.where(np.isnan(boxes).all(axis=1, keepdims=True), enclosing, boxes)
+        areas = np.where(np.isnan(areas), polygon_areas, areas)
     return Dataset(
         source=source,
         images=images,
@@ -186,13 +196,14 @@ def _from_lists(lists: Mapping[str, Any], source: str) -> Dataset:
         image=images.find(record_ids(annotations["image_id"])),
         category=categories.find(record_ids(annotations["category_id"])),
         boxes=boxes,
-        areas=np.full_like(areas, np.nan) if (areas == -1).all() else areas,  # Some tools write -1 for "not given".
+        areas=areas,
         iscrowd=_flags(annotations["iscrowd"]),
         ignore=_flags(annotations["ignore"]),
         num_keypoints=_whole(annotations["num_keypoints"], -1),
         given_images=given_images,
         given_segmentations=annotations["segmentation"],
         given_keypoints=annotations["keypoints"],
+        corners=corners,
         unreadable=tuple((name, message.removeprefix(f"{source}: ")) for name, message in unreadable),
     )
 

@@ -1,4 +1,4 @@
-"""Refuses results that are wrapped as a dataset whose ids mean other pictures or classes than the ground truth's."""
+"""Checks and settles what the ids of results mean in the ground truth."""
 
 from __future__ import annotations
 
@@ -7,8 +7,12 @@ import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from gpucoco.data.dataset import Dataset
-from gpucoco.data.ids import Ids, record_ids
+from gpucoco.data.ids import Ids, id_array, record_ids, spelled_number
+from gpucoco.data.names import file_stem
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.io import schema, sources
 from gpucoco.io.columns import texts
@@ -37,7 +41,7 @@ def _renamed(
 
 
 def check_same_numbering(wrapper: Mapping[str, Any], source: str, dataset: Dataset) -> None:
-    """Compares the wrapper's lists of images and categories with the dataset's."""
+    """Refuses results that are wrapped as a dataset whose ids mean other pictures or classes than this one's."""
     files = set(dataset.file_names)
     where = f"{source}: images"
     images = _renamed(wrapper.get("images"), schema.Image, "file_name", where, dataset.images, dataset.file_names)
@@ -56,3 +60,41 @@ def check_same_numbering(wrapper: Mapping[str, Any], source: str, dataset: Datas
                 f"{message}. Give the results the ground truth's category ids, or give only their annotations and a "
                 "label_map"
             )
+
+
+def _is_stem(id: object, file_name: str) -> bool:
+    stem = file_stem(file_name)
+    return id == stem or (type(id) is int and id == spelled_number(stem))
+
+
+def names_images_by_file(first: Mapping[str, Any], dataset: Dataset) -> bool:
+    """Whether the results' `file_name` is to be read instead of their `image_id`, going by the first record.
+
+    That is so if they have no `image_id`, or if it is only the file's stem, as Ultralytics writes it, and the ground
+    truth has other ids.
+    """
+    name = first.get("file_name")
+    if not isinstance(name, str):
+        return False
+    if first.get("image_id") is None:
+        return True
+    listed = zip(dataset.image_ids, dataset.file_names, strict=True)
+    has_other_ids = any(file and not _is_stem(id, file) for id, file in listed)
+    return _is_stem(first["image_id"], name) and has_other_ids and dataset.position_of_file(name) >= 0
+
+
+def resolve_stems(ids: NDArray[Any], dataset: Dataset, *, are_files: bool) -> NDArray[Any]:
+    """The ids, with the ground truth's own for file names that would pass for ids.
+
+    Text is otherwise resolved when it is looked up. Integers are stems if the first is no listed id, and no stem is
+    another image's id.
+    """
+    if not are_files:
+        names = dataset.images.names
+        assert names is not None
+        if ids.dtype != np.int64 or not len(ids) or dataset.images.position(ids[0]) >= 0 or names.numbers_clash:
+            return ids
+    values = ids.tolist()
+    positions = {value: dataset.position_of_file(str(value)) for value in set(values)}
+    resolved = {value: value if position < 0 else dataset.image_ids[position] for value, position in positions.items()}
+    return id_array(list(map(resolved.__getitem__, values)))

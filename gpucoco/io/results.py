@@ -14,10 +14,10 @@ from gpucoco.data.batches import ArrayLike, Detections, as_array, on_device_of
 from gpucoco.data.dataset import CocoObject, Dataset
 from gpucoco.data.ids import record_ids
 from gpucoco.errors import InvalidAnnotation
-from gpucoco.io import arrow_tables, columns, derived_boxes, json_workers, schema, sources
+from gpucoco.io import arrow_tables, columns, derived_boxes, formats, json_workers, schema, sources
 from gpucoco.io.columns import Columns
 from gpucoco.io.json_chunks import JsonList
-from gpucoco.io.numbering import check_same_numbering
+from gpucoco.io.numbering import check_same_numbering, names_images_by_file, resolve_stems
 from gpucoco.params import Params
 from gpucoco.profiling import stage
 
@@ -38,7 +38,8 @@ _Records = JsonList | list[Any] | arrow_tables.Table
 def as_detections(results: ResultsSource, params: Params, dataset: Dataset | None) -> Detections:
     """Reads `Detections`, an [N, 7] array, a table, records, or a path or bytes of JSON, JSON Lines or Parquet.
 
-    Records may be wrapped as a dataset's annotations, or be those of a COCO object.
+    Records may be wrapped as a dataset's annotations, or be those of a COCO object. A path may also be a folder of
+    YOLO, DOTA or Pascal VOC text files.
     """
     if isinstance(results, Detections):
         return results
@@ -73,12 +74,18 @@ def _from_array(rows: Any) -> Detections:
 
 @stage("read results")
 def _from_records(source: Any, params: Params, dataset: Dataset | None) -> Detections:
+    if (detections := formats.read_results(source, params, dataset)) is not None:
+        return detections
     is_coco_object = isinstance(getattr(source, "dataset", None), Mapping)
     source = {"annotations": [], **source.dataset} if is_coco_object else source
     with sources.opened(source, "results") as (content, name):
         records, where = _records(content, name, dataset)
-        reader = _Reader(where, params, _deciding_field(records, where), is_coco_object)
-        fields = _joined(list(reader.batches(records)))
+        first = _first_record(records, where)
+        deciding = derived_boxes.deciding_field(first, where) or "bbox"
+        image_field = "file_name" if dataset and names_images_by_file(first, dataset) else "image_id"
+        fields = _joined(list(_Reader(where, params, deciding, image_field, is_coco_object).batches(records)))
+    if dataset:
+        fields["image_id"] = resolve_stems(fields["image_id"], dataset, are_files=image_field == "file_name")
     return Detections(
         image_ids=fields["image_id"],
         category_ids=fields["category_id"],
@@ -88,6 +95,7 @@ def _from_records(source: Any, params: Params, dataset: Dataset | None) -> Detec
         areas=fields.get("area"),
         masks=fields.get("segmentation"),
         keypoints=fields.get("keypoints"),
+        corners=fields.get("corners"),
         source=where,
     )
 
@@ -119,13 +127,12 @@ def _records(content: Any, name: str, dataset: Dataset | None) -> tuple[_Records
     return sources.as_list(content["annotations"], where), where
 
 
-def _deciding_field(records: _Records, where: str) -> str:
+def _first_record(records: _Records, where: str) -> dict[str, Any]:
     if isinstance(records, arrow_tables.Table):
         batches = records.batches(schema.FirstResult, where, size=1)
     else:
         batches = sources.batches(records[:1] if isinstance(records, list) else records, schema.FirstResult, where)
-    first = {name: values[0] for name, values in next(batches).items() if len(values)}
-    return derived_boxes.deciding_field(first, where) or "bbox"
+    return {name: values[0] for name, values in next(batches).items() if len(values)}
 
 
 class _Reader:
@@ -133,13 +140,15 @@ class _Reader:
 
     Args:
         deciding: The field that gives every record its area, unless `Params.detection_area` says otherwise.
+        image_field: The field that names each record's image.
         keeps_areas: Whether a record's own area comes first. Those of a COCO object have been through `loadRes`.
     """
 
-    def __init__(self, where: str, params: Params, deciding: str, keeps_areas: bool) -> None:
+    def __init__(self, where: str, params: Params, deciding: str, image_field: str, keeps_areas: bool) -> None:
         self.where = where
         self.params = params
         self.deciding = deciding
+        self.image_field = image_field
         self.keeps_areas = keeps_areas
         self.scored = params.geometry.record_field
         self.scores_masks = self.scored == "segmentation"
@@ -152,15 +161,17 @@ class _Reader:
         further = {self.scored} - {"bbox"}
         if self.measures_masks:
             further.add("segmentation")
-        if self.deciding == "keypoints":
-            further.add("keypoints")
+        if self.deciding in ("keypoints", "corners"):
+            further.add(self.deciding)
         if self.keeps_areas:
             further.add("area")
         if self.uses_boxes:
             reads_own_boxes = self.deciding != "keypoints"  # Keypoints that decide replace the records' boxes.
         else:
             reads_own_boxes = self.deciding == "bbox" and not self.keeps_areas
-        base = schema.Result if reads_own_boxes else schema.ResultWithUnusedBox
+        base: type[schema.Record] = schema.Result if reads_own_boxes else schema.ResultWithUnusedBox
+        if self.image_field == "file_name":
+            base = schema.ResultOnFile
         return schema.extended(base, *sorted(further, reverse=True)), further
 
     def batches(self, records: _Records) -> Iterator[Columns]:
@@ -168,7 +179,8 @@ class _Reader:
         kind, further = self._schema()
         start = None
         first = 0
-        if isinstance(records, JsonList) and further <= {"segmentation"} and not self.measures_masks:
+        can_be_packed = further <= {"segmentation"} and not self.measures_masks and self.image_field == "image_id"
+        if isinstance(records, JsonList) and can_be_packed:
             packed, start = json_workers.read_tidy_results(records, self.scores_masks)
             first = len(packed["score"])
             yield self._as_arrays(packed, 0)
@@ -182,7 +194,8 @@ class _Reader:
 
     def _as_arrays(self, batch: Columns, first: int) -> Columns:
         params = self.params
-        fields: Columns = {name: record_ids(batch[name]) for name in ("image_id", "category_id")}
+        fields: Columns = {"image_id": record_ids(batch[self.image_field])}
+        fields["category_id"] = record_ids(batch["category_id"])
         fields["score"] = columns.number_array(batch["score"])
         if self.deciding == "keypoints" and self.uses_boxes:
             batch["bbox"] = list(map(derived_boxes.extent, batch["keypoints"]))
@@ -195,11 +208,16 @@ class _Reader:
 
         areas = None
         given = columns.number_array(batch["area"]) if self.keeps_areas and params.detection_area is None else None
+        if "corners" in batch:
+            fields["corners"] = columns.row_array(batch["corners"], 8)
+            enclosing, polygon_areas = derived_boxes.measure_corners(fields["corners"])
+            boxes = np.where(np.isnan(boxes).all(axis=1, keepdims=True), enclosing, boxes)
+            areas = polygon_areas if params.detection_area is None else None
         if self.measures_masks or (self.deciding == "segmentation" and self.uses_boxes):
             masks = columns.segmentations(batch["segmentation"], self.where, first)
             boxes = boxes.copy()
             areas = derived_boxes.measure_rles(masks, boxes, self.where, first)
-        elif self.deciding == "bbox" and self.scored != "bbox":
+        elif self.deciding == "bbox" and self.scored not in ("bbox", "corners"):
             # The box of a record that has its own area is not used, so it is not checked.
             used_boxes = boxes if given is None else np.where(np.isnan(given)[:, None], boxes, np.nan)
             areas = self._box_areas(used_boxes, first)

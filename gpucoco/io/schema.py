@@ -8,6 +8,7 @@ import msgspec
 RawId = int | str | float
 Flag = float | bool
 Box = tuple[float, float, float, float]
+Corners = tuple[float, float, float, float, float, float, float, float]
 NULL = msgspec.Raw(b"null")  # A Raw field is left as text until someone needs it.
 
 
@@ -38,7 +39,7 @@ class Category(Identified):
 
 
 class Annotation(Record):
-    LENIENT = "bbox", "ignore", "num_keypoints"
+    LENIENT = "bbox", "ignore", "num_keypoints", "corners"
 
     image_id: RawId
     category_id: RawId
@@ -48,6 +49,7 @@ class Annotation(Record):
     iscrowd: Flag | None = None
     ignore: Flag | None = None
     num_keypoints: float | None = None
+    corners: Corners | None = None
     segmentation: msgspec.Raw = NULL
     keypoints: msgspec.Raw = NULL
 
@@ -63,6 +65,15 @@ class ResultWithUnusedBox(Result):
     LENIENT = ("bbox",)
 
 
+class ResultOnFile(Record, kw_only=True):
+    """A result that names its image by `file_name`, whatever its `image_id` may be."""
+
+    file_name: RawId
+    category_id: RawId
+    score: float
+    bbox: Box | None = None
+
+
 class CompressedRle(Record):
     size: tuple[int, int]
     counts: str
@@ -74,12 +85,15 @@ class MaskResult(Result, kw_only=True):
     segmentation: CompressedRle
 
 
-class FirstResult(Result):
-    """Enough of the first result to tell which geometries it has."""
+class FirstResult(Record):
+    """Enough of the first result to tell which geometries it has, and how it names its image."""
 
+    image_id: Any = None
     bbox: Any = None
     segmentation: Any = None
     keypoints: Any = None
+    corners: Any = None
+    file_name: Any = None
 
 
 class Document(Record):
@@ -101,6 +115,7 @@ _ON_REQUEST: dict[str, Any] = {
     "bbox": Box | None,
     "segmentation": Any,
     "keypoints": list[float] | None,
+    "corners": Corners | None,
     "area": float | None,
 }
 

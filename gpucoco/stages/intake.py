@@ -251,7 +251,7 @@ class BatchReader:
 
     def describe_row(self, row: int) -> str:
         if not self.per_image:
-            return f"record {row}"
+            return self.batch.record_name(row)
         if self.row_offsets is None:
             slot, record = divmod(row, self.shape[1])
         else:

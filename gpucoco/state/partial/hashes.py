@@ -38,12 +38,13 @@ def params_hash(config: Config) -> str:
 def scoring_hash(config: Config) -> str:
     """The hash of the parameters that can change a summary."""
     params = config.params
+    lists_categories = params.category_ids is not None or config.dataset is None
     return _digest(
         [params.iou_thresholds, params.recall_thresholds, list(params.areas.items()), params.caps],
         [params.use_cats, params.protocol, params.sigmas, params.honor_ignore, params.detection_area],
         params.dilation_ratio if "dilation_ratio" in config.geometry.parameters else None,
         None if params.image_ids is None else sorted(map(str, params.image_ids)),
-        None if params.category_ids is None or config.categories is None else config.categories.values,
+        config.categories.values if config.categories is not None and lists_categories else None,
     )
 
 

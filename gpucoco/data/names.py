@@ -1,0 +1,95 @@
+"""Names that results may use instead of ids: the file names of images, and the names of categories."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import unicodedata
+from collections.abc import Iterator, Sequence
+
+from gpucoco.data.ids import Id, spelled_number
+from gpucoco.errors import InvalidAnnotation
+
+IMAGE_SUFFIXES = frozenset(
+    ["avif", "bmp", "dng", "gif", "heic", "heif", "jp2", "jpeg", "jpg", "mpo", "png", "tif", "tiff", "webp"]
+)
+
+
+def file_stem(file_name: str) -> str:
+    """The name without its folders, and without its extension if that is an image's. Stems often hold other dots."""
+    name = file_name.replace("\\", "/").rpartition("/")[2]
+    stem, _, suffix = name.rpartition(".")
+    return stem if stem and suffix.lower() in IMAGE_SUFFIXES else name
+
+
+class Names:
+    """Finds a category's id by its name. An exact name comes before one that differs in case."""
+
+    REMEDY = "Give the category's id instead"
+
+    def __init__(self, ids: Sequence[Id], names: Sequence[str | None]) -> None:
+        self._ids = ids
+        self._names = names
+
+    def _forms(self, name: str) -> Iterator[Id]:
+        """The forms under which a name is compared, from the most exact to the least."""
+        yield name
+        yield name.strip().casefold()
+
+    def _keys(self, name: str) -> Iterator[tuple[int, Id]]:
+        return enumerate(self._forms(unicodedata.normalize("NFC", name)))
+
+    @functools.cached_property
+    def _by_key(self) -> dict[tuple[int, Id], list[Id]]:
+        by_key = collections.defaultdict(list)
+        for id, name in zip(self._ids, self._names, strict=True):
+            # An id that is text counts as a name too, since a Pascal VOC file's <filename> is often out of date.
+            for key in {*self._keys(name or str(id)), *(self._keys(id) if isinstance(id, str) else ())}:
+                by_key[key].append(id)
+        return by_key
+
+    def ids_named(self, name: str) -> list[Id]:
+        """The ids of all the entries that have this name, in its most exact form that any has."""
+        return next(filter(None, map(self._by_key.get, self._keys(name))), [])
+
+    @functools.cached_property
+    def numbers_clash(self) -> bool:
+        """Whether some name is a number that is also another entry's id."""
+        by_number = {spelled_number(id): id for id in self._ids}
+        numbers = ((spelled_number(form), ids) for (_, form), ids in self._by_key.items())
+        return any(number is not None and ids != [by_number.get(number, ids[0])] for number, ids in numbers)
+
+    def id_of(self, name: str) -> Id | None:
+        """The id that a name stands for, or None. A name that has several readings is refused.
+
+        Where names clash with ids, a number is only ever an id, so that one file is never read partly each way.
+        """
+        ids = self.ids_named(name)
+        if ids and (number := spelled_number(name)) is not None and self.numbers_clash:
+            if name != str(number) and number not in map(spelled_number, ids) and name in self._exact_numbers:
+                raise InvalidAnnotation(
+                    f"{name!r} is the name of id {ids[0]!r}, but the ground truth's names and ids are both numbers, so "
+                    f"it has two readings. {self.REMEDY}"
+                )
+            return None
+        if len(ids) > 1:
+            raise InvalidAnnotation(f"{name!r} is the name of both id {ids[0]!r} and id {ids[1]!r}. {self.REMEDY}")
+        return ids[0] if ids else None
+
+    @functools.cached_property
+    def _exact_numbers(self) -> set[Id]:
+        return {form for _, form in self._by_key if spelled_number(form) is not None}
+
+
+class FileNames(Names):
+    """Finds an image's id by its path, its file name or its stem."""
+
+    REMEDY = "Give the image's id, or its file name in full"
+
+    def _forms(self, name: str) -> Iterator[Id]:
+        path = name.replace("\\", "/")
+        yield path
+        yield path.rpartition("/")[2]
+        yield (stem := file_stem(path))
+        if stem.isascii() and stem.isdigit() and len(stem) < 100:  # Tools turn the stem "000139" into 139.
+            yield int(stem)
