@@ -333,7 +333,7 @@ def test_dota(tmp_path, clean, prefix, shape):
     assert_same(evaluate(dataset, folder), clean)
     assert_same(evaluate(ground_truth, folder), clean)
     for path, source in ((folder / f"{prefix}no.txt", dataset), (labels / "b.txt", labels)):
-        write(path, "\n1 2 3")
+        write(path, "\n1 2 3 4 5 6 7 8 cat 3")
         with pytest.raises(InvalidAnnotation, match=f"{path.name}: line 2"):
             evaluate(source, folder)
 

@@ -54,7 +54,7 @@ class Table(NamedTuple):
     def batches(self, kind: type[schema.Record], where: str, size: int | None = None) -> Iterator[columns.Columns]:
         if self.rows > MOST_ROWS:
             raise InvalidAnnotation(f"{where}: {self.rows:,} rows are more than the limit of {MOST_ROWS:,}")
-        required = [field.name for field in schema.fields(kind) if field.required]
+        required = ("file_name" if "file_name" in self.names else "image_id", "category_id", "score")
         if self.rows and (missing := [name for name in required if name not in self.names]):
             raise InvalidAnnotation(
                 f"{where}: the column {missing[0]} is missing; a table needs image_id, category_id, score, and bbox, "

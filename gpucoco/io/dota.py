@@ -17,7 +17,8 @@ from gpucoco.io.folders import Folder, Lines, TextDetections, make_dataset
 
 HEADERS = "imagesource:", "gsd:"
 _RESULTS_PREFIX = re.compile(r"task[12]_|comp\d\w*?_det_[a-z\d]+_", re.IGNORECASE)
-_LABEL = re.compile(r"((?:\S+\s+){8})(.+?)(?:\s+([012]))?")  # A class's name may have spaces.
+# A class's name may have spaces, so a last word that is a number must be the difficulty.
+_LABEL = re.compile(r"((?:\S+\s+){8})(?:(\S(?:.*\S)?)\s+([012])|((?!.*\s[-.\d]+$)\S.*))")
 
 
 def is_label(line: str) -> bool:
@@ -31,10 +32,10 @@ def load(folder: Folder) -> Dataset:
     matches = list(map(_LABEL.fullmatch, lines.rows))
     wanted = "must be x1 y1 x2 y2 x3 y3 x4 y4, a class, and optionally a difficulty of 0, 1 or 2"
     lines.refuse(np.array([match is None for match in matches], np.bool_), wanted)
-    labels = [match.groups("0") for match in matches if match]
+    labels = [match.groups("") for match in matches if match]
     corners = lines.numbers([label[0] for label in labels])[0].reshape(-1, 8)
     lines.refuse(~np.isfinite(corners).all(axis=1), "has a corner that is not finite")
-    names = [label[1] for label in labels]
+    names = [label[1] or label[3] for label in labels]
     boxes, areas = measure_corners(corners)
     return make_dataset(
         folder.path,
@@ -44,7 +45,7 @@ def load(folder: Folder) -> Dataset:
         names,
         boxes=boxes,
         areas=areas,
-        ignore=np.array([label[2] != "0" for label in labels], np.bool_),
+        ignore=np.array([label[2] in ("1", "2") for label in labels], np.bool_),
         corners=corners,
     )
 

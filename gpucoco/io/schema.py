@@ -85,10 +85,12 @@ class MaskResult(Result, kw_only=True):
     segmentation: CompressedRle
 
 
-class FirstResult(Record):
+class FirstResult(Record, kw_only=True):
     """Enough of the first result to tell which geometries it has, and how it names its image."""
 
-    image_id: Any = None
+    image_id: Any
+    category_id: Any
+    score: Any
     bbox: Any = None
     segmentation: Any = None
     keypoints: Any = None
