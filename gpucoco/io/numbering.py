@@ -86,13 +86,15 @@ def names_images_by_file(first: Mapping[str, Any], dataset: Dataset) -> bool:
 def resolve_stems(ids: NDArray[Any], dataset: Dataset, *, are_files: bool) -> NDArray[Any]:
     """The ids, with the ground truth's own for file names that would pass for ids.
 
-    Text is otherwise resolved when it is looked up. Integers are stems if the first is no listed id, and no stem is
+    Text is otherwise resolved when it is looked up. Integers are stems if none of them is a listed id, and no stem is
     another image's id.
     """
     if not are_files:
         names = dataset.images.names
         assert names is not None
-        if ids.dtype != np.int64 or not len(ids) or dataset.images.position(ids[0]) >= 0 or names.numbers_clash:
+        if ids.dtype != np.int64 or not len(ids) or dataset.images.position(ids[0]) >= 0:
+            return ids
+        if names.numbers_clash or dataset.images.find(ids).max() >= 0:
             return ids
     values = ids.tolist()
     positions = {value: dataset.position_of_file(str(value)) for value in set(values)}
