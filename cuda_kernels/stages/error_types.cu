@@ -18,20 +18,13 @@ DEVICE bool is_scored(const ByScore& detections, i32 row) {
   return detections.ranked.rank[row] < detections.cap && detections.ranked.category[row] != detections.set_aside;
 }
 
-// Fills `row`, ranks the positions within their images, and empties the spans of those that are not scored.
-KERNEL(rank_in_images, ByScore detections,
-       const i32* __restrict__ by_score,    // [N] the given row at each position
-       const i32* __restrict__ ranked_row,  // of each given row
-       i32* __restrict__ rank_in_image) {   // [N]
-  const i32* image = detections.ranked.image;
-  i64 first = -1;
+// Fills `row`, and empties the spans of the detections that are not scored.
+KERNEL(list_by_score, ByScore detections,
+       const i32* __restrict__ by_score,      // [N] the given row at each position
+       const i32* __restrict__ ranked_row) {  // of each given row
   FOR_EACH(position) {
-    if (first < 0 || image[first] != image[position])
-      first = position - partition_point_near(0, position,
-                                              [&](i64 back) { return image[position - 1 - back] == image[position]; });
-    rank_in_image[position] = position - first;
-    if (!is_scored(detections, detections.row[position] = ranked_row[by_score[position]]))
-      detections.span_length[position] = 0;
+    detections.row[position] = ranked_row[by_score[position]];
+    if (!is_scored(detections, detections.row[position])) detections.span_length[position] = 0;
   }
 }
 

@@ -78,7 +78,7 @@ class _Model:
             self.summary = Summary(config, curves, matches.backend.device)
             figures = {figure.name: figure for listed in list_figures(config, curves.caps) for figure in listed}
             self.resampler = Resampler(ranking, curves, list(figures.values()))
-            present = np.flatnonzero(curves.objects[:, area])
+            present = np.flatnonzero(curves.gt_counts[:, area])
             self.classes = classes_of(matches).columns(present)
             self._kept = np.append(np.arange(len(figures)), len(figures) + present)
             class_ap = class_means(curves.precision()[area])
@@ -90,7 +90,7 @@ class _Model:
                 "ground truth": (
                     dataset_hash(config),
                     self.classes["category_id"].tolist(),
-                    curves.objects[present].tolist(),
+                    curves.gt_counts[present].tolist(),
                     count_objects(matches, "image")[matches.scored_images].tolist(),
                 ),
             }

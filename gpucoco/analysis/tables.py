@@ -120,7 +120,7 @@ def per_class(matches: Matches, curves: Curves) -> dict[str, Any]:
     config = matches.config
     main = config.main_area
     precision = curves.precision()
-    undefined = curves.objects == 0
+    undefined = curves.gt_counts == 0
 
     def average_precision(area: int, threshold: int | slice = slice(None)) -> Nullable:
         means = np.full(len(undefined), -1.0)
@@ -139,7 +139,7 @@ def per_class(matches: Matches, curves: Curves) -> dict[str, Any]:
     return {
         **classes_of(matches).columns(),
         **means,
-        "n_gt": curves.objects[:, main].astype(np.int64),
+        "n_gt": curves.gt_counts[:, main].astype(np.int64),
         "n_dt": count_scored(matches),
     }
 

@@ -343,7 +343,7 @@ class Curves:
         return values.reshape(*values.shape[:-1], self._areas, len(self.caps))
 
     @functools.cached_property
-    def objects(self) -> NDArray[np.uint32]:
+    def gt_counts(self) -> NDArray[np.uint32]:
         """[K, A]: the GTs that are not ignored."""
         return self.compute(lambda _: [self._gt_counts])[0]
 
@@ -358,7 +358,7 @@ class Curves:
     def precision(self, cap: int = -1) -> list[Floats]:
         """At `caps[cap]`, for each area range: [T, R, its categories that have GTs]."""
         (traced,) = self.compute(lambda tracer: [tracer.trace(self.columns_of_cap(cap))["precision"]])
-        return [traced[..., area].compress(self.objects[:, area] > 0, axis=-1) for area in range(self._areas)]
+        return [traced[..., area].compress(self.gt_counts[:, area] > 0, axis=-1) for area in range(self._areas)]
 
     def full_arrays(self) -> list[Floats]:
         """Precision and scores as the reference has them: [T, R, K, A, M], with -1 where there are no GTs."""

@@ -41,18 +41,16 @@ class ErrorTyper:
         threshold = 0.0 if geometry.is_box_iou else geometry.box_threshold()  # For boxes a wide span costs nothing.
         spans = find_spans(backend, ranked, ious, ground_truth, use_cats=False, cap=MOST_ROWS, threshold=threshold)
         row = backend.empty(count, np.int32)
-        rank = backend.empty(count, np.int32)
         ranked_row = backend.empty(given_rows, np.int32)
         set_aside = len(config.categories or ()) if config.protocol.extra_categories else 2**32  # No label is that.
         listed = {"ranked": ranked, "row": row, "cap": config.cell_cap, "set_aside": set_aside}
         backend.launch("invert_order", count, order=matched.order, inverse=ranked_row)
         backend.launch(
-            "rank_in_images",
+            "list_by_score",
             count,
             detections=listed | spans,
             by_score=by_score,
             ranked_row=ranked_row,
-            rank_in_image=rank,
         )
 
         similarities = ious
@@ -83,9 +81,7 @@ class ErrorTyper:
             cost=4,
         )
         narrowed = spans | {"span_first": out["narrowed_first"]}
-        partner = match_greedily(backend, self._main_only, rank, narrowed, ground_truth.struct, similarities, 0)[
-            "partner"
-        ]
+        partner = match_greedily(backend, self._main_only, narrowed, ground_truth.struct, similarities, 0)["partner"]
         backend.launch("name_categories", count, **shared, partner=partner)
         backend.launch("mark_fixable", ground_truth.struct.count, row=row, out=out)
         return columns

@@ -88,7 +88,6 @@ def measure_pairs(
 def match_greedily(
     backend: Backend,
     grid: Packed,
-    rank: Array,
     spans: Table,
     ground_truth: Packed,
     similarities: Packed,
@@ -98,7 +97,7 @@ def match_greedily(
 
     With a `partner_criterion` there is also `partner`: 1 + the GT that each detection takes at that criterion, or 0.
     """
-    count = len(rank)
+    count = len(spans["span_length"])
     results = {name: backend.zeros((count, grid.flag_bytes), np.uint8) for name in ("matched", "ignored")}
     gts = ground_truth.count
     components = gts + -(-count // _ROWS_PER_SPARE)
@@ -172,7 +171,7 @@ def match(
         pairs, spans = measure_pairs(geometry, detections, ground_truth, ious, spans, reserve_pairs)
     partner_criterion = config.main_criterion if params.retain_iou else None
     similarities = ious if geometry.is_box_iou else pairs
-    ranked |= match_greedily(backend, grid, ranked["rank"], spans, ground_truth.struct, similarities, partner_criterion)
+    ranked |= match_greedily(backend, grid, spans, ground_truth.struct, similarities, partner_criterion)
     tables = {"detections": ranked}
     if params.retain_iou:
         backend.launch("number_partners_in_cells", count, cell_first=spans["span_first"], partner=ranked["partner"])
