@@ -1,4 +1,4 @@
-// Keypoints: intake, and GT keypoint similarity (OKS).
+// Keypoints: intake, and object keypoint similarity (OKS).
 #include "common/boxes.cuh"
 #include "common/columns.cuh"
 #include "common/grid.cuh"
@@ -32,8 +32,10 @@ DEVICE Box copy_points(const KeypointInput given, const char* row, i64 type, f64
   Interval down = {joint_value(given, row, 0, 1, type), joint_value(given, row, 0, 1, type)};
   bool finite = true;
   for (i64 joint = 0; joint < given.joints; ++joint) {
-    const f64 x = points[2 * joint] = joint_value(given, row, joint, 0, type);
-    const f64 y = points[2 * joint + 1] = joint_value(given, row, joint, 1, type);
+    const f64 x = joint_value(given, row, joint, 0, type);
+    const f64 y = joint_value(given, row, joint, 1, type);
+    points[2 * joint] = x;
+    points[2 * joint + 1] = y;
     across = {minimum(across.low, x), maximum(across.high, x)};
     down = {minimum(down.low, y), maximum(down.high, y)};
     finite &= is_finite(x + y);
@@ -152,6 +154,8 @@ KERNEL(list_pairs_by_joints, PairList list, SpatialIndex index, const f64* __res
   }
 }
 
+// Each pair is an item. A term's two divisions must stay as they are to give the reference's bits, so a bound that
+// only multiplies settles the pairs that are far apart first.
 KERNEL(measure_keypoints, PairList list,
        const f64* __restrict__ points,  // [N, J, 2] the detections'
        Poses poses, i64 joints,

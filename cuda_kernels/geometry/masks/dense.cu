@@ -7,12 +7,40 @@
 
 enum MaskTile { TILE_ROWS = 32 };
 
-// Where a mask lies in the caller's memory. Strides are in bytes.
-struct DenseMask {
+// A CPU thread is given consecutive tiles, and first scans so many at once, since its prefetcher follows only long
+// lines. This is a constant so that a GPU need not compile that path.
+const u32 SWEEP_TILES = LANES == 1 ? 64 : 1;
+
+// Evenly spaced masks of one size in the caller's memory, which belong to consecutive rows. Strides are in bytes.
+struct DenseStack {
   i64 address;
+  i64 mask_stride;
   i64 row_stride;
   i64 column_stride;
+  i64 height;
+  i64 width;
+  i64 first_row;
+  i64 first_strip;
+  i64 first_tile;
 };
+
+// Strips and tiles are numbered mask after mask, and a mask's tiles are stored row by row.
+struct Tiles {
+  i64 stack_count;           // S
+  const DenseStack* stacks;  // [S + 1] The last has only the totals of strips and of tiles.
+  u8* filled;                // [T] zeroed
+  u32* words;                // [T, STRIP_COLUMNS] Those of a tile that is not filled mean nothing.
+  Mask* masks;               // [N]
+};
+
+DEVICE u32 strips_across(const DenseStack& stack) { return (u32)(stack.width - 1) / STRIP_COLUMNS + 1; }
+DEVICE u32 tiles_down(const DenseStack& stack) { return (u32)(stack.height - 1) / TILE_ROWS + 1; }
+
+// Returns the stack that holds a strip or a tile. `stack` is the answer for this thread's previous item, or 0.
+DEVICE i64 stack_of(const Tiles& tiles, i64 DenseStack::* first, i64 item, i64 stack) {
+  if (item < tiles.stacks[stack + 1].*first) return stack;
+  return partition_point(stack + 1, tiles.stack_count, [&](i64 each) { return tiles.stacks[each + 1].*first <= item; });
+}
 
 // Pixels are compared as integers, since a GPU would flush denormals in a float32 comparison. A pixel exceeds the
 // bounds if its bits exceed one when read as a signed integer, or the other when read as an unsigned one. For a float,
@@ -24,14 +52,14 @@ struct PixelBounds {
 };
 
 struct PixelRule {
-  i64 bytes;          // of one pixel
-  PixelBounds blank;  // a pixel that exceeds these is set
-  i64 inverted;       // if nonzero, a pixel that does not exceed `blank` is set instead
-  PixelBounds valid;  // a pixel that exceeds these is refused
-  i64 infinity;       // the bits of +infinity, which tell a NaN from other refused pixels; 0 for integers
+  i64 bytes;          // This is the size of one pixel.
+  PixelBounds blank;  // A pixel that exceeds these is set.
+  i64 inverted;       // If this is nonzero, a pixel that does not exceed `blank` is set instead.
+  PixelBounds valid;  // A pixel that exceeds these is refused.
+  i64 infinity;       // The bits of +infinity tell a NaN from other refused pixels. For integers this is 0.
 };
 
-// A rule for pixels of one width. A survey reads them in units. A unit is a pixel, with two exceptions: it is half of a
+// A rule for pixels of one width. A scan reads them in units. A unit is a pixel, with two exceptions: it is half of a
 // 64-bit pixel, and it is four pixels of the commonest masks, bytes that are set unless they are 0.
 template <typename Signed, typename Unsigned, typename SignedWord = Signed, typename Word = Unsigned>
 struct PixelTest {
@@ -47,18 +75,18 @@ struct PixelTest {
   DEVICE bool exceeds_blank(Bits pixel) const { return NONZERO_BYTES ? pixel != 0 : exceeds(pixel, pixel, rule.blank); }
 };
 
-// What one look at a rectangle of pixels tells.
-enum Survey {
-  ALL_BLANK,  // no pixel is set or refused
-  ALL_VALID,  // no pixel is refused
+// A scan of a rectangle of pixels keeps only their maxima, which tell one of these.
+enum Verdict {
+  ALL_BLANK,  // No pixel is set or refused.
+  ALL_VALID,  // No pixel is refused.
   UNDECIDED
 };
 
 // A GPU must unroll a short loop to keep its array in registers. GCC vectorises only a loop that it has not unrolled.
 #ifdef __CUDACC__
-#define ACROSS_LANES _Pragma("unroll")
+#define SIDE_BY_SIDE _Pragma("unroll")
 #else
-#define ACROSS_LANES _Pragma("GCC unroll 1")
+#define SIDE_BY_SIDE _Pragma("GCC unroll 1")
 #endif
 
 template <typename Unit>
@@ -66,7 +94,7 @@ struct alignas(16) PixelBlock {
   Unit units[16 / sizeof(Unit)];
 };
 
-// The largest units so far at each place of a block, read both ways. A maximum takes a CPU one instruction a block.
+// The largest units so far at each position of a block, read both ways. A maximum takes a CPU one instruction a block.
 template <typename Test>
 struct Maxima {
   typedef typename Test::SignedUnit SignedUnit;
@@ -77,21 +105,21 @@ struct Maxima {
 
   DEVICE Maxima() {
     for (u32 unit = 0; unit < UNITS; ++unit) {
-      as_signed[unit] = (Unit)1 << (8 * sizeof(Unit) - 1);  // the lowest there is
+      as_signed[unit] = (Unit)1 << (8 * sizeof(Unit) - 1);  // That is the lowest signed value.
       as_unsigned[unit] = 0;
     }
   }
 
   DEVICE void add_block(i64 address) {
     const PixelBlock<Unit> read = *(const PixelBlock<Unit>*)address;
-    ACROSS_LANES
+    SIDE_BY_SIDE
     for (u32 unit = 0; unit < UNITS; ++unit) {
       if (!Test::NONZERO_BYTES) as_signed[unit] = maximum<SignedUnit>(as_signed[unit], read.units[unit]);
       as_unsigned[unit] = maximum(as_unsigned[unit], read.units[unit]);
     }
   }
 
-  // False only if no pixel exceeds the bounds.
+  // This is false only if no pixel exceeds the bounds.
   DEVICE bool may_exceed(const PixelBounds& bounds) const {
     bool any = false;
     for (u32 unit = 0; unit < UNITS; ++unit) {
@@ -99,7 +127,7 @@ struct Maxima {
         any |= as_unsigned[unit] != 0;
       } else if (sizeof(typename Test::Bits) < 8) {
         any |= Test::exceeds(as_signed[unit], as_unsigned[unit], bounds);
-      } else if (unit % 2) {  // no pixel is above the largest upper half joined to the largest lower half
+      } else if (unit % 2) {  // No pixel is above the largest upper half joined to the largest lower half.
         const u64 lower = as_unsigned[unit - 1];
         any |= Test::exceeds((u64)as_signed[unit] << 32 | lower, (u64)as_unsigned[unit] << 32 | lower, bounds);
       }
@@ -108,11 +136,11 @@ struct Maxima {
   }
 };
 
-// Surveys `lines` lines of `blocks` aligned blocks each. The longer loop is the inner one.
+// Scans `lines` lines of `blocks` aligned blocks each. The longer loop is the inner one.
 template <typename Test>
-DEVICE Survey survey_blocks(i64 corner, i64 stride, int lines, int blocks, const Test& test) {
+DEVICE Verdict scan_blocks(i64 corner, i64 stride, int lines, int blocks, const Test& test) {
   Maxima<Test> maxima;
-  if (blocks > 16) {
+  if (SWEEP_TILES > 1 && blocks > 16) {
     for (int line = 0; line < lines; ++line) {
       i64 address = (corner + line * stride) & -16;
       const i64 end = address + 16 * blocks;
@@ -125,6 +153,7 @@ DEVICE Survey survey_blocks(i64 corner, i64 stride, int lines, int blocks, const
       for (; address < end; address += 16) maxima.add_block(address);
     }
   } else {
+#pragma unroll 1
     for (int block = 0; block < blocks; ++block) {
 #pragma unroll 8
       for (int line = 0; line < lines; ++line) maxima.add_block(((corner + line * stride) & -16) + 16 * block);
@@ -135,46 +164,48 @@ DEVICE Survey survey_blocks(i64 corner, i64 stride, int lines, int blocks, const
   return test.rule.infinity && maxima.may_exceed(test.rule.valid) ? UNDECIDED : ALL_VALID;
 }
 
-// Surveys the aligned blocks around a rectangle, so rows of any length get wide loads. It is undecided where those
+// Scans the aligned blocks around a rectangle, so rows of any length get wide loads. It is undecided where those
 // would reach beyond the mask, or where neither rows nor columns are contiguous.
 template <typename Test>
-DEVICE Survey survey_pixels(const DenseMask& dense, const Mask& mask, i64 corner, int rows, int columns,
-                            const Test& test) {
+DEVICE Verdict scan_pixels(const DenseStack& dense, i64 corner, int rows, int columns, const Test& test) {
   const i64 size = sizeof(typename Test::Bits);
   const bool by_rows = dense.column_stride == size;
   const i64 stride = by_rows ? dense.row_stride : dense.column_stride;
   if (!(by_rows || dense.row_stride == size) || stride < 0 || (corner | stride) % size) return UNDECIDED;
-  const int lines = by_rows ? rows : columns, length = size * (by_rows ? columns : rows);
+  const int lines = by_rows ? rows : columns;
+  const int length = size * (by_rows ? columns : rows);
   const int blocks = ((stride & 15 ? 16 - size : corner & 15) + length + 15) >> 4;
-  const i64 end =
-      dense.address + ((i64)mask.height - 1) * dense.row_stride + ((i64)mask.width - 1) * dense.column_stride;
+  const i64 end = dense.address + (dense.height - 1) * dense.row_stride + (dense.width - 1) * dense.column_stride;
   if ((corner & -16) < dense.address || ((corner + (lines - 1) * stride) & -16) + 16 * blocks > end + size)
     return UNDECIDED;
-  return survey_blocks(corner, stride, lines, blocks, test);
+  return scan_blocks(corner, stride, lines, blocks, test);
 }
 
-// Bit r of words[c] is the pixel in row r and column c.
+// Bit r of words[c] becomes the pixel in row r and column c. Unrolling the rows would take NVRTC seconds.
 template <typename Test>
-DEVICE void pack_pixels(const DenseMask& dense, i64 corner, int rows, int columns, const Test& test, u32* words) {
+DEVICE void pack_pixels(const DenseStack& dense, i64 corner, int rows, int columns, const Test& test, u32* words) {
   typedef typename Test::Bits Bits;
   for (int column = 0; column < STRIP_COLUMNS; ++column) words[column] = 0;
   if (columns == STRIP_COLUMNS && dense.column_stride == sizeof(Bits)) {
-    // Rows are gathered in lanes as wide as a pixel, which the CPU can fill with one instruction.
+    // Rows are gathered in words as wide as a pixel, which the CPU can fill side by side with one instruction.
+#pragma unroll 1
     for (int top = 0; top < rows; top += 8 * sizeof(Bits)) {
-      Bits lanes[STRIP_COLUMNS] = {};
+      Bits gathered[STRIP_COLUMNS] = {};
+#pragma unroll 1
       for (int row = minimum<int>(rows, top + 8 * sizeof(Bits)); row-- > top;) {
         const char* line = (const char*)(corner + row * dense.row_stride);
-        ACROSS_LANES
+        SIDE_BY_SIDE
         for (int column = 0; column < STRIP_COLUMNS; ++column)
-          lanes[column] = 2 * lanes[column] + test.exceeds_blank(load<Bits>(line + column * sizeof(Bits)));
+          gathered[column] = 2 * gathered[column] + test.exceeds_blank(load<Bits>(line + column * sizeof(Bits)));
       }
-      ACROSS_LANES
-      for (int column = 0; column < STRIP_COLUMNS; ++column) words[column] |= (u32)lanes[column] << top;
+      SIDE_BY_SIDE
+      for (int column = 0; column < STRIP_COLUMNS; ++column) words[column] |= (u32)gathered[column] << top;
     }
   } else {
-    ACROSS_LANES
+    SIDE_BY_SIDE
     for (int column = 0; column < STRIP_COLUMNS; ++column) {
       u32 word = 0;
+#pragma unroll 1
       for (int row = column < columns ? rows : 0; row--;) {
         const Bits pixel = load<Bits>((const char*)(corner + column * dense.column_stride + row * dense.row_stride));
         word = 2 * word + test.exceeds_blank(pixel);
@@ -188,13 +219,14 @@ DEVICE void pack_pixels(const DenseMask& dense, i64 corner, int rows, int column
   }
 }
 
-// Checks a rectangle of floats pixel by pixel, where its survey was undecided.
+// Checks a rectangle of floats pixel by pixel, where its scan was undecided.
 template <typename Test>
-DEVICE void check_pixels(const DenseMask& dense, i64 corner, int rows, int columns, const Test& test, Status* status,
+DEVICE void check_pixels(const DenseStack& dense, i64 corner, int rows, int columns, const Test& test, Status* status,
                          Mask* masks, i64 record) {
   typedef typename Test::Bits Bits;
 #pragma unroll 1
   for (int row = 0; row < rows; ++row) {
+#pragma unroll 1
     for (int column = 0; column < columns; ++column) {
       const Bits pixel = load<Bits>((const char*)(corner + row * dense.row_stride + column * dense.column_stride));
       if (!Test::exceeds(pixel, pixel, test.rule.valid)) continue;
@@ -207,68 +239,74 @@ DEVICE void check_pixels(const DenseMask& dense, i64 corner, int rows, int colum
   }
 }
 
-// A mask's tiles are stored row by row.
-struct Tiles {
-  const i64* first;  // [M + 1]
-  u8* filled;        // [T] zeroed
-  u32* words;        // [T, STRIP_COLUMNS]; those of a tile that is not filled mean nothing
-};
-
-// Packs a mask's tile number `place` in the order of its memory. Returns how many tiles from it on are dealt with.
+// Packs the tile that comes at `position` in the memory of a stack's mask `number`, which lies at `dense.address`.
+// Returns how many tiles from that one on are dealt with.
 template <typename Test>
-DEVICE i64 pack_tile(const MaskGroup& strips, const DenseMask& dense, const Test& test, const Tiles& tiles, i64 member,
-                     u32 place, u32 sweep, u32* run_counts, Status* status) {
-  typedef typename Test::Bits Bits;
-  const Mask& mask = strips.masks[strips.rows[member]];
-  const u32 across = (mask.width - 1) / STRIP_COLUMNS + 1, down = (mask.height - 1) / TILE_ROWS + 1;
-  const bool by_rows = dense.row_stride != sizeof(Bits);
-  const u32 along = place % (by_rows ? across : down), beside = place / (by_rows ? across : down);
-  const u32 strip = by_rows ? along : beside, band = by_rows ? beside : along;
-  const u32 rows_left = mask.height - band * TILE_ROWS, columns_left = mask.width - strip * STRIP_COLUMNS;
-  const int rows = minimum<u32>(TILE_ROWS, rows_left), columns = minimum<u32>(STRIP_COLUMNS, columns_left);
+DEVICE u32 pack_tile(const DenseStack& dense, u32 number, u32 position, const Test& test, const Tiles& tiles,
+                     u32* run_counts, Status* status) {
+  const u32 across = strips_across(dense);
+  const u32 down = tiles_down(dense);
+  const bool by_rows = dense.row_stride != sizeof(typename Test::Bits);
+  const u32 line_tiles = by_rows ? across : down;
+  const u32 along = position % line_tiles;
+  const u32 strip = by_rows ? along : position / line_tiles;
+  const u32 band = by_rows ? position / line_tiles : along;
+  const u32 rows_left = dense.height - band * TILE_ROWS;
+  const u32 columns_left = dense.width - strip * STRIP_COLUMNS;
+  const int rows = minimum<u32>(TILE_ROWS, rows_left);
+  const int columns = minimum<u32>(STRIP_COLUMNS, columns_left);
   const i64 corner = dense.address + band * TILE_ROWS * dense.row_stride + strip * STRIP_COLUMNS * dense.column_stride;
-  if (sweep > 1 && along % sweep == 0 &&
-      survey_pixels(dense, mask, corner, by_rows ? rows : minimum(sweep * TILE_ROWS, rows_left),
-                    by_rows ? minimum(sweep * STRIP_COLUMNS, columns_left) : columns, test) == ALL_BLANK)
-    return minimum(sweep, (by_rows ? across : down) - along);
-  const Survey survey = survey_pixels(dense, mask, corner, rows, columns, test);
-  if (survey == ALL_BLANK) return 1;
-  if (survey == UNDECIDED && test.rule.infinity)
-    check_pixels(dense, corner, rows, columns, test, status, strips.masks, strips.rows[member]);
+  if (SWEEP_TILES > 1 && along % SWEEP_TILES == 0) {
+    const int swept_rows = by_rows ? rows : minimum(SWEEP_TILES * TILE_ROWS, rows_left);
+    const int swept_columns = by_rows ? minimum(SWEEP_TILES * STRIP_COLUMNS, columns_left) : columns;
+    if (scan_pixels(dense, corner, swept_rows, swept_columns, test) == ALL_BLANK)
+      return minimum(SWEEP_TILES, line_tiles - along);
+  }
+  const Verdict verdict = scan_pixels(dense, corner, rows, columns, test);
+  if (verdict == ALL_BLANK) return 1;
+  if (sizeof(typename Test::Bits) > 1 && verdict == UNDECIDED && test.rule.infinity)
+    check_pixels(dense, corner, rows, columns, test, status, tiles.masks, dense.first_row + number);
 
-  u32 words[STRIP_COLUMNS], above[STRIP_COLUMNS], any = 0, starts = 0;
+  u32 words[STRIP_COLUMNS];
+  u32 any = 0;
   pack_pixels(dense, corner, rows, columns, test, words);
   for (int column = 0; column < STRIP_COLUMNS; ++column) any |= words[column];
   if (!any) return 1;
+  u32 above[STRIP_COLUMNS];
+  u32 starts = 0;
   pack_pixels(dense, corner - dense.row_stride, band ? 1 : 0, columns, test, above);
-  const i64 tile = tiles.first[member] + band * across + strip;
+  const i64 tile = dense.first_tile + (number * down + band) * across + strip;
   for (int column = 0; column < STRIP_COLUMNS; ++column) {
     tiles.words[tile * STRIP_COLUMNS + column] = words[column];
     starts += count_bits(words[column] & ~(words[column] << 1 | above[column]));
   }
   tiles.filled[tile] = 1;
-  if (starts) atomic_add(&run_counts[strips.first_item[member] + strip], starts);
+  if (starts) atomic_add(&run_counts[dense.first_strip + number * across + strip], starts);
   return 1;
 }
 
-// One item per tile. A CPU thread, which is given consecutive tiles, first looks at `sweep` of them at once, since its
-// prefetcher follows only long lines.
-KERNEL(pack_tiles, MaskGroup strips,
-       const DenseMask* __restrict__ dense,  // [M]
-       PixelRule rule, Tiles tiles, i64 sweep,
-       u32* __restrict__ run_counts,  // [strips] zeroed
+// Each tile is an item.
+KERNEL(pack_tiles, Tiles tiles, PixelRule rule,
+       const i32* __restrict__ image,  // [N] The pixels of a row whose image is -1 are not read.
+       u32* __restrict__ run_counts,   // [strips] zeroed
        Status* __restrict__ status) {
   const bool nonzero_bytes = rule.bytes == 1 && rule.blank.as_signed == 0 && rule.blank.as_unsigned == 0;
-  i64 member = 0, done = 0;
+  i64 stack = 0;
+  i64 done = 0;
   FOR_EACH(item) {
     if (item < done) continue;
-    member = member_of(tiles.first, strips.count, item, member);
-    const u32 place = item - tiles.first[member];
-    const DenseMask own = dense[member];
+    stack = stack_of(tiles, &DenseStack::first_tile, item, stack);
+    DenseStack dense = tiles.stacks[stack];
+    const u32 mask_tiles = strips_across(dense) * tiles_down(dense);
+    const u32 number = (u32)(item - dense.first_tile) / mask_tiles;
+    const u32 position = (u32)(item - dense.first_tile) % mask_tiles;
+    dense.address += number * dense.mask_stride;
     const auto pack = [&](const auto& test) {
-      done = item + pack_tile(strips, own, test, tiles, member, place, sweep, run_counts, status);
+      done = item + pack_tile(dense, number, position, test, tiles, run_counts, status);
     };
-    if (nonzero_bytes)
+    if (image[dense.first_row + number] < 0)
+      done = item + (mask_tiles - position);
+    else if (nonzero_bytes)
       pack(PixelTest<i8, u8, i32, u32>{rule});
     else if (rule.bytes == 1)
       pack(PixelTest<i8, u8>{rule});
@@ -281,52 +319,65 @@ KERNEL(pack_tiles, MaskGroup strips,
   }
 }
 
-// One item per strip.
-KERNEL(trace_tiles, MaskGroup strips, Tiles tiles,
-       const i64* __restrict__ first_run,  // [strips + 1]
-       Run* __restrict__ runs) {
-  i64 member = 0;
-  FOR_EACH(item) {
-    member = member_of(strips.first_item, strips.count, item, member);
-    const i64 strip = item - strips.first_item[member],
-              across = strips.first_item[member + 1] - strips.first_item[member];
-    if (strip == 0) place_runs(strips, member, first_run);
-    if (first_run[item] == first_run[item + 1]) continue;
-    Mask& mask = strips.masks[strips.rows[member]];
-    const u32 height = mask.height;
-    const i64 top_tile = tiles.first[member] + strip;
-    i64 highest = 0, lowest = (height - 1) / TILE_ROWS;
+// Writes the runs, and completes the masks. Each strip is an item, whose lanes share its columns.
+GROUP_KERNEL(trace_tiles, Tiles tiles,
+             const i64* __restrict__ first_run,  // [strips + 1]
+             i64 base,                           // This is the position of `runs` in the pool.
+             Run* runs) {
+  i64 stack = 0;
+  FOR_EACH_GROUP(item) {
+    stack = stack_of(tiles, &DenseStack::first_strip, item, stack);
+    const DenseStack& dense = tiles.stacks[stack];
+    const u32 across = strips_across(dense);
+    const u32 number = (u32)(item - dense.first_strip) / across;
+    const u32 strip = (u32)(item - dense.first_strip) % across;
+    const u32 height = dense.height;
+    const i64 first = first_run[item];
+    const i64 end = first_run[item + 1];
+    Mask& mask = tiles.masks[dense.first_row + number];
+    if (strip == 0 && lane() == 0) {
+      mask.height = height;
+      mask.width = dense.width;
+      mask.first = base + first;
+      mask.end = base + first_run[item + across];
+    }
+    if (first == end) continue;
+    const i64 top_tile = dense.first_tile + number * tiles_down(dense) * across + strip;
+    i64 highest = 0;
+    i64 lowest = tiles_down(dense) - 1;
     while (!tiles.filled[top_tile + highest * across]) ++highest;
     while (!tiles.filled[top_tile + lowest * across]) --lowest;
 
-    // Starts and ends alternate. The bound holds even if the caller changed the pixels while they were being read.
-    u32 *edge = (u32*)(runs + first_run[item]), *const end = (u32*)(runs + first_run[item + 1]);
-    for (int column = 0; column < STRIP_COLUMNS; ++column) {
-      const u32 column_start = (strip * STRIP_COLUMNS + column) * height;
-      u32 above = 0;
-      for (i64 band = highest; band <= lowest; ++band) {
-        const i64 tile = top_tile + band * across;
-        const u32 word = tiles.filled[tile] ? tiles.words[tile * STRIP_COLUMNS + column] : 0;
-        for (u32 changes = word ^ (word << 1 | above); changes && edge < end; changes &= changes - 1)
-          *edge++ = column_start + band * TILE_ROWS + lowest_bit(changes);
-        above = word >> 31;
+    // Starts and ends alternate. The capacity holds even if the caller changed the pixels while they were being read.
+    write_in_lanes((u32*)(runs + first), 2 * (end - first), [&](auto emit) {
+      for (int column = lane(); column < STRIP_COLUMNS; column += LANES) {
+        const u32 column_start = (strip * STRIP_COLUMNS + column) * height;
+        u32 above = 0;
+#pragma unroll 1
+        for (i64 band = highest; band <= lowest; ++band) {
+          const i64 tile = top_tile + band * across;
+          const u32 word = tiles.filled[tile] ? tiles.words[tile * STRIP_COLUMNS + column] : 0;
+          for (u32 changes = word ^ (word << 1 | above); changes; changes &= changes - 1)
+            emit(column_start + band * TILE_ROWS + lowest_bit(changes));
+          above = word >> 31;
+        }
+        if (above) emit(column_start + (lowest + 1) * TILE_ROWS);
       }
-      if (above && edge < end) *edge++ = column_start + (lowest + 1) * TILE_ROWS;
-    }
-    MaskTally tally;
-    for (i64 run = first_run[item]; run < first_run[item + 1]; ++run) tally.add(runs[run].start, runs[run].end, height);
-    tally.add_to(mask);
+    });
+    tally_in_lanes(runs, first, end, mask, height);
   }
 }
 
-// `shares` items per mask. The masks have one size.
-KERNEL(paint_masks, const Mask* __restrict__ masks, const Run* __restrict__ runs, i64 shares,
-       u8* __restrict__ pixels) {  // [N, W, H] zeroed
-  FOR_EACH(item) {
-    const Mask& mask = masks[item / shares];
-    const Share share = share_of(mask.first, mask.end, item % shares, shares);
-    u8* own = pixels + item / shares * mask.height * mask.width;
-    for (i64 run = share.first; run < share.end; ++run)
-      for (i64 pixel = runs[run].start, end = runs[run].end; pixel < end; ++pixel) own[pixel] = 1;
+// Each mask is an item. They all have one size.
+GROUP_KERNEL(decode_masks, const Mask* __restrict__ masks, const Run* __restrict__ runs,
+             u8* __restrict__ pixels) {  // [N, W, H] zeroed
+  FOR_EACH_GROUP(row) {
+    const Mask& mask = masks[row];
+    u8* own = pixels + row * mask.height * mask.width;
+    for (u64 run = mask.first; run < mask.end; ++run) {
+      const i64 end = runs[run].end;
+#pragma unroll 1
+      for (i64 pixel = (i64)runs[run].start + lane(); pixel < end; pixel += LANES) own[pixel] = 1;
+    }
   }
 }

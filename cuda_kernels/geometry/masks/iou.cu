@@ -1,48 +1,51 @@
-// Mask IoU of listed pairs. Each pair's work is cut into `shares` items.
+// Mask IoU of listed pairs.
 #include "geometry/masks/iou.cuh"
 
 KERNEL(describe_masks, const Mask* __restrict__ masks, i64 area_of_box,
-       f64* __restrict__ box,     // [N, 4]
-       f64* __restrict__ area) {  // [N] filled in where it is NaN
+       f64* __restrict__ box,     // [N, 4] xywh
+       f64* __restrict__ area) {  // [N]
   FOR_EACH(row) {
-    const Box tight = ((Box*)box)[row] = tight_box(masks[row]);
+    const Box tight = tight_box(masks[row]);
+    ((Box*)box)[row] = tight;
     if (masks[row].has_nan) box[4 * row] = not_a_number();
-    if (!is_finite(area[row])) area[row] = area_of_box ? tight.width * tight.height : (i64)masks[row].pixels;
+    area[row] = area_of_box ? tight.width * tight.height : (i64)masks[row].pixels;
   }
 }
 
-// False if areas and tight boxes alone show that the IoU is 0 or below the floor.
-DEVICE bool needs_runs(const MaskPairs& pairs, i64 pair) {
-  const Mask &a = pairs.detection_masks[pairs.detection[pair]], &b = pairs.object_masks[pairs.object[pair]];
-  const i64 most = minimum((i64)minimum(a.pixels, b.pixels), (i64)intersection(tight_box(a), tight_box(b)));
-  return most && pixel_iou(most, a.pixels, b.pixels, pairs.object_flags[pairs.object[pair]] & IOU_OVER_DETECTION) >=
-                     pairs.floor;
+// This is false if areas and tight boxes alone show that the IoU is 0 or below the threshold.
+DEVICE bool needs_runs(const Mask& detection, const Mask& gt, bool crowd, f64 threshold) {
+  const i64 box_overlap = intersection(tight_box(detection), tight_box(gt));
+  const i64 most = minimum((i64)minimum(detection.pixels, gt.pixels), box_overlap);
+  return most && pixel_iou(most, detection.pixels, gt.pixels, crowd) >= threshold;
 }
 
-// For detections that have only been surveyed. One item per pair.
+// Finds the detections whose runs must be read from their strings. Each pair is an item.
 KERNEL(count_needed_runs, MaskPairs pairs, u32* __restrict__ run_counts) {  // [N] zeroed
   FOR_EACH(pair) {
+    if (pair >= *pairs.count) continue;
     const Mask& mask = pairs.detection_masks[pairs.detection[pair]];
+    const i32 gt = pairs.gt[pair];
     u32* count = &run_counts[pairs.detection[pair]];
-    if (!atomic_load(count) && needs_runs(pairs, pair)) atomic_or(count, (u32)(mask.end - mask.first));
+    if (!atomic_load(count) &&
+        needs_runs(mask, pairs.gt_masks[gt], pairs.gt_flags[gt] & IOU_OVER_DETECTION, pairs.threshold))
+      atomic_or(count, (u32)(mask.end - mask.first));
   }
 }
 
-KERNEL(intersect_masks, MaskPairs pairs, i64 shares, u32* __restrict__ shared) {  // [P] zeroed
-  FOR_EACH(item) {
-    const i64 pair = item / shares;
-    if (!needs_runs(pairs, pair)) continue;
-    const Mask &a = pairs.detection_masks[pairs.detection[pair]], &b = pairs.object_masks[pairs.object[pair]];
-    const u32 pixels =
-        shared_pixels(runs_of(a, pairs.detection_runs), runs_of(b, pairs.object_runs), item % shares, shares);
-    if (pixels) atomic_add(&shared[pair], pixels);
-  }
-}
-
-KERNEL(measure_masks, MaskPairs pairs, const u32* __restrict__ shared, f64* __restrict__ similarity) {
-  FOR_EACH(pair) {
-    const i32 object = pairs.object[pair];
-    similarity[pair] = pixel_iou(shared[pair], pairs.detection_masks[pairs.detection[pair]].pixels,
-                                 pairs.object_masks[object].pixels, pairs.object_flags[object] & IOU_OVER_DETECTION);
+// Each pair is an item, whose lanes share the detection's runs.
+GROUP_KERNEL(measure_masks, MaskPairs pairs,
+             OPTIONAL u32* __restrict__ shared,  // [P] the pixels in both masks
+             f64* __restrict__ similarity) {     // [P]
+  FOR_EACH_GROUP(pair) {
+    if (pair >= *pairs.count) continue;
+    const Mask& detection = pairs.detection_masks[pairs.detection[pair]];
+    const Mask& gt = pairs.gt_masks[pairs.gt[pair]];
+    const bool crowd = pairs.gt_flags[pairs.gt[pair]] & IOU_OVER_DETECTION;
+    u32 pixels = 0;
+    if (needs_runs(detection, gt, crowd, pairs.threshold))
+      pixels = group_sum(shared_pixels(runs_of(detection, pairs.detection_runs), runs_of(gt, pairs.gt_runs)));
+    if (lane() != 0) continue;
+    if (shared) shared[pair] = pixels;
+    similarity[pair] = pixel_iou(pixels, detection.pixels, gt.pixels, crowd);
   }
 }

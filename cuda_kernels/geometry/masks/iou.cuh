@@ -5,21 +5,22 @@
 
 // The two masks of a pair have one size.
 struct MaskPairs {
+  const i64* count;      // [1] There are so many pairs. A launch may have more items, so that the host need not know.
   const i32* detection;  // [P]
-  const i32* object;     // [P]
+  const i32* gt;         // [P]
   const Mask* detection_masks;
   const Run* detection_runs;
-  const Mask* object_masks;
-  const Run* object_runs;
-  const u8* object_flags;
-  f64 floor;  // a similarity below this may be given as any other value below it
+  const Mask* gt_masks;
+  const Run* gt_runs;
+  const u8* gt_flags;
+  f64 threshold;  // A similarity below this may be given as any other value below it.
 };
 
-DEVICE f64 pixel_iou(i64 shared, i64 detection, i64 object, bool crowd) {
-  return shared ? (f64)shared / (f64)(crowd ? detection : detection + object - shared) : 0;
+DEVICE f64 pixel_iou(i64 shared, i64 detection, i64 gt, bool crowd) {
+  return shared ? (f64)shared / (f64)(crowd ? detection : detection + gt - shared) : 0;
 }
 
-// Ascending runs that do not overlap.
+// The runs ascend and do not overlap.
 struct RunList {
   const Run* first;
   const Run* end;
@@ -27,9 +28,9 @@ struct RunList {
 
 DEVICE RunList runs_of(const Mask& mask, const Run* pool) { return {pool + mask.first, pool + mask.end}; }
 
-// The pixels that are in `other` and in one of `shares` nearly equal parts of `own`.
-DEVICE u32 shared_pixels(RunList own, RunList other, i64 share, i64 shares) {
-  const Share part = share_of(0, own.end - own.first, share, shares);
+// Counts the pixels that are in `other` and in this lane's share of `own`.
+DEVICE u32 shared_pixels(RunList own, RunList other) {
+  const Share part = lane_share(0, own.end - own.first);
   if (part.first == part.end) return 0;
   own = {own.first + part.first, own.first + part.end};
   other.first +=

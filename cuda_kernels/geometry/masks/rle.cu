@@ -10,10 +10,10 @@
 struct RleText {
   const u8* characters;
   const i64* first;  // [M + 1] each string's first character
-  i64 chunk;         // at least 32 characters, so that only a first chunk has counts that are stored whole
+  i64 chunk;         // This is index least 32 characters, so that only a first chunk has counts that are stored whole.
 };
 
-// How far a string has been read. The arithmetic wraps, so bad input overflows nothing.
+// This says how far a string has been read. The arithmetic wraps, so bad input overflows nothing.
 struct RleState {
   u64 counts;
   u64 position;
@@ -22,7 +22,8 @@ struct RleState {
 };
 
 struct RleFlaws {
-  bool misspelt, out_of_range;
+  bool malformed;
+  bool out_of_range;
 };
 
 // Moves `state` over a chunk, and tells `take` the index, start and end of each foreground run.
@@ -30,45 +31,47 @@ template <typename Take>
 DEVICE RleFlaws read_rle_chunk(const RleText& text, i64 member, i64 chunk, RleState& state, Take take) {
   const u8* const characters = text.characters;
   const i64 string_end = text.first[member + 1];
-  i64 at = text.first[member] + chunk * text.chunk;
-  const i64 end = minimum(at + text.chunk, string_end);
-  while (chunk && at < end && (u8)(characters[at - 1] - '0') >= 32) ++at;
-  bool misspelt = false;
+  i64 index = text.first[member] + chunk * text.chunk;
+  const i64 end = minimum(index + text.chunk, string_end);
+  while (chunk && index < end && (u8)(characters[index - 1] - '0') >= 32) ++index;
+  bool malformed = false;
   u64 largest = 0;
   const auto advance = [&](u64 count) { state = {state.counts + 1, state.position + count, count, state.last}; };
-  while (at < end) {
+  while (index < end) {
     // Along an outline each column is a background and a foreground count of one character each.
     if (state.counts % 2 == 0 && state.counts > 2) {
-      for (; at + 1 < end; at += 2) {
-        const u64 first = (u8)(characters[at] - '0'), second = (u8)(characters[at + 1] - '0');
+      for (; index + 1 < end; index += 2) {
+        const u64 first = (u8)(characters[index] - '0');
+        const u64 second = (u8)(characters[index + 1] - '0');
         if ((first | second) >= 32) break;
         advance(state.before_last + (first ^ 16) - 16);
         advance(state.before_last + (second ^ 16) - 16);
         largest |= state.before_last | state.last;
         take(state.counts / 2 - 1, state.position - state.last, state.position);
       }
-      if (at == end) break;
+      if (index == end) break;
     }
-    u64 digit = (u8)(characters[at++] - '0'), count = (digit ^ 16) - 16;
+    u64 digit = (u8)(characters[index++] - '0');
+    u64 count = (digit ^ 16) - 16;
     if (digit >= 32) {
       count = 0;
       int shift = 0;
-      for (; digit >= 32 && at < string_end; shift = minimum(shift + 5, 35)) {
-        misspelt |= digit >= 64;
+      for (; digit >= 32 && index < string_end; shift = minimum(shift + 5, 35)) {
+        malformed |= digit >= 64;
         count |= (digit & 31) << shift;
-        digit = (u8)(characters[at++] - '0');
+        digit = (u8)(characters[index++] - '0');
       }
-      misspelt |= digit >= 32 || shift > 30;
+      malformed |= digit >= 32 || shift > 30;
       count |= ((digit ^ 16) - 16) << shift;
     }
     advance(state.counts > 2 ? count + state.before_last : count);
     largest |= state.last;
     if (state.counts % 2 == 0) take(state.counts / 2 - 1, state.position - state.last, state.position);
   }
-  return {misspelt, largest >> 32 != 0};
+  return {malformed, largest >> 32 != 0};
 }
 
-// Reads each chunk that has a successor as if all counts before it were zero. One item per chunk.
+// Reads each chunk that has a successor as if all counts before it were zero. Each chunk is an item.
 KERNEL(sum_rle_chunks, MaskGroup chunks, RleText text, RleState* __restrict__ states) {
   i64 member = 0;
   FOR_EACH(item) {
@@ -81,11 +84,12 @@ KERNEL(sum_rle_chunks, MaskGroup chunks, RleText text, RleState* __restrict__ st
   }
 }
 
-// Turns those sums into the true state after each chunk. One item per string.
+// Turns those sums into the true state after each chunk. Each string is an item.
 KERNEL(chain_rle_chunks, const i64* __restrict__ first_chunk, RleState* __restrict__ states) {
   FOR_EACH(member) {
     for (i64 item = first_chunk[member] + 1; item + 1 < first_chunk[member + 1]; ++item) {
-      const RleState from = states[item - 1], own = states[item];
+      const RleState from = states[item - 1];
+      const RleState own = states[item];
       const u64 counts = own.counts - 3;
       states[item] = {from.counts + counts,
                       from.position + own.position + from.before_last * ((counts + 1) / 2) + from.last * (counts / 2),
@@ -95,8 +99,8 @@ KERNEL(chain_rle_chunks, const i64* __restrict__ first_chunk, RleState* __restri
   }
 }
 
-// Checks the strings, and finds each mask's area, box and number of runs, as `end` less `first`. One item per chunk.
-KERNEL(survey_rle_strings, MaskGroup chunks, RleText text, const RleState* __restrict__ states,
+// Checks the strings, and finds each mask's area, box and number of runs, as `end` less `first`. Each chunk is an item.
+KERNEL(measure_rle_strings, MaskGroup chunks, RleText text, const RleState* __restrict__ states,
        Status* __restrict__ status) {
   i64 member = 0;
   FOR_EACH(item) {
@@ -110,21 +114,21 @@ KERNEL(survey_rle_strings, MaskGroup chunks, RleText text, const RleState* __res
     RleFlaws flaws =
         read_rle_chunk(text, member, chunk, state, [&](u64, u64 start, u64 end) { tally.add(start, end, height); });
     if (chunks.first_item[member + 1] - chunks.first_item[member] == 1)
-      tally.write_to(mask);
+      tally.write_to(mask, height);
     else
-      tally.add_to(mask);
+      tally.add_to(mask, height);
     if (item + 1 == chunks.first_item[member + 1]) {
       flaws.out_of_range |= state.position != mask.height * mask.width;
       mask.end = state.counts / 2;
     }
-    if (flaws.misspelt || flaws.out_of_range)
-      report_fault(status, chunks.rows[member], flaws.misspelt ? BAD_RLE_TEXT : BAD_RLE_SUM);
+    if (flaws.malformed || flaws.out_of_range)
+      report_fault(status, chunks.rows[member], flaws.malformed ? BAD_RLE_TEXT : BAD_RLE_SUM);
   }
 }
 
-// The survey of one whole string, with as few arguments as can be, since setting up a launch is most of its time.
-KERNEL(survey_one_rle, const u8* __restrict__ characters, i64 length, i64 height, i64 width,
-       f64* __restrict__ found) {  // [5] the tight box, and the area or -1 for a malformed string
+// Measures one whole string, with as few arguments as can be, since setting up a launch is most of its time.
+KERNEL(measure_one_rle, const u8* __restrict__ characters, i64 length, i64 height, i64 width,
+       f64* __restrict__ result) {  // [5] the tight box, and the area or -1 for a malformed string
   FOR_EACH(only) {
     const i64 first[2] = {0, length};
     Mask mask = {(u64)height, (u64)width};
@@ -132,21 +136,22 @@ KERNEL(survey_one_rle, const u8* __restrict__ characters, i64 length, i64 height
     MaskTally tally;
     const RleFlaws flaws = read_rle_chunk({characters, first, length}, 0, 0, state,
                                           [&](u64, u64 start, u64 end) { tally.add(start, end, height); });
-    tally.write_to(mask);
-    const bool sound = !flaws.misspelt && !flaws.out_of_range && state.position == mask.height * mask.width;
-    if (sound) *(Box*)found = tight_box(mask);
-    found[4] = sound ? (f64)mask.pixels : -1;
+    tally.write_to(mask, height);
+    const bool sound = !flaws.malformed && !flaws.out_of_range && state.position == mask.height * mask.width;
+    if (sound) *(Box*)result = tight_box(mask);
+    result[4] = sound ? (f64)mask.pixels : -1;
   }
 }
 
-// Writes the runs of the surveyed masks that are given room for them. One item per chunk.
+// Writes the runs of the measured masks that are given space for them. Each chunk is an item.
 KERNEL(read_rle_strings, MaskGroup chunks, RleText text, const RleState* __restrict__ states,
        const i64* __restrict__ first_run,  // [N + 1] by row
        Run* __restrict__ runs) {
   i64 member = 0;
   FOR_EACH(item) {
     member = member_of(chunks.first_item, chunks.count, item, member);
-    const i64 row = chunks.rows[member], chunk = item - chunks.first_item[member];
+    const i64 row = chunks.rows[member];
+    const i64 chunk = item - chunks.first_item[member];
     if (first_run[row] == first_run[row + 1]) continue;
     RleState state = {0, 0, 0, 0};
     if (chunk) state = states[item - 1];
@@ -159,68 +164,73 @@ KERNEL(read_rle_strings, MaskGroup chunks, RleText text, const RleState* __restr
   }
 }
 
-// Takes in runs that the host has made from lists of counts. `shares` items per mask.
-KERNEL(adopt_runs, MaskGroup group, const Run* __restrict__ runs, i64 shares) {
-  FOR_EACH(item) {
-    const i64 member = item / shares, first = group.first_item[member], end = group.first_item[member + 1];
+// Takes in runs that the host has made from lists of counts. Each mask is an item.
+GROUP_KERNEL(adopt_runs, MaskGroup group, const Run* __restrict__ runs) {
+  FOR_EACH_GROUP(member) {
+    const i64 first = group.first_item[member];
+    const i64 end = group.first_item[member + 1];
     Mask& mask = group.masks[group.rows[member]];
-    if (item % shares == 0) mask.first = group.base + first, mask.end = group.base + end;
-    const Share share = share_of(first, end, item % shares, shares);
-    MaskTally tally;
-    for (i64 run = share.first; run < share.end; ++run) tally.add(runs[run].start, runs[run].end, mask.height);
-    tally.add_to(mask);
+    tally_in_lanes(runs, first, end, mask, mask.height);
+    if (lane() != 0) continue;
+    mask.first = group.base + first;
+    mask.end = group.base + end;
   }
 }
 
-// The up to seven characters of a stored count, the first in the lowest byte.
-DEVICE u64 spell_count(i64 count) {
-  u64 spelling = 0;
+// Returns the code of a stored count: up to seven characters, the first in the lowest byte.
+DEVICE u64 encode_count(i64 count) {
+  u64 code = 0;
   for (int shift = 0;; shift += 8) {
     const u64 digit = count & 31;
     count >>= 5;
     const bool more = count != (digit & 16 ? -1 : 0);
-    spelling |= ('0' + digit + (more ? 32 : 0)) << shift;
-    if (!more) return spelling;
+    code |= ('0' + digit + (more ? 32 : 0)) << shift;
+    if (!more) return code;
   }
 }
 
-// Spells one mask's counts as they are, zeros included.
-KERNEL(spell_counts, const i64* __restrict__ counts, u64* __restrict__ spellings) {
-  FOR_EACH(at) spellings[at] = spell_count(counts[at] - (at > 2 ? counts[at - 2] : 0));
+// Encodes one mask's counts as they are, zeros included.
+KERNEL(encode_counts, const i64* __restrict__ counts, u64* __restrict__ codes) {
+  FOR_EACH(index) codes[index] = encode_count(counts[index] - (index > 2 ? counts[index - 2] : 0));
 }
 
-// Whether a count ends at this edge of a run. Equal edges cancel in pairs; the image's end is spelt separately.
-DEVICE bool ends_count(const u32* edges, i64 first, i64 end, i64 at, u32 total) {
-  if (edges[at] == total || (at + 1 < end && edges[at + 1] == edges[at])) return false;
-  i64 equal = at;
-  while (equal > first && edges[equal - 1] == edges[at]) --equal;
-  return (at - equal) % 2 == 0;
+// Tells whether a count ends at this edge of a run. Equal edges cancel in pairs; the image's end is encoded separately.
+DEVICE bool ends_count(const u32* edges, i64 first, i64 end, i64 index, u32 total) {
+  if (edges[index] == total || (index + 1 < end && edges[index + 1] == edges[index])) return false;
+  i64 equal = index;
+  while (equal > first && edges[equal - 1] == edges[index]) --equal;
+  return (index - equal) % 2 == 0;
 }
 
-// A mask's string is the nonzero bytes of its edges' spellings, and then of its tail. `shares` items per mask.
-KERNEL(spell_masks, const Mask* __restrict__ masks, const Run* __restrict__ runs, i64 shares,
-       u64* __restrict__ spellings,  // [2R]
-       u64* __restrict__ tails) {    // [N]
+// A mask's string is the nonzero bytes of its edges' codes, and then of its tail. Each mask is an item.
+GROUP_KERNEL(encode_masks, const Mask* __restrict__ masks, const Run* __restrict__ runs,
+             u64* __restrict__ codes,    // [2R]
+             u64* __restrict__ tails) {  // [N]
   const u32* edges = (const u32*)runs;
-  FOR_EACH(item) {
-    const Mask& mask = masks[item / shares];
-    const i64 first = 2 * mask.first, end = 2 * mask.end, total = mask.height * mask.width;
-    const Share share = share_of(first, end, item % shares, shares);
-    i64 earlier[3] = {0, 0, 0}, known = 0;  // where the last three counts ended, latest first
-    for (i64 at = share.first - 1; at >= first && known < 3; --at)
-      if (ends_count(edges, first, end, at, total)) earlier[known++] = edges[at];
-    const auto spell = [&](i64 edge) {
-      const u64 spelling = spell_count(edge - earlier[0] - (known++ > 2 ? earlier[1] - earlier[2] : 0));
-      earlier[2] = earlier[1], earlier[1] = earlier[0], earlier[0] = edge;
-      return spelling;
+  FOR_EACH_GROUP(row) {
+    const Mask& mask = masks[row];
+    const i64 first = 2 * mask.first;
+    const i64 end = 2 * mask.end;
+    const i64 total = mask.height * mask.width;
+    const Share share = lane_share(first, end);
+    i64 earlier[3] = {0, 0, 0};  // The last three counts ended here, latest first.
+    i64 known = 0;
+    for (i64 index = share.first - 1; index >= first && known < 3; --index)
+      if (ends_count(edges, first, end, index, total)) earlier[known++] = edges[index];
+    const auto encode = [&](i64 edge) {
+      const u64 code = encode_count(edge - earlier[0] - (known++ > 2 ? earlier[1] - earlier[2] : 0));
+      earlier[2] = earlier[1];
+      earlier[1] = earlier[0];
+      earlier[0] = edge;
+      return code;
     };
-    for (i64 at = share.first; at < share.end; ++at)
-      spellings[at] = ends_count(edges, first, end, at, total) ? spell(edges[at]) : 0;
-    if (item % shares == shares - 1) tails[item / shares] = spell(total);
+    for (i64 index = share.first; index < share.end; ++index)
+      codes[index] = ends_count(edges, first, end, index, total) ? encode(edges[index]) : 0;
+    if (lane() == LANES - 1) tails[row] = encode(total);
   }
 }
 
-// The pixels that at least `depth` of `count` masks have. One item.
+// Finds the pixels that at least `depth` of `count` masks have. There is one item.
 KERNEL(merge_masks, const Mask* __restrict__ masks, i64 count, const Run* __restrict__ runs, i64 depth,
        Mask* __restrict__ merged, Run* __restrict__ merged_runs) {  // [1], [R]
   FOR_EACH(only) {
@@ -230,7 +240,7 @@ KERNEL(merge_masks, const Mask* __restrict__ masks, i64 count, const Run* __rest
     keep_covered(merged_runs, filled, depth);
     MaskTally tally;
     for (i64 run = 0; run < filled; ++run) tally.add(merged_runs[run].start, merged_runs[run].end, merged->height);
-    tally.write_to(*merged);
+    tally.write_to(*merged, merged->height);
     merged->end = filled;
   }
 }
