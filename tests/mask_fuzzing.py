@@ -8,7 +8,7 @@ from pycocotools import mask as coco_mask
 
 from gpucoco.backend import backend_for
 from gpucoco.geometry.masks import rle
-from gpucoco.geometry.masks.dense import paint
+from gpucoco.geometry.masks.codec import decode_masks, encode_counts, encode_masks
 from gpucoco.geometry.masks.forms import Forms, spread
 from gpucoco.geometry.masks.iou import tight_boxes
 from gpucoco.geometry.masks.runs import BadMask
@@ -30,8 +30,8 @@ def assert_reads_as(device, mask, size, expected):
             return False
         assert expected is not None, mask
         area, encoded = backend.upload(np.full(1, np.nan)), as_rle(expected)
-        assert (paint(backend, masks, *size)[:, :, 0] == expected).all(), mask
-        assert rle.spell(backend, masks)[0]["counts"].decode() == encoded["counts"], mask
+        assert (decode_masks(backend, masks, *size)[:, :, 0] == expected).all(), mask
+        assert encode_masks(backend, masks)[0]["counts"].decode() == encoded["counts"], mask
         assert (backend.download(tight_boxes(backend, masks, area))[0] == coco_mask.toBbox(encoded)).all(), mask
         assert backend.download(area)[0] == expected.sum(), mask
     return True
@@ -65,7 +65,7 @@ def fuzz_strings(device, seed):
         pixels = size[0] * size[1]
         edges = rng.integers(-2, pixels + 3, rng.integers(80))
         counts = np.diff(np.sort(edges), prepend=0, append=pixels)
-        string = rle.spell_counts(backend_for("cpu"), counts)
+        string = encode_counts(backend_for("cpu"), counts)
     return assert_reads_as(device, {"size": size, "counts": bytes(string)}, size, plain_decode(string, *size))
 
 

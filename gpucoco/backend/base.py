@@ -52,9 +52,8 @@ class Backend(ABC):
     # Each device sets the sizes that suit it. A GPU wants many small work items, and a CPU a few large ones.
     allocation_unit: int  # Memory is handed out in multiples of this many bytes.
     chunk_rows: int  # This many rows of a running count make one work item.
-    mask_shares: int  # The runs of one mask are cut into this many work items.
+    spare_pairs: int  # Up to this many pairs are allocated by a bound, instead of waiting for their number.
     tiles_at_once: int  # This many tiles of dense masks are packed in one launch.
-    tile_sweep: int  # A thread first looks at this many consecutive tiles together.
     vector: int  # This is the kernels' VECTOR.
     bootstrap_bytes: int  # The bootstrap takes as many draws at once as fit this much scratch.
 

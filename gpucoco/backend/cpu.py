@@ -65,9 +65,8 @@ class CpuBackend(Backend):
     device = "cpu"
     allocation_unit = 1
     chunk_rows = 8192
-    mask_shares = 1
+    spare_pairs = 0
     tiles_at_once = 1 << 18  # So many stay in the cache.
-    tile_sweep = 64  # The prefetcher follows only long lines.
     vector = source.enum("Vector")["CPU_VECTOR"]
     bootstrap_bytes = 4 << 20  # So much stays in the cache.
 

@@ -74,10 +74,9 @@ class _Launcher:
 class CudaBackend(Backend):
     allocation_unit = 512
     chunk_rows = 256
-    mask_shares = 32  # That is a warp.
-    tiles_at_once = 1 << 21  # Each such piece costs a wait.
-    tile_sweep = 1
     vector = source.enum("Vector")["GPU_VECTOR"]
+    spare_pairs = 1 << 18  # They take 4 MiB.
+    tiles_at_once = 1 << 21  # Each such launch costs a wait.
     bootstrap_bytes = 256 << 20  # It takes many draws at once to fill a GPU.
 
     def __init__(self, cupy: Any, index: int) -> None:

@@ -17,12 +17,12 @@ from gpucoco.backend import backend_for
 from gpucoco.backend.arrays import host_array
 from gpucoco.backend.source import enum
 from gpucoco.errors import InvalidAnnotation
-from gpucoco.geometry.masks import rle
-from gpucoco.geometry.masks.dense import Stack, paint
+from gpucoco.geometry.masks import codec, rle
+from gpucoco.geometry.masks.dense import Stack
 from gpucoco.geometry.masks.forms import Forms
-from gpucoco.geometry.masks.iou import MaskPairs, mask_iou, tight_boxes
+from gpucoco.geometry.masks.iou import tight_boxes
 from gpucoco.geometry.masks.polygons import box_outlines
-from gpucoco.geometry.masks.runs import FIELDS, LONGEST_SIDE, Masks, new_table
+from gpucoco.geometry.masks.runs import FIELDS, Masks
 from gpucoco.stages.ground_truth import index_boxes
 
 __all__ = ["area", "decode", "encode", "frPyObjects", "iou", "merge", "toBbox"]
@@ -33,7 +33,7 @@ _CPU = backend_for("cpu")
 
 def _to_runs(forms: Forms, with_runs: bool = True) -> Masks:
     status = _CPU.new_statuses()
-    masks = forms.to_runs(_CPU, status) if with_runs else forms.survey(_CPU, status)[0]
+    masks = forms.to_runs(_CPU, status) if with_runs else forms.measure(_CPU, status)[0]
     rle.raise_fault(status.data)
     return masks
 
@@ -43,24 +43,8 @@ def _read(rles: Any, with_runs: bool = True) -> Masks:
     return _to_runs(Forms([], rles, np.ones(len(rles), np.bool_)), with_runs)
 
 
-def _survey_one(given: Any) -> NDArray[np.float64] | None:
-    """The box and the area of one sound compressed RLE. Frameworks ask mask by mask, so it skips all setup."""
-    try:
-        (height, width), counts = map(operator.index, given["size"]), given["counts"]
-        counts = counts if type(counts) is bytes else counts.encode()
-    except (TypeError, KeyError, ValueError, AttributeError, IndexError):
-        return None
-    if not (0 < height <= LONGEST_SIDE and 0 < width <= LONGEST_SIDE):
-        return None
-    characters, found = _CPU.empty(len(counts), np.uint8), _CPU.empty(5, np.float64)
-    characters.data.data[:] = counts
-    _CPU.launch("survey_one_rle", 1, characters, len(counts), height, width, found)
-    return found.data if found.data[4] >= 0 else None
-
-
 def _sizes(masks: Masks) -> NDArray[Any]:
-    sizes: NDArray[Any] = masks.table.data[:, :2]
-    return sizes
+    return _CPU.download(masks.table)[:, :2]
 
 
 def _boxes(masks: Masks) -> NDArray[np.float64]:
@@ -77,7 +61,7 @@ def encode(bimask: Any) -> Any:
         raise InvalidAnnotation(f"bimask has shape {list(pixels.shape)}; it must be [H, W] or [H, W, N]")
     stack = pixels[None] if pixels.ndim == 2 else pixels.transpose(2, 0, 1)
     if stack.size:
-        rles = rle.spell(_CPU, Forms([Stack(stack, 0)], [], np.ones(len(stack), np.bool_)).dense_runs_on_host())
+        rles = codec.encode_masks(_CPU, Forms([Stack(stack, 0, "cpu")], [], np.ones(len(stack), np.bool_)).dense_runs_on_host())
     else:
         rles = [{"size": list(mask.shape), "counts": b"0"} for mask in stack]
     return rles[0] if pixels.ndim == 2 else rles
@@ -89,38 +73,38 @@ def decode(rleObjs: Any) -> NDArray[np.uint8]:
     sizes = _sizes(masks)
     if (sizes != sizes[:1]).any():
         raise InvalidAnnotation("the RLEs differ in size; decode them one at a time")
-    pixels = paint(_CPU, masks, *(sizes[0].tolist() if len(sizes) else (0, 0)))
+    pixels = codec.decode_masks(_CPU, masks, *(sizes[0].tolist() if len(sizes) else (0, 0)))
     return pixels[:, :, 0] if isinstance(rleObjs, Mapping) else pixels
 
 
 def area(rleObjs: Any) -> Any:
     """uint32 [N]: the number of pixels in each mask."""
-    if (found := _survey_one(rleObjs)) is not None:
-        return np.uint32(found.item(4))
-    pixels = _read(rleObjs, with_runs=False).table.data[:, FIELDS["pixels"]].astype(np.uint32)
+    if (measured := rle.measure_one(_CPU, rleObjs)) is not None:
+        return np.uint32(measured.item(4))
+    pixels = _CPU.download(_read(rleObjs, with_runs=False).table)[:, FIELDS["pixels"]].astype(np.uint32)
     return pixels[0] if isinstance(rleObjs, Mapping) else pixels
 
 
 def toBbox(rleObjs: Any) -> NDArray[np.float64]:
     """[N, 4]: each mask's tight box as x, y, width and height."""
-    if (found := _survey_one(rleObjs)) is not None:
-        return found[:4]
+    if (measured := rle.measure_one(_CPU, rleObjs)) is not None:
+        return measured[:4]
     boxes = _boxes(_read(rleObjs, with_runs=False))
     return boxes[0] if isinstance(rleObjs, Mapping) else boxes
 
 
 def merge(rleObjs: Sequence[Rle], intersect: int = 0) -> Rle:
     """The union of the masks, or their intersection. With none, or with differing sizes, an RLE of size [0, 0]."""
-    if len(rleObjs) == 1 and _survey_one(rleObjs[0]) is not None:
-        size, counts = list(map(int, rleObjs[0]["size"])), rleObjs[0]["counts"]
+    if len(rleObjs) == 1 and rle.measure_one(_CPU, rleObjs[0]) is not None:
+        size = list(map(int, rleObjs[0]["size"]))
+        counts = rleObjs[0]["counts"]
         return {"size": size, "counts": counts.encode() if isinstance(counts, str) else counts}
     masks = _read(rleObjs)
     sizes = _sizes(masks)
     if not len(sizes) or (sizes != sizes[0]).any():
         return {"size": [0, 0], "counts": b""}
-    merged = Masks(new_table(_CPU, sizes[:1]), _CPU.empty(masks.runs.shape, np.uint32))
-    _CPU.launch("merge_masks", 1, masks.table, len(sizes), masks.runs, len(sizes) if intersect else 1, *merged)
-    return rle.spell(_CPU, merged)[0]
+    merged = codec.merge_masks(_CPU, masks, sizes[0], depth=len(sizes) if intersect else 1)
+    return codec.encode_masks(_CPU, merged)[0]
 
 
 def frPyObjects(pyobj: Any, h: int, w: int) -> Any:
@@ -131,12 +115,12 @@ def frPyObjects(pyobj: Any, h: int, w: int) -> Any:
         return []
     if isinstance(pyobj[0], Mapping):
         sizes = _sizes(_read(pyobj, with_runs=False)).tolist()
-        counts = (rle.spell_counts(_CPU, np.array(own["counts"], np.int64)) for own in pyobj)
+        counts = (codec.encode_counts(_CPU, np.array(own["counts"], np.int64)) for own in pyobj)
         return [{"size": size, "counts": text} for size, text in zip(sizes, counts, strict=True)]
     outlines = box_outlines(_as_boxes(pyobj, "pyobj")) if len(pyobj[0]) == 4 else [[part] for part in pyobj]
     forms = Forms([], outlines, np.ones(len(outlines), np.bool_), fewest_points=0)
     forms.sizes[:] = h, w
-    return rle.spell(_CPU, _to_runs(forms))
+    return codec.encode_masks(_CPU, _to_runs(forms))
 
 
 def _as_boxes(given: Any, name: str) -> NDArray[np.float64]:
@@ -159,34 +143,15 @@ def iou(dt: Any, gt: Any, pyiscrowd: Any) -> Any:
         )
     flags = _CPU.upload(np.asarray(pyiscrowd).astype(np.bool_) * np.uint8(enum("Treatment")["IOU_OVER_DETECTION"]))
 
-    def box_iou(detections: NDArray[np.float64], objects: NDArray[np.float64]) -> NDArray[np.float64]:
-        rows, values = len(detections), _CPU.empty((len(detections), len(objects)), np.float64)
-        spans: tuple[Any, ...] = (
-            np.arange(rows, dtype=np.int32),
-            np.zeros(rows, np.int32),
-            np.arange(rows + 1) * len(objects),
-        )
-        order, *pairs = map(_CPU.upload, spans)
-        boxes = _CPU.upload(objects)
-        ious = (order, _CPU.upload(detections), index_boxes(_CPU, boxes, flags))
-        listed = len(objects), None, None, boxes, flags, None
-        _CPU.launch(
-            "measure_boxes",
-            rows,
-            (order, pairs[0], None, None, pairs[1], None, None),
-            ious,
-            listed,
-            values,
-            cost=len(objects),
-        )
-        return np.asfortranarray(_CPU.download(values))
+    def box_iou(boxes: NDArray[np.float64], gt_boxes: NDArray[np.float64]) -> NDArray[np.float64]:
+        indexed = _CPU.upload(gt_boxes)
+        return codec.box_iou_matrix(_CPU, _CPU.upload(boxes), indexed, flags, index_boxes(_CPU, indexed, flags))
 
     if not isinstance(dt[0], Mapping) or not isinstance(gt[0], Mapping):
         return box_iou(_as_boxes(dt, "dt"), _as_boxes(gt, "gt"))
-    detections, objects = _read(dt), _read(gt)
-    pairs = map(_CPU.upload, np.indices((len(gt), len(dt)), np.int32).reshape(2, -1)[::-1])
-    listed = MaskPairs._make((*pairs, *detections, *objects, flags, 0.0))
-    values = _CPU.download(mask_iou(_CPU, listed)).reshape(len(gt), -1).T
-    if (differ := (_sizes(detections)[:, None] != _sizes(objects)).any(axis=2)).any():
-        values[differ] = np.where(box_iou(_boxes(detections), _boxes(objects))[differ] > 0, -1, 0)
+    detections = _read(dt)
+    gts = _read(gt)
+    values = codec.mask_iou_matrix(_CPU, detections, gts, flags)
+    if (differ := (_sizes(detections)[:, None] != _sizes(gts)).any(axis=2)).any():
+        values[differ] = np.where(box_iou(_boxes(detections), _boxes(gts))[differ] > 0, -1, 0)
     return values

@@ -30,7 +30,7 @@ class DeviceBatch:
     first: int = 0  # In columns that several batches share, this one is written from this row on.
     kept: int = 0  # So many rows are not left out.
     pools: Table = field(default_factory=dict)  # These hold data of varying length, which columns point into.
-    image_sizes: Any = None  # A geometry may note here, on the host, what a dataset's GTs say of its images' sizes.
+    image_sizes: Any = None  # A geometry may note here, on the host, what GTs say of their images.
 
 
 @dataclass(slots=True)
@@ -131,6 +131,10 @@ class Geometry(ABC):
     def bounds(self, ground_truth: Table) -> Array:
         """float64 [G, 4] xywh: the boxes under which `list_pairs` looks the GTs up in the spatial index."""
         return ground_truth["box"]
+
+    def most_pairs(self, ground_truth: GroundTruth, rows: int) -> int | None:
+        """A bound on the pairs of so many detections, if the host knows one and `measure` can take a `total` as high."""
+        return None
 
     def list_pairs(self, pairs: Packed, ious: Packed, detections: DeviceBatch, ground_truth: GroundTruth) -> None:
         """Counts or writes the `PairList` of those pairs within the spans whose similarity may reach `threshold`."""

@@ -67,6 +67,11 @@ class Keypoints(Geometry):
         """[J]: the square of twice each sigma."""
         return np.asarray((np.array(self.config.params.sigmas) * 2) ** 2)
 
+    @functools.cached_property
+    def _variances_on_device(self) -> Array:
+        """[2, J]: the variances and their reciprocals."""
+        return self.backend.upload(np.stack([self._variances, 1 / self._variances]))
+
     def read(self, sides: Sequence[Side], dataset_truth: GroundTruth | None) -> None:
         backend = self.backend
         joints = len(self._variances)
@@ -137,9 +142,8 @@ class Keypoints(Geometry):
 
     def measure(self, pairs: Packed, ious: Packed, detections: DeviceBatch, ground_truth: GroundTruth) -> Array:
         backend = self.backend
-        if (
-            self.config.strict and not self.config.params.use_cats
-        ):  # The reference looks in a category that is not there.
+        if self.config.strict and not self.config.params.use_cats:
+            # The reference looks in a category that is not there.
             return backend.zeros(pairs.total, np.float64)
         oks = backend.empty(pairs.total, np.float64)
         backend.launch(
@@ -149,7 +153,7 @@ class Keypoints(Geometry):
             points=detections.columns["points"],
             poses=ground_truth.columns,
             joints=len(self._variances),
-            variances=backend.upload(np.stack([self._variances, 1 / self._variances])),
+            variances=self._variances_on_device,
             threshold=self.threshold,
             oks=oks,
             cost=4 * len(self._variances),

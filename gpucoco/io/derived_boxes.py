@@ -39,7 +39,7 @@ def measure_rles(masks: Sequence[Any], boxes: NDArray[np.float64], where: str, f
     status = cpu.new_statuses()
     pixels = np.full(len(masks), np.nan)
     try:
-        runs, _ = Forms([], masks, is_rle).survey(cpu, status)
+        runs, _ = Forms([], masks, is_rle).measure(cpu, status)
         raise_fault(cpu.download(status))
     except BadMask as error:
         raise InvalidAnnotation(f"{where}: record {first + error.row}: segmentation {error.problem}") from None

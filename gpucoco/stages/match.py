@@ -72,7 +72,12 @@ def measure_pairs(
     if geometry.threshold > 0:  # Otherwise every GT of a span makes a pair.
         listed["counts"] = backend.empty(len(ious.order), np.int32)
         geometry.list_pairs(backend.pack("PairList", **listed), ious, detections, ground_truth)
-    listed["offsets"], total = backend.offsets_and_total(listed["counts"])
+    # A small bound spares the wait for the number of pairs. Retained IoUs, whose threshold is 0, need the exact one.
+    total = geometry.most_pairs(ground_truth, len(ious.order)) if geometry.threshold > 0 else None
+    if total is not None and total <= backend.spare_pairs:
+        listed["offsets"] = backend.offsets(listed["counts"])
+    else:
+        listed["offsets"], total = backend.offsets_and_total(listed["counts"])
     if reserve_pairs:
         reserve_pairs(total)
     if not geometry.is_box_iou:

@@ -1,4 +1,4 @@
-// Dense masks to runs, and back.
+// Dense masks to runs.
 //
 // The caller's pixels are read once, in tiles of 32 rows of one strip. Neighbouring items read neighbouring memory, 16
 // bytes at a time. Most tiles are blank and leave one byte behind; the others leave a 32-bit word per column.
@@ -365,19 +365,5 @@ GROUP_KERNEL(trace_tiles, Tiles tiles,
       }
     });
     tally_in_lanes(runs, first, end, mask, height);
-  }
-}
-
-// Each mask is an item. They all have one size.
-GROUP_KERNEL(decode_masks, const Mask* __restrict__ masks, const Run* __restrict__ runs,
-             u8* __restrict__ pixels) {  // [N, W, H] zeroed
-  FOR_EACH_GROUP(row) {
-    const Mask& mask = masks[row];
-    u8* own = pixels + row * mask.height * mask.width;
-    for (u64 run = mask.first; run < mask.end; ++run) {
-      const i64 end = runs[run].end;
-#pragma unroll 1
-      for (i64 pixel = (i64)runs[run].start + lane(); pixel < end; pixel += LANES) own[pixel] = 1;
-    }
   }
 }

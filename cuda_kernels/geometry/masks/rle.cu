@@ -1,4 +1,4 @@
-// COCO's run-length encoding to runs, and back.
+// COCO's run-length encoding to runs.
 //
 // Counts alternate between background and foreground, background first. In a string each count from the fourth on is
 // stored less the count two before it, five bits to a character, lowest first: "0" plus the bits, plus 32 if more
@@ -174,73 +174,5 @@ GROUP_KERNEL(adopt_runs, MaskGroup group, const Run* __restrict__ runs) {
     if (lane() != 0) continue;
     mask.first = group.base + first;
     mask.end = group.base + end;
-  }
-}
-
-// Returns the code of a stored count: up to seven characters, the first in the lowest byte.
-DEVICE u64 encode_count(i64 count) {
-  u64 code = 0;
-  for (int shift = 0;; shift += 8) {
-    const u64 digit = count & 31;
-    count >>= 5;
-    const bool more = count != (digit & 16 ? -1 : 0);
-    code |= ('0' + digit + (more ? 32 : 0)) << shift;
-    if (!more) return code;
-  }
-}
-
-// Encodes one mask's counts as they are, zeros included.
-KERNEL(encode_counts, const i64* __restrict__ counts, u64* __restrict__ codes) {
-  FOR_EACH(index) codes[index] = encode_count(counts[index] - (index > 2 ? counts[index - 2] : 0));
-}
-
-// Tells whether a count ends at this edge of a run. Equal edges cancel in pairs; the image's end is encoded separately.
-DEVICE bool ends_count(const u32* edges, i64 first, i64 end, i64 index, u32 total) {
-  if (edges[index] == total || (index + 1 < end && edges[index + 1] == edges[index])) return false;
-  i64 equal = index;
-  while (equal > first && edges[equal - 1] == edges[index]) --equal;
-  return (index - equal) % 2 == 0;
-}
-
-// A mask's string is the nonzero bytes of its edges' codes, and then of its tail. Each mask is an item.
-GROUP_KERNEL(encode_masks, const Mask* __restrict__ masks, const Run* __restrict__ runs,
-             u64* __restrict__ codes,    // [2R]
-             u64* __restrict__ tails) {  // [N]
-  const u32* edges = (const u32*)runs;
-  FOR_EACH_GROUP(row) {
-    const Mask& mask = masks[row];
-    const i64 first = 2 * mask.first;
-    const i64 end = 2 * mask.end;
-    const i64 total = mask.height * mask.width;
-    const Share share = lane_share(first, end);
-    i64 earlier[3] = {0, 0, 0};  // The last three counts ended here, latest first.
-    i64 known = 0;
-    for (i64 index = share.first - 1; index >= first && known < 3; --index)
-      if (ends_count(edges, first, end, index, total)) earlier[known++] = edges[index];
-    const auto encode = [&](i64 edge) {
-      const u64 code = encode_count(edge - earlier[0] - (known++ > 2 ? earlier[1] - earlier[2] : 0));
-      earlier[2] = earlier[1];
-      earlier[1] = earlier[0];
-      earlier[0] = edge;
-      return code;
-    };
-    for (i64 index = share.first; index < share.end; ++index)
-      codes[index] = ends_count(edges, first, end, index, total) ? encode(edges[index]) : 0;
-    if (lane() == LANES - 1) tails[row] = encode(total);
-  }
-}
-
-// Finds the pixels that at least `depth` of `count` masks have. There is one item.
-KERNEL(merge_masks, const Mask* __restrict__ masks, i64 count, const Run* __restrict__ runs, i64 depth,
-       Mask* __restrict__ merged, Run* __restrict__ merged_runs) {  // [1], [R]
-  FOR_EACH(only) {
-    i64 filled = 0;
-    for (i64 row = 0; row < count; ++row)
-      for (u64 run = masks[row].first; run < masks[row].end; ++run) merged_runs[filled++] = runs[run];
-    keep_covered(merged_runs, filled, depth);
-    MaskTally tally;
-    for (i64 run = 0; run < filled; ++run) tally.add(merged_runs[run].start, merged_runs[run].end, merged->height);
-    tally.write_to(*merged, merged->height);
-    merged->end = filled;
   }
 }

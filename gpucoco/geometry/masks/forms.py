@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucoco.backend import Array, Backend, backend_for
+from gpucoco.backend import Array, Backend, Table, backend_for
 from gpucoco.backend.arrays import device_of
 from gpucoco.backend.status import first_fault
 from gpucoco.data.batches import as_array
 from gpucoco.geometry.masks import rle
-from gpucoco.geometry.masks.dense import PIXEL_FAULTS, Stack, add_dense
+from gpucoco.geometry.masks.dense import PIXEL_FAULTS, Stack, add_dense, run_together
 from gpucoco.geometry.masks.polygons import add_polygons, read_outlines
-from gpucoco.geometry.masks.runs import LONGEST_SIDE, BadMask, Builder, Integers, Masks, refuse_any
+from gpucoco.geometry.masks.runs import LONGEST_SIDE, BadMask, Builder, Integers, Masks, new_table, refuse_any
 
 _PLAIN = {dict, list, type(None)}
 
@@ -41,7 +41,7 @@ def _size_error(row: int, size: Any) -> BadMask:
 
 
 def _tidy_rle(row: int, entry: Any) -> dict[str, Any]:
-    """With a checked size, and with bytes for a string."""
+    """The RLE with a checked size, and with bytes for a string."""
     if entry is None:
         raise BadMask(row, 'is missing. Give it a mask, remove the record, or score boxes (iou_type "bbox")')
     if not isinstance(entry, Mapping) or not {"size", "counts"} <= entry.keys():
@@ -69,7 +69,7 @@ def spread(masks: Any, shape: tuple[int, ...]) -> tuple[list[Stack], Sequence[An
         if tuple(array.shape[:-2]) not in (shape, (*shape, 1)):
             wanted = ", ".join(map(str, shape))
             raise BadLayout(f"has shape {list(array.shape)}; it must be [{wanted}, H, W] or [{wanted}, 1, H, W]")
-        return [Stack(array, 0)], []
+        return [Stack(array, 0, device_of(array, "masks"))], []
     if isinstance(masks, str | bytes | Mapping) or not hasattr(masks, "__len__"):
         raise BadLayout(
             f"is a {type(masks).__name__}; it must be an array, a list of arrays or a list of segmentations"
@@ -81,7 +81,8 @@ def spread(masks: Any, shape: tuple[int, ...]) -> tuple[list[Stack], Sequence[An
         return stacks, entries
     if len(masks) != shape[0]:
         raise BadLayout(f"has {len(masks)} entries; in a padded batch it must have one for each of {shape[0]} images")
-    stacks, entries = [], [None] * rows
+    stacks = []
+    entries = [None] * rows
     for image, part in enumerate(masks):
         first = image * shape[1]
         own_stacks, own_entries, count = _spread_list(list(part) if isinstance(part, list | tuple) else [part], first)
@@ -108,7 +109,7 @@ def _spread_list(given: list[Any], first_row: int) -> tuple[list[Stack], list[An
             continue
         if len(shape) < 2 or shape[1:-2] not in ((), (1,)):
             raise BadLayout(f"has an array of shape {list(shape)}; it must be [H, W], [n, H, W] or [n, 1, H, W]")
-        stacks.append(Stack(array, first_row + count))
+        stacks.append(Stack(array, first_row + count, device_of(array, "masks")))
         count += math.prod(shape[:-2])
     return stacks, [*entries, *[None] * (count - len(entries))] if entries else [], count
 
@@ -124,19 +125,24 @@ class Forms:
     def __init__(
         self, stacks: Sequence[Stack], entries: Sequence[Any], kept: NDArray[np.bool_], fewest_points: int = 3
     ) -> None:
-        self._stacks, self._kept, self._fewest_points = stacks, kept, fewest_points
+        self._stacks = stacks
+        self._kept = kept
+        self._fewest_points = fewest_points
         self.sizes = np.zeros((len(kept), 2), np.int64)
         self.polygon_rows = np.empty(0, np.int64)
         self.polygons: Sequence[Any] = ()
         self._strings: tuple[Integers, rle.Text] | None = None
         self._counted: dict[int, Any] = {}
         listed = kept.copy() if stacks else kept
-        for array, row in stacks:
-            size, rows = array.shape[-2:], slice(row, row + math.prod(array.shape[:-2]))
-            if not 0 < min(size) <= max(size) <= LONGEST_SIDE and kept[rows].any():
-                raise _size_error(row, list(size))
-            self.sizes[rows], listed[rows] = size, False
-        if stacks:
+        for array, row, _ in stacks:
+            *leading, height, width = array.shape
+            rows = slice(row, row + math.prod(leading))
+            if not (0 < height <= LONGEST_SIDE and 0 < width <= LONGEST_SIDE) and kept[rows].any():
+                raise _size_error(row, [height, width])
+            self.sizes[rows, 0] = height
+            self.sizes[rows, 1] = width
+            listed[rows] = False
+        if stacks and not kept.all():
             self.sizes[~kept] = 0
         if len(rows_left := np.flatnonzero(listed)):
             entries = entries or [None] * len(kept)
@@ -145,7 +151,8 @@ class Forms:
     def _sort(self, rows: Integers, entries: Sequence[Any]) -> None:
         with contextlib.suppress(TypeError, LookupError, ValueError, OverflowError, RuntimeError):
             return self._take_strings(rows, entries)
-        polygons, strings = {}, {}
+        polygons = {}
+        strings = {}
         for row, entry in zip(rows.tolist(), entries, strict=True):
             if type(entry) is list and len(entry) == 1 and type(entry[0]) is dict:
                 entry = entry[0]
@@ -154,8 +161,10 @@ class Forms:
             elif isinstance((tidy := _tidy_rle(row, entry))["counts"], bytes):
                 strings[row] = tidy
             else:
-                self.sizes[row], self._counted[row] = tidy["size"], tidy["counts"]
-        self.polygon_rows, self.polygons = np.array(list(polygons), np.int64), list(polygons.values())
+                self.sizes[row] = tidy["size"]
+                self._counted[row] = tidy["counts"]
+        self.polygon_rows = np.array(list(polygons), np.int64)
+        self.polygons = list(polygons.values())
         if strings:
             self._take_strings(np.array(list(strings)), list(strings.values()))
 
@@ -165,40 +174,38 @@ class Forms:
         sides = np.array(sizes, np.float64)
         if sides.shape != (len(sizes), 2) or not _usable(sides):
             raise ValueError
-        places = slice(None) if len(rows) == len(self.sizes) else rows
-        self.sizes[places] = sides.astype(np.int64).repeat(repeats, axis=0)
+        positions = slice(None) if len(rows) == len(self.sizes) else rows
+        self.sizes[positions] = sides.astype(np.int64).repeat(repeats, axis=0)
         self._strings = rows, text
 
-    def survey(
-        self, backend: Backend, status: Array, threshold: float | None = None
-    ) -> tuple[Masks, rle.Strings | None]:
-        """`to_runs`, except that if all masks are compressed RLEs, their runs are left to be read from the strings."""
+    def measure(self, backend: Backend, status: Array, threshold: float | None = None) -> tuple[Masks, Table]:
+        """`to_runs`, except that if all masks are compressed RLEs, it returns their strings instead of their runs."""
         if self._strings is None or self._stacks or self.polygons or self._counted:
-            return self.to_runs(backend, status, threshold), None
-        masks = Builder(backend, self.sizes).finish()
-        return masks, rle.survey(backend, masks.table, *self._strings, status)
+            return self.to_runs(backend, status, threshold), {}
+        masks = Builder(backend, new_table(backend, self.sizes)).finish()
+        return masks, rle.measure_strings(backend, masks.table, *self._strings, status)
 
     def dense_runs_on_host(self, threshold: float | None = None) -> Masks:
         """`to_runs` on the CPU, for masks that are all dense. It raises for a refused pixel."""
         cpu = backend_for("cpu")
         status = cpu.new_statuses()
         masks = self.to_runs(cpu, status, threshold)
-        if fault := first_fault(status.data[0]):
+        if fault := first_fault(cpu.download(status).reshape(-1).tolist()):
             raise BadMask(fault[1], PIXEL_FAULTS[fault[0]])
         return masks
 
     def to_runs(self, backend: Backend, status: Array, threshold: float | None = None) -> Masks:
-        """The runs must not be used unless `status` turns out to have no fault."""
+        """All the masks as runs, which must not be used unless `status` turns out to have no fault."""
+        cpu = backend_for("cpu")
         only_dense = self._stacks and not (self.polygons or self._strings or self._counted)
-        if only_dense and backend.device != "cpu" and all(device_of(s.array, "masks") == "cpu" for s in self._stacks):
+        if only_dense and backend is not cpu and all(stack.device == cpu.device for stack in self._stacks):
             # Reading host memory takes less time than sending it, and the runs are small.
-            cpu = backend_for("cpu")
             found = cpu.zeros(status.shape, np.uint64)
             masks = self.to_runs(cpu, found, threshold)
-            if found.data.any():
-                backend.launch("adopt_faults", 1, backend.upload(found.data), status)
-            return Masks(*(backend.upload(part.data) for part in masks))
-        builder = Builder(backend, self.sizes)
+            if cpu.download(found).any():
+                backend.launch("adopt_faults", 1, found=backend.adopt(found, cpu), status=status)
+            return Masks(backend.adopt(masks.table, cpu), backend.adopt(masks.runs, cpu))
+        builder = Builder(backend, new_table(backend, self.sizes))
         if self.polygons:
             rows = self.polygon_rows
             refuse_any(
@@ -206,11 +213,16 @@ class Forms:
                 ~((self.sizes[rows] > 0) & (self.sizes[rows] <= LONGEST_SIDE)).all(axis=1),
                 f"is a polygon, so its image needs a height and a width from 1 to {LONGEST_SIDE:,}. Add them",
             )
-            add_polygons(builder, rows, read_outlines(rows, self.polygons, self._fewest_points))
+            add_polygons(builder, rows, self.sizes[rows], read_outlines(rows, self.polygons, self._fewest_points))
+        for _, row, device in self._stacks:
+            if device not in (cpu.device, backend.device):
+                raise BadMask(row, f"is on {device}, but the other arrays are on {backend.device}; put them on one device")
         if self._stacks:
-            add_dense(builder, self._stacks, self._kept, threshold, status)
+            image = backend.upload(self._kept.astype(np.int32) - 1)
+            run_together(backend, [add_dense(builder, self._stacks, image, threshold, status)])
         if self._strings:
             rle.add_strings(builder, *self._strings, status)
         if self._counted:
-            rle.add_counts(builder, np.array(list(self._counted)), list(self._counted.values()))
+            rows = np.array(list(self._counted))
+            rle.add_counts(builder, rows, self.sizes[rows], list(self._counted.values()))
         return builder.finish()

@@ -15,11 +15,12 @@ from gpucoco.backend import Array, Packed
 from gpucoco.data.dataset import Dataset
 from gpucoco.geometry.base import DeviceBatch, Geometry, GroundTruth, Side
 from gpucoco.geometry.boxes import read_boxes
+from gpucoco.geometry.masks.codec import encode_masks
+from gpucoco.geometry.masks.dense import Stack, add_dense, run_together
 from gpucoco.geometry.masks.forms import BadLayout, Forms, spread
-from gpucoco.geometry.masks.iou import MaskPairs, boundary_iou, mask_iou, read_needed_runs, tight_boxes
+from gpucoco.geometry.masks.iou import boundary_iou, mask_iou, mask_pairs, read_needed_runs, tight_boxes
 from gpucoco.geometry.masks.polygons import box_outlines, tidy_parts
-from gpucoco.geometry.masks.rle import Strings, spell
-from gpucoco.geometry.masks.runs import LONGEST_SIDE, BadMask, Integers, refuse_any
+from gpucoco.geometry.masks.runs import FIELDS, LONGEST_SIDE, BadMask, Builder, Integers, Masks, refuse_any
 
 if TYPE_CHECKING:
     from gpucoco.stages.intake import BatchReader
@@ -28,31 +29,40 @@ if TYPE_CHECKING:
 @contextmanager
 def naming_records(reader: BatchReader) -> Iterator[None]:
     """Words the codec's errors as the intake's."""
-    field = reader.batch.field_name("masks")
     try:
         yield
     except BadLayout as error:
-        raise reader.batch.error(f"{field} {error}") from None
+        raise reader.batch.error(f"{reader.batch.field_name('masks')} {error}") from None
     except BadMask as error:
-        raise reader.batch.error(f"{reader.describe_row(error.row)}: {field} {error.problem}") from None
+        record = reader.describe_row(error.row)
+        raise reader.batch.error(f"{record}: {reader.batch.field_name('masks')} {error.problem}") from None
 
 
-def read_forms(reader: BatchReader, kept: NDArray[np.bool_]) -> Forms:
+def _spread_batch(reader: BatchReader) -> tuple[list[Stack], Sequence[Any]]:
+    """`spread`, for a batch. As in loadRes, a result that has a box and no mask is scored as the box's outline."""
     batch = reader.batch
     if not reader.rows:
-        return Forms([], [], kept)
-    # As in loadRes, a result that has a box and no mask is scored as the box's outline.
-    boxes_stand_in = not reader.is_ground_truth and batch.source and batch.boxes is not None
-    if batch.masks is None and not boxes_stand_in:
-        raise BadLayout('must be given to score masks, and for detection_area="mask"')
-    stacks, entries = ([], [None] * reader.rows) if batch.masks is None else spread(batch.masks, reader.shape)
-    if boxes_stand_in and not stacks and isinstance(entries, list) and not all(entries):
+        return [], []
+    has_result_boxes = not reader.is_ground_truth and batch.source and batch.boxes is not None
+    with naming_records(reader):
+        if batch.masks is None and not has_result_boxes:
+            raise BadLayout('must be given to score masks, and for detection_area="mask"')
+        stacks, entries = ([], [None] * reader.rows) if batch.masks is None else spread(batch.masks, reader.shape)
+    if has_result_boxes and not stacks and isinstance(entries, list) and not all(entries):
         entries = entries.copy()
         boxes = reader.backend.to_host(batch.boxes, "boxes").reshape(-1, 4)
         outlined = np.flatnonzero(np.array([entry is None for entry in entries]) & ~np.isnan(boxes).any(axis=1))
         for row, outline in zip(outlined.tolist(), box_outlines(boxes[outlined]), strict=True):
             entries[row] = outline
-    return Forms(stacks, entries, kept)
+    return stacks, entries
+
+
+class _ImageNotes(NamedTuple):
+    """What the host knows of the images of some ground truth. Only a dataset's has sizes."""
+
+    most_gts: int  # No image has more GTs.
+    sizes: Integers | None = None  # [I + 1, 2] The last is zero, for the rows whose image is -1.
+    has_gts: NDArray[np.bool_] | None = None  # [I]
 
 
 class _Side(NamedTuple):
@@ -62,6 +72,7 @@ class _Side(NamedTuple):
     rows: DeviceBatch
     image: NDArray[np.int32]
     forms: Forms
+    masks: Masks | None  # Dense masks on the device have been read already.
 
 
 def _adopt_sizes(sizes: Integers, sides: Sequence[_Side], first_image: int) -> None:
@@ -73,13 +84,27 @@ def _adopt_sizes(sizes: Integers, sides: Sequence[_Side], first_image: int) -> N
         sizes[images - first_image] = side.forms.sizes[rows[first]]
 
 
-def _overrule_records(sizes: Integers, objects: _Side) -> None:
-    """Gives an image the size of its objects' RLEs if they all agree, since pycocotools never reads its record then.
+def _sizes_agree(sides: Sequence[_Side], notes: _ImageNotes | None) -> bool:
+    """Whether each mask has a size of its own that is also its image's. Then no size needs settling or refusing."""
+    if any(side.forms.polygons for side in sides):
+        return False
+    if notes is not None and notes.sizes is not None:
+        return all(notes.sizes.take(side.image, axis=0).tobytes() == side.forms.sizes.tobytes() for side in sides)
+    image = np.concatenate([side.image for side in sides], dtype=np.intp)
+    sizes = np.concatenate([side.forms.sizes[:, 0] << 32 | side.forms.sizes[:, 1] for side in sides])
+    image_sizes = np.empty(image.max(initial=0) + 2, np.int64)  # The last is for the rows whose image is -1.
+    image_sizes[image] = sizes
+    return image_sizes[image].tobytes() == sizes.tobytes()
+
+
+def _overrule_records(sizes: Integers, gts: _Side) -> None:
+    """Gives an image the size of its GTs' RLEs if they all agree, since pycocotools never reads its record then.
 
     A polygon has the size 0 so far, so an image with one keeps the size of its record, on which the polygon is drawn.
     """
-    kept = objects.image >= 0
-    image, own = objects.image[kept], objects.forms.sizes[kept]
+    kept = gts.image >= 0
+    image = gts.image[kept]
+    own = gts.forms.sizes[kept]
     agreed = np.zeros_like(sizes)
     agreed[image] = own
     agreed[image[(own != agreed[image]).any(axis=1)]] = 0
@@ -105,26 +130,53 @@ class Segmentations(Geometry):
         yield [dataset.segmentations[row] for row in rows]
 
     def read(self, sides: Sequence[Side], dataset_truth: GroundTruth | None) -> None:
-        # The targets come first, so that their masks decide an image's size.
-        by_form = [self._side(reader, rows) for reader, rows in sides][::-1]
-        if by_form[-1].reader.is_ground_truth:
-            self._read_dataset(by_form[0])
-        else:
-            self._read_batch(by_form, dataset_truth)
+        by_form = self._sort_by_form(sides)
+        first = by_form[0]
+        notes = None if dataset_truth is None else dataset_truth.image_sizes
+        if first.reader.is_ground_truth:
+            self._settle_dataset_sizes(first)
+        elif not _sizes_agree(by_form, notes):
+            self._settle_batch_sizes(by_form, notes)
+        for side in reversed(by_form):
+            self._add_columns(side)
+        for targets in by_form[1:]:
+            image = targets.image[targets.image >= 0]
+            targets.rows.image_sizes = _ImageNotes(int(np.bincount(image - image.min()).max()) if len(image) else 0)
 
-    def _read_dataset(self, side: _Side) -> None:
-        """Also notes each image's size [I, 2], and whether it has GTs [I]."""
+    def _sort_by_form(self, sides: Sequence[Side]) -> list[_Side]:
+        """Also reads the sides whose masks are all dense and on the device, so that one wait serves everything."""
+        backend = self.backend
+        given = [_spread_batch(reader) for reader, _ in sides]
+        builders = {}
+        tasks = []
+        for (reader, rows), (stacks, entries) in zip(sides, given, strict=True):
+            if {stack.device for stack in stacks} == {backend.device} and entries.count(None) == len(entries):
+                builder = Builder(backend, backend.zeros((reader.rows, len(FIELDS)), np.uint64))
+                builders[reader] = builder
+                threshold = reader.batch.mask_threshold
+                tasks.append(add_dense(builder, stacks, rows.columns["image"], threshold, reader.status))
+        images = run_together(backend, tasks, [rows.columns["image"] for _, rows in sides])
+        by_form = []
+        for (reader, rows), (stacks, entries), image in zip(sides, given, images, strict=True):
+            with naming_records(reader):
+                forms = Forms(stacks, entries, image >= 0)
+            by_form.append(_Side(reader, rows, image, forms, builders[reader].finish() if reader in builders else None))
+        return by_form
+
+    def _settle_dataset_sizes(self, side: _Side) -> None:
         sizes = self._listed_sizes.copy()
         _overrule_records(sizes, side)
         if not sizes.all():
             _adopt_sizes(sizes, [side], 0)
-        side.rows.image_sizes = sizes, np.bincount(side.image[side.image >= 0], minlength=len(sizes)) > 0
-        self._reduce(side, sizes, 0)
+        gt_counts = np.bincount(side.image[side.image >= 0], minlength=len(sizes))
+        side.rows.image_sizes = _ImageNotes(int(gt_counts.max(initial=0)), np.pad(sizes, ((0, 1), (0, 0))), gt_counts > 0)
+        self._impose_sizes(side, sizes, 0)
 
     @functools.cached_property
     def _listed_sizes(self) -> Integers:
-        """Of the evaluated images; 0 where the dataset does not give both sides."""
-        dataset, images = self.config.dataset, self.config.images
+        """[I, 2]: the evaluated images' sizes, or 0 where the dataset does not give both sides."""
+        dataset = self.config.dataset
+        images = self.config.images
         assert dataset is not None
         assert images is not None
         sizes = (
@@ -132,76 +184,81 @@ class Segmentations(Geometry):
         )
         return sizes * (sizes > 0).all(axis=1, keepdims=True)
 
-    def _dataset_sizes(self, detections: _Side, dataset_truth: GroundTruth, first: int, end: int) -> Integers:
-        """Of the images from `first` up to `end`. The record of a rotated photo may have height and width swapped.
+    def _dataset_sizes(self, detections: _Side, notes: _ImageNotes | None, first: int, end: int) -> Integers:
+        """The sizes of the images from `first` up to `end`. A rotated photo's record may have its sides swapped.
 
-        The objects' RLEs tell that where there are any. On an image without objects the detections do.
+        The GTs' RLEs tell that where there are any. On an image without GTs the detections do.
         """
-        known = dataset_truth.image_sizes or (self._listed_sizes, np.zeros(len(self._listed_sizes), np.bool_))
-        sizes: Integers = known[0][first:end]
-        has_objects = known[1][first:end]
-        if has_objects.all():
+        if notes is None or notes.sizes is None or notes.has_gts is None:
+            sizes = self._listed_sizes[first:end]
+            has_gts = np.zeros(len(sizes), np.bool_)
+        else:
+            sizes = notes.sizes[:-1][first:end]
+            has_gts = notes.has_gts[first:end]
+        if has_gts.all():
             return sizes
         detected = np.zeros_like(sizes)
         _adopt_sizes(detected, [detections], first)
-        swapped = ~has_objects & (detected == sizes[:, ::-1]).all(axis=1)
+        swapped = ~has_gts & (detected == sizes[:, ::-1]).all(axis=1)
         return np.where(swapped[:, None], detected, sizes)
 
-    def _side(self, reader: BatchReader, rows: DeviceBatch) -> _Side:
-        rows.columns["area"] = self.backend.upload(np.full(reader.rows, np.nan))
-        image = self.backend.download(rows.columns["image"])  # waits
-        with naming_records(reader):
-            return _Side(reader, rows, image, read_forms(reader, image >= 0))
-
-    def _read_batch(self, sides: Sequence[_Side], dataset_truth: GroundTruth | None) -> None:
-        reader, rows, *_ = sides[-1]
+    def _settle_batch_sizes(self, sides: Sequence[_Side], notes: _ImageNotes | None) -> None:
+        detections = sides[0]
+        targets_first = sides[::-1]  # The targets' masks decide an image's size.
         images = np.concatenate([side.image[side.image >= 0] for side in sides])
-        first, end = (int(images.min()), int(images.max()) + 1) if len(images) else (0, 1)
-        if dataset_truth is None:
+        first = int(images.min()) if len(images) else 0
+        end = int(images.max(initial=0)) + 1
+        if self.config.dataset is None:
             sizes = np.zeros((end - first, 2), np.int64)
         else:
-            sizes = self._dataset_sizes(sides[-1], dataset_truth, first, end)
+            sizes = self._dataset_sizes(detections, notes, first, end)
         if not sizes.all():
-            _adopt_sizes(sizes := sizes.copy(), sides, first)
-            self._check_unsized(sides[-1], sizes[:, 0] == 0, first)
-            sizes[sizes == 0] = LONGEST_SIDE  # an image with nothing but polygons, which no edge cuts off
-        for side in sides:
-            self._reduce(side, sizes, first)
-        if self.config.params.detection_area == "box" and reader.batch.boxes is not None:
-            rows.columns["area"] = read_boxes(reader, rows.columns["image"])["area"]
-        self._add_columns(sides[-1])
+            sizes = sizes.copy()
+            _adopt_sizes(sizes, targets_first, first)
+            self._check_unsized(detections, sizes[:, 0] == 0, first)
+            sizes[sizes == 0] = LONGEST_SIDE  # Such an image has nothing but polygons, which no edge cuts off.
+        for side in targets_first:
+            self._impose_sizes(side, sizes, first)
 
     def _check_unsized(self, detections: _Side, unsized: NDArray[np.bool_], first_image: int) -> None:
         """Mask IoU does not need an image's size."""
 
-    def _add_columns(self, detections: _Side) -> None:
-        """Mask IoU needs no more."""
-
-    def _reduce(self, side: _Side, image_sizes: Integers, first_image: int) -> None:
-        reader, rows, image, forms = side
-        kept, is_detections = np.flatnonzero(image >= 0), not reader.is_ground_truth
-        with naming_records(reader):
-            drawn_on = image[forms.polygon_rows]
-            canvas = image_sizes[drawn_on - first_image]
-            if self.config.dataset is not None:  # a polygon is drawn at its record's size, even one that RLEs overrule
-                np.copyto(canvas, self._listed_sizes[drawn_on], where=self._listed_sizes[drawn_on] > 0)
-            forms.sizes[forms.polygon_rows] = canvas
-            own, wanted = forms.sizes.take(kept, axis=0), image_sizes.take(image[kept] - first_image, axis=0)
-            if (differs := own != wanted).any():
-                place = differs.argmax() // 2
+    def _impose_sizes(self, side: _Side, image_sizes: Integers, first_image: int) -> None:
+        """Gives each polygon its image's size, and refuses any other mask that does not have it."""
+        forms = side.forms
+        drawn_on = side.image[forms.polygon_rows]
+        canvas = image_sizes[drawn_on - first_image]
+        if self.config.dataset is not None:  # A polygon is drawn at its record's size, even one that RLEs overrule.
+            np.copyto(canvas, self._listed_sizes[drawn_on], where=self._listed_sizes[drawn_on] > 0)
+        forms.sizes[forms.polygon_rows] = canvas
+        kept = np.flatnonzero(side.image >= 0)
+        own = forms.sizes.take(kept, axis=0)
+        wanted = image_sizes.take(side.image[kept] - first_image, axis=0)
+        if (differs := own != wanted).any():
+            position = differs.argmax() // 2
+            with naming_records(side.reader):
                 raise BadMask(
-                    kept[place],
-                    f"has the size {own[place].tolist()}, but its image or the ground truth there has "
-                    f"{wanted[place].tolist()} (height, width). Resize masks to the original image",
+                    kept[position],
+                    f"has the size {own[position].tolist()}, but its image or the ground truth there has "
+                    f"{wanted[position].tolist()} (height, width). Resize masks to the original image",
                 )
-            arguments = self.backend, reader.status, reader.batch.mask_threshold
-            masks, strings = forms.survey(*arguments) if is_detections else (forms.to_runs(*arguments), None)
-        area_of_box = is_detections and self.config.params.detection_area == "box"
-        rows.columns |= {
-            "mask": masks.table,
-            "box": tight_boxes(self.backend, masks, rows.columns["area"], area_of_box),
-        }
-        rows.pools |= {"runs": masks.runs, **(strings._asdict() if strings else {})}
+
+    def _add_columns(self, side: _Side) -> None:
+        reader, rows, _, forms, masks = side
+        backend = self.backend
+        threshold = reader.batch.mask_threshold
+        if masks is None:
+            with naming_records(reader):
+                if reader.is_ground_truth:
+                    masks = forms.to_runs(backend, reader.status, threshold)
+                else:
+                    masks, rows.pools = forms.measure(backend, reader.status, threshold)
+        area_of_box = not reader.is_ground_truth and self.config.params.detection_area == "box"
+        area = backend.empty(reader.rows, np.float64)
+        rows.columns |= {"area": area, "mask": masks.table, "box": tight_boxes(backend, masks, area, area_of_box)}
+        rows.pools["runs"] = masks.runs
+        if area_of_box and reader.batch.boxes is not None:
+            rows.columns["area"] = read_boxes(reader, rows.columns["image"])["area"]
 
     def areas(self, reader: BatchReader, image: Array, dataset_truth: GroundTruth | None) -> Array:
         """float64 [N]: the number of pixels in each detection's mask."""
@@ -220,12 +277,21 @@ class Segmentations(Geometry):
         """Masks that match may have tight boxes that barely overlap."""
         return sys.float_info.min if self.threshold > 0 else 0.0
 
-    def _mask_pairs(self, pairs: Packed, detections: DeviceBatch, ground_truth: GroundTruth) -> MaskPairs:
-        sides = (array for rows in (detections, ground_truth) for array in (rows.columns["mask"], rows.pools["runs"]))
-        listed = MaskPairs._make((pairs.detection, pairs.gt, *sides, ground_truth.columns["flags"], self.threshold))
-        if "characters" not in detections.pools:
-            return listed
-        return read_needed_runs(self.backend, listed, Strings._make(detections.pools[name] for name in Strings._fields))
+    def most_pairs(self, ground_truth: GroundTruth, rows: int) -> int:
+        return int(rows * ground_truth.image_sizes.most_gts)
+
+    def _mask_pairs(self, pairs: Packed, detections: DeviceBatch, ground_truth: GroundTruth) -> Packed:
+        listed = mask_pairs(
+            self.backend,
+            Masks(detections.columns["mask"], detections.pools["runs"]),
+            Masks(ground_truth.columns["mask"], ground_truth.pools["runs"]),
+            ground_truth.columns["flags"],
+            count=pairs.offsets[-1:],
+            detection=pairs.detection,
+            gt=pairs.gt,
+            threshold=self.threshold,
+        )
+        return read_needed_runs(self.backend, listed, detections.pools) if "characters" in detections.pools else listed
 
     def measure(self, pairs: Packed, ious: Packed, detections: DeviceBatch, ground_truth: GroundTruth) -> Array:
         return mask_iou(self.backend, self._mask_pairs(pairs, detections, ground_truth))
@@ -234,12 +300,13 @@ class Segmentations(Geometry):
     def export(cls, reader: BatchReader, image: Array, rows: NDArray[np.intp]) -> list[Any]:
         """Compressed RLEs, except that polygons stay polygons: their image's size is not known here."""
         backend = reader.backend
+        stacks, entries = _spread_batch(reader)
         with naming_records(reader):
-            forms = read_forms(reader, backend.download(image) >= 0)
+            forms = Forms(stacks, entries, backend.download(image) >= 0)
             forms.sizes[forms.polygon_rows] = 1  # That is enough to have them checked.
             masks = forms.to_runs(backend, reader.status, reader.batch.mask_threshold)
         reader.wait_and_check()
-        written: list[Any] = [{**rle, "counts": rle["counts"].decode()} for rle in spell(backend, masks)]
+        written: list[Any] = [{**rle, "counts": rle["counts"].decode()} for rle in encode_masks(backend, masks)]
         for row, polygons in zip(forms.polygon_rows.tolist(), forms.polygons, strict=True):
             written[row] = [part for part in tidy_parts(row, polygons) if len(part) >= 6]  # Shorter ones cover nothing.
         return [written[row] for row in rows.tolist()]
@@ -261,10 +328,12 @@ class Boundaries(Segmentations):
                 "and width in a dataset, or give either side as RLEs or dense masks",
             )
 
-    def _add_columns(self, detections: _Side) -> None:
-        heights, widths = detections.forms.sizes.T
-        reach = np.rint(self.config.params.dilation_ratio * np.sqrt(heights**2 + widths**2))
-        detections.rows.columns["reach"] = self.backend.upload(np.maximum(reach, 1).astype(np.int32))
+    def _add_columns(self, side: _Side) -> None:
+        super()._add_columns(side)
+        if not side.reader.is_ground_truth:
+            heights, widths = side.forms.sizes.T
+            reach = np.rint(self.config.params.dilation_ratio * np.sqrt(heights**2 + widths**2))
+            side.rows.columns["reach"] = self.backend.upload(np.maximum(reach, 1).astype(np.int32))
 
     def measure(self, pairs: Packed, ious: Packed, detections: DeviceBatch, ground_truth: GroundTruth) -> Array:
         return boundary_iou(

@@ -2,79 +2,70 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 
-from gpucoco.backend import Array, Backend
+from gpucoco.backend import Array, Backend, Packed, Table
 from gpucoco.backend.source import struct
-from gpucoco.geometry.masks.rle import Strings
+from gpucoco.geometry.masks.rle import read_runs
 from gpucoco.geometry.masks.runs import Masks
 
 
-class MaskPairs(NamedTuple):
-    """`struct MaskPairs` of masks_iou.cu."""
-
-    detection: Array
-    object: Array
-    detection_masks: Array
-    detection_runs: Array
-    object_masks: Array
-    object_runs: Array
-    object_flags: Array
-    floor: float
-
-
 def tight_boxes(backend: Backend, masks: Masks, area: Array, area_of_box: bool = False) -> Array:
-    """float64 [N, 4] xywh. Where `area` is NaN, it gets the mask's pixel count, or the box's area."""
+    """float64 [N, 4] xywh. Each mask's pixel count, or its box's area, is written to `area`."""
     box = backend.empty((len(area), 4), np.float64)
-    backend.launch("describe_masks", len(area), masks.table, area_of_box, box, area)
+    backend.launch("describe_masks", len(area), masks=masks.table, area_of_box=area_of_box, box=box, area=area)
     return box
 
 
-def read_needed_runs(backend: Backend, pairs: MaskPairs, strings: Strings) -> MaskPairs:
-    """For detections that have only been surveyed. Most are too far from any object for their runs to matter."""
+def mask_pairs(
+    backend: Backend, detections: Masks, gts: Masks, gt_flags: Array, *,
+    count: Array, detection: Array, gt: Array, threshold: float
+) -> Packed:
+    """The `MaskPairs` of the first `count[0]` entries of `detection` and `gt`."""
+    return backend.pack(
+        "MaskPairs", count=count, detection=detection, gt=gt, detection_masks=detections.table,
+        detection_runs=detections.runs, gt_masks=gts.table, gt_runs=gts.runs, gt_flags=gt_flags, threshold=threshold,
+    )
+
+
+def read_needed_runs(backend: Backend, pairs: Packed, strings: Table) -> Packed:
+    """The pairs, with runs for detections that are still strings. Most are too far from any GT to need them."""
     run_counts = backend.zeros(len(pairs.detection_masks), np.uint32)
-    backend.launch("count_needed_runs", len(pairs.object), pairs, run_counts, cost=4)
-    first_run = backend.offsets(run_counts)
-    runs = backend.empty((int(backend.download(first_run[-1:])[0]), 2), np.uint32)  # waits
-    strings.launch(backend, "read_rle_strings", pairs.detection_masks, 0, first_run, runs)
-    return pairs._replace(detection_runs=runs)
+    backend.launch("count_needed_runs", len(pairs.gt), pairs=pairs, run_counts=run_counts, cost=4)
+    first_run, total = backend.offsets_and_total(run_counts)
+    runs = backend.empty((total, 2), np.uint32)
+    read_runs(backend, strings, pairs.detection_masks, first_run, runs)
+    return backend.pack("MaskPairs", **pairs.members | {"detection_runs": runs})
 
 
-def _intersect(backend: Backend, pairs: MaskPairs) -> tuple[Array, Array]:
-    """[P] each: the number of pixels in both masks of a pair, and their IoU."""
-    count, parts = len(pairs.object), backend.mask_shares
-    shared, similarity = backend.zeros(count, np.uint32), backend.empty(count, np.float64)
-    backend.launch("intersect_masks", count * parts, pairs, parts, shared, cost=64)
-    backend.launch("measure_masks", count, pairs, shared, similarity)
-    return shared, similarity
+def mask_iou(backend: Backend, pairs: Packed, shared: Array | None = None) -> Array:
+    """float64 [P]. The number of pixels in both masks of each pair is written to `shared`."""
+    similarity = backend.empty(len(pairs.gt), np.float64)
+    backend.launch("measure_masks", len(similarity), pairs=pairs, shared=shared, similarity=similarity, cost=64)
+    return similarity
 
 
-def mask_iou(backend: Backend, pairs: MaskPairs) -> Array:
-    return _intersect(backend, pairs)[1]
-
-
-def _erode(backend: Backend, pairs: MaskPairs, reaches: Array, similarity: Array) -> tuple[Array, Array, int]:
-    """`struct Cores` of masks_boundary.cu, for the pairs whose mask IoU is high enough for their bands to matter."""
+def _erode(backend: Backend, pairs: Packed, reaches: Array, similarity: Array) -> Packed:
+    """The `Cores` of the pairs whose mask IoU is high enough for their bands to matter."""
     detections = len(pairs.detection_masks)
-    masks = detections + len(pairs.object_masks)
-    mask_reaches = backend.zeros(masks, np.uint32)
-    backend.launch("choose_masks_to_erode", len(pairs.object), pairs, reaches, similarity, detections, mask_reaches)
-    run_counts = backend.empty(masks, np.int64)
-    backend.launch("bound_core_runs", masks, pairs, detections, mask_reaches, run_counts, cost=16)
-    first_run = backend.offsets(run_counts)
-    runs = backend.empty((int(backend.download(first_run[-1:])[0]), 2), np.uint32)  # waits
-    cores = backend.empty((masks, len(struct("Core"))), np.int64), runs, detections
-    backend.launch("erode_masks", masks, pairs, mask_reaches, first_run, cores, cost=64)
+    masks = detections + len(pairs.gt_masks)
+    chosen = {"pairs": pairs, "mask_reaches": backend.zeros(masks, np.uint32)}
+    backend.launch(
+        "choose_masks_to_erode", len(pairs.gt), **chosen, reaches=reaches, similarity=similarity, detections=detections
+    )
+    run_counts = backend.zeros(masks, np.int64)
+    backend.launch("bound_core_runs", masks, **chosen, detections=detections, run_counts=run_counts, cost=16)
+    first_run, total = backend.offsets_and_total(run_counts)
+    table = backend.empty((masks, len(struct("Core"))), np.int64)
+    cores = backend.pack("Cores", table=table, runs=backend.empty((total, 2), np.uint32), detections=detections)
+    backend.launch("erode_masks", masks, **chosen, first_run=first_run, cores=cores, cost=64)
     return cores
 
 
-def boundary_iou(backend: Backend, pairs: MaskPairs, reaches: Array) -> Array:
-    """`reaches` is the width of each detection's band, and its objects'."""
-    count, parts = len(pairs.object), backend.mask_shares
-    shared, similarity = _intersect(backend, pairs)
+def boundary_iou(backend: Backend, pairs: Packed, reaches: Array) -> Array:
+    """float64 [P]. `reaches` is the width of each detection's band, and of its GTs'."""
+    shared = backend.empty(len(pairs.gt), np.uint32)
+    similarity = mask_iou(backend, pairs, shared)
     cores = _erode(backend, pairs, reaches, similarity)
-    backend.launch("intersect_bands", count * parts, pairs, parts, cores, similarity, shared, cost=64)
-    backend.launch("measure_bands", count, pairs, cores, shared, similarity)
+    backend.launch("measure_bands", len(shared), pairs=pairs, cores=cores, shared=shared, similarity=similarity, cost=64)
     return similarity

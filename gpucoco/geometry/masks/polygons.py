@@ -10,14 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco.backend import starts
-from gpucoco.geometry.masks.runs import STRIP_COLUMNS, BadMask, Builder, Integers, refuse_any
+from gpucoco.geometry.masks.runs import STRIP_COLUMNS, BadMask, Builder, Integers, mask_group, refuse_any
 
 LARGEST_COORDINATE = 1_000_000
-MOST_VERTICES = 200_000  # of one mask
-MOST_RUNS = 1 << 22  # of one mask: a few bytes of zigzag can ask for very many
+MOST_VERTICES = 200_000  # This is a limit for one mask.
+MOST_RUNS = 1 << 22  # So is this, since a few bytes of zigzag can ask for very many runs.
 
 
 class Outlines(NamedTuple):
+    """The polygons of M masks, end to end."""
+
     coordinates: NDArray[np.float64]  # [V, 2]
     first_vertex: Integers  # [parts + 1]
     first_part: Integers  # [M + 1]
@@ -26,12 +28,13 @@ class Outlines(NamedTuple):
 def box_outlines(boxes: NDArray[Any]) -> list[list[list[float]]]:
     """Each xywh box as a polygon."""
     left, top, width, height = boxes.T
-    right, bottom = left + width, top + height
+    right = left + width
+    bottom = top + height
     return [[outline] for outline in np.array([left, top, left, bottom, right, bottom, right, top]).T.tolist()]
 
 
 def tidy_parts(row: int, polygons: Any) -> list[list[float]]:
-    """From a list of parts or from one part, where a part is a flat list of numbers or a list of (x, y) points."""
+    """Flat lists, from one part or a list of them. A part is a flat list of numbers or a list of (x, y) points."""
 
     def is_point(value: Any) -> bool:
         return np.ndim(value) == 1 and len(value) == 2
@@ -40,7 +43,8 @@ def tidy_parts(row: int, polygons: Any) -> list[list[float]]:
         is_one_part = len(polygons) and (np.ndim(polygons[0]) == 0 or all(map(is_point, polygons)))
         parts = [np.asarray(part, np.float64) for part in ([polygons] if is_one_part else polygons)]
         if all(part.ndim == 1 or (part.ndim > 1 and part.shape[-1] == 2) for part in parts):
-            return [part.reshape(-1)[: part.size // 2 * 2].tolist() for part in parts]  # the reference drops an odd one
+            # The reference drops an odd last number.
+            return [part.reshape(-1)[: part.size // 2 * 2].tolist() for part in parts]
     except (TypeError, ValueError, OverflowError):
         pass
     raise BadMask(row, "is not a list of polygons, each a list of numbers x1, y1, x2, y2 and so on")
@@ -58,12 +62,14 @@ def _flatten(polygons: Sequence[Any]) -> Outlines:
 
 
 def _most_vertices(outlines: Outlines) -> Integers:
-    """Of any one part of each mask."""
-    vertices, first_part = np.diff(outlines.first_vertex, append=outlines.first_vertex[-1]), outlines.first_part
+    """[M]: the number of vertices in each mask's longest part."""
+    vertices = np.diff(outlines.first_vertex, append=outlines.first_vertex[-1])
+    first_part = outlines.first_part
     return np.where(np.diff(first_part) > 0, np.maximum.reduceat(vertices, first_part[:-1]), 0)
 
 
 def read_outlines(rows: Integers, polygons: Sequence[Any], fewest_points: int) -> Outlines:
+    """Checks the polygons of these rows, and joins them."""
     try:
         outlines = _flatten(polygons)
         is_tidy = not fewest_points or _most_vertices(outlines).min() >= fewest_points
@@ -79,17 +85,19 @@ def read_outlines(rows: Integers, polygons: Sequence[Any], fewest_points: int) -
     first_vertex = outlines.first_vertex[outlines.first_part]
     refuse_any(rows, np.diff(first_vertex) > MOST_VERTICES, f"has over {MOST_VERTICES:,} vertices. Give it as an RLE")
     if not (usable := np.abs(outlines.coordinates) <= LARGEST_COORDINATE).all():
-        place = int(usable.argmin())
+        position = int(usable.argmin())
         raise BadMask(
-            rows[np.searchsorted(first_vertex, place // 2, side="right") - 1],
-            f"has the coordinate {outlines.coordinates.flat[place]}; it must be within ±{LARGEST_COORDINATE:,} pixels",
+            rows[np.searchsorted(first_vertex, position // 2, side="right") - 1],
+            f"has the coordinate {outlines.coordinates.flat[position]}; it must be within ±{LARGEST_COORDINATE:,} pixels",
         )
     return outlines
 
 
-def add_polygons(builder: Builder, rows: Integers, outlines: Outlines) -> None:
-    backend, first_vertex = builder.backend, outlines.first_vertex[outlines.first_part]
-    heights, widths = builder.sizes[rows].T
+def add_polygons(builder: Builder, rows: Integers, sizes: Integers, outlines: Outlines) -> None:
+    """Draws each of these rows' outlines on an image of its height and width."""
+    backend = builder.backend
+    first_vertex = outlines.first_vertex[outlines.first_part]
+    heights, widths = sizes.T
     refuse_any(
         rows,
         (heights >= 8) & (np.diff(outlines.first_part) == heights) & (np.diff(first_vertex) == heights * (widths // 2)),
@@ -103,10 +111,15 @@ def add_polygons(builder: Builder, rows: Integers, outlines: Outlines) -> None:
         for extreme in (np.minimum, np.maximum)
     )
     first_strip = starts(-((left - right) // STRIP_COLUMNS))
-    group, strips = builder.group(rows, first_strip), int(first_strip[-1])
-    polygons = backend.upload(vertices), *map(backend.upload, (outlines.first_vertex, outlines.first_part, left))
+    strips = int(first_strip[-1])
+    arrays = [rows, first_strip, vertices, outlines.first_vertex, outlines.first_part, left]
+    own_rows, first_item, *members = backend.upload_all(arrays)
+    given = {
+        "strips": mask_group(builder.table, own_rows, first_item, builder.filled),
+        "polygons": dict(zip(("vertices", "first_vertex", "first_part", "left"), members, strict=True)),
+    }
     run_counts = backend.empty(strips, np.uint32)
-    backend.launch("count_polygon_runs", strips, group, polygons, run_counts, cost=32)
+    backend.launch("count_polygon_runs", strips, **given, run_counts=run_counts, cost=32)
     first_run = backend.offsets(run_counts)
     first_of_mask = backend.download(first_run)[first_strip]
     refuse_any(
@@ -114,4 +127,5 @@ def add_polygons(builder: Builder, rows: Integers, outlines: Outlines) -> None:
         np.diff(first_of_mask) > MOST_RUNS,
         f"crosses the image's columns over {2 * MOST_RUNS:,} times. Simplify it",
     )
-    backend.launch("fill_polygons", strips, group, polygons, first_run, builder.allocate(first_of_mask[-1]), cost=128)
+    runs = builder.allocate(int(first_of_mask[-1]))
+    backend.launch("fill_polygons", strips, **given, first_run=first_run, runs=runs, cost=128)

@@ -1,22 +1,23 @@
-"""COCO's run-length encoding to runs, and back."""
+"""COCO's run-length encoding to runs."""
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from itertools import groupby
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucoco.backend import Array, Backend, starts
+from gpucoco.backend import Array, Backend, Table, starts
+from gpucoco.backend.source import struct
 from gpucoco.backend.status import decode_fault
-from gpucoco.geometry.masks.runs import FIELDS, BadMask, Builder, Integers, Masks
+from gpucoco.geometry.masks.runs import LONGEST_SIDE, BadMask, Builder, Integers, mask_group
 
 BAD_TEXT = "has counts that are not a COCO run-length string. Write them as mask.encode gives them, decoded as ASCII"
 BAD_SUM = "has run lengths that do not add up to its size, height times width. Encode the mask again"
-_BLOCK = 512  # RLEs; their Python objects stay in the cache over the several passes
+_BLOCK = 512  # The Python objects of so many RLEs stay in the cache over the several passes.
 
 
 class Text(NamedTuple):
@@ -30,7 +31,9 @@ class PackedRles(Sequence[Any]):
     """A list of compressed RLEs whose dicts are made only on request."""
 
     def __init__(self, text: Text, sizes: Integers) -> None:
-        self.text, self.sizes, self._starts = text, sizes, starts(text.lengths)
+        self.text = text
+        self.sizes = sizes
+        self._starts = starts(text.lengths)
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -44,71 +47,107 @@ class PackedRles(Sequence[Any]):
 
 
 def gather(rles: Sequence[Any]) -> tuple[Text, Any, Any]:
-    """Also the sizes, and how many RLEs in a row have each. Raises unless the counts are all text or all bytes."""
+    """The strings, the sizes, and how many consecutive RLEs have each. Raises unless all are text or all bytes."""
     if isinstance(rles, PackedRles):
         return rles.text, rles.sizes, 1
-    characters, lengths, filled = np.empty(0, np.uint8), np.empty(len(rles), np.int64), 0
-    sizes, repeats = [], []
+    characters = np.empty(0, np.uint8)
+    lengths = np.empty(len(rles), np.int64)
+    filled = 0
+    sizes = []
+    repeats = []
     for first in range(0, len(rles), _BLOCK):
         block = rles[first : first + _BLOCK]
         counts = [rle["counts"] for rle in block]
         joined = b"".join(counts) if type(counts[0]) is bytes else "".join(counts).encode("ascii")
         if (end := filled + len(joined)) > len(characters):
-            # Twice the likely total, so that it is seldom copied. Pages that stay untouched cost nothing.
-            room = min(2 * end * len(rles) // (first + len(block)), 8 * end + (256 << 20))
-            characters, earlier = np.empty(room, np.uint8), characters
+            # This is twice the likely total, so it is seldom copied. Pages that stay untouched cost nothing.
+            capacity = min(2 * end * len(rles) // (first + len(block)), 8 * end + (256 << 20))
+            earlier = characters
+            characters = np.empty(capacity, np.uint8)
             characters[:filled] = earlier[:filled]
-        characters.data[filled:end], filled = joined, end
+        characters.data[filled:end] = joined
+        filled = end
         lengths[first : first + _BLOCK] = np.fromiter(map(len, counts), np.int64, len(counts))
-        for size, same in groupby(block, itemgetter("size")):
+        for size, same in groupby(block, operator.itemgetter("size")):
             sizes.append(size)
             repeats.append(len(list(same)))
-    if lengths.sum() != filled:  # an array of counts passed for bytes
+    if lengths.sum() != filled:  # An array of counts has passed for bytes.
         raise TypeError
     return Text(characters[:filled], lengths), sizes, repeats
-
-
-class Strings(NamedTuple):
-    """Compressed RLEs on a device, in chunks, whose masks have an area and a box but no runs yet."""
-
-    string_rows: Array
-    first_chunk: Array
-    characters: Array
-    first_character: Array
-    chunk_states: Array
-
-    def launch(self, backend: Backend, kernel: str, table: Array, base: int, *arguments: Any) -> None:
-        group = len(self.string_rows), self.string_rows, self.first_chunk, table, base
-        text, chunks = (self.characters, self.first_character, _chunk_length(backend)), len(self.chunk_states)
-        cost = len(self.characters) // chunks // 4 + 1
-        backend.launch(kernel, chunks, group, text, self.chunk_states, *arguments, cost=cost)
 
 
 def _chunk_length(backend: Backend) -> int:
     return max(32, backend.chunk_rows)
 
 
-def survey(backend: Backend, table: Array, rows: Integers, text: Text, status: Array) -> Strings:
-    """Malformed strings are reported through `status`."""
+def _chunk_arguments(backend: Backend, strings: Table, table: Array, base: int = 0) -> dict[str, Any]:
+    """What each kernel over the chunks of `measure_strings` takes."""
+    characters = strings["characters"]
+    return {
+        "chunks": mask_group(table, strings["string_rows"], strings["first_chunk"], base),
+        "text": {"characters": characters, "first": strings["first_character"], "chunk": _chunk_length(backend)},
+        "states": strings["chunk_states"],
+        "cost": len(characters) // len(strings["chunk_states"]) // 4 + 1,
+    }
+
+
+def measure_strings(backend: Backend, table: Array, rows: Integers, text: Text, status: Array) -> Table:
+    """Gives these rows' masks their areas and boxes but no runs yet, and reports malformed strings in `status`.
+
+    Returns the strings on the device, in chunks, for `read_runs`.
+    """
     first_chunk = starts(np.maximum(text.lengths - 1, 0) // _chunk_length(backend) + 1)
-    arrays: list[NDArray[Any]] = [rows, first_chunk, text.characters, starts(text.lengths)]
-    strings = Strings._make((*map(backend.upload, arrays), backend.empty((first_chunk[-1], 4), np.uint64)))
-    if first_chunk[-1] > len(rows):
-        strings.launch(backend, "sum_rle_chunks", table, 0)
-        backend.launch("chain_rle_chunks", len(rows), strings.first_chunk, strings.chunk_states)
-    strings.launch(backend, "survey_rle_strings", table, 0, status)
+    chunks = int(first_chunk[-1])
+    positions = backend.upload_all([rows, first_chunk, starts(text.lengths)])
+    strings = dict(zip(("string_rows", "first_chunk", "first_character"), positions, strict=True))
+    strings["characters"] = backend.upload(text.characters)
+    strings["chunk_states"] = backend.empty((chunks, len(struct("RleState"))), np.uint64)
+    arguments = _chunk_arguments(backend, strings, table)
+    if chunks > len(rows):
+        backend.launch("sum_rle_chunks", chunks, **arguments)
+        backend.launch("chain_rle_chunks", len(rows), first_chunk=strings["first_chunk"], states=arguments["states"])
+    backend.launch("measure_rle_strings", chunks, **arguments, status=status)
     return strings
 
 
+def read_runs(backend: Backend, strings: Table, table: Array, first_run: Array, runs: Array, base: int = 0) -> None:
+    """Writes the runs of the measured masks to which `first_run` [N + 1] gives any space."""
+    arguments = _chunk_arguments(backend, strings, table, base)
+    backend.launch("read_rle_strings", len(strings["chunk_states"]), **arguments, first_run=first_run, runs=runs)
+
+
 def add_strings(builder: Builder, rows: Integers, text: Text, status: Array) -> None:
-    backend, base, room = builder.backend, builder.filled, np.zeros(len(builder.sizes), np.int64)
-    room[rows] = text.lengths // 2  # a run takes at least two characters
-    first_run, strings = starts(room), survey(backend, builder.table, rows, text, status)
-    runs = builder.add(backend.zeros((first_run[-1], 2), np.uint32))  # Most masks leave part of their room unwritten.
-    strings.launch(backend, "read_rle_strings", builder.table, base, backend.upload(first_run), runs)
+    """Reads all these rows' strings, with no wait for their numbers of runs."""
+    backend = builder.backend
+    base = builder.filled
+    most_runs = np.zeros(len(builder.table), np.int64)
+    most_runs[rows] = text.lengths // 2  # A run takes at least two characters.
+    first_run = starts(most_runs)
+    strings = measure_strings(backend, builder.table, rows, text, status)
+    runs = builder.add(backend.zeros((int(first_run[-1]), 2), np.uint32))  # Most masks leave some of these unwritten.
+    read_runs(backend, strings, builder.table, backend.upload(first_run), runs, base)
 
 
-def checked_counts(row: int, counts: Any, pixels: int) -> Integers:
+def measure_one(cpu: Backend, given: Any) -> NDArray[np.float64] | None:
+    """[5]: the tight box and the area of one sound compressed RLE, or None for anything else.
+
+    Frameworks ask mask by mask, and this takes FIGURE of the time of a batch of one.
+    """
+    try:
+        height, width = map(operator.index, given["size"])
+        counts = given["counts"] if type(given["counts"]) is bytes else given["counts"].encode()
+    except (TypeError, KeyError, ValueError, AttributeError, IndexError):
+        return None
+    if not (0 < height <= LONGEST_SIDE and 0 < width <= LONGEST_SIDE):
+        return None
+    characters = cpu.upload(np.frombuffer(bytearray(counts), np.uint8))
+    result = cpu.empty(5, np.float64)
+    cpu.launch("measure_one_rle", 1, characters=characters, length=len(counts), height=height, width=width, result=result)
+    measured = cpu.download(result)
+    return measured if measured[4] >= 0 else None
+
+
+def _checked_counts(row: int, counts: Any, pixels: int) -> Integers:
     try:
         numbers = np.asarray(counts, np.float64)
     except (TypeError, ValueError, OverflowError):
@@ -123,40 +162,20 @@ def checked_counts(row: int, counts: Any, pixels: int) -> Integers:
 
 
 def raise_fault(status: NDArray[np.uint64]) -> None:
-    """For downloaded status words that only the codec has written to."""
+    """Raises any fault in downloaded status words that only the codec has written to."""
     if word := int(status.flat[0]):
         fault, row = decode_fault(word)
         raise BadMask(row, BAD_TEXT if fault == "BAD_RLE_TEXT" else BAD_SUM)
 
 
-def add_counts(builder: Builder, rows: Integers, count_lists: Sequence[Any]) -> None:
-    backend, parts = builder.backend, builder.backend.mask_shares
+def add_counts(builder: Builder, rows: Integers, sizes: Integers, count_lists: Sequence[Any]) -> None:
+    """Reads these rows' uncompressed RLEs."""
+    backend = builder.backend
     edges = [
-        checked_counts(row, counts, pixels).cumsum(dtype=np.uint32)[: len(counts) // 2 * 2].reshape(-1, 2)
-        for row, counts, pixels in zip(rows, count_lists, builder.sizes[rows].prod(axis=1).tolist(), strict=True)
+        _checked_counts(row, counts, pixels).cumsum(dtype=np.uint32)[: len(counts) // 2 * 2].reshape(-1, 2)
+        for row, counts, pixels in zip(rows, count_lists, sizes.prod(axis=1).tolist(), strict=True)
     ]
-    group = builder.group(rows, starts([len(own) for own in edges]))
+    own_rows, first_run = backend.upload_all([rows, starts([len(own) for own in edges])])
+    group = mask_group(builder.table, own_rows, first_run, builder.filled)
     runs = builder.add(backend.upload(np.concatenate(edges)))
-    backend.launch("adopt_runs", len(rows) * parts, group, runs, parts, cost=256)
-
-
-def spell_counts(backend: Backend, counts: Integers) -> bytes:
-    spellings = backend.empty(len(counts), np.uint64)
-    backend.launch("spell_counts", len(counts), backend.upload(counts), spellings)
-    return backend.download(spellings).tobytes().translate(None, b"\0")
-
-
-def spell(backend: Backend, masks: Masks) -> list[dict[str, Any]]:
-    """Each mask as {"size": [height, width], "counts": bytes}."""
-    count, parts, runs = len(masks.table), backend.mask_shares, len(masks.runs)
-    spellings = backend.zeros(2 * runs + count, np.uint64)  # The pool may have runs that belong to no mask.
-    outputs = spellings[: 2 * runs], spellings[2 * runs :]
-    backend.launch("spell_masks", count * parts, *masks, parts, *outputs, cost=512)
-    text, table = backend.download(spellings).tobytes(), backend.download(masks.table)[:, : FIELDS["end"] + 1]
-    return [
-        {
-            "size": [height, width],
-            "counts": (text[16 * first : 16 * end] + text[tail : tail + 8]).translate(None, b"\0"),
-        }
-        for (height, width, first, end), tail in zip(table.tolist(), range(16 * runs, len(text), 8), strict=True)
-    ]
+    backend.launch("adopt_runs", len(rows), group=group, runs=runs, cost=256)

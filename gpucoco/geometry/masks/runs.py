@@ -1,4 +1,4 @@
-"""Masks on a device, as runs of pixels. masks.cuh describes the form."""
+"""Masks on a device, as runs of pixels. runs.cuh describes the form."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from gpucoco.errors import InvalidAnnotation
 
 Integers = NDArray[np.int64]
 
-FIELDS = {field.name: place for place, field in enumerate(struct("Mask"))}
+FIELDS = {field.name: position for position, field in enumerate(struct("Mask"))}
 STRIP_COLUMNS = enum("MaskStrip")["STRIP_COLUMNS"]
-LONGEST_SIDE = 65_535  # pixels are numbered in 32 bits
+LONGEST_SIDE = 65_535  # Pixels are numbered in 32 bits.
 
 
 class BadMask(InvalidAnnotation):
@@ -23,19 +23,23 @@ class BadMask(InvalidAnnotation):
 
     def __init__(self, row: int, problem: str) -> None:
         super().__init__(int(row), problem)
-        self.row, self.problem = int(row), problem
+        self.row = int(row)
+        self.problem = problem
 
     def __str__(self) -> str:
         return f"mask {self.row} {self.problem}"
 
 
-def refuse_any(rows: Integers, bad: Any, problem: str) -> None:
+def refuse_any(rows: Integers, bad: NDArray[np.bool_], problem: str) -> None:
+    """Raises for the first of the rows that is bad, if any."""
     if bad.any():
         raise BadMask(rows[bad.argmax()], problem)
 
 
 class Masks(NamedTuple):
-    table: Array  # uint64 [N, len(FIELDS)]: `struct Mask`
+    """A `Mask` for each row, and the pool of runs that those point into."""
+
+    table: Array  # uint64 [N, len(FIELDS)]
     runs: Array  # uint32 [R, 2]
 
 
@@ -47,27 +51,29 @@ def new_table(backend: Backend, sizes: Integers) -> Array:
 
 
 class Builder:
-    """Collects the runs of masks that come in several groups."""
+    """Collects the runs of a table's masks, which come in several groups."""
 
-    def __init__(self, backend: Backend, sizes: Integers) -> None:
-        self.backend, self.sizes = backend, sizes
-        self.table = new_table(backend, sizes)
-        self._pools: list[Array] = []
+    def __init__(self, backend: Backend, table: Array) -> None:
+        self.backend = backend
+        self.table = table
         self.filled = 0
+        self._pools: list[Array] = []
 
-    def group(self, rows: Integers, first_item: Integers) -> tuple[Any, ...]:
-        """`struct MaskGroup`. Its runs must be the next to be added."""
-        return len(rows), self.backend.upload(rows), self.backend.upload(first_item), self.table, self.filled
+    def allocate(self, count: int) -> Array:
+        """The next runs of the pool, to be written."""
+        return self.add(self.backend.empty((count, 2), np.uint32))
 
     def add(self, runs: Array) -> Array:
         self._pools.append(runs)
         self.filled += len(runs)
         return runs
 
-    def allocate(self, count: int) -> Array:
-        return self.add(self.backend.empty((count, 2), np.uint32))
-
     def finish(self) -> Masks:
         if not self._pools:
             self.allocate(0)
         return Masks(self.table, self._pools[0] if len(self._pools) == 1 else self.backend.concatenate(self._pools))
+
+
+def mask_group(masks: Array, rows: Array, first_item: Array, base: int) -> dict[str, Any]:
+    """A `MaskGroup` of some rows of a table."""
+    return {"count": len(rows), "rows": rows, "first_item": first_item, "masks": masks, "base": base}
