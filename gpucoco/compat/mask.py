@@ -6,7 +6,6 @@ return a single result.
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -61,7 +60,9 @@ def encode(bimask: Any) -> Any:
         raise InvalidAnnotation(f"bimask has shape {list(pixels.shape)}; it must be [H, W] or [H, W, N]")
     stack = pixels[None] if pixels.ndim == 2 else pixels.transpose(2, 0, 1)
     if stack.size:
-        rles = codec.encode_masks(_CPU, Forms([Stack(stack, 0, "cpu")], [], np.ones(len(stack), np.bool_)).dense_runs_on_host())
+        rles = codec.encode_masks(
+            _CPU, Forms([Stack(stack, 0, "cpu")], [], np.ones(len(stack), np.bool_)).dense_runs_on_host()
+        )
     else:
         rles = [{"size": list(mask.shape), "counts": b"0"} for mask in stack]
     return rles[0] if pixels.ndim == 2 else rles

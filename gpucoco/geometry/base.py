@@ -133,7 +133,7 @@ class Geometry(ABC):
         return ground_truth["box"]
 
     def most_pairs(self, ground_truth: GroundTruth, rows: int) -> int | None:
-        """A bound on the pairs of so many detections, if the host knows one and `measure` can take a `total` as high."""
+        """A bound on the pairs of so many detections, if the host knows one and `measure` can take it as `total`."""
         return None
 
     def list_pairs(self, pairs: Packed, ious: Packed, detections: DeviceBatch, ground_truth: GroundTruth) -> None:

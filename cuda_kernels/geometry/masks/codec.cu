@@ -89,8 +89,8 @@ GROUP_KERNEL(decode_masks, const Mask* __restrict__ masks, const Run* __restrict
 KERNEL(measure_all_boxes, const f64* __restrict__ boxes,  // [D, 4] xywh
        SpatialIndex index,
        const f64* __restrict__ gt_boxes,  // [G, 4] xywh
-       const u8* __restrict__ gt_flags,  // [G]
-       f64* __restrict__ iou) {  // [D, G]
+       const u8* __restrict__ gt_flags,   // [G]
+       f64* __restrict__ iou) {           // [D, G]
   FOR_EACH(row) {
     const Box box = box_at(boxes, row);
     f64* own = iou + row * index.count;

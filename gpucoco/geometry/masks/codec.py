@@ -49,8 +49,14 @@ def merge_masks(backend: Backend, masks: Masks, size: Integers, depth: int) -> M
     """One mask of the pixels that at least `depth` of these have. They all have that height and width."""
     merged = Masks(new_table(backend, size[None]), backend.empty(masks.runs.shape, np.uint32))
     backend.launch(
-        "merge_masks", 1, masks=masks.table, count=len(masks.table), runs=masks.runs, depth=depth,
-        merged=merged.table, merged_runs=merged.runs,
+        "merge_masks",
+        1,
+        masks=masks.table,
+        count=len(masks.table),
+        runs=masks.runs,
+        depth=depth,
+        merged=merged.table,
+        merged_runs=merged.runs,
     )
     return merged
 
@@ -70,7 +76,13 @@ def box_iou_matrix(
     """[D, G] in Fortran order, from xywh boxes and the `SpatialIndex` of the GTs'."""
     iou = backend.empty((len(boxes), len(gt_boxes)), np.float64)
     backend.launch(
-        "measure_all_boxes", len(boxes), boxes=boxes, index=index, gt_boxes=gt_boxes, gt_flags=gt_flags, iou=iou,
+        "measure_all_boxes",
+        len(boxes),
+        boxes=boxes,
+        index=index,
+        gt_boxes=gt_boxes,
+        gt_flags=gt_flags,
+        iou=iou,
         cost=len(gt_boxes),
     )
     return np.asfortranarray(backend.download(iou))

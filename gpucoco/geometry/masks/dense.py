@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco.backend import Array, Backend, Packed, View
-from gpucoco.backend.arrays import device_of
 from gpucoco.backend.source import enum, struct
 from gpucoco.geometry.masks.runs import LONGEST_SIDE, STRIP_COLUMNS, Builder
 
@@ -135,9 +134,7 @@ def _launches(views: Sequence[tuple[View, int]], most_tiles: int) -> Iterator[tu
         yield members, strips, tiles
 
 
-def add_dense(
-    builder: Builder, stacks: Sequence[Stack], image: Array, threshold: float | None, status: Array
-) -> Steps:
+def add_dense(builder: Builder, stacks: Sequence[Stack], image: Array, threshold: float | None, status: Array) -> Steps:
     """Reads the masks of the rows whose `image` is not -1. It yields each number of runs that it must wait for.
 
     A refused pixel is reported in `status`. See `Batch.mask_threshold` for which pixels are set and refused.
@@ -161,7 +158,14 @@ def add_dense(
             )
             run_counts = backend.zeros(strip_count, np.uint32)
             backend.launch(
-                "pack_tiles", tile_count, tiles=tiles, rule=rule, image=image, run_counts=run_counts, status=status, cost=8
+                "pack_tiles",
+                tile_count,
+                tiles=tiles,
+                rule=rule,
+                image=image,
+                run_counts=run_counts,
+                status=status,
+                cost=8,
             )
             first_run = backend.offsets(run_counts)
             run_count = yield first_run[-1:]  # After this wait the caller's pixels have been read.

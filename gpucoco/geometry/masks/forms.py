@@ -216,7 +216,9 @@ class Forms:
             add_polygons(builder, rows, self.sizes[rows], read_outlines(rows, self.polygons, self._fewest_points))
         for _, row, device in self._stacks:
             if device not in (cpu.device, backend.device):
-                raise BadMask(row, f"is on {device}, but the other arrays are on {backend.device}; put them on one device")
+                raise BadMask(
+                    row, f"is on {device}, but the other arrays are on {backend.device}; put them on one device"
+                )
         if self._stacks:
             image = backend.upload(self._kept.astype(np.int32) - 1)
             run_together(backend, [add_dense(builder, self._stacks, image, threshold, status)])

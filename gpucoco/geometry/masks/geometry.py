@@ -169,7 +169,9 @@ class Segmentations(Geometry):
         if not sizes.all():
             _adopt_sizes(sizes, [side], 0)
         gt_counts = np.bincount(side.image[side.image >= 0], minlength=len(sizes))
-        side.rows.image_sizes = _ImageNotes(int(gt_counts.max(initial=0)), np.pad(sizes, ((0, 1), (0, 0))), gt_counts > 0)
+        side.rows.image_sizes = _ImageNotes(
+            int(gt_counts.max(initial=0)), np.pad(sizes, ((0, 1), (0, 0))), gt_counts > 0
+        )
         self._impose_sizes(side, sizes, 0)
 
     @functools.cached_property

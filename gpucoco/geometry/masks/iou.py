@@ -18,13 +18,28 @@ def tight_boxes(backend: Backend, masks: Masks, area: Array, area_of_box: bool =
 
 
 def mask_pairs(
-    backend: Backend, detections: Masks, gts: Masks, gt_flags: Array, *,
-    count: Array, detection: Array, gt: Array, threshold: float
+    backend: Backend,
+    detections: Masks,
+    gts: Masks,
+    gt_flags: Array,
+    *,
+    count: Array,
+    detection: Array,
+    gt: Array,
+    threshold: float,
 ) -> Packed:
     """The `MaskPairs` of the first `count[0]` entries of `detection` and `gt`."""
     return backend.pack(
-        "MaskPairs", count=count, detection=detection, gt=gt, detection_masks=detections.table,
-        detection_runs=detections.runs, gt_masks=gts.table, gt_runs=gts.runs, gt_flags=gt_flags, threshold=threshold,
+        "MaskPairs",
+        count=count,
+        detection=detection,
+        gt=gt,
+        detection_masks=detections.table,
+        detection_runs=detections.runs,
+        gt_masks=gts.table,
+        gt_runs=gts.runs,
+        gt_flags=gt_flags,
+        threshold=threshold,
     )
 
 
@@ -67,5 +82,7 @@ def boundary_iou(backend: Backend, pairs: Packed, reaches: Array) -> Array:
     shared = backend.empty(len(pairs.gt), np.uint32)
     similarity = mask_iou(backend, pairs, shared)
     cores = _erode(backend, pairs, reaches, similarity)
-    backend.launch("measure_bands", len(shared), pairs=pairs, cores=cores, shared=shared, similarity=similarity, cost=64)
+    backend.launch(
+        "measure_bands", len(shared), pairs=pairs, cores=cores, shared=shared, similarity=similarity, cost=64
+    )
     return similarity

@@ -88,7 +88,8 @@ def read_outlines(rows: Integers, polygons: Sequence[Any], fewest_points: int) -
         position = int(usable.argmin())
         raise BadMask(
             rows[np.searchsorted(first_vertex, position // 2, side="right") - 1],
-            f"has the coordinate {outlines.coordinates.flat[position]}; it must be within ±{LARGEST_COORDINATE:,} pixels",
+            f"has the coordinate {outlines.coordinates.flat[position]}; "
+            f"it must be within ±{LARGEST_COORDINATE:,} pixels",
         )
     return outlines
 

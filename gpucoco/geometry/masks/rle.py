@@ -142,7 +142,9 @@ def measure_one(cpu: Backend, given: Any) -> NDArray[np.float64] | None:
         return None
     characters = cpu.upload(np.frombuffer(bytearray(counts), np.uint8))
     result = cpu.empty(5, np.float64)
-    cpu.launch("measure_one_rle", 1, characters=characters, length=len(counts), height=height, width=width, result=result)
+    cpu.launch(
+        "measure_one_rle", 1, characters=characters, length=len(counts), height=height, width=width, result=result
+    )
     measured = cpu.download(result)
     return measured if measured[4] >= 0 else None
 

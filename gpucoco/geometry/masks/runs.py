@@ -30,7 +30,7 @@ class BadMask(InvalidAnnotation):
         return f"mask {self.row} {self.problem}"
 
 
-def refuse_any(rows: Integers, bad: NDArray[np.bool_], problem: str) -> None:
+def refuse_any(rows: Integers, bad: NDArray[np.bool_] | np.bool_, problem: str) -> None:
     """Raises for the first of the rows that is bad, if any."""
     if bad.any():
         raise BadMask(rows[bad.argmax()], problem)
