@@ -265,7 +265,7 @@ def test_keypoints_placed_by_their_masks(device):
         assert evaluator.snapshot().metrics["APl"] == pytest.approx(precision)
 
 
-def test_pieces_change_nothing(device, monkeypatch):
+def test_more_launches_change_nothing(device, monkeypatch):
     monkeypatch.setattr(type(backend_for(device)), "tiles_at_once", 50)
     truth, results = mask_scene(12)
     batch = Detections.from_dicts(as_dicts(results, truth, "dense", device.put), image_ids(truth))
@@ -299,7 +299,7 @@ def test_launches_waits_and_downloads(emulated, iou_type):
         evaluator.update(*disc_batch(to_device, images, count))
         counts.append(emulated.counts.copy())
     assert counts[0]["launches"] == counts[1]["launches"]
-    assert counts[0]["waits"] == counts[1]["waits"] == {"segm": 6, "boundary": 7}[iou_type]
+    assert counts[0]["waits"] == counts[1]["waits"] == {"segm": 2, "boundary": 3}[iou_type]
     assert counts[1]["downloaded"] < 5 * 8 * 32
 
 

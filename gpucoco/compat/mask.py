@@ -17,7 +17,7 @@ from gpucoco.backend.arrays import host_array
 from gpucoco.backend.source import enum
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.geometry.masks import codec, rle
-from gpucoco.geometry.masks.dense import Stack
+from gpucoco.geometry.masks.dense import as_stack
 from gpucoco.geometry.masks.forms import Forms
 from gpucoco.geometry.masks.iou import tight_boxes
 from gpucoco.geometry.masks.polygons import box_outlines
@@ -61,7 +61,7 @@ def encode(bimask: Any) -> Any:
     stack = pixels[None] if pixels.ndim == 2 else pixels.transpose(2, 0, 1)
     if stack.size:
         rles = codec.encode_masks(
-            _CPU, Forms([Stack(stack, 0, "cpu")], [], np.ones(len(stack), np.bool_)).dense_runs_on_host()
+            _CPU, Forms([as_stack(stack, stack.shape)], [], np.ones(len(stack), np.bool_)).dense_runs_on_host()
         )
     else:
         rles = [{"size": list(mask.shape), "counts": b"0"} for mask in stack]

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco.backend import Array, Backend, Packed, View
+from gpucoco.backend.arrays import device_of
 from gpucoco.backend.source import enum, struct
 from gpucoco.geometry.masks.runs import LONGEST_SIDE, STRIP_COLUMNS, Builder
 
@@ -32,11 +33,18 @@ Steps = Generator[Array, NDArray[Any], None]  # A task yields an array, and is s
 
 
 class Stack(NamedTuple):
-    """The caller's [..., H, W] array. Its masks, in C order, belong to the rows from `first_row` on."""
+    """The caller's [..., H, W] array. Its masks, in C order, belong to the rows from `first_row` up to `end_row`."""
 
     array: Any
-    first_row: int
     device: str
+    first_row: int
+    end_row: int
+    size: tuple[int, ...]  # This is (H, W).
+
+
+def as_stack(array: Any, shape: tuple[int, ...], first_row: int = 0) -> Stack:
+    """The stack of an array of that shape."""
+    return Stack(array, device_of(array, "masks"), first_row, first_row + math.prod(shape[:-2]), shape[-2:])
 
 
 def _float_bits(value: float, dtype: str) -> int:
@@ -90,6 +98,13 @@ def _pixel_rule(backend: Backend, dtype: str, threshold: float | None) -> Packed
     return backend.pack("PixelRule", **rule)
 
 
+@functools.lru_cache(maxsize=256)
+def _leading_axes(shape: tuple[int, ...], strides: tuple[int, ...]) -> list[tuple[int, int]]:
+    """The length and the stride of an axis of images, and of an axis of each image's masks."""
+    axes = [axis for axis in zip(shape[:-2], strides[:-2], strict=True) if axis[0] != 1]
+    return [(1, 0), (1, 0), *axes][-2:]
+
+
 def _launches(views: Sequence[tuple[View, int]], most_tiles: int) -> Iterator[tuple[list[int], int, int]]:
     """Cuts arrays and their first rows into launches of at most so many tiles, or else of one mask.
 
@@ -99,11 +114,10 @@ def _launches(views: Sequence[tuple[View, int]], most_tiles: int) -> Iterator[tu
     strips = 0
     tiles = 0
     for view, first_row in views:
-        *leading, height, width = view.shape
+        height, width = view.shape[-2:]
         if not (0 < height <= LONGEST_SIDE and 0 < width <= LONGEST_SIDE):
             continue  # `Forms` refuses that size, unless all its rows are left out.
-        axes = [(length, view.strides[axis]) for axis, length in enumerate(leading) if length != 1]
-        (images, image_stride), (count, stride) = [(1, 0), (1, 0), *axes][-2:]
+        (images, image_stride), (count, stride) = _leading_axes(view.shape, view.strides)
         mask_strips = -(-width // STRIP_COLUMNS)
         mask_tiles = mask_strips * -(-height // _TILE_ROWS)
         done = 0

@@ -11,11 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco.backend import Array, Backend, Table, backend_for
-from gpucoco.backend.arrays import device_of
 from gpucoco.backend.status import first_fault
 from gpucoco.data.batches import as_array
 from gpucoco.geometry.masks import rle
-from gpucoco.geometry.masks.dense import PIXEL_FAULTS, Stack, add_dense, run_together
+from gpucoco.geometry.masks.dense import PIXEL_FAULTS, Stack, add_dense, as_stack, run_together
 from gpucoco.geometry.masks.polygons import add_polygons, read_outlines
 from gpucoco.geometry.masks.runs import LONGEST_SIDE, BadMask, Builder, Integers, Masks, new_table, refuse_any
 
@@ -69,7 +68,7 @@ def spread(masks: Any, shape: tuple[int, ...]) -> tuple[list[Stack], Sequence[An
         if tuple(array.shape[:-2]) not in (shape, (*shape, 1)):
             wanted = ", ".join(map(str, shape))
             raise BadLayout(f"has shape {list(array.shape)}; it must be [{wanted}, H, W] or [{wanted}, 1, H, W]")
-        return [Stack(array, 0, device_of(array, "masks"))], []
+        return [as_stack(array, tuple(array.shape))], []
     if isinstance(masks, str | bytes | Mapping) or not hasattr(masks, "__len__"):
         raise BadLayout(
             f"is a {type(masks).__name__}; it must be an array, a list of arrays or a list of segmentations"
@@ -109,9 +108,20 @@ def _spread_list(given: list[Any], first_row: int) -> tuple[list[Stack], list[An
             continue
         if len(shape) < 2 or shape[1:-2] not in ((), (1,)):
             raise BadLayout(f"has an array of shape {list(shape)}; it must be [H, W], [n, H, W] or [n, 1, H, W]")
-        stacks.append(Stack(array, first_row + count, device_of(array, "masks")))
-        count += math.prod(shape[:-2])
+        stacks.append(as_stack(array, shape, first_row + count))
+        count = stacks[-1].end_row - first_row
     return stacks, [*entries, *[None] * (count - len(entries))] if entries else [], count
+
+
+def _equal_neighbours(stacks: Sequence[Stack]) -> list[list[Any]]:
+    """The first row, the end row and the size of each series of adjacent stacks of one size."""
+    series: list[list[Any]] = []
+    for stack in stacks:
+        if series and series[-1][1] == stack.first_row and series[-1][2] == stack.size:
+            series[-1][1] = stack.end_row
+        else:
+            series.append([stack.first_row, stack.end_row, stack.size])
+    return series
 
 
 class Forms:
@@ -134,14 +144,13 @@ class Forms:
         self._strings: tuple[Integers, rle.Text] | None = None
         self._counted: dict[int, Any] = {}
         listed = kept.copy() if stacks else kept
-        for array, row, _ in stacks:
-            *leading, height, width = array.shape
-            rows = slice(row, row + math.prod(leading))
-            if not (0 < height <= LONGEST_SIDE and 0 < width <= LONGEST_SIDE) and kept[rows].any():
-                raise _size_error(row, [height, width])
+        for first_row, end_row, (height, width) in _equal_neighbours(stacks):
+            rows = slice(first_row, end_row)
             self.sizes[rows, 0] = height
             self.sizes[rows, 1] = width
             listed[rows] = False
+            if not (0 < height <= LONGEST_SIDE and 0 < width <= LONGEST_SIDE) and kept[rows].any():
+                raise _size_error(first_row + int(kept[rows].argmax()), [height, width])
         if stacks and not kept.all():
             self.sizes[~kept] = 0
         if len(rows_left := np.flatnonzero(listed)):
@@ -214,7 +223,7 @@ class Forms:
                 f"is a polygon, so its image needs a height and a width from 1 to {LONGEST_SIDE:,}. Add them",
             )
             add_polygons(builder, rows, self.sizes[rows], read_outlines(rows, self.polygons, self._fewest_points))
-        for _, row, device in self._stacks:
+        for _, device, row, *_ in self._stacks:
             if device not in (cpu.device, backend.device):
                 raise BadMask(
                     row, f"is on {device}, but the other arrays are on {backend.device}; put them on one device"

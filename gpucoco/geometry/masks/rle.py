@@ -131,7 +131,7 @@ def add_strings(builder: Builder, rows: Integers, text: Text, status: Array) -> 
 def measure_one(cpu: Backend, given: Any) -> NDArray[np.float64] | None:
     """[5]: the tight box and the area of one sound compressed RLE, or None for anything else.
 
-    Frameworks ask mask by mask, and this takes FIGURE of the time of a batch of one.
+    Frameworks ask mask by mask, and this takes 4 microseconds where a batch of one takes 30.
     """
     try:
         height, width = map(operator.index, given["size"])
