@@ -265,6 +265,14 @@ def test_keypoints_placed_by_their_masks(device):
         assert evaluator.snapshot().metrics["APl"] == pytest.approx(precision)
 
 
+def test_masks_that_only_give_areas_must_have_their_images_size(device):
+    dataset = {"images": [{"id": 1, "height": 8, "width": 9}], "categories": [{"id": 1}], "annotations": []}
+    evaluator = StreamingEvaluator(dataset, Params(detection_area="mask"), device=device)
+    columns = {"image_ids": np.ones(1, int), "category_ids": np.ones(1, int), "scores": np.ones(1)}
+    with pytest.raises(gpucoco.InvalidAnnotation, match=r"has the size \[4, 4\]"):
+        evaluator.update(Detections(**columns, boxes=np.ones((1, 4)), box_format="xywh", masks=np.ones((1, 4, 4))))
+
+
 def test_more_launches_change_nothing(device, monkeypatch):
     monkeypatch.setattr(type(backend_for(device)), "tiles_at_once", 50)
     truth, results = mask_scene(12)

@@ -58,11 +58,15 @@ def _spread_batch(reader: BatchReader) -> tuple[list[Stack], Sequence[Any]]:
 
 
 class _ImageNotes(NamedTuple):
-    """What the host knows of the images of some ground truth. Only a dataset's has sizes."""
+    """What the host knows of the images of some ground truth. Only a dataset's has rows in its arrays."""
 
     most_gts: int  # No image has more GTs.
-    sizes: Integers | None = None  # [I + 1, 2] The last is zero, for the rows whose image is -1.
-    has_gts: NDArray[np.bool_] | None = None  # [I]
+    sizes: Integers = np.empty((0, 2), np.int64)  # [I + 1, 2] The last is zero, for the rows whose image is -1.
+    gt_counts: Integers = np.empty(0, np.int64)  # [I]
+
+
+def _dataset_notes(sizes: Integers, gt_counts: Integers) -> _ImageNotes:
+    return _ImageNotes(int(gt_counts.max(initial=0)), np.pad(sizes, ((0, 1), (0, 0))), gt_counts)
 
 
 class _Side(NamedTuple):
@@ -88,7 +92,7 @@ def _sizes_agree(sides: Sequence[_Side], notes: _ImageNotes | None) -> bool:
     """Whether each mask has a size of its own that is also its image's. Then no size needs settling or refusing."""
     if any(side.forms.polygons for side in sides):
         return False
-    if notes is not None and notes.sizes is not None:
+    if notes is not None:
         return all(notes.sizes.take(side.image, axis=0).tobytes() == side.forms.sizes.tobytes() for side in sides)
     image = np.concatenate([side.image for side in sides], dtype=np.intp)
     sizes = np.concatenate([side.forms.sizes[:, 0] << 32 | side.forms.sizes[:, 1] for side in sides])
@@ -132,7 +136,7 @@ class Segmentations(Geometry):
     def read(self, sides: Sequence[Side], dataset_truth: GroundTruth | None) -> None:
         by_form = self._sort_by_form(sides)
         first = by_form[0]
-        notes = None if dataset_truth is None else dataset_truth.image_sizes
+        notes = None if dataset_truth is None else dataset_truth.image_sizes or self._notes_without_masks
         if first.reader.is_ground_truth:
             self._settle_dataset_sizes(first)
         elif not _sizes_agree(by_form, notes):
@@ -169,9 +173,7 @@ class Segmentations(Geometry):
         if not sizes.all():
             _adopt_sizes(sizes, [side], 0)
         gt_counts = np.bincount(side.image[side.image >= 0], minlength=len(sizes))
-        side.rows.image_sizes = _ImageNotes(
-            int(gt_counts.max(initial=0)), np.pad(sizes, ((0, 1), (0, 0))), gt_counts > 0
-        )
+        side.rows.image_sizes = _dataset_notes(sizes, gt_counts)
         self._impose_sizes(side, sizes, 0)
 
     @functools.cached_property
@@ -186,17 +188,18 @@ class Segmentations(Geometry):
         )
         return sizes * (sizes > 0).all(axis=1, keepdims=True)
 
-    def _dataset_sizes(self, detections: _Side, notes: _ImageNotes | None, first: int, end: int) -> Integers:
+    @functools.cached_property
+    def _notes_without_masks(self) -> _ImageNotes:
+        """The notes for a dataset whose masks are not read, since only the detections' areas come from masks."""
+        return _dataset_notes(self._listed_sizes, np.zeros(len(self._listed_sizes), np.int64))
+
+    def _dataset_sizes(self, detections: _Side, notes: _ImageNotes, first: int, end: int) -> Integers:
         """The sizes of the images from `first` up to `end`. A rotated photo's record may have its sides swapped.
 
         The GTs' RLEs tell that where there are any. On an image without GTs the detections do.
         """
-        if notes is None or notes.sizes is None or notes.has_gts is None:
-            sizes = self._listed_sizes[first:end]
-            has_gts = np.zeros(len(sizes), np.bool_)
-        else:
-            sizes = notes.sizes[:-1][first:end]
-            has_gts = notes.has_gts[first:end]
+        sizes = notes.sizes[:-1][first:end]
+        has_gts = notes.gt_counts[first:end] > 0
         if has_gts.all():
             return sizes
         detected = np.zeros_like(sizes)
@@ -210,7 +213,7 @@ class Segmentations(Geometry):
         images = np.concatenate([side.image[side.image >= 0] for side in sides])
         first = int(images.min()) if len(images) else 0
         end = int(images.max(initial=0)) + 1
-        if self.config.dataset is None:
+        if notes is None:
             sizes = np.zeros((end - first, 2), np.int64)
         else:
             sizes = self._dataset_sizes(detections, notes, first, end)
