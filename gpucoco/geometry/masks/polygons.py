@@ -113,7 +113,7 @@ def add_polygons(builder: Builder, rows: Integers, sizes: Integers, outlines: Ou
     )
     first_strip = starts(-((left - right) // STRIP_COLUMNS))
     strips = int(first_strip[-1])
-    arrays = [rows, first_strip, vertices, outlines.first_vertex, outlines.first_part, left]
+    arrays: list[NDArray[Any]] = [rows, first_strip, vertices, outlines.first_vertex, outlines.first_part, left]
     own_rows, first_item, *members = backend.upload_all(arrays)
     given = {
         "strips": mask_group(builder.table, own_rows, first_item, builder.filled),
