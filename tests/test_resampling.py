@@ -156,7 +156,7 @@ def test_draws_stay_on_the_gpu(emulated):
         costs.append(emulated.counts.copy())
     assert costs[2] - costs[1] == {
         "downloaded": 200 * 2 * 8 * (12 + 5),
-        "uploaded": 200 * 2 * (8 * (12 + 5) + 4 * 20),
+        "uploaded": 200 * 2 * 4 * 20,
     }
 
 

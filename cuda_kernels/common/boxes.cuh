@@ -23,3 +23,14 @@ DEVICE f64 box_iou(const Box& detection, const Box& truth, bool over_detection) 
   const f64 own = detection.width * detection.height;
   return shared / (over_detection ? own : (own + truth.width * truth.height) - shared);
 }
+
+// This is true if the IoU reaches a positive threshold, and may be if it falls a hair short. It neither divides, which
+// is slow on most cards, nor branches, which a CPU could not predict.
+DEVICE bool box_iou_may_reach(const Box& detection, const Box& truth, bool over_detection, f64 threshold) {
+  const f64 width = minimum(detection.x + detection.width, truth.x + truth.width) - maximum(detection.x, truth.x);
+  const f64 height = minimum(detection.y + detection.height, truth.y + truth.height) - maximum(detection.y, truth.y);
+  const f64 shared = width * height;
+  const f64 own = detection.width * detection.height;
+  const f64 divisor = over_detection ? own : (own + truth.width * truth.height) - shared;
+  return (minimum(width, height) > 0) & (shared >= threshold * (1 - 1e-9) * divisor);
+}

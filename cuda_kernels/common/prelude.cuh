@@ -31,6 +31,7 @@ typedef double f64;
 
 #define DEVICE __device__ __forceinline__
 #define KERNEL(name, ...) extern "C" __global__ void name(const i64 items, __VA_ARGS__)
+#define ITEMS_END items
 #define FOR_EACH(item) \
   for (i64 item = (i64)blockIdx.x * blockDim.x + threadIdx.x; item < items; item += (i64)gridDim.x * blockDim.x)
 
@@ -75,6 +76,7 @@ DEVICE u64 atomic_min(u64* address, u64 value) { return atomicMin(address, value
 DEVICE u64 atomic_max(u64* address, u64 value) { return atomicMax(address, value); }
 
 DEVICE int lowest_bit(u64 word) { return __ffsll((i64)word) - 1; }
+DEVICE int leading_zeros(u32 word) { return __clz(word); }
 DEVICE int count_bits(u64 word) { return __popcll(word); }
 DEVICE u64 bits_of(f64 value) { return (u64)__double_as_longlong(value); }
 DEVICE f64 from_bits(u64 bits) { return __longlong_as_double((i64)bits); }

@@ -25,7 +25,7 @@ KERNEL(list_pairs_by_box, PairList list, BoxIous ious, GroundTruth ground_truth,
       } else {
         const IousOfBox iou = similarities_of(ious, ground_truth, row, span, threshold);
         iou.each([&](i32 position) {
-          if (iou.to(position) >= threshold) add(iou.gt(position));
+          if (iou.may_reach(position)) add(iou.gt(position));
         });
       }
     });

@@ -18,6 +18,7 @@ struct ItemRange {
   static void name(ItemRange, __VA_ARGS__);                                                            \
   EXPORT void kernel_##name(ItemRange items, const char* packed) { call_packed(name, items, packed); } \
   static void name(const ItemRange items, __VA_ARGS__)
+#define ITEMS_END items.end
 #define FOR_EACH(item) for (i64 item = items.begin; item < items.end; ++item)
 
 #define FOR_EACH_GROUP FOR_EACH
@@ -81,6 +82,7 @@ DEVICE u64 atomic_max(u64* address, u64 value) {
 }
 
 DEVICE int lowest_bit(u64 word) { return __builtin_ctzll(word); }
+DEVICE int leading_zeros(u32 word) { return __builtin_clz(word); }
 DEVICE int count_bits(u64 word) { return __builtin_popcountll(word); }
 DEVICE u64 bits_of(f64 value) { return load<u64>((const char*)&value); }
 DEVICE f64 from_bits(u64 bits) { return load<f64>((const char*)&bits); }

@@ -13,7 +13,7 @@ KERNEL(tag_rows, Stored rows, i64 flag_bytes,
        const i32* __restrict__ category_axis,  // each stored category's position in the results, or -1
        i32* __restrict__ segment,              // [N] that position, or -1 for a row that is not scored
        u8* __restrict__ tags) {                // [N, tag_bytes]
-  FOR_EACH(row) {
+  const auto tag = [&](i64 row, i64 cap_count, i64 flag_bytes, i64 tag_bytes) {
     i64 cut_by = 0;
     for (i64 cap = 0; cap < cap_count; ++cap) cut_by += rows.rank[row] >= caps[cap];
     u8 matched = 0;
@@ -24,6 +24,12 @@ KERNEL(tag_rows, Stored rows, i64 flag_bytes,
     tags[row * tag_bytes] = of_cap[0] | of_size[0] | (matched != 0) << HIT_BIT;
 #pragma unroll 1
     for (i64 byte = 1; byte < tag_bytes; ++byte) tags[row * tag_bytes + byte] = of_cap[byte] | of_size[byte];
+  };
+  // The default sizes are passed as constants, which unrolls the loops and halves the time on the CPU.
+  if (cap_count == 3 && flag_bytes == 5 && tag_bytes == 1) {
+    FOR_EACH(row) tag(row, 3, 5, 1);
+  } else {
+    FOR_EACH(row) tag(row, cap_count, flag_bytes, tag_bytes);
   }
 }
 
@@ -33,15 +39,15 @@ KERNEL(pack_rows, const i32* __restrict__ order, i64 count, const u8* __restrict
        Planes planes) {
   const i64 tag_bytes = planes.count / 8;
   FOR_EACH(eight) {
+    i32 row[8];
+    u64 chosen = ~0ull;
+    for (int n = 0; n < 8; ++n) row[n] = order[minimum(8 * eight + n, count - 1)];
+    for (int n = 0; n < 8 && image_weight; ++n) chosen ^= image_weight[image[row[n]]] ? 0 : 0xffull << 8 * n;
 #pragma unroll 1
     for (i64 byte = 0; byte < tag_bytes; ++byte) {
       u64 flags = 0;
-      for (int n = 0; n < 8; ++n) {
-        const i64 row = order[minimum(8 * eight + n, count - 1)];
-        const bool is_chosen = !image_weight || image_weight[image[row]];
-        flags |= (u64)(tags[row * tag_bytes + byte] * is_chosen) << 8 * n;
-      }
-      store_transposed(planes, eight, byte, flags);
+      for (int n = 0; n < 8; ++n) flags |= (u64)tags[row[n] * tag_bytes + byte] << 8 * n;
+      store_transposed(planes, eight, byte, flags & chosen);
     }
   }
 }

@@ -1,4 +1,5 @@
 // Ranks detections within their cells, narrows each one's cell down to the GTs that it might match, and matches them.
+#include "common/groups.cuh"
 #include "common/stored.cuh"
 #include "stages/similarities.cuh"
 
@@ -10,32 +11,35 @@ struct Ranked {
   u16* size;
 };
 
-// `order` lists the given rows by image, cell and descending score.
-KERNEL(rank_detections, GivenDetections given, const i32* __restrict__ order, i64 use_cats, Grid grid, Ranked ranked) {
-  i64 next_row = -1;
-  i64 cell_start = 0;
-  i32 last_image = 0;
-  i32 last_category = 0;
-  FOR_EACH(row) {
-    const i32 source = order[row];
-    const i32 image = given.image[source];
-    const i32 category = given.category[source];
-    if (row != next_row) {
-      cell_start = row - partition_point_near(0, row, [&](i64 back) {
-                     const i32 earlier = order[row - 1 - back];
-                     return given.image[earlier] == image && (!use_cats || given.category[earlier] == category);
-                   });
-    } else {
-      cell_start = (image != last_image) | (use_cats & (category != last_category)) ? row : cell_start;
+enum Ranking { ROWS_PER_RANKING = 128 };
+
+// `order` lists the given rows by image, cell and descending score. There is one item per ROWS_PER_RANKING of them.
+GROUP_KERNEL(rank_detections, GivenDetections given, const i32* __restrict__ order, i64 count, i64 use_cats, Grid grid,
+             Ranked ranked) {
+  const auto cell_of = [&](i32 source) {
+    return (u64)given.image[source] << 32 | (use_cats ? (u32)given.category[source] : 0);
+  };
+  FOR_EACH_GROUP(item) {
+    const i64 first = item * ROWS_PER_RANKING;
+    const i64 end = minimum(first + ROWS_PER_RANKING, count);
+    // These two describe the row before the group's current ones. The item's first cell may have begun earlier.
+    u64 last_cell = cell_of(order[first]);
+    i32 last_start = first - partition_point_near(0, first, [&](i64 back) { return cell_of(order[first - 1 - back]) == last_cell; });
+    for (i64 row = first + lane(); row - lane() < end; row += LANES) {
+      const i32 source = order[minimum(row, end - 1)];
+      const u64 cell = cell_of(source);
+      const u64 neighbour = shuffle(cell, maximum(lane() - 1, 0));
+      const u32 starts = ballot(cell != (lane() ? neighbour : last_cell)) << (31 - lane());
+      const i32 start = starts ? row - leading_zeros(starts) : last_start;
+      last_cell = broadcast(cell, LANES - 1);
+      last_start = broadcast(start, LANES - 1);
+      if (row >= end) continue;
+      ranked.image[row] = given.image[source];
+      ranked.category[row] = given.category[source];
+      ranked.score[row] = given.score[source];
+      ranked.rank[row] = row - start;
+      ranked.size[row] = size_class(grid, given.area[source]);
     }
-    next_row = row + 1;
-    last_image = image;
-    last_category = category;
-    ranked.image[row] = image;
-    ranked.category[row] = category;
-    ranked.score[row] = given.score[source];
-    ranked.rank[row] = row - cell_start;
-    ranked.size[row] = size_class(grid, given.area[source]);
   }
 }
 
@@ -45,12 +49,13 @@ KERNEL(find_spans, Ranked ranked, BoxIous ious, GroundTruth ground_truth, i64 us
        i32* __restrict__ span_first, i32* __restrict__ span_length) {  // [N]
   CellFinder finder;
   FOR_EACH(row) {
+    prefetch_box(ious, minimum(row + 32, ITEMS_END - 1));
     const Span cell = finder.find(ground_truth, use_cats, ranked.image[row], ranked.category[row]);
     Span span = {cell.first, ranked.rank[row] < cap ? cell.end : cell.first};
     if (threshold > 0 && span.first < span.end) {
       const IousOfBox iou = similarities_of(ious, ground_truth, row, cell, threshold);
       span = NO_SPAN;
-      iou.each([&](i32 position) { extend(span, position, iou.to(position) >= threshold); });
+      iou.each([&](i32 position) { extend(span, position, iou.may_reach(position)); });
     }
     span_first[row] = minimum(span.first, cell.end);
     span_length[row] = maximum(span.end - span.first, 0);
@@ -123,7 +128,7 @@ DEVICE void link_row(const Matching& matching, const GroundTruth& ground_truth, 
   } else {
     const auto similarity = similarities_of(source, ground_truth, row, span, threshold);
     similarity.each([&](i32 position) {
-      if (similarity.to(position) >= threshold) link(similarity.gt(position));
+      if (similarity.may_reach(position)) link(similarity.gt(position));
     });
   }
   if (list < 0) list = ground_truth.count + row / ROWS_PER_SPARE;
@@ -178,58 +183,71 @@ DEVICE i32 sort_list(i32* next, i32 unsorted) {
   return list;
 }
 
-// The first pass gives the detection the GTs that are not ignored. The second settles for ignored ones, at the criteria
-// that are still open. Each round of a pass gives the best GT every open criterion that it can have.
+// This is what one GT offers a detection, at the criteria where it is ignored or at those where it is not.
+struct Offer {
+  u64 merit;  // The top bit says "not ignored". The others are the similarity's, which order as it does.
+  u64 criteria;
+  i32 gt;
+};
+
+// This keeps the best few offers, in order.
+struct BestOffers {
+  static const int MOST = 6;
+  Offer best[MOST + 1];
+  int count = 0;
+  bool has_overflowed = false;
+
+  DEVICE void add(const Offer& offer) {
+    int position = count;
+#pragma unroll 1
+    for (; position && (offer.merit > best[position - 1].merit ||
+                        (offer.merit == best[position - 1].merit && offer.gt > best[position - 1].gt));
+         --position)
+      best[position] = best[position - 1];
+    best[position] = offer;
+    has_overflowed |= count == MOST;
+    count += count < MOST;
+  }
+};
+
+// Each offer in turn wins all of its criteria that are still open. Further rounds are needed only after an overflow.
 template <typename Similarities>
 DEVICE void match_detection(const Matching& matching, const GroundTruth& ground_truth, const Grid& grid, i64 row,
                             i64 word, const Similarities& similarity) {
-  const f64 lowest_threshold = similarity.threshold;
-  u64 open = grid.reached[grid.threshold_count * grid.words + word];
+  u64 open = ~0ull;
   u64 matched = 0;
   u64 ignored = 0;
-  u64 with_ignored = 0;  // At these criteria some GT of the span is ignored.
-  i32 measured = -1;     // Most spans hold one GT, which is then measured once. The next two describe it.
-  f64 value = 0;
-  u64 reached = 0;
 #pragma unroll 1
-  for (int is_second_pass = 0; is_second_pass <= ((open & with_ignored) != 0); ++is_second_pass) {
+  for (bool has_more = true; has_more;) {
+    BestOffers offers;
+    similarity.each([&](i32 position) {
+      // A GT that is not reached may belong to another component, so its `taken` must not be read.
+      const f64 value = similarity.to(position);
+      if (!(value >= similarity.threshold)) return;
+      const i32 gt = similarity.gt(position);
+      const u64 criteria = open & criteria_reached(grid, value, word) & ~matching.taken[gt * grid.words + word];
+      if (!criteria) return;
+      const u64 regular = grid.inside[ground_truth.size[gt] * grid.words + word];
+      const u64 merit = bits_of(value + 0.0);
+      if (criteria & regular) offers.add({merit | 1ull << 63, criteria & regular, gt});
+      if (criteria & ~regular) offers.add({merit, criteria & ~regular, gt});
+    });
 #pragma unroll 1
-    for (i32 contenders = 2; contenders > 1;) {
-      contenders = 0;
-      i32 best = 0;
-      f64 best_value = 0;
-      u64 won = 0;
-      similarity.each([&](i32 position) {
-        const i32 gt = similarity.gt(position);
-        const u64 regular = grid.inside[ground_truth.size[gt] * grid.words + word];
-        with_ignored |= ~regular;
-        u64 criteria = open & (is_second_pass ? ~regular : regular);
-        if (!criteria) return;
-        if (gt != measured) {
-          measured = gt;
-          value = similarity.to(position);
-          reached = value < lowest_threshold ? 0 : criteria_reached(grid, value, word);
-        }
-        // A GT that is not reached may belong to another component, so its `taken` must not be read.
-        criteria &= reached;
-        if (criteria) criteria &= ~matching.taken[gt * grid.words + word];
-        if (!criteria) return;
-        if (contenders++ == 0 || value > best_value || (value == best_value && gt > best)) {
-          best = gt;
-          best_value = value;
-          won = criteria;
-        }
-      });
-      if (!won) break;
+    for (int turn = 0; turn < offers.count; ++turn) {
+      const Offer& offer = offers.best[turn];
+      const u64 won = offer.criteria & open;
+      if (!won) continue;
       open &= ~won;
-      const u8 treatment = ground_truth.flags[best];
-      if (!(treatment & REUSABLE)) matching.taken[best * grid.words + word] |= won;
-      if (!is_second_pass && treatment & UNCOUNTED) continue;
-      ignored |= is_second_pass ? won : 0;
+      const u8 treatment = ground_truth.flags[offer.gt];
+      const bool is_regular = offer.merit >> 63;
+      if (!(treatment & REUSABLE)) matching.taken[offer.gt * grid.words + word] |= won;
+      if (is_regular && treatment & UNCOUNTED) continue;
+      ignored |= is_regular ? 0 : won;
       matched |= won;
-      const bool is_partner = matching.partner_criterion / 64 == word && won >> matching.partner_criterion % 64 & 1;
-      if (matching.partner && is_partner) matching.partner[row] = 1 + best;
+      if (matching.partner && matching.partner_criterion / 64 == word && won >> matching.partner_criterion % 64 & 1)
+        matching.partner[row] = 1 + offer.gt;
     }
+    has_more = offers.has_overflowed;
   }
   if (matched) store_criteria(grid, matching.matched, row, word, matched);
   if (ignored) store_criteria(grid, matching.ignored, row, word, ignored);

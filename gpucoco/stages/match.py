@@ -21,6 +21,7 @@ from gpucoco.profiling import stage
 from gpucoco.stages.ground_truth import number_rows
 
 ImageIds: TypeAlias = Iterable[Id] | Literal["submitted"] | None
+_ROWS_PER_RANKING = enum("Ranking")["ROWS_PER_RANKING"]
 _ROWS_PER_SPARE = enum("Spare")["ROWS_PER_SPARE"]
 _RANKED_COLUMNS = {"image": np.int32, "category": np.int32, "score": np.float64, "rank": np.int32, "size": np.uint16}
 
@@ -163,7 +164,7 @@ def match(
     ]
     ranked = {name: backend.empty(count, dtype) for name, dtype in _RANKED_COLUMNS.items()}
     backend.launch(
-        "rank_detections", count, given=scored, order=order, use_cats=params.use_cats, grid=grid, ranked=ranked
+        "rank_detections", -(-count // _ROWS_PER_RANKING), given=scored, order=order, use_cats=params.use_cats, grid=grid, count=count, ranked=ranked, cost=_ROWS_PER_RANKING
     )
 
     ious = backend.pack("BoxIous", order=order, boxes=given["box"], index=ground_truth.indexes[0])

@@ -1,7 +1,7 @@
 """Decides which of a metric's images are a sampler's repeats.
 
 A loader's `image_id` may be a constant, a position in the batch, or unique only within one of several datasets. So
-images are matched by position, and the ids are judged position the end, when all of them are known.
+images are matched by position, and the ids are judged at the end, when all of them are known.
 """
 
 from __future__ import annotations

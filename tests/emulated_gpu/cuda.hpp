@@ -29,6 +29,7 @@ extern const char __ehdr_start[], _end[];
 #define sqrt __builtin_sqrt
 #define floor __builtin_floor
 #define __ffsll __builtin_ffsll
+#define __clz __builtin_clz
 #define __popcll __builtin_popcountll
 #define __double_as_longlong(value) __builtin_bit_cast(long long, value)
 #define __longlong_as_double(bits) __builtin_bit_cast(double, bits)
