@@ -6,6 +6,7 @@ from gpucoco.analysis.comparison import Comparison, compare
 from gpucoco.analysis.errors import ConfusionMatrix, ErrorTypes
 from gpucoco.analysis.operating_points import OperatingPoints
 from gpucoco.analysis.tables import Tables
+from gpucoco.counters import GridMeta
 from gpucoco.data.batches import Detections, Targets
 from gpucoco.data.dataset import Dataset
 from gpucoco.errors import (
@@ -24,7 +25,7 @@ from gpucoco.errors import (
     PerPairOverflow,
     RankFailed,
 )
-from gpucoco.evaluator import GridMeta, StreamingEvaluator, UpdateReport, evaluate
+from gpucoco.evaluator import StreamingEvaluator, UpdateReport, evaluate
 from gpucoco.io.export import export
 from gpucoco.params import Params
 from gpucoco.stages.summarize import Summary

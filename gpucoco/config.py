@@ -62,12 +62,14 @@ class Config:
     unknown_categories: str = "error"
     duplicates: str = "error"
     non_finite: str = "error"
+    checks: str = "immediate"
 
     def __post_init__(self) -> None:
         check_choice("parity", self.parity, ("corrected", "strict"))
         check_choice("unknown_categories", self.unknown_categories, ("error", "ignore"))
         check_choice("duplicates", self.duplicates, ("error", "first"))
         check_choice("non_finite", self.non_finite, ("error", "false_positive"))
+        check_choice("checks", self.checks, ("immediate", "deferred"))
         dataset = self.dataset
         params = self.params
         self.strict = self.parity == "strict"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -73,7 +73,7 @@ def gather(evaluator: StreamingEvaluator, group: dist.ProcessGroup | None = None
     with fail_together(group):
         partial = evaluator.snapshot_to_partial(rank_id=dist.get_rank(group) if _in_group() else 0)
     partials = exchange(partial, group)
-    options = evaluator.options | {"duplicates": "first"}
+    options: dict[str, Any] = evaluator.options | {"duplicates": "first"}
     if evaluator.device != "cpu":
         options["device"] = evaluator.device
     with fail_together(group):

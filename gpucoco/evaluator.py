@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar
@@ -14,26 +14,34 @@ import numpy as np
 
 from gpucoco import pickling
 from gpucoco.analysis.cells import Cells
-from gpucoco.analysis.methods import Analyses
 from gpucoco.analysis.retained import RetainedIous
 from gpucoco.analysis.tables import Tables, make_tables
 from gpucoco.atomic import Change, Lock, assignment
-from gpucoco.backend import Backend, backend_for
+from gpucoco.backend import Backend, Device, backend_for
 from gpucoco.backend.arrays import never_compiled
 from gpucoco.backend.base import staying_warm
 from gpucoco.backend.status import Note
 from gpucoco.config import Config, read_label_map
-from gpucoco.data.batches import Targets
-from gpucoco.data.dataset import Dataset
-from gpucoco.data.ids import Id
+from gpucoco.counters import Counters
+from gpucoco.data.batches import ArrayLike, Detections, Targets
+from gpucoco.data.dataset import Dataset, DatasetSource
+from gpucoco.data.ids import Id, LabelMap
 from gpucoco.errors import InvalidAnnotation, InvalidConfig
-from gpucoco.io.results import as_detections
-from gpucoco.mistakes import WarnOnce, coverage_findings, estimated_areas, ground_truth_findings, warn_of_corrections
+from gpucoco.io.results import ResultsSource, as_detections
+from gpucoco.mistakes import (
+    Findings,
+    WarnOnce,
+    coverage_findings,
+    estimated_areas,
+    ground_truth_findings,
+    warn_of_corrections,
+)
 from gpucoco.params import Params
 from gpucoco.stages.accumulate import Curves, Ranking
 from gpucoco.stages.match import ImageIds, Matches
 from gpucoco.stages.summarize import Summary
 from gpucoco.state.budget import MemoryBudget
+from gpucoco.state.deferred import error_for
 from gpucoco.state.manager import Manager, State
 from gpucoco.state.partial.format import read_partials, write_partial
 from gpucoco.state.partial.merge import Contents, plan_merge
@@ -41,6 +49,7 @@ from gpucoco.state.partial.merge import Contents, plan_merge
 P = ParamSpec("P")
 T = TypeVar("T")
 E = TypeVar("E", bound="StreamingEvaluator")
+_DEFAULT_PARAMS = Params()
 
 
 def _in_turn(method: Callable[Concatenate[E, P], T]) -> Callable[Concatenate[E, P], T]:
@@ -56,22 +65,23 @@ def _in_turn(method: Callable[Concatenate[E, P], T]) -> Callable[Concatenate[E, 
 
 @dataclass(frozen=True)
 class UpdateReport:
-    """What one update added. Detections are counted before the cap, and without those that were dropped."""
+    """What one update added. Detections are counted before the cap, and without those that were dropped.
+
+    A deferred update has not read its batch, so it reports the rows given, and the images of a padded or ragged batch.
+    """
 
     n_detections_accepted: int
     n_images_in_batch: int
     soft_warn_triggered: bool
 
 
-@dataclass(frozen=True)
-class GridMeta:
-    """The sizes of the category, area and image axes (K, A, I), and where each id lies on them."""
-
-    n_categories: int
-    n_area_ranges: int
-    n_images: int
-    category_id_to_index: Mapping[Id, int]
-    image_id_to_index: Mapping[Id, int]
+def _report(before: State, after: State, near_budget: bool) -> UpdateReport:
+    if after.unchecked is not None:
+        reader = after.unchecked.readers[0]
+        return UpdateReport(reader.rows, reader.slots if reader.per_image else 0, near_budget)
+    return UpdateReport(
+        after.totals.detections - before.totals.detections, after.totals.images - before.totals.images, near_budget
+    )
 
 
 class PreparedUpdate(NamedTuple):
@@ -82,7 +92,7 @@ class PreparedUpdate(NamedTuple):
 
 
 @pickling.public()
-class StreamingEvaluator(Analyses):
+class StreamingEvaluator(Counters):
     """Matches detections batch by batch, and scores them at any time. Batching and order never change a bit.
 
     Args:
@@ -95,54 +105,70 @@ class StreamingEvaluator(Analyses):
         unknown_categories: "error" or "ignore", for a category that the dataset does not list.
         duplicates: "error" or "first", for an image that is given again.
         non_finite: "error" or "false_positive", for a detection that has a NaN or an infinity.
+        checks: "immediate", or "deferred": a box update then does not wait for the device. A bad batch is left out
+            whole, and its error is raised by `check`, or else by the next call that would give a figure or a partial.
 
     Threads that share an evaluator take turns.
     """
 
     def __init__(
         self,
-        dataset: Any = None,
+        dataset: DatasetSource | None = None,
         params: Params | None = None,
         *,
         parity: str = "corrected",
-        device: Any = "auto",
+        device: Device = "auto",
         budget: MemoryBudget | None = None,
-        label_map: Mapping[Any, Id] | Sequence[Id] | None = None,
+        label_map: LabelMap | None = None,
         unknown_categories: str = "error",
         duplicates: str = "error",
         non_finite: str = "error",
+        checks: str = "immediate",
     ) -> None:
-        self._set_up(dataset, params, parity, device, budget, label_map, unknown_categories, duplicates, non_finite)
+        self._set_up(
+            dataset,
+            params,
+            parity=parity,
+            device=device,
+            budget=budget,
+            label_map=label_map,
+            unknown_categories=unknown_categories,
+            duplicates=duplicates,
+            non_finite=non_finite,
+            checks=checks,
+        )
         self._config.check_selected_categories()
 
     def _set_up(
         self,
-        dataset: Any,
+        dataset: DatasetSource | None,
         params: Params | None,
-        parity: str = "corrected",
-        device: Any = "auto",
-        budget: MemoryBudget | None = None,
-        label_map: Mapping[Any, Id] | Sequence[Id] | None = None,
-        unknown_categories: str = "error",
-        duplicates: str = "error",
-        non_finite: str = "error",
+        *,
+        device: Device,
+        budget: MemoryBudget | None,
+        label_map: LabelMap | None,
+        **choices: str,
     ) -> None:
         """All of the constructor that a merge or a pickle needs too. Those take whatever selection was once taken."""
-        loaded = None if dataset is None else Dataset.load(dataset)
+        loaded = dataset if dataset is None or isinstance(dataset, Dataset) else Dataset.load(dataset)
         if not isinstance(params, Params | None) or not isinstance(budget, MemoryBudget | None):
             raise InvalidConfig("params must be a gpucoco.Params, and budget a gpucoco.MemoryBudget")
-        params = (params or Params()).resolved(loaded.protocol if loaded else "coco")
-        self._config = Config(
-            loaded, params, parity, read_label_map(label_map), unknown_categories, duplicates, non_finite
-        )
+        params = (params or _DEFAULT_PARAMS).resolved(loaded.protocol if loaded else "coco")
+        self._config = Config(loaded, params, label_map=read_label_map(label_map), **choices)
         self._device = str(device)
         self._given_budget = budget or MemoryBudget()
-        self._rank_id: int | None = None
+        self._rank_id = None
         self._retained: tuple[object, RetainedIous] | None = None
         self._lock = Lock()
         self.warn_once = WarnOnce()
-        self._state = self._state_on(backend_for("cpu" if self._device == "auto" else self._device))
+        if self._device != "auto" or label_map is not None:  # Either may be refused, which should happen now.
+            self._state = self._state_on(backend_for("cpu" if self._device == "auto" else self._device))
         warn_of_corrections(self._config)
+
+    @functools.cached_property
+    def _state(self) -> State:  # type: ignore[override]
+        """Under `device="auto"` the first update makes the state where its batch lies, unless it is needed before."""
+        return self._state_on(backend_for("cpu"))
 
     def _state_on(self, backend: Backend, parts: Sequence[Contents] = (), only_padding: bool = False) -> State:
         """A new state that holds the union of the parts."""
@@ -158,7 +184,9 @@ class StreamingEvaluator(Analyses):
     # Feeding
 
     @_in_turn
-    def update(self, detections: Any, targets: Targets | None = None, *, image_ids: Any = None) -> UpdateReport:
+    def update(
+        self, detections: ResultsSource, targets: Targets | None = None, *, image_ids: ArrayLike | None = None
+    ) -> UpdateReport:
         """Add a batch of images. After any error, Ctrl-C included, the evaluator has all of the batch or none of it.
 
         Args:
@@ -170,33 +198,65 @@ class StreamingEvaluator(Analyses):
         return report
 
     @_in_turn
-    def prepare_update(self, detections: Any, targets: Targets | None = None) -> PreparedUpdate:
+    def prepare_update(self, detections: ResultsSource, targets: Targets | None = None) -> PreparedUpdate:
         """`update` in two steps, for a class that feeds several evaluators at once. Not a stable interface."""
         report, state = self._after_update(detections, targets, None)
         return PreparedUpdate(report, assignment(self, "_state", state))
 
-    def _after_update(self, detections: Any, targets: Targets | None, image_ids: Any) -> tuple[UpdateReport, State]:
+    def _after_update(
+        self, detections: ResultsSource, targets: Targets | None, image_ids: ArrayLike | None
+    ) -> tuple[UpdateReport, State]:
+        before: State | None = vars(self).get("_state")
+        is_plain = type(detections) is Detections and targets is None and image_ids is None
+        if (
+            before
+            and before.replay
+            and is_plain
+            and (after := self._step(before.manager.add_again, before, detections))
+        ):
+            return _report(before, after, False), after
+        return self._after_any_update(detections, targets, image_ids)
+
+    def _step(self, add: Callable[..., T], state: State, *batches: object) -> T:
+        backend = state.manager.backend
+        try:
+            with backend.active():
+                return add(state, *batches)
+        finally:
+            if self._config.checks == "deferred":
+                backend.hand_back()
+
+    def _after_any_update(
+        self, detections: ResultsSource, targets: Targets | None, image_ids: Any
+    ) -> tuple[UpdateReport, State]:
         config = self._config
         if not isinstance(targets, type(None) if config.dataset else Targets):
             raise InvalidConfig(
                 "update takes gpucoco.Targets if, and only if, the evaluator was made without a dataset"
             )
-        batch = as_detections(detections, config.params, config.dataset)
+        batch = (
+            detections
+            if isinstance(detections, Detections)
+            else as_detections(detections, config.params, config.dataset)
+        )
         named = None
         if image_ids is not None:
             nothing = np.zeros(len(image_ids), np.int64)
             named = Targets(image_ids=image_ids, counts=nothing, category_ids=nothing[:0], source="image_ids")
-        before = self._following(self._live_state(), batch.device())
+        device = batch.device()
+        before = (
+            self._following(self._live_state(), device)
+            if "_state" in vars(self)
+            else self._state_on(backend_for(device))
+        )
         if targets is not None:
             before = self._following(before, targets.device())
-        manager = before.manager
-        with manager.backend.active():
-            after = manager.add(before, batch, targets, named)
-            if after.totals.notes & Note.MISSING_AREA and config.geometry.area_share != 1:
-                self.warn_once([estimated_areas(config, "targets: some")])
-            near_budget = self._warn_if_near_budget(after)
-        accepted = after.totals.detections - before.totals.detections
-        return UpdateReport(accepted, after.totals.images - before.totals.images, near_budget), after
+        while (after := self._step(before.manager.add, before, batch, targets, named)) is None:
+            before = self._checked()
+        if after.totals.notes & Note.MISSING_AREA and config.geometry.area_share != 1:
+            self.warn_once([estimated_areas(config, "targets: some")])
+        near_budget = self._warn_if_near_budget(after)
+        return _report(before, after, near_budget), after
 
     def _following(self, state: State, device: str) -> State:
         """The state on a batch's device. Host arrays suit any device; those on a GPU must be on ours."""
@@ -208,9 +268,9 @@ class StreamingEvaluator(Analyses):
         return self._moved(backend_for(device))
 
     def _moved(self, backend: Backend) -> State:
-        state = self._state
-        if backend is state.manager.backend:
-            return state
+        if backend is self._state.manager.backend:
+            return self._state
+        state = self._checked()
         moved = self._state_on(backend, [self._export()] if state.totals.images else [])
         return moved._replace(totals=state.totals, finalized=state.finalized)
 
@@ -231,7 +291,7 @@ class StreamingEvaluator(Analyses):
         return self
 
     @_in_turn
-    def to(self, device: Any) -> Self:
+    def to(self, device: Device) -> Self:
         """Move to another device, with everything given so far."""
         previous = self._state.manager.backend
         self._state = self._moved(backend_for("cpu" if str(device) == "auto" else str(device)))
@@ -256,9 +316,25 @@ class StreamingEvaluator(Analyses):
 
     # Results
 
+    @_in_turn
+    def _checked(self) -> State:
+        if self._state.unchecked is not None:
+            with self._state.manager.backend.active():
+                self._state = self._state.manager.checked(self._state)
+        return self._state
+
+    @_in_turn
+    def check(self) -> None:
+        """Wait for the deferred batches, and raise `InvalidAnnotation` for the bad ones. Each is raised once."""
+        totals = self._checked().totals
+        if totals.reported < len(totals.left_out):
+            self._state = self._state._replace(totals=totals._replace(reported=len(totals.left_out)))
+            raise error_for(totals.left_out[totals.reported :])
+
     def _settled(self) -> State:
         """The state with nothing pending and its columns joined. Each step is published, which frees the last one's."""
         manager = self._live_state().manager
+        self._checked()
         with manager.backend.active():
             self._state = manager.match_pending(self._state)
             for table, name in self._state.store.scattered_columns():
@@ -270,36 +346,42 @@ class StreamingEvaluator(Analyses):
         with state.manager.backend.active():
             return state.manager.export(state)
 
-    def _warn_of_mistakes(self, state: State) -> None:
+    def _warn_of_mistakes(self, state: State, evidence: Findings) -> None:
         totals = state.totals
         if totals.non_finite:
             message = f"{totals.non_finite:,} detection(s) were not finite, and count as false positives"
             self.warn_once([("non-finite", message)])
-        self.warn_once(state.evidence.findings())
+        self.warn_once(evidence)
         box_format = state.evidence.box_formats[1]
         self.warn_once(ground_truth_findings(self._config, totals.notes, totals.ground_truth, box_format))
 
     @_in_turn
     def warn_of_missing_images(self) -> None:
         """Warns if many of the dataset's images have not been given. `finalize` and `evaluate` call it."""
-        state = self._live_state()
+        self._live_state()
+        state = self._checked()
         if state.totals.images < len(self._config.images or ()):
             with state.manager.backend.active():
                 self.warn_once(coverage_findings(self._config, state.images.given(state.image_mark)))
 
     @_in_turn
-    def _matches(self, image_ids: ImageIds) -> Matches:
+    def _matches(self, image_ids: ImageIds) -> tuple[State, Matches]:
+        self.check()
         state = self._settled()
         with state.manager.backend.active():
-            self._warn_of_mistakes(state)
-            return state.manager.matches(state).on_images(image_ids, lambda: state.images.given(state.image_mark))
+            return state, state.manager.matches(state).on_images(
+                image_ids, lambda: state.images.given(state.image_mark)
+            )
 
     @contextmanager
     def matches(self, image_ids: ImageIds = None) -> Iterator[Matches]:
         """The stored matches, with their device active. For building analyses; not a stable interface."""
-        matches = self._matches(image_ids)
+        state, matches = self._matches(image_ids)
         with matches.backend.active():
+            evidence = state.evidence.findings()  # It arrives during whatever the caller waits for.
             yield matches
+            with self._lock:
+                self._warn_of_mistakes(state, evidence)
 
     @_in_turn
     def snapshot(
@@ -316,13 +398,19 @@ class StreamingEvaluator(Analyses):
         """
         with self.matches(image_ids) as matches:
             curves = Curves(Ranking(matches, max_dets, category_ids), matches.chosen_weights)
-        return Summary(self._config, curves, self.device)
+            return Summary(self._config, curves, self.device)
 
     @_in_turn
-    def finalize(self, /, **options: Any) -> Summary:
+    def finalize(
+        self,
+        *,
+        max_dets: Iterable[int] | None = None,
+        image_ids: ImageIds = None,
+        category_ids: Iterable[Id] | None = None,
+    ) -> Summary:
         """`snapshot`, and then give the memory back. Only `reset` makes the evaluator usable again."""
-        summary = self.snapshot(**options)
-        self._close(summary, options.get("image_ids"))
+        summary = self.snapshot(max_dets=max_dets, image_ids=image_ids, category_ids=category_ids)
+        self._close(summary, image_ids)
         return summary
 
     @_in_turn
@@ -342,10 +430,24 @@ class StreamingEvaluator(Analyses):
             return Summary(self._config, curves, self.device), made
 
     @_in_turn
-    def finalize_with_tables(self, /, tables: Iterable[str] | None = None, **options: Any) -> tuple[Summary, Tables]:
+    def finalize_with_tables(
+        self,
+        tables: Iterable[str] | None = None,
+        *,
+        with_boxes: bool = False,
+        per_pair_min_iou: float = 0.1,
+        per_pair_max_rows: int = 10_000_000,
+        image_ids: ImageIds = None,
+    ) -> tuple[Summary, Tables]:
         """`snapshot_with_tables`, and then give the memory back."""
-        summary, made = self.snapshot_with_tables(tables, **options)
-        self._close(summary, options.get("image_ids"))
+        summary, made = self.snapshot_with_tables(
+            tables,
+            with_boxes=with_boxes,
+            per_pair_min_iou=per_pair_min_iou,
+            per_pair_max_rows=per_pair_max_rows,
+            image_ids=image_ids,
+        )
+        self._close(summary, image_ids)
         return summary, made
 
     @_in_turn
@@ -368,9 +470,10 @@ class StreamingEvaluator(Analyses):
     def snapshot_to_partial(self, rank_id: int | None = None) -> bytes:
         """The state as bytes for `from_partials`, labelled with `rank_id` or else with the evaluator's own."""
         rank_id = self._rank_id if rank_id is None else _checked_rank(rank_id)
+        self.check()
         state = self._settled()
         with state.manager.backend.active():
-            self._warn_of_mistakes(state)  # A partial does not carry the evidence.
+            self._warn_of_mistakes(state, state.evidence.findings())  # A partial does not carry the evidence.
         return write_partial(self._export(), self._config, rank_id)
 
     @_in_turn
@@ -383,19 +486,37 @@ class StreamingEvaluator(Analyses):
     @classmethod
     def from_partials(
         cls,
-        dataset: Any,
+        dataset: DatasetSource | None,
         params: Params | None,
         partials: Iterable[bytes | memoryview],
         *,
         only_padding: bool = False,
-        **options: Any,
+        parity: str = "corrected",
+        device: Device = "auto",
+        budget: MemoryBudget | None = None,
+        label_map: LabelMap | None = None,
+        unknown_categories: str = "error",
+        duplicates: str = "error",
+        non_finite: str = "error",
+        checks: str = "immediate",
     ) -> Self:
         """A live evaluator equal to one that was given everything in the partials. Options are the constructor's.
 
         With `only_padding`, `duplicates="first"` refuses repeats that a sampler's padding cannot explain.
         """
         merged = cls.__new__(cls)
-        merged._set_up(dataset, params, **options)
+        merged._set_up(
+            dataset,
+            params,
+            parity=parity,
+            device=device,
+            budget=budget,
+            label_map=label_map,
+            unknown_categories=unknown_categories,
+            duplicates=duplicates,
+            non_finite=non_finite,
+            checks=checks,
+        )
         backend = merged._state.manager.backend
         merged._state = merged._state_on(backend, read_partials(partials, merged._config), only_padding)
         with backend.active():
@@ -405,12 +526,13 @@ class StreamingEvaluator(Analyses):
     @property
     def options(self) -> dict[str, Any]:
         """The keyword options that this evaluator was made with."""
-        names = ("parity", "label_map", "unknown_categories", "duplicates", "non_finite")
+        names = ("parity", "label_map", "unknown_categories", "duplicates", "non_finite", "checks")
         return {"device": self._device, "budget": self._given_budget, **{n: getattr(self._config, n) for n in names}}
 
     @_in_turn
     def __getstate__(self) -> dict[str, Any]:
         """A checkpoint may be loaded on another GPU or on none, so the copy takes the device of its next batch."""
+        self.check()
         saved = {
             "dataset": self.dataset,
             "params": self.params,
@@ -447,75 +569,6 @@ class StreamingEvaluator(Analyses):
             vars(self).clear()
             backend.release_memory()
 
-    # Counters
-
-    @property
-    def dataset(self) -> Dataset | None:
-        return self._config.dataset
-
-    @property
-    def params(self) -> Params:
-        """The parameters, with their defaults filled in."""
-        return self._config.params
-
-    @property
-    def device(self) -> str:
-        """Where the state lies now."""
-        return self._state.manager.backend.device
-
-    @property
-    def rank_id(self) -> int | None:
-        return self._rank_id
-
-    @property
-    def budget(self) -> MemoryBudget:
-        """The budget, with the device's default filled in."""
-        return self._state.manager.budget
-
-    @property
-    def detections_seen(self) -> int:
-        return self._state.totals.detections
-
-    @property
-    def duplicates_dropped(self) -> int:
-        """How many repeated images `duplicates="first"` has left out."""
-        return self._state.totals.duplicates_dropped
-
-    @property
-    def images_seen(self) -> int:
-        """Images with at least one detection."""
-        state = self._state
-        with state.manager.backend.active():
-            return state.manager.images_seen(state)
-
-    @property
-    def images_pending(self) -> int:
-        """The dataset's images that have no detection yet."""
-        return 0 if self._config.images is None else len(self._config.images) - self.images_seen
-
-    @property
-    def memory_breakdown(self) -> dict[str, int]:
-        """Bytes held for "scores", "match_flags" and "cells" (all else, ground truth and retained IoUs included)."""
-        state = self._state
-        with state.manager.backend.active():
-            return state.manager.memory_breakdown(state)
-
-    @property
-    def memory_used_bytes(self) -> int:
-        return sum(self.memory_breakdown.values())
-
-    @property
-    def grid_meta(self) -> GridMeta:
-        """Without a dataset, it describes the images and labels given so far."""
-        images, categories = self._config.images, self._config.categories
-        if images is None or categories is None:
-            with self.matches() as matches:
-                images, categories = matches.images, matches.categories
-        category_index: dict[Id, int] = dict(categories.positions) if self.params.use_cats else {-1: 0}
-        return GridMeta(
-            len(category_index), len(self.params.areas), len(images), category_index, dict(images.positions)
-        )
-
     @property
     def retained_ious(self) -> RetainedIous | None:
         """`retained_ious[category_id, image_id]` is that cell's IoU matrix. None without `Params(retain_iou=True)`."""
@@ -535,19 +588,43 @@ class StreamingEvaluator(Analyses):
         return f"StreamingEvaluator({self.params.iou_type}, {self._config.parity}, on {self.device}{rank}: {state})"
 
 
-def _checked_rank(rank_id: Any) -> int:
+def _checked_rank(rank_id: object) -> int:
     if not isinstance(rank_id, int | np.integer) or not 0 <= rank_id < 2**31:
         raise InvalidConfig(f"rank_id is {rank_id!r}; it must be a non-negative integer")
     return operator.index(rank_id)
 
 
 @never_compiled
-def evaluate(dataset: Any, detections: Any, params: Params | None = None, **options: Any) -> Summary:
+def evaluate(
+    dataset: DatasetSource,
+    detections: ResultsSource,
+    params: Params | None = None,
+    *,
+    parity: str = "corrected",
+    device: Device = "auto",
+    budget: MemoryBudget | None = None,
+    label_map: LabelMap | None = None,
+    unknown_categories: str = "error",
+    duplicates: str = "error",
+    non_finite: str = "error",
+    checks: str = "immediate",
+) -> Summary:
     """Score detections, in any form that `StreamingEvaluator.update` takes, with that class's options."""
     if dataset is None:
         raise InvalidConfig("evaluate needs a dataset; for ground truth per batch use StreamingEvaluator")
     with staying_warm():
-        evaluator = StreamingEvaluator(dataset, params, **options)
+        evaluator = StreamingEvaluator(
+            dataset,
+            params,
+            parity=parity,
+            device=device,
+            budget=budget,
+            label_map=label_map,
+            unknown_categories=unknown_categories,
+            duplicates=duplicates,
+            non_finite=non_finite,
+            checks=checks,
+        )
         evaluator.update(detections)
         summary = evaluator.snapshot()
         evaluator.warn_of_missing_images()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -80,9 +80,11 @@ class Evidence:
             backend.launch("count_cut_cells", -(-rows // cap), **cells, rows=rows, cap=cap, **shared)
 
     def findings(self) -> Findings:
-        if self._counts is None:
-            return
-        counts = self._backend.download(self._counts).tolist()
+        """The download is queued now, and waited for when the findings are first read, unless other work has waited."""
+        return iter(()) if self._counts is None else self._read(self._backend.download_later(self._counts))
+
+    def _read(self, downloaded: Callable[[], NDArray[np.uint32]]) -> Findings:
+        counts = downloaded().tolist()
         if counts[_CLUES["CUT_CELLS"]]:
             yield (
                 "cap",

@@ -83,3 +83,15 @@ def as_dicts(records, ids, put=np.asarray):
     keys = {"category_id": "labels", "bbox": "boxes", "score": "scores", "area": "area", "iscrowd": "iscrowd"}
     present = [name for name in keys if name in records[0]]
     return [{keys[name]: put(column(on_images(records, [id]), name)) for name in present} for id in ids]
+
+
+def padded(results, ids, width, put=np.asarray):
+    """The arguments of `Detections` for the first `width` results on each of these images, as [B, width] columns."""
+    rows = np.zeros((len(ids), width, 6))
+    counts = np.zeros(len(ids), np.int64)
+    for slot, id in enumerate(ids):
+        own = [[*record["bbox"], record["score"], record["category_id"]] for record in on_images(results, [id])[:width]]
+        counts[slot] = len(own)
+        rows[slot, : len(own)] = np.reshape(own, (-1, 6))
+    columns = {"boxes": rows[..., :4], "scores": rows[..., 4], "category_ids": rows[..., 5], "counts": counts}
+    return {"image_ids": list(ids), "box_format": "xywh"} | {name: put(each.copy()) for name, each in columns.items()}

@@ -160,6 +160,7 @@ def test_failed_allocations_leave_the_state_intact(pool, monkeypatch, retain_iou
 def test_finalize_gives_the_memory_back(pool):
     evaluator = StreamingEvaluator(TRUTH, device="cuda")
     evaluator.update(images(0, 1))
+    evaluator.snapshot()  # The dataset keeps a few constant tables from now on.
     empty = pool.used
     evaluator.update(images(1, 200))
     summary = evaluator.finalize()
@@ -198,7 +199,7 @@ def test_matching_adds_no_wait_and_a_fixed_number_of_launches(emulated, monkeypa
         emulated.counts.clear()
         evaluator.update(images(first, end, to_device))
         costs.append({name: emulated.counts[name] for name in ("launches", "waits", "downloaded")})
-    assert costs[1:] == [{"launches": 10, "waits": 1, "downloaded": 48}] * 2
+    assert costs[1:] == [{"launches": 12, "waits": 1, "downloaded": 48}] * 2
 
 
 def test_error_analysis_of_boxes_adds_no_wait(emulated, monkeypatch):
@@ -214,3 +215,12 @@ def test_large_arrays_cross_only_when_read(emulated):
     summary = gpucoco.evaluate(TRUTH, images(0, 200, to_device))
     for_stats = emulated.counts["downloaded"]
     assert for_stats < summary.precision.nbytes / 2 < emulated.counts["downloaded"] - for_stats
+
+
+def test_a_warm_evaluation_waits_twice_and_uploads_nothing(emulated):
+    dataset = gpucoco.Dataset.load(TRUTH)
+    batch = images(0, 200, to_device)
+    for _ in range(2):
+        emulated.counts.clear()
+        gpucoco.evaluate(dataset, batch)
+    assert (emulated.counts["waits"], emulated.counts["uploads"]) == (2, 0)

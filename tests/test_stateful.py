@@ -1,5 +1,6 @@
 """Any mix of updates, failures, snapshots, round trips and merges ends where one pycocotools run does."""
 
+import contextlib
 import pickle
 
 import pytest
@@ -7,10 +8,10 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 
-from gpucoco import Dataset, Detections, InvalidAnnotation, Params, StreamingEvaluator, Targets
+from gpucoco import Dataset, Detections, InvalidAnnotation, MemoryBudget, Params, StreamingEvaluator, Targets
 from gpucoco.state import manager
 from tests.oracle import assert_matches_reference, reference
-from tests.scenes import SCORES, as_dicts, image_ids, on_images, scene
+from tests.scenes import SCORES, as_dicts, image_ids, on_images, padded, scene
 
 RANKS = st.integers(0, 2)
 
@@ -19,6 +20,7 @@ class Ranks(RuleBasedStateMachine):
     def __init__(self, device):
         super().__init__()
         self.device = device
+        self.options = {}
 
     @initialize(
         seed=st.integers(0, 99), scores=st.sampled_from(list(SCORES)), retain=st.booleans(), per_batch=st.booleans()
@@ -34,7 +36,7 @@ class Ranks(RuleBasedStateMachine):
 
     def merged(self, evaluators):
         partials = [evaluator.finalize_to_partial() for evaluator in evaluators]
-        return StreamingEvaluator.from_partials(self.dataset, self.params, partials, device=self.device)
+        return StreamingEvaluator.from_partials(self.dataset, self.params, partials, device=self.device, **self.options)
 
     def feed(self, rank, ids, results):
         detections, targets = (
@@ -93,3 +95,70 @@ class Ranks(RuleBasedStateMachine):
 def test_any_history(device, monkeypatch):
     monkeypatch.setattr(manager, "PENDING_ROWS", 50)
     run_state_machine_as_test(lambda: Ranks(device), settings=settings(max_examples=30, stateful_step_count=20))
+
+
+class DeferredRanks(Ranks):
+    """Bad batches are found late. Batches are padded alike, so most are replayed, and are overwritten at once."""
+
+    WIDTH = 40
+
+    @initialize(seed=st.integers(0, 99), per_batch=st.booleans(), budget=st.sampled_from([None, 400_000]))
+    def start(self, seed, per_batch, budget):
+        self.truth, results = scene(seed, images=24, categories=2)
+        self.results = [record for id in image_ids(self.truth) for record in on_images(results, [id])[: self.WIDTH]]
+        self.dataset = None if per_batch else Dataset.load(self.truth)
+        self.params = Params(max_dets=[1, 3, 100], category_ids=[c["id"] for c in self.truth["categories"]])
+        self.options = {"checks": "deferred", "budget": MemoryBudget(budget, 1.0)}
+        self.waiting = image_ids(self.truth)
+        self.evaluators, self.given = [self.merged([]) for _ in range(3)], [[], [], []]
+        self.unraised = [False] * 3
+
+    def feed(self, rank, ids, results):
+        columns = padded(results, ids, self.WIDTH, self.device.put)
+        targets = Targets.from_dicts(as_dicts(self.truth["annotations"], ids, self.device.put), ids, box_format="xywh")
+        self.evaluators[rank].update(Detections(**columns), None if self.dataset else targets)
+        for name in ("scores", "boxes", "category_ids", "counts"):
+            columns[name].fill(0)
+
+    def raise_errors(self, rank, call):
+        if self.unraised[rank]:
+            with pytest.raises(InvalidAnnotation, match="was left out"):
+                call(self.evaluators[rank])
+        self.unraised[rank] = False
+
+    @precondition(lambda self: self.waiting)
+    @rule(rank=RANKS, repeat=st.booleans())
+    def failing_update(self, rank, repeat):
+        ids, results = self.waiting[:2], self.results
+        if repeat and self.given[rank]:
+            ids = [ids[0], self.given[rank][0]]
+        else:
+            results = [{**results[0], "image_id": ids[-1], "score": float("nan")}, *results]
+        with contextlib.suppress(
+            InvalidAnnotation
+        ):  # The host sees some faults at once, and a full budget makes it wait.
+            self.feed(rank, ids, results)
+            self.unraised[rank] = True
+
+    def check(self, rank):
+        self.raise_errors(rank, StreamingEvaluator.snapshot)
+        super().check(rank)
+
+    @rule(rank=RANKS)
+    def count(self, rank):
+        assert self.evaluators[rank].detections_seen == len(on_images(self.results, self.given[rank]))
+
+    @rule(rank=RANKS)
+    def checkpoint(self, rank):
+        self.raise_errors(rank, pickle.dumps)
+        self.evaluators[rank] = pickle.loads(pickle.dumps(self.evaluators[rank])).to(self.device)
+
+    @rule(rank=RANKS, step=st.integers(1, 2))
+    def merge(self, rank, step):
+        for each in (rank, (rank + step) % 3):
+            self.raise_errors(each, StreamingEvaluator.finalize_to_partial)
+        Ranks.merge(self, rank, step)
+
+
+def test_any_history_with_deferred_checks(device):
+    run_state_machine_as_test(lambda: DeferredRanks(device), settings=settings(max_examples=30, stateful_step_count=25))

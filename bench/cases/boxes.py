@@ -133,13 +133,13 @@ def streaming_peers(work, setting, size):
     return feeders
 
 
-def stream(name, size, setting):
+def stream(name, size, setting, checks="immediate"):
     """At the standard caps, since vernier's background evaluator gives other figures with a cap above 100."""
     work = dataclasses.replace(workload(name, setting.seed), caps=[1, 10, 100])
     dataset, batches, update_seconds = gpucoco.Dataset.load(work.truth), padded_batches(work, setting, size), []
 
     def ours():
-        evaluator = gpucoco.StreamingEvaluator(dataset, work.params)
+        evaluator = gpucoco.StreamingEvaluator(dataset, work.params, checks=checks)
         update_seconds.clear()
         for batch in batches:
             start = time.perf_counter()
@@ -208,5 +208,6 @@ CASES = {
         for name, sizes in (("small", (1, 16)), ("rfdetr", (1, 16, 256)), ("ten-times", (16,)))
         for size in sizes
     },
+    "stream-16-deferred/rfdetr": functools.partial(stream, "rfdetr", 16, checks="deferred"),
     **{f"merge/{name}": functools.partial(merge, name) for name in ("small", "rfdetr")},
 }

@@ -78,6 +78,19 @@ KERNEL(release_images, Claims claims) {
   }
 }
 
+// Gives up the claims of a batch that has a fault, so that later ones may name its images before the host knows.
+KERNEL(release_if_faulty, const Status* status,  // The first is the detections', and any other names images.
+       i64 statuses, i64 allow_non_finite, Claims claims, const i32* __restrict__ slot_image) {
+  u64 fault = allow_non_finite ? 0 : status[0].first_non_finite;
+  for (i64 side = 0; side < statuses; ++side) fault |= status[side].first_fault;
+  FOR_EACH(slot)
+    if (fault && slot_image[slot] >= 0) atomic_exchange(&claims.owner[slot_image[slot]], 0ull);
+}
+
+KERNEL(leave_rows_out, i32* __restrict__ image) {
+  FOR_EACH(row) image[row] = -1;
+}
+
 struct Labels : Layout {
   const i32* slot_image;  // [slots]; for flat columns it may be `image` itself
   Column category_ids;

@@ -24,7 +24,8 @@ GROUP_KERNEL(rank_detections, GivenDetections given, const i32* __restrict__ ord
     const i64 end = minimum(first + ROWS_PER_RANKING, count);
     // These two describe the row before the group's current ones. The item's first cell may have begun earlier.
     u64 last_cell = cell_of(order[first]);
-    i32 last_start = first - partition_point_near(0, first, [&](i64 back) { return cell_of(order[first - 1 - back]) == last_cell; });
+    i32 last_start =
+        first - partition_point_near(0, first, [&](i64 back) { return cell_of(order[first - 1 - back]) == last_cell; });
     for (i64 row = first + lane(); row - lane() < end; row += LANES) {
       const i32 source = order[minimum(row, end - 1)];
       const u64 cell = cell_of(source);

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import re
+from typing import Protocol, TypeAlias
 
 from gpucoco.backend.arrays import Array, Packed, View, starts
 from gpucoco.backend.base import MOST_ROWS, Backend, Key, Table, index_key, score_key
@@ -16,6 +17,7 @@ __all__ = [
     "MOST_ROWS",
     "Array",
     "Backend",
+    "Device",
     "Key",
     "Packed",
     "Table",
@@ -27,6 +29,14 @@ __all__ = [
 ]
 
 _CPU = CpuBackend()
+
+
+class TorchDevice(Protocol):
+    @property
+    def type(self) -> str: ...
+
+
+Device: TypeAlias = str | TorchDevice
 
 
 def backend_for(device: str) -> Backend:

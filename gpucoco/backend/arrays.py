@@ -25,6 +25,7 @@ T = TypeVar("T")
 
 _ELEMENT_TYPES = {name.lower(): code for name, code in enum("ElementType").items()}
 DTYPE_NAMES = {np.dtype(name): name for name in _ELEMENT_TYPES if name != "bfloat16"}  # Reading `dtype.name` is slow.
+_ELEMENT_SIZES = {name: dtype.itemsize for dtype, name in DTYPE_NAMES.items()} | {"bfloat16": 2}
 _COLUMN_MEMBERS = operator.itemgetter(*(field.name for field in struct("Column")))
 _COLUMN_LAYOUT = Struct("=" + "".join("Q" if field.pointer else "q" for field in struct("Column")))
 _first_byte: Any = ctypes.c_char.from_buffer
@@ -60,10 +61,14 @@ class Array:
         )
 
     def view(self) -> View:
-        strides = [self.dtype.itemsize]
+        return View(self, self.pointer, self.device, DTYPE_NAMES[self.dtype], self.shape, self.strides)
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        strides: tuple[int, ...] = (self.dtype.itemsize,)
         for length in self.shape[:0:-1]:
-            strides.insert(0, strides[0] * length)
-        return View(self, self.pointer, self.device, DTYPE_NAMES[self.dtype], self.shape, tuple(strides))
+            strides = (strides[0] * length, *strides)
+        return strides if self.shape else ()
 
     @property
     def row_bytes(self) -> int:
@@ -107,7 +112,9 @@ class View(NamedTuple):
     @property
     def is_aligned(self) -> bool:
         """Whether every element lies at a multiple of its size, as a GPU demands."""
-        size = 2 if self.dtype == "bfloat16" else np.dtype(self.dtype).itemsize
+        size = _ELEMENT_SIZES[self.dtype]
+        if math.gcd(self.pointer, *self.strides) % size == 0:
+            return True
         steps = (stride for stride, length in zip(self.strides, self.shape, strict=True) if length > 1)
         return math.gcd(self.pointer, *steps) % size == 0
 

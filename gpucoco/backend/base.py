@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from gpucoco.backend.arrays import Array, Packed, View
-from gpucoco.backend.signature import struct_signature
+from gpucoco.backend.signature import kernel_signature, struct_signature
 from gpucoco.backend.status import Status
 
 MOST_ROWS = 2**31 - 1  # An order numbers its rows in int32.
@@ -102,12 +102,17 @@ class Backend(ABC):
     def to_host(self, value: Any, field: str) -> NDArray[Any]:
         """The caller's array as NumPy, wherever it lies. Waits for the device if it lies there."""
 
-    @abstractmethod
-    def launch(self, kernel: str, items: int, /, *positional: Any, cost: Any = 1, **arguments: Any) -> None:
-        """Run a kernel over `items` work items, with its arguments by name.
+    def launch(self, kernel: str, items: int, /, *, cost: Any = 1, **arguments: Any) -> bytes:
+        """Runs a kernel over `items` work items, with its arguments by name. Returns them as they were packed.
 
         An item is about as much work as `cost` rows. A cost of 0 keeps the kernel on one CPU thread.
         """
+        packed = kernel_signature(kernel).pack_arguments(arguments, self.device)
+        self.launch_packed(kernel, items, packed, cost)
+        return packed
+
+    @abstractmethod
+    def launch_packed(self, kernel: str, items: int, packed: bytes | bytearray, cost: int = 1) -> None: ...
 
     @abstractmethod
     def concatenate(self, arrays: Sequence[Array]) -> Array: ...
@@ -125,18 +130,21 @@ class Backend(ABC):
     @abstractmethod
     def total_memory(self) -> int: ...
 
+    def can_hand_back(self, value: object) -> bool:
+        """Whether `hand_back` covers this array of the caller's."""
+        return True
+
     def hand_back(self) -> None:  # noqa: B027
         """Orders the later work of the caller's streams after ours, so that it may reuse what we have yet to read.
 
-        The host does not wait. Call it outside `active`. It covers torch's and CuPy's arrays, and no others.
+        The host does not wait. Call it outside `active`.
         """
 
     def release_memory(self) -> None:  # noqa: B027
         """Give cached memory that no array uses back to the device, unless `staying_warm` says to keep it."""
 
-    def pack(self, struct: str, /, *positional: Any, **members: Any) -> Packed:
+    def pack(self, struct: str, /, **members: Any) -> Packed:
         """A struct that many launches will take, checked once. Further members are kept, but are not laid out."""
-        members |= dict(zip(struct_signature(struct).names, positional, strict=False))  # POSITIONAL
         return Packed(struct, struct_signature(struct).pack(members, self.device), self.device, members)
 
     def adopt(self, value: Any, source: Backend) -> Any:

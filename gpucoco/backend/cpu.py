@@ -17,7 +17,7 @@ from numpy.typing import DTypeLike, NDArray
 from gpucoco.backend import container, source
 from gpucoco.backend.arrays import Array, address_of, host_array, host_view
 from gpucoco.backend.base import NO_CONTEXT, Backend, Key, Shape
-from gpucoco.backend.signature import Signature, kernel_signature, struct_signature
+from gpucoco.backend.signature import struct_signature
 from gpucoco.errors import InvalidConfig
 from gpucoco.profiling import stage
 
@@ -42,8 +42,8 @@ def entry_point(kernel: str) -> int:
 
 
 @functools.cache
-def _prepared(kernel: str) -> tuple[Any, int, Signature]:
-    return library().launch, entry_point(kernel), kernel_signature(kernel)
+def _prepared(kernel: str) -> tuple[Any, int]:
+    return library().launch, entry_point(kernel)
 
 
 def thread_count() -> int:
@@ -96,13 +96,10 @@ class CpuBackend(Backend):
     view = staticmethod(host_view)
     to_host = staticmethod(host_array)
 
-    def launch(self, kernel: str, items: int, /, *positional: Any, cost: Any = 1, **arguments: Any) -> None:
-        run, entry, signature = _prepared(kernel)
+    def launch_packed(self, kernel: str, items: int, packed: bytes | bytearray, cost: int = 1) -> None:
+        run, entry = _prepared(kernel)
         per_task = (_ROWS_PER_TASK // cost if cost else items) or 1
         threads = thread_count() if items > per_task else 1
-        packed = (
-            signature.pack(positional, "cpu") if positional else signature.pack_arguments(arguments, "cpu")
-        )  # POSITIONAL
         run(_LAUNCH.pack(entry, items, per_task, threads) + packed)
 
     def concatenate(self, arrays: Sequence[Array]) -> Array:

@@ -37,7 +37,7 @@ from gpucoco.backend.arrays import (
 )
 from gpucoco.backend.base import NO_CONTEXT, WARM_BYTES, Backend, Key, Shape
 from gpucoco.backend.signature import Signature, kernel_signature
-from gpucoco.backend.transfers import Transfers
+from gpucoco.backend.transfers import LARGEST_STAGED, Transfers
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.profiling import stage
 
@@ -62,13 +62,19 @@ class _Launcher:
     def __init__(self, loaded: Any, signature: Signature, in_groups: bool) -> None:
         self._loaded = loaded
         self.function: int = loaded.ptr
-        self.signature = signature
         self.items_per_block = _BLOCK_THREADS // _LANES if in_groups else _BLOCK_THREADS
         offsets = starts([_ITEMS.size, *map(struct.calcsize, signature.formats)])
         arguments = np.zeros(offsets[-1], np.uint8)
         self.buffer = arguments.data
         self._addresses = address_of(arguments) + offsets[:-1]
         self.parameters = address_of(self._addresses)
+
+
+def _cupy_view(array: Any, field: str) -> View:
+    memory = array.data
+    dtype = DTYPE_NAMES.get(array.dtype)
+    view = View(array, memory.ptr, f"cuda:{memory.device_id}", dtype or array.dtype.name, array.shape, array.strides)
+    return view if dtype else checked_view(view, field)
 
 
 class CudaBackend(Backend):
@@ -126,13 +132,22 @@ class CudaBackend(Backend):
     def _torch_stream(self) -> int:
         return int(sys.modules["torch"].cuda.current_stream(self._index).cuda_stream)
 
+    def can_hand_back(self, value: object) -> bool:
+        """We cannot reach another framework's streams. A large host array may be pinned, and is then read later."""
+        if isinstance(value, self._cupy.ndarray | list | tuple | range | None):
+            return True
+        if device_of(value, "a column") == "cpu":
+            return bool(getattr(value, "nbytes", 0) <= LARGEST_STAGED)
+        return is_tensor(value)
+
     def hand_back(self) -> None:
-        streams = [self._cupy.cuda.get_current_stream(self._index).ptr]
-        if self._has_seen_torch:
-            streams.append(self._torch_stream())
-        for stream in filter(None, streams):
-            with self.selected():
-                self._order(0, stream)
+        for stream in (
+            self._cupy.cuda.get_current_stream(self._index).ptr,
+            self._has_seen_torch and self._torch_stream(),
+        ):
+            if stream:
+                with self.selected():
+                    self._order(0, stream)
 
     def _order(self, earlier: int, later: int) -> None:
         """Orders one stream's later work after all that is now on another. The host does not wait."""
@@ -193,48 +208,37 @@ class CudaBackend(Backend):
         return self._transfers.download_later(array)
 
     def view(self, value: Any, field: str) -> View:
-        if device_of(value, field) == "cpu":
+        if isinstance(value, self._cupy.ndarray):  # Its stream was waited for on entry.
+            view = _cupy_view(value, field)
+        elif (device := device_of(value, field)) == "cpu":
             return self._upload_view(host_view(value, field))
-        if is_tensor(value):
-            view = tensor_view(value, self.device, field)
+        elif is_tensor(value):
+            view = tensor_view(value, device, field)
             self._has_seen_torch = True
             if producer := self._torch_stream():
                 self._order(producer, 0)
-        else:
-            # DLPack makes our stream wait for the producer's. CuPy's own stream was waited for on entry.
-            array = value if isinstance(value, self._cupy.ndarray) else self._cupy.from_dlpack(value)
-            view = View(
-                array,
-                array.data.ptr,
-                self.device,
-                DTYPE_NAMES.get(array.dtype) or array.dtype.name,
-                array.shape,
-                array.strides,
-            )
-            checked_view(view, field)
+        else:  # DLPack makes our stream wait for the producer's.
+            view = _cupy_view(self._cupy.from_dlpack(value), field)
         if not view.is_aligned:  # Reading it would fault, and end every other use of the GPU in this process.
             raise InvalidAnnotation(f"{field} is not aligned to its dtype in GPU memory; give a copy of it")
         return view
 
     def _upload_view(self, view: View) -> View:
-        """Sends the elements as plain bits, so that bfloat16 needs no support from NumPy or CuPy."""
+        """NumPy lacks bfloat16, so torch's is sent as plain bits."""
         values = view.owner
         if is_tensor(values):
             values = values.detach()
             values = np.asarray(values.view(sys.modules["torch"].int16) if view.dtype == "bfloat16" else values)
-        return self.upload(values.view(f"u{values.itemsize}")).view()._replace(dtype=view.dtype)
+        array = self.upload(values)
+        return View(array, array.pointer, self.device, view.dtype, array.shape, array.strides)
 
     def to_host(self, value: Any, field: str) -> NDArray[Any]:
         if device_of(value, field) != "cpu":
             value = plain_tensor(value, field).cpu() if is_tensor(value) else self.view(value, field).owner.get()
         return host_array(value, field)
 
-    def launch(self, kernel: str, items: int, /, *positional: Any, cost: Any = 1, **arguments: Any) -> None:
+    def launch_packed(self, kernel: str, items: int, packed: bytes | bytearray, cost: int = 1) -> None:
         launcher = getattr(self._launchers, kernel, None) or self._load(kernel)
-        signature = launcher.signature
-        packed = (
-            signature.pack(positional, self.device) if positional else signature.pack_arguments(arguments, self.device)
-        )  # POSITIONAL
         if items:
             launcher.buffer[:] = _ITEMS.pack(items) + packed
             blocks = min(_MOST_BLOCKS, -(-items // launcher.items_per_block))

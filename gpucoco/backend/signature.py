@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,8 +21,8 @@ _SCALAR_FORMATS = {"i64": "q", "u64": "Q", "f64": "d"}
 class Signature:
     """A kernel's parameters or a struct's members.
 
-    A struct is given as `Packed`, or as a mapping. Its members are picked from the mapping by name, so a table of
-    columns can stand for any struct that names some of them.
+    A struct is given as `Packed`, or as a dict. Its members are picked from the dict by name, so a table of columns can
+    stand for any struct that names some of them.
     """
 
     def __init__(self, name: str, fields: Sequence[source.Field]) -> None:
@@ -31,18 +31,25 @@ class Signature:
         self._fields = fields
         self._known = frozenset(self.names)
         self._pointers = []
-        self._structs = []
+        self._structs: dict[int, Signature] = {}
         self.formats: list[str] = []  # Each field has one format of the struct module.
         for index, field in enumerate(fields):
             if field.pointer:
-                self._pointers.append((index, _DTYPES.get(field.type)))
+                self._pointers.append((index, _DTYPES.get(field.type), field.optional))
                 self.formats.append("Q")
             elif field.type in _SCALAR_FORMATS:
                 self.formats.append(_SCALAR_FORMATS[field.type])
             else:
-                self._structs.append((index, struct_signature(field.type)))
-                self.formats.append(f"{struct_signature(field.type).layout.size}s")
+                self._structs[index] = struct_signature(field.type)
+                self.formats.append(f"{self._structs[index].layout.size}s")
         self.layout: struct.Struct = struct.Struct("=" + "".join(self.formats))
+
+    def words(self) -> Iterator[str]:
+        """The dotted name of each 8-byte word of the layout, such as "boxes.column.data"."""
+        for index, name in enumerate(self.names):
+            yield from (
+                (f"{name}.{inner}" for inner in self._structs[index].words()) if index in self._structs else [name]
+            )
 
     def pack_arguments(self, arguments: Mapping[str, Any], device: str) -> bytes:
         """As `pack`, except that a name which the kernel does not have is an error."""
@@ -50,24 +57,26 @@ class Signature:
             raise TypeError(f"{self.name} has no parameter {min(arguments.keys() - self._known)}")
         return self.pack(arguments, device)
 
-    def pack(self, values: Any, device: str) -> bytes:
+    def pack(self, values: Mapping[str, Any], device: str) -> bytes:
         """Contiguity needs no check, since every `Array` has it."""
-        flat: list[Any] = (
-            [*values] if isinstance(values, (tuple, list)) else [*map(values.get, self.names)]
-        )  # POSITIONAL
-        for index, dtype in self._pointers:
+        flat: list[Any] = [*map(values.get, self.names)]
+        for index, dtype, optional in self._pointers:
             value = flat[index]
-            if type(value) is Array and value.device == device and (dtype is None or value.dtype == dtype):
+            if (
+                type(value) is Array
+                and value.device == device
+                and (value.dtype is dtype or dtype is None or value.dtype == dtype)
+            ):
                 flat[index] = value.pointer
-            elif value is None and (self._fields[index].optional or isinstance(values, (tuple, list))):  # POSITIONAL
+            elif value is None and optional:
                 flat[index] = 0
             else:
                 raise self._mismatch(index, value, device)
-        for index, member in self._structs:
+        for index, member in self._structs.items():
             value = flat[index]
             if type(value) is Packed and value.struct == member.name and (value.device or device) == device:
                 flat[index] = value.data
-            elif isinstance(value, (dict, tuple, list)):  # POSITIONAL
+            elif type(value) is dict:
                 flat[index] = member.pack(value, device)
             else:
                 raise self._mismatch(index, value, device)

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from gpucoco.backend.arrays import Array, address_of
 
 _BLOCK_BYTES = 1 << 20
-_LARGEST_STAGED = _BLOCK_BYTES // 4
+LARGEST_STAGED = _BLOCK_BYTES // 4
 _TICKETS = itertools.count(1)  # Downloads and waits take these in turn.
 
 
@@ -53,7 +53,7 @@ class Transfers(threading.local):
     def upload(self, values: NDArray[Any], target: int) -> None:
         runtime = self._runtime
         size = values.nbytes
-        if size > _LARGEST_STAGED:
+        if size > LARGEST_STAGED:
             values = np.ascontiguousarray(values)
             runtime.memcpyAsync(target, address_of(values), size, runtime.memcpyHostToDevice, 0)
         elif size:
@@ -64,7 +64,7 @@ class Transfers(threading.local):
     def download_later(self, array: Array) -> Callable[[], NDArray[Any]]:
         runtime = self._runtime
         size = array.nbytes
-        if not 0 < size <= _LARGEST_STAGED:
+        if not 0 < size <= LARGEST_STAGED:
             values = np.empty(array.shape, array.dtype)
             if size:
                 ticket = next(_TICKETS)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
@@ -79,7 +80,9 @@ def describe_fault(reader: BatchReader, name: str, record: int, advice: str = ""
         problem = RECORD_PROBLEMS.get(name, problem)
     of_slot = field in ("image_ids", "counts")
     where = f"image {record} of the batch" if of_slot and reader.per_image else reader.describe_row(record)
-    if "{value" in problem:
+    if reader.is_detached:  # The caller may have overwritten the value by now, so it is not quoted.
+        problem = re.sub(r"is \{value!r\}(, which |; it )| \(\{value!r\}\)|\{value!r\}, ", "", problem)
+    elif "{value" in problem:
         given = getattr(reader, field, getattr(batch, field))
         value = reader.backend.to_host(given, field)[record if of_slot else np.unravel_index(record, reader.shape)]
         value = value.tolist() if hasattr(value, "tolist") else value

@@ -23,6 +23,7 @@ from gpucoco.profiling import stage
 from gpucoco.stages.faults import describe_fault, raise_fault
 
 REFUSE, DROP, KEEP_ID = (enum("NoIndex")[name] for name in ("REFUSE", "DROP", "KEEP_ID"))
+_DESCRIBING = ("is_ground_truth", "shape", "rows", "slots", "per_image", "row_offsets")
 _NO_BOXES = {"column": ABSENT, "format": 0, "is_ground_truth": 0, "refuse_negative": 0}
 
 
@@ -73,10 +74,13 @@ class Lookup:
     def _by_position(self) -> Packed:
         return make_id_map(self._backend, np.arange(len(self._ids)), self._indices, self._otherwise)
 
+    def reads_in_place(self, ids: Any) -> bool:
+        return self._numeric and not (isinstance(ids, np.ndarray) and ids.dtype.kind in "OUT")
+
     def read(self, ids: Any, field: str) -> tuple[View, Packed]:
         """A view of the ids, and the map to read it through. Text and huge ids are resolved on the host."""
         backend = self._backend
-        if self._numeric and not (isinstance(ids, np.ndarray) and ids.dtype.kind in "OUT"):
+        if self.reads_in_place(ids):
             return backend.view(ids, field), self._by_id
         ids = backend.to_host(ids, field)
         if self._otherwise == KEEP_ID:
@@ -123,9 +127,13 @@ class BatchReader:
         shape: That of the axes which number the rows.
         slots: How many image ids the batch has, or would have: one per image if `per_image`, otherwise one per row.
         status: The `Status` that kernels report to.
+        views: The columns that kernels have been given, by name.
+        launches: The kernel, the items and the packed arguments of each call of `launch`.
     """
 
     row_offsets: NDArray[np.int64] | None = None
+    reads_ids_in_place = True
+    is_detached = False
 
     def __init__(self, backend: Backend, batch: Batch, status: Array | None = None) -> None:
         self.backend = backend
@@ -135,7 +143,8 @@ class BatchReader:
         self.category_ids = _id_column(batch.category_ids, "category_ids")
         self.image_ids = None if batch.image_ids is None else _id_column(batch.image_ids, "image_ids")
         self.shape = shape = tuple(self.category_ids.shape)
-        self._views: list[View] = []
+        self.views: dict[str, View] = {}
+        self.launches: list[tuple[str, int, bytes]] = []
         if not 0 < len(shape) < 3:
             raise self._shape_error("category_ids", shape, "[N] or [B, N]")
         padded = len(shape) == 2
@@ -183,7 +192,7 @@ class BatchReader:
             view = self.backend.view(value, batch.field_name(name) if batch.source else name)
         except InvalidAnnotation as error:
             raise batch.error(str(error)) from None
-        self._views.append(view)
+        self.views[name] = view
         return view
 
     def column(self, name: str, *parts: int) -> Packed:
@@ -201,7 +210,8 @@ class BatchReader:
     def ids(self, name: str, lookup: Lookup) -> tuple[Packed, Packed]:
         """The column `image_ids` or `category_ids`, and the map to read it through."""
         view, id_map = lookup.read(getattr(self, name), self.batch.field_name(name) if self.batch.source else name)
-        self._views.append(view)
+        self.reads_ids_in_place &= lookup.reads_in_place(getattr(self, name))
+        self.views[name] = view
         return view.column(len(view.shape)), id_map
 
     def new_columns(self, slot_image: Array, with_boxes: bool) -> Table:
@@ -231,7 +241,7 @@ class BatchReader:
         else:
             more = {"scores": self.column("scores")}
         kernel = "intake_ground_truth" if self.is_ground_truth else "intake_detections"
-        self.backend.launch(
+        self.launch(
             kernel,
             self.rows,
             labels=labels,
@@ -248,6 +258,17 @@ class BatchReader:
         columns = self.new_columns(slots, with_boxes=False)
         self.read_labels(slots, Lookup(self.backend, None, any_category), None, DeviceBatch(columns))
         return columns
+
+    def launch(self, kernel: str, items: int, /, **arguments: Any) -> None:
+        self.launches.append((kernel, items, self.backend.launch(kernel, items, **arguments)))
+
+    def detached(self) -> BatchReader:
+        """A copy that can word this batch's faults, and holds none of its arrays."""
+        twin = object.__new__(BatchReader)
+        twin.batch = object.__new__(type(self.batch))
+        vars(twin.batch).update(vars(self.batch), **dict.fromkeys(("image_ids", "counts", *self.batch.COLUMNS)))
+        vars(twin).update({name: getattr(self, name) for name in _DESCRIBING}, is_detached=True)
+        return twin
 
     def describe_row(self, row: int) -> str:
         if not self.per_image:

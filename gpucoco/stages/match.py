@@ -164,7 +164,15 @@ def match(
     ]
     ranked = {name: backend.empty(count, dtype) for name, dtype in _RANKED_COLUMNS.items()}
     backend.launch(
-        "rank_detections", -(-count // _ROWS_PER_RANKING), given=scored, order=order, use_cats=params.use_cats, grid=grid, count=count, ranked=ranked, cost=_ROWS_PER_RANKING
+        "rank_detections",
+        -(-count // _ROWS_PER_RANKING),
+        given=scored,
+        order=order,
+        use_cats=params.use_cats,
+        grid=grid,
+        count=count,
+        ranked=ranked,
+        cost=_ROWS_PER_RANKING,
     )
 
     ious = backend.pack("BoxIous", order=order, boxes=given["box"], index=ground_truth.indexes[0])

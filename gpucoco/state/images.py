@@ -7,6 +7,7 @@ claims its images beyond the mark. If the update fails, the mark stays, and the 
 from __future__ import annotations
 
 import collections
+import copy
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -61,13 +62,19 @@ class ListedImages:
         """How many image indices there are."""
         return len(self._owner)
 
+    def _claims_from(self, mark: int) -> dict[str, Any]:
+        return {"owner": self._owner, "last_batch": self._last_batch, "first_ticket": mark}
+
+    def begin_claim(self, mark: int) -> None:
+        if self._last_claimed_from == mark:
+            self._backend.launch("release_images", len(self._owner), claims=self._claims_from(mark))
+        self._last_claimed_from = mark
+
     def claim(self, readers: Sequence[BatchReader], mark: int) -> Claim:
         """Only the first reader has rows; another merely names images."""
         backend = self._backend
-        claims = {"owner": self._owner, "last_batch": self._last_batch, "first_ticket": mark}
-        if self._last_claimed_from == mark:
-            backend.launch("release_images", len(self._owner), claims=claims)
-        self._last_claimed_from = mark
+        claims = self._claims_from(mark)
+        self.begin_claim(mark)
         slot_images: list[Array] = []
         tickets = 1
         for reader in readers:
@@ -79,7 +86,7 @@ class ListedImages:
                 reader.image_ids = np.empty(0, np.int64)
             slot_image = backend.empty(slots, np.int32)
             ids, images = reader.ids("image_ids", self._lookup)
-            backend.launch(
+            reader.launch(
                 "claim_images",
                 slots,
                 ids=ids,
@@ -91,10 +98,23 @@ class ListedImages:
                 status=reader.status,
             )
             if exclusive and self._keep_first:
-                backend.launch("drop_later_copies", slots, claims=claims, slot_image=slot_image)
+                reader.launch("drop_later_copies", slots, claims=claims, slot_image=slot_image)
             slot_images.append(slot_image)
             tickets = max(tickets, slots)
         return Claim(slot_images, mark + tickets)
+
+    def release_if_faulty(self, readers: Sequence[BatchReader], claim: Claim, allow_non_finite: bool) -> None:
+        """For a batch whose statuses, which are consecutive, will be read later."""
+        for reader, slot_image in zip(readers, claim.slot_images, strict=True):
+            reader.launch(
+                "release_if_faulty",
+                reader.slots,
+                status=readers[0].status,
+                statuses=len(readers),
+                allow_non_finite=allow_non_finite,
+                claims=self._claims_from(0),
+                slot_image=slot_image,
+            )
 
     def given(self, mark: int) -> NDArray[np.int32]:
         """The indices of the images given, ascending."""
@@ -235,6 +255,12 @@ class ArrivingImages:
                     f"image {ids[slot]!r} was already given with other ground truth, so it is no repeat. Give each "
                     "image an id of its own, or give no ids"
                 )
+
+    def keeping(self, is_kept: NDArray[np.bool_]) -> ArrivingImages:
+        """A new register of some of the first images, numbered afresh."""
+        kept = copy.copy(self)
+        kept._index = dict(zip(itertools.compress(self._index, is_kept.tolist()), itertools.count()))
+        return kept
 
     def given(self, mark: int) -> NDArray[np.int32]:
         return np.arange(mark, dtype=np.int32)

@@ -7,12 +7,13 @@ in one assignment. So whatever interrupts a step, the evaluator has either the o
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpucoco.backend import MOST_ROWS, Backend
-from gpucoco.backend.status import Note
+from gpucoco.backend import MOST_ROWS, Array, Backend
+from gpucoco.backend.status import STATUS_BYTES, Note, Status
 from gpucoco.config import Config, make_grid
 from gpucoco.data.batches import Batch, Detections, Targets
 from gpucoco.data.ids import Ids, id_array
@@ -26,13 +27,16 @@ from gpucoco.stages.ground_truth import GroundTruthSorter
 from gpucoco.stages.intake import BatchReader, Intake
 from gpucoco.stages.match import Matches, match
 from gpucoco.state.budget import MemoryBudget
+from gpucoco.state.deferred import Statuses, Unchecked, with_statuses
 from gpucoco.state.images import ArrivingImages, ListedImages
 from gpucoco.state.labels import distinct_labels, relabel
 from gpucoco.state.partial.merge import Contents, Merge, group_by_image
+from gpucoco.state.replay import Replay
 from gpucoco.state.schema import CATEGORY_COLUMNS, store_schema
 from gpucoco.state.store import DETECTION_COLUMNS, GROUND_TRUTH_COLUMNS, Account, Pending, Store, new_buffer
 
 PENDING_ROWS = 1 << 17  # Small box batches wait until there are this many rows.
+DEFERRED_ROWS = 1 << 24  # Deferred ones wait for this many, or until they take half of the budget.
 _PENDING_ROW_BYTES = 56
 _TABLES = ("detections", "objects", "ious")
 _NOTHING_PENDING = (Pending(), Pending())
@@ -47,6 +51,32 @@ class Totals(NamedTuple):
     non_finite: int = 0
     ground_truth: int = 0  # This counts the annotations that came with the batches.
     notes: int = 0  # These are the bits of `Note` that any batch has set.
+    batches: int = 0
+    left_out: tuple[
+        tuple[int, str], ...
+    ] = ()  # These are the number and the fault of each bad batch that was deferred.
+    reported: int = 0  # So many of those have been raised.
+
+    def plus(
+        self, counts: Sequence[int], statuses: Sequence[Any], images: int, repeated: int, non_finite: int, batches: int
+    ) -> Totals:
+        """With a checked batch, whose sides have `counts` rows. `images` and `repeated` are the host's counts."""
+        notes = self.notes
+        for status in statuses:
+            images += status.new_images
+            repeated += status.repeated_images
+            notes |= status.notes
+        return Totals(
+            self.detections + counts[0] - statuses[0].dropped_rows,
+            self.images + images,
+            self.duplicates_dropped + repeated,
+            self.non_finite + non_finite,
+            self.ground_truth + (counts[1] - statuses[1].dropped_rows if len(counts) > 1 else 0),
+            notes,
+            self.batches + batches,
+            self.left_out,
+            self.reported,
+        )
 
 
 class State(NamedTuple):
@@ -59,6 +89,8 @@ class State(NamedTuple):
     totals: Totals = Totals()
     next_ids: tuple[int, int] = (1, 1)  # The next detection and the next annotation get these numbers.
     finalized: bool = False
+    unchecked: Unchecked | None = None  # The totals and `Pending.kept` leave these batches out.
+    replay: Replay | None = None
 
 
 class Manager:
@@ -73,6 +105,7 @@ class Manager:
         self._grid = grid = config.shared(backend, "grid", lambda: make_grid(backend, params))
         self._geometry = geometry_for(backend, config, 0.0 if params.retain_iou else grid.lowest_threshold)
         self._can_wait = self._geometry.reads_only_boxes and not params.retain_iou
+        self._lenient = config.non_finite == "false_positive"
         self._intake = Intake(backend, config, self._geometry)
         self._error_typer = ErrorTyper(backend, config, grid) if params.error_analysis else None
         geometries = [self._geometry, self._error_typer.geometry] if self._error_typer else [self._geometry]
@@ -136,92 +169,89 @@ class Manager:
         needed += self._chunk_bytes(detections, targets, ious)
         if needed > self._budget_bytes:
             raise OutOfBudget(self.memory_used(state), needed, self._budget_bytes, self.memory_breakdown(state))
-        if state.totals.detections + detections > MOST_ROWS:
+        if state.totals.detections + state.pending[0].rows + detections > MOST_ROWS:
             raise InvalidAnnotation(f"an evaluator holds at most {MOST_ROWS:,} detections")
         return self._budget_bytes - needed
 
     # Updates
 
     @stage("update")
-    def add(self, state: State, detections: Detections, targets: Targets | None, named: Batch | None) -> State:
-        """The state after one more batch. `named` only names images."""
-        backend = self.backend
-        batches = [*filter(None, (detections, targets, named))]
-        status_words = backend.new_statuses(len(batches))
-        if len(batches) == 1:
-            readers = [BatchReader(backend, detections, status_words)]
-        else:
-            readers = [BatchReader(backend, batch, status_words[n : n + 1]) for n, batch in enumerate(batches)]
-        sides = readers[: 1 if targets is None else 2]
+    def add(self, state: State, detections: Detections, targets: Targets | None, named: Batch | None) -> State | None:
+        """The state after one more batch, or None if this one must be `checked` first. `named` only names images."""
+        batches: list[Batch] = [*filter(None, (detections, targets, named))]
+        state.evidence.box_formats = detections.box_format, targets.box_format if targets else None
+        if self.config.checks == "deferred" and self._can_defer(batches):
+            try:
+                if after := self._add_unchecked(state, batches, sides=1 + (targets is not None)):
+                    return after
+            except (InvalidAnnotation, OutOfBudget):  # The cause may be an earlier batch that is to be left out.
+                if state.unchecked is None:
+                    raise
+        return None if state.unchecked else self._add_checked(state, batches, sides=1 + (targets is not None))
+
+    def _readers(self, batches: Sequence[Batch], statuses: Array, first: int) -> list[BatchReader]:
+        if len(statuses) == 1:
+            return [BatchReader(self.backend, batches[0], statuses)]
+        return [BatchReader(self.backend, batch, statuses[row : row + 1]) for row, batch in enumerate(batches, first)]
+
+    def _add_checked(self, state: State, batches: Sequence[Batch], sides: int) -> State:
+        status_words = self.backend.new_statuses(len(batches))
+        readers = self._readers(batches, status_words, 0)
 
         # Reserve.
-        counts = [reader.rows for reader in sides]
+        counts = [reader.rows for reader in readers[:sides]]
         spare_bytes = self._reserve(state, *counts)
         is_due = sum(counts) + state.pending[0].rows + state.pending[1].rows > PENDING_ROWS
-        places = self._places_to_wait(state, counts, is_due, spare_bytes)
+        places = self._places_to_wait(state, counts, PENDING_ROWS, spare_bytes if is_due else None)
 
         # Read.
         claim = state.images.claim(readers, state.image_mark)
-        read = self._intake.read(sides, claim.slot_images, places, self._dataset_truth)
+        read = self._intake.read(readers[:sides], claim.slot_images, places, self._dataset_truth)
 
         # Check. This is the one wait, and after it a GPU has finished with the caller's arrays.
-        words = backend.download(status_words).tolist()
-        lenient = self.config.non_finite == "false_positive"
-        statuses = [
-            reader.check(own, lenient and reader is sides[0]) for reader, own in zip(readers, words, strict=True)
-        ]
+        statuses = self._check(readers, self.backend.download(status_words).tolist())
         non_finite = self._intake.demote_non_finite(read[0], counts[0]) if statuses[0].first_non_finite else 0
-        kept = [count - status.dropped_rows for count, status in zip(counts, statuses, strict=False)]
+        totals = state.totals.plus(counts, statuses, claim.new, claim.repeated, non_finite, batches=1)
+        for rows, count, status in zip(read, counts, statuses, strict=False):
+            rows.kept = count - status.dropped_rows
 
-        images = claim.new
-        repeated = claim.repeated
-        before = state.totals
-        notes = before.notes
-        for status in statuses:
-            images += status.new_images
-            repeated += status.repeated_images
-            notes |= status.notes
-        totals = Totals(
-            before.detections + kept[0],
-            before.images + images,
-            before.duplicates_dropped + repeated,
-            before.non_finite + non_finite,
-            before.ground_truth + sum(kept[1:]),
-            notes,
-        )
-        state.evidence.box_formats = detections.box_format, targets.box_format if targets else None
         if is_due or (places is None and any(counts)):
             state = self.match_pending(state)
-        pending = state.pending
+        state = state._replace(image_mark=claim.mark, totals=totals)
         if places is not None:
-            grown = map(Pending.plus, pending, (backend, backend), read, counts, kept)
-            pending = (next(grown), next(grown, pending[1]))
-        state = State(self, state.images, claim.mark, state.evidence, state.store, pending, totals, state.next_ids)
-        if places is None and any(counts):
-            for rows, count in zip(read, kept, strict=True):
-                rows.kept = count
-            state = self._match(state._replace(totals=totals._replace(detections=before.detections)), *read)
-            state = state._replace(totals=totals)
-        return state
+            return self._with_pending(state, readers, read, spare_bytes)
+        if not any(counts):
+            return state
+        # Matching may reserve memory for pairs, and then counts this batch's rows itself.
+        before = totals._replace(detections=totals.detections - read[0].kept)
+        return self._match(state._replace(totals=before), *read)._replace(totals=totals)
+
+    def _check(self, readers: Sequence[BatchReader], words: Sequence[list[int]]) -> list[Any]:
+        return [
+            reader.check(own, self._lenient and not reader.is_ground_truth)
+            for reader, own in zip(readers, words, strict=True)
+        ]
 
     def _places_to_wait(
-        self, state: State, counts: list[int], is_due: bool, spare_bytes: int
+        self, state: State, counts: list[int], most_rows: int, spare_bytes: int | None
     ) -> list[DeviceBatch] | None:
         """Where in the pending buffers each side's rows go, or None if the batch is to be matched at once.
 
-        A new buffer has room to spare for as many rows as have been seen, within a small part of the budget.
+        `spare_bytes` is given if the rows that wait now are to be matched first. A new buffer has room to spare for as
+        many rows as have been seen, within a small part of the budget.
         """
         rows = sum(counts)
-        if not self._can_wait or not 0 < rows <= PENDING_ROWS:
+        if not self._can_wait or not 0 < rows <= most_rows:
             return None
-        places = [
-            None if is_due else pending.room_for(count) for pending, count in zip(state.pending, counts, strict=False)
-        ]
+        pending = state.pending if spare_bytes is None else _NOTHING_PENDING
+        places = list(map(Pending.room_for, pending, counts))
         if None not in places:
             return places  # type: ignore[return-value]
-        waiting = 0 if is_due else state.pending[0].rows + state.pending[1].rows
-        spare = min(state.totals.detections, PENDING_ROWS - waiting - rows, self._budget_bytes >> 10)
-        if not is_due:  # The pending rows will stay as they are, and take more memory than they would in the store.
+        seen = max(state.totals.detections, pending[0].rows)
+        spare = min(seen, most_rows - pending[0].rows - pending[1].rows - rows, self._budget_bytes >> 10)
+        if (
+            spare_bytes is None
+        ):  # The pending rows will stay as they are, and take more memory than they would in the store.
             spare_bytes = self._budget_bytes - self.memory_used(state)
         if (rows + spare) * _PENDING_ROW_BYTES + 10 * self.backend.allocation_unit > spare_bytes:
             return None
@@ -230,9 +260,168 @@ class Manager:
             for place, dtypes, count in zip(places, (DETECTION_COLUMNS, GROUND_TRUTH_COLUMNS), counts, strict=False)
         ]
 
+    def _with_pending(
+        self, state: State, readers: Sequence[BatchReader], read: Sequence[DeviceBatch], spare_bytes: int
+    ) -> State:
+        """With rows that were written to the pending buffers. The store has `spare_bytes` left beyond those."""
+        grown = [
+            pending.plus(self.backend, rows, reader.rows)
+            for pending, rows, reader in zip(state.pending, read, readers, strict=False)
+        ]
+        reader = readers[0]
+        replay = None
+        # Under deferred checks, only a batch that was deferred has made the launches that the next will need.
+        is_usual = (state.unchecked is not None) == (self.config.checks == "deferred")
+        if len(readers) == 1 and is_usual and Replay.suits(reader):
+            room = min(
+                len(read[0].columns["image"]) - grown[0].used,
+                spare_bytes // self._row_bytes[0],
+                MOST_ROWS - state.totals.detections - grown[0].rows,
+            )
+            replay = Replay(reader, grown[0].used + room - reader.rows) if room >= reader.rows else None
+        return state._replace(pending=(grown[0], (*grown, state.pending[1])[1]), replay=replay)
+
+    @stage("update")
+    def add_again(self, state: State, detections: Detections) -> State | None:
+        """A quicker `add`, for a sound batch with the layout of the last one. For any other it gives None."""
+        manager, images, mark, evidence, store, (pending, no_targets), totals, next_ids, _, unchecked, replay = state
+        if replay is None or pending.used > replay.last_first or (views := replay.views_of(detections)) is None:
+            return None
+        assert isinstance(images, ListedImages)
+        assert pending.buffer is not None
+        reader = replay.reader
+        after = mark + reader.slots
+        kept = 0
+        images.begin_claim(mark)
+        if self.config.checks == "deferred":
+            statuses, row = self._next_statuses(unchecked, 1)
+            replay.run(views, mark, pending.used, statuses.array.pointer + row * STATUS_BYTES)
+            unchecked = Unchecked(
+                unchecked, totals.batches, statuses, row, (reader,), ((pending.buffer, pending.used),), (mark, after), 0
+            )
+            totals = Totals(*totals[:6], totals.batches + 1, *totals[7:])
+        else:
+            words = self.backend.new_statuses()
+            replay.run(views, mark, pending.used, words.pointer)
+            status = Status(*self.backend.download(words).tolist()[0])
+            if status.first_fault or status.first_non_finite:
+                return None
+            totals = totals.plus((reader.rows,), (status,), 0, 0, 0, 1)
+            kept = reader.rows - status.dropped_rows
+        return State(
+            manager,
+            images,
+            after,
+            evidence,
+            store,
+            (pending.longer(reader.rows, kept), no_targets),
+            totals,
+            next_ids,
+            False,
+            unchecked,
+            replay,
+        )
+
     def match_pending(self, state: State) -> State:
+        """The state must have been checked."""
         sides = [pending.joined(self.backend) for pending in state.pending if pending.buffer is not None]
-        return self._match(state._replace(pending=_NOTHING_PENDING), *sides) if sides else state
+        return self._match(state._replace(pending=_NOTHING_PENDING, replay=None), *sides) if sides else state
+
+    # Deferred checks
+
+    def _can_defer(self, batches: Sequence[Batch]) -> bool:
+        """Without a dataset, telling a repeat from another image takes its labels, and so a wait."""
+        config = self.config
+        if not self._can_wait or (
+            config.dataset is None
+            and config.duplicates == "first"
+            and any(batch.image_ids is not None for batch in batches)
+        ):
+            return False
+        columns = (getattr(batch, name) for batch in batches for name in ("image_ids", "counts", *batch.COLUMNS))
+        return all(self.backend.can_hand_back(column) for column in columns if column is not None)
+
+    def _next_statuses(self, last: Unchecked | None, count: int) -> tuple[Statuses, int]:
+        if last is not None and (row := last.statuses.take(count)) is not None:
+            return last.statuses, row
+        statuses = Statuses(self.backend)
+        return statuses, statuses.take(count) or 0
+
+    def _add_unchecked(self, state: State, batches: Sequence[Batch], sides: int) -> State | None:
+        """Queues the batch's intake. It gives None if there is no room for its rows to wait."""
+        statuses, row = self._next_statuses(state.unchecked, len(batches))
+        readers = self._readers(batches, statuses.array, row)
+        counts = [reader.rows for reader in readers[:sides]]
+        spare_bytes = self._reserve(state, *counts)
+        waiting = sum(counts) + state.pending[0].rows + state.pending[1].rows
+        if waiting > min(DEFERRED_ROWS, self._budget_bytes // (2 * _PENDING_ROW_BYTES)):
+            return None
+        places = self._places_to_wait(state, counts, DEFERRED_ROWS, None) if any(counts) else []
+        if places is None:
+            return None
+        claim = state.images.claim(readers, state.image_mark)
+        read = self._intake.read(readers[:sides], claim.slot_images, places, self._dataset_truth) if places else []
+        if isinstance(state.images, ListedImages):
+            state.images.release_if_faulty(readers, claim, self._lenient)
+        totals = state.totals
+        unchecked = Unchecked(
+            earlier=state.unchecked,
+            number=totals.batches,
+            statuses=statuses,
+            first_status=row,
+            readers=[reader.detached() for reader in readers],
+            places=[(rows.columns, rows.first) for rows in read],
+            marks=(state.image_mark, claim.mark),
+            new_images=claim.new,
+        )
+        state = state._replace(
+            image_mark=claim.mark, totals=totals._replace(batches=totals.batches + 1), unchecked=unchecked
+        )
+        return self._with_pending(state, readers, read, spare_bytes) if read else state
+
+    def checked(self, state: State) -> State:
+        """The state once the deferred batches have been checked, with the bad ones noted and left out. It waits."""
+        if state.unchecked is None:
+            return state
+        totals = state.totals
+        faults = []
+        bad_marks = []
+        for batch, words in with_statuses(self.backend, state.unchecked):
+            counts = [reader.rows for reader in batch.readers]
+            try:
+                statuses = self._check(batch.readers, words)
+            except InvalidAnnotation as error:
+                faults.append((batch.number, str(error)))
+                bad_marks.append(batch.marks)
+                for (columns, first), count in zip(batch.places, counts, strict=False):
+                    self.backend.launch("leave_rows_out", count, image=columns["image"][first : first + count])
+                continue
+            non_finite = 0
+            if statuses[0].first_non_finite:
+                non_finite = self._intake.demote_non_finite(DeviceBatch(*batch.places[0]), counts[0])
+            totals = totals.plus(counts, statuses, batch.new_images, 0, non_finite, batches=0)
+        kept = totals.detections - state.totals.detections, totals.ground_truth - state.totals.ground_truth
+        detections, targets = map(Pending.longer, state.pending, (0, 0), kept)
+        state = state._replace(
+            pending=(detections, targets), totals=totals._replace(left_out=(*totals.left_out, *faults)), unchecked=None
+        )
+        return self._without_images(state, bad_marks) if bad_marks and self.config.dataset is None else state
+
+    def _without_images(self, state: State, bad_marks: list[tuple[int, int]]) -> State:
+        """Closes the gaps among images that are numbered as they arrive. Only pending rows come after a gap."""
+        assert isinstance(state.images, ArrivingImages)
+        is_kept = np.ones(state.image_mark, np.bool_)
+        for first, end in bad_marks:
+            is_kept[first:end] = False
+        old = np.flatnonzero(is_kept)
+        sides = []
+        for pending in state.pending:
+            if pending.buffer is not None:
+                rows = pending.joined(self.backend)
+                relabel(self.backend, [(rows.columns, "image")], np.append(-1, old), np.arange(-1, len(old)))
+                pending = Pending().plus(self.backend, rows, pending.rows)
+            sides.append(pending)
+        return state._replace(images=state.images.keeping(is_kept), image_mark=len(old), pending=(sides[0], sides[1]))
 
     def _match(self, state: State, detections: DeviceBatch, targets: DeviceBatch | None = None) -> State:
         """Takes a checked batch through the second and the third stage, into the store."""

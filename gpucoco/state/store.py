@@ -117,12 +117,16 @@ class Pending(NamedTuple):
             return None
         return DeviceBatch(self.buffer, self.used)
 
-    def plus(self, backend: Backend, written: DeviceBatch, rows: int, kept: int) -> Pending:
+    def longer(self, rows: int, kept: int) -> Pending:
+        """With so many more rows in the last buffer."""
+        return Pending(self.full, self.buffer, self.used + rows, self.rows + rows, self.kept + kept, self.account)
+
+    def plus(self, backend: Backend, written: DeviceBatch, rows: int) -> Pending:
         """With the rows that were written to a place from `room_for`, or to a new buffer."""
         if written.columns is self.buffer:
-            return Pending(self.full, self.buffer, self.used + rows, self.rows + rows, self.kept + kept, self.account)
+            return self.longer(rows, written.kept)
         account = self.account.plus(backend, written.columns.items())
-        return Pending(self.parts(), written.columns, rows, self.rows + rows, self.kept + kept, account)
+        return Pending(self.parts(), written.columns, rows, self.rows + rows, self.kept + written.kept, account)
 
     def parts(self) -> tuple[Table, ...]:
         if self.buffer is None:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import torch
 
 from gpucoco import MemoryBudget, distributed
 from gpucoco.adapting import could_be_padding, never_compiled, release_memory
-from gpucoco.atomic import Lock, publish
+from gpucoco.atomic import Change, Lock, publish
 from gpucoco.compat.faster import COCOeval_faster
 from gpucoco.compat.inputs import new_evaluator, unlisted_findings
 from gpucoco.compat.params import copied, sorted_ids
@@ -32,6 +32,11 @@ _NO_PADDING = (
 )
 
 
+class _Batch(NamedTuple):
+    ids: Sequence[Id]
+    labels: torch.Tensor
+
+
 class CocoEvaluator:
     """Scores the images that it is given; of an image that a sampler repeats as padding, the first copy.
 
@@ -49,11 +54,15 @@ class CocoEvaluator:
         parity: str = "corrected",
         device: str | torch.device = "auto",
         budget: MemoryBudget | None = None,
+        checks: str = "immediate",
     ) -> None:
         if not isinstance(iou_types, list | tuple):
             raise InvalidConfig(f'iou_types is {iou_types!r}; it must be a list, such as ["bbox", "segm"]')
         for iou_type in iou_types:
             check_choice("iou_type", iou_type, tuple(GEOMETRIES))
+        check_choice("checks", checks, ("immediate", "deferred"))
+        # Several evaluators must all take a batch or all leave it out, so they check it at once.
+        self._checks = checks if len(iou_types) == 1 else "immediate"
         self.coco_gt = coco_gt
         self.iou_types = iou_types
         self._label_map = label_map
@@ -78,6 +87,8 @@ class CocoEvaluator:
         self.coco_eval.update({iou_type: self._afresh(last) for iou_type, last in self.coco_eval.items()})
         self.img_ids: list[Id] = []
         self._seen: set[Id] = set()
+        self._unchecked: list[_Batch] = []
+        self._batches_checked = 0
         self._evaluators = {}
         self._handed_over = -1  # The `COCOeval` objects know of this many of `img_ids`.
         self._warn_once.start_epoch()
@@ -97,6 +108,7 @@ class CocoEvaluator:
         for iou_type, each in self.coco_eval.items():
             if iou_type not in self._evaluators:
                 options = {"label_map": self._label_map, "duplicates": "first", "non_finite": "false_positive"}
+                options["checks"] = self._checks
                 evaluator = new_evaluator(self._dataset, each._matching_params(), **each._options, **options)
                 evaluator.warn_once = self._warn_once
                 each._paramsEval = copied(each.params)
@@ -117,8 +129,19 @@ class CocoEvaluator:
         keys = {"scores", *(GEOMETRIES[iou_type].column for iou_type in self.coco_eval)}
         batch = Detections(image_ids=ids, box_format="xyxy", mask_threshold=0.5, **Detections.join_dicts(dicts, keys))
         with self._lock:
-            changes = [functools.partial(self.img_ids.extend, ids), functools.partial(self._seen.update, ids)]
-            self._refuse_repeats(ids)
+            try:
+                self._refuse_repeats(ids)
+            except InvalidAnnotation:  # The first copy may be in a deferred batch that is to be left out.
+                self._forget_bad_batches()
+                self._refuse_repeats(ids)
+            changes: list[Change] = [
+                functools.partial(self.img_ids.extend, ids),
+                functools.partial(self._seen.update, ids),
+            ]
+            if self._checks == "deferred":  # The labels are copied, since the caller may overwrite them.
+                changes.append(
+                    functools.partial(self._unchecked.append, _Batch(ids, torch.as_tensor(batch.category_ids).clone()))
+                )
             for evaluator in self._started().values():
                 report, change = evaluator.prepare_update(batch)
                 changes.append(change)
@@ -143,6 +166,25 @@ class CocoEvaluator:
         unlisted = [label for label in given if position(label if label_map is None else label_map.get(label)) < 0]
         self._warn_once(unlisted_findings(unlisted))
 
+    def _forget_bad_batches(self) -> None:
+        """Waits for the deferred batches, and takes the images of the bad ones out of `img_ids`. It raises nothing."""
+        if not self._unchecked:
+            return
+        (evaluator,) = self._evaluators.values()
+        bad = set(evaluator.batches_left_out)
+        sound = [batch for number, batch in enumerate(self._unchecked, self._batches_checked) if number not in bad]
+        if labels := [batch.labels.cpu() for batch in sound if batch.labels.numel()]:
+            self._warn_of_unlisted(torch.cat(labels), evaluator.options["label_map"])
+        ids = self.img_ids[: len(self.img_ids) - sum(len(batch.ids) for batch in self._unchecked)]
+        ids += [id for batch in sound for id in batch.ids]
+        checked = self._batches_checked + len(self._unchecked)
+        vars(self).update(img_ids=ids, _seen=set(ids), _unchecked=[], _batches_checked=checked)
+
+    def _check(self) -> None:
+        self._forget_bad_batches()
+        for evaluator in self._started().values():
+            evaluator.check()
+
     def _check_repeats_are_few(self) -> None:
         repeats = len(self.img_ids) - len(self._seen)
         if self._handed_over < 0 and repeats > 1 and not could_be_padding(repeats, len(self.img_ids)):
@@ -153,12 +195,13 @@ class CocoEvaluator:
         with self._lock:
             with distributed.fail_together():
                 evaluators = self._started()
+                self._check()
                 self._check_repeats_are_few()
             sent = distributed.exchange(msgspec.json.encode(self.img_ids))
             if len(sent) > 1:
                 gathered = {iou_type: distributed.gather(each) for iou_type, each in evaluators.items()}
                 ids = [id for own in sent for id in msgspec.json.decode(own)]
-                vars(self).update(_evaluators=gathered, img_ids=ids, _seen=set(ids))
+                vars(self).update(_evaluators=gathered, img_ids=ids, _seen=set(ids), _batches_checked=0)
             self._hand_over()
 
     def _hand_over(self) -> None:
@@ -172,6 +215,7 @@ class CocoEvaluator:
     def accumulate(self) -> None:
         """Make each IoU type's curves, over the images given so far."""
         with self._lock:
+            self._check()
             if len(self.img_ids) != self._handed_over:
                 self._check_repeats_are_few()
                 self._hand_over()

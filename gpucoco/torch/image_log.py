@@ -16,7 +16,7 @@ import torch
 import xxhash
 
 from gpucoco.adapting import host_array, plain_tensor
-from gpucoco.atomic import Change, publish
+from gpucoco.atomic import Change, assignment, publish
 from gpucoco.data.ids import Id, Ids, plain_id
 from gpucoco.distributed import exchange
 
@@ -51,10 +51,17 @@ class ImageLog:
     def __init__(self, ranks: Sequence[Sequence[Sequence[Any]]] = ((),)) -> None:
         self._ranks = [[Image(*image) for image in own] for own in ranks]
         self._unread: list[_Batch] = []  # Reading a batch from a GPU would make `update` wait.
+        self._batches_read = 0
 
     def adding(self, ids: torch.Tensor | list[Id] | None, counts: list[int], gt_rows: torch.Tensor | None) -> Change:
         """`gt_rows` has a row of numbers for each annotation, and is kept. Without it or ids, images have no names."""
         return functools.partial(self._unread.append, _Batch(ids, counts, gt_rows))
+
+    def leave_out(self, numbers: Sequence[int]) -> None:
+        """Empties these batches, numbered from 0 as they were added, unless they have been read."""
+        for number in numbers:
+            if number >= self._batches_read:
+                self._unread[number - self._batches_read] = _Batch(None, [], None)
 
     def _read(self) -> list[list[Image]]:
         images: list[Image] = []
@@ -67,7 +74,8 @@ class ImageLog:
             hashes = [xxhash.xxh3_64_intdigest(rows[start:end].tobytes()) for start, end in runs]
             listed = ids if isinstance(ids, list) else [int(id) if id % 1 == 0 else None for id in ids.tolist()]
             images += map(Image, listed, hashes)
-        publish(functools.partial(self._ranks[-1].extend, images), functools.partial(self._unread.clear))
+        counted = assignment(self, "_batches_read", self._batches_read + len(self._unread))
+        publish(counted, functools.partial(self._ranks[-1].extend, images), functools.partial(self._unread.clear))
         return self._ranks
 
     def as_lists(self) -> list[list[tuple[Any, ...]]]:

@@ -51,7 +51,7 @@ class MeanAveragePrecision(Metric):
 
     If every target has an `image_id`, a sampler's repeats are left out. `backend` decides only the cap of `map`:
     100 for "pycocotools", and the largest for "faster_coco_eval". `compute_on_cpu` changes nothing.
-    `parity` and `budget` are `StreamingEvaluator`'s.
+    `parity`, `budget` and `checks` are `StreamingEvaluator`'s. Only macro-averaged boxes defer their checks.
     """
 
     is_differentiable = False
@@ -76,6 +76,7 @@ class MeanAveragePrecision(Metric):
         *,
         parity: str = "corrected",
         budget: MemoryBudget | None = None,
+        checks: str = "immediate",
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -89,12 +90,14 @@ class MeanAveragePrecision(Metric):
         check_choice("average", average, ("macro", "micro"))
         check_choice("backend", backend, ("pycocotools", "faster_coco_eval"))
         check_choice("parity", parity, ("corrected", "strict"))
+        check_choice("checks", checks, ("immediate", "deferred"))
         if self.dist_sync_fn is not None:
             raise InvalidConfig("dist_sync_fn cannot be used: the state is not tensors. Pass process_group instead")
         self.box_format = box_format
         self.average = average
         self.parity = parity
         self.budget = budget
+        self.checks = checks
         self.class_metrics = class_metrics
         self.extended_summary = extended_summary
         self.backend = backend
@@ -115,9 +118,12 @@ class MeanAveragePrecision(Metric):
     def _tally(self) -> Tally:
         """Made at first use, so that attributes set after construction count, as they do in torchmetrics."""
         options: dict[str, Any] = {"parity": self.parity, "budget": self.budget, "device": self._evaluator_device()}
+        wanted = self._params()
+        if len(wanted) == 1:  # Several evaluators must all take a batch or all leave it out, so they check it at once.
+            options["checks"] = self.checks
         evaluators = {
             key: StreamingEvaluator(None, params, non_finite="false_positive", **options)
-            for key, params in self._params().items()
+            for key, params in wanted.items()
         }
         return self._adopt(Tally(evaluators, self.box_format, ImageLog()))
 
@@ -144,7 +150,7 @@ class MeanAveragePrecision(Metric):
         if pickling.pop_version(state) == 0:
             state["backend"] = "pycocotools"
             tally = tally and tally.as_plain()
-        super().__setstate__(state)
+        super().__setstate__({"checks": "immediate", **state})  # Older pickles lack it.
         self._start_unshared()
         if tally:
             self._tally = self._adopt(Tally.from_plain(tally))

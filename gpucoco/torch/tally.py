@@ -56,9 +56,16 @@ class Tally:
         self._geometry = {GEOMETRY_KEYS[iou_type] for iou_type, _ in evaluators}
         self._log = log
 
+    def _checked_log(self) -> ImageLog:
+        """The log, without the deferred batches that were bad. It raises their errors, once."""
+        for evaluator in self.evaluators.values():
+            evaluator.check()
+            self._log.leave_out(evaluator.batches_left_out)
+        return self._log
+
     def as_plain(self) -> dict[str, Any]:
         """For a pickle, which names only public classes."""
-        return {"evaluators": self.evaluators, "box_format": self._box_format, "images": self._log.as_lists()}
+        return {"evaluators": self.evaluators, "box_format": self._box_format, "images": self._checked_log().as_lists()}
 
     @classmethod
     def from_plain(cls, saved: dict[str, Any]) -> Tally:
@@ -123,11 +130,11 @@ class Tally:
     def gather(self, group: Any) -> Tally:
         """Every rank's images, in a new tally."""
         evaluators = {key: distributed.gather(each, group) for key, each in self.evaluators.items()}
-        return Tally(evaluators, self._box_format, self._log.gather(group))
+        return Tally(evaluators, self._box_format, self._checked_log().gather(group))
 
     def scored_images(self) -> dict[Id, int]:
         """See `ImageLog.scored`."""
-        return self._log.scored()
+        return self._checked_log().scored()
 
     def per_image(self, table: str, column: str) -> list[torch.Tensor]:
         """The "category" or "score" of the "detections" or "ground_truth" of each image, by class and then score."""
