@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -30,6 +30,16 @@ def read_label_map(label_map: Any) -> dict[Id, Id] | None:
         return {plain_id(label): plain_id(id) for label, id in label_map.items()}
     except (TypeError, ValueError) as error:
         raise InvalidConfig(f"label_map must map labels to category ids: {error}") from None
+
+
+def derived(dataset: Dataset, slot: Hashable, key: object, build: Callable[[], T]) -> T:
+    """`build()`, which the dataset keeps for later evaluators. Each slot holds one value, for the latest `key`."""
+    kept: tuple[object, T] | None = dataset.cache.get(slot)
+    if kept is None or kept[0] != key:
+        dataset.cache.pop(slot, None)
+        del kept  # The old value may be large, so it goes before the new one is built.
+        kept = dataset.cache[slot] = key, build()
+    return kept[1]
 
 
 def _selected(listed: Ids | None, wanted: Sequence[Id] | None, keep_order: bool = False) -> Ids | None:
@@ -139,7 +149,7 @@ class Config:
         """
         if self.dataset is None:
             return build()
-        return self.dataset.derived((name, backend, self.params.iou_type), (self.params, self.parity, also), build)
+        return derived(self.dataset, (name, backend, self.params.iou_type), (self.params, self.parity, also), build)
 
 
 def area_edges(params: Params) -> list[float]:

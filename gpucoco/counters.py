@@ -30,6 +30,7 @@ class Counters(Analyses):
     """The properties of `StreamingEvaluator`. With deferred checks the counts wait, but raise nothing."""
 
     _config: Config
+    _given_budget: MemoryBudget
     _rank_id: int | None
     _state: State
 
@@ -64,7 +65,7 @@ class Counters(Analyses):
     @property
     def budget(self) -> MemoryBudget:
         """The budget, with the device's default filled in."""
-        return self._state.manager.budget
+        return MemoryBudget(self._state.manager.budget_bytes, self._given_budget.soft_warn_fraction)
 
     @property
     def detections_seen(self) -> int:

@@ -17,7 +17,7 @@ from gpucoco.analysis.cells import Cells
 from gpucoco.analysis.retained import RetainedIous
 from gpucoco.analysis.tables import Tables, make_tables
 from gpucoco.atomic import Change, Lock, assignment
-from gpucoco.backend import Backend, Device, backend_for
+from gpucoco.backend import Backend, Device, backend_at, backend_for
 from gpucoco.backend.arrays import never_compiled
 from gpucoco.backend.base import staying_warm
 from gpucoco.backend.status import Note
@@ -247,7 +247,7 @@ class StreamingEvaluator(Counters):
         before = (
             self._following(self._live_state(), device)
             if "_state" in vars(self)
-            else self._state_on(backend_for(device))
+            else self._state_on(backend_at(device))
         )
         if targets is not None:
             before = self._following(before, targets.device())
@@ -276,10 +276,10 @@ class StreamingEvaluator(Counters):
 
     def _warn_if_near_budget(self, state: State) -> bool:
         used = state.manager.memory_used(state)
-        budget = state.manager.budget
-        if used < budget.soft_warn_fraction * (budget.bytes or 0) or "budget" in self.warn_once.given:
+        limit = state.manager.budget_bytes
+        if used < self._given_budget.soft_warn_fraction * limit or "budget" in self.warn_once.given:
             return False
-        self.warn_once([("budget", f"the evaluator holds {used:,} bytes of its budget of {budget.bytes:,}")])
+        self.warn_once([("budget", f"the evaluator holds {used:,} bytes of its budget of {limit:,}")])
         return True
 
     @_in_turn
@@ -360,7 +360,7 @@ class StreamingEvaluator(Counters):
         """Warns if many of the dataset's images have not been given. `finalize` and `evaluate` call it."""
         self._live_state()
         state = self._checked()
-        if state.totals.images < len(self._config.images or ()):
+        if state.totals.images < self._config.image_count:
             with state.manager.backend.active():
                 self.warn_once(coverage_findings(self._config, state.images.given(state.image_mark)))
 
@@ -398,7 +398,7 @@ class StreamingEvaluator(Counters):
         """
         with self.matches(image_ids) as matches:
             curves = Curves(Ranking(matches, max_dets, category_ids), matches.chosen_weights)
-            return Summary(self._config, curves, self.device)
+            return Summary(self._config, curves, matches.backend.device)
 
     @_in_turn
     def finalize(

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from gpucoco.backend import Array, Backend
 from gpucoco.backend.source import enum
 from gpucoco.backend.status import Note
-from gpucoco.config import Config
+from gpucoco.config import Config, derived
 from gpucoco.data.batches import BOX_FORMATS
 from gpucoco.data.dataset import ALL_AREAS_ZERO, Dataset
 from gpucoco.errors import warn
@@ -147,8 +147,8 @@ def warn_of_corrections(config: Config) -> None:
     WarnOnce()(config.geometry.corrections(config))
     if (dataset := config.dataset) is not None:
         if config.geometry.area_share != 1:
-            dataset.derived("area warning", None, lambda: _warn_of_areas(config, dataset))
-        dataset.derived("id warning", None, lambda: _warn_of_ids(dataset))
+            derived(dataset, "area warning", None, lambda: _warn_of_areas(config, dataset))
+        derived(dataset, "id warning", None, lambda: _warn_of_ids(dataset))
 
 
 def _warn_of_areas(config: Config, dataset: Dataset) -> None:

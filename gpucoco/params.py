@@ -15,7 +15,7 @@ import numpy as np
 from gpucoco import pickling
 from gpucoco.data.ids import Id, plain_ids
 from gpucoco.errors import InvalidConfig
-from gpucoco.geometry import GEOMETRIES
+from gpucoco.geometry import GEOMETRIES, geometry_for
 from gpucoco.geometry.base import Geometry
 from gpucoco.protocols import PROTOCOLS
 
@@ -163,7 +163,7 @@ class Params(pickling.PickledByFields):
     @property
     def geometry(self) -> type[Geometry]:
         """The class that holds the IoU type's fields and defaults."""
-        return GEOMETRIES[self.iou_type]
+        return geometry_for(self.iou_type, self.detection_area)
 
     @property
     def dataset_fields(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""What the GPU's shape of matching and accumulation adds: large components, many offers, and a wrong guess of the hits."""
+"""The rare paths of matching and accumulation: large components, many offers, and a wrong guess of the hits."""
 
 import numpy as np
 import pytest

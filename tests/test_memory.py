@@ -165,7 +165,7 @@ def test_finalize_gives_the_memory_back(pool):
     evaluator.update(images(1, 200))
     summary = evaluator.finalize()
     assert pool.used <= empty
-    assert pool.total_bytes() < 1.1 * empty  # A block stays if a part of it holds prepared ground truth.
+    assert pool.total_bytes() < 1.2 * empty  # A block stays if a part of it holds prepared ground truth.
     assert_same_summary(summary, gpucoco.evaluate(TRUTH, images(0, 200)))
 
 

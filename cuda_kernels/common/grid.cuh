@@ -33,11 +33,13 @@ DEVICE u64 criteria_reached(const Grid& grid, f64 similarity, i64 word) {
 DEVICE u64 load_criteria(const Grid& grid, const u8* flags, i64 row, i64 word) {
   const u8* bytes = flags + row * grid.flag_bytes + 8 * word;
   u64 criteria = 0;
+#pragma unroll 1
   for (i64 byte = minimum<i64>(8, grid.flag_bytes - 8 * word); byte--;) criteria = criteria << 8 | bytes[byte];
   return criteria;
 }
 
 DEVICE void store_criteria(const Grid& grid, u8* flags, i64 row, i64 word, u64 criteria) {
   u8* bytes = flags + row * grid.flag_bytes + 8 * word;
+#pragma unroll 1
   for (i64 byte = 0; byte < minimum<i64>(8, grid.flag_bytes - 8 * word); ++byte) bytes[byte] = criteria >> 8 * byte;
 }

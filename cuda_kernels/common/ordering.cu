@@ -43,6 +43,7 @@ KERNEL(find_segments, Key key, const i32* __restrict__ order, i64 rows, i32* __r
 
 template <typename Unit>
 DEVICE void copy_row(const void* source, i64 from, i64 units, void* target, i64 to) {
+#pragma unroll 1
   for (i64 unit = 0; unit < units; ++unit)
     ((Unit*)target)[to * units + unit] = ((const Unit*)source)[from * units + unit];
 }

@@ -32,8 +32,9 @@ typedef double f64;
 #define DEVICE __device__ __forceinline__
 #define KERNEL(name, ...) extern "C" __global__ void name(const i64 items, __VA_ARGS__)
 #define ITEMS_END items
-#define FOR_EACH(item) \
-  for (i64 item = (i64)blockIdx.x * blockDim.x + threadIdx.x; item < items; item += (i64)gridDim.x * blockDim.x)
+#define FOR_EACH(item)                                                                          \
+  _Pragma("unroll 1") for (i64 item = (i64)blockIdx.x * blockDim.x + threadIdx.x; item < items; \
+                           item += (i64)gridDim.x * blockDim.x)
 
 #define FOR_EACH_GROUP(item)                                                          \
   for (i64 item = ((i64)blockIdx.x * blockDim.x + threadIdx.x) / LANES; item < items; \

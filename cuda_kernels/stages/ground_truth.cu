@@ -22,6 +22,7 @@ const f64 FAR = 1e300;      // An interval that ends here has no end.
 // Returns how far along a Hilbert curve a point lies. Any stretch of that curve stays within a compact region.
 DEVICE u64 hilbert_distance(u32 x, u32 y) {
   u64 distance = 0;
+#pragma unroll 1
   for (int bit = CURVE_BITS - 1; bit >= 0; --bit) {
     const u32 right = x >> bit & 1;
     const u32 lower = y >> bit & 1;
@@ -71,6 +72,7 @@ DEVICE void make_axis(i64 children, IntervalOf interval_of, NodeAxis& result) {
   // The bins reach only to the second outermost end on each side, so that one huge or distant child makes none wider.
   Interval outermost = {FAR, -FAR};
   Interval ends = outermost;
+#pragma unroll 1
   for (i64 child = 0; child < children; ++child) {
     const Interval interval = interval_of(child);
     axis.covered = {minimum(axis.covered.low, interval.low), maximum(axis.covered.high, interval.high)};
@@ -89,12 +91,14 @@ DEVICE void make_axis(i64 children, IntervalOf interval_of, NodeAxis& result) {
     axis.binned = {ends.low - padding, ends.high + padding};
     axis.scale = (AXIS_BINS - 0.95) / (axis.binned.high - axis.binned.low);
   }
+#pragma unroll 1
   for (i64 child = 0; child < children; ++child) {
     const Interval interval = interval_of(child);
     if (interval.low > interval.high) continue;
     axis.bins[bin_of(axis, interval.low)].begun |= 1ull << child;
     axis.bins[bin_of(axis, interval.high)].unfinished |= 1ull << child;
   }
+#pragma unroll 1
   for (int bin = 1; bin < AXIS_BINS; ++bin) {
     axis.bins[bin].begun |= axis.bins[bin - 1].begun;
     axis.bins[AXIS_BINS - 1 - bin].unfinished |= axis.bins[AXIS_BINS - bin].unfinished;

@@ -82,6 +82,7 @@ KERNEL(release_images, Claims claims) {
 KERNEL(release_if_faulty, const Status* status,  // The first is the detections', and any other names images.
        i64 statuses, i64 allow_non_finite, Claims claims, const i32* __restrict__ slot_image) {
   u64 fault = allow_non_finite ? 0 : status[0].first_non_finite;
+#pragma unroll 1
   for (i64 side = 0; side < statuses; ++side) fault |= status[side].first_fault;
   FOR_EACH(slot)
     if (fault && slot_image[slot] >= 0) atomic_exchange(&claims.owner[slot_image[slot]], 0ull);
@@ -219,6 +220,7 @@ const f64 LAST_SCORE = -3.4028234663852886e38;
 KERNEL(flag_non_finite, const i32* __restrict__ image, const f64* __restrict__ values,  // [N, width]
        i64 width, u8* __restrict__ flags) {                                             // [N] zeroed at first
   FOR_EACH(row) {
+#pragma unroll 1
     for (i64 part = 0; part < width && image[row] >= 0; ++part) flags[row] |= !is_finite(values[row * width + part]);
   }
 }
@@ -226,6 +228,7 @@ KERNEL(flag_non_finite, const i32* __restrict__ image, const f64* __restrict__ v
 // Overwrites the flagged rows of a column whose values are 64 bits wide.
 KERNEL(blank_flagged, const u8* __restrict__ flags, void* values, i64 width, f64 blank) {
   FOR_EACH(row) {
+#pragma unroll 1
     for (i64 part = 0; part < width && flags[row]; ++part) ((f64*)values)[row * width + part] = blank;
   }
 }

@@ -26,6 +26,7 @@ GROUP_KERNEL(rank_detections, GivenDetections given, const i32* __restrict__ ord
     u64 last_cell = cell_of(order[first]);
     i32 last_start =
         first - partition_point_near(0, first, [&](i64 back) { return cell_of(order[first - 1 - back]) == last_cell; });
+#pragma unroll 1
     for (i64 row = first + lane(); row - lane() < end; row += LANES) {
       const i32 source = order[minimum(row, end - 1)];
       const u64 cell = cell_of(source);
@@ -125,6 +126,7 @@ DEVICE void link_row(const Matching& matching, const GroundTruth& ground_truth, 
   };
   const Span span = span_of(matching, row);
   if (span.end - span.first <= 2) {  // Linking one GT too many changes no result.
+#pragma unroll 1
     for (i32 position = span.first; position < span.end; ++position) link(gt_in_span(source, row, position));
   } else {
     const auto similarity = similarities_of(source, ground_truth, row, span, threshold);

@@ -71,6 +71,7 @@ struct PairsOfRow {
 
   template <typename Visit>
   DEVICE void each(Visit visit) const {
+#pragma unroll 1
     for (i32 position = span.first; position < span.end; ++position)
       if (to(position) >= threshold) visit(position);
   }

@@ -49,6 +49,7 @@ DEVICE i32 gt_at(const SpatialIndex& index, i32 position) { return index.order ?
 
 DEVICE const IndexNode* nodes_of_level(const SpatialIndex& index, int level) {
   const IndexNode* nodes = (const IndexNode*)index.nodes;
+#pragma unroll 1
   for (int below = 0; below < level; ++below) nodes += ((index.count - 1) >> CHILD_BITS * (below + 1)) + 1;
   return nodes;
 }
@@ -84,6 +85,7 @@ DEVICE void search(const SpatialIndex& index, Span span, Wanted wanted, Visit vi
       visit((i32)(node << CHILD_BITS | lowest_bit(positions)));
   };
   if (span.end - span.first <= FEW_GTS) {
+#pragma unroll 1
     for (i64 node = span.first >> CHILD_BITS; node << CHILD_BITS < span.end; ++node) visit_positions(node);
     return;
   }
@@ -140,6 +142,7 @@ DEVICE void search_by_iou(const SpatialIndex& index, Span span, const Box& box, 
   const bool is_plain = is_ordinary(box);
   // Two IoUs cost no more than a look at a node.
   if (span.end - span.first <= 2 || threshold <= 0 || (!is_plain && !is_bounded(box))) {
+#pragma unroll 1
     for (i32 position = span.first; position < span.end; ++position) visit(position);
     return;
   }

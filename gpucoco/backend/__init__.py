@@ -22,6 +22,7 @@ __all__ = [
     "Packed",
     "Table",
     "View",
+    "backend_at",
     "backend_for",
     "index_key",
     "score_key",
@@ -65,3 +66,4 @@ def backend_for(device: str) -> Backend:
 
 
 _cuda_backend = functools.cache(CudaBackend)
+backend_at = functools.cache(backend_for)  # This is for where an array lies, which never depends on the current GPU.

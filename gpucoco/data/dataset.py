@@ -2,9 +2,9 @@
 
 import functools
 import os
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +13,6 @@ from gpucoco import pickling
 from gpucoco.data.ids import Id, Ids
 from gpucoco.data.names import FileNames, Names
 from gpucoco.errors import InvalidAnnotation
-
-T = TypeVar("T")
 
 ALL_AREAS_ZERO = (
     "every annotation has area 0, which is scored as given, as pycocotools scores it. If 0 is a placeholder, remove "
@@ -88,7 +86,7 @@ class Dataset:
     given_segmentations: Sequence[Any]
     given_keypoints: Sequence[Any]
 
-    cache: dict[Any, Any] = field(default_factory=dict)  # This holds the slots of `derived`.
+    cache: dict[Any, Any] = field(default_factory=dict)  # This holds the slots of `config.derived`.
 
     # This has (field, error message without the source) for each bad value in a field that only some evaluations use.
     # The columns hold such a value as absent.
@@ -124,15 +122,6 @@ class Dataset:
         for name, message in self.unreadable:
             if name in names:
                 raise InvalidAnnotation(f"{self.source}: {message}")
-
-    def derived(self, slot: Hashable, key: object, build: Callable[[], T]) -> T:
-        """`build()`, kept for later evaluators. Each slot holds one value, which is built again if `key` differs."""
-        kept: tuple[object, T] | None = self.cache.get(slot)
-        if kept is None or kept[0] != key:
-            self.cache.pop(slot, None)
-            del kept  # The old value may be large, so it goes before the new one is built.
-            kept = self.cache[slot] = key, build()
-        return kept[1]
 
     @property
     def image_ids(self) -> tuple[Id, ...]:

@@ -6,7 +6,6 @@ import numpy as np
 
 from gpucoco.backend import MOST_ROWS, Backend, Packed, Table
 from gpucoco.config import Config, make_grid
-from gpucoco.geometry import geometry_for
 from gpucoco.geometry.base import DeviceBatch, GroundTruth
 from gpucoco.profiling import stage
 from gpucoco.stages.match import MatchedBatch, find_spans, match_greedily, measure_pairs
@@ -25,7 +24,7 @@ class ErrorTyper:
         self._main_only = config.shared(
             backend, "main grid", lambda: make_grid(backend, config.params, config.main_criterion)
         )
-        self.geometry = geometry_for(backend, config, min(BACKGROUND_IOU, self._main_only.lowest_threshold))
+        self.geometry = config.geometry(backend, config, min(BACKGROUND_IOU, self._main_only.lowest_threshold))
 
     @stage("diagnose")
     def columns(self, detections: DeviceBatch, ground_truth: GroundTruth, matched: MatchedBatch) -> Table:

@@ -165,7 +165,7 @@ class GroundTruthSorter:
         (given,) = intake.read([reader], [backend.upload(cells[:, 0].copy())], facts=facts)
         reader.wait_and_check()
         given.kept = int(np.count_nonzero(cells[:, 0] >= 0))
-        ground_truth = self.sort(given, len(config.images or ()), first_id=0)
+        ground_truth = self.sort(given, config.image_count, first_id=0)
         if rows is not None:
             ground_truth.columns["id"] = backend.upload(
                 rows.astype(np.int64)[backend.download(ground_truth.columns["id"])]

@@ -61,10 +61,10 @@ class Lookup:
 
     def __init__(self, backend: Backend, ids: Ids | None, otherwise: int, indices: NDArray[Any] | None = None) -> None:
         self._backend = backend
-        self._ids = ids or Ids(())
-        self._indices = np.arange(len(self._ids)) if indices is None else indices
+        self._ids = Ids(()) if ids is None else ids
+        self._indices = np.arange(len(self._ids.values)) if indices is None else indices
         self._otherwise = otherwise
-        self._numeric = self._ids.numeric
+        self._numeric = self._ids.array.dtype != object
 
     @functools.cached_property
     def _by_id(self) -> Packed:
@@ -132,7 +132,7 @@ class BatchReader:
     """
 
     row_offsets: NDArray[np.int64] | None = None
-    reads_ids_in_place = True
+    _reads_ids_in_place = True
     is_detached = False
 
     def __init__(self, backend: Backend, batch: Batch, status: Array | None = None) -> None:
@@ -210,7 +210,7 @@ class BatchReader:
     def ids(self, name: str, lookup: Lookup) -> tuple[Packed, Packed]:
         """The column `image_ids` or `category_ids`, and the map to read it through."""
         view, id_map = lookup.read(getattr(self, name), self.batch.field_name(name) if self.batch.source else name)
-        self.reads_ids_in_place &= lookup.reads_in_place(getattr(self, name))
+        self._reads_ids_in_place &= lookup.reads_in_place(getattr(self, name))
         self.views[name] = view
         return view.column(len(view.shape)), id_map
 
@@ -258,6 +258,11 @@ class BatchReader:
         columns = self.new_columns(slots, with_boxes=False)
         self.read_labels(slots, Lookup(self.backend, None, any_category), None, DeviceBatch(columns))
         return columns
+
+    @property
+    def is_replayable(self) -> bool:
+        """Whether the kernels have read the batch's own columns, with nothing worked out on the host."""
+        return self._reads_ids_in_place and self.row_offsets is None and self.batch.areas is None
 
     def launch(self, kernel: str, items: int, /, **arguments: Any) -> None:
         self.launches.append((kernel, items, self.backend.launch(kernel, items, **arguments)))

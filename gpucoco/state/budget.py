@@ -1,10 +1,8 @@
 """The limit on what an evaluator holds."""
 
-import functools
 from dataclasses import dataclass
 
 from gpucoco import pickling
-from gpucoco.backend import Backend
 from gpucoco.errors import InvalidConfig
 
 
@@ -26,12 +24,3 @@ class MemoryBudget(pickling.PickledByFields):
             raise InvalidConfig(f"the budget's bytes is {self.bytes!r}; it must be positive")
         if not 0 < self.soft_warn_fraction <= 1:
             raise InvalidConfig(f"soft_warn_fraction is {self.soft_warn_fraction!r}; it must be above 0 and at most 1")
-
-    def on(self, backend: Backend) -> "MemoryBudget":
-        """This budget with the device's default filled in."""
-        return MemoryBudget(int(self.bytes or _default_bytes(backend)), self.soft_warn_fraction)
-
-
-@functools.cache
-def _default_bytes(backend: Backend) -> int:
-    return min(8 << 30, backend.total_memory() // 2)

@@ -18,7 +18,6 @@ from gpucoco.config import Config, make_grid
 from gpucoco.data.batches import Batch, Detections, Targets
 from gpucoco.data.ids import Ids, id_array
 from gpucoco.errors import InvalidAnnotation, OutOfBudget
-from gpucoco.geometry import geometry_for
 from gpucoco.geometry.base import DeviceBatch, GroundTruth
 from gpucoco.mistakes import Evidence
 from gpucoco.profiling import stage
@@ -40,6 +39,11 @@ DEFERRED_ROWS = 1 << 24  # Deferred ones wait for this many, or until they take 
 _PENDING_ROW_BYTES = 56
 _TABLES = ("detections", "objects", "ious")
 _NOTHING_PENDING = (Pending(), Pending())
+
+
+@functools.cache
+def _default_budget_bytes(backend: Backend) -> int:
+    return min(8 << 30, backend.total_memory() // 2)
 
 
 class Totals(NamedTuple):
@@ -99,11 +103,10 @@ class Manager:
     def __init__(self, backend: Backend, config: Config, budget: MemoryBudget) -> None:
         self.backend = backend
         self.config = config
-        self.budget = budget.on(backend)
-        self._budget_bytes = self.budget.bytes or 0
+        self.budget_bytes = int(budget.bytes or _default_budget_bytes(backend))
         params = config.params
         self._grid = grid = config.shared(backend, "grid", lambda: make_grid(backend, params))
-        self._geometry = geometry_for(backend, config, 0.0 if params.retain_iou else grid.lowest_threshold)
+        self._geometry = config.geometry(backend, config, 0.0 if params.retain_iou else grid.lowest_threshold)
         self._can_wait = self._geometry.reads_only_boxes and not params.retain_iou
         self._lenient = config.non_finite == "false_positive"
         self._intake = Intake(backend, config, self._geometry)
@@ -167,11 +170,11 @@ class Manager:
         fixed, stored, _, _ = self._accounts(state)
         needed = sum(fixed) + sum(stored) + self._chunk_bytes(state.pending[0].rows, state.pending[1].rows)
         needed += self._chunk_bytes(detections, targets, ious)
-        if needed > self._budget_bytes:
-            raise OutOfBudget(self.memory_used(state), needed, self._budget_bytes, self.memory_breakdown(state))
+        if needed > self.budget_bytes:
+            raise OutOfBudget(self.memory_used(state), needed, self.budget_bytes, self.memory_breakdown(state))
         if state.totals.detections + state.pending[0].rows + detections > MOST_ROWS:
             raise InvalidAnnotation(f"an evaluator holds at most {MOST_ROWS:,} detections")
-        return self._budget_bytes - needed
+        return self.budget_bytes - needed
 
     # Updates
 
@@ -248,11 +251,11 @@ class Manager:
         if None not in places:
             return places  # type: ignore[return-value]
         seen = max(state.totals.detections, pending[0].rows)
-        spare = min(seen, most_rows - pending[0].rows - pending[1].rows - rows, self._budget_bytes >> 10)
+        spare = min(seen, most_rows - pending[0].rows - pending[1].rows - rows, self.budget_bytes >> 10)
         if (
             spare_bytes is None
         ):  # The pending rows will stay as they are, and take more memory than they would in the store.
-            spare_bytes = self._budget_bytes - self.memory_used(state)
+            spare_bytes = self.budget_bytes - self.memory_used(state)
         if (rows + spare) * _PENDING_ROW_BYTES + 10 * self.backend.allocation_unit > spare_bytes:
             return None
         return [
@@ -272,7 +275,7 @@ class Manager:
         replay = None
         # Under deferred checks, only a batch that was deferred has made the launches that the next will need.
         is_usual = (state.unchecked is not None) == (self.config.checks == "deferred")
-        if len(readers) == 1 and is_usual and Replay.suits(reader):
+        if len(readers) == 1 and is_usual and reader.is_replayable:
             room = min(
                 len(read[0].columns["image"]) - grown[0].used,
                 spare_bytes // self._row_bytes[0],
@@ -354,7 +357,7 @@ class Manager:
         counts = [reader.rows for reader in readers[:sides]]
         spare_bytes = self._reserve(state, *counts)
         waiting = sum(counts) + state.pending[0].rows + state.pending[1].rows
-        if waiting > min(DEFERRED_ROWS, self._budget_bytes // (2 * _PENDING_ROW_BYTES)):
+        if waiting > min(DEFERRED_ROWS, self.budget_bytes // (2 * _PENDING_ROW_BYTES)):
             return None
         places = self._places_to_wait(state, counts, DEFERRED_ROWS, None) if any(counts) else []
         if places is None:

@@ -61,11 +61,6 @@ class Replay:
             for kernel, items, packed in reader.launches
         ]
 
-    @staticmethod
-    def suits(reader: BatchReader) -> bool:
-        """Whether the kernels read the batch's own columns, with nothing worked out on the host."""
-        return reader.reads_ids_in_place and reader.row_offsets is None and reader.batch.areas is None
-
     def views_of(self, batch: Batch) -> list[View] | None:
         """The batch's columns, or None if its layout is another."""
         if batch.box_format != self._box_format or batch.source:

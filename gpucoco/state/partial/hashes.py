@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from gpucoco.backend.source import enum
-from gpucoco.config import Config
+from gpucoco.config import Config, derived
 from gpucoco.data.dataset import Dataset
 from gpucoco.io.encoding import to_json
 from gpucoco.stages.ground_truth import annotation_rows, dataset_facts
@@ -54,7 +54,7 @@ def dataset_hash(config: Config) -> str | None:
     if dataset is None:
         return None
     key = config.protocol, config.params.honor_ignore, config.parity
-    return dataset.derived(("hash", config.geometry), key, lambda: _digest(*_scored_content(config, dataset)))
+    return derived(dataset, ("hash", config.geometry), key, lambda: _digest(*_scored_content(config, dataset)))
 
 
 def _scored_content(config: Config, dataset: Dataset) -> Iterator[Any]:
