@@ -83,7 +83,7 @@ def main():
     parser.add_argument("--compile", action="store_true", help="with --gpu-cost, also time NVRTC with no cache")
     parser.add_argument("--save", type=Path, metavar="FILE", help="also write the measurements as JSON")
     arguments = parser.parse_args()
-    warnings.filterwarnings("ignore", "hotcoco: max_dets")
+    warnings.filterwarnings("ignore", "hotcoco: (max_dets|oriented)")
     cases = all_cases()
     if arguments.list:
         return print(*cases, sep="\n")

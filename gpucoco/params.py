@@ -93,7 +93,7 @@ class Params(pickling.PickledByFields):
     """The parameters of an evaluation. The defaults are pycocotools' for the IoU type, or lvis' for that protocol.
 
     Attributes:
-        iou_type: "bbox", "segm", "keypoints" or "boundary".
+        iou_type: "bbox", "segm", "keypoints", "boundary" or "obb" (oriented boxes).
         iou_thresholds: Used as given, in any order. Default: 0.5 to 0.95 in steps of 0.05.
         recall_thresholds: Likewise. Default: 0 to 1 in steps of 0.01.
         area_ranges: {label: (low, high)}, both ends included. A plain list of pairs is labelled "all", "small",

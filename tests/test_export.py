@@ -86,7 +86,7 @@ def test_nothing_gives_an_empty_list(path):
         ({"image_ids": None}, "image_ids must be given"),
         ({"image_ids": [1.5]}, "image_ids has 1.5"),
         ({"category_ids": [2]}, "label_map lacks"),
-        ({"boxes": None}, "boxes, masks or keypoints"),
+        ({"boxes": None}, "boxes, masks, keypoints"),
         ({"keypoints": np.full((1, 2, 3), np.inf)}, "keypoints must be finite"),
         ({"keypoints": np.zeros((1, 3, 2))}, "keypoints has shape"),
         ({"masks": [{"size": [2, 2], "counts": "3"}]}, "record 0: masks has run lengths"),

@@ -11,6 +11,7 @@ import numpy as np
 
 import gpucoco
 from bench.cases.keypoints import skeletons
+from bench.cases.oriented import CONVENTION, turned
 from bench.harness import Case, _peak_device_bytes, _peak_host_bytes, measured
 
 GROWTH_TARGET = 15  # the most that ten times the objects may cost, in time and in memory
@@ -24,6 +25,7 @@ def one_image(iou_type, count, setting, **options):
     boxes = np.hstack([rng.random((count, 2)) * (side - sizes), sizes])
     found = boxes * (1, 1, 0.95, 0.95) + rng.normal(0, 1, (count, 4))
     pose = rng.random((17, 2))
+    angles = np.linspace(0, np.pi, count)
 
     def shapes(xywh):
         if iou_type == "bbox":
@@ -31,6 +33,8 @@ def one_image(iou_type, count, setting, **options):
         if iou_type == "keypoints":
             points = skeletons(xywh, pose, rng, 0.02)
             return {"keypoints": setting.put(points), "boxes": setting.put(xywh), "box_format": "xywh"}
+        if iou_type == "obb":
+            return {"rotated_boxes": setting.put(turned(xywh, angles)), **CONVENTION}
         corners = xywh[:, None, :2] + xywh[:, None, 2:] * np.array([[0, 0], [1, 0], [1, 1], [0, 1]])
         return {"masks": corners.reshape(count, 1, 8).tolist()}
 
@@ -69,5 +73,6 @@ CASES = {
     "crowded/boxes": functools.partial(growth, "bbox"),
     "crowded/masks": functools.partial(growth, "segm"),
     "crowded/keypoints": functools.partial(growth, "keypoints"),
+    "crowded/oriented": functools.partial(growth, "obb"),
     "crowded/error-types": functools.partial(growth, "bbox", error_analysis=True),
 }

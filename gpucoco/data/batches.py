@@ -18,6 +18,8 @@ from gpucoco.data.ids import Id
 from gpucoco.errors import InvalidAnnotation
 
 BOX_FORMATS = {name.lower(): code for name, code in enum("BoxFormat").items()}
+_ANGLE_CONVENTIONS = {"angle_unit": ("degrees", "radians"), "angle_direction": ("clockwise", "counterclockwise")}
+_GEOMETRY_COLUMNS = "boxes", "masks", "keypoints", "corners", "rotated_boxes"
 _ANY_DEVICE = contextlib.nullcontext()
 _RECORD_FIELDS = {
     "image_ids": "image_id",
@@ -123,6 +125,9 @@ class Batch:
             integer is set unless it is 0, and a float must be from 0 to 1 and is set above 0.5. NaN is always refused.
         keypoints: [N, J, 3] or [N, 3J]: x, y and visibility.
         corners: [N, 8] or [N, 4, 2]: x and y of each corner of an oriented box, in order around it.
+        rotated_boxes: [N, 5]: an oriented box as its centre's x and y, its width, its height and its angle.
+        angle_unit: "degrees" or "radians". With `rotated_boxes` it must be given, as must the next.
+        angle_direction: "clockwise" or "counterclockwise": how a positive angle turns a box, with y pointing down.
         areas: Places each row in an area range, instead of its geometry. NaN stands for "not given".
         counts: [B]: how many rows each image has.
         valid: [B, N]: false for the rows of a padded batch that are padding.
@@ -137,6 +142,9 @@ class Batch:
     mask_threshold: float | None = None
     keypoints: ArrayLike | None = None
     corners: ArrayLike | None = None
+    rotated_boxes: ArrayLike | None = None
+    angle_unit: str | None = None
+    angle_direction: str | None = None
     areas: ArrayLike | None = None
     counts: ArrayLike | None = None
     valid: ArrayLike | None = None
@@ -153,6 +161,12 @@ class Batch:
             raise InvalidAnnotation(
                 f'{self.KIND}: box_format is {self.box_format!r}; with boxes it must be "xyxy", "xywh" or "cxcywh"'
             )
+        if self.rotated_boxes is not None:
+            if self.corners is not None:
+                raise self.error("corners and rotated_boxes are two forms of one thing; give only one")
+            for name, (one, other) in _ANGLE_CONVENTIONS.items():
+                if (given := getattr(self, name)) not in (one, other):
+                    raise self.error(f'{name} is {given!r}; with rotated_boxes it must be "{one}" or "{other}"')
         if self.mask_threshold is not None:
             self.mask_threshold = float(self.mask_threshold)
             if np.isnan(self.mask_threshold):
@@ -208,12 +222,14 @@ class Batch:
         *,
         box_format: str | None = None,
         mask_threshold: float | None = None,
+        angle_unit: str | None = None,
+        angle_direction: str | None = None,
     ) -> Self:
         """From one dict per image, or from {image id: dict}, with torchvision's keys.
 
-        Those are `labels`, and `boxes`, `masks`, `keypoints` or `corners`; `scores` for detections; optionally
-        `iscrowd`, `area` and `ignore` for ground truth. An empty dict is an image with no rows. Without `image_ids`,
-        the dicts' `image_id` is used if they all have one.
+        Those are `labels`, and `boxes`, `masks`, `keypoints`, `corners` or `rotated_boxes`; `scores` for detections;
+        optionally `iscrowd`, `area` and `ignore` for ground truth. An empty dict is an image with no rows. Without
+        `image_ids`, the dicts' `image_id` is used if they all have one.
         """
         if isinstance(dicts, Mapping):
             image_ids = list(dicts)
@@ -221,7 +237,14 @@ class Batch:
         columns = cls.join_dicts(dicts, cls.DICT_KEYS.values())
         if image_ids is None and dicts and all("image_id" in entry for entry in dicts):
             image_ids = [entry["image_id"] for entry in dicts]
-        return cls(image_ids=image_ids, box_format=box_format, mask_threshold=mask_threshold, **columns)
+        return cls(
+            image_ids=image_ids,
+            box_format=box_format,
+            mask_threshold=mask_threshold,
+            angle_unit=angle_unit,
+            angle_direction=angle_direction,
+            **columns,
+        )
 
     @classmethod
     def join_dicts(cls, dicts: Sequence[Mapping[str, Any]], keys: Collection[str]) -> dict[str, Any]:
@@ -280,7 +303,7 @@ class Detections(Batch):
     KIND = "detections"
     DICT_KEYS: ClassVar[dict[str, str]] = {
         "category_ids": "labels",
-        **{name: name for name in ("scores", "boxes", "masks", "keypoints", "corners")},
+        **{name: name for name in ("scores", *_GEOMETRY_COLUMNS)},
     }
     COLUMNS = (*DICT_KEYS, "areas", "valid")
 
@@ -335,6 +358,6 @@ class Targets(Batch):
     DICT_KEYS: ClassVar[dict[str, str]] = {
         "category_ids": "labels",
         "areas": "area",
-        **{name: name for name in ("boxes", "masks", "keypoints", "corners", "iscrowd", "ignore")},
+        **{name: name for name in (*_GEOMETRY_COLUMNS, "iscrowd", "ignore")},
     }
     COLUMNS = (*DICT_KEYS, "valid")

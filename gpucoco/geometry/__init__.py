@@ -6,8 +6,11 @@ from gpucoco.geometry.base import Geometry
 from gpucoco.geometry.boxes import Boxes
 from gpucoco.geometry.keypoints import Keypoints
 from gpucoco.geometry.masks.geometry import Boundaries, Segmentations, sized_by_mask
+from gpucoco.geometry.oriented import OrientedBoxes
 
-GEOMETRIES: dict[str, type[Geometry]] = {each.name: each for each in (Boxes, Segmentations, Keypoints, Boundaries)}
+GEOMETRIES: dict[str, type[Geometry]] = {
+    each.name: each for each in (Boxes, Segmentations, Keypoints, Boundaries, OrientedBoxes)
+}
 
 
 def geometry_for(iou_type: str, detection_area: str | None) -> type[Geometry]:

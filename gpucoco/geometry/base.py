@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco.backend import Array, Backend, Packed, Table
+from gpucoco.data.batches import Batch
 from gpucoco.data.dataset import Dataset
 
 if TYPE_CHECKING:
@@ -153,6 +154,11 @@ class Geometry(ABC):
         """float64 [P]: the similarity of each pair of a `PairList`, which has `total` of them."""
 
     # Writing
+
+    @classmethod
+    def is_given(cls, batch: Batch) -> bool:
+        """Whether a batch has this geometry, in any form."""
+        return getattr(batch, cls.column) is not None
 
     @classmethod
     @abstractmethod

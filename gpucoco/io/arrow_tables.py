@@ -19,7 +19,7 @@ from gpucoco.profiling import report_progress
 
 BATCH_ROWS = 1 << 16
 _SCALARS = ("image_id", "category_id", "score", "area")
-_LISTS = ("bbox", "keypoints")
+_LISTS = {"bbox": 4, "corners": 8, "keypoints": None}  # Each has so many numbers, if that is fixed.
 
 
 class ArrowTable(Protocol):
@@ -58,7 +58,7 @@ class Table(NamedTuple):
         if self.rows and (missing := [name for name in required if name not in self.names]):
             raise InvalidAnnotation(
                 f"{where}: the column {missing[0]} is missing; a table needs image_id, category_id, score, and bbox, "
-                "segmentation or keypoints"
+                "segmentation, keypoints or corners"
             )
         names = [name for name in kind.__struct_fields__ if name in self.names]
         first = 0
@@ -98,7 +98,7 @@ def _column(arrow: Any, batch: Any, name: str) -> Any:
             lengths = np.diff(offsets)
             width = int(lengths[0]) if (lengths == lengths[0]).all() else None
             values = column.values[int(offsets[0]) : int(offsets[-1])]
-        if width and (width == 4 or name != "bbox") and (array := _numbers(arrow, values)) is not None:
+        if width and _LISTS[name] in (width, None) and (array := _numbers(arrow, values)) is not None:
             array = array.reshape(-1, width)
     return column.to_pylist() if array is None else array
 

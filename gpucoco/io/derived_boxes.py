@@ -15,6 +15,7 @@ from gpucoco.geometry.masks.forms import Forms
 from gpucoco.geometry.masks.iou import tight_boxes
 from gpucoco.geometry.masks.rle import raise_fault
 from gpucoco.geometry.masks.runs import BadMask
+from gpucoco.geometry.oriented import describe_quads
 from gpucoco.io import columns, schema
 
 GEOMETRY_FIELDS = "bbox", "segmentation", "keypoints", "corners"
@@ -50,6 +51,10 @@ def measure_rles(masks: Sequence[Any], boxes: NDArray[np.float64], where: str, f
 
 def measure_corners(corners: NDArray[np.float64]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """From polygons [N, 2P] of x and y: the xywh box around each [N, 4], and its area [N]. NaN gives NaN."""
+    if corners.shape[1] == 8:  # Four corners are measured as they are scored, even if their sides cross.
+        cpu = backend_for("cpu")
+        quads = describe_quads(cpu, cpu.upload(corners.copy()))
+        return cpu.download(quads["box"]), cpu.download(quads["area"])
     xs = corners[:, 0::2]
     ys = corners[:, 1::2]
     with np.errstate(all="ignore"):

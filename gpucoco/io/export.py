@@ -64,8 +64,8 @@ def _fields(backend: Backend, batch: Detections, label_map: Mapping[Id, Id] | No
         return {}
     if reader.image_ids is None:
         raise batch.error("image_ids must be given, since each record of a results file names its image")
-    if all(getattr(batch, geometry.column) is None for geometry in GEOMETRIES.values()):
-        raise batch.error("boxes, masks or keypoints must be given")
+    if not any(geometry.is_given(batch) for geometry in GEOMETRIES.values()):
+        raise batch.error("boxes, masks, keypoints, corners or rotated_boxes must be given")
     read = reader.read_slots(any_category=0)  # Every whole number is a category here.
     slot = backend.download(read["image"])
     reader.wait_and_check()
@@ -76,7 +76,7 @@ def _fields(backend: Backend, batch: Detections, label_map: Mapping[Id, Id] | No
         "score": backend.download(read["score"])[rows].tolist(),
     }
     for geometry in GEOMETRIES.values():
-        if getattr(batch, geometry.column) is not None and geometry.record_field not in fields:
+        if geometry.is_given(batch) and geometry.record_field not in fields:
             fields[geometry.record_field] = geometry.export(reader, read["image"], rows)
     return fields
 

@@ -53,6 +53,9 @@ FAULTS = {
         "must be three finite numbers (x, y, visibility) for each sigma. For a skeleton other than COCO's 17 "
         "points, pass sigmas, one per keypoint",
     ),
+    "BAD_CORNERS": ("corners", "is missing or not finite; it must be x and y of four corners, each within 1e100"),
+    "BAD_ROTATED_BOX": ("rotated_boxes", "is {value!r}; it must be finite, within 1e100, and its angle within 1e6"),
+    "NEGATIVE_ROTATED_BOX": ("rotated_boxes", "is {value!r}; its width and height must not be negative"),
     "BAD_RLE_TEXT": ("masks", rle.BAD_TEXT),
     "BAD_RLE_SUM": ("masks", rle.BAD_SUM),
     **{fault: ("masks", problem) for fault, problem in dense.PIXEL_FAULTS.items()},
