@@ -337,6 +337,9 @@ def test_numbers_that_are_not_finite(device, form, field, width, value):
         broken[3 + part, part] = value
         empty[3 + part] = 0
     detections = Detections(**labels, **{form: device.put(broken)}, **RADIANS)
+    if form == "corners":
+        with pytest.raises(InvalidAnnotation, match="record 0: corners is missing or not finite"):
+            gpucoco.evaluate(truth, [results[3] | {"corners": broken[3].tolist()}], OBB, device=device)
     with pytest.raises(InvalidAnnotation, match=f"record 3: {form} .*non_finite"):
         gpucoco.evaluate(truth, detections, OBB, device=device)
     with pytest.warns(EvalWarning, match=f"{width} detection"):

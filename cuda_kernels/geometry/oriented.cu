@@ -17,12 +17,16 @@ struct Quad {
 const f64 LARGEST_COORDINATE = 1e100;
 const f64 LARGEST_ANGLE = 1e6;
 
-// Writes a row's corners. If one is not finite, it reports the fault and writes NaN.
-DEVICE void store_quad(Quad quad, Fault fault, i64 row, f64* corners, Status* status) {
+DEVICE bool is_finite(const Quad& quad) {
   bool finite = true;
   for (const Corner& corner : quad.corners)
     finite &= (fabs(corner.x) < LARGEST_COORDINATE) & (fabs(corner.y) < LARGEST_COORDINATE);
-  if (!finite) {
+  return finite;
+}
+
+// Writes a row's corners. If one is not finite, it reports the fault and writes NaN.
+DEVICE void store_quad(Quad quad, Fault fault, i64 row, f64* corners, Status* status) {
+  if (!is_finite(quad)) {
     report_fault(status, row, fault);
     quad.corners[0].x = not_a_number();
   }
@@ -151,7 +155,7 @@ KERNEL(describe_quads, Quads quads, i64 area_of_box,
       high = {maximum(high.x, corner.x), maximum(high.y, corner.y)};
     }
     const f64 nan = not_a_number();
-    const f64 polygon_area = fabs(signed_area(quad));
+    const f64 polygon_area = is_finite(quad) ? fabs(signed_area(quad)) : nan;
     const Box box =
         is_finite(polygon_area) ? Box{low.x, low.y, high.x - low.x, high.y - low.y} : Box{nan, nan, nan, nan};
     ((Quad*)quads.corners)[row] = quad;
