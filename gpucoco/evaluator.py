@@ -41,7 +41,7 @@ from gpucoco.stages.accumulate import Curves, Ranking
 from gpucoco.stages.match import ImageIds, Matches
 from gpucoco.stages.summarize import Summary
 from gpucoco.state.budget import MemoryBudget
-from gpucoco.state.deferred import error_for
+from gpucoco.state.deferred import checked, error_for
 from gpucoco.state.manager import Manager, State
 from gpucoco.state.partial.format import read_partials, write_partial
 from gpucoco.state.partial.merge import Contents, plan_merge
@@ -320,7 +320,7 @@ class StreamingEvaluator(Counters):
     def _checked(self) -> State:
         if self._state.unchecked is not None:
             with self._state.manager.backend.active():
-                self._state = self._state.manager.checked(self._state)
+                self._state = checked(self._state)
         return self._state
 
     @_in_turn

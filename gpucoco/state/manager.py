@@ -25,18 +25,25 @@ from gpucoco.stages.error_types import ErrorTyper
 from gpucoco.stages.ground_truth import GroundTruthSorter
 from gpucoco.stages.intake import BatchReader, Intake
 from gpucoco.stages.match import Matches, match
+from gpucoco.state import deferred
 from gpucoco.state.budget import MemoryBudget
-from gpucoco.state.deferred import Statuses, Unchecked, with_statuses
+from gpucoco.state.deferred import Unchecked
 from gpucoco.state.images import ArrivingImages, ListedImages
 from gpucoco.state.labels import distinct_labels, relabel
 from gpucoco.state.partial.merge import Contents, Merge, group_by_image
 from gpucoco.state.replay import Replay
 from gpucoco.state.schema import CATEGORY_COLUMNS, store_schema
-from gpucoco.state.store import DETECTION_COLUMNS, GROUND_TRUTH_COLUMNS, Account, Pending, Store, new_buffer
+from gpucoco.state.store import (
+    DETECTION_COLUMNS,
+    GROUND_TRUTH_COLUMNS,
+    PENDING_ROW_BYTES,
+    Account,
+    Pending,
+    Store,
+    new_buffer,
+)
 
 PENDING_ROWS = 1 << 17  # Small box batches wait until there are this many rows.
-DEFERRED_ROWS = 1 << 24  # Deferred ones wait for this many, or until they take half of the budget.
-_PENDING_ROW_BYTES = 56
 _TABLES = ("detections", "objects", "ious")
 _NOTHING_PENDING = (Pending(), Pending())
 
@@ -107,9 +114,9 @@ class Manager:
         params = config.params
         self._grid = grid = config.shared(backend, "grid", lambda: make_grid(backend, params))
         self._geometry = config.geometry(backend, config, 0.0 if params.retain_iou else grid.lowest_threshold)
-        self._can_wait = self._geometry.reads_only_boxes and not params.retain_iou
-        self._lenient = config.non_finite == "false_positive"
-        self._intake = Intake(backend, config, self._geometry)
+        self.can_wait = self._geometry.reads_only_boxes and not params.retain_iou
+        self.lenient = config.non_finite == "false_positive"
+        self.intake = Intake(backend, config, self._geometry)
         self._error_typer = ErrorTyper(backend, config, grid) if params.error_analysis else None
         geometries = [self._geometry, self._error_typer.geometry] if self._error_typer else [self._geometry]
         self._sorter = GroundTruthSorter(backend, config, grid, geometries)
@@ -137,19 +144,19 @@ class Manager:
         return State(self, images, images.first_mark, evidence, Store(self.backend, self._schema, {}))
 
     @functools.cached_property
-    def _dataset_truth(self) -> GroundTruth | None:
+    def dataset_truth(self) -> GroundTruth | None:
         """The dataset's ground truth. It is prepared at first use, by when `device="auto"` has settled where."""
         dataset = self.config.dataset
         if dataset is None:
             return None
-        return self.config.shared(self.backend, "ground truth", lambda: self._sorter.of_dataset(self._intake, dataset))
+        return self.config.shared(self.backend, "ground truth", lambda: self._sorter.of_dataset(self.intake, dataset))
 
     # Memory
 
     def _accounts(self, state: State) -> tuple[Account, Account, Account, Account]:
         """The bytes that every state holds, those of the store, and those of the two kinds of pending rows."""
         if self._fixed_account is None:
-            ground_truth = () if self._dataset_truth is None else self._dataset_truth.arrays()
+            ground_truth = () if self.dataset_truth is None else self.dataset_truth.arrays()
             self._fixed_account = Account().plus(self.backend, [*ground_truth, *state.images.arrays()])
         return self._fixed_account, state.store.account, state.pending[0].account, state.pending[1].account
 
@@ -165,7 +172,7 @@ class Manager:
         exact = detections * per_detection + targets * per_target + ious * per_iou
         return exact and exact + self._rounding
 
-    def _reserve(self, state: State, detections: int, targets: int = 0, ious: int = 0) -> int:
+    def reserve(self, state: State, detections: int, targets: int = 0, ious: int = 0) -> int:
         """Raises unless the store has room for the pending rows and these. Returns the bytes that this would leave."""
         fixed, stored, _, _ = self._accounts(state)
         needed = sum(fixed) + sum(stored) + self._chunk_bytes(state.pending[0].rows, state.pending[1].rows)
@@ -180,40 +187,40 @@ class Manager:
 
     @stage("update")
     def add(self, state: State, detections: Detections, targets: Targets | None, named: Batch | None) -> State | None:
-        """The state after one more batch, or None if this one must be `checked` first. `named` only names images."""
+        """The state after one more batch, or None if this one must be checked first. `named` only names images."""
         batches: list[Batch] = [*filter(None, (detections, targets, named))]
         state.evidence.box_formats = detections.box_format, targets.box_format if targets else None
-        if self.config.checks == "deferred" and self._can_defer(batches):
+        if self.config.checks == "deferred" and deferred.can_defer(self, batches):
             try:
-                if after := self._add_unchecked(state, batches, sides=1 + (targets is not None)):
+                if after := deferred.add_unchecked(self, state, batches, sides=1 + (targets is not None)):
                     return after
             except (InvalidAnnotation, OutOfBudget):  # The cause may be an earlier batch that is to be left out.
                 if state.unchecked is None:
                     raise
         return None if state.unchecked else self._add_checked(state, batches, sides=1 + (targets is not None))
 
-    def _readers(self, batches: Sequence[Batch], statuses: Array, first: int) -> list[BatchReader]:
+    def readers(self, batches: Sequence[Batch], statuses: Array, first: int) -> list[BatchReader]:
         if len(statuses) == 1:
             return [BatchReader(self.backend, batches[0], statuses)]
         return [BatchReader(self.backend, batch, statuses[row : row + 1]) for row, batch in enumerate(batches, first)]
 
     def _add_checked(self, state: State, batches: Sequence[Batch], sides: int) -> State:
         status_words = self.backend.new_statuses(len(batches))
-        readers = self._readers(batches, status_words, 0)
+        readers = self.readers(batches, status_words, 0)
 
         # Reserve.
         counts = [reader.rows for reader in readers[:sides]]
-        spare_bytes = self._reserve(state, *counts)
+        spare_bytes = self.reserve(state, *counts)
         is_due = sum(counts) + state.pending[0].rows + state.pending[1].rows > PENDING_ROWS
-        places = self._places_to_wait(state, counts, PENDING_ROWS, spare_bytes if is_due else None)
+        places = self.places_to_wait(state, counts, PENDING_ROWS, spare_bytes if is_due else None)
 
         # Read.
         claim = state.images.claim(readers, state.image_mark)
-        read = self._intake.read(readers[:sides], claim.slot_images, places, self._dataset_truth)
+        read = self.intake.read(readers[:sides], claim.slot_images, places, self.dataset_truth)
 
         # Check. This is the one wait, and after it a GPU has finished with the caller's arrays.
-        statuses = self._check(readers, self.backend.download(status_words).tolist())
-        non_finite = self._intake.demote_non_finite(read[0], counts[0]) if statuses[0].first_non_finite else 0
+        statuses = self.check(readers, self.backend.download(status_words).tolist())
+        non_finite = self.intake.demote_non_finite(read[0], counts[0]) if statuses[0].first_non_finite else 0
         totals = state.totals.plus(counts, statuses, claim.new, claim.repeated, non_finite, batches=1)
         for rows, count, status in zip(read, counts, statuses, strict=False):
             rows.kept = count - status.dropped_rows
@@ -222,20 +229,20 @@ class Manager:
             state = self.match_pending(state)
         state = state._replace(image_mark=claim.mark, totals=totals)
         if places is not None:
-            return self._with_pending(state, readers, read, spare_bytes)
+            return self.with_pending(state, readers, read, spare_bytes)
         if not any(counts):
             return state
         # Matching may reserve memory for pairs, and then counts this batch's rows itself.
         before = totals._replace(detections=totals.detections - read[0].kept)
         return self._match(state._replace(totals=before), *read)._replace(totals=totals)
 
-    def _check(self, readers: Sequence[BatchReader], words: Sequence[list[int]]) -> list[Any]:
+    def check(self, readers: Sequence[BatchReader], words: Sequence[list[int]]) -> list[Any]:
         return [
-            reader.check(own, self._lenient and not reader.is_ground_truth)
+            reader.check(own, self.lenient and not reader.is_ground_truth)
             for reader, own in zip(readers, words, strict=True)
         ]
 
-    def _places_to_wait(
+    def places_to_wait(
         self, state: State, counts: list[int], most_rows: int, spare_bytes: int | None
     ) -> list[DeviceBatch] | None:
         """Where in the pending buffers each side's rows go, or None if the batch is to be matched at once.
@@ -244,7 +251,7 @@ class Manager:
         many rows as have been seen, within a small part of the budget.
         """
         rows = sum(counts)
-        if not self._can_wait or not 0 < rows <= most_rows:
+        if not self.can_wait or not 0 < rows <= most_rows:
             return None
         pending = state.pending if spare_bytes is None else _NOTHING_PENDING
         places = list(map(Pending.room_for, pending, counts))
@@ -256,14 +263,14 @@ class Manager:
             spare_bytes is None
         ):  # The pending rows will stay as they are, and take more memory than they would in the store.
             spare_bytes = self.budget_bytes - self.memory_used(state)
-        if (rows + spare) * _PENDING_ROW_BYTES + 10 * self.backend.allocation_unit > spare_bytes:
+        if (rows + spare) * PENDING_ROW_BYTES + 10 * self.backend.allocation_unit > spare_bytes:
             return None
         return [
             place or new_buffer(self.backend, dtypes, count + spare * count // rows)
             for place, dtypes, count in zip(places, (DETECTION_COLUMNS, GROUND_TRUTH_COLUMNS), counts, strict=False)
         ]
 
-    def _with_pending(
+    def with_pending(
         self, state: State, readers: Sequence[BatchReader], read: Sequence[DeviceBatch], spare_bytes: int
     ) -> State:
         """With rows that were written to the pending buffers. The store has `spare_bytes` left beyond those."""
@@ -297,7 +304,7 @@ class Manager:
         kept = 0
         images.begin_claim(mark)
         if self.config.checks == "deferred":
-            statuses, row = self._next_statuses(unchecked, 1)
+            statuses, row = deferred.next_statuses(self.backend, unchecked, 1)
             replay.run(views, mark, pending.used, statuses.array.pointer + row * STATUS_BYTES)
             unchecked = Unchecked(
                 unchecked, totals.batches, statuses, row, (reader,), ((pending.buffer, pending.used),), (mark, after), 0
@@ -330,109 +337,13 @@ class Manager:
         sides = [pending.joined(self.backend) for pending in state.pending if pending.buffer is not None]
         return self._match(state._replace(pending=_NOTHING_PENDING, replay=None), *sides) if sides else state
 
-    # Deferred checks
-
-    def _can_defer(self, batches: Sequence[Batch]) -> bool:
-        """Without a dataset, telling a repeat from another image takes its labels, and so a wait."""
-        config = self.config
-        if not self._can_wait or (
-            config.dataset is None
-            and config.duplicates == "first"
-            and any(batch.image_ids is not None for batch in batches)
-        ):
-            return False
-        columns = (getattr(batch, name) for batch in batches for name in ("image_ids", "counts", *batch.COLUMNS))
-        return all(self.backend.can_hand_back(column) for column in columns if column is not None)
-
-    def _next_statuses(self, last: Unchecked | None, count: int) -> tuple[Statuses, int]:
-        if last is not None and (row := last.statuses.take(count)) is not None:
-            return last.statuses, row
-        statuses = Statuses(self.backend)
-        return statuses, statuses.take(count) or 0
-
-    def _add_unchecked(self, state: State, batches: Sequence[Batch], sides: int) -> State | None:
-        """Queues the batch's intake. It gives None if there is no room for its rows to wait."""
-        statuses, row = self._next_statuses(state.unchecked, len(batches))
-        readers = self._readers(batches, statuses.array, row)
-        counts = [reader.rows for reader in readers[:sides]]
-        spare_bytes = self._reserve(state, *counts)
-        waiting = sum(counts) + state.pending[0].rows + state.pending[1].rows
-        if waiting > min(DEFERRED_ROWS, self.budget_bytes // (2 * _PENDING_ROW_BYTES)):
-            return None
-        places = self._places_to_wait(state, counts, DEFERRED_ROWS, None) if any(counts) else []
-        if places is None:
-            return None
-        claim = state.images.claim(readers, state.image_mark)
-        read = self._intake.read(readers[:sides], claim.slot_images, places, self._dataset_truth) if places else []
-        if isinstance(state.images, ListedImages):
-            state.images.release_if_faulty(readers, claim, self._lenient)
-        totals = state.totals
-        unchecked = Unchecked(
-            earlier=state.unchecked,
-            number=totals.batches,
-            statuses=statuses,
-            first_status=row,
-            readers=[reader.detached() for reader in readers],
-            places=[(rows.columns, rows.first) for rows in read],
-            marks=(state.image_mark, claim.mark),
-            new_images=claim.new,
-        )
-        state = state._replace(
-            image_mark=claim.mark, totals=totals._replace(batches=totals.batches + 1), unchecked=unchecked
-        )
-        return self._with_pending(state, readers, read, spare_bytes) if read else state
-
-    def checked(self, state: State) -> State:
-        """The state once the deferred batches have been checked, with the bad ones noted and left out. It waits."""
-        if state.unchecked is None:
-            return state
-        totals = state.totals
-        faults = []
-        bad_marks = []
-        for batch, words in with_statuses(self.backend, state.unchecked):
-            counts = [reader.rows for reader in batch.readers]
-            try:
-                statuses = self._check(batch.readers, words)
-            except InvalidAnnotation as error:
-                faults.append((batch.number, str(error)))
-                bad_marks.append(batch.marks)
-                for (columns, first), count in zip(batch.places, counts, strict=False):
-                    self.backend.launch("leave_rows_out", count, image=columns["image"][first : first + count])
-                continue
-            non_finite = 0
-            if statuses[0].first_non_finite:
-                non_finite = self._intake.demote_non_finite(DeviceBatch(*batch.places[0]), counts[0])
-            totals = totals.plus(counts, statuses, batch.new_images, 0, non_finite, batches=0)
-        kept = totals.detections - state.totals.detections, totals.ground_truth - state.totals.ground_truth
-        detections, targets = map(Pending.longer, state.pending, (0, 0), kept)
-        state = state._replace(
-            pending=(detections, targets), totals=totals._replace(left_out=(*totals.left_out, *faults)), unchecked=None
-        )
-        return self._without_images(state, bad_marks) if bad_marks and self.config.dataset is None else state
-
-    def _without_images(self, state: State, bad_marks: list[tuple[int, int]]) -> State:
-        """Closes the gaps among images that are numbered as they arrive. Only pending rows come after a gap."""
-        assert isinstance(state.images, ArrivingImages)
-        is_kept = np.ones(state.image_mark, np.bool_)
-        for first, end in bad_marks:
-            is_kept[first:end] = False
-        old = np.flatnonzero(is_kept)
-        sides = []
-        for pending in state.pending:
-            if pending.buffer is not None:
-                rows = pending.joined(self.backend)
-                relabel(self.backend, [(rows.columns, "image")], np.append(-1, old), np.arange(-1, len(old)))
-                pending = Pending().plus(self.backend, rows, pending.rows)
-            sides.append(pending)
-        return state._replace(images=state.images.keeping(is_kept), image_mark=len(old), pending=(sides[0], sides[1]))
-
     def _match(self, state: State, detections: DeviceBatch, targets: DeviceBatch | None = None) -> State:
         """Takes a checked batch through the second and the third stage, into the store."""
         image_count = state.images.count(state.image_mark)
         first_detection, first_target = state.next_ids
         detection_rows = len(detections.columns["image"])
         target_rows = 0 if targets is None else len(targets.columns["image"])
-        ground_truth = self._dataset_truth if targets is None else self._sorter.sort(targets, image_count, first_target)
+        ground_truth = self.dataset_truth if targets is None else self._sorter.sort(targets, image_count, first_target)
         assert ground_truth is not None
         matched = match(
             self._geometry,
@@ -442,7 +353,7 @@ class Manager:
             image_count=image_count,
             wide_scores=bool(state.totals.notes & Note.WIDE_SCORES),
             first_id=first_detection,
-            reserve_pairs=lambda pairs: self._reserve(state, detection_rows, target_rows, pairs),
+            reserve_pairs=lambda pairs: self.reserve(state, detection_rows, target_rows, pairs),
         )
         if self._error_typer:
             matched.tables["detections"] |= self._error_typer.columns(detections, ground_truth, matched)
@@ -456,7 +367,7 @@ class Manager:
     def load(self, merge: Merge) -> State:
         """The state that holds the union of some partials."""
         rows = {table: int(counts.sum()) for table, counts in merge.counts().items()}
-        self._reserve(self.empty_state(), *(rows.get(table, 0) for table in _TABLES))
+        self.reserve(self.empty_state(), *(rows.get(table, 0) for table in _TABLES))
         contents = merge.contents()
         tables = {}
         for table, columns in contents.tables.items():
@@ -488,8 +399,8 @@ class Manager:
         backend = self.backend
         config = self.config
         tables = {table: state.store.table(table) for table in self._schema}
-        if self._dataset_truth is not None:
-            tables["objects"] = self._dataset_truth.columns
+        if self.dataset_truth is not None:
+            tables["objects"] = self.dataset_truth.columns
         images = config.images
         if images is None:
             ids = state.images.ids(state.image_mark)

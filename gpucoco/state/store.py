@@ -16,6 +16,7 @@ _HEADINGS = {"score": 1, "matched": 2, "ignored": 2}  # These are places in `Acc
 _PENDING_COLUMNS: dict[str, DTypeLike] = {"image": np.int32, "category": np.int32, "area": np.float64}
 DETECTION_COLUMNS = _PENDING_COLUMNS | {"score": np.float64}
 GROUND_TRUTH_COLUMNS = _PENDING_COLUMNS | {"facts": np.uint8}
+PENDING_ROW_BYTES = 56
 
 
 class Account(NamedTuple):
