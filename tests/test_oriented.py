@@ -378,3 +378,12 @@ def test_what_is_refused(device):
     with pytest.raises(InvalidAnnotation, match="record 0: corners is missing"):
         gpucoco.evaluate(truth, upright[1], OBB, device=device)
     assert gpucoco.evaluate(truth, [], OBB, device=device).metrics["AP"] == 0
+
+
+def test_ultralytics_calls_the_corners_poly():
+    corners = [10.0, 0.0, 20.0, 10.0, 10.0, 20.0, 0.0, 10.0]
+    annotation = {"id": 1, "image_id": 1, "category_id": 1, "corners": corners}
+    truth = {"images": [{"id": 1}], "categories": [{"id": 1}], "annotations": [annotation]}
+    record = {"image_id": 1, "category_id": 1, "score": 0.9, "rbox": [10, 10, 14.1, 14.1, 0.785], "poly": corners}
+    for results in ([record], json.dumps([record]).encode()):
+        assert gpucoco.evaluate(truth, results, Params(iou_type="obb")).metrics["AR100"] == 1

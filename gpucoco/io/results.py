@@ -81,9 +81,12 @@ def _from_records(source: Any, params: Params, dataset: Dataset | None) -> Detec
     with sources.opened(source, "results") as (content, name):
         records, where = _records(content, name, dataset)
         first = _first_record(records, where)
-        deciding = derived_boxes.deciding_field(first, where) or "bbox"
+        corner_field = "poly" if columns.is_given(first.get("poly")) and first.get("corners") is None else "corners"
+        deciding = derived_boxes.deciding_field(first | {"corners": first.get(corner_field)}, where) or "bbox"
         image_field = "file_name" if dataset and names_images_by_file(first, dataset) else "image_id"
-        fields = _joined(list(_Reader(where, params, deciding, image_field, is_coco_object).batches(records)))
+        fields = _joined(
+            list(_Reader(where, params, deciding, image_field, corner_field, is_coco_object).batches(records))
+        )
     if dataset:
         fields["image_id"] = resolve_stems(fields["image_id"], dataset, are_files=image_field == "file_name")
     return Detections(
@@ -141,14 +144,18 @@ class _Reader:
     Args:
         deciding: The field that gives every record its area, unless `Params.detection_area` says otherwise.
         image_field: The field that names each record's image.
+        corner_field: The field that has the corners of oriented boxes.
         keeps_areas: Whether a record's own area comes first. Those of a COCO object have been through `loadRes`.
     """
 
-    def __init__(self, where: str, params: Params, deciding: str, image_field: str, keeps_areas: bool) -> None:
+    def __init__(
+        self, where: str, params: Params, deciding: str, image_field: str, corner_field: str, keeps_areas: bool
+    ) -> None:
         self.where = where
         self.params = params
         self.deciding = deciding
         self.image_field = image_field
+        self.corner_field = corner_field
         self.keeps_areas = keeps_areas
         self.scored = params.geometry.record_field
         self.scores_masks = self.scored == "segmentation"
@@ -172,6 +179,7 @@ class _Reader:
         base: type[schema.Record] = schema.Result if reads_own_boxes else schema.ResultWithUnusedBox
         if self.image_field == "file_name":
             base = schema.ResultOnFile
+        further = {self.corner_field if name == "corners" else name for name in further}
         return schema.extended(base, *sorted(further, reverse=True)), further
 
     def batches(self, records: _Records) -> Iterator[Columns]:
@@ -208,8 +216,8 @@ class _Reader:
 
         areas = None
         given = columns.number_array(batch["area"]) if self.keeps_areas and params.detection_area is None else None
-        if "corners" in batch:
-            fields["corners"] = columns.row_array(batch["corners"], 8)
+        if self.corner_field in batch:
+            fields["corners"] = columns.row_array(batch[self.corner_field], 8)
             enclosing, polygon_areas = derived_boxes.measure_corners(fields["corners"])
             boxes = np.where(np.isnan(boxes).all(axis=1, keepdims=True), enclosing, boxes)
             areas = polygon_areas if params.detection_area is None else None

@@ -95,6 +95,7 @@ class FirstResult(Record, kw_only=True):
     segmentation: Any = None
     keypoints: Any = None
     corners: Any = None
+    poly: Any = None
     file_name: Any = None
 
 
@@ -118,6 +119,7 @@ _ON_REQUEST: dict[str, Any] = {
     "segmentation": Any,
     "keypoints": list[float] | None,
     "corners": Corners | None,
+    "poly": Corners | None,  # This is Ultralytics' name for the corners.
     "area": float | None,
 }
 

@@ -48,10 +48,11 @@ def read_ids(given: Sequence[Any]) -> torch.Tensor | list[Id] | None:
 class ImageLog:
     """The images given so far, in the evaluators' order: by rank, then by arrival."""
 
+    _batches_read = 0
+
     def __init__(self, ranks: Sequence[Sequence[Sequence[Any]]] = ((),)) -> None:
         self._ranks = [[Image(*image) for image in own] for own in ranks]
         self._unread: list[_Batch] = []  # Reading a batch from a GPU would make `update` wait.
-        self._batches_read = 0
 
     def adding(self, ids: torch.Tensor | list[Id] | None, counts: list[int], gt_rows: torch.Tensor | None) -> Change:
         """`gt_rows` has a row of numbers for each annotation, and is kept. Without it or ids, images have no names."""
