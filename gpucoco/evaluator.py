@@ -14,6 +14,7 @@ import numpy as np
 
 from gpucoco import pickling
 from gpucoco.analysis.cells import Cells
+from gpucoco.analysis.operating_points import MinScore, from_score
 from gpucoco.analysis.retained import RetainedIous
 from gpucoco.analysis.tables import Tables, make_tables
 from gpucoco.atomic import Change, Lock, assignment
@@ -418,13 +419,15 @@ class StreamingEvaluator(Counters):
         self,
         tables: Iterable[str] | None = None,
         *,
+        min_score: MinScore = None,
         with_boxes: bool = False,
         per_pair_min_iou: float = 0.1,
         per_pair_max_rows: int = 10_000_000,
         image_ids: ImageIds = None,
     ) -> tuple[Summary, Tables]:
-        """`snapshot`, and the tables: per_image and per_class, and with `retain_iou` per_detection and per_pair."""
-        with self.matches(image_ids) as matches:
+        """`snapshot`, and `tables`. Both leave out the detections below `min_score`."""
+        with self.matches(image_ids) as everything:
+            matches = from_score(everything, min_score)
             curves = Curves(Ranking(matches), matches.chosen_weights)
             made = make_tables(matches, curves, tables, with_boxes, per_pair_min_iou, per_pair_max_rows)
             return Summary(self._config, curves, self.device), made
@@ -434,6 +437,7 @@ class StreamingEvaluator(Counters):
         self,
         tables: Iterable[str] | None = None,
         *,
+        min_score: MinScore = None,
         with_boxes: bool = False,
         per_pair_min_iou: float = 0.1,
         per_pair_max_rows: int = 10_000_000,
@@ -442,6 +446,7 @@ class StreamingEvaluator(Counters):
         """`snapshot_with_tables`, and then give the memory back."""
         summary, made = self.snapshot_with_tables(
             tables,
+            min_score=min_score,
             with_boxes=with_boxes,
             per_pair_min_iou=per_pair_min_iou,
             per_pair_max_rows=per_pair_max_rows,

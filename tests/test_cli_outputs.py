@@ -107,7 +107,7 @@ def test_tables_are_replaced_all_or_none(failing, monkeypatch, capsys):
     assert capsys.readouterr().err.endswith(": 'out/per_pair.parquet'\n")
     assert contents() == before
     assert main(command) == 0
-    assert len(os.listdir("out")) == 4
+    assert len(os.listdir("out")) == 5
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")

@@ -41,6 +41,7 @@ def expected_per_image(run):
     names = ["n_gt", "n_dt", *(f"{name}_at_{at}" for at in (50, 75) for name in ("tp", "fp", "fn"))]
     return [
         {"image_id": id, **{name: row[name] for name in names}, "tp_mean_iou": row["tp_mean_iou"] // 10}
+        | {"file_name": run.cocoGt.imgs[id].get("file_name")}
         for id, row in rows.items()
     ]
 
@@ -79,6 +80,7 @@ def expected_detections_and_pairs(run, listed_categories):
                 | {"score": cell["dtScores"][d], "area": run.cocoDt.anns[id]["area"], "match_status_at_50": status}
                 | {"matched_gt_id_at_50": int(cell["dtMatches"][0, d]) if status == "tp" else None}
                 | {"best_iou": ious[d].max() if objects else None}
+                | {"file_name": run.cocoGt.imgs[image_id].get("file_name")}
             )
             close = [(gt, ious[d, g]) for g, gt in enumerate(objects) if ious[d, g] >= 0.1]
             pairs += [labels | {"ground_truth_id": gt, "iou": iou} for gt, iou in close]
@@ -182,7 +184,7 @@ def test_columns_follow_the_grid(device):
     params = Params(iou_thresholds=np.arange(30, 70) / 100 + 0.005, area_ranges=areas, max_dets=[7], retain_iou=True)
     tables = fed(truth, results, params, device=device).snapshot_with_tables(with_boxes=True)[1]
     assert tables.per_class.column_names[2:-2] == ["ap", "ap30.5", "ap_tiny", "ar_max_7"]
-    assert tables.per_image.column_names[3:] == ["tp_at_30.5", "fp_at_30.5", "fn_at_30.5", "tp_mean_iou"]
+    assert tables.per_image.column_names[3:] == ["tp_at_30.5", "fp_at_30.5", "fn_at_30.5", "tp_mean_iou", "file_name"]
     found = collections.Counter()
     for cell in cells_of(reference(truth, results, params), area=1):
         found[cell["image_id"]] += np.count_nonzero((cell["dtMatches"] > 0) & ~cell["dtIgnore"])

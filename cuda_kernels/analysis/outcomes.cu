@@ -25,6 +25,11 @@ KERNEL(list_classes, Judged rows, i32* __restrict__ row_class) {  // [N]
   FOR_EACH(row) row_class[row] = is_scored(rows, row) ? class_of(rows, row) : -1;
 }
 
+// Copies the column `category`, with the rows that are not scored set aside.
+KERNEL(set_aside_unscored, Judged rows, i32* __restrict__ category) {  // [N]
+  FOR_EACH(row) category[row] = is_scored(rows, row) ? rows.category[row] : rows.categories;
+}
+
 // A cell's scored rows are its first ones, so the last of them knows their number from its rank, and adds them all.
 KERNEL(count_scored_by_class, Judged rows, i64 count, u64* __restrict__ counts) {  // [K] zeroed
   FOR_EACH(row) {

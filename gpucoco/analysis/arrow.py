@@ -26,16 +26,25 @@ class Coded(NamedTuple):
     texts: Sequence[str]
 
 
+class Taken(NamedTuple):
+    """The column `values[positions]`. Each text is converted once, however many rows have it."""
+
+    values: NDArray[Any]
+    positions: NDArray[Any]
+
+
 def nan_as_null(values: NDArray[np.float64]) -> Nullable:
     """A column that is null where the values are NaN."""
     return Nullable(values, np.isnan(values))
 
 
-def _array(column: NDArray[Any] | Nullable | Coded) -> Any:
+def _array(column: NDArray[Any] | Nullable | Coded | Taken) -> Any:
     import pyarrow as pa
 
     if isinstance(column, Coded):
         return pa.DictionaryArray.from_arrays(column.codes, column.texts)
+    if isinstance(column, Taken):
+        return _array(column.values).take(column.positions)
     values, missing = column if isinstance(column, Nullable) else (column, None)
     if values.dtype == object:  # These are names, or ids that int64 cannot hold.
         texts = np.fromiter((None if value is None else str(value) for value in values), object, len(values))
@@ -43,7 +52,7 @@ def _array(column: NDArray[Any] | Nullable | Coded) -> Any:
     return pa.array(values, mask=missing)
 
 
-def make_table(columns: Mapping[str, NDArray[Any] | Nullable | Coded]) -> ArrowTable:
+def make_table(columns: Mapping[str, NDArray[Any] | Nullable | Coded | Taken]) -> ArrowTable:
     """A table of these columns. A column of Python objects becomes text."""
     import pyarrow as pa
 

@@ -8,21 +8,58 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+from gpucoco.analysis.arrow import ArrowTable
 from gpucoco.analysis.calibration import Calibration, calibrate
 from gpucoco.analysis.errors import ConfusionMatrix, ErrorTypes, count_confusions, weigh_errors
-from gpucoco.analysis.operating_points import OperatingPoints, find_operating_points
+from gpucoco.analysis.operating_points import (
+    MinScore,
+    OperatingPoints,
+    find_operating_points,
+    from_score,
+    score_threshold,
+)
+from gpucoco.analysis.outcomes import checked_count
 from gpucoco.analysis.slices import summarize_slices
+from gpucoco.analysis.tables import Tables, greatest_rows, image_outcomes, make_tables
+from gpucoco.backend import MOST_ROWS
 from gpucoco.data.ids import Id
+from gpucoco.stages.accumulate import Curves, Ranking
 from gpucoco.stages.match import ImageIds, Matches
 from gpucoco.stages.summarize import Summary
 
 
 class Analyses(ABC):
-    """Each takes `image_ids` as `snapshot` does. `iou` is one of the thresholds: by default 0.5, or else the first."""
+    """Each takes `image_ids` as `snapshot` does. `iou` is one of the thresholds: by default 0.5, or else the first.
+
+    `min_score` leaves out the detections below it. It may be "best": the threshold of `operating_points().best`.
+    """
 
     @abstractmethod
     def matches(self, image_ids: ImageIds = None) -> AbstractContextManager[Matches]:
         """The stored matches, with their device active."""
+
+    def tables(
+        self,
+        tables: Iterable[str] | None = None,
+        *,
+        min_score: MinScore = None,
+        with_boxes: bool = False,
+        per_pair_min_iou: float = 0.1,
+        per_pair_max_rows: int = 10_000_000,
+        image_ids: ImageIds = None,
+    ) -> Tables:
+        """The tables per_image and per_class, and with `retain_iou` per_detection, per_pair and missed."""
+        with self.matches(image_ids) as matches:
+            kept = from_score(matches, min_score)
+            curves = Curves(Ranking(kept), kept.chosen_weights)
+            return make_tables(kept, curves, tables, with_boxes, per_pair_min_iou, per_pair_max_rows)
+
+    def worst_images(self, n: int = 10, *, min_score: MinScore = "best", image_ids: ImageIds = None) -> ArrowTable:
+        """The `n` images with the most false positives and misses, worst first. Those with neither are left out."""
+        n = checked_count("n", n, MOST_ROWS)
+        with self.matches(image_ids) as matches:
+            columns = image_outcomes(from_score(matches, min_score))
+        return greatest_rows(columns, columns["fp"] + columns["fn"], n)
 
     def calibration(
         self,
@@ -45,20 +82,22 @@ class Analyses(ABC):
         with self.matches(image_ids) as matches:
             return find_operating_points(matches, iou, thresholds)
 
-    def slice_by(self, slices: str | Mapping[Any, Iterable[Id]], *, image_ids: ImageIds = None) -> dict[Any, Summary]:
+    def slice_by(
+        self, slices: str | Mapping[Any, Iterable[Id]], *, min_score: MinScore = None, image_ids: ImageIds = None
+    ) -> dict[Any, Summary]:
         """A summary for each of {name: image ids}, or for each value of a field of the dataset's images."""
         with self.matches(image_ids) as matches:
-            return summarize_slices(matches, slices)
+            return summarize_slices(from_score(matches, min_score), slices)
 
-    def error_types(self, *, image_ids: ImageIds = None) -> ErrorTypes:
+    def error_types(self, *, min_score: MinScore = None, image_ids: ImageIds = None) -> ErrorTypes:
         """TIDE's six types of error, and the AP that each costs. Needs `Params(error_analysis=True)`."""
         with self.matches(image_ids) as matches:
-            return weigh_errors(matches)
+            return weigh_errors(from_score(matches, min_score))
 
-    def confusion_matrix(self, *, min_score: float | None = None, image_ids: ImageIds = None) -> ConfusionMatrix:
+    def confusion_matrix(self, *, min_score: MinScore = None, image_ids: ImageIds = None) -> ConfusionMatrix:
         """What each class's GTs were detected as. Needs `Params(error_analysis=True)`."""
         with self.matches(image_ids) as matches:
-            return count_confusions(matches, min_score)
+            return count_confusions(matches, score_threshold(matches, min_score))
 
     def write_report(
         self, path: str | os.PathLike[str], *, title: str | None = None, image_ids: ImageIds = None

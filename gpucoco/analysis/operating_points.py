@@ -3,17 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco.analysis.arrow import ArrowTable, make_table, nan_as_null
-from gpucoco.analysis.outcomes import checked_number, classes_of, count_objects, criterion_at, iou_of, ratio
+from gpucoco.analysis.outcomes import (
+    checked_number,
+    classes_of,
+    count_objects,
+    criterion_at,
+    iou_of,
+    judged_rows,
+    ratio,
+)
 from gpucoco.analysis.sweeps import Sweep
+from gpucoco.errors import InvalidConfig
 from gpucoco.profiling import stage
 from gpucoco.stages.match import Matches
+
+MinScore: TypeAlias = float | Literal["best"] | None
 
 
 @dataclass(frozen=True)
@@ -59,6 +70,29 @@ def find_operating_points(
         make_table(classes.columns() | class_best),
         make_table(classes.columns(np.arange(len(gt_counts)).repeat(len(grid))) | class_curve),
     )
+
+
+def score_threshold(matches: Matches, min_score: MinScore) -> float | None:
+    """The number that `min_score` stands for. None keeps everything, as "best" does without a true positive."""
+    if not isinstance(min_score, str):
+        return None if min_score is None else checked_number("min_score", min_score)
+    if min_score != "best":
+        raise InvalidConfig(f'min_score is {min_score!r}; it must be a number or "best"')
+    sweep = Sweep.overall(matches, matches.config.main_criterion)
+    cut = sweep.best_cuts(count_objects(matches, "category").sum(keepdims=True))
+    return None if cut[0] < 0 else float(sweep.read(sweep.score, cut - 1)[0]) + 0.0
+
+
+def from_score(matches: Matches, min_score: MinScore) -> Matches:
+    """The matches without the detections below `min_score`. Those came last in matching, so the rest keep theirs."""
+    threshold = score_threshold(matches, min_score)
+    if threshold is None:
+        return matches
+    count = len(matches.detections["category"])
+    category = matches.backend.empty(count, np.int32)
+    judged = judged_rows(matches, min_score=threshold)
+    matches.backend.launch("set_aside_unscored", count, rows=judged, category=category)
+    return replace(matches, detections=matches.detections | {"category": category})
 
 
 def _points(sweep: Sweep, gt_counts: NDArray[np.int64], grid: NDArray[np.float64]) -> list[dict[str, Any]]:

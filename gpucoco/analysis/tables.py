@@ -1,7 +1,8 @@
-"""The per-image, per-class, per-detection and per-pair tables: the main area range, within the largest cap."""
+"""The tables of images, classes, detections, pairs and misses: the main area range, within the largest cap."""
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,7 +11,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucoco.analysis.arrow import FILE_FORMATS, ArrowTable, Coded, Nullable, make_table, write_table
+from gpucoco.analysis.arrow import (
+    FILE_FORMATS,
+    ArrowTable,
+    Coded,
+    Nullable,
+    Taken,
+    make_table,
+    nan_as_null,
+    write_table,
+)
 from gpucoco.analysis.by_cell import ByCell
 from gpucoco.analysis.outcomes import (
     checked_count,
@@ -33,8 +43,9 @@ from gpucoco.profiling import stage
 from gpucoco.stages.accumulate import Curves
 from gpucoco.stages.match import Matches
 
-TABLE_NAMES = ("per_image", "per_class", "per_detection", "per_pair")
+TABLE_NAMES = ("per_image", "per_class", "per_detection", "per_pair", "missed")
 RETAINED_TABLES = TABLE_NAMES[2:]
+_BOX_COLUMNS = ("bbox_x", "bbox_y", "bbox_w", "bbox_h")
 _STATUSES = ("tp", "fp", "ignored")  # These are in the order of `Outcome`.
 
 
@@ -85,6 +96,7 @@ def make_tables(
     if listing is not None:
         makers["per_detection"] = lambda: listing.per_detection(with_boxes)
         makers["per_pair"] = lambda: listing.per_pair(threshold, most)
+        makers["missed"] = lambda: listing.missed(with_boxes)
     return Tables({name: make_table(makers[name]()) for name in wanted})
 
 
@@ -92,6 +104,14 @@ def _reported_criteria(config: Config) -> dict[str, int]:
     """The main criterion and that of IoU 0.75, by their thresholds in percent."""
     criteria = [config.main_criterion, *([criterion_at(config, 0.75)] if 0.75 in config.params.iou_thresholds else [])]
     return {f"{100 * iou_of(config, criterion):g}": criterion for criterion in criteria}
+
+
+def file_names(matches: Matches) -> NDArray[np.object_]:
+    """[I]: each image's file name, or None. Bytes of a name that are no UTF-8 are escaped."""
+    dataset = matches.config.dataset
+    given = {} if dataset is None else dict(zip(dataset.image_ids, dataset.file_names, strict=True))
+    names = map(given.get, matches.images.values)
+    return np.array([name and name.encode(errors="backslashreplace").decode() for name in names], object)
 
 
 def per_image(matches: Matches, min_score: float | None = None) -> dict[str, Any]:
@@ -105,7 +125,23 @@ def per_image(matches: Matches, min_score: float | None = None) -> dict[str, Any
         columns[f"fp_at_{percent}"] = counts[f"N_FP{suffix}"]
         columns[f"fn_at_{percent}"] = gt_counts - counts[f"N_TP{suffix}"]
     columns["tp_mean_iou"] = counts["N_TP_IN_AREA"] // matches.grid.threshold_count
+    columns["file_name"] = file_names(matches)
     return {name: column[matches.scored_images] for name, column in columns.items()}
+
+
+def image_outcomes(matches: Matches) -> dict[str, NDArray[Any]]:
+    """The columns `image_id`, `file_name`, `n_gt`, `tp`, `fp` and `fn` of the chosen images, at the main criterion."""
+    gt_counts = count_objects(matches, "image")
+    counts = tally_images(matches, matches.config.main_criterion, None)
+    columns = {"image_id": matches.images.array, "file_name": file_names(matches), "n_gt": gt_counts}
+    columns |= {"tp": counts["N_TP"], "fp": counts["N_FP"], "fn": gt_counts - counts["N_TP"]}
+    return {name: column[matches.scored_images] for name, column in columns.items()}
+
+
+def greatest_rows(columns: dict[str, NDArray[Any]], amounts: NDArray[np.int64], most: int | None = None) -> ArrowTable:
+    """A table of the rows whose amount is positive, greatest first. Equal ones keep their order."""
+    order = np.argsort(-amounts, kind="stable")[: np.count_nonzero(amounts > 0)][:most]
+    return make_table({name: column[order] for name, column in columns.items()})
 
 
 def class_means(values: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -152,6 +188,7 @@ class _Listing:
         store = ByCell(matches)
         self._matches = matches
         self._classes = classes_of(matches)
+        self._store = store
         self._class = store.row_class
         self._gt_ids = store.gt_ids()
         self._retained = store.retained
@@ -171,28 +208,58 @@ class _Listing:
             "category_id": self._classes.ids.take(self._column(self._class, rows)),
         }
 
-    def per_detection(self, with_boxes: bool) -> dict[str, Any]:
+    @functools.cached_property
+    def _described(self) -> list[NDArray[Any]]:
+        """[D] each: the outcome, the position in `gt_order` of a true positive's GT, and the best IoU; -1 for none."""
         matches = self._matches
         backend = matches.backend
-        stored = matches.detections
         rows = self._rows
-        percent = next(iter(_reported_criteria(matches.config)))
         outcome = list_outcomes(matches, judged_rows(matches), rows, matches.config.main_criterion)
         described = {"matched_gt": backend.empty(len(rows), np.int32), "best_iou": backend.empty(len(rows), np.float64)}
         backend.launch(
             "describe_detections", len(rows), listed=rows, outcome=outcome, retained=self._retained, **described, cost=4
         )
-        matched_gt, best_iou = map(backend.download, described.values())
+        return [*map(backend.download, (outcome, *described.values()))]
+
+    def per_detection(self, with_boxes: bool) -> dict[str, Any]:
+        stored = self._matches.detections
+        rows = self._rows
+        percent = next(iter(_reported_criteria(self._matches.config)))
+        outcome, matched_gt, best_iou = self._described
         columns = {
             **self._labels(rows),
             **{name: self._column(stored[name], rows) for name in ("score", "area")},
-            f"match_status_at_{percent}": Coded(backend.download(outcome).view(np.int8), _STATUSES),
+            f"match_status_at_{percent}": Coded(outcome.view(np.int8), _STATUSES),
             f"matched_gt_id_at_{percent}": Nullable(np.append(self._gt_ids, 0).take(matched_gt), matched_gt < 0),
             "best_iou": Nullable(best_iou, best_iou < 0),
         }
         if with_boxes:
-            columns |= zip(("bbox_x", "bbox_y", "bbox_w", "bbox_h"), self._column(stored["box"], rows).T, strict=True)
-        return columns
+            columns |= zip(_BOX_COLUMNS, self._column(stored["box"], rows).T, strict=True)
+        return columns | {"file_name": Taken(file_names(self._matches), self._column(stored["image"], rows))}
+
+    def missed(self, with_boxes: bool) -> dict[str, Any]:
+        """The GTs that count and that no true positive found, by image and class."""
+        matches = self._matches
+        store = self._store
+        dataset = matches.config.dataset
+        _, matched_gt, _ = self._described
+        image = store.gt_column("image")
+        is_missed = ~store.gt_ignored()[matches.config.main_area] & np.isin(image, matches.scored_images)
+        is_missed[matched_gt[matched_gt >= 0]] = False
+        gts = np.flatnonzero(is_missed)
+        classes = store.gt_column("category")[gts] * matches.config.params.use_cats
+        columns: dict[str, Any] = {
+            "ground_truth_id": self._gt_ids[gts],
+            "image_id": matches.images.array[image[gts]],
+            **{name: Taken(values, classes) for name, values in self._classes.columns().items()},
+        }
+        # Ground truth that comes with the batches is stored without its area and box.
+        unknown = nan_as_null(np.full(len(gts), np.nan))
+        columns["area"] = unknown if dataset is None else store.gt_column("area")[gts]
+        if with_boxes:
+            boxes = [unknown] * 4 if dataset is None else map(nan_as_null, dataset.boxes[store.gt_column("id")[gts]].T)
+            columns |= zip(_BOX_COLUMNS, boxes, strict=True)
+        return columns | {"file_name": Taken(file_names(matches), image[gts])}
 
     def per_pair(self, threshold: float, most_rows: int) -> dict[str, Any]:
         backend = self._matches.backend
