@@ -5,6 +5,7 @@ from gpucoco.analysis.cells import Cells
 from gpucoco.analysis.comparison import Comparison, compare
 from gpucoco.analysis.errors import ConfusionMatrix, ErrorTypes
 from gpucoco.analysis.operating_points import OperatingPoints
+from gpucoco.analysis.slices import Slices
 from gpucoco.analysis.tables import Tables
 from gpucoco.counters import GridMeta
 from gpucoco.data.batches import Detections, Targets
@@ -57,6 +58,7 @@ __all__ = [
     "PartialRankCollision",
     "PerPairOverflow",
     "RankFailed",
+    "Slices",
     "StreamingEvaluator",
     "Summary",
     "Tables",

@@ -26,6 +26,13 @@ COCO_AREAS = {"all": (0.0, 1e10), "small": (0.0, 1024.0), "medium": (1024.0, 921
 MOST_ENTRIES = {"iou_thresholds": 1001, "recall_thresholds": 100_001, "area_ranges": 256, "max_dets": 256}
 
 
+def one_iou_type(wanted: str | None, evaluated: Sequence[str]) -> str:
+    """The IoU type that is asked for, which may be left open if only one is evaluated."""
+    chosen = evaluated[0] if wanted is None and len(evaluated) == 1 else wanted
+    check_choice("iou_type", chosen, tuple(evaluated))
+    return str(chosen)
+
+
 def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
     if value not in choices:
         raise InvalidConfig(f"{name} is {value!r}; it must be one of {', '.join(map(repr, choices))}")

@@ -39,11 +39,33 @@ def metric_result(indices, device, ids):
     return result
 
 
+def analysed(indices, device):
+    """The tables and error counts of the metric, and of the evaluator before and after it has synchronized."""
+    preds, target = metric_inputs(8, images=11, device=device)
+    metric = MeanAveragePrecision(retain_iou=True, error_analysis=True).to(device)
+    evaluator = CocoEvaluator(TRUTH, ["bbox"], retain_iou=True, error_analysis=True)
+    for index in indices:
+        metric.update([preds[index]], [target[index] | {"image_id": IDS[index]}])
+        evaluator.update(predictions(RESULTS, [IDS[index]], device))
+    all_cells = [metric.analyses(), evaluator.analyses()]
+    evaluator.synchronize_between_processes()
+    return [
+        (
+            cells.tables().per_image.to_pylist(),
+            cells.per_class_metrics(min_score="best"),
+            sorted(cells.tables(min_score="best").missed["image_id"].to_pylist()),
+            cells.error_types().counts,
+        )
+        for cells in (*all_cells, evaluator.analyses())
+    ]
+
+
 def main(folder, backend):
     rank, world, device = join_group(backend)
     padded, uneven = list(DistributedSampler(IDS, seed=1)), range(rank, len(IDS), world)
     only_on_rank_0 = range(0 if rank else len(IDS))
     seen = {
+        "analyses": analysed(padded, device),
         "evaluators": [evaluator_result(indices, device) for indices in (padded, only_on_rank_0)],
         "metrics": [
             metric_result(padded, device, ids=torch.tensor(padded, device=device)),

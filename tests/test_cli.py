@@ -32,7 +32,9 @@ def files(tmp_path, monkeypatch):
 def test_eval_prints_the_references_lines(tmp_path):
     command = [sys.executable, "-m", "gpucoco", "eval", tmp_path / "gt.json", tmp_path / "dt.json"]
     run = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
-    assert (run.returncode, run.stdout, run.stderr) == (0, reference(TRUTH, RESULTS).printed, "")
+    summary, best = run.stdout.split("\n\n")
+    assert (run.returncode, f"{summary}\n", run.stderr) == (0, reference(TRUTH, RESULTS).printed, "")
+    assert best.startswith("Best F1")
 
 
 def test_json_with_options(device, capsys):
@@ -50,7 +52,7 @@ def test_shards_merge(capsys):
     for rank, name in enumerate(("first", "rest", "dt")):
         assert main(f"eval gt.json {name}.json --partial {name}.partial --rank {rank}".split()) == 0
     assert main(["merge", "gt.json", "rest.partial", "first.partial"]) == 0
-    assert capsys.readouterr().out == reference(TRUTH, RESULTS).printed
+    assert capsys.readouterr().out.startswith(reference(TRUTH, RESULTS).printed)
     assert main(["merge", "gt.json", "dt.partial", "first.partial"]) == 1
     assert "both rank 0 and rank 2" in capsys.readouterr().err
 
@@ -58,7 +60,7 @@ def test_shards_merge(capsys):
 def test_per_class_tables_and_report(capsys):
     options = "--per-class --error-analysis --tables out --report out.html"
     assert main(f"eval gt.json dt.json {options}".split()) == 0
-    summary, classes, errors = capsys.readouterr().out.split("\n\n")
+    summary, _, classes, errors = capsys.readouterr().out.split("\n\n")
     assert f"{summary}\n" == reference(TRUTH, RESULTS).printed
     assert all(category["name"] in classes for category in TRUTH["categories"])
     assert "Dupe" in errors
@@ -75,7 +77,7 @@ def test_explaining_merged_shards(capsys):
         assert main(f"{command} {options}".split()) == 0
         printed.append(json.loads(capsys.readouterr().out))
     assert printed[0] == printed[1]
-    assert list(printed[0]) == ["stats", "metrics", "per_class", "errors"]
+    assert list(printed[0]) == ["stats", "metrics", "best", "per_class", "errors"]
     assert [path.read_text() for path in Path("a").iterdir()] == [Path("b/per_image.csv").read_text()]
 
 
@@ -92,7 +94,7 @@ def test_compare(capsys):
 
 def test_demo(capsys):
     assert main(["demo"]) == 0
-    assert len(capsys.readouterr().out.splitlines()) == 12
+    assert len(capsys.readouterr().out.splitlines()) == 14
 
 
 @pytest.mark.parametrize(

@@ -92,6 +92,7 @@ def test_two_ranks_and_a_padding_sampler(tmp_path, backend):
     alone = worker.metric_result(range(len(worker.IDS)), "cpu", ids=None)
     for rank in range(ranks):
         seen = pickle.loads((tmp_path / f"{rank}.pickle").read_bytes())
+        assert seen["analyses"] == worker.analysed(range(len(worker.IDS)), "cpu")
         for run in seen["evaluators"]:
             assert_same_results(run, reference(worker.TRUTH, worker.RESULTS))
         for result in seen["metrics"]:

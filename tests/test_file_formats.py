@@ -65,7 +65,7 @@ def test_every_interface_reads(form, iou_type, tmp_path, monkeypatch, capsys):
     (tmp_path / "dt").write_bytes(FORMS[form](results))
     assert_matches_reference(gpucoco.evaluate("gt", FORMS[form](results), params), expected)
     assert main(["eval", "gt", "dt", "--iou-type", iou_type]) == 0
-    assert capsys.readouterr().out == expected.printed
+    assert capsys.readouterr().out.startswith(expected.printed)
     assert_same_bits(compat_stats("gt", "dt", iou_type), expected.stats)
 
 

@@ -15,6 +15,7 @@ from gpucoco.analysis.sweeps import Sweep
 from gpucoco.errors import InvalidConfig
 from gpucoco.params import check_choice
 from gpucoco.profiling import stage
+from gpucoco.showing import Shown
 from gpucoco.stages.match import Matches
 
 _Z = 1.959963984540054  # A 95% interval reaches this many standard deviations to each side.
@@ -26,7 +27,7 @@ class NotProbabilities(InvalidConfig):
 
 
 @dataclass(frozen=True)
-class Calibration:
+class Calibration(Shown):
     """The calibration of the scores at one IoU threshold. Figures are NaN where there is nothing to measure.
 
     Attributes:

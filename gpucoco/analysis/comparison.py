@@ -11,17 +11,18 @@ from numpy.typing import NDArray
 from gpucoco.analysis.arrow import ArrowTable, make_table, nan_as_null
 from gpucoco.analysis.bootstrap import Resampler
 from gpucoco.analysis.methods import Analyses
+from gpucoco.analysis.operating_points import MinScore, from_score, score_threshold
 from gpucoco.analysis.outcomes import (
     checked_count,
     checked_number,
     classes_of,
-    count_objects,
     main_area,
     ratio,
 )
-from gpucoco.analysis.tables import class_means
+from gpucoco.analysis.tables import class_means, greatest_rows, image_outcomes
 from gpucoco.errors import InvalidConfig
 from gpucoco.profiling import stage
+from gpucoco.showing import Shown
 from gpucoco.stages.accumulate import Curves, Ranking
 from gpucoco.stages.match import ImageIds
 from gpucoco.stages.summarize import Summary, list_figures
@@ -31,7 +32,7 @@ _MOST_DRAWS = 1_000_000
 
 
 @dataclass(frozen=True, eq=False)
-class Comparison:
+class Comparison(Shown):
     """Two models on the same images. `print` it for a table.
 
     The tables have the columns `a`, `b`, `difference` (b - a), `ci_lo` and `ci_hi` (its percentile interval), and
@@ -40,6 +41,8 @@ class Comparison:
     Attributes:
         metrics: One row per `metric` of the summary.
         per_class: AP, one row per class that has objects.
+        worse_images: Those on which b has more false positives and misses than a, by descending `more_errors`.
+        min_scores: The score thresholds at which `worse_images` counts a's and b's. None keeps every detection.
         a: The first model's summary; `b` is the second's.
         draws: {metric: [n_bootstrap, 2]}, a's and b's figure in each draw. NaN where a draw has no object for it.
     """
@@ -50,6 +53,14 @@ class Comparison:
     b: Summary
     draws: dict[str, NDArray[np.float64]] = field(repr=False)
     confidence: float
+    worse_images: ArrowTable = field(repr=False)
+    min_scores: tuple[float | None, float | None]
+
+    @property
+    def worse_classes(self) -> ArrowTable:
+        """The rows of `per_class` whose AP fell, greatest fall first."""
+        difference = self.per_class["difference"].to_numpy()
+        return self.per_class.take(np.argsort(difference, kind="stable")[: np.count_nonzero(difference < 0)])
 
     def __str__(self) -> str:
         rows = [row for row in self.metrics.to_pylist() if row["difference"] is not None]
@@ -67,7 +78,7 @@ class Comparison:
 class _Model:
     """One side's summary, and what its draws need. It keeps only the classes that have objects, which both share."""
 
-    def __init__(self, source: Analyses, image_ids: ImageIds) -> None:
+    def __init__(self, source: Analyses, min_score: MinScore, image_ids: ImageIds) -> None:
         if not isinstance(source, Analyses):
             raise InvalidConfig(
                 f"compare takes two StreamingEvaluators, or cells from snapshot_with_cells, not {type(source).__name__}"
@@ -84,6 +95,8 @@ class _Model:
             class_ap = class_means(curves.precision()[area])
             observed = np.append([self.summary.metrics[name] for name in figures], class_ap)
             self.observed = np.where(observed < 0, np.nan, observed)
+            self.min_score = score_threshold(matches, min_score)
+            self.outcomes = image_outcomes(from_score(matches, self.min_score))
             self.setup = {
                 "IoU types, parity or parameters": (config.params.iou_type, config.parity, scoring_hash(config)),
                 "images": matches.images.array[matches.scored_images].tolist(),
@@ -91,7 +104,7 @@ class _Model:
                     dataset_hash(config),
                     self.classes["category_id"].tolist(),
                     curves.gt_counts[present].tolist(),
-                    count_objects(matches, "image")[matches.scored_images].tolist(),
+                    self.outcomes["n_gt"].tolist(),
                 ),
             }
 
@@ -110,12 +123,13 @@ def compare(
     seed: int = 0,
     *,
     confidence: float = 0.95,
+    min_score: MinScore = "best",
     image_ids: ImageIds = None,
 ) -> Comparison:
     """Compare two evaluators, or their cells, that share their ground truth and parameters.
 
     Each draw takes as many images as there are, with replacement, and scores both models on them. The same seed gives
-    the same result on every device.
+    the same result on every device. `min_score` is only for `worse_images`; "best" is each model's own best threshold.
     """
     n_bootstrap = checked_count("n_bootstrap", n_bootstrap, _MOST_DRAWS)
     if not 0 < checked_number("confidence", confidence) < 1:
@@ -123,7 +137,7 @@ def compare(
     if not isinstance(seed, int | np.integer) or seed < 0:
         raise InvalidConfig(f"seed is {seed!r}; it must be a non-negative integer")
     image_ids = image_ids if isinstance(image_ids, str | None) else list(image_ids)
-    models = first, second = _Model(a, image_ids), _Model(b, image_ids)
+    models = first, second = _Model(a, min_score, image_ids), _Model(b, min_score, image_ids)
     for what, value in first.setup.items():
         if second.setup[what] != value:
             raise InvalidConfig(f"the two evaluations have different {what}; a paired comparison needs the same")
@@ -150,7 +164,16 @@ def compare(
         b=second.summary,
         draws={name: draws[:, place].copy() for place, name in enumerate(names)},
         confidence=confidence,
+        worse_images=_worse_images(first.outcomes, second.outcomes),
+        min_scores=(first.min_score, second.min_score),
     )
+
+
+def _worse_images(a: dict[str, NDArray[Any]], b: dict[str, NDArray[Any]]) -> ArrowTable:
+    columns = {name: a[name] for name in ("image_id", "file_name", "n_gt")}
+    columns |= {"fp_a": a["fp"], "fn_a": a["fn"], "fp_b": b["fp"], "fn_b": b["fn"]}
+    columns["more_errors"] = b["fp"] + b["fn"] - a["fp"] - a["fn"]
+    return greatest_rows(columns, columns["more_errors"])
 
 
 def _differences(

@@ -16,6 +16,7 @@ from gpucoco.backend.source import enum
 from gpucoco.config import make_grid
 from gpucoco.errors import InvalidConfig
 from gpucoco.profiling import stage
+from gpucoco.showing import Shown
 from gpucoco.stages.accumulate import Ranking, list_hits, make_chunks
 from gpucoco.stages.match import Matches
 
@@ -40,7 +41,7 @@ _FIXES = (None, *MAIN_ERRORS, "FalsePos", "FalseNeg")
 
 
 @dataclass(frozen=True)
-class ErrorTypes:
+class ErrorTypes(Shown):
     """TIDE's errors at one IoU threshold: "Cls", "Loc", "Both", "Dupe", "Bkg", "Miss"; and "FalsePos", "FalseNeg".
 
     Attributes:
@@ -62,7 +63,7 @@ class ErrorTypes:
 
 
 @dataclass(frozen=True, eq=False)
-class ConfusionMatrix:
+class ConfusionMatrix(Shown):
     """`counts[true class, detected class]`, [K + 1, K + 1] in the order of `category_ids`.
 
     The last row holds the detections that found no object, and the last column the objects that nothing found.

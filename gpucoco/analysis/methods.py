@@ -19,13 +19,12 @@ from gpucoco.analysis.operating_points import (
     score_threshold,
 )
 from gpucoco.analysis.outcomes import checked_count
-from gpucoco.analysis.slices import summarize_slices
-from gpucoco.analysis.tables import Tables, greatest_rows, image_outcomes, make_tables
+from gpucoco.analysis.slices import Slices, summarize_slices
+from gpucoco.analysis.tables import Tables, flat_figures, greatest_rows, image_outcomes, make_tables
 from gpucoco.backend import MOST_ROWS
 from gpucoco.data.ids import Id
 from gpucoco.stages.accumulate import Curves, Ranking
 from gpucoco.stages.match import ImageIds, Matches
-from gpucoco.stages.summarize import Summary
 
 
 class Analyses(ABC):
@@ -54,6 +53,10 @@ class Analyses(ABC):
             curves = Curves(Ranking(kept), kept.chosen_weights)
             return make_tables(kept, curves, tables, with_boxes, per_pair_min_iou, per_pair_max_rows)
 
+    def per_class_metrics(self, *, min_score: MinScore = None, image_ids: ImageIds = None) -> dict[str, float]:
+        """The per-class table's figures for a logger: {"ap/person": 0.5, ...}. Undefined ones are left out."""
+        return flat_figures(self.tables(["per_class"], min_score=min_score, image_ids=image_ids).per_class)
+
     def worst_images(self, n: int = 10, *, min_score: MinScore = "best", image_ids: ImageIds = None) -> ArrowTable:
         """The `n` images with the most false positives and misses, worst first. Those with neither are left out."""
         n = checked_count("n", n, MOST_ROWS)
@@ -76,15 +79,23 @@ class Analyses(ABC):
             return calibrate(matches, iou, n_bins, binning, min_score, per_class)
 
     def operating_points(
-        self, *, iou: float | None = None, thresholds: Sequence[float] | None = None, image_ids: ImageIds = None
+        self,
+        *,
+        iou: float | None = None,
+        thresholds: Sequence[float] | None = None,
+        min_precision: float | None = None,
+        image_ids: ImageIds = None,
     ) -> OperatingPoints:
-        """Precision, recall and F1 at score thresholds (default: 101 even steps), and at the best one."""
+        """Precision, recall and F1 at score thresholds (default: 101 even steps), and at the best one.
+
+        With `min_precision`, also at the lowest threshold that reaches it.
+        """
         with self.matches(image_ids) as matches:
-            return find_operating_points(matches, iou, thresholds)
+            return find_operating_points(matches, iou, thresholds, min_precision)
 
     def slice_by(
         self, slices: str | Mapping[Any, Iterable[Id]], *, min_score: MinScore = None, image_ids: ImageIds = None
-    ) -> dict[Any, Summary]:
+    ) -> Slices:
         """A summary for each of {name: image ids}, or for each value of a field of the dataset's images."""
         with self.matches(image_ids) as matches:
             return summarize_slices(from_score(matches, min_score), slices)

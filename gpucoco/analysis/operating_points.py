@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucoco.analysis.arrow import ArrowTable, make_table, nan_as_null
+from gpucoco.analysis.arrow import ArrowTable, Nullable, make_table, nan_as_null
 from gpucoco.analysis.outcomes import (
     checked_number,
     classes_of,
@@ -22,19 +22,21 @@ from gpucoco.analysis.outcomes import (
 from gpucoco.analysis.sweeps import Sweep
 from gpucoco.errors import InvalidConfig
 from gpucoco.profiling import stage
+from gpucoco.showing import Shown
 from gpucoco.stages.match import Matches
 
 MinScore: TypeAlias = float | Literal["best"] | None
 
 
 @dataclass(frozen=True)
-class OperatingPoints:
+class OperatingPoints(Shown):
     """A threshold keeps the detections with at least that score. Overall figures pool the classes' counts.
 
     Every table has the columns `threshold`, `precision`, `recall`, `f1`, `tp`, `fp` and `fn`.
 
     Attributes:
         best: Those columns at the threshold with the greatest F1 of any. It is None without a true positive.
+        at_precision: The same at the lowest threshold that reaches `min_precision`, or None if none does or was asked.
         curve: One row per threshold asked for.
         best_per_class: Each class at its own best threshold.
         curve_per_class: One row per class and threshold.
@@ -45,11 +47,15 @@ class OperatingPoints:
     curve: ArrowTable = field(repr=False)
     best_per_class: ArrowTable = field(repr=False)
     curve_per_class: ArrowTable = field(repr=False)
+    at_precision: dict[str, Any] | None = None
 
 
 @stage("operating points")
 def find_operating_points(
-    matches: Matches, iou: float | None = None, thresholds: Sequence[float] | None = None
+    matches: Matches,
+    iou: float | None = None,
+    thresholds: Sequence[float] | None = None,
+    min_precision: float | None = None,
 ) -> OperatingPoints:
     """See `Analyses.operating_points`."""
     criterion = criterion_at(matches.config, iou)
@@ -61,15 +67,25 @@ def find_operating_points(
         grid = np.arange(101) / 100 if 0 <= ends[0] <= ends[1] <= 1 else np.linspace(ends[0], ends[1], 101)
     else:
         grid = np.array([checked_number("a threshold", value) for value in np.ravel(thresholds).tolist()], np.float64)
-    best, curve = _points(overall, gt_counts.sum(keepdims=True), grid)
-    class_best, class_curve = _points(overall.by_class(), gt_counts, grid)
+    total = gt_counts.sum(keepdims=True)
+    by_class = overall.by_class()
+    class_curve = _columns(by_class, gt_counts, grid, by_class.cuts(grid))
     return OperatingPoints(
         iou_of(matches.config, criterion),
-        make_table(best).to_pylist()[0],
-        make_table(curve),
-        make_table(classes.columns() | class_best),
+        _row(_best(overall, total)),
+        make_table(_columns(overall, total, grid, overall.cuts(grid))),
+        make_table(classes.columns() | _best(by_class, gt_counts)),
         make_table(classes.columns(np.arange(len(gt_counts)).repeat(len(grid))) | class_curve),
+        _at_precision(overall, total, min_precision),
     )
+
+
+@stage("operating points")
+def pooled_points(matches: Matches, min_precision: float | None = None) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """Only `best` and `at_precision` of `OperatingPoints`, at the main criterion, which take no tables."""
+    sweep = Sweep.overall(matches, matches.config.main_criterion)
+    total = count_objects(matches, "category").sum(keepdims=True)
+    return _row(_best(sweep, total)), _at_precision(sweep, total, min_precision)
 
 
 def score_threshold(matches: Matches, min_score: MinScore) -> float | None:
@@ -78,9 +94,8 @@ def score_threshold(matches: Matches, min_score: MinScore) -> float | None:
         return None if min_score is None else checked_number("min_score", min_score)
     if min_score != "best":
         raise InvalidConfig(f'min_score is {min_score!r}; it must be a number or "best"')
-    sweep = Sweep.overall(matches, matches.config.main_criterion)
-    cut = sweep.best_cuts(count_objects(matches, "category").sum(keepdims=True))
-    return None if cut[0] < 0 else float(sweep.read(sweep.score, cut - 1)[0]) + 0.0
+    threshold: float | None = pooled_points(matches)[0]["threshold"]
+    return threshold
 
 
 def from_score(matches: Matches, min_score: MinScore) -> Matches:
@@ -95,26 +110,50 @@ def from_score(matches: Matches, min_score: MinScore) -> Matches:
     return replace(matches, detections=matches.detections | {"category": category})
 
 
-def _points(sweep: Sweep, gt_counts: NDArray[np.int64], grid: NDArray[np.float64]) -> list[dict[str, Any]]:
-    """The columns at each segment's best threshold, and at each of the grid's."""
+def _columns(
+    sweep: Sweep, gt_counts: NDArray[np.int64], thresholds: NDArray[np.float64], cuts: NDArray[np.int64]
+) -> dict[str, Any]:
+    """The columns at some cuts [segments, thresholds], segment after segment."""
     begins = sweep.bounds[:-1, None]
+    tp = sweep.read(sweep.tp_before, cuts) - sweep.read(sweep.tp_before, begins)
+    kept = cuts - begins
+    wanted = gt_counts[:, None]
+    rates = {
+        "threshold": np.broadcast_to(thresholds, cuts.shape),
+        "precision": ratio(tp, kept),
+        "recall": ratio(tp, wanted),
+        "f1": ratio(2 * tp, kept + wanted),
+    }
+    counts = {"tp": tp, "fp": kept - tp, "fn": wanted - tp}
+    return {name: nan_as_null(rate.ravel()) for name, rate in rates.items()} | {
+        name: count.ravel() for name, count in counts.items()
+    }
+
+
+def _best(sweep: Sweep, gt_counts: NDArray[np.int64]) -> dict[str, Any]:
+    """The columns at each segment's best threshold."""
     best = sweep.best_cuts(gt_counts)[:, None]
-    best_threshold = np.full(best.shape, np.nan)
-    best_threshold[best >= 0] = sweep.read(sweep.score, best[best >= 0] - 1) + 0.0  # Adding 0 turns -0 into 0.
+    thresholds = np.full(best.shape, np.nan)
+    thresholds[best >= 0] = sweep.read(sweep.score, best[best >= 0] - 1) + 0.0  # Adding 0 turns -0 into 0.
+    return _columns(sweep, gt_counts, thresholds, np.maximum(best, sweep.bounds[:-1, None]))
 
-    def columns(thresholds: NDArray[np.float64], cuts: NDArray[np.int64]) -> dict[str, Any]:
-        tp = sweep.read(sweep.tp_before, cuts) - sweep.read(sweep.tp_before, begins)
-        kept = cuts - begins
-        wanted = gt_counts[:, None]
-        rates = {
-            "threshold": np.broadcast_to(thresholds, cuts.shape),
-            "precision": ratio(tp, kept),
-            "recall": ratio(tp, wanted),
-            "f1": ratio(2 * tp, kept + wanted),
-        }
-        counts = {"tp": tp, "fp": kept - tp, "fn": wanted - tp}
-        return {name: nan_as_null(rate.ravel()) for name, rate in rates.items()} | {
-            name: count.ravel() for name, count in counts.items()
-        }
 
-    return [columns(best_threshold, np.maximum(best, begins)), columns(grid, sweep.cuts(grid))]
+def _at_precision(sweep: Sweep, total: NDArray[np.int64], min_precision: float | None) -> dict[str, Any] | None:
+    """Precision need not fall with the threshold, so every distinct score is tried."""
+    if min_precision is None:
+        return None
+    if not 0 <= checked_number("min_precision", min_precision) <= 1:
+        raise InvalidConfig(f"min_precision is {min_precision!r}; it must be from 0 to 1")
+    cuts = np.arange(len(sweep.score)) + 1
+    cuts = cuts[sweep.read(sweep.tp_before, cuts) / cuts >= min_precision]
+    scores = sweep.read(sweep.score, np.arange(len(sweep.score)))
+    cuts = cuts[scores[cuts - 1] != np.append(scores, np.nan)[cuts]]  # A threshold cannot part equal scores.
+    return _row(_columns(sweep, total, scores[cuts[-1:] - 1] + 0.0, cuts[None, -1:])) if len(cuts) else None
+
+
+def _row(columns: dict[str, Any]) -> dict[str, Any]:
+    """Columns of one row, as Python's numbers and None."""
+    values = {
+        name: (column.values if isinstance(column, Nullable) else column).item() for name, column in columns.items()
+    }
+    return {name: value if value == value else None for name, value in values.items()}

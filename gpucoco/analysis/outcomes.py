@@ -61,7 +61,7 @@ def criterion_at(config: Config, iou: float | None) -> int:
         return config.main_criterion
     thresholds = config.params.iou_thresholds
     distance = np.abs(np.subtract(thresholds, checked_number("iou", iou)))
-    if distance.min() > 1e-9:  # The default grid's 0.9 is 0.8999999999999999.
+    if distance.min() > 1e-7:  # The default grid's 0.9 is 0.8999999999999999, and torchmetrics' grid is float32.
         evaluated = ", ".join(f"{threshold:g}" for threshold in thresholds)
         raise InvalidConfig(f"iou is {iou!r}, but the thresholds evaluated are {evaluated}; add it to iou_thresholds")
     return main_area(config) * len(thresholds) + int(distance.argmin())

@@ -12,13 +12,18 @@ from numpy.typing import NDArray
 from gpucoco.data.ids import Id
 from gpucoco.errors import InvalidConfig
 from gpucoco.profiling import stage
+from gpucoco.showing import Shown
 from gpucoco.stages.accumulate import Curves, Ranking
 from gpucoco.stages.match import Matches
 from gpucoco.stages.summarize import Summary
 
 
+class Slices(dict[Any, Summary], Shown):
+    """Each slice's summary, by the slice's name."""
+
+
 @stage("slices")
-def summarize_slices(matches: Matches, slices: str | Mapping[Any, Iterable[Id]]) -> dict[Any, Summary]:
+def summarize_slices(matches: Matches, slices: str | Mapping[Any, Iterable[Id]]) -> Slices:
     """See `Analyses.slice_by`."""
     if isinstance(slices, str):
         members = _by_field(matches, slices)
@@ -27,7 +32,7 @@ def summarize_slices(matches: Matches, slices: str | Mapping[Any, Iterable[Id]])
     else:
         raise InvalidConfig(f"slice_by takes an image field's name or {{name: image ids}}, not {slices!r:.100}")
     ranking = Ranking(matches)
-    summaries = {}
+    summaries = Slices()
     for name, positions in members.items():
         weights = matches.image_weights(np.intersect1d(positions, matches.scored_images))
         summaries[name] = Summary(matches.config, Curves(ranking, weights), matches.backend.device)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucoco.analysis.cells import Cells
 from gpucoco.backend import Array, backend_for, starts
 from gpucoco.config import Config, make_grid, sizes_in_areas
 from gpucoco.data.dataset import Dataset
@@ -37,18 +39,31 @@ def summarize_under(
 
 def summarize_in_order(matches: Matches, positions: Sequence[int]) -> Summary:
     """Scores the images at these positions. Among equal scores, the image that is listed earlier comes first."""
-    if np.array_equal(positions, np.arange(len(matches.images))):
-        return _summarize(matches, None)
-    count = len(positions)
-    renumbered = np.full(len(matches.images), count, np.int32)  # The images that are left out share one number.
-    renumbered[positions] = np.arange(count)
-    numbers = matches.backend.upload(renumbered)
+    ordered = _in_order(matches, positions)
+    return _summarize(ordered, ordered.chosen_weights)
+
+
+def cells_in_order(matches: Matches, images: Mapping[Id, int]) -> Cells:
+    """The cells of {id: position}, with ties as in `summarize_in_order`. The images left out get ids that are free."""
+    free = (id for id in itertools.count() if id not in images)
+    ids = Ids([*images, *itertools.islice(free, len(matches.images) - len(images))], keep_order=True)
+    ordered = dataclasses.replace(_in_order(matches, list(images.values())), images=ids)
+    return Cells(ordered, ordered.scored_images)
+
+
+def _in_order(matches: Matches, positions: Sequence[int]) -> Matches:
+    """Renumbers the images so that these come first, and chooses them."""
+    everything = np.arange(len(matches.images), dtype=np.int32)
+    if np.array_equal(positions, everything):
+        return matches
+    order = np.append(positions, np.setdiff1d(everything, positions))
+    numbers = matches.backend.upload(np.argsort(order).astype(np.int32))
     detections, ground_truth = (
         table | {"image": matches.backend.take(numbers, table["image"])}
         for table in (matches.detections, matches.ground_truth)
     )
-    weights = matches.image_weights(np.arange(count, dtype=np.int32))
-    return _summarize(dataclasses.replace(matches, detections=detections, ground_truth=ground_truth), weights)
+    chosen = everything[: len(positions)]
+    return dataclasses.replace(matches, detections=detections, ground_truth=ground_truth, chosen=chosen)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,7 @@ from gpucoco.errors import InvalidConfig, PerPairOverflow
 from gpucoco.io.output import Replacement
 from gpucoco.params import COCO_AREAS, check_choice
 from gpucoco.profiling import stage
+from gpucoco.showing import Shown
 from gpucoco.stages.accumulate import Curves
 from gpucoco.stages.match import Matches
 
@@ -54,7 +56,7 @@ def table_path(folder: str | os.PathLike[str], name: str, format: str) -> Path:
     return Path(folder, f"{name}.{format}")
 
 
-class Tables(dict[str, ArrowTable]):
+class Tables(dict[str, ArrowTable], Shown):
     """Arrow tables by name: `tables["per_class"]`, or `tables.per_class`."""
 
     def __getattr__(self, name: str) -> ArrowTable:
@@ -177,6 +179,21 @@ def per_class(matches: Matches, curves: Curves) -> dict[str, Any]:
         **means,
         "n_gt": curves.gt_counts[:, main].astype(np.int64),
         "n_dt": count_scored(matches),
+    }
+
+
+def flat_figures(table: ArrowTable) -> dict[str, float]:
+    """{"ap/person": 0.5, ...} from the per-class table, without the nulls. A name that is shared gets its id."""
+    columns = table.to_pydict()
+    del columns["n_gt"], columns["n_dt"]
+    labels = list(zip(columns.pop("category_name"), columns.pop("category_id"), strict=True))
+    uses = Counter(name for name, _ in labels)
+    names = [name if uses[name] == 1 else f"{name} ({id})" for name, id in labels]
+    return {
+        f"{figure}/{name}": value
+        for figure, values in columns.items()
+        for name, value in zip(names, values, strict=True)
+        if value is not None
     }
 
 

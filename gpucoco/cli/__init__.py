@@ -1,4 +1,4 @@
-"""The `gpucoco` command. Exit status: 0; 1 with a one-line cause on stderr; 2 for a wrong call."""
+"""The `gpucoco` command. Exit status: 0; 1 with a one-line cause on stderr; 2 for a wrong call; 3 for a failed gate."""
 
 from __future__ import annotations
 
@@ -40,7 +40,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             outputs.check_outputs(arguments)
             with observed_by(progress) if sys.stderr.isatty() else contextlib.nullcontext():
-                arguments.run(arguments)
+                failures = arguments.run(arguments)
+        except argparse.ArgumentError as error:
+            parser.error(str(error))
         except (EvalError, OSError, MemoryError) as error:
             # A reader of stdout, such as head, may leave once it has seen enough.
             if not (isinstance(error, BrokenPipeError) and error.filename == outputs.STDOUT):
@@ -48,4 +50,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 1
         except KeyboardInterrupt:
             return 130
-    return 0
+    for failure in failures:
+        print("gpucoco: failed:", failure, file=sys.stderr)
+    return 3 if failures else 0

@@ -9,12 +9,17 @@ from typing import Any
 
 from gpucoco.analysis.arrow import FILE_FORMATS, ArrowTable
 from gpucoco.analysis.comparison import compare
-from gpucoco.analysis.tables import RETAINED_TABLES, TABLE_NAMES, Tables
-from gpucoco.cli.options import add_evaluation_options, evaluator_options, params_from
+from gpucoco.analysis.operating_points import pooled_points
+from gpucoco.analysis.outcomes import iou_of
+from gpucoco.analysis.tables import RETAINED_TABLES, TABLE_NAMES
+from gpucoco.cli.gates import check_names, drops, requirement, unmet
+from gpucoco.cli.options import add_evaluation_options, evaluator_options, params_from, score
 from gpucoco.cli.outputs import print_json, print_result
 from gpucoco.data.dataset import Dataset
 from gpucoco.evaluator import StreamingEvaluator
 from gpucoco.params import Params
+
+_WORSE_ROWS = 10
 
 
 def add_explaining_options(parser: argparse.ArgumentParser) -> None:
@@ -27,11 +32,18 @@ def add_explaining_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--report", metavar="FILE.html", help="write a report; needs matplotlib")
     group.add_argument("--error-analysis", action="store_true", help="match across classes too, and print error types")
     group.add_argument("--retain-iou", action="store_true", help="keep similarities in a partial, for merge --tables")
+    group.add_argument("--worst-images", type=int, metavar="N", help="print the N images with the most errors")
+    group.add_argument("--min-score", type=score, metavar="S|best", help="for tables and error types, not the summary")
+    group.add_argument("--min-precision", type=float, metavar="P", help="print the lowest threshold that reaches P")
+    parser.add_argument(
+        "--require", type=requirement, action="append", metavar="'AP>=0.4'", help="else exit with 3; may be repeated"
+    )
 
 
 def params_to_explain(arguments: argparse.Namespace) -> Params:
     """The parameters, keeping whatever the tables and the report need."""
     params = params_from(arguments)
+    check_names(arguments.require, params, arguments.parity)
     needs_ious = arguments.tables is not None and set(arguments.table or TABLE_NAMES) & set(RETAINED_TABLES)
     return dataclasses.replace(
         params,
@@ -40,27 +52,50 @@ def params_to_explain(arguments: argparse.Namespace) -> Params:
     )
 
 
-def print_and_explain(evaluator: StreamingEvaluator, arguments: argparse.Namespace, title: str) -> None:
-    """Files come first, so that a failure leaves stdout empty."""
+def print_and_explain(evaluator: StreamingEvaluator, arguments: argparse.Namespace, title: str) -> list[str]:
+    """Returns the requirements that failed. Files come first, so that an error leaves stdout empty."""
+    min_score = arguments.min_score
+    with evaluator.matches() as matches:
+        iou = iou_of(matches.config, matches.config.main_criterion)
+        best, precise = pooled_points(matches, arguments.min_precision)
     if arguments.tables is not None:
-        tables = evaluator.snapshot_with_tables(arguments.table)[1]
-        tables.write(arguments.tables, arguments.table_format)
-        print(f"wrote {', '.join(tables)} to {arguments.tables}", file=sys.stderr)
+        written = evaluator.tables(arguments.table, min_score=min_score)
+        written.write(arguments.tables, arguments.table_format)
+        print(f"wrote {', '.join(written)} to {arguments.tables}", file=sys.stderr)
     if arguments.report is not None:
         evaluator.write_report(arguments.report, title=title)
         print(f"wrote {arguments.report}", file=sys.stderr)
-    summary, tables = (
-        evaluator.snapshot_with_tables(["per_class"]) if arguments.per_class else (evaluator.snapshot(), Tables())
-    )
-    errors = evaluator.error_types() if arguments.error_analysis else None
+    summary = evaluator.snapshot()
+    tables = dict(evaluator.tables(["per_class"], min_score=min_score)) if arguments.per_class else {}
+    if arguments.worst_images is not None:
+        threshold = best["threshold"] if min_score is None else min_score
+        tables["worst_images"] = evaluator.worst_images(arguments.worst_images, min_score=threshold)
+    errors = evaluator.error_types(min_score=min_score) if arguments.error_analysis else None
+    failures = unmet(arguments.require or (), summary.metrics)
     if not arguments.json:
-        print_result(summary, *map(_aligned, tables.values()), *([errors] if errors else []))
-        return
-    printed = {"stats": summary.stats.tolist(), "metrics": summary.metrics}
+        points = _point_line(f"Best F1 at IoU {iou:g}", best)
+        if arguments.min_precision is not None:
+            points += "\n" + _point_line(f"Lowest threshold with precision {arguments.min_precision:g}", precise)
+        print_result(summary, points, *map(_aligned, tables.values()), *([errors] if errors else []))
+        return failures
+    printed = {"stats": summary.stats.tolist(), "metrics": summary.metrics, "best": {"iou": iou, **best}}
+    if arguments.min_precision is not None:
+        printed["at_precision"] = precise and {"iou": iou, **precise}
     printed |= {name: table.to_pylist() for name, table in tables.items()}
     if errors:
         printed["errors"] = {"delta_ap": errors.delta_ap, "counts": errors.counts}
-    print_json(printed)
+    print_json(printed | ({"failed": failures} if arguments.require else {}))
+    return failures
+
+
+def _point_line(heading: str, point: dict[str, Any] | None) -> str:
+    """The threshold has all its digits, since one that is rounded up would drop the detections that have it."""
+    if point is None or point["threshold"] is None:
+        return f"{heading}: none"
+    rates = {name: "-" if point[name] is None else f"{point[name]:.3f}" for name in ("precision", "recall", "f1")}
+    return "{}: precision {precision}, recall {recall}, F1 {f1}, at scores from {!r}".format(
+        heading, point["threshold"], **rates
+    )
 
 
 def _aligned(table: ArrowTable) -> str:
@@ -85,19 +120,38 @@ def add_compare_command(commands: Any) -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--confidence", type=float, default=0.95)
     parser.add_argument("--per-class", action="store_true", help="compare each class's AP too")
+    parser.add_argument("--min-score", type=score, default="best", metavar="S|best", help="for the images' errors")
+    parser.add_argument("--fail-on-drop", action="store_true", help="exit with 3 if AP's interval lies below 0")
     add_evaluation_options(parser)
     parser.set_defaults(run=_compare)
 
 
-def _compare(arguments: argparse.Namespace) -> None:
+def _compare(arguments: argparse.Namespace) -> list[str]:
     dataset = Dataset.load(arguments.ground_truth)
     a, b = (StreamingEvaluator(dataset, params_from(arguments), **evaluator_options(arguments)) for _ in range(2))
     a.update(arguments.a)
     b.update(arguments.b)
-    comparison = compare(a, b, arguments.n_bootstrap, arguments.seed, confidence=arguments.confidence)
+    comparison = compare(
+        a, b, arguments.n_bootstrap, arguments.seed, confidence=arguments.confidence, min_score=arguments.min_score
+    )
+    failures = drops(comparison) if arguments.fail_on_drop else []
     tables = {"per_class": comparison.per_class} if arguments.per_class else {}
     if arguments.json:
         metrics = {row.pop("metric"): row for row in comparison.metrics.to_pylist()}
-        print_json({"metrics": metrics} | {name: table.to_pylist() for name, table in tables.items()})
+        tables |= {"worse_classes": comparison.worse_classes, "worse_images": comparison.worse_images}
+        printed = {"metrics": metrics, "min_scores": comparison.min_scores}
+        printed |= {name: table.to_pylist() for name, table in tables.items()}
+        print_json(printed | ({"failed": failures} if arguments.fail_on_drop else {}))
     else:
-        print_result(comparison, *map(_aligned, tables.values()))
+        kept = ("all scores" if low is None else f"scores from {low:.3g}" for low in comparison.min_scores)
+        classes = _worse("Classes that got worse", comparison.worse_classes)
+        images = _worse("Images with more errors (a with {}, b with {})".format(*kept), comparison.worse_images)
+        print_result(comparison, *map(_aligned, tables.values()), classes, images)
+    return failures
+
+
+def _worse(heading: str, table: ArrowTable) -> str:
+    if not len(table):
+        return f"{heading}: none"
+    cut = f", of which the worst {_WORSE_ROWS} follow" if len(table) > _WORSE_ROWS else ""
+    return f"{heading}: {len(table):,}{cut}\n{_aligned(table[:_WORSE_ROWS])}"

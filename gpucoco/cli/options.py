@@ -7,6 +7,7 @@ import dataclasses
 from typing import Any
 
 from gpucoco import MemoryBudget
+from gpucoco.analysis.operating_points import MinScore
 from gpucoco.geometry import GEOMETRIES
 from gpucoco.params import Params
 from gpucoco.protocols import PROTOCOLS
@@ -20,6 +21,11 @@ def integers(text: str) -> list[int]:
 def numbers(text: str) -> list[float]:
     """Reads 0.5,0.75."""
     return [float(part) for part in text.split(",")]
+
+
+def score(text: str) -> MinScore:
+    """Reads 0.5, or best."""
+    return "best" if text == "best" else float(text)
 
 
 def ids(text: str) -> list[str]:

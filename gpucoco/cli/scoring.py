@@ -9,8 +9,9 @@ from typing import Any
 
 from gpucoco import synthetic
 from gpucoco.cli.explaining import add_compare_command, add_explaining_options, params_to_explain, print_and_explain
+from gpucoco.cli.gates import check_names
 from gpucoco.cli.merging import merge_files
-from gpucoco.cli.options import add_evaluation_options, evaluator_options
+from gpucoco.cli.options import add_evaluation_options, evaluator_options, params_from
 from gpucoco.errors import InvalidConfig
 from gpucoco.evaluator import StreamingEvaluator
 from gpucoco.io.output import replacing
@@ -40,27 +41,31 @@ def add_commands(commands: Any) -> None:
     add_compare_command(commands)
 
 
-def _evaluate(arguments: argparse.Namespace) -> None:
-    if arguments.partial is not None and (arguments.per_class or arguments.tables or arguments.report):
-        raise InvalidConfig("--partial scores nothing; pass --per-class, --tables and --report to merge")
+def _evaluate(arguments: argparse.Namespace) -> list[str]:
+    for name in ("per_class", "tables", "report", "require", "worst_images", "min_score", "min_precision"):
+        value = getattr(arguments, name)
+        if arguments.partial is not None and value is not None and value is not False:
+            raise InvalidConfig(f"--partial scores nothing; pass --{name.replace('_', '-')} to merge")
     evaluator = StreamingEvaluator(arguments.ground_truth, params_to_explain(arguments), **evaluator_options(arguments))
+    check_names(arguments.require, evaluator.params, arguments.parity)
     evaluator.update(arguments.results)
     if arguments.partial is None:
         evaluator.warn_of_missing_images()
-        print_and_explain(evaluator, arguments, Path(arguments.results).name)
-        return
+        return print_and_explain(evaluator, arguments, Path(arguments.results).name)
     with replacing(arguments.partial) as file:
         file.write(evaluator.snapshot_to_partial(arguments.rank))
     print(f"wrote {evaluator.detections_seen:,} matched detections to {arguments.partial}", file=sys.stderr)
+    return []
 
 
-def _merge(arguments: argparse.Namespace) -> None:
+def _merge(arguments: argparse.Namespace) -> list[str]:
+    check_names(arguments.require, params_from(arguments), arguments.parity)
     merged = merge_files(arguments)
     merged.warn_of_missing_images()
-    print_and_explain(merged, arguments, Path(arguments.ground_truth).name)
+    return print_and_explain(merged, arguments, Path(arguments.ground_truth).name)
 
 
-def _demo(arguments: argparse.Namespace) -> None:
+def _demo(arguments: argparse.Namespace) -> list[str]:
     shape = synthetic.Shape(images=1_000, categories=80, objects_per_image=7.3, detections_per_image=100)
     ground_truth, results = synthetic.generate(shape)
     dataset = synthetic.as_annotation_file(shape, ground_truth, results)
@@ -70,4 +75,4 @@ def _demo(arguments: argparse.Namespace) -> None:
         f"{evaluator.detections_seen:,} generated detections on {shape.images:,} images, on {evaluator.device}",
         file=sys.stderr,
     )
-    print_and_explain(evaluator, arguments, "Generated example")
+    return print_and_explain(evaluator, arguments, "Generated example")

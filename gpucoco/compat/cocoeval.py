@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import time
 from collections import defaultdict
@@ -306,6 +307,19 @@ class COCOeval:
         for line in str(summary).splitlines():
             self._print(line)
         self.stats = summary.stats.copy()
+
+    def analyses(self, *, retain_iou: bool = True, error_analysis: bool = True) -> gpucoco.Cells:
+        """What `evaluate` scored, with every analysis. It matches again, with these settings of `gpucoco.Params`."""
+        if self._inputs is None:
+            raise InvalidConfig(
+                "analyses() needs evaluate() first, with no step overridden. A CocoEvaluator has its own analyses()"
+            )
+        params = self._inputs.params
+        params = dataclasses.replace(params, error_analysis=error_analysis and params.use_cats)
+        evaluator = dataclasses.replace(self._inputs, params=params).evaluate(retain_iou=retain_iou, **self._options)
+        if self._evaluator is not None:
+            evaluator.warn_once = self._evaluator.warn_once
+        return evaluator.snapshot_with_cells()[1]
 
     def __str__(self) -> str:
         return str(self._figures()) if self._summary or self.eval else repr(self)

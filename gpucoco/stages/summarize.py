@@ -17,6 +17,7 @@ from gpucoco.data.ids import Id
 from gpucoco.params import COCO_AREAS, Params
 from gpucoco.profiling import stage
 from gpucoco.protocols import PROTOCOLS, Figure
+from gpucoco.showing import Shown
 from gpucoco.stages.accumulate import Curves, Tracer
 
 # np.mean adds this many terms pairwise, and then such blocks one after another.
@@ -177,7 +178,7 @@ def _plan_summary(config: Config, curves: Curves) -> tuple[list[Figure], list[Fi
 
 
 @pickling.public()
-class Summary:
+class Summary(Shown):
     """The figures and curves of one evaluation. `print` it for the familiar lines.
 
     Attributes:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 
-from gpucoco import MemoryBudget, distributed
+from gpucoco import Cells, MemoryBudget, distributed
 from gpucoco.adapting import could_be_padding, never_compiled, release_memory
 from gpucoco.atomic import Change, Lock, publish
 from gpucoco.compat.faster import COCOeval_faster
@@ -24,7 +25,7 @@ from gpucoco.errors import InvalidAnnotation, InvalidConfig
 from gpucoco.evaluator import StreamingEvaluator
 from gpucoco.geometry import GEOMETRIES
 from gpucoco.mistakes import WarnOnce
-from gpucoco.params import check_choice
+from gpucoco.params import check_choice, one_iou_type
 
 _NO_PADDING = (
     "A sampler's padding does not explain that. Give each image once, under its id in the dataset, and call cleanup() "
@@ -41,7 +42,8 @@ class CocoEvaluator:
     """Scores the images that it is given; of an image that a sampler repeats as padding, the first copy.
 
     `coco_gt` is anything that `Dataset.load` takes, and is read once, here. `coco_eval[iou_type]` is a `COCOeval` whose
-    `params` may be changed before the first update. Options other than `lvis_style` are `StreamingEvaluator`'s.
+    `params` may be changed before the first update. Options other than `lvis_style` are `StreamingEvaluator`'s,
+    but for `retain_iou` and `error_analysis`, which are those of `Params`, for `analyses`.
     """
 
     def __init__(
@@ -55,6 +57,8 @@ class CocoEvaluator:
         device: str | torch.device = "auto",
         budget: MemoryBudget | None = None,
         checks: str = "immediate",
+        retain_iou: bool = False,
+        error_analysis: bool = False,
     ) -> None:
         if not isinstance(iou_types, list | tuple):
             raise InvalidConfig(f'iou_types is {iou_types!r}; it must be a list, such as ["bbox", "segm"]')
@@ -66,6 +70,7 @@ class CocoEvaluator:
         self.coco_gt = coco_gt
         self.iou_types = iou_types
         self._label_map = label_map
+        self._kept: dict[str, Any] = {"retain_iou": retain_iou, "error_analysis": error_analysis}
         self._dataset = unread_columns(coco_gt) or Dataset.load(coco_gt)
         self.coco_eval = {
             iou_type: COCOeval_faster(
@@ -89,6 +94,7 @@ class CocoEvaluator:
         self._seen: set[Id] = set()
         self._unchecked: list[_Batch] = []
         self._batches_checked = 0
+        self._is_merged = False
         self._evaluators = {}
         self._handed_over = -1  # The `COCOeval` objects know of this many of `img_ids`.
         self._warn_once.start_epoch()
@@ -109,7 +115,8 @@ class CocoEvaluator:
             if iou_type not in self._evaluators:
                 options = {"label_map": self._label_map, "duplicates": "first", "non_finite": "false_positive"}
                 options["checks"] = self._checks
-                evaluator = new_evaluator(self._dataset, each._matching_params(), **each._options, **options)
+                params = dataclasses.replace(each._matching_params(), **self._kept)
+                evaluator = new_evaluator(self._dataset, params, **each._options, **options)
                 evaluator.warn_once = self._warn_once
                 each._paramsEval = copied(each.params)
                 self._evaluators[iou_type] = evaluator
@@ -201,7 +208,9 @@ class CocoEvaluator:
             if len(sent) > 1:
                 gathered = {iou_type: distributed.gather(each) for iou_type, each in evaluators.items()}
                 ids = [id for own in sent for id in msgspec.json.decode(own)]
-                vars(self).update(_evaluators=gathered, img_ids=ids, _seen=set(ids), _batches_checked=0)
+                vars(self).update(
+                    _evaluators=gathered, img_ids=ids, _seen=set(ids), _batches_checked=0, _is_merged=True
+                )
             self._hand_over()
 
     def _hand_over(self) -> None:
@@ -221,6 +230,14 @@ class CocoEvaluator:
                 self._hand_over()
             for each in self.coco_eval.values():
                 each.accumulate()
+
+    def analyses(self, iou_type: str | None = None) -> Cells:
+        """All ranks' matches, with every analysis. Unless they have synchronized, every rank must call it."""
+        iou_type = one_iou_type(iou_type, list(self.coco_eval))
+        with self._lock:
+            self._forget_bad_batches()
+            own = self._started()[iou_type]
+            return (own if self._is_merged else distributed.gather(own)).snapshot_with_cells(image_ids="submitted")[1]
 
     def summarize(self) -> None:
         """Print each IoU type's lines, and set its `stats`."""

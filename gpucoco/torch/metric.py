@@ -12,16 +12,16 @@ import torch
 from torchmetrics import Metric
 from torchmetrics.utilities.exceptions import TorchMetricsUserError
 
-from gpucoco import MemoryBudget, Summary, pickling
+from gpucoco import Cells, MemoryBudget, Summary, pickling
 from gpucoco.adapting import never_compiled, staying_warm
-from gpucoco.analysis.summaries import mean_of_defined
+from gpucoco.analysis.summaries import cells_in_order, mean_of_defined
 from gpucoco.atomic import Lock
 from gpucoco.data.batches import BOX_FORMATS
 from gpucoco.data.ids import Id
 from gpucoco.errors import InvalidConfig
 from gpucoco.evaluator import StreamingEvaluator
 from gpucoco.mistakes import WarnOnce
-from gpucoco.params import Params, check_choice, sorted_caps
+from gpucoco.params import Params, check_choice, one_iou_type, sorted_caps
 from gpucoco.torch.image_log import ImageLog
 from gpucoco.torch.tally import GEOMETRY_KEYS, Dicts, Tally
 
@@ -52,6 +52,7 @@ class MeanAveragePrecision(Metric):
     If every target has an `image_id`, a sampler's repeats are left out. `backend` decides only the cap of `map`:
     100 for "pycocotools", and the largest for "faster_coco_eval". `compute_on_cpu` changes nothing.
     `parity`, `budget` and `checks` are `StreamingEvaluator`'s. Only macro-averaged boxes defer their checks.
+    `retain_iou` and `error_analysis` are those of `Params`, for `analyses`.
     """
 
     is_differentiable = False
@@ -60,6 +61,7 @@ class MeanAveragePrecision(Metric):
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
     warn_on_many_detections = True
+    retain_iou = error_analysis = False  # Older pickles lack these.
     _forward_cache: Any
 
     def __init__(
@@ -77,6 +79,8 @@ class MeanAveragePrecision(Metric):
         parity: str = "corrected",
         budget: MemoryBudget | None = None,
         checks: str = "immediate",
+        retain_iou: bool = False,
+        error_analysis: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -98,6 +102,8 @@ class MeanAveragePrecision(Metric):
         self.parity = parity
         self.budget = budget
         self.checks = checks
+        self.retain_iou = retain_iou
+        self.error_analysis = error_analysis
         self.class_metrics = class_metrics
         self.extended_summary = extended_summary
         self.backend = backend
@@ -205,7 +211,8 @@ class MeanAveragePrecision(Metric):
                 iou_thresholds=self.iou_thresholds,
                 recall_thresholds=self.rec_thresholds,
                 max_dets=self.max_detection_thresholds,
-                retain_iou=self.extended_summary and average == self.average,
+                retain_iou=(self.extended_summary or self.retain_iou) and average == self.average,
+                error_analysis=self.error_analysis and average == self.average,
             )
             for iou_type, average in keys
         }
@@ -305,6 +312,17 @@ class MeanAveragePrecision(Metric):
             result |= {prefix + name: value for name, value in own.items()}
         classes = summary_of((min(self.iou_type), "macro")).category_ids
         return result | {"classes": torch.tensor(classes, dtype=torch.int32, device="cpu")}
+
+    def analyses(self, iou_type: str | None = None) -> Cells:
+        """The matches that `compute` scores, with every analysis. Every rank must call it, as it must `compute`."""
+        key = one_iou_type(iou_type, self.iou_type), self.average
+        with self._lock:
+            self._check_settings()
+            merges = self.sync_on_compute and not self._is_synced and self.distributed_available_fn()
+            tally = self._tally.gather(self.process_group) if merges else self._tally
+            images = tally.scored_images()
+            with tally.evaluators[key].matches() as matches:
+                return cells_in_order(matches, images)
 
     def plot(self, val: Any = None, ax: Any = None) -> Any:
         """Plot one result or a sequence of them; by default, that of `compute`."""

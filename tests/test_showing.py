@@ -1,0 +1,94 @@
+"""Plots, notebook display and the flat dict."""
+
+import io
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from gpucoco import InvalidConfig, Params, compare
+from tests.analysis_scenes import fed
+from tests.oracle import reference
+from tests.scenes import image_ids, scene
+from tests.test_tables import expected_per_class
+
+NAME = "<b>&$\\nope{$"
+
+
+def results_of(truth, results):
+    evaluator = fed(truth, results, Params(retain_iou=True, error_analysis=True))
+    return {
+        "summary": evaluator.snapshot(),
+        "tables": evaluator.tables(),
+        "slices": evaluator.slice_by({NAME: image_ids(truth)[:4], None: []}),
+        "points": evaluator.operating_points(min_precision=0.1),
+        "calibration": evaluator.calibration(),
+        "errors": evaluator.error_types(),
+        "confusions": evaluator.confusion_matrix(),
+        "comparison": compare(evaluator, fed(truth, results[::3], evaluator.params), 8),
+    }
+
+
+def oddly_named():
+    truth, results = scene(1)
+    for category in truth["categories"]:
+        category["name"] = f"{NAME}{category['id']}"
+    for image in truth["images"]:
+        image["file_name"] = NAME
+    return truth, results
+
+
+def test_names_stay_text_in_a_notebook():
+    for kind, result in results_of(*oddly_named()).items():
+        page = ElementTree.fromstring(f"<body>{result._repr_html_().replace('&ndash;', '-')}</body>")
+        cells = [cell.text for cell in page.iter("td")]
+        assert cells
+        assert not page.findall(".//td/*")
+        assert any(NAME in text for text in cells) == (kind not in ("summary", "calibration", "errors"))
+
+
+@pytest.mark.parametrize("missing", ["nothing", "detections", "annotations"])
+def test_everything_is_drawn(missing):
+    pytest.importorskip("matplotlib")
+    truth, results = oddly_named()
+    truth["annotations"] *= missing != "annotations"
+    for result in results_of(truth, results * (missing != "detections")).values():
+        result.plot().savefig(io.BytesIO(), format="png", dpi=30)
+        assert result._repr_html_()
+
+
+def test_bars_have_the_references_figures():
+    pytest.importorskip("matplotlib")
+    truth, results = oddly_named()
+    run = reference(truth, results)
+    evaluator = fed(truth, results)
+    (axes,) = evaluator.tables().plot().axes
+    drawn = {label.get_text(): bar.get_width() for label, bar in zip(axes.get_yticklabels(), axes.patches, strict=True)}
+    assert drawn == {row["category_name"]: row["ap"] for row in expected_per_class(run) if row["ap"] is not None}
+    assert [bar.get_width() for bar in evaluator.snapshot().plot().axes[0].patches] == list(run.stats[run.stats >= 0])
+    with pytest.raises(InvalidConfig, match="per_class"):
+        evaluator.tables(["per_image"]).plot()
+
+
+def test_matplotlib_is_imported_late_and_pyplot_never():
+    pytest.importorskip("matplotlib")
+    program = """import sys, gpucoco
+summary = gpucoco.StreamingEvaluator().snapshot()
+summary._repr_html_()
+assert "matplotlib" not in sys.modules
+summary.plot()
+assert "matplotlib.pyplot" not in sys.modules"""
+    subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[1], check=True)
+
+
+def test_the_flat_dict(device):
+    truth, results = scene(1)
+    for category in truth["categories"][:2]:
+        category["name"] = "twin"
+    expected = {}
+    for row in expected_per_class(reference(truth, results)):
+        name = row["category_name"].replace("twin", f"twin ({row['category_id']})")
+        expected |= {f"{key}/{name}": value for key, value in row.items() if key[0] == "a" and value is not None}
+    assert fed(truth, results, device=device).per_class_metrics() == expected
