@@ -145,7 +145,7 @@ def test_errors_account_for_every_scored_detection(device, make, settings):
     truth, results = make(1)
     evaluator = fed(truth, results, Params(error_analysis=True, **settings), "merged", device=device)
     summary, tables = evaluator.snapshot_with_tables()
-    total = {name: sum(column) for name, column in tables.per_image.to_pydict().items()}
+    total = {name: sum(column) for name, column in tables.per_image.drop_columns(["file_name"]).to_pydict().items()}
     errors, confusions = evaluator.error_types(), evaluator.confusion_matrix().counts
     assert errors.ap == pytest.approx(summary.metrics["AP50"], abs=1e-14)
     assert (

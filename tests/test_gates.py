@@ -76,11 +76,11 @@ def test_what_got_worse(device, min_score):
 def test_the_command_prints_thresholds(command):
     best = point_at(best_threshold(RUN))
     printed = json.loads(
-        command("eval gt dt --json --min-precision 0.2 --worst-images 2 --per-class --min-score best")[1]
+        command("eval gt dt --json --min-precision 0.1 --worst-images 2 --per-class --min-score best")[1]
     )
     kept = reference(TRUTH, reaching(RESULTS, best["threshold"]))
     assert printed["best"] == {"iou": 0.5, **best}
-    assert printed["at_precision"] == {"iou": 0.5, **lowest_reaching(0.2)}
+    assert printed["at_precision"] == {"iou": 0.5, **lowest_reaching(0.1)}
     assert printed["stats"] == RUN.stats.tolist()
     assert printed["per_class"] == expected_per_class(kept)
     assert printed["worst_images"] == fed(TRUTH, RESULTS).worst_images(2).to_pylist()
@@ -111,7 +111,7 @@ def test_requirements(command):
     [
         *(f"eval absent absent --require {text}" for text in ("mAP>=0.4", "AP", "AP=0.4", "AP>=40", "AP>=nan")),
         "eval gt absent --require APr>=0.1",
-        "merge absent absent --require AR300>0",
+        "merge absent absent --require AR500>0",
     ],
 )
 def test_a_wrong_requirement_is_refused_before_the_work(command, line):

@@ -38,7 +38,7 @@ _LONGEST_NAME = 28
 def _axes(title: str, height: float = 4.2, width: float = 6.4, **settings: Any) -> Axes:
     figure = Figure((width, height), layout="constrained")
     FigureCanvasAgg(figure)  # Some loggers read the pixels from the figure's own canvas.
-    axes = figure.add_subplot(title=title, **settings)
+    axes: Axes = figure.add_subplot(title=title, **settings)
     axes.spines[["top", "right"]].set_visible(False)
     return axes
 

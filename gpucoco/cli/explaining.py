@@ -54,6 +54,7 @@ def params_to_explain(arguments: argparse.Namespace) -> Params:
 
 def print_and_explain(evaluator: StreamingEvaluator, arguments: argparse.Namespace, title: str) -> list[str]:
     """Returns the requirements that failed. Files come first, so that an error leaves stdout empty."""
+    check_names(arguments.require, evaluator.params, arguments.parity)
     min_score = arguments.min_score
     with evaluator.matches() as matches:
         iou = iou_of(matches.config, matches.config.main_criterion)
