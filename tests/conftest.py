@@ -17,6 +17,8 @@ from tests.device_arrays import to_device
 
 SHARED = Path(os.environ.get("GPUCOCO_SHARED") or Path(__file__).resolve().parents[2] / "shared")
 
+collect_ignore = ["frameworks"]  # Each needs an environment of its own, which frameworks/run.py makes.
+
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
