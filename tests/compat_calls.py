@@ -20,9 +20,9 @@ def _wedge(box):
     return [[x, y, x + width, y, x + width, y + height, x + width / 3, y + height]]
 
 
-def masked(seed, boxes=False):
+def masked(seed, boxes=False, **shape):
     """A box scene with a wedge in each box: polygons for objects, and RLE for crowds and results."""
-    truth, results = scene(seed)
+    truth, results = scene(seed, **shape)
 
     def rle(record):
         encoded = mask.frPyObjects(_wedge(record["bbox"]), 240, 320)[0]

@@ -6,10 +6,7 @@ import http.server
 import json
 import pickle
 import re
-import subprocess
-import sys
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -308,8 +305,7 @@ def test_the_spellings_of_faster_coco_eval(capsys):
         return run.stats_as_dict
 
     ours, theirs = calls(compat), calls(faster)
-    assert len(ours) == 12
-    assert ours == pytest.approx({name: theirs[name] for name in ours}, abs=1e-12)
+    assert ours == pytest.approx(theirs, abs=1e-12)
     assert "Average" not in capsys.readouterr().out
 
 
@@ -330,27 +326,3 @@ def test_lvis_style(images, tmp_path):
     assert_same_bits(run.eval["precision"][..., 0], expected.precision)
     assert [run.stats_as_dict[name] for name in ("AP_all", "APr", "APc", "APf")] == list(expected.stats[[0, 6, 7, 8]])
     assert_same_results(finished(compat.COCOeval(coco, run.cocoDt, "bbox")), reference(TRUTH, RESULTS))
-
-
-@pytest.mark.parametrize("has_faster", [True, False])
-def test_install(has_faster):
-    script = f"""
-import importlib.util, sys, gpucoco.compat as compat
-if not {has_faster}:
-    importlib.util.find_spec = lambda name: None
-compat.install()
-assert "faster_coco_eval" not in sys.modules and "torch" not in sys.modules
-import pycocotools.mask as mask, pycocotools.coco
-from pycocotools.cocoeval import COCOeval, Params, maskUtils
-assert (mask, pycocotools.coco.COCO, COCOeval, Params) == (compat.mask, compat.COCO, compat.COCOeval, compat.Params)
-compat.install(faster_coco_eval=True)
-from faster_coco_eval import COCO, COCOeval_faster
-import faster_coco_eval.core.mask as mask
-assert (COCO, COCOeval_faster) == (compat.COCO, compat.COCOeval_faster)
-if {has_faster}:
-    from faster_coco_eval.core.mask import segmToRle
-    from faster_coco_eval.core.faster_eval_api import COCOeval
-else:
-    assert mask is compat.mask
-"""
-    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1], check=True)

@@ -41,6 +41,23 @@ def _announce_array(rows: NDArray[Any]) -> None:
         print(f"{done}/{len(rows)}")
 
 
+def download_image(image: Record, folder: str | os.PathLike[str], name: str) -> None:
+    """Fetches an image from its `coco_url`, unless the folder has it."""
+    from urllib.request import urlopen
+
+    folder = Path(folder).resolve()
+    path = (folder / name).resolve()
+    if path.exists():
+        return
+    if folder not in path.parents or not image["coco_url"].startswith(("http://", "https://")):
+        raise InvalidAnnotation(
+            f"image {image['id']!r}: file_name must lie within tarDir, and coco_url be http or https"
+        )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with urlopen(image["coco_url"], timeout=60) as response, replacing(path) as file:
+        shutil.copyfileobj(response, file)
+
+
 class COCO:
     """Annotations from a path or a dict, or results from `loadRes`.
 
@@ -190,23 +207,12 @@ class COCO:
 
     def download(self, tarDir: str | os.PathLike[str] | None = None, imgIds: Any = ()) -> int | None:
         """Fetch the images that `tarDir` lacks from their `coco_url`."""
-        from urllib.request import urlopen
-
         if tarDir is None:
             print("Please specify target directory")
             return -1
         images = self.loadImgs(imgIds) or list(self.imgs.values())
-        folder = Path(tarDir).resolve()
         for number, image in enumerate(images):
             start = time.perf_counter()
-            path = (folder / image["file_name"]).resolve()
-            if not path.exists():
-                if folder not in path.parents or not image["coco_url"].startswith(("http://", "https://")):
-                    raise InvalidAnnotation(
-                        f"image {image['id']!r}: file_name must lie within tarDir, and coco_url be http or https"
-                    )
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with urlopen(image["coco_url"], timeout=60) as response, replacing(path) as file:
-                    shutil.copyfileobj(response, file)
+            download_image(image, tarDir, image["file_name"])
             print(f"downloaded {number}/{len(images)} images (t={time.perf_counter() - start:0.1f}s)")
         return None

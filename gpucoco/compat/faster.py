@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gpucoco import MemoryBudget
+from gpucoco.analysis.summaries import mean_of_defined
 from gpucoco.compat.cocoeval import COCOeval
 from gpucoco.params import Params
 from gpucoco.protocols import PROTOCOLS
@@ -68,6 +69,10 @@ class COCOeval_faster(COCOeval):
             else:
                 name = f"{figure.kind}_{figure.area}"
             named[name] = value
+        recall = summary.recall if hasattr(summary, "recall") else self.eval["recall"]
+        for iou in (0.5, 0.75):
+            at_iou = recall[np.equal(summary.params.iou_thresholds, iou), :, 0]
+            named.setdefault(f"AR_{iou * 100:.0f}", mean_of_defined(at_iou if at_iou.ndim == 2 else at_iou[..., -1]))
         return named
 
     def run(self) -> None:

@@ -21,7 +21,7 @@ from gpucoco.params import Params
 
 def new_evaluator(dataset: Dataset, params: Params, **options: Any) -> StreamingEvaluator:
     """An evaluator that scores ground truth of negative size as pycocotools does, whatever the parity."""
-    options["unknown_categories"] = "ignore"  # pycocotools takes any category in catIds.
+    options.setdefault("unknown_categories", "ignore")  # pycocotools takes any category in catIds.
     evaluator = StreamingEvaluator(dataset, params, **options)
     negative = np.flatnonzero(dataset.scored_boxes[:, 2:].ravel() < 0) // 2
     if not len(negative) or options.get("parity") == "strict" or "bbox" not in params.geometry.dataset_fields:

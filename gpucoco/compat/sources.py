@@ -121,6 +121,9 @@ class Results:
         else:
             raise WrongResults(f"{self._name}: results must be a list of dicts, each with an image_id")
 
+    def is_empty(self) -> bool:
+        return not len(self._content if self._boxes is None else np.asarray(self._boxes.scores))
+
     def _check_images(self, ids: set[Any]) -> None:
         columns = unread_columns(self._ground_truth)
         if unlisted := ids.difference(columns.images.positions if columns else self._ground_truth.imgs):

@@ -44,7 +44,17 @@ def install(name: str) -> Path:
     )
     for file, options in [("requirements.txt", []), ("requirements-no-deps.txt", ["--no-deps"])]:
         if (HERE / name / file).exists():
-            pip = [python, "-m", "pip", "install", "--quiet", "--no-warn-conflicts", "--no-compile", *options]
+            pip = [
+                python,
+                "-m",
+                "pip",
+                "install",
+                "--quiet",
+                "--quiet",
+                "--no-warn-conflicts",
+                "--no-compile",
+                *options,
+            ]
             subprocess.run([*pip, "-r", HERE / name / file], check=True, env=os.environ | OFFLINE)
     return python
 

@@ -1,0 +1,230 @@
+"""The classes of the lvis package."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import re
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+import gpucoco.params
+from gpucoco import Summary
+from gpucoco.compat import inputs
+from gpucoco.compat.coco import COCO, download_image
+from gpucoco.compat.params import sorted_ids
+from gpucoco.compat.sources import AnnotationFile, Record, Results, unread_columns
+from gpucoco.data.ids import Id
+from gpucoco.errors import InvalidConfig
+from gpucoco.evaluator import StreamingEvaluator
+from gpucoco.protocols import Figure
+
+__all__ = ["LVIS", "LVISEval", "LVISResults", "Params"]
+
+Path = str | os.PathLike[str]
+_NO_CAP = 2**31 - 1
+
+
+def lvis_name(figure: Figure, cap: int) -> str:
+    """The lvis package's name for a figure: "AP50", "APr", "AR@300", "ARs@300" and so on."""
+    return figure.name if figure.kind == "AP" else f"AR{'' if figure.area == 'all' else figure.area[0]}@{cap}"
+
+
+def _records(by_id: dict[Id, Record], ids: Iterable[Id] | None) -> list[Record]:
+    return [by_id[id] for id in (by_id if ids is None else ids)]
+
+
+class LVIS(COCO):
+    """An annotation file. As in `COCO`, its dicts are built when one is first read. A filter of None keeps all."""
+
+    logger = logging.getLogger("lvis")
+
+    def __init__(self, annotation_path: Path) -> None:
+        self._source = AnnotationFile(annotation_path)
+
+    @property
+    def img_ann_map(self) -> dict[Id, list[Record]]:
+        """Each image's annotations."""
+        return self.imgToAnns
+
+    @property
+    def cat_img_map(self) -> dict[Id, list[Id]]:
+        """The image of each of a category's annotations."""
+        return self.catToImgs
+
+    def get_ann_ids(
+        self,
+        img_ids: Iterable[Id] | None = None,
+        cat_ids: Iterable[Id] | None = None,
+        area_rng: Sequence[float] | None = None,
+    ) -> list[Id]:
+        """The annotations that pass every filter. With `cat_ids`, those without area are left out."""
+        kept = self.dataset["annotations"] if img_ids is None else inputs.annotations_on(self, img_ids)
+        if cat_ids is not None or area_rng is not None:
+            categories = set(self.cats if cat_ids is None else cat_ids)
+            low, high = (0, math.inf) if area_rng is None else area_rng
+            kept = [each for each in kept if each["category_id"] in categories and low < each["area"] < high]
+        return [annotation["id"] for annotation in kept]
+
+    def get_cat_ids(self) -> list[Id]:
+        """All categories, in the file's order."""
+        return list(self.cats)
+
+    def get_img_ids(self) -> list[Id]:
+        """All images, in the file's order."""
+        return list(self.imgs)
+
+    def load_anns(self, ids: Iterable[Id] | None = None) -> list[Record]:
+        """The annotations with these ids."""
+        return _records(self.anns, ids)
+
+    def load_cats(self, ids: Iterable[Id] | None) -> list[Record]:
+        """The categories with these ids."""
+        return _records(self.cats, ids)
+
+    def load_imgs(self, ids: Iterable[Id] | None) -> list[Record]:
+        """The images with these ids."""
+        return _records(self.imgs, ids)
+
+    def download(self, save_dir: Path, img_ids: Iterable[Id] | None = None) -> None:  # type: ignore[override]
+        """Fetch the images that `save_dir` lacks from their `coco_url`."""
+        for image in self.load_imgs(img_ids):
+            download_image(image, save_dir, image["coco_url"].rpartition("/")[2])
+
+    ann_to_rle = COCO.annToRLE
+    ann_to_mask = COCO.annToMask
+
+
+class _CappedResults(Results):
+    """Results whose dicts hold only each image's best. The evaluator applies the same cap to the columns."""
+
+    def __init__(self, ground_truth: LVIS, given: Path | list[Record], cap: int) -> None:
+        super().__init__(ground_truth, given)
+        self._cap = cap
+
+    def expand(self) -> Record:
+        dataset = super().expand()
+        kept = LVISResults.limit_dets_per_image(dataset["annotations"], self._cap)
+        for number, record in enumerate(kept):
+            record["id"] = number + 1
+        return dataset | {"annotations": kept}
+
+
+class LVISResults(LVIS):
+    """Results from a path or a list of records. Each image keeps its `max_dets` best, or all if that is negative."""
+
+    def __init__(self, lvis_gt: LVIS | Path, results: Path | list[Record], max_dets: int = 300) -> None:
+        self._cap = max_dets if max_dets >= 0 else _NO_CAP
+        self._source = _CappedResults(_opened(lvis_gt), results, self._cap)
+        if self._source.is_empty():
+            raise IndexError("there are no results")  # Callers catch this error of the lvis package.
+
+    @staticmethod
+    def limit_dets_per_image(anns: list[Record], max_dets: int) -> list[Record]:
+        """The records image by image. An image that has too many keeps its best, in order of score."""
+        by_image = defaultdict(list)
+        for record in anns:
+            by_image[record["image_id"]].append(record)
+        for records in by_image.values():
+            if len(records) > max_dets:
+                records.sort(key=lambda record: -record["score"])
+        return [record for records in by_image.values() for record in records[:max_dets]]
+
+    def get_top_results(self, img_id: Id, score_thrs: float) -> list[Record]:
+        """An image's records that score above the threshold."""
+        return [record for record in self.imgToAnns.get(img_id, ()) if record["score"] > score_thrs]
+
+
+def _opened(ground_truth: LVIS | Path) -> LVIS:
+    return LVIS(ground_truth) if isinstance(ground_truth, str | os.PathLike) else ground_truth
+
+
+class Params:
+    """What `LVISEval` evaluates. `max_dets` only names the figures: the cap is that of `LVISResults`."""
+
+    def __init__(self, iou_type: str) -> None:
+        defaults = gpucoco.params.Params(iou_type=iou_type, protocol="lvis")
+        self.iou_type = iou_type
+        self.img_ids: list[Id] = []
+        self.cat_ids: list[Id] = []
+        self.iou_thrs = np.array(defaults.iou_thresholds)
+        self.rec_thrs = np.array(defaults.recall_thresholds)
+        self.max_dets = defaults.caps[0]
+        self.area_rng = [list(ends) for ends in defaults.areas.values()]
+        self.area_rng_lbl = list(defaults.areas)
+        self.use_cats = 1
+        self.img_count_lbl = ["r", "c", "f"]
+
+
+class LVISEval:
+    """Set `params`, then call `run`. There are no steps or results for single images."""
+
+    logger = LVIS.logger
+
+    def __init__(
+        self, lvis_gt: LVIS | Path, lvis_dt: LVISResults | Path | list[Record], iou_type: str = "segm"
+    ) -> None:
+        self.params = Params(iou_type)
+        self.lvis_gt = _opened(lvis_gt)
+        self.lvis_dt = LVISResults(self.lvis_gt, lvis_dt) if isinstance(lvis_dt, str | os.PathLike | list) else lvis_dt
+        columns = unread_columns(self.lvis_gt)
+        self.params.img_ids = list(columns.image_ids) if columns else sorted_ids("images", self.lvis_gt.imgs)
+        self.params.cat_ids = list(columns.category_ids) if columns else sorted_ids("categories", self.lvis_gt.cats)
+        self.eval: Record = {}
+        self.results: dict[str, float] = OrderedDict()
+        self._evaluator: StreamingEvaluator | None = None
+        self._summary: Summary | None = None
+
+    def evaluate(self) -> None:
+        """Match the detections on `params.img_ids`."""
+        p = self.params
+        p.img_ids = sorted_ids("img_ids", p.img_ids)
+        params = gpucoco.params.Params(
+            protocol="lvis",
+            iou_type=p.iou_type,
+            iou_thresholds=list(p.iou_thrs),
+            recall_thresholds=list(p.rec_thrs),
+            area_ranges=dict(zip(p.area_rng_lbl, p.area_rng, strict=True)),
+            max_dets=[getattr(self.lvis_dt, "_cap", _NO_CAP)],  # The lvis package's own results are capped already.
+            use_cats=bool(p.use_cats),
+            image_ids=p.img_ids,
+            category_ids=p.cat_ids,
+        )
+        given = inputs.from_objects(self.lvis_gt, self.lvis_dt, params, "corrected")
+        self._evaluator = given.evaluate(retain_iou=False)
+
+    def accumulate(self) -> None:
+        """Set `eval`, with `precision` [T, R, K, A] and `recall` [T, K, A]. K follows `params.cat_ids`."""
+        if self._evaluator is None:
+            raise InvalidConfig("Please run evaluate() first")
+        summary = self._summary = self._evaluator.snapshot()
+        self.eval = {"params": self.params, "precision": summary.precision, "recall": summary.recall}
+        if list(self.params.cat_ids) != list(summary.category_ids):
+            order = np.searchsorted(summary.category_ids, self.params.cat_ids)
+            self.eval |= {name: self.eval[name].take(order, axis=-2) for name in ("precision", "recall")}
+        self.eval["counts"] = list(self.eval["precision"].shape)
+
+    def summarize(self) -> None:
+        """Set `results`."""
+        if self._summary is None:
+            raise InvalidConfig("Please run accumulate() first")
+        for figure, value in zip(self._summary.figures, self._summary.stats, strict=True):
+            self.results[lvis_name(figure, self.params.max_dets)] = value
+
+    def run(self) -> None:
+        """Evaluate, accumulate and summarize."""
+        self.evaluate()
+        self.accumulate()
+        self.summarize()
+
+    def print_results(self) -> None:
+        """Print the familiar lines."""
+        if self._summary is not None:
+            print(re.sub(r"maxDets= *\d+", f"maxDets={self.params.max_dets:>3}", str(self._summary)))
+
+    def get_results(self) -> dict[str, float]:
+        """`results`, which is empty before `summarize`."""
+        return self.results

@@ -1,0 +1,206 @@
+"""mmdetection's `CocoMetric` and `LVISMetric`, matching each batch where its tensors lie.
+
+Importing this module registers them as "GpuCocoMetric" and "GpuLVISMetric".
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from mmdet.evaluation import CocoMetric, LVISMetric
+from mmdet.registry import METRICS
+from mmengine.dist import is_main_process
+from mmengine.logging import print_log
+from numpy.typing import NDArray
+from terminaltables import AsciiTable
+
+from gpucoco import Dataset, InvalidAnnotation, Params, Summary
+from gpucoco.compat.lvis import lvis_name
+from gpucoco.data.ids import Id
+from gpucoco.integrations.tasks import Tasks
+
+__all__ = ["GpuCocoMetric", "GpuLVISMetric"]
+
+# These are mmdetection's names for pycocotools' `stats`, whatever the caps.
+_PRECISIONS = ("mAP", "mAP_50", "mAP_75", "mAP_s", "mAP_m", "mAP_l")
+_RECALLS = ("AR@100", "AR@300", "AR@1000", "AR_s@1000", "AR_m@1000", "AR_l@1000")
+
+
+def _log(message: str) -> None:
+    if is_main_process():
+        print_log(message, logger="current")
+
+
+def _as_dict(instances: Mapping[str, Any], task: str) -> dict[str, Any]:
+    # mmdetection widens the corners before it subtracts them.
+    columns = {"labels": instances["labels"], "scores": instances["scores"], "boxes": instances["bboxes"].double()}
+    if task == "segm":
+        if "masks" not in instances:
+            raise InvalidAnnotation("the metric 'segm' needs masks in pred_instances")
+        columns["masks"] = instances["masks"]
+        columns["scores"] = instances.get("mask_scores", instances["scores"])
+    return columns
+
+
+def _rounded_mean(precision: NDArray[np.float64]) -> float:
+    """NumPy's rounding, which mmdetection gets for a NumPy number, can differ from Python's."""
+    defined = precision[precision > -1]
+    return float(defined.mean().round(3)) if defined.size else math.nan
+
+
+class _Streaming(CocoMetric):  # type: ignore[misc]
+    """What the two protocols share. The constructor is mmdetection's.
+
+    Attributes:
+        summaries: Each metric's `Summary` from the last `evaluate`.
+    """
+
+    _streamed_metrics: tuple[str, ...]
+    _tasks: Tasks | None = None
+    summaries: Mapping[str, Summary] = {}
+
+    def _annotations(self) -> Any:
+        """The COCO or LVIS object that mmdetection has made from `ann_file`, or None."""
+        raise NotImplementedError
+
+    def _category_ids(self) -> list[Id]:
+        """The category of each label."""
+        raise NotImplementedError
+
+    def _params(self, task: str) -> Params:
+        raise NotImplementedError
+
+    def _figures(self, task: str, summary: Summary) -> dict[str, float]:
+        raise NotImplementedError
+
+    @functools.cached_property
+    def _dataset(self) -> Dataset | None:
+        """None where the options need the predictions on the host, which leaves everything to mmdetection."""
+        is_served = set(self.metrics) <= set(self._streamed_metrics)
+        if is_served and self._annotations() is not None and self.outfile_prefix is None:
+            return Dataset.load(self._annotations().dataset)
+        _log(
+            f"{type(self).__name__} uses mmdetection's own evaluation. gpucoco's needs an ann_file, no outfile_prefix, "
+            f"and metrics among {self._streamed_metrics}"
+        )
+        return None
+
+    def _epoch(self, dataset: Dataset) -> Tasks:
+        if self._tasks is None:
+            self._tasks = Tasks(dataset, {task: self._params(task) for task in self.metrics}, self._category_ids())
+        return self._tasks
+
+    def process(self, data_batch: object, data_samples: Sequence[Mapping[str, Any]]) -> None:
+        """Match each sample's `pred_instances` on its `img_id`."""
+        if self._dataset is None:
+            super().process(data_batch, data_samples)
+            return
+        image_ids = [sample["img_id"] for sample in data_samples]
+        for task in self.metrics:
+            dicts = [_as_dict(sample["pred_instances"], task) for sample in data_samples]
+            self._epoch(self._dataset).update(task, image_ids, dicts)
+
+    def evaluate(self, size: int) -> dict[str, float]:
+        """The figures of all ranks, on every rank. A sampler's padding is known by its image ids, not by `size`."""
+        if self._dataset is None:
+            return dict(super().evaluate(size))
+        tasks = self._epoch(self._dataset)
+        self._tasks = None
+        evaluators = tasks.with_detections(across_ranks=True)
+        if not evaluators:
+            _log("The testing results of the whole dataset is empty.")
+        self.summaries = {task: evaluators[task].snapshot() for task in self.metrics if task in evaluators}
+        results: dict[str, float] = {}
+        for task, summary in self.summaries.items():
+            _log(f"Evaluating {task}...")
+            if is_main_process():
+                print(summary)
+            results |= self._figures(task, summary)
+            summary.leave_device()
+        return {f"{self.prefix}/{name}": value for name, value in results.items()}
+
+    def _class_precisions(self, summary: Summary) -> list[tuple[str, NDArray[np.float64]]]:
+        """Each label's name, and its precision [T, R, A] at the largest cap."""
+        precision = summary.precision if summary.precision.ndim == 4 else summary.precision[..., -1]
+        positions = {id: position for position, id in enumerate(summary.category_ids)}
+        return [(self._annotations().cats[id]["name"], precision[:, :, positions[id]]) for id in self._category_ids()]
+
+
+@METRICS.register_module()
+class GpuCocoMetric(_Streaming):
+    """Takes the options of `CocoMetric`, and gives its results and tables."""
+
+    _streamed_metrics = ("bbox", "segm", "proposal")
+
+    def _annotations(self) -> Any:
+        return self._coco_api
+
+    def _category_ids(self) -> list[Id]:
+        return list(self.cat_ids or self._coco_api.get_cat_ids(cat_names=self.dataset_meta["classes"]))
+
+    def _params(self, task: str) -> Params:
+        return Params(
+            protocol="coco",
+            iou_type="bbox" if task == "proposal" else task,
+            use_cats=task != "proposal",
+            iou_thresholds=np.atleast_1d(self.iou_thrs).tolist(),
+            max_dets=self.proposal_nums,
+            category_ids=self._category_ids(),
+        )
+
+    def _figures(self, task: str, summary: Summary) -> dict[str, float]:
+        stats = dict(zip((*_PRECISIONS, *_RECALLS), summary.stats, strict=False))
+        if task == "proposal":
+            return {name: float(f"{stats[name]:.3f}") for name in self.metric_items or _RECALLS}
+        figures = self._by_class(summary) if self.classwise else {}
+        _log(f"{task}_mAP_copypaste: {' '.join(f'{stats[name]:.3f}' for name in _PRECISIONS)}")
+        return figures | {f"{task}_{name}": float(stats[name].round(3)) for name in self.metric_items or _PRECISIONS}
+
+    def _by_class(self, summary: Summary) -> dict[str, float]:
+        figures = {}
+        table = [["category", *_PRECISIONS]]
+        for name, precision in self._class_precisions(summary):
+            by_iou = [precision[np.equal(summary.params.iou_thresholds, iou), :, 0] for iou in (0.5, 0.75)]
+            by_area = [precision[..., area] for area in range(4)]
+            means = [_rounded_mean(part) for part in (by_area[0], *by_iou, *by_area[1:])]
+            figures[f"{name}_precision"] = means[0]
+            table.append([name, *map(str, means)])
+        _log(f"\n{AsciiTable(table).table}")
+        return figures
+
+
+@METRICS.register_module()
+class GpuLVISMetric(_Streaming, LVISMetric):  # type: ignore[misc]
+    """Takes the options of `LVISMetric`, and gives its results and tables."""
+
+    _streamed_metrics = ("bbox", "segm")
+
+    def _annotations(self) -> Any:
+        return self._lvis_api
+
+    def _category_ids(self) -> list[Id]:
+        return list(self.cat_ids or self._lvis_api.get_cat_ids())
+
+    def _params(self, task: str) -> Params:
+        """Unlike `CocoMetric`, `LVISMetric` leaves each mask its box, which then decides its area range."""
+        return Params(protocol="lvis", iou_type=task, detection_area="box")
+
+    def _figures(self, task: str, summary: Summary) -> dict[str, float]:
+        figures = self._by_class(summary) if self.classwise else {}
+        for figure, value in zip(summary.figures, summary.stats, strict=True):
+            name = lvis_name(figure, summary.max_dets[-1])
+            if name in self.metric_items if self.metric_items else figure.kind == "AP":
+                figures[f"{task}_{name}"] = float(f"{value:.3f}")
+        return figures
+
+    def _by_class(self, summary: Summary) -> dict[str, float]:
+        means = [(name, _rounded_mean(precision[..., 0])) for name, precision in self._class_precisions(summary)]
+        cells = [cell for name, mean in means for cell in (name, f"{mean:.3f}")]
+        width = min(6, len(cells))
+        rows = [cells[start : start + width] for start in range(0, len(cells), width)]
+        _log("\n" + AsciiTable([["category", "AP"] * (width // 2), *rows]).table)
+        return {f"{name}_precision": mean for name, mean in means}

@@ -1,0 +1,109 @@
+"""The metrics against mmdetection's own, in `Runner.val`."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from mmdet.datasets.api_wrappers import COCOeval
+
+from tests.frameworks import replay
+from tests.frameworks.mmdetection.loop import runner
+from tests.oracle import assert_same_bits
+from tests.torchrun import torchrun
+
+
+@pytest.fixture
+def compare(capsys, tmp_path, monkeypatch):
+    """Asserts that the two metrics give the same results in the same order, and print and log the same figures.
+
+    mmdetection rounds its results, so the figures before rounding are compared too.
+    """
+    monkeypatch.setattr(np, "float", float, raising=False)  # The lvis package was written for NumPy 1.
+    unrounded = []
+    summarize = COCOeval.summarize
+    monkeypatch.setattr(COCOeval, "summarize", lambda run: (summarize(run), unrounded.append(run.stats)))
+
+    def both(truth, predictions, kind="CocoMetric", batch_size=1, classes=None, **options):
+        expected = runner(truth, predictions, tmp_path, {"type": kind, **options}, batch_size, classes).val()
+        expected_lines = sorted(replay.figure_lines(capsys.readouterr().out))
+        own = runner(truth, predictions, tmp_path, {"type": f"Gpu{kind}", **options}, batch_size, classes)
+        for _ in range(2):  # A metric serves one epoch after another.
+            np.testing.assert_equal(list(own.val().items()), list(expected.items()))
+            assert sorted(replay.figure_lines(capsys.readouterr().out)) == expected_lines
+        summaries = own.val_evaluator.metrics[0].summaries
+        for summary, stats in zip(summaries.values(), unrounded, strict=False):
+            assert_same_bits(summary.stats, stats)
+        assert len(expected_lines) >= 12 * len(summaries)
+        return list(summaries)
+
+    return both
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"metric": ["bbox", "segm", "proposal"], "classwise": True},
+        {"metric": ["segm"], "batch_size": 4, "proposal_nums": (1, 3, 100), "metric_items": ["mAP", "AR@100"]},
+        {"metric": ["bbox"], "iou_thrs": np.array([0.3, 0.5]), "prefix": "val"},
+    ],
+)
+def test_coco(compare, options):
+    truth, results = replay.with_masks(1)
+    assert compare(truth, replay.tensors(truth, results), **options) == options["metric"]
+
+
+def test_masks_with_scores_of_their_own(compare):
+    truth, results = replay.with_masks(2)
+    predictions = {id: e | {"mask_scores": 1 - e["scores"]} for id, e in replay.tensors(truth, results).items()}
+    assert compare(truth, predictions, metric=["bbox", "segm"])
+
+
+def test_some_of_the_classes_in_a_file_that_is_out_of_order(compare):
+    truth, results = replay.with_masks(0)
+    truth["categories"].reverse()
+    chosen = truth["categories"][:3]
+    results = [result for result in results if result["category_id"] in [category["id"] for category in chosen]]
+    classes = [category["name"] for category in chosen]
+    assert compare(truth, replay.tensors(truth, results), classes=classes, metric=["bbox", "proposal"])
+
+
+@pytest.mark.parametrize("options", [{"classwise": True}, {"metric_items": ["APr", "ARs@300"]}])
+def test_lvis(compare, options):
+    truth, results = replay.lvis_with_masks(0)
+    assert compare(truth, replay.tensors(truth, results), "LVISMetric", metric=["bbox", "segm"], **options)
+
+
+def test_no_detections(compare):
+    truth, _ = replay.with_boxes(0)
+    assert not compare(truth, replay.tensors(truth, []))
+
+
+def test_what_needs_the_predictions_on_the_host_is_left_to_mmdetection(compare, tmp_path):
+    truth, results = replay.with_boxes(0)
+    for options in ({"metric": "proposal_fast"}, {"outfile_prefix": str(tmp_path / "found")}, {"ann_file": None}):
+        assert not compare(truth, replay.tensors(truth, results), **options)
+    assert (tmp_path / "found.bbox.json").exists()
+
+
+def test_two_ranks(tmp_path):
+    torchrun(2, "-m", "tests.frameworks.mmdetection.loop", tmp_path)
+
+
+def test_the_stock_metrics_after_install(tmp_path):
+    script = """
+import pathlib, sys
+import numpy as np
+from tests.frameworks import replay
+import gpucoco.compat
+gpucoco.compat.install(lvis=True)
+from tests.frameworks.mmdetection.loop import runner
+for make_scene, kind in ((replay.with_masks, "CocoMetric"), (replay.lvis_with_masks, "LVISMetric")):
+    truth, results = make_scene(0)
+    metrics = [{"type": name, "metric": ["bbox", "segm"], "classwise": True} for name in (kind, "Gpu" + kind)]
+    predictions = replay.tensors(truth, results)
+    np.testing.assert_equal(*(runner(truth, predictions, pathlib.Path(sys.argv[1]), each).val() for each in metrics))
+assert sys.modules["mmdet.evaluation.metrics.coco_metric"].COCOeval is gpucoco.compat.COCOeval
+assert sys.modules["mmdet.evaluation.metrics.lvis_metric"].LVISEval is gpucoco.compat.LVISEval
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True)

@@ -1,0 +1,3 @@
+from tests.frameworks.openmmlab import without_operators
+
+without_operators()
