@@ -18,6 +18,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
+ALL_SKIPPED = 5  # This is pytest's exit status for a framework that is not on PyPI and has not been installed.
 
 # No framework may report its use, look for updates, download or install anything while it is tested.
 OFFLINE = {
@@ -76,7 +77,8 @@ def main() -> int:
         python = install(name)
         print(f"{name}: installed in {time.monotonic() - start:.0f} s", flush=True)
         command = [python, "-m", "pytest", "--cpu-only", HERE / name, *for_pytest]
-        if not arguments.install_only and subprocess.run(command, cwd=ROOT, env=environment).returncode:
+        status = 0 if arguments.install_only else subprocess.run(command, cwd=ROOT, env=environment).returncode
+        if status not in (0, ALL_SKIPPED):
             failed.append(name)
     if failed:
         print(f"Failed: {', '.join(failed)}")

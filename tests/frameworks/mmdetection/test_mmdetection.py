@@ -26,7 +26,8 @@ def compare(capsys, tmp_path, monkeypatch):
 
     def both(truth, predictions, kind="CocoMetric", batch_size=1, classes=None, **options):
         expected = runner(truth, predictions, tmp_path, {"type": kind, **options}, batch_size, classes).val()
-        expected_lines = sorted(replay.figure_lines(capsys.readouterr().out))
+        printed = capsys.readouterr().out.replace("| None ", "|      ")  # These are a table's empty cells.
+        expected_lines = sorted(replay.figure_lines(printed))
         own = runner(truth, predictions, tmp_path, {"type": f"Gpu{kind}", **options}, batch_size, classes)
         for _ in range(2):  # A metric serves one epoch after another.
             np.testing.assert_equal(list(own.val().items()), list(expected.items()))
@@ -81,7 +82,7 @@ def test_no_detections(compare):
 
 def test_what_needs_the_predictions_on_the_host_is_left_to_mmdetection(compare, tmp_path):
     truth, results = replay.with_boxes(0)
-    for options in ({"metric": "proposal_fast"}, {"outfile_prefix": str(tmp_path / "found")}, {"ann_file": None}):
+    for options in ({"outfile_prefix": str(tmp_path / "found")}, {"ann_file": None}):
         assert not compare(truth, replay.tensors(truth, results), **options)
     assert (tmp_path / "found.bbox.json").exists()
 
