@@ -62,6 +62,8 @@ class Config:
         categories: The categories that are evaluated, or None if they are whichever labels turn up.
         category_count: How many category indices rows may have, those of the protocol's own included.
         cell_cap: The most detections that are scored in a cell.
+        derives_areas: Whether each GT's area is the geometry's share of its box, whatever area it is given.
+        estimates_areas: Whether that share only stands in for a missing area, which is then worth a warning.
         main_criterion: The one whose matched GTs are recorded: area "all" at IoU 0.5, or else the first of each.
     """
 
@@ -86,6 +88,8 @@ class Config:
         self.protocol = PROTOCOLS[params.protocol or "coco"]
         self.geometry = params.geometry
         self.caps = params.caps
+        self.derives_areas = self.geometry.area_share != 1 and not self.protocol.reads_pose_areas
+        self.estimates_areas = self.geometry.area_share != 1 and self.protocol.reads_pose_areas
         self.cell_cap = min(self.caps[-1], MOST_ROWS) if self.protocol.caps_cells else MOST_ROWS
         if dataset is not None:
             dataset.check_fields([*self.protocol.dataset_fields, *params.dataset_fields])

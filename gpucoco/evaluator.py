@@ -254,7 +254,7 @@ class StreamingEvaluator(Counters):
             before = self._following(before, targets.device())
         while (after := self._step(before.manager.add, before, batch, targets, named)) is None:
             before = self._checked()
-        if after.totals.notes & Note.MISSING_AREA and config.geometry.area_share != 1:
+        if after.totals.notes & Note.MISSING_AREA and config.estimates_areas:
             self.warn_once([estimated_areas(config, "targets: some")])
         near_budget = self._warn_if_near_budget(after)
         return _report(before, after, near_budget), after

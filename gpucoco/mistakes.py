@@ -146,7 +146,7 @@ def warn_of_corrections(config: Config) -> None:
         return
     WarnOnce()(config.geometry.corrections(config))
     if (dataset := config.dataset) is not None:
-        if config.geometry.area_share != 1:
+        if config.estimates_areas:
             derived(dataset, "area warning", None, lambda: _warn_of_areas(config, dataset))
         derived(dataset, "id warning", None, lambda: _warn_of_ids(dataset))
 

@@ -97,7 +97,7 @@ def distinct_ids(name: str, ids: Iterable[Id]) -> tuple[Id, ...]:
 @pickling.public()
 @dataclass(frozen=True, kw_only=True)
 class Params(pickling.PickledByFields):
-    """The parameters of an evaluation. The defaults are pycocotools' for the IoU type, or lvis' for that protocol.
+    """The parameters of an evaluation. The defaults are pycocotools' for the IoU type, or else the protocol's own.
 
     Attributes:
         iou_type: "bbox", "segm", "keypoints", "boundary" or "obb" (oriented boxes).
@@ -111,7 +111,7 @@ class Params(pickling.PickledByFields):
         category_ids: Likewise.
         class_names: {label: name}, or a list that labels index. Without a dataset, these are the categories. With one,
             they rename its categories.
-        protocol: "coco" or "lvis". Default: whichever the dataset is.
+        protocol: One of those in docs/protocols.md. Default: "coco" or "lvis", whichever the dataset is.
         sigmas: One per keypoint. Default: COCO's 17.
         dilation_ratio: The width of a boundary, as a fraction of the image's diagonal.
         detection_area: "box" or "mask": what places an unmatched detection in an area range. Default: as pycocotools'
@@ -142,6 +142,10 @@ class Params(pickling.PickledByFields):
         check_choice("iou_type", self.iou_type, [*GEOMETRIES])
         check_choice("protocol", self.protocol, (*PROTOCOLS, None))
         check_choice("detection_area", self.detection_area, ("box", "mask", None))
+        protocol = PROTOCOLS[self.protocol or "coco"]
+        for name, value in protocol.defaults().items():
+            if getattr(self, name) is getattr(Params, name):
+                object.__setattr__(self, name, value)
         switches = ("use_cats", "honor_ignore", "retain_iou", "error_analysis")
         tidy: dict[str, Any] = {name: bool(getattr(self, name)) for name in switches}
         if self.error_analysis and not self.use_cats:
@@ -165,7 +169,7 @@ class Params(pickling.PickledByFields):
             tidy["class_names"] = dict(_entries("class_names", self.class_names, _named_labels, "names"))
         for name, value in tidy.items():
             object.__setattr__(self, name, value)
-        PROTOCOLS[self.protocol or "coco"].check_params(self)
+        protocol.check_params(self)
 
     @property
     def geometry(self) -> type[Geometry]:

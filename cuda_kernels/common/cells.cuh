@@ -15,10 +15,11 @@ struct Cells {
 enum Fact { IS_CROWD = 1, HAS_IGNORE = 2, HAS_ID_ZERO = 4, COUNTS_KEYPOINTS = 8, HAS_NO_KEYPOINTS = 16 };
 
 enum Treatment {
-  REUSABLE = 1,            // A match does not use it up.
-  IGNORED = 2,             // It need not be found, and a detection that matches it is ignored.
-  UNCOUNTED = 4,           // A match uses it up, and then does not count. pycocotools treats id 0 so.
-  IOU_OVER_DETECTION = 16  // Its intersection is divided by the detection's area, and not by the union.
+  REUSABLE = 1,             // A match does not use it up.
+  IGNORED = 2,              // It need not be found, and a detection that matches it is ignored.
+  UNCOUNTED = 4,            // A match uses it up, and then does not count. pycocotools treats id 0 so.
+  IOU_OVER_DETECTION = 16,  // Its intersection is divided by the detection's area, and not by the union.
+  UNMATCHABLE = 32          // No detection can take it.
 };
 
 // Within a cell the GTs keep their given order, which decides ties.

@@ -278,6 +278,7 @@ struct RecallPoints {
   const f64* value;   // [R] ascending
   const i32* row;     // [R] each one's position in the caller's order, which is that of the results
   const f64* cutoff;  // [R] a curve whose recall stays below this is 0 at the point
+  f64 epsilon;        // This is added to the divisor of precision.
 };
 
 // Only some columns are traced: `count` of them, from `first` on and `step` apart.
@@ -329,7 +330,7 @@ DEVICE void trace_chunk(const Hits& hits, const Columns& columns, const u32* bef
   const auto offer_best = [&](int n, bool is_last) {
     if (!best_found[n] || !reached[n]) return;
     f64* target = &out.precision[origin + points.row[reached[n] - 1] * stride + n];
-    const f64 precision = best_found[n] / (best_counted[n] + EPSILON);
+    const f64 precision = best_found[n] / (best_counted[n] + points.epsilon);
     if (is_last || reached[n] == reached_at_first[n])
       atomic_max((u64*)target, bits_of(precision));
     else
@@ -357,7 +358,7 @@ DEVICE void trace_chunk(const Hits& hits, const Columns& columns, const u32* bef
             needed[n] = needed_for(points, ++reached[n], gts[n]);
           } while (found[n] >= needed[n]);
         }
-        // The later of two equal fractions wins, because EPSILON lowers 1 / 1 and no other.
+        // The later of two equal fractions wins, because epsilon lowers 1 / 1 and no other.
         const u32 all_counted = counted[n] + in_block + columns.ahead[hit * columns.count + column + n];
         const bool is_best = (u64)found[n] * best_counted[n] >= (u64)best_found[n] * all_counted;
         best_found[n] = is_best ? found[n] : best_found[n];

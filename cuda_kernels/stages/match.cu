@@ -67,7 +67,8 @@ KERNEL(find_spans, Ranked ranked, BoxIous ious, GroundTruth ground_truth, i64 us
 // Greedy matching settles all the criteria of a word at once. It sees only similarities, never boxes or masks.
 //
 // Detections take their turns best score first. At each criterion a detection takes, among the GTs that reach the
-// threshold and are not used up, the greatest (not ignored, similarity, number). So the later GT wins a tie.
+// threshold and are not used up, the greatest (not ignored, similarity, number). So the later GT wins a tie, unless
+// the protocol says otherwise.
 //
 // Turns matter only among detections that compete for a GT, directly or through others. Those form a component, and
 // each component is one work item. Rows and GTs are linked by their number plus 1, so that 0 is "none".
@@ -90,6 +91,7 @@ struct Matching {
   u8* ignored;             // [N, flag_bytes] zeroed: the criteria at which the match is an ignored GT
   OPTIONAL i32* partner;   // [N] zeroed: the GT that is matched at `partner_criterion`
   i64 partner_criterion;
+  i64 earlier_gt_wins;
 };
 
 DEVICE Span span_of(const Matching& matching, i64 row) {
@@ -191,6 +193,7 @@ struct Offer {
   u64 merit;  // The top bit says "not ignored". The others are the similarity's, which order as it does.
   u64 criteria;
   i32 gt;
+  i32 precedence;  // The greater wins equal merit.
 };
 
 // This keeps the best few offers, in order.
@@ -204,7 +207,7 @@ struct BestOffers {
     int position = count;
 #pragma unroll 1
     for (; position && (offer.merit > best[position - 1].merit ||
-                        (offer.merit == best[position - 1].merit && offer.gt > best[position - 1].gt));
+                        (offer.merit == best[position - 1].merit && offer.precedence > best[position - 1].precedence));
          --position)
       best[position] = best[position - 1];
     best[position] = offer;
@@ -229,11 +232,12 @@ DEVICE void match_detection(const Matching& matching, const GroundTruth& ground_
       if (!(value >= similarity.threshold)) return;
       const i32 gt = similarity.gt(position);
       const u64 criteria = open & criteria_reached(grid, value, word) & ~matching.taken[gt * grid.words + word];
-      if (!criteria) return;
+      if (!criteria || ground_truth.flags[gt] & UNMATCHABLE) return;
+      const i32 precedence = matching.earlier_gt_wins ? -gt : gt;
       const u64 regular = grid.inside[ground_truth.size[gt] * grid.words + word];
       const u64 merit = bits_of(value + 0.0);
-      if (criteria & regular) offers.add({merit | 1ull << 63, criteria & regular, gt});
-      if (criteria & ~regular) offers.add({merit, criteria & ~regular, gt});
+      if (criteria & regular) offers.add({merit | 1ull << 63, criteria & regular, gt, precedence});
+      if (criteria & ~regular) offers.add({merit, criteria & ~regular, gt, precedence});
     });
 #pragma unroll 1
     for (int turn = 0; turn < offers.count; ++turn) {

@@ -55,6 +55,7 @@ class Resampler:
         matches = ranking.matches
         config = matches.config
         self._backend = backend = matches.backend
+        self._config = config
         self._figure_count = len(figures)
         self._classes = len(curves.category_ids)
         self._main = config.main_area, curves.caps.index(curves.caps[-1])
@@ -98,11 +99,12 @@ class Resampler:
     def _means(self, scope: _Scope, weights: Array, with_classes: bool) -> list[tuple[list[int] | slice, Array]]:
         """Some rows of the results, and their values."""
         backend = self._backend
+        config = self._config
         weightings = weights.shape[1]
         gt_counts = backend.empty((self._classes, weightings), np.uint32)
         sum_weights(backend, scope.gts_by_class, weights, gt_counts)
         tracer = scope.reweighted.tracer(weights, gt_counts)
-        precision = tracer.trace(range(weightings))["precision"] if scope.with_precision else None
+        precision = config.protocol.ap_terms(tracer, range(weightings), config.params) if scope.with_precision else None
         parts: list[tuple[list[int] | slice, Array]] = []
         if scope.table:
             parts.append((scope.figure_numbers, scope.table.means(tracer, precision, weightings)))

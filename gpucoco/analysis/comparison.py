@@ -88,11 +88,12 @@ class _Model:
             curves, area = Curves(ranking, matches.chosen_weights), main_area(config)
             self.summary = Summary(config, curves, matches.backend.device)
             figures = {figure.name: figure for listed in list_figures(config, curves.caps) for figure in listed}
+            figures = {name: figure for name, figure in figures.items() if figure.kind in ("AP", "AR")}
             self.resampler = Resampler(ranking, curves, list(figures.values()))
             present = np.flatnonzero(curves.gt_counts[:, area])
             self.classes = classes_of(matches).columns(present)
             self._kept = np.append(np.arange(len(figures)), len(figures) + present)
-            class_ap = class_means(curves.precision()[area])
+            class_ap = class_means(curves.ap_terms()[area])
             observed = np.append([self.summary.metrics[name] for name in figures], class_ap)
             self.observed = np.where(observed < 0, np.nan, observed)
             self.min_score = score_threshold(matches, min_score)

@@ -186,7 +186,8 @@ def weigh_errors(matches: Matches) -> ErrorTypes:
     for place, fix in enumerate(_FIXES):
         remaining[:, place] = objects - counts[fix] if fix in ("Miss", "FalseNeg") else objects
 
-    precision = reweighted.tracer(*backend.upload_all([weights, remaining])).trace(range(weights.shape[1]))["precision"]
+    tracer = reweighted.tracer(*backend.upload_all([weights, remaining]))
+    precision = matches.config.protocol.ap_terms(tracer, range(weights.shape[1]), matches.config.params)
     ap = backend.download(mean_per_category(backend, precision))[:, : len(_FIXES)].copy()
     # As in TIDE, a class whose objects a fix has all dropped stays in the mean, at 0, if it has false positives.
     ap[np.isnan(ap) & ((objects > 0) & (counts["FalsePos"] > 0))[:, None]] = 0

@@ -41,6 +41,7 @@ from gpucoco.errors import InvalidConfig, PerPairOverflow
 from gpucoco.io.output import Replacement
 from gpucoco.params import COCO_AREAS, check_choice
 from gpucoco.profiling import stage
+from gpucoco.protocols import cap_label
 from gpucoco.showing import Shown
 from gpucoco.stages.accumulate import Curves
 from gpucoco.stages.match import Matches
@@ -157,12 +158,12 @@ def per_class(matches: Matches, curves: Curves) -> dict[str, Any]:
     """The columns of the per-class table. A figure is null where the class has no GT that counts."""
     config = matches.config
     main = config.main_area
-    precision = curves.precision()
+    terms = curves.ap_terms()
     undefined = curves.gt_counts == 0
 
     def average_precision(area: int, threshold: int | slice = slice(None)) -> Nullable:
         means = np.full(len(undefined), -1.0)
-        means[~undefined[:, area]] = class_means(precision[area][threshold])
+        means[~undefined[:, area]] = class_means(terms[area][threshold])
         return Nullable(means, undefined[:, area])
 
     means = {"ap": average_precision(main)}
@@ -173,7 +174,10 @@ def per_class(matches: Matches, curves: Curves) -> dict[str, Any]:
             shortened = label in COCO_AREAS and label[0] not in config.params.areas  # "s" may be a label of its own.
             means[f"ap_{label[0] if shortened else label}"] = average_precision(area)
     for position, cap in enumerate(curves.caps):
-        means[f"ar_max_{cap}"] = Nullable(class_means(curves.recall[:, :, main, position]), undefined[:, main])
+        means[f"ar_max_{cap_label(cap)}"] = Nullable(
+            class_means(curves.recall[:, :, main, position]), undefined[:, main]
+        )
+    means |= {name: Nullable(values, undefined[:, main]) for name, values in curves.class_figures().items()}
     return {
         **classes_of(matches).columns(),
         **means,

@@ -64,7 +64,7 @@ def _category_axis(matches: Matches, wanted: Iterable[Id] | None) -> tuple[tuple
 def _make_axes(matches: Matches, caps: tuple[int, ...], wanted: Iterable[Id] | None) -> Axes:
     config = matches.config
     category_ids, category_axis = _category_axis(matches, wanted)
-    points = np.array(config.params.recall_thresholds)
+    points = config.protocol.recall_points(config.params)
     entries = matches.grid.criterion_count * len(points) * len(category_ids) * len(caps)
     if entries > MOST_RESULT_ENTRIES:
         raise InvalidConfig(f"the grid has {entries:,} entries, over the limit of {MOST_RESULT_ENTRIES:,}")
@@ -87,7 +87,14 @@ def _make_axes(matches: Matches, caps: tuple[int, ...], wanted: Iterable[Id] | N
         [points[ascending], ascending, cutoffs[ascending], *tables.values()]
     )
     sizes = {"cap_count": len(caps), "tag_bytes": tables["cap_tags"].shape[1], "flag_bytes": matches.grid.flag_bytes}
-    packed = matches.backend.pack("RecallPoints", count=len(points), value=value, row=row, cutoff=cutoff)
+    packed = matches.backend.pack(
+        "RecallPoints",
+        count=len(points),
+        value=value,
+        row=row,
+        cutoff=cutoff,
+        epsilon=config.protocol.precision_epsilon,
+    )
     return Axes(caps, category_ids, dict(zip(tables, uploaded, strict=True)) | sizes, packed)
 
 
@@ -314,6 +321,9 @@ class Curves:
             if image_weight is not None
             else matches.config.shared(self.backend, "gt counts", count, sizes, self.axes)
         )
+        self._protocol = matches.config.protocol
+        self._params = matches.config.params
+        self.further = self._protocol.class_figures(ranking, image_weight, self._gt_counts)
         self._source: tuple[Ranking, Array | None] | None = ranking, image_weight
         # Few GTs are matched by more than two detections over all the criteria, and few detections match crowds.
         self._find_hits(min(len(ranking.order), 2 * len(sizes) + len(ranking.order) // 16 + 1024))
@@ -355,9 +365,20 @@ class Curves:
     def columns_of_cap(self, cap: int) -> range:
         return range(cap % len(self.caps), self._areas * len(self.caps), len(self.caps))
 
-    def precision(self, cap: int = -1) -> list[Floats]:
-        """At `caps[cap]`, for each area range: [T, R, its categories that have GTs]."""
-        (traced,) = self.compute(lambda tracer: [tracer.trace(self.columns_of_cap(cap))["precision"]])
+    def precision(self) -> list[Floats]:
+        """At the largest cap, for each area range: [T, R, its categories that have GTs]."""
+        return self._by_area(lambda tracer: [tracer.trace(self.columns_of_cap(-1))["precision"]])
+
+    def ap_terms(self) -> list[Floats]:
+        """Like `precision`, with the values whose mean is the protocol's AP along the second axis."""
+        return self._by_area(lambda tracer: [self._protocol.ap_terms(tracer, self.columns_of_cap(-1), self._params)])
+
+    def class_figures(self) -> dict[str, Floats]:
+        """The protocol's further figures of each class."""
+        return self.further.finish(*self.compute(lambda _: self.further.arrays)) if self.further.arrays else {}
+
+    def _by_area(self, queue: Callable[[Tracer], list[Array]]) -> list[Floats]:
+        (traced,) = self.compute(queue)
         return [traced[..., area].compress(self.gt_counts[:, area] > 0, axis=-1) for area in range(self._areas)]
 
     def full_arrays(self) -> list[Floats]:
@@ -383,6 +404,7 @@ class Curves:
         moved.tracer = copy.copy(self.tracer)
         vars(moved.tracer).update(backend.adopt(vars(self.tracer) | trimmed, self.backend), backend=backend)
         moved.backend = backend
+        moved.further = self.further._replace(arrays=[])
         moved.axes = self.axes._replace(for_tags={}, points=moved.tracer.points)
         moved._gt_counts = moved.tracer.columns.gt_counts
         moved._total = backend.upload(np.array([count]))

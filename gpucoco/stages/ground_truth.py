@@ -55,7 +55,9 @@ def dataset_facts(config: Config, dataset: Dataset) -> NDArray[np.uint8]:
     """[G]: the `Fact` bits of each annotation."""
     facts = dataset.iscrowd * _FACTS["IS_CROWD"] | dataset.ignore * _FACTS["HAS_IGNORE"]
     facts |= ((dataset.annotation_ids == 0) & config.strict) * _FACTS["HAS_ID_ZERO"]
-    return np.asarray(facts | config.geometry.dataset_facts(dataset), np.uint8)
+    if config.protocol.reads_num_keypoints:
+        facts |= config.geometry.dataset_facts(dataset)
+    return np.asarray(facts, np.uint8)
 
 
 def index_boxes(backend: Backend, boxes: Array, flags: Array, order: Array | None = None) -> Packed:

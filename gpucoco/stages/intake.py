@@ -360,10 +360,10 @@ class Intake:
         self._backend.launch(
             "intake_areas",
             reader.rows,
-            areas=reader.optional_column("areas"),
+            areas=ABSENT if reader.is_ground_truth and config.derives_areas else reader.optional_column("areas"),
             # A dataset has settled for all its annotations at once whether -1 is a placeholder.
             placeholder=-1.0 if reader.is_ground_truth and config.dataset is None else np.nan,
-            share=np.nan if config.strict and share != 1 else share,
+            share=np.nan if config.strict and share != 1 and config.estimates_areas else share,
             out=out.columns,
             first=out.first,
             status=reader.status,

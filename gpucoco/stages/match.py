@@ -98,6 +98,7 @@ def match_greedily(
     ground_truth: Packed,
     similarities: Packed,
     partner_criterion: int | None,
+    earlier_gt_wins: bool = False,
 ) -> Table:
     """`matched`, `ignored` and `taken`, as in `struct Matching`, from `BoxIous` or from `Pairs`.
 
@@ -118,6 +119,7 @@ def match_greedily(
         components=zeroed[gts * grid.words :],
         next=backend.empty(count, np.int32),
         partner_criterion=partner_criterion or 0,
+        earlier_gt_wins=earlier_gt_wins,
     )
     shared = {"matching": matching, "ground_truth": ground_truth, "similarities": similarities}
     kind = "boxes" if similarities.struct == "BoxIous" else "pairs"
@@ -185,7 +187,9 @@ def match(
         pairs, spans = measure_pairs(geometry, detections, ground_truth, ious, spans, reserve_pairs)
     partner_criterion = config.main_criterion if params.retain_iou else None
     similarities = ious if geometry.is_box_iou else pairs
-    ranked |= match_greedily(backend, grid, spans, ground_truth.struct, similarities, partner_criterion)
+    ranked |= match_greedily(
+        backend, grid, spans, ground_truth.struct, similarities, partner_criterion, config.protocol.earlier_gt_wins
+    )
     tables = {"detections": ranked}
     if params.retain_iou:
         backend.launch("number_partners_in_cells", count, cell_first=spans["span_first"], partner=ranked["partner"])

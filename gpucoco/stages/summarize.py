@@ -30,8 +30,8 @@ def list_figures(config: Config, caps: tuple[int, ...]) -> tuple[list[Figure], l
     Two figures have the same name only if they are the same figure, as when a cap is repeated.
     """
     stats = config.protocol.figures(config.geometry, caps, config.strict)
-    main_cap = stats[1].cap
-    further = tuple(cap for cap in caps if cap != main_cap) if config.geometry.reports_recall_by_iou else caps[3:]
+    main_cap = stats[:2][-1].cap
+    further = config.protocol.further_caps(config.geometry, caps, main_cap)
     taken = {figure.name for figure in stats if figure.iou}  # For keypoints, AR50 is the recall at OKS 0.5.
     by_cap = [Figure(f"AP_at_{cap}", "AP", cap) for cap in further]
     by_cap += [Figure(f"AR_at_{cap}" if f"AR{cap}" in taken else f"AR{cap}", "AR", cap) for cap in further]
@@ -59,9 +59,9 @@ class Place(NamedTuple):
 
 
 def place_of(figure: Figure, config: Config, caps: tuple[int, ...], category_ids: Sequence[Id]) -> Place | None:
-    """None if the grid lacks the figure."""
+    """None if the grid lacks the figure, or if it is no mean of precision or recall."""
     params = config.params
-    if figure.cap not in caps or figure.area not in params.areas:
+    if figure.kind not in ("AP", "AR") or figure.cap not in caps or figure.area not in params.areas:
         return None
     thresholds: slice | list[int] = slice(None)
     if figure.iou is not None:
@@ -88,7 +88,7 @@ class MeanTable:
 
     def __init__(self, config: Config, curves: Curves, figures: Sequence[Figure], *, weighted: bool = False) -> None:
         caps = curves.caps
-        points = len(config.params.recall_thresholds)
+        points = len(config.params.recall_thresholds) if config.protocol.averages_points else 1
         places = [place_of(figure, config, caps, curves.category_ids) for figure in figures]
         traced_caps = {
             place.cap for figure, place in zip(figures, places, strict=True) if place and figure.kind == "AP"
@@ -182,7 +182,7 @@ class Summary(Shown):
     """The figures and curves of one evaluation. `print` it for the familiar lines.
 
     Attributes:
-        stats: float64, in the order of pycocotools (12 figures; 10 for keypoints) or lvis (13). -1 means undefined.
+        stats: float64, in the order of pycocotools (12 figures; 10 for keypoints) or of the protocol. -1 is undefined.
         metrics: The same by name ("AP", "AP50", "APs", "AR100", ...), with those of further caps and area ranges.
         recall: [T, K, A, M] over IoU thresholds, categories, area ranges and caps.
         precision: [T, R, K, A, M], with R recall points. Computed when first read.
@@ -205,15 +205,18 @@ class Summary(Shown):
             )
 
         def queue(tracer: Tracer) -> list[Array]:
-            precision = None if table.traced is None else tracer.trace(table.traced)["precision"]
-            return [table.means(tracer, precision), tracer.recall]
+            terms = None if table.traced is None else config.protocol.ap_terms(tracer, table.traced, config.params)
+            return [table.means(tracer, terms), tracer.recall, *curves.further.arrays]
 
-        means, recall = curves.compute(queue)
+        means, recall, *further = curves.compute(queue)
         self.recall = curves.shaped(recall) if config.protocol.caps_cells else recall
         self.figures = list(stats)
-        self._set_values(
-            {figure: mean if mean == mean else -1.0 for figure, (mean,) in zip(figures, means.tolist(), strict=True)}
-        )
+        values = {
+            figure: mean if mean == mean else -1.0 for figure, (mean,) in zip(figures, means.tolist(), strict=True)
+        }
+        for kind, by_class in curves.further.finish(*further).items():
+            values |= {figure: mean_or_undefined(by_class[by_class >= 0]) for figure in figures if figure.kind == kind}
+        self._set_values(values)
         self._curves: Curves | None = curves
 
     def _set_values(self, values: dict[Figure, float]) -> None:
@@ -249,15 +252,19 @@ class Summary(Shown):
         vars(self).update(state, figures=list(map(Figure._make, state["figures"])))
 
     def _line(self, figure: Figure, value: float) -> str:
-        title = "Average Precision " if figure.kind == "AP" else "Average Recall    "
+        title = {"AP": "Average Precision  (AP)", "AR": "Average Recall     (AR)"}.get(
+            figure.kind, figure.name.capitalize()
+        )
         first, last = self.params.iou_thresholds[0], self.params.iou_thresholds[-1]
         iou = f"{first:0.2f}:{last:0.2f}" if figure.iou is None else f"{figure.iou:0.2f}"
         scope = PROTOCOLS[self.params.protocol or "coco"].describe(figure)
-        return f" {title} ({figure.kind}) @[ IoU={iou:<9} | {scope}] = {value:0.3f}"
+        return f" {title:<23} @[ IoU={iou:<9} | {scope}] = {value:0.3f}"
 
     def __str__(self) -> str:
         return "\n".join(map(self._line, self.figures, self.stats))
 
     def __repr__(self) -> str:
-        figures = ", ".join(f"{name}={self.metrics[name]:.3f}" for name in ("AP", "AP50", "AP75"))
+        figures = ", ".join(
+            f"{name}={self.metrics[name]:.3f}" for name in ("AP", "AP50", "AP75") if name in self.metrics
+        )
         return f"Summary({self.params.iou_type}, {figures}, device={self.device!r})"

@@ -15,7 +15,7 @@ from gpucoco.io.encoding import to_json
 from gpucoco.stages.ground_truth import annotation_rows, dataset_facts
 
 # Stored partials hold hashes of exactly these bits. The others follow from them, or from the geometry.
-_HASHED_TREATMENTS = sum(enum("Treatment")[name] for name in ("REUSABLE", "IGNORED", "UNCOUNTED"))
+_HASHED_TREATMENTS = sum(enum("Treatment")[name] for name in ("REUSABLE", "IGNORED", "UNCOUNTED", "UNMATCHABLE"))
 _HASHED_FACTS = enum("Fact")["COUNTS_KEYPOINTS"]
 
 

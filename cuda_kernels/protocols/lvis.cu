@@ -1,4 +1,4 @@
-// The kernels of protocols.py: LVIS' federated rules, which apply to a batch before it is ranked.
+// LVIS' federated rules apply to a batch before it is ranked.
 #include "common/cells.cuh"
 #include "common/stored.cuh"
 

@@ -1,0 +1,9 @@
+"""The protocols. Each is one object that holds all the rules in which benchmarks differ."""
+
+from gpucoco.protocols.coco import Figure, Protocol, cap_label
+from gpucoco.protocols.lvis import Lvis
+from gpucoco.protocols.ultralytics import Ultralytics
+
+__all__ = ["PROTOCOLS", "Figure", "Protocol", "cap_label"]
+
+PROTOCOLS = {protocol.name: protocol for protocol in (Protocol(), Lvis(), Ultralytics())}
