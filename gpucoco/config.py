@@ -88,6 +88,7 @@ class Config:
         self.protocol = PROTOCOLS[params.protocol or "coco"]
         self.geometry = params.geometry
         self.caps = params.caps
+        self.honors_ignore = params.honor_ignore or self.protocol.always_honors_ignore
         self.derives_areas = self.geometry.area_share != 1 and not self.protocol.reads_pose_areas
         self.estimates_areas = self.geometry.area_share != 1 and self.protocol.reads_pose_areas
         self.cell_cap = min(self.caps[-1], MOST_ROWS) if self.protocol.caps_cells else MOST_ROWS

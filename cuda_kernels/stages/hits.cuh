@@ -33,3 +33,39 @@ struct Hits {
   f64* score;      // [H]
   f64* top_score;  // [K] the score of each category's best detection, hit or not, or 0
 };
+
+// There is a curve for each threshold, category and column. For a summary the columns are the scopes. With `weight`,
+// they are weightings of one scope, such as the bootstrap's draws: a detection counts as often as its group's weight.
+struct Columns {
+  i64 count;                       // B; with `weight` a multiple of VECTOR
+  const u32* gt_counts;            // [K, A], or [K, B] with `weight`
+  OPTIONAL const u32* ahead;       // [H, B] as in `HitList`; only precision needs it
+  OPTIONAL const u32* weight;      // [groups, B]
+  OPTIONAL const i32* group;       // [H]
+  OPTIONAL const u32* ahead_base;  // [K, B] with `weight`, this is to be taken from `ahead`
+  i64 scope;                       // This counts only with `weight`.
+};
+
+DEVICE u32 gt_count(const Hits& hits, const Columns& columns, i64 category, i64 column) {
+  const i64 entry = category * columns.count + column;
+  return columns.gt_counts[columns.weight ? entry : entry / hits.caps];
+}
+
+// Calls `visit(block, found, counted)` with the chunk's true positives, and those that count at all, in one curve.
+template <typename Visit>
+DEVICE void each_outcome(const Hits& hits, const Columns& columns, const Chunk& chunk, i64 threshold, i64 column,
+                         Visit visit) {
+  const u32 scope = columns.weight ? columns.scope : column;
+  const i64 criterion = scope / (u32)hits.caps * hits.thresholds + threshold;
+  const i64 cap_plane = FIRST_CAP_BIT + scope % (u32)hits.caps;
+  each_block(chunk, [&](i64 block, u64 own) {
+    own &= plane_at(hits.planes, block, cap_plane);
+    visit(block, own & plane_at(hits.planes, block, hits.first_found_plane + criterion),
+          own & plane_at(hits.planes, block, hits.first_counted_plane + criterion));
+  });
+}
+
+// Returns the position of a chunk's true positives in `before`. Its counted hits are `curves` further on.
+DEVICE i64 counter_of(const Hits& hits, const Columns& columns, i64 chunk, i64 threshold, i64 column) {
+  return (2 * chunk * hits.thresholds + threshold) * columns.count + column;
+}

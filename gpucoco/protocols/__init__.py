@@ -3,7 +3,8 @@
 from gpucoco.protocols.coco import Figure, Protocol, cap_label
 from gpucoco.protocols.lvis import Lvis
 from gpucoco.protocols.ultralytics import Ultralytics
+from gpucoco.protocols.voc import Voc, Voc07
 
 __all__ = ["PROTOCOLS", "Figure", "Protocol", "cap_label"]
 
-PROTOCOLS = {protocol.name: protocol for protocol in (Protocol(), Lvis(), Ultralytics())}
+PROTOCOLS = {protocol.name: protocol for protocol in (Protocol(), Lvis(), Voc(), Voc07(), Ultralytics())}

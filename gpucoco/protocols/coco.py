@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucoco.backend import MOST_ROWS, Array, Backend, Key, Table
+from gpucoco.backend import MOST_ROWS, Array, Backend, Key, Packed, Table
 from gpucoco.backend.source import enum
 from gpucoco.data.dataset import Dataset
 from gpucoco.geometry.base import Geometry
@@ -105,6 +105,14 @@ class Protocol:
         """A batch's detections, with the category and area under which they are to be ranked."""
         return given
 
+    def scored_boxes(self, backend: Backend, config: Config, boxes: Array) -> Array:
+        """The boxes of either side, float64 [N, 4] xywh, as their overlap is measured."""
+        return boxes
+
+    def eligible(self, backend: Backend, grid: Packed, spans: Table, gts: Packed, similarities: Packed) -> Table:
+        """The part of each detection's span whose GTs it may take. The arguments are those of `match_greedily`."""
+        return spans
+
     def recall_points(self, params: Params) -> NDArray[np.float64]:
         """[R]: each point of a curve is the best precision at this recall or more."""
         return np.array(params.recall_thresholds)
@@ -121,8 +129,9 @@ class Protocol:
         """What the protocol reads of a dataset beyond its annotations."""
         yield from ()
 
-    def figures(self, geometry: type[Geometry], caps: tuple[int, ...], strict: bool) -> list[Figure]:
+    def figures(self, params: Params, caps: tuple[int, ...], strict: bool) -> list[Figure]:
         """The figures of `stats`, in the reference's order."""
+        geometry = params.geometry
         sizes = geometry.area_labels[1:]
 
         def block(kind: str, headline_cap: int, cap: int) -> list[Figure]:

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from gpucoco.backend import Array
 from gpucoco.errors import InvalidConfig
-from gpucoco.geometry.base import Geometry
 from gpucoco.protocols.coco import ClassFigures, Figure
 from gpucoco.protocols.uncapped import Uncapped
 
@@ -103,7 +102,7 @@ class Ultralytics(Uncapped):
         )
         return ClassFigures([*curves.values()], _at_best_f1)
 
-    def figures(self, geometry: type[Geometry], caps: tuple[int, ...], strict: bool) -> list[Figure]:
+    def figures(self, params: Params, caps: tuple[int, ...], strict: bool) -> list[Figure]:
         cap = caps[-1]
         return [
             Figure("AP", "AP", cap),

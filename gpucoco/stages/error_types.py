@@ -36,7 +36,8 @@ class ErrorTyper:
         count = detections.kept
         given_rows = len(detections.columns["image"])
         by_score = backend.order(matched.across_categories, given_rows)[:count]
-        ious = backend.pack("BoxIous", order=by_score, boxes=detections.columns["box"], index=ground_truth.indexes[1])
+        boxes = config.protocol.scored_boxes(backend, config, detections.columns["box"])
+        ious = backend.pack("BoxIous", order=by_score, boxes=boxes, index=ground_truth.indexes[1])
         threshold = 0.0 if geometry.is_box_iou else geometry.box_threshold()  # For boxes a wide span costs nothing.
         spans = find_spans(backend, ranked, ious, ground_truth, use_cats=False, cap=MOST_ROWS, threshold=threshold)
         row = backend.empty(count, np.int32)

@@ -119,6 +119,7 @@ class GroundTruthSorter:
         ]
         order = backend.order(keys, len(given.columns["image"]))[:count]
         columns = {name: backend.take(column, order) for name, column in given.columns.items()}
+        columns["box"] = config.protocol.scored_boxes(backend, config, columns["box"])
         columns["id"] = number_rows(backend, order, first_id)
         columns["flags"] = backend.empty(count, np.uint8)
         columns["size"] = backend.empty(count, np.uint16)

@@ -340,7 +340,7 @@ class Intake:
             boxes = geometry.box_input(reader)
             out = places[side] if places else DeviceBatch(reader.new_columns(slot_images[side], boxes is not None))
             if reader.is_ground_truth:
-                ignore = reader.optional_column("ignore") if self._config.params.honor_ignore else ABSENT
+                ignore = reader.optional_column("ignore") if self._config.honors_ignore else ABSENT
                 more = {"iscrowd": reader.optional_column("iscrowd"), "ignore": ignore, "facts": facts}
                 reader.read_labels(slot_images[side], self._truth_categories, boxes, out, **more)
             else:

@@ -153,11 +153,12 @@ def match(
     backend = geometry.backend
     config = geometry.config
     params = config.params
+    protocol = config.protocol
     given = detections.columns
     count = detections.kept
     image = index_key(given["image"], image_count)
     score = score_key(given["score"], wide_scores)
-    scored = config.protocol.screen(backend, config, given, [image, score], ground_truth.for_protocol)
+    scored = protocol.screen(backend, config, given, [image, score], ground_truth.for_protocol)
     category = index_key(scored["category"], config.category_count)
     # Without categories, the reference lists an image's detections category by category, which decides ties.
     across_categories = [image, score, category]
@@ -177,7 +178,8 @@ def match(
         cost=_ROWS_PER_RANKING,
     )
 
-    ious = backend.pack("BoxIous", order=order, boxes=given["box"], index=ground_truth.indexes[0])
+    boxes = protocol.scored_boxes(backend, config, given["box"])
+    ious = backend.pack("BoxIous", order=order, boxes=boxes, index=ground_truth.indexes[0])
     threshold = geometry.box_threshold()
     spans = find_spans(
         backend, ranked, ious, ground_truth, use_cats=params.use_cats, cap=config.cell_cap, threshold=threshold
@@ -187,8 +189,9 @@ def match(
         pairs, spans = measure_pairs(geometry, detections, ground_truth, ious, spans, reserve_pairs)
     partner_criterion = config.main_criterion if params.retain_iou else None
     similarities = ious if geometry.is_box_iou else pairs
+    eligible = protocol.eligible(backend, grid, spans, ground_truth.struct, similarities)
     ranked |= match_greedily(
-        backend, grid, spans, ground_truth.struct, similarities, partner_criterion, config.protocol.earlier_gt_wins
+        backend, grid, eligible, ground_truth.struct, similarities, partner_criterion, protocol.earlier_gt_wins
     )
     tables = {"detections": ranked}
     if params.retain_iou:

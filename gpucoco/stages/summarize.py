@@ -29,7 +29,7 @@ def list_figures(config: Config, caps: tuple[int, ...]) -> tuple[list[Figure], l
 
     Two figures have the same name only if they are the same figure, as when a cap is repeated.
     """
-    stats = config.protocol.figures(config.geometry, caps, config.strict)
+    stats = config.protocol.figures(config.params, caps, config.strict)
     main_cap = stats[:2][-1].cap
     further = config.protocol.further_caps(config.geometry, caps, main_cap)
     taken = {figure.name for figure in stats if figure.iou}  # For keypoints, AR50 is the recall at OKS 0.5.
