@@ -103,6 +103,8 @@ class Config:
         self.categories = _selected(self._listed_categories(), params.category_ids, not params.use_cats)
         self.category_count = None if self.categories is None else len(self.categories) + self.protocol.extra_categories
 
+        self.image_subsets = self.protocol.image_subsets(self)
+
         thresholds = list(params.iou_thresholds)
         self.main_area = list(params.areas).index("all") if "all" in params.areas else 0
         self.main_criterion = self.main_area * len(thresholds) + (thresholds.index(0.5) if 0.5 in thresholds else 0)

@@ -80,7 +80,9 @@ def test_boxes(device, seed, scores, protocol):
 
 def test_a_class_of_many_chunks_and_a_crowded_cell(device):
     check(device, *difficult_scene(0, images=300, categories=1), Params(protocol="voc"))
-    truth, results = difficult_scene(3, images=1, categories=1, objects=1800, detections=100)
+    truth, results = difficult_scene(3, images=40, categories=1, objects=20, detections=5)
+    for record in (*truth["annotations"], *results):
+        record["image_id"] = truth["images"][0]["id"]
     assert len(truth["annotations"]) > 256
     check(device, truth, results, Params(protocol="voc"))
 

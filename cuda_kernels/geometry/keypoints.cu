@@ -18,8 +18,8 @@ struct WrittenKeypoints {
   f64* points;            // [N, J, 2]
   f64* box;               // [N, 4] the box around the points, from which loadRes takes a detection's area
   f64* area;              // [N]
-  OPTIONAL u8* labelled;  // [N, J] for ground truth only, as is the next
-  OPTIONAL u8* facts;     // [N]
+  OPTIONAL u8* labelled;  // [N, J]
+  OPTIONAL u8* facts;     // [N] for ground truth only
 };
 
 DEVICE f64 joint_value(const KeypointInput& given, const char* row, i64 joint, int which, i64 type) {
@@ -63,7 +63,7 @@ KERNEL(intake_keypoints, KeypointInput given, WrittenKeypoints out, Status* stat
       out.labelled[row * given.joints + joint] = visibility > 0;
       any_labelled |= visibility > 0;
     }
-    if (!any_labelled && !(out.facts[row] & COUNTS_KEYPOINTS)) out.facts[row] |= HAS_NO_KEYPOINTS;
+    if (out.facts && !any_labelled && !(out.facts[row] & COUNTS_KEYPOINTS)) out.facts[row] |= HAS_NO_KEYPOINTS;
   }
 }
 

@@ -6,6 +6,7 @@
 #include "common/given_boxes.cuh"
 #include "common/ids.cuh"
 #include "common/status.cuh"
+#include "common/stored.cuh"
 
 struct Layout {
   i64 slots;
@@ -213,9 +214,6 @@ KERNEL(adopt_faults, const Status* found, Status* status) {
 }
 
 // The last three kernels turn each detection that has a number which is not finite into a false positive.
-
-// This is the lowest float32, so that it ranks last without widening the sort's keys.
-const f64 LAST_SCORE = -3.4028234663852886e38;
 
 KERNEL(flag_non_finite, const i32* __restrict__ image, const f64* __restrict__ values,  // [N, width]
        i64 width, u8* __restrict__ flags) {                                             // [N] zeroed at first

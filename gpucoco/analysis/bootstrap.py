@@ -19,7 +19,7 @@ from gpucoco.stages.summarize import MeanTable, place_of
 
 
 class _Scope(NamedTuple):
-    """What the figures of one area range and cap share."""
+    """What the figures of one area range, cap and subset of the images share."""
 
     reweighted: Reweighted
     gts_by_class: Table
@@ -58,19 +58,19 @@ class Resampler:
         self._config = config
         self._figure_count = len(figures)
         self._classes = len(curves.category_ids)
-        self._main = config.main_area, curves.caps.index(curves.caps[-1])
-        wanted: dict[tuple[int, int], list[int]] = defaultdict(list, {self._main: []})
+        self._main = config.main_area, curves.caps.index(curves.caps[-1]), None
+        wanted: dict[tuple[int, int, str | None], list[int]] = defaultdict(list, {self._main: []})
         for number, figure in enumerate(figures):
             if place := place_of(figure, config, curves.caps, curves.category_ids):
-                wanted[place.area, place.cap].append(number)
+                wanted[place.area, place.cap, figure.images].append(number)
 
         listed = list_hits(ranking, matches.chosen_weights, curves.hit_count)
         ranked_image = backend.take(matches.detections["image"], ranking.order)
         self._scopes = {}
-        for (area, cap), numbers in wanted.items():
+        for (area, cap, images), numbers in wanted.items():
             own = [figures[number] for number in numbers]
-            with_precision = (area, cap) == self._main or any(figure.kind == "AP" for figure in own)
-            self._scopes[area, cap] = _Scope(
+            with_precision = (area, cap, images) == self._main or any(figure.kind == "AP" for figure in own)
+            self._scopes[area, cap, images] = _Scope(
                 Reweighted(ranking, listed, ranked_image, area, cap, with_precision),
                 _gts_by_class(matches, area, self._classes),
                 with_precision,
@@ -89,8 +89,15 @@ class Resampler:
         draws = len(counts)
         padded = np.zeros((counts.shape[1], padded_weightings(draws)), np.uint32)
         padded[:, :draws] = counts.T
-        weights = backend.upload(padded)
-        parts = [part for key, scope in self._scopes.items() for part in self._means(scope, weights, key == self._main)]
+        weights: dict[str | None, Array] = {None: backend.upload(padded)}
+        weights |= {
+            name: backend.upload(padded * members[:, None]) for name, members in self._config.image_subsets.items()
+        }
+        parts = [
+            part
+            for key, scope in self._scopes.items()
+            for part in self._means(scope, weights[key[2]], key == self._main)
+        ]
         results = np.full((self._figure_count + self._classes, padded.shape[1]), np.nan)
         for (rows, _), means in zip(parts, backend.download_all([means for _, means in parts]), strict=True):
             results[rows] = means

@@ -13,9 +13,8 @@ from gpucoco.analysis.operating_points import pooled_points
 from gpucoco.analysis.outcomes import iou_of
 from gpucoco.analysis.tables import RETAINED_TABLES, TABLE_NAMES
 from gpucoco.cli.gates import check_names, drops, requirement, unmet
-from gpucoco.cli.options import add_evaluation_options, evaluator_options, params_from, score
+from gpucoco.cli.options import GT_HELP, add_evaluation_options, dataset_from, evaluator_options, params_from, score
 from gpucoco.cli.outputs import print_json, print_result
-from gpucoco.data.dataset import Dataset
 from gpucoco.evaluator import StreamingEvaluator
 from gpucoco.params import Params
 
@@ -114,7 +113,7 @@ def _aligned(table: ArrowTable) -> str:
 def add_compare_command(commands: Any) -> None:
     """Adds compare to the subparsers."""
     parser = commands.add_parser("compare", help="compare two results files, with bootstrap intervals")
-    parser.add_argument("ground_truth", metavar="GT")
+    parser.add_argument("ground_truth", metavar="GT", help=GT_HELP)
     parser.add_argument("a", metavar="A", help="the baseline's results")
     parser.add_argument("b", metavar="B", help="the other model's; differences are B - A")
     parser.add_argument("--n-bootstrap", type=int, default=1000, metavar="N", help="draws; default: 1000")
@@ -128,7 +127,7 @@ def add_compare_command(commands: Any) -> None:
 
 
 def _compare(arguments: argparse.Namespace) -> list[str]:
-    dataset = Dataset.load(arguments.ground_truth)
+    dataset = dataset_from(arguments)
     a, b = (StreamingEvaluator(dataset, params_from(arguments), **evaluator_options(arguments)) for _ in range(2))
     a.update(arguments.a)
     b.update(arguments.b)

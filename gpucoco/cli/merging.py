@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from gpucoco.adapting import rank_of
-from gpucoco.cli.options import evaluator_options, params_from
+from gpucoco.cli.options import dataset_from, evaluator_options, params_from
 from gpucoco.errors import PartialError
 from gpucoco.evaluator import StreamingEvaluator
 
@@ -21,7 +21,7 @@ def merge_files(arguments: argparse.Namespace) -> StreamingEvaluator:
     partials = [Path(path).read_bytes() for path in paths]
     options = evaluator_options(arguments) | {"duplicates": arguments.duplicates}
     try:
-        merged = StreamingEvaluator.from_partials(arguments.ground_truth, params_from(arguments), partials, **options)
+        merged = StreamingEvaluator.from_partials(dataset_from(arguments), params_from(arguments), partials, **options)
     except PartialError as error:
         message = re.sub(r"^partial (\d+)", lambda found: f"{paths[int(found[1])]}: {found[0]}", str(error))
         raise type(error)(message) from None

@@ -8,9 +8,13 @@ from typing import Any
 
 from gpucoco import MemoryBudget
 from gpucoco.analysis.operating_points import MinScore
+from gpucoco.data.dataset import Dataset
+from gpucoco.data.ids import Id
 from gpucoco.geometry import GEOMETRIES
 from gpucoco.params import Params
 from gpucoco.protocols import PROTOCOLS
+
+GT_HELP = "a COCO or LVIS annotation file, a YOLO data.yaml, or a folder of YOLO, Pascal VOC or DOTA labels"
 
 
 def integers(text: str) -> list[int]:
@@ -38,11 +42,29 @@ def label_map(text: str) -> dict[str, str]:
     return {label: id for label, id in (pair.split("=") for pair in text.split(","))}  # noqa: C416
 
 
+def class_names(text: str) -> list[str] | dict[Id, str]:
+    """Reads NAME,NAME or LABEL=NAME,LABEL=NAME."""
+    return _with_numbered_labels(label_map(text)) if "=" in text else text.split(",")
+
+
+def _with_numbered_labels(by_label: dict[str, str]) -> dict[Id, str]:
+    return {int(label) if label.lstrip("-").isdecimal() else label: value for label, value in by_label.items()}
+
+
 def add_evaluation_options(parser: argparse.ArgumentParser) -> None:
     """Adds the flags that `params_from` and `evaluator_options` read."""
     group = parser.add_argument_group("what to evaluate")
-    group.add_argument("--iou-type", choices=GEOMETRIES, help="default: bbox")
-    group.add_argument("--protocol", choices=PROTOCOLS, help="default: whichever the ground truth is")
+    group.add_argument("--iou-type", choices=GEOMETRIES, help="default: bbox, or keypoints for a pose protocol")
+    group.add_argument(
+        "--protocol",
+        choices=PROTOCOLS,
+        metavar="NAME",
+        help=f"{', '.join(PROTOCOLS)}; default: coco, or lvis for an LVIS file",
+    )
+    group.add_argument("--split", help="an entry of a data.yaml (default: val), or a list in VOC's ImageSets/Main")
+    group.add_argument(
+        "--class-names", type=class_names, metavar="NAME,NAME", help="the names of labels 0, 1, ...; or LABEL=NAME,..."
+    )
     group.add_argument("--max-dets", type=integers, metavar="1,10,100", help="caps on detections per image and class")
     group.add_argument("--iou-thresholds", type=numbers, metavar="0.5,0.75")
     group.add_argument("--image-ids", type=ids, metavar="ID,ID", help="only these images")
@@ -65,19 +87,22 @@ def params_from(arguments: argparse.Namespace) -> Params:
     """Each field of `Params` is read from the flag of the same name."""
     given = {field.name: getattr(arguments, field.name, None) for field in dataclasses.fields(Params)}
     settings: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    settings.setdefault("iou_type", PROTOCOLS[arguments.protocol or "coco"].default_iou_type)
     return Params(**settings)
+
+
+def dataset_from(arguments: argparse.Namespace) -> Dataset:
+    """The ground truth that the command names."""
+    return Dataset.load(arguments.ground_truth, split=arguments.split)
 
 
 def evaluator_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The keyword arguments of `StreamingEvaluator`."""
-    labels = arguments.label_map and {
-        int(label) if label.lstrip("-").isdecimal() else label: id for label, id in arguments.label_map.items()
-    }
     return {
         "parity": arguments.parity,
         "device": arguments.device,
         "budget": MemoryBudget(arguments.budget),
-        "label_map": labels,
+        "label_map": arguments.label_map and _with_numbered_labels(arguments.label_map),
         "unknown_categories": arguments.unknown_categories,
         "non_finite": arguments.non_finite,
     }

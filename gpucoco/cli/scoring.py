@@ -11,7 +11,7 @@ from gpucoco import synthetic
 from gpucoco.cli.explaining import add_compare_command, add_explaining_options, params_to_explain, print_and_explain
 from gpucoco.cli.gates import check_names
 from gpucoco.cli.merging import merge_files
-from gpucoco.cli.options import add_evaluation_options, evaluator_options, params_from
+from gpucoco.cli.options import GT_HELP, add_evaluation_options, dataset_from, evaluator_options, params_from
 from gpucoco.errors import InvalidConfig
 from gpucoco.evaluator import StreamingEvaluator
 from gpucoco.io.output import replacing
@@ -19,15 +19,19 @@ from gpucoco.io.output import replacing
 
 def add_commands(commands: Any) -> None:
     """Adds every command to the subparsers."""
-    evaluate = commands.add_parser("eval", help="score a results file")
-    evaluate.add_argument("ground_truth", metavar="GT", help="a COCO or LVIS annotation file")
-    evaluate.add_argument("results", metavar="DT", help="a results file")
+    evaluate = commands.add_parser("eval", help="score results")
+    evaluate.add_argument("ground_truth", metavar="GT", help=GT_HELP)
+    evaluate.add_argument(
+        "results",
+        metavar="DT",
+        help="results as JSON, JSON Lines or Parquet, or a folder of YOLO, VOC or DOTA text files",
+    )
     evaluate.add_argument("--partial", metavar="OUT", help="write the matches to OUT for merge, instead of scoring")
     evaluate.add_argument("--rank", type=int, help="this shard's number, for --partial")
     evaluate.set_defaults(run=_evaluate)
 
     merge = commands.add_parser("merge", help="score the union of partials, made with the same options")
-    merge.add_argument("ground_truth", metavar="GT")
+    merge.add_argument("ground_truth", metavar="GT", help=GT_HELP)
     merge.add_argument("partials", metavar="PARTIAL", nargs="+")
     merge.add_argument("--duplicates", choices=("error", "first"), default="error", help="for an image in two partials")
     merge.add_argument("--allow-missing-ranks", action="store_true", help="merge although the ranks have a gap")
@@ -46,7 +50,9 @@ def _evaluate(arguments: argparse.Namespace) -> list[str]:
         value = getattr(arguments, name)
         if arguments.partial is not None and value is not None and value is not False:
             raise InvalidConfig(f"--partial scores nothing; pass --{name.replace('_', '-')} to merge")
-    evaluator = StreamingEvaluator(arguments.ground_truth, params_to_explain(arguments), **evaluator_options(arguments))
+    evaluator = StreamingEvaluator(
+        dataset_from(arguments), params_to_explain(arguments), **evaluator_options(arguments)
+    )
     check_names(arguments.require, evaluator.params, arguments.parity)
     evaluator.update(arguments.results)
     if arguments.partial is None:

@@ -348,7 +348,7 @@ class Targets(Batch):
 
     Attributes:
         iscrowd: [N]: nonzero for a crowd.
-        ignore: [N]: nonzero for a GT to ignore. It is read only with `Params(honor_ignore=True)`.
+        ignore: [N]: nonzero for a GT to ignore. It is read only with `Params(honor_ignore=True)` or VOC's rules.
     """
 
     iscrowd: ArrayLike | None = None

@@ -4,7 +4,7 @@ import functools
 import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ from gpucoco.data.ids import Id, Ids
 from gpucoco.data.names import FileNames, Names
 from gpucoco.errors import InvalidAnnotation
 
+WHOLE_BODY_JOINTS = 133
 ALL_AREAS_ZERO = (
     "every annotation has area 0, which is scored as given, as pycocotools scores it. If 0 is a placeholder, remove "
     "the field, and areas are taken from the geometry"
@@ -28,6 +29,13 @@ class CocoObject(Protocol):
 
 
 DatasetSource: TypeAlias = "Dataset | str | os.PathLike[str] | bytes | Mapping[str, Any] | CocoObject"
+
+
+class PosePart(NamedTuple):
+    """A field of COCO-WholeBody's records, and which of a whole body's keypoints it holds."""
+
+    field: str
+    joints: range
 
 
 def _reader() -> Any:
@@ -86,13 +94,14 @@ class Dataset:
     given_segmentations: Sequence[Any]
     given_keypoints: Sequence[Any]
 
-    cache: dict[Any, Any] = field(default_factory=dict)  # This holds the slots of `config.derived`.
+    cache: dict[Any, Any] = field(default_factory=dict)  # This holds what is derived from the columns.
 
     # This has (field, error message without the source) for each bad value in a field that only some evaluations use.
     # The columns hold such a value as absent.
     unreadable: tuple[tuple[str, str], ...] = ()
 
     corners: NDArray[np.float64] | None = None
+    given_parts: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # These are COCO-WholeBody's fields.
 
     def __post_init__(self) -> None:
         self.images.names = self._image_names = FileNames(self.image_ids, self.file_names)
@@ -146,6 +155,12 @@ class Dataset:
     def keypoints(self) -> list[Sequence[float] | None]:
         """Per annotation: x, y and visibility of each point. One that has none, and claims none, gets zeros."""
         return list(_reader().keypoints(self))
+
+    def poses(self, parts: tuple[PosePart, ...]) -> NDArray[np.float64]:
+        """[G, 3J]: these parts of each annotation, joined. They are NaN where they are not given."""
+        if parts not in self.cache:
+            self.cache[parts] = _reader().poses(self, parts)
+        return np.asarray(self.cache[parts])
 
     @property
     def scored_boxes(self) -> NDArray[np.float64]:

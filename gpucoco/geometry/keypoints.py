@@ -81,7 +81,7 @@ class Keypoints(Geometry):
             columns["points"] = backend.empty((rows, joints, 2), np.float64)
             columns["box"] = backend.empty((rows, 4), np.float64)
             columns["area"] = backend.empty(rows, np.float64)
-            if reader.is_ground_truth:
+            if reader.is_ground_truth or self.config.protocol.reads_detected_visibility:
                 columns["labelled"] = backend.empty((rows, joints), np.uint8)
             given = self._keypoint_input(reader)
             backend.launch("intake_keypoints", rows, given=given, out=columns, status=reader.status, cost=joints)

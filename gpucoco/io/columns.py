@@ -14,6 +14,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucoco.data.dataset import WHOLE_BODY_JOINTS, PosePart
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.geometry.masks.rle import PackedRles
 from gpucoco.io import schema
@@ -218,6 +219,15 @@ def row_array(rows: Sequence[Sequence[float] | None], width: int) -> NDArray[np.
     absent = (math.nan,) * width
     numbers = itertools.chain.from_iterable([row if row and len(row) == width else absent for row in rows])
     return np.fromiter(numbers, np.float64, width * len(rows)).reshape(-1, width)
+
+
+def joined_poses(fields: Columns, parts: Sequence[PosePart]) -> NDArray[np.float64]:
+    """[N, 3J] from the parts' own fields, or else from `keypoints` that hold a whole body or exactly these parts."""
+    poses = np.hstack([row_array(fields[part.field], 3 * len(part.joints)) for part in parts])
+    for width, first in ((3 * WHOLE_BODY_JOINTS, 3 * parts[0].joints.start), (poses.shape[1], 0)):
+        if (is_absent := np.isnan(poses).any(axis=1, keepdims=True)).any():
+            poses = np.where(is_absent, row_array(fields["keypoints"], width)[:, first : first + poses.shape[1]], poses)
+    return poses
 
 
 def is_given(shape: Any) -> bool:

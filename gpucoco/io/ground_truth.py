@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucoco.data.dataset import ALL_AREAS_ZERO, Dataset
+from gpucoco.data.dataset import ALL_AREAS_ZERO, Dataset, PosePart
 from gpucoco.data.ids import Ids, record_ids
 from gpucoco.errors import InvalidAnnotation, warn
 from gpucoco.io import columns, derived_boxes, formats, schema, sources
@@ -27,7 +27,7 @@ def load(source: object, split: str | None) -> Dataset:
     if (dataset := formats.read_ground_truth(source, split)) is not None:
         return dataset
     with sources.opened(getattr(source, "dataset", source), "ground truth") as (content, name):
-        dataset = _from_lists(_lists(content, name), name)
+        dataset = _from_lists(content, name)
     for doubt in _doubts(dataset):
         warn(f"{name}: {doubt}")
     return dataset
@@ -51,6 +51,16 @@ def keypoints(dataset: Dataset) -> list[Sequence[float] | None]:
         _without_gaps(points) if points else unlabelled if count <= 0 else None
         for points, count in zip(lists, dataset.num_keypoints.tolist(), strict=True)
     ]
+
+
+def poses(dataset: Dataset, parts: Sequence[PosePart]) -> NDArray[np.float64]:
+    where = f"{dataset.source}: annotations"
+    absent = [None] * len(dataset.image)
+    further = schema.extended(schema.Record, *(part.field for part in parts if part.field != "keypoints"))
+    fields = columns.coerce(
+        lambda name: sources.each_as_objects(dataset.given_parts.get(name, absent), where), further, where
+    )
+    return columns.joined_poses(fields | {"keypoints": dataset.keypoints}, parts)
 
 
 def segmentations(given: Sequence[Any], where: str) -> list[Any]:
@@ -149,7 +159,16 @@ def _labels(ids: list[schema.RawId | None]) -> NDArray[Any]:
     return array
 
 
-def _from_lists(lists: Mapping[str, Any], source: str) -> Dataset:
+def _body_parts(content: Any, annotations: Columns, source: str) -> Columns:
+    """COCO-WholeBody's further fields, if the first annotation has them."""
+    if not annotations["foot_kpts"] or (first := annotations["foot_kpts"][0]) is None or first is schema.NULL:
+        return {}
+    lists = content.document(schema.Document) if isinstance(content, sources.Input) else content
+    return sources.read_columns(lists["annotations"], schema.BodyParts, f"{source}: annotations")
+
+
+def _from_lists(content: Any, source: str) -> Dataset:
+    lists = _lists(content, source)
     unreadable: list[tuple[str, str]] = []
 
     def read(records: Any, kind: type[schema.Record], name: str) -> Columns:
@@ -204,6 +223,7 @@ def _from_lists(lists: Mapping[str, Any], source: str) -> Dataset:
         given_segmentations=annotations["segmentation"],
         given_keypoints=annotations["keypoints"],
         corners=corners,
+        given_parts=_body_parts(content, annotations, source),
         unreadable=tuple((name, message.removeprefix(f"{source}: ")) for name, message in unreadable),
     )
 

@@ -20,6 +20,7 @@ from gpucoco.io.json_chunks import JsonList
 from gpucoco.io.numbering import check_same_numbering, names_images_by_file, resolve_stems
 from gpucoco.params import Params
 from gpucoco.profiling import stage
+from gpucoco.protocols import PROTOCOLS
 
 ResultsSource: TypeAlias = (
     Detections
@@ -157,6 +158,7 @@ class _Reader:
         self.image_field = image_field
         self.corner_field = corner_field
         self.keeps_areas = keeps_areas
+        self.protocol = PROTOCOLS[params.protocol or "coco"]
         self.scored = params.geometry.record_field
         self.scores_masks = self.scored == "segmentation"
         # Masks that are not scored may still have to give boxes or areas to the geometry that is.
@@ -166,6 +168,9 @@ class _Reader:
     def _schema(self) -> tuple[type[schema.Record], set[str]]:
         """The schema to read, and those of its fields that not every result has."""
         further = {self.scored} - {"bbox"}
+        further |= {part.field for part in self.protocol.pose_parts}
+        if self.protocol.score_field:
+            further.add(self.protocol.score_field)
         if self.measures_masks:
             further.add("segmentation")
         if self.deciding in ("keypoints", "corners"):
@@ -205,12 +210,19 @@ class _Reader:
         fields: Columns = {"image_id": record_ids(batch[self.image_field])}
         fields["category_id"] = record_ids(batch["category_id"])
         fields["score"] = columns.number_array(batch["score"])
-        if self.deciding == "keypoints" and self.uses_boxes:
+        if self.protocol.score_field:
+            own_scores = columns.number_array(batch[self.protocol.score_field])
+            fields["score"] = np.where(np.isnan(own_scores), fields["score"], own_scores)
+        # Whichever parts are scored, the area is that around the `keypoints` field.
+        takes_extent = self.deciding == "keypoints" and bool(self.uses_boxes or self.protocol.pose_parts)
+        if takes_extent:
             batch["bbox"] = list(map(derived_boxes.extent, batch["keypoints"]))
         boxes = columns.row_array(batch["bbox"], 4)
         if self.scores_masks:
             fields["segmentation"] = columns.segmentations(batch["segmentation"], self.where, first)
-        if self.scored == "keypoints":
+        if self.protocol.pose_parts:
+            fields["keypoints"] = columns.joined_poses(batch, self.protocol.pose_parts)
+        elif self.scored == "keypoints":
             joints = len(params.sigmas or params.geometry.default_sigmas or ())
             fields["keypoints"] = columns.row_array(batch["keypoints"], 3 * joints)
 
@@ -225,7 +237,7 @@ class _Reader:
             masks = columns.segmentations(batch["segmentation"], self.where, first)
             boxes = boxes.copy()
             areas = derived_boxes.measure_rles(masks, boxes, self.where, first)
-        elif self.deciding == "bbox" and self.scored not in ("bbox", "corners"):
+        elif (self.deciding == "bbox" or takes_extent) and self.scored not in ("bbox", "corners"):
             # The box of a record that has its own area is not used, so it is not checked.
             used_boxes = boxes if given is None else np.where(np.isnan(given)[:, None], boxes, np.nan)
             areas = self._box_areas(used_boxes, first)

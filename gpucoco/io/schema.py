@@ -52,6 +52,14 @@ class Annotation(Record):
     corners: Corners | None = None
     segmentation: msgspec.Raw = NULL
     keypoints: msgspec.Raw = NULL
+    foot_kpts: msgspec.Raw = NULL  # Only a file that has this is read again for its `BodyParts`.
+
+
+class BodyParts(Record):
+    foot_kpts: msgspec.Raw = NULL
+    face_kpts: msgspec.Raw = NULL
+    lefthand_kpts: msgspec.Raw = NULL
+    righthand_kpts: msgspec.Raw = NULL
 
 
 class Result(Record):
@@ -121,6 +129,8 @@ _ON_REQUEST: dict[str, Any] = {
     "corners": Corners | None,
     "poly": Corners | None,  # This is Ultralytics' name for the corners.
     "area": float | None,
+    **dict.fromkeys(BodyParts.__struct_fields__, list[float] | None),
+    **{f"{part}_score": float | None for part in ("wholebody", "foot", "face", "lefthand", "righthand")},
 }
 
 

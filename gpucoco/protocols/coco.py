@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from gpucoco.backend import MOST_ROWS, Array, Backend, Key, Packed, Table
 from gpucoco.backend.source import enum
-from gpucoco.data.dataset import Dataset
+from gpucoco.data.dataset import Dataset, PosePart
 from gpucoco.geometry.base import Geometry
 
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ class Figure(NamedTuple):
     area: str = "all"
     iou: float | None = None
     frequency: str | None = None
+    images: str | None = None  # This names one of the protocol's `image_subsets`.
 
 
 class ClassFigures(NamedTuple):
@@ -56,6 +57,10 @@ class Protocol:
     averages_points = True  # AP is the mean precision at the recall points. Otherwise `ap_terms` gives it whole.
     reads_num_keypoints = True  # Otherwise the visibilities alone say whether a pose has labelled keypoints.
     reads_pose_areas = True  # Otherwise a pose's area is always the geometry's share of its box.
+    reads_detected_visibility = False  # Detected poses then have the column `labelled` too.
+    pose_parts: tuple[PosePart, ...] = ()  # If there are any, these fields of a record make up its pose.
+    score_field: str | None = None  # A result that has this field is ranked by it, and not by its `score`.
+    default_iou_type = "bbox"
 
     def defaults(self) -> dict[str, Any]:
         """The fields of `Params` whose default is not COCO's, apart from the caps."""
@@ -124,6 +129,10 @@ class Protocol:
     def class_figures(self, ranking: Ranking, image_weight: Array | None, gt_counts: Array) -> ClassFigures:
         """Queues them, for the main area range and the largest cap. `gt_counts` is [K, A]."""
         return ClassFigures([], dict)
+
+    def image_subsets(self, config: Config) -> dict[str, NDArray[np.bool_]]:
+        """[I]: the sets of evaluated images that have figures of their own."""
+        return {}
 
     def hashed(self, dataset: Dataset) -> Iterator[Any]:
         """What the protocol reads of a dataset beyond its annotations."""

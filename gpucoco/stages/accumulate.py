@@ -307,8 +307,10 @@ class Curves:
     """
 
     @stage("accumulate")
-    def __init__(self, ranking: Ranking, image_weight: Array | None = None) -> None:
+    def __init__(self, ranking: Ranking, image_weight: Array | None = None, *, with_subsets: bool = True) -> None:
         matches = ranking.matches
+        subsets = matches.subset_weights(image_weight) if with_subsets else {}
+        self.of_subsets = {name: Curves(ranking, weights, with_subsets=False) for name, weights in subsets.items()}
         self.backend = matches.backend
         self.axes = ranking.axes
         self.caps = ranking.caps
@@ -404,6 +406,7 @@ class Curves:
         moved.tracer = copy.copy(self.tracer)
         vars(moved.tracer).update(backend.adopt(vars(self.tracer) | trimmed, self.backend), backend=backend)
         moved.backend = backend
+        moved.of_subsets = {}
         moved.further = self.further._replace(arrays=[])
         moved.axes = self.axes._replace(for_tags={}, points=moved.tracer.points)
         moved._gt_counts = moved.tracer.columns.gt_counts

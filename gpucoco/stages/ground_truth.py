@@ -157,6 +157,8 @@ class GroundTruthSorter:
 
         cells = loaded(cells)
         columns = {"boxes": dataset.scored_boxes, "areas": dataset.areas, **config.geometry.dataset_columns(dataset)}
+        if config.protocol.pose_parts:
+            columns["keypoints"] = dataset.poses(config.protocol.pose_parts)
         targets = Targets(
             category_ids=cells[:, 1],
             box_format="xywh",

@@ -240,6 +240,15 @@ class Matches:
         weights[positions] = 1
         return self.backend.upload(weights)
 
+    def subset_weights(self, image_weight: Array | None) -> dict[str, Array]:
+        """For each of the protocol's subsets of the images, these weights with 0 outside it."""
+        subsets = {}
+        for name, members in self.config.image_subsets.items():
+            subsets[name] = self.backend.upload(members.astype(np.uint32))
+            if image_weight is not None:
+                self.backend.launch("multiply_weights", len(members), factor=image_weight, weight=subsets[name])
+        return subsets
+
     def on_images(self, image_ids: ImageIds, submitted: Callable[[], NDArray[np.int32]]) -> Matches:
         """These matches with only some of their images chosen."""
         if image_ids is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -61,7 +62,9 @@ class Place(NamedTuple):
 def place_of(figure: Figure, config: Config, caps: tuple[int, ...], category_ids: Sequence[Id]) -> Place | None:
     """None if the grid lacks the figure, or if it is no mean of precision or recall."""
     params = config.params
-    if figure.kind not in ("AP", "AR") or figure.cap not in caps or figure.area not in params.areas:
+    if figure.kind not in ("AP", "AR") or figure.images not in (None, *config.image_subsets):
+        return None
+    if figure.cap not in caps or figure.area not in params.areas:
         return None
     thresholds: slice | list[int] = slice(None)
     if figure.iou is not None:
@@ -177,6 +180,22 @@ def _plan_summary(config: Config, curves: Curves) -> tuple[list[Figure], list[Fi
     return stats, [*stats, *further], MeanTable(config, curves, [*stats, *further])
 
 
+def _take_figures(
+    config: Config, curves: Curves, figures: list[Figure], table: MeanTable
+) -> tuple[dict[Figure, float], NDArray[np.float64]]:
+    """The value of each figure of the table, and the curves' recall, in one wait."""
+
+    def queue(tracer: Tracer) -> list[Array]:
+        terms = None if table.traced is None else config.protocol.ap_terms(tracer, table.traced, config.params)
+        return [table.means(tracer, terms), tracer.recall, *curves.further.arrays]
+
+    means, recall, *further = curves.compute(queue)
+    values = {figure: mean if mean == mean else -1.0 for figure, (mean,) in zip(figures, means.tolist(), strict=True)}
+    for kind, by_class in curves.further.finish(*further).items():
+        values |= {figure: mean_or_undefined(by_class[by_class >= 0]) for figure in figures if figure.kind == kind}
+    return values, recall
+
+
 @pickling.public()
 class Summary(Shown):
     """The figures and curves of one evaluation. `print` it for the familiar lines.
@@ -204,18 +223,14 @@ class Summary(Shown):
                 curves.backend, "figures", lambda: _plan_summary(config, curves), curves.axes
             )
 
-        def queue(tracer: Tracer) -> list[Array]:
-            terms = None if table.traced is None else config.protocol.ap_terms(tracer, table.traced, config.params)
-            return [table.means(tracer, terms), tracer.recall, *curves.further.arrays]
-
-        means, recall, *further = curves.compute(queue)
+        values, recall = _take_figures(config, curves, figures, table)
+        for name, of_subset in curves.of_subsets.items():
+            own = [figure for figure in figures if figure.images == name]
+            with curves.backend.active():
+                table = MeanTable(config, of_subset, own)
+            values |= _take_figures(config, of_subset, own, table)[0]
         self.recall = curves.shaped(recall) if config.protocol.caps_cells else recall
         self.figures = list(stats)
-        values = {
-            figure: mean if mean == mean else -1.0 for figure, (mean,) in zip(figures, means.tolist(), strict=True)
-        }
-        for kind, by_class in curves.further.finish(*further).items():
-            values |= {figure: mean_or_undefined(by_class[by_class >= 0]) for figure in figures if figure.kind == kind}
         self._set_values(values)
         self._curves: Curves | None = curves
 
@@ -249,7 +264,7 @@ class Summary(Shown):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         pickling.pop_version(state)
-        vars(self).update(state, figures=list(map(Figure._make, state["figures"])))
+        vars(self).update(state, figures=list(itertools.starmap(Figure, state["figures"])))
 
     def _line(self, figure: Figure, value: float) -> str:
         title = {"AP": "Average Precision  (AP)", "AR": "Average Recall     (AR)"}.get(

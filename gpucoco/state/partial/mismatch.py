@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpucoco.config import Config
-from gpucoco.errors import InvalidConfig
+from gpucoco.errors import InvalidAnnotation, InvalidConfig
 from gpucoco.params import Params
 from gpucoco.protocols import PROTOCOLS
 from gpucoco.state.partial.hashes import params_hash
@@ -60,7 +60,7 @@ def _recovered(config: Config, their_hash: str) -> Params | None:
             )
             if params_hash(dataclasses.replace(config, params=guess)) == their_hash:
                 return guess
-        except InvalidConfig:  # No partial can have been made with such a combination.
+        except (InvalidAnnotation, InvalidConfig):  # No partial can have been made with such a combination.
             continue
     return None
 
