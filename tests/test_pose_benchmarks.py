@@ -74,7 +74,7 @@ def whole_bodies(seed, boxes=False):
     pose = rng.random((133, 2))
     for record in (*truth["annotations"], *results):
         points = np.reshape(record["keypoints"], (133, 3))
-        points[:, :2] = record["bbox"][:2] + pose * record["bbox"][2:] + rng.normal(0, 0.5, (133, 2))
+        points[:, :2] = record["bbox"][:2] + pose * record["bbox"][2:] + rng.normal(0, 0.2, (133, 2))
         for field, part in zip(PARTS, np.split(points, np.cumsum([*PARTS.values()])[:-1]), strict=True):
             record[field] = (part * [1, 1, rng.random() > 0.2]).ravel().tolist()
     for result in results:

@@ -89,6 +89,7 @@ class _Model:
             self.summary = Summary(config, curves, matches.backend.device)
             figures = {figure.name: figure for listed in list_figures(config, curves.caps) for figure in listed}
             figures = {name: figure for name, figure in figures.items() if figure.kind in ("AP", "AR")}
+            self.names = list(figures)
             self.resampler = Resampler(ranking, curves, list(figures.values()))
             present = np.flatnonzero(curves.gt_counts[:, area])
             self.classes = classes_of(matches).columns(present)
@@ -153,7 +154,7 @@ def compare(
         for side, model in enumerate(models):
             draws[begin : begin + step, :, side] = model.score(drawn)
 
-    columns, names = _differences(first.observed, second.observed, draws, confidence), list(first.summary.metrics)
+    columns, names = _differences(first.observed, second.observed, draws, confidence), first.names
 
     def table(labels: dict[str, Any], rows: slice) -> ArrowTable:
         return make_table(labels | {name: nan_as_null(column[rows]) for name, column in columns.items()})

@@ -35,13 +35,6 @@ class Figure(NamedTuple):
     images: str | None = None  # This names one of the protocol's `image_subsets`.
 
 
-class ClassFigures(NamedTuple):
-    """Figures of each class beyond AP and AR. `finish` makes them of the downloaded `arrays`: [K], -1 without GTs."""
-
-    arrays: list[Array]
-    finish: Callable[..., dict[str, NDArray[np.float64]]]
-
-
 class Protocol:
     """COCO's rules, which other protocols change."""
 
@@ -126,9 +119,9 @@ class Protocol:
         """[T, terms, K, traced columns]: a curve's AP is the mean of its terms. They are negative without GTs."""
         return tracer.trace(traced)["precision"]
 
-    def class_figures(self, ranking: Ranking, image_weight: Array | None, gt_counts: Array) -> ClassFigures:
-        """Queues them, for the main area range and the largest cap. `gt_counts` is [K, A]."""
-        return ClassFigures([], dict)
+    def class_figures(self, ranking: Ranking, image_weight: Array | None, gt_counts: Array) -> Table:
+        """Each class's figures beyond AP and AR, by kind: float64 [K], -1 without GTs. `gt_counts` is [K, A]."""
+        return {}
 
     def image_subsets(self, config: Config) -> dict[str, NDArray[np.bool_]]:
         """[I]: the sets of evaluated images that have figures of their own."""

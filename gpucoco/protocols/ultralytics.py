@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucoco.backend import Array
+from gpucoco.backend import Array, Table
+from gpucoco.backend.source import enum
 from gpucoco.errors import InvalidConfig
-from gpucoco.protocols.coco import ClassFigures, Figure
+from gpucoco.protocols.coco import Figure
 from gpucoco.protocols.uncapped import Uncapped
 
 if TYPE_CHECKING:
     from gpucoco.params import Params
     from gpucoco.stages.accumulate import Ranking, Tracer
 
-_SCORES = np.linspace(0, 1, 1000)  # Precision and recall are reported at one of these.
-_SMOOTHING = 50  # F1 is averaged over this many scores on each side before the best is chosen.
+_SCORE_SAMPLES = enum("ScoreSampling")["SCORE_SAMPLES"]
 
 
 class Ultralytics(Uncapped):
@@ -61,7 +61,7 @@ class Ultralytics(Uncapped):
         )
         return areas
 
-    def class_figures(self, ranking: Ranking, image_weight: Array | None, gt_counts: Array) -> ClassFigures:
+    def class_figures(self, ranking: Ranking, image_weight: Array | None, gt_counts: Array) -> Table:
         matches = ranking.matches
         backend = matches.backend
         blocks = len(ranking.order) // 64 + 1
@@ -84,10 +84,10 @@ class Ultralytics(Uncapped):
             cost=64,
         )
         classes = len(ranking.category_ids)
-        curves = {name: backend.empty((classes, len(_SCORES)), np.float64) for name in ("precision", "recall")}
+        curves = {name: backend.empty((classes, _SCORE_SAMPLES), np.float64) for name in ("precision", "recall")}
         backend.launch(
             "sample_by_score",
-            classes * len(_SCORES),
+            classes * _SCORE_SAMPLES,
             order=ranking.order,
             starts=ranking.starts,
             score=matches.detections["score"],
@@ -95,12 +95,17 @@ class Ultralytics(Uncapped):
             gt_counts=gt_counts,
             area_count=matches.grid.area_count,
             area=matches.config.main_area,
-            samples=backend.upload(_SCORES),
-            sample_count=len(_SCORES),
-            **curves,
+            curves=curves,
             cost=32,
         )
-        return ClassFigures([*curves.values()], _at_best_f1)
+        mean_f1, smoothed = (backend.empty(_SCORE_SAMPLES, np.float64) for _ in range(2))
+        backend.launch(
+            "average_f1", _SCORE_SAMPLES, curves=curves, classes=classes, mean_f1=mean_f1, cost=1 + classes // 4
+        )
+        backend.launch("smooth_f1", _SCORE_SAMPLES, mean_f1=mean_f1, smoothed=smoothed, cost=16)
+        chosen = {name: backend.empty(classes, np.float64) for name in curves}
+        backend.launch("take_at_best_f1", 1, smoothed=smoothed, curves=curves, classes=classes, chosen=chosen)
+        return chosen
 
     def figures(self, params: Params, caps: tuple[int, ...], strict: bool) -> list[Figure]:
         cap = caps[-1]
@@ -117,14 +122,3 @@ class Ultralytics(Uncapped):
                 'the ultralytics protocol takes precision and recall at IoU 0.5 in the area range "all", so '
                 "iou_thresholds and area_ranges must include those"
             )
-
-
-def _at_best_f1(precision: NDArray[np.float64], recall: NDArray[np.float64]) -> dict[str, NDArray[np.float64]]:
-    """Both are [K, scores]. All classes share the score at which their smoothed mean F1 is first greatest."""
-    has_gts = recall[:, 0] >= 0
-    best = 0
-    if has_gts.any():
-        f1 = 2 * precision[has_gts] * recall[has_gts] / (precision[has_gts] + recall[has_gts] + 1e-16)
-        window = np.full(2 * _SMOOTHING + 1, 1 / (2 * _SMOOTHING + 1))
-        best = int(np.convolve(np.pad(f1.mean(axis=0), _SMOOTHING, "edge"), window, "valid").argmax())
-    return {"precision": precision[:, best].copy(), "recall": recall[:, best].copy()}

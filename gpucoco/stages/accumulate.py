@@ -377,7 +377,8 @@ class Curves:
 
     def class_figures(self) -> dict[str, Floats]:
         """The protocol's further figures of each class."""
-        return self.further.finish(*self.compute(lambda _: self.further.arrays)) if self.further.arrays else {}
+        downloaded = self.compute(lambda _: [*self.further.values()]) if self.further else []
+        return dict(zip(self.further, downloaded, strict=True))
 
     def _by_area(self, queue: Callable[[Tracer], list[Array]]) -> list[Floats]:
         (traced,) = self.compute(queue)
@@ -407,7 +408,7 @@ class Curves:
         vars(moved.tracer).update(backend.adopt(vars(self.tracer) | trimmed, self.backend), backend=backend)
         moved.backend = backend
         moved.of_subsets = {}
-        moved.further = self.further._replace(arrays=[])
+        moved.further = {}
         moved.axes = self.axes._replace(for_tags={}, points=moved.tracer.points)
         moved._gt_counts = moved.tracer.columns.gt_counts
         moved._total = backend.upload(np.array([count]))

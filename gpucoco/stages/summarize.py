@@ -187,11 +187,11 @@ def _take_figures(
 
     def queue(tracer: Tracer) -> list[Array]:
         terms = None if table.traced is None else config.protocol.ap_terms(tracer, table.traced, config.params)
-        return [table.means(tracer, terms), tracer.recall, *curves.further.arrays]
+        return [table.means(tracer, terms), tracer.recall, *curves.further.values()]
 
     means, recall, *further = curves.compute(queue)
     values = {figure: mean if mean == mean else -1.0 for figure, (mean,) in zip(figures, means.tolist(), strict=True)}
-    for kind, by_class in curves.further.finish(*further).items():
+    for kind, by_class in zip(curves.further, further, strict=True):
         values |= {figure: mean_or_undefined(by_class[by_class >= 0]) for figure in figures if figure.kind == kind}
     return values, recall
 
