@@ -6,6 +6,7 @@ import io
 import json
 import sys
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pycocotools._mask
@@ -106,7 +107,7 @@ def test_crowdpose(xtcocotools, device, seed, parity):
 
 def test_crowd_levels_are_slices_on_every_route(device):
     truth, results = crowds(1)
-    evaluator = fed(truth, results, CROWDPOSE, "merged", device=device)
+    evaluator = fed(truth, results, replace(CROWDPOSE, retain_iou=True, error_analysis=True), "merged", device=device)
     assert_same_summary(evaluator.snapshot(), gpucoco.evaluate(truth, results, CROWDPOSE, device="cpu"))
     chosen = image_ids(truth)[:7]
     easy = [image["id"] for image in truth["images"][:7] if image["crowdIndex"] < 0.2]

@@ -3,17 +3,18 @@
 
 // A detected pose none of whose keypoints is visible takes no part: it ranks last, matches nothing and lies in no
 // range.
-KERNEL(set_aside_invisible, const i32* __restrict__ image,  // [N]
-       const u8* __restrict__ labelled, i64 joints,         // [N, J]
-       f64 far_away, f64* __restrict__ points,              // [N, J, 2]
-       f64* __restrict__ score, f64* __restrict__ area) {   // [N]
+KERNEL(set_aside_invisible, const i32* __restrict__ image,     // [N]
+       const u8* __restrict__ labelled, i64 joints,            // [N, J]
+       f64 far_away, f64* __restrict__ points,                 // [N, J, 2]
+       f64* __restrict__ score, const f64* __restrict__ area,  // [N]
+       f64* __restrict__ scored_area) {                        // [N]
   FOR_EACH(row) {
     bool takes_part = image[row] < 0;
     for (i64 joint = 0; joint < joints && !takes_part; ++joint) takes_part = labelled[row * joints + joint];
+    scored_area[row] = takes_part ? area[row] : not_a_number();
     if (takes_part) continue;
     for (i64 value = 0; value < 2 * joints; ++value) points[2 * joints * row + value] = far_away;
     score[row] = LAST_SCORE;
-    area[row] = not_a_number();
   }
 }
 

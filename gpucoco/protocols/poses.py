@@ -36,12 +36,14 @@ class PoseBenchmark(Protocol):
         return {treatment: gts for treatment, gts in super().treat(has).items() if treatment != "UNCOUNTED"}
 
     def screen(self, backend: Backend, config: Config, given: Table, by_image: list[Key], prepared: Table) -> Table:
+        scored_area = backend.empty(len(given["area"]), np.float64)
         backend.launch(
             "set_aside_invisible",
             len(given["image"]),
             **{name: given[name] for name in ("image", "labelled", "points", "score", "area")},
             joints=given["points"].shape[1],
             far_away=config.geometry.matching_nothing["points"],
+            scored_area=scored_area,
             cost=4,
         )
-        return given
+        return given | {"area": scored_area}
