@@ -7,6 +7,7 @@ import gpucoco
 from gpucoco import Detections, Params, StreamingEvaluator, Targets
 from tests.mask_scenes import mask_scene, pixels_of
 from tests.scenes import scene
+from tests.test_oriented import corners_of, shapely_ious
 
 pytestmark = pytest.mark.kernels
 
@@ -96,6 +97,20 @@ def test_masks_are_not_widened(device, seed):
         return (a & b).sum() / max(1, (a | b).sum())
 
     check(device, truth, results, Params(protocol="voc", iou_type="segm"), similarity=mask_iou)
+
+
+@pytest.mark.parametrize("protocol", ["voc", "voc07"])
+def test_oriented_boxes_have_dotas_rules(device, protocol):
+    truth, results = difficult_scene(1, categories=2)
+    rng = np.random.default_rng(1)
+    for record in (*truth["annotations"], *results):
+        box = record.pop("bbox") + rng.random(4)  # Between equal polygon IoUs, rounding would decide.
+        record["corners"] = corners_of([[*box, rng.normal(0.5, 0.1)]]).ravel().tolist()
+
+    def polygon_iou(result, annotation):
+        return shapely_ious(result["corners"], annotation["corners"], False).item()
+
+    check(device, truth, results, Params(protocol=protocol, iou_type="obb"), similarity=polygon_iou)
 
 
 @pytest.mark.parametrize("protocol", ["voc", "voc07"])
