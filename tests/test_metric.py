@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import json
 import pickle
 import sys
 import warnings
@@ -338,3 +339,38 @@ def test_torchmetrics_itself_after_install(monkeypatch):
     metric = fed(Theirs, preds, target, **options)
     assert metric._coco_backend.cocoeval is compat.COCOeval
     assert_same_result(metric.compute(), expected)
+
+
+@pytest.mark.parametrize(
+    ("iou_type", "box_format"), [("bbox", "xyxy"), ("bbox", "cxcywh"), (("bbox", "segm"), "xywh")], ids=str
+)
+def test_coco_files_are_written_and_read_as_torchmetrics_does(iou_type, box_format, tmp_path):
+    preds, target = metric_inputs(3, box_format, masks=True, scale=1.013)
+    options = {"iou_type": iou_type, "box_format": box_format}
+    ours = Ours(**options)
+    ours.keep_inputs = True
+    ours.warn_on_many_detections = False
+    ours(preds[:3], target[:3])
+    ours = pickle.loads(pickle.dumps(ours))
+    ours.update(preds[3:], target[3:])
+    ours.tm_to_coco(str(tmp_path / "ours"))
+    theirs = fed(Theirs, preds, target, **options)
+    theirs.tm_to_coco(str(tmp_path / "theirs"))
+
+    def without_area_of_each_type(record):
+        return {key: value for key, value in record.items() if not key.startswith("area_")}
+
+    files = {
+        path.stem: json.loads(path.read_text(), object_hook=without_area_of_each_type) for path in tmp_path.iterdir()
+    }
+    assert files["ours_preds"] == files["theirs_preds"]
+    assert files["ours_target"]["annotations"] == files["theirs_target"]["annotations"]
+    assert [category["id"] for category in files["ours_target"]["categories"]] == ours.compute()["classes"].tolist()
+    paths = [str(tmp_path / f"ours_{side}.json") for side in ("preds", "target")]
+    torch.testing.assert_close(ours.coco_to_tm(*paths, iou_type), theirs.coco_to_tm(*paths, iou_type), rtol=0, atol=0)
+
+
+def test_tm_to_coco_says_that_it_needs_the_inputs(tmp_path):
+    with pytest.raises(InvalidConfig, match="keep_inputs"):
+        fed(Ours, PREDS, TARGET).tm_to_coco(str(tmp_path / "name"))
+    assert not list(tmp_path.iterdir())

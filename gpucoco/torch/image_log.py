@@ -83,10 +83,11 @@ class ImageLog:
         """What the constructor takes."""
         return [list(map(tuple, own)) for own in self._read()]
 
-    def gather(self, group: Any) -> ImageLog:
-        """Every rank's images, in a new log."""
+    def gather(self, group: Any, in_turns: bool = True) -> ImageLog:
+        """Every rank's images, in a new log. Without `in_turns` they count as one rank's, rank after rank."""
         (own,) = self._read()
-        return ImageLog([msgspec.json.decode(sent) for sent in exchange(msgspec.json.encode(own), group)])
+        ranks = [msgspec.json.decode(sent) for sent in exchange(msgspec.json.encode(own), group)]
+        return ImageLog(ranks if in_turns else [list(itertools.chain(*ranks))])
 
     def scored(self) -> dict[Id, int]:
         """{name: position} of the images that count, in the order that breaks ties between equal scores.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ from gpucoco.errors import InvalidConfig
 from gpucoco.evaluator import StreamingEvaluator
 from gpucoco.mistakes import WarnOnce
 from gpucoco.params import Params, check_choice, one_iou_type, sorted_caps
+from gpucoco.torch import coco_files
 from gpucoco.torch.image_log import ImageLog
 from gpucoco.torch.tally import GEOMETRY_KEYS, Dicts, Tally
 
@@ -39,6 +41,13 @@ _NOT_KEPT = ("detection_box", "detection_mask", *(f"groundtruth_{name}" for name
 def _given_or(values: Any, default: Any) -> Any:
     """An empty list asks for the default too. `values or default` would fail for an array."""
     return default if values is None or (isinstance(values, list | tuple) and not values) else values
+
+
+def _iou_types(given: str | Sequence[str]) -> tuple[str, ...]:
+    iou_types = (given,) if isinstance(given, str) else tuple(given)
+    for each in iou_types or [None]:
+        check_choice("iou_type", each, tuple(GEOMETRY_KEYS))
+    return iou_types
 
 
 def _float32(values: Any) -> torch.Tensor:
@@ -62,6 +71,7 @@ class MeanAveragePrecision(Metric):
     plot_upper_bound = 1.0
     warn_on_many_detections = True
     retain_iou = error_analysis = False  # Older pickles lack these.
+    keep_inputs = False  # If true, `update` also copies its inputs to the host, for `tm_to_coco`.
     _forward_cache: Any
 
     def __init__(
@@ -85,9 +95,7 @@ class MeanAveragePrecision(Metric):
     ) -> None:
         super().__init__(**kwargs)
         self._start_unshared()
-        self.iou_type = (iou_type,) if isinstance(iou_type, str) else tuple(iou_type)
-        for each in self.iou_type or [None]:
-            check_choice("iou_type", each, tuple(GEOMETRY_KEYS))
+        self.iou_type = _iou_types(iou_type)
         check_choice("box_format", box_format, tuple(BOX_FORMATS))
         check_choice("class_metrics", class_metrics, (False, True))
         check_choice("extended_summary", extended_summary, (False, True))
@@ -193,6 +201,7 @@ class MeanAveragePrecision(Metric):
             twin._update_count = 0
             twin._to_sync = self.dist_sync_on_step
             twin.warn_on_many_detections = False
+            twin.keep_inputs = False
             try:
                 twin.update(*args, **kwargs)
                 self._forward_cache = twin.compute()
@@ -274,7 +283,7 @@ class MeanAveragePrecision(Metric):
         `preds` also have `scores`; `target` may have `iscrowd`, `area` and `image_id`.
         """
         warn_above = self.max_detection_thresholds[-1] if self.warn_on_many_detections else None
-        self._tally.update(preds, target, warn_above)
+        self._tally.update(preds, target, warn_above, self.keep_inputs)
 
     # The results
 
@@ -327,6 +336,32 @@ class MeanAveragePrecision(Metric):
     def plot(self, val: Any = None, ax: Any = None) -> Any:
         """Plot one result or a sequence of them; by default, that of `compute`."""
         return self._plot(val, ax)
+
+    # COCO's files
+
+    def tm_to_coco(self, name: str = "tm_map_input") -> None:
+        """Write this rank's images as `{name}_preds.json` and `{name}_target.json`. It needs `keep_inputs`."""
+        with self._lock:
+            tally = vars(self).get("_tally")
+            if tally and len(tally.inputs) != len(tally.scored_images()):
+                raise InvalidConfig(
+                    "tm_to_coco needs the inputs, and this metric holds only matches. "
+                    "Set metric.keep_inputs = True before the first update(), and call it while not synced"
+                )
+            coco_files.write(name, tally.inputs if tally else [])
+
+    @staticmethod
+    def coco_to_tm(
+        coco_preds: str | os.PathLike[str],
+        coco_target: str | os.PathLike[str],
+        iou_type: str | Sequence[str] = ("bbox",),
+        backend: str = "pycocotools",
+    ) -> tuple[list[dict[str, torch.Tensor]], list[dict[str, torch.Tensor]]]:
+        """`preds` and `target`, with xywh boxes, from a results file and an annotation file. `backend` is not used.
+
+        As in torchmetrics, images without ground truth are left out.
+        """
+        return coco_files.read(coco_preds, coco_target, [GEOMETRY_KEYS[each] for each in _iou_types(iou_type)])
 
 
 def _per_class(summary: Summary, cap: int) -> tuple[Any, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from gpucoco.data.batches import Detections, Targets
 from gpucoco.data.ids import Id
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.evaluator import StreamingEvaluator
+from gpucoco.torch.coco_files import Record, as_records
 from gpucoco.torch.image_log import ImageLog, read_ids
 
 Dicts = Sequence[Mapping[str, Any]]
@@ -55,6 +57,7 @@ class Tally:
         self._box_format = box_format
         self._geometry = {GEOMETRY_KEYS[iou_type] for iou_type, _ in evaluators}
         self._log = log
+        self.inputs: list[list[list[Record]]] = []  # These are each image's detections and GTs, if they are kept.
 
     def _checked_log(self) -> ImageLog:
         """The log, without the deferred batches that were bad. It raises their errors, once."""
@@ -65,7 +68,8 @@ class Tally:
 
     def as_plain(self) -> dict[str, Any]:
         """For a pickle, which names only public classes."""
-        return {"evaluators": self.evaluators, "box_format": self._box_format, "images": self._checked_log().as_lists()}
+        plain = {"evaluators": self.evaluators, "box_format": self._box_format, "images": self._checked_log().as_lists()}
+        return plain | {"inputs": self.inputs} if self.inputs else plain
 
     @classmethod
     def from_plain(cls, saved: dict[str, Any]) -> Tally:
@@ -75,9 +79,11 @@ class Tally:
                 options = evaluator.options | {"non_finite": "false_positive"}
                 partials = [evaluator.snapshot_to_partial(0)]
                 saved["evaluators"][key] = StreamingEvaluator.from_partials(None, evaluator.params, partials, **options)
-        return cls(saved["evaluators"], saved["box_format"], ImageLog(saved["images"]))
+        tally = cls(saved["evaluators"], saved["box_format"], ImageLog(saved["images"]))
+        tally.inputs += saved.get("inputs", [])
+        return tally
 
-    def update(self, preds: Dicts, target: Dicts, warn_above: int | None = None) -> None:
+    def update(self, preds: Dicts, target: Dicts, warn_above: int | None = None, keep_inputs: bool = False) -> None:
         """An image with more than `warn_above` detections gets torchmetrics' warning, before anything is stored."""
         if not isinstance(preds, Sequence) or not isinstance(target, Sequence) or len(preds) != len(target):
             raise InvalidAnnotation("preds and target must be lists of the same length, with one dict per image")
@@ -100,6 +106,10 @@ class Tally:
         for (_, average), evaluator in self.evaluators.items():
             sides = (detections, targets) if average == "macro" else (_one_class(detections), _one_class(targets))
             changes.append(evaluator.prepare_update(Detections(**sides[0]), Targets(**sides[1])).change)
+        if keep_inputs:
+            pairs = zip(preds, target, strict=True)
+            kept = [[as_records(entry, self._geometry, self._box_format) for entry in pair] for pair in pairs]
+            changes.append(functools.partial(self.inputs.extend, kept))
         publish(*changes)
 
     def _settle_areas(self, targets: Columns) -> None:
@@ -127,10 +137,10 @@ class Tally:
         except (KeyError, RuntimeError, TypeError, ValueError):  # If it is a fault, the evaluator names it.
             return None
 
-    def gather(self, group: Any) -> Tally:
-        """Every rank's images, in a new tally."""
+    def gather(self, group: Any, in_turns: bool = True) -> Tally:
+        """Every rank's images, in a new tally. See `ImageLog.gather`."""
         evaluators = {key: distributed.gather(each, group) for key, each in self.evaluators.items()}
-        return Tally(evaluators, self._box_format, self._checked_log().gather(group))
+        return Tally(evaluators, self._box_format, self._checked_log().gather(group, in_turns))
 
     def scored_images(self) -> dict[Id, int]:
         """See `ImageLog.scored`."""
