@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,7 +18,7 @@ from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import Id, Ids
 from gpucoco.errors import InvalidConfig
 from gpucoco.params import Params
-from gpucoco.stages.accumulate import Curves, Ranking
+from gpucoco.stages.accumulate import Curves, Ranking, Tracer, make_axes
 from gpucoco.stages.match import Matches
 from gpucoco.stages.summarize import Summary, list_figures, mean_or_undefined, place_of
 
@@ -64,6 +65,37 @@ def _in_order(matches: Matches, positions: Sequence[int]) -> Matches:
     )
     chosen = everything[: len(positions)]
     return dataclasses.replace(matches, detections=detections, ground_truth=ground_truth, chosen=chosen)
+
+
+@dataclasses.dataclass(frozen=True)
+class ClassCurves:
+    """What a protocol says of each of the K classes that have GTs in the main area range."""
+
+    category_ids: NDArray[Any]  # [K]
+    ap: NDArray[np.float64]  # [K, T]
+    figures: dict[str, NDArray[np.float64]]  # [K] for each of the protocol's further figures.
+    samples: list[NDArray[np.float64]]  # [K, S] for each of the curves from which it takes those.
+    precision: NDArray[np.float64]  # [K, R] at the first threshold, and at the recall points that were asked for.
+
+
+def class_curves(matches: Matches, recall_points: Sequence[float]) -> ClassCurves:
+    """Accumulates the chosen images once, under the largest cap. `recall_points` are only for `precision`."""
+    curves = Curves(Ranking(matches), matches.chosen_weights)
+    area = matches.config.main_area
+    ap = curves.ap_terms()[area].mean(axis=1).T
+    has_gts = curves.gt_counts[:, area] > 0
+    finer = Config(matches.config.dataset, dataclasses.replace(matches.config.params, recall_thresholds=recall_points))
+    points = make_axes(dataclasses.replace(matches, config=finer), curves.caps, None).points
+
+    def queue(tracer: Tracer) -> list[Array]:
+        at_points = copy.copy(tracer)
+        at_points.points = points
+        return [at_points.trace(curves.columns_of_cap(-1)[area : area + 1])["precision"][:1], *curves.further.arrays]
+
+    precision, *samples = curves.compute(queue)
+    figures = {name: values[has_gts] for name, values in curves.further.finish(*samples).items()}
+    ids = np.array(curves.category_ids)[has_gts]
+    return ClassCurves(ids, ap, figures, [each[has_gts] for each in samples], precision[0, :, :, 0].T[has_gts])
 
 
 @dataclasses.dataclass(frozen=True)

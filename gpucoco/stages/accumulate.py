@@ -61,7 +61,7 @@ def _category_axis(matches: Matches, wanted: Iterable[Id] | None) -> tuple[tuple
     return tuple(stored.array[positions].tolist()), axis
 
 
-def _make_axes(matches: Matches, caps: tuple[int, ...], wanted: Iterable[Id] | None) -> Axes:
+def make_axes(matches: Matches, caps: tuple[int, ...], wanted: Iterable[Id] | None) -> Axes:
     config = matches.config
     category_ids, category_axis = _category_axis(matches, wanted)
     points = config.protocol.recall_points(config.params)
@@ -111,7 +111,7 @@ class Ranking:
         caps = config.caps if max_dets is None else _lower_caps(config, max_dets)
         wanted = None if category_ids is None else distinct_ids("category_ids", category_ids)
         depends_on = caps, wanted, matches.categories, matches.grid
-        self.axes = config.shared(backend, "axes", lambda: _make_axes(matches, caps, wanted), depends_on)
+        self.axes = config.shared(backend, "axes", lambda: make_axes(matches, caps, wanted), depends_on)
         self.caps = caps
         self.category_ids = self.axes.category_ids
 

@@ -1,0 +1,39 @@
+"""Every figure that RF-DETR logs or prints is its own callback's, bit for bit."""
+
+import pytest
+
+from tests.frameworks.rfdetr import loop
+from tests.torchrun import torchrun
+
+EVERYTHING = {"log_per_class_metrics": True, "class_agnostic_eval": True, "min_class_support": 5}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    loop.write_dataset(folder := tmp_path_factory.mktemp("dataset"))
+    return folder
+
+
+@pytest.mark.parametrize("with_masks", [False, True], ids=["boxes", "masks"])
+@pytest.mark.parametrize(("stage", "options"), [("validate", {}), ("test", EVERYTHING)], ids=["validate", "test"])
+def test_evaluation(folder, stage, options, with_masks):
+    loop.compare(folder, stage, with_masks=with_masks, **options)
+
+
+@pytest.mark.filterwarnings("ignore:Encountered more than")
+def test_f1_has_no_cap(folder):
+    loop.compare(folder, "validate", eval_max_dets=11, log_per_class_metrics=True)
+
+
+def test_two_epochs_on_the_moving_average(folder):
+    assert "val/ema_mAP_50_95_gated" in loop.compare(folder, "fit", epochs=2, **EVERYTHING)
+
+
+def test_base_model_and_training_split(folder):
+    logged = loop.compare(folder, "fit", eval_base_model=True, compute_train_metrics=True)
+    assert logged["val/ema_mAP_50_95"] != logged["val/mAP_50_95"]
+    assert "train/F1" in logged
+
+
+def test_two_ranks(folder):
+    torchrun(2, "-m", "tests.frameworks.rfdetr.loop", folder)

@@ -1,0 +1,84 @@
+"""Ultralytics gives the same results, tables and files with our validators and trainers as with its own."""
+
+import csv
+import pickle
+
+import pytest
+from ultralytics import YOLO
+from ultralytics.nn import tasks
+
+from tests.frameworks.ultralytics import loop
+from tests.torchrun import torchrun
+
+
+def validate(task, folder, kpt_shape=(17, 3), **options):
+    """Our results, after comparing them and the files that were written with the stock validator's."""
+    data = loop.write_dataset(folder, task, kpt_shape)
+    model = YOLO(loop.MODELS[task])
+    shape = {"data_kpt_shape": kpt_shape} if task == "pose" else {}
+    model.model = getattr(tasks, f"{loop.NAMES[task]}Model")(loop.MODELS[task], nc=loop.CLASSES, **shape)
+    with loop.replaying(task):
+        stock, ours = (
+            model.val(validator=kind, data=data, project=folder / "runs", **loop.COMMON | options)
+            for kind in loop.classes(task, "Validator")
+        )
+    loop.assert_same_results(pickle.loads(pickle.dumps(ours)), stock)
+
+    def files(results):
+        """The legend of a PR curve rounds each AP, which its last bit can tip."""
+        return {path.name: "PR_" in path.name or path.read_bytes() for path in results.save_dir.rglob("*.*")}
+
+    assert ours.save_dir != stock.save_dir
+    assert files(ours) == files(stock)
+    return ours
+
+
+@pytest.mark.parametrize("task", loop.NAMES)
+def test_validation(task, tmp_path):
+    assert min(validate(task, tmp_path).mean_results()) > 0.05
+
+
+@pytest.mark.parametrize(
+    ("task", "options"),
+    [
+        ("detect", {"single_cls": True}),
+        ("detect", {"save_json": True, "save_txt": True}),
+        ("detect", {"batch": 1}),
+        ("segment", {"plots": True}),
+        ("segment", {"overlap_mask": False, "batch": 1}),
+        ("segment", {"save_json": True}),
+        ("pose", {"kpt_shape": (4, 2), "batch": 1}),
+    ],
+    ids=str,
+)
+def test_options(task, options, tmp_path):
+    validate(task, tmp_path, **options)
+
+
+def test_no_labels(tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "TARGET", [loop.TARGET[4]] * 3)
+    assert validate("detect", tmp_path).fitness == 0
+
+
+@pytest.mark.parametrize("task", loop.NAMES)
+def test_training(task, tmp_path):
+    data = loop.write_dataset(tmp_path, task)
+
+    def train(kind):
+        model = YOLO(loop.MODELS[task])
+        results = model.train(trainer=kind, data=data, project=tmp_path, epochs=2, amp=False, **loop.COMMON)
+        with model.trainer.csv.open() as file:
+            epochs = [{key: value for key, value in row.items() if key != "time"} for row in csv.DictReader(file)]
+        return results, epochs, model.trainer.best_fitness
+
+    with loop.replaying(task):
+        (stock, *stock_log), (ours, *log) = map(train, loop.classes(task, "Trainer"))
+    assert type(ours).__module__ == "gpucoco.integrations.ultralytics"
+    assert log == stock_log
+    loop.assert_same_results(ours, stock)
+
+
+def test_two_ranks(tmp_path):
+    for task in loop.NAMES:
+        loop.write_dataset(tmp_path / task, task)
+    torchrun(2, "-m", "tests.frameworks.ultralytics.loop", tmp_path)
