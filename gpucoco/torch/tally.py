@@ -68,7 +68,11 @@ class Tally:
 
     def as_plain(self) -> dict[str, Any]:
         """For a pickle, which names only public classes."""
-        plain = {"evaluators": self.evaluators, "box_format": self._box_format, "images": self._checked_log().as_lists()}
+        plain = {
+            "evaluators": self.evaluators,
+            "box_format": self._box_format,
+            "images": self._checked_log().as_lists(),
+        }
         return plain | {"inputs": self.inputs} if self.inputs else plain
 
     @classmethod

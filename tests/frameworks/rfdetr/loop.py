@@ -58,14 +58,14 @@ class Replay(torch.nn.Module):
         for height, width in sizes.tolist():
             pred = {key: column[self.passes[width] :] for key, column in PREDS[width - FIRST_WIDTH].items()}
             self.passes[width] += 1
-            if self.with_masks:
+            if self.with_masks and not self.training:  # The model gives no dense masks in training.
                 pred["masks"] = replayed.masks(pred["boxes"], height, width)[:, None]
             results.append(pred | {"boxes": pred["boxes"] * torch.tensor([width, height] * 2)})
         return results
 
 
 def figures(folder, ours, stage, with_masks=False, devices=1, **options):
-    """All that a run logs about its detections, and the rows of the tables that it prints."""
+    """All that a run logs about its detections, the tables that it prints, and its F1 at every threshold."""
     kind = config.RFDETRSegNanoConfig if with_masks else config.RFDETRNanoConfig
     small = {"resolution": 96, "num_queries": 20, "num_select": 20, "group_detr": 1, "dec_layers": 1}
     small["out_feature_indexes"] = [1]
@@ -75,7 +75,14 @@ def figures(folder, ours, stage, with_masks=False, devices=1, **options):
     pytorch_lightning.seed_everything(0)
     module = RFDETRModelModule(model_config, train_config, load_encoder_weights=False)
     module.postprocess = Replay(with_masks)
+    sweeps = []
+
+    def sweep(*args, real=callbacks.coco_eval.sweep_confidence_thresholds):
+        sweeps.append(real(*args))
+        return sweeps[-1]
+
     with (
+        mock.patch.object(callbacks.coco_eval, "sweep_confidence_thresholds", sweep),
         mock.patch.object(trainer, "COCOEvalCallback", callbacks.COCOEvalCallback),
         mock.patch.object(callbacks.COCOEvalCallback, "_print_metrics_tables") as tables,
     ):
@@ -92,7 +99,7 @@ def figures(folder, ours, stage, with_masks=False, devices=1, **options):
         assert any(isinstance(each, rfdetr.COCOEvalCallback) for each in loop.callbacks) == ours
         getattr(loop, stage)(module, RFDETRDataModule(model_config, train_config))
     logged = {key: float(value) for key, value in loop.callback_metrics.items() if "loss" not in key}
-    return logged, [call.args[1:] for call in tables.call_args_list]
+    return logged, [call.args[1:] for call in tables.call_args_list], sweeps
 
 
 def compare(folder, stage, **options):

@@ -37,3 +37,7 @@ def test_base_model_and_training_split(folder):
 
 def test_two_ranks(folder):
     torchrun(2, "-m", "tests.frameworks.rfdetr.loop", folder)
+
+
+def test_a_training_split_without_masks_is_left_out(folder):
+    assert "train/F1" not in loop.compare(folder, "fit", with_masks=True, compute_train_metrics=True)
