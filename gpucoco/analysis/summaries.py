@@ -80,20 +80,24 @@ class ClassCurves:
 
 def class_curves(matches: Matches, recall_points: Sequence[float]) -> ClassCurves:
     """Accumulates the chosen images once, under the largest cap. `recall_points` are only for `precision`."""
-    curves = Curves(Ranking(matches), matches.chosen_weights)
+    ranking = Ranking(matches)
+    curves = Curves(ranking, matches.chosen_weights)
     area = matches.config.main_area
     ap = curves.ap_terms()[area].mean(axis=1).T
     has_gts = curves.gt_counts[:, area] > 0
     finer = Config(matches.config.dataset, dataclasses.replace(matches.config.params, recall_thresholds=recall_points))
     points = make_axes(dataclasses.replace(matches, config=finer), curves.caps, None).points
 
+    gt_counts = matches.backend.upload(curves.gt_counts)
+    by_score = matches.config.protocol.score_curves(ranking, matches.chosen_weights, gt_counts)
+
     def queue(tracer: Tracer) -> list[Array]:
         at_points = copy.copy(tracer)
         at_points.points = points
-        return [at_points.trace(curves.columns_of_cap(-1)[area : area + 1])["precision"][:1], *curves.further.arrays]
+        return [at_points.trace(curves.columns_of_cap(-1)[area : area + 1])["precision"][:1], *by_score.values()]
 
     precision, *samples = curves.compute(queue)
-    figures = {name: values[has_gts] for name, values in curves.further.finish(*samples).items()}
+    figures = {name: values[has_gts] for name, values in curves.class_figures().items()}
     ids = np.array(curves.category_ids)[has_gts]
     return ClassCurves(ids, ap, figures, [each[has_gts] for each in samples], precision[0, :, :, 0].T[has_gts])
 

@@ -119,6 +119,10 @@ class Protocol:
         """[T, terms, K, traced columns]: a curve's AP is the mean of its terms. They are negative without GTs."""
         return tracer.trace(traced)["precision"]
 
+    def score_curves(self, ranking: Ranking, image_weight: Array | None, gt_counts: Array) -> Table:
+        """The functions of the score from which `class_figures` are taken, by kind: float64 [K, scores]."""
+        return {}
+
     def class_figures(self, ranking: Ranking, image_weight: Array | None, gt_counts: Array) -> Table:
         """Each class's figures beyond AP and AR, by kind: float64 [K], -1 without GTs. `gt_counts` is [K, A]."""
         return {}

@@ -61,7 +61,7 @@ class Ultralytics(Uncapped):
         )
         return areas
 
-    def class_figures(self, ranking: Ranking, image_weight: Array | None, gt_counts: Array) -> Table:
+    def score_curves(self, ranking: Ranking, image_weight: Array | None, gt_counts: Array) -> Table:
         matches = ranking.matches
         backend = matches.backend
         blocks = len(ranking.order) // 64 + 1
@@ -98,6 +98,12 @@ class Ultralytics(Uncapped):
             curves=curves,
             cost=32,
         )
+        return curves
+
+    def class_figures(self, ranking: Ranking, image_weight: Array | None, gt_counts: Array) -> Table:
+        backend = ranking.matches.backend
+        classes = len(ranking.category_ids)
+        curves = self.score_curves(ranking, image_weight, gt_counts)
         mean_f1, smoothed = (backend.empty(_SCORE_SAMPLES, np.float64) for _ in range(2))
         backend.launch(
             "average_f1", _SCORE_SAMPLES, curves=curves, classes=classes, mean_f1=mean_f1, cost=1 + classes // 4
