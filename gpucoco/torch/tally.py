@@ -73,7 +73,8 @@ class Tally:
             "box_format": self._box_format,
             "images": self._checked_log().as_lists(),
         }
-        return plain | {"inputs": self.inputs} if self.inputs else plain
+        inputs = vars(self).get("inputs")  # One that gpucoco 0.1.0 pickled has none.
+        return plain | {"inputs": inputs} if inputs else plain
 
     @classmethod
     def from_plain(cls, saved: dict[str, Any]) -> Tally:
