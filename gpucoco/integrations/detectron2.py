@@ -19,6 +19,7 @@ from detectron2.utils.logger import create_small_table
 
 from gpucoco import Dataset, InvalidAnnotation, InvalidConfig, Params, Summary
 from gpucoco.data.ids import Id
+from gpucoco.integrations.analysable import Analysable
 from gpucoco.integrations.tasks import Tasks
 from gpucoco.params import check_choice
 
@@ -39,7 +40,7 @@ def _as_dict(instances: Any, task: str) -> dict[str, Any]:
     return columns
 
 
-class _Evaluator(evaluation.DatasetEvaluator):  # type: ignore[misc]
+class _Evaluator(Analysable, evaluation.DatasetEvaluator):  # type: ignore[misc]
     """What the two protocols share.
 
     Attributes:
@@ -68,7 +69,8 @@ class _Evaluator(evaluation.DatasetEvaluator):  # type: ignore[misc]
 
     def reset(self) -> None:
         """Start an epoch."""
-        self._tasks = Tasks(self._dataset, self._params, self._label_map())
+        params = {task: self._for_analyses(each) for task, each in self._params.items()}
+        self._tasks = Tasks(self._dataset, params, self._label_map())
         self.summaries: dict[str, Summary] = {}
 
     def process(self, inputs: Sequence[Mapping[str, Any]], outputs: Sequence[Mapping[str, Any]]) -> None:
@@ -85,6 +87,7 @@ class _Evaluator(evaluation.DatasetEvaluator):  # type: ignore[misc]
     def evaluate(self, img_ids: Sequence[Id] | None = None) -> dict[str, dict[str, float]]:
         """{task: {figure: percent}} over all the dataset's images or over `img_ids`. Other ranks than 0 get {}."""
         evaluators = self._tasks.with_detections(across_ranks=self._distributed)
+        self._last_evaluators = evaluators
         if self._distributed and not comm.is_main_process():
             return {}
         self.summaries = {task: evaluator.snapshot(image_ids=img_ids) for task, evaluator in evaluators.items()}

@@ -21,6 +21,7 @@ from terminaltables import AsciiTable
 from gpucoco import Dataset, InvalidAnnotation, Params, Summary
 from gpucoco.compat.lvis import lvis_name
 from gpucoco.data.ids import Id
+from gpucoco.integrations.analysable import Analysable
 from gpucoco.integrations.tasks import Tasks
 
 __all__ = ["GpuCocoMetric", "GpuLVISMetric"]
@@ -52,7 +53,7 @@ def _rounded_mean(precision: NDArray[np.float64]) -> float:
     return float(defined.mean().round(3)) if defined.size else math.nan
 
 
-class _Streaming(CocoMetric):  # type: ignore[misc]
+class _Streaming(Analysable, CocoMetric):  # type: ignore[misc]
     """What the two protocols share. The constructor is mmdetection's.
 
     Attributes:
@@ -91,7 +92,8 @@ class _Streaming(CocoMetric):  # type: ignore[misc]
 
     def _epoch(self, dataset: Dataset) -> Tasks:
         if self._tasks is None:
-            self._tasks = Tasks(dataset, {task: self._params(task) for task in self.metrics}, self._category_ids())
+            params = {task: self._for_analyses(self._params(task)) for task in self.metrics}
+            self._tasks = Tasks(dataset, params, self._category_ids())
         return self._tasks
 
     def process(self, data_batch: object, data_samples: Sequence[Mapping[str, Any]]) -> None:
@@ -111,6 +113,7 @@ class _Streaming(CocoMetric):  # type: ignore[misc]
         tasks = self._epoch(self._dataset)
         self._tasks = None
         evaluators = tasks.with_detections(across_ranks=True)
+        self._last_evaluators = evaluators
         if not evaluators:
             _log("The testing results of the whole dataset is empty.")
         self.summaries = {task: evaluators[task].snapshot() for task in self.metrics if task in evaluators}

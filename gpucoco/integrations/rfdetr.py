@@ -13,6 +13,7 @@ from rfdetr.training import trainer as trainer_module
 from torchvision.ops import box_iou
 
 from gpucoco import Detections, Params, StreamingEvaluator, Targets, distributed
+from gpucoco.integrations.analysable import Analysable
 from gpucoco.torch.metric import MeanAveragePrecision
 from gpucoco.torch.tally import GEOMETRY_KEYS, Dicts
 
@@ -67,13 +68,15 @@ class _Metric(MeanAveragePrecision):
     images in which either could matter are therefore matched a second time.
     """
 
-    def __init__(self, stock: Any) -> None:
+    def __init__(self, stock: Any, owner: Analysable) -> None:
         super().__init__(
             iou_type=stock.iou_type,
             max_detection_thresholds=stock.max_detection_thresholds,
             class_metrics=stock.class_metrics,
             backend="faster_coco_eval",
             sync_on_compute=False,
+            retain_iou=owner.retain_iou,
+            error_analysis=owner.error_analysis,
         )
         self.reset()
 
@@ -156,7 +159,7 @@ def _as_outcomes(reaching: Any) -> dict[str, Any]:
     }
 
 
-class COCOEvalCallback(callbacks.COCOEvalCallback):  # type: ignore[misc]
+class COCOEvalCallback(Analysable, callbacks.COCOEvalCallback):  # type: ignore[misc]
     """RF-DETR's callback, with its arguments, keys and tables. Boxes and masks are matched where the tensors lie."""
 
     map_metric_ema: Any
@@ -164,7 +167,7 @@ class COCOEvalCallback(callbacks.COCOEvalCallback):  # type: ignore[misc]
     def _replace_metrics(self) -> None:
         for name in ("map_metric", "map_metric_train", "map_metric_ema", "map_metric_agnostic"):
             if not isinstance(stock := getattr(self, name), _Metric | None):
-                setattr(self, name, _Metric(stock))
+                setattr(self, name, _Metric(stock, self))
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         """Lightning's hook, which makes the metrics."""
@@ -188,6 +191,7 @@ class COCOEvalCallback(callbacks.COCOEvalCallback):  # type: ignore[misc]
             swept = self.map_metric_ema
         swept.merge_distributed_state()
         self._matching = swept.matching()
+        self._last_evaluators = {iou_type: each for (iou_type, _), each in swept._tally.evaluators.items()}
         super()._compute_and_log(trainer, pl_module, split, metric=metric)
         del self._matching
 

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 import transformers
 
+from gpucoco.integrations.analysable import Analysable
 from gpucoco.torch.metric import MeanAveragePrecision
 
 
-class DetectionTrainer(transformers.Trainer):  # type: ignore[misc]
+class DetectionTrainer(Analysable, transformers.Trainer):  # type: ignore[misc]
     """A `Trainer` that needs no `compute_metrics`. Its `processing_class` must be the model's image processor.
 
     Each rank matches its own batches as they come, and `evaluate` gathers and keeps no predictions. A
@@ -34,7 +35,9 @@ class DetectionTrainer(transformers.Trainer):  # type: ignore[misc]
         metric_key_prefix: str = "eval",
     ) -> Any:
         """`Trainer`'s loop. Its metrics gain torchmetrics' twelve, and each class's `map_` and `mar_100_`."""
-        metric = self._metric = MeanAveragePrecision(class_metrics=True)
+        metric = self._metric = MeanAveragePrecision(
+            class_metrics=True, retain_iou=self.retain_iou, error_analysis=self.error_analysis
+        )
         self._images_before = 0
         self._keeps_outputs = description == "Prediction" or self.compute_metrics is not None
         try:
@@ -42,6 +45,9 @@ class DetectionTrainer(transformers.Trainer):  # type: ignore[misc]
         finally:
             self._metric = None
         if self._images_before:
+            metric.sync()  # The ranks are merged once, for the figures and for the analyses.
+            self._last_evaluators = {"bbox": metric._tally.evaluators["bbox", "macro"]}
+            metric._to_sync = False
             figures = _figures(metric.compute(), self.model.config.id2label)
             output.metrics.update({f"{metric_key_prefix}_{key}": value for key, value in figures.items()})
         return output

@@ -21,6 +21,7 @@ from gpucoco import Detections, Params, StreamingEvaluator, Targets, distributed
 from gpucoco.analysis.by_cell import column_by_image
 from gpucoco.analysis.summaries import class_curves
 from gpucoco.analysis.tables import per_image
+from gpucoco.integrations.analysable import Analysable
 
 Tensors = dict[str, torch.Tensor]
 Columns = dict[str, Any]  # These are arguments of `Detections` or `Targets`.
@@ -59,7 +60,7 @@ class PoseMetrics(_Filled, metrics.PoseMetrics):  # type: ignore[misc]
     """The results of `PoseValidator`."""
 
 
-class DetectionValidator(detect.DetectionValidator):  # type: ignore[misc]
+class DetectionValidator(Analysable, detect.DetectionValidator):  # type: ignore[misc]
     """Matches each batch where it lies.
 
     Attributes:
@@ -75,13 +76,16 @@ class DetectionValidator(detect.DetectionValidator):  # type: ignore[misc]
         self.metrics = self._RESULTS()
 
     def _evaluator(self, **params: Any) -> StreamingEvaluator:
-        return StreamingEvaluator(None, Params(protocol="ultralytics", **params), non_finite="false_positive")
+        return StreamingEvaluator(
+            None, self._for_analyses(Params(protocol="ultralytics", **params)), non_finite="false_positive"
+        )
 
     def init_metrics(self, model: torch.nn.Module) -> None:
         """Starts a run."""
         super().init_metrics(model)
         self.evaluators = {"box": self._evaluator()}
         self._image_names: list[str] = []
+        self._last_evaluators = {}
         self._waiting: list[tuple[Columns, Columns]] = []
 
     def _shapes(self, preds: list[Tensors], batch: dict[str, Any]) -> tuple[Columns, Columns]:
@@ -128,6 +132,7 @@ class DetectionValidator(detect.DetectionValidator):  # type: ignore[misc]
 
     def get_stats(self) -> Any:
         """Fills in `metrics`, and returns its figures by name."""
+        self._last_evaluators = {each.params.iou_type: each for each in self.evaluators.values()}
         with self.evaluators["box"].matches() as matches:
             labels, counts = column_by_image(matches, "ground_truth", "category")
         labels = labels.astype(int)

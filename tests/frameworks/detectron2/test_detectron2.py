@@ -130,3 +130,12 @@ for make_scene, kind in ((replay.with_masks, "COCOEvaluator"), (replay.lvis_with
         np.testing.assert_allclose(list(own[task].values()), list(stock[task].values()), rtol=0, atol=1e-10)
 """
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
+
+
+def test_analyses(tmp_path):
+    truth, results = replay.with_boxes(0)
+    name = register(truth, tmp_path)
+    evaluator = ours.COCOEvaluator(name)
+    evaluator.error_analysis = True
+    figures = validate(name, replay.tensors(truth, results), evaluator)
+    assert 100 * evaluator.analyses().error_types().ap == pytest.approx(figures["bbox"]["AP50"])

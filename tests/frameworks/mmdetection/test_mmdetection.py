@@ -108,3 +108,13 @@ assert sys.modules["mmdet.evaluation.metrics.coco_metric"].COCOeval is gpucoco.c
 assert sys.modules["mmdet.evaluation.metrics.lvis_metric"].LVISEval is gpucoco.compat.LVISEval
 """
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
+
+
+def test_analyses(tmp_path):
+    truth, results = replay.with_masks(1)
+    config = {"type": "GpuCocoMetric", "metric": ["segm", "proposal"]}
+    own = runner(truth, replay.tensors(truth, results), tmp_path, config, 1, None)
+    metric = own.val_evaluator.metrics[0]
+    metric.error_analysis = True
+    figures = own.val()
+    assert metric.analyses("segm").error_types().ap == pytest.approx(figures["coco/segm_mAP_50"], abs=5e-4)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from gpucoco.integrations.rfdetr import COCOEvalCallback
 from tests.frameworks.rfdetr import loop
 from tests.torchrun import torchrun
 
@@ -41,3 +42,14 @@ def test_two_ranks(folder):
 
 def test_a_training_split_without_masks_is_left_out(folder):
     assert "train/F1" not in loop.compare(folder, "fit", with_masks=True, compute_train_metrics=True)
+
+
+def test_analyses(folder, monkeypatch):
+    callbacks = []
+    setup = COCOEvalCallback.setup
+    monkeypatch.setattr(
+        COCOEvalCallback, "setup", lambda *args, **kwargs: callbacks.append(args[0]) or setup(*args, **kwargs)
+    )
+    monkeypatch.setattr(COCOEvalCallback, "error_analysis", True)
+    logged = loop.compare(folder, "validate")
+    assert callbacks[-1].analyses().error_types().ap == pytest.approx(logged["val/mAP_50"], abs=1e-6)

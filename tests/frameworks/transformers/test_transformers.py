@@ -35,3 +35,10 @@ def test_short_last_batches(tmp_path):
 
 def test_two_ranks(tmp_path):
     torchrun(2, "-m", "tests.frameworks.transformers.loop", tmp_path)
+
+
+def test_analyses(tmp_path):
+    ours = loop.trainer(DetectionTrainer, tmp_path, WHOLE_BATCHES)
+    ours.error_analysis = True
+    logged = ours.evaluate()
+    assert ours.analyses().error_types().ap == pytest.approx(logged["eval_map_50"], abs=1e-4)

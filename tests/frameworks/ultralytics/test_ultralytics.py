@@ -82,3 +82,19 @@ def test_two_ranks(tmp_path):
     for task in loop.NAMES:
         loop.write_dataset(tmp_path / task, task)
     torchrun(2, "-m", "tests.frameworks.ultralytics.loop", tmp_path)
+
+
+def test_analyses(tmp_path):
+    validators = []
+    model = YOLO(loop.MODELS["detect"])
+    model.model = tasks.DetectionModel(loop.MODELS["detect"], nc=loop.CLASSES)
+    model.add_callback("on_val_end", validators.append)
+    data = loop.write_dataset(tmp_path, "detect", (17, 3))
+    with loop.replaying("detect"):
+        results = model.val(
+            validator=loop.classes("detect", "Validator")[1], data=data, project=tmp_path, **loop.COMMON
+        )
+    rows = validators[0].analyses().tables(["per_image"]).per_image.to_pylist()
+    assert {row["image_id"]: row["tp_at_50"] for row in rows} == {
+        name: image["tp"] for name, image in results.box.image_metrics.items()
+    }
