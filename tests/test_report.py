@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from gpucoco import InvalidConfig, Params, StreamingEvaluator
+from gpucoco.analysis import charts
 from tests.analysis_scenes import fed
 from tests.scenes import scene
 from tests.test_lvis import federated
@@ -44,7 +45,8 @@ def test_a_full_report_keeps_names_as_text(device, tmp_path):
     )
     page = Page(evaluator, tmp_path, title="</title><b>run")
     assert page.tags.count("svg") == 6
-    assert not {"script", "img", "iframe", "b", "i", "link", "image"} & set(page.tags)
+    assert page.tags.count("script") == 2  # These are the data and the controls.
+    assert not {"img", "iframe", "b", "i", "link", "image"} & set(page.tags)
     assert all(value.startswith("#") for name, value in page.attributes if name.endswith(("href", "src")))
     assert {*HOSTILE, "</title><b>run", "AP_<i>", f"{evaluator.snapshot().stats[0]:.3f}"} <= set(page.texts)
     assert page.texts.count("$\\frac{") > 1  # in a chart too
@@ -58,7 +60,7 @@ def test_a_full_report_keeps_names_as_text(device, tmp_path):
         (lambda: StreamingEvaluator(), 0, "Nothing to score"),
         (lambda: fed(scene(0)[0], [], Params(error_analysis=True)), 5, "No detection is a true positive"),
         (lambda: fed(*scene(0, "logits"), Params(use_cats=False, iou_thresholds=[0.3])), 3, "not probabilities"),
-        (lambda: fed(*scene(0, categories=45, objects=20), route="per batch"), 4, "with objects, best first"),
+        (lambda: fed(*scene(0, categories=45, objects=20), route="per batch"), 4, "AP per class"),
         (lambda: fed(*federated(0)), 4, "error_analysis=True"),
     ],
     ids=["empty", "no detections", "logits", "many classes", "lvis"],
@@ -69,9 +71,16 @@ def test_reports_of_other_evaluations(tmp_path, make, charts, words):
     assert page.says(words)
 
 
+@pytest.mark.parametrize(("count", "named"), [(1, 1), (17, 17), (100, 100), (101, 50)])
+def test_the_chart_names_its_classes_or_the_best_and_worst(count, named):
+    names = [f"class {position}." for position in range(count)]
+    chart = charts.class_ap(names, [1 - position / count for position in range(count)])
+    assert [name for name in names if name in chart] == (names if count == named else names[:25] + names[-25:])
+
+
 def test_without_matplotlib(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    for name in ("report", "charts"):
+    for name in ("report.evaluation", "charts"):
         monkeypatch.delitem(sys.modules, f"gpucoco.analysis.{name}", raising=False)
         monkeypatch.delattr(f"gpucoco.analysis.{name}", raising=False)
     with pytest.raises(InvalidConfig, match="pip install matplotlib"):
@@ -80,5 +89,5 @@ def test_without_matplotlib(tmp_path, monkeypatch):
 
 
 def test_analysis_libraries_load_only_when_used():
-    check = "import sys, gpucoco.cli; sys.exit(bool({'pyarrow', 'matplotlib', 'tabulate'} & set(sys.modules)))"
+    check = "import sys, gpucoco.cli; sys.exit(bool({'pyarrow', 'matplotlib', 'PIL', 'tabulate'} & set(sys.modules)))"
     subprocess.run([sys.executable, "-c", check], cwd=Path(__file__).parents[1], check=True)

@@ -30,7 +30,8 @@ ORANGE = "#ea580c"
 INK = "#0f172a"
 GREY = "#64748b"
 PALE = "#e2e8f0"
-MOST_NAMED_CLASSES = 16
+MOST_NAMED_CLASSES = 100
+CLASSES_PER_COLUMN = 25
 MOST_CONFUSED_CLASSES = 8
 _STYLE = {
     "svg.fonttype": "none",
@@ -88,31 +89,67 @@ def _named_bars(axes: Any, names: Sequence[str], values: Any, labels: Sequence[s
 
 
 @_chart
-def precision_recall(axes: Any, recall: NDArray[np.float64], precision: Mapping[float, NDArray[np.float64]]) -> None:
-    """One curve for each IoU threshold, of which up to three are coloured."""
+def precision_recall(
+    axes: Any, recall: NDArray[np.float64], precision: Mapping[float, NDArray[np.float64]], ap: Mapping[float, float]
+) -> None:
+    """One curve for each IoU threshold, of which up to three are coloured. Not every protocol's AP is its mean."""
     order = np.argsort(recall)
     named = [iou for iou in precision if round(iou, 9) in (0.5, 0.75, 0.9)] or list(precision)[:3]
     colors = dict(zip(named, (BLUE, TEAL, ORANGE), strict=False))
     for iou, curve in precision.items():
         if iou in colors:
-            axes.plot(recall[order], curve[order], color=colors[iou], label=f"IoU {iou:g}: AP {curve.mean():.3f}")
+            axes.plot(recall[order], curve[order], color=colors[iou], label=f"IoU {iou:g}: AP {ap[iou]:.3f}")
         else:
             axes.plot(recall[order], curve[order], color=PALE, linewidth=1, zorder=1)
     axes.set(xlabel="Recall", ylabel="Precision", xlim=(0, 1), ylim=(0, 1.02))
     _legend_above(axes)
 
 
+def _columns(axes: Any, columns: int, rows: int) -> list[Any]:
+    """Replaces the axes with so many side by side, on a figure that has the height for so many names."""
+    figure = axes.figure
+    axes.remove()
+    figure.set_size_inches(12 if columns > 1 else 5.6, max(3.4, 0.7 + 0.19 * rows))
+    return list(figure.subplots(1, columns, squeeze=False)[0])
+
+
+def _class_bars(axes: Any, names: Sequence[str], ap: Sequence[float], rows: int, color: str) -> None:
+    _named_bars(axes, _short(names, 22), ap, [f"{value:.3f}" for value in ap], color)
+    axes.set(xlabel="AP", xlim=(0, 1.2), xticks=[0, 0.5, 1], ylim=(rows - 0.5, -0.5))
+
+
 @_chart
 def class_ap(axes: Any, names: Sequence[str], ap: Sequence[float]) -> None:
-    """The classes come best first."""
+    """The classes come best first. Of too many to name, the best and the worst stand beside a curve of them all."""
     if len(names) <= MOST_NAMED_CLASSES:
-        _named_bars(axes, _short(names, 22), ap, [f"{value:.3f}" for value in ap], BLUE)
-        axes.set(xlabel="AP", xlim=(0, 1.1))
+        columns = -(-len(names) // CLASSES_PER_COLUMN)
+        rows = -(-len(names) // columns)
+        for first, column in zip(range(0, len(names), rows), _columns(axes, columns, rows), strict=True):
+            _class_bars(column, names[first : first + rows], ap[first : first + rows], rows, BLUE)
         return
-    axes.stairs(ap, np.arange(len(ap) + 1), fill=True, color=BLUE, alpha=0.85)
-    axes.axhline(np.mean(ap), color=ORANGE, linewidth=1.5, linestyle="--", label=f"Mean {np.mean(ap):.3f}")
-    axes.set(xlabel=f"{len(ap):,} classes with objects, best first", ylabel="AP", xlim=(0, len(ap)), ylim=(0, 1.02))
-    _legend_above(axes)
+    rows = CLASSES_PER_COLUMN
+    best, every, worst = _columns(axes, 3, rows)
+    _class_bars(best, names[:rows], ap[:rows], rows, BLUE)
+    _class_bars(worst, names[-rows:], ap[-rows:], rows, ORANGE)
+    best.set_title(f"The best {rows}", loc="left")
+    worst.set_title(f"The worst {rows}", loc="left")
+    every.stairs(ap, np.arange(len(ap) + 1), fill=True, color=BLUE, alpha=0.85)
+    every.axhline(np.mean(ap), color=ORANGE, linewidth=1.5, linestyle="--", label=f"Mean {np.mean(ap):.3f}")
+    every.set(xlabel=f"{len(ap):,} classes with objects, best first", ylabel="AP", xlim=(0, len(ap)), ylim=(0, 1.02))
+    _legend_above(every)
+
+
+@_chart
+def differences(axes: Any, names: Sequence[str], rows: Sequence[Mapping[str, Any]]) -> None:
+    """Some rows of a comparison, each with its interval. One whose interval includes 0 is grey."""
+    (axes,) = _columns(axes, 1, len(names))
+    gain, low, high = np.array([[row[name] for row in rows] for name in ("difference", "ci_lo", "ci_hi")], np.float64)
+    colors = np.select([high < 0, low > 0], [ORANGE, TEAL], GREY)
+    axes.axvline(0, color=INK, linewidth=1)
+    axes.hlines(range(len(names)), low, high, colors, alpha=0.5)
+    axes.scatter(gain, range(len(names)), s=22, c=colors, zorder=3)
+    axes.set_yticks(range(len(names)), _short(names, 22), color=INK)
+    axes.set(xlabel="B - A", ylim=(len(names) - 0.5, -0.5))
 
 
 @_chart

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +22,7 @@ from gpucoco.analysis.outcomes import (
 )
 from gpucoco.analysis.tables import class_means, greatest_rows, image_outcomes
 from gpucoco.errors import InvalidConfig
+from gpucoco.io.results import ResultsSource
 from gpucoco.profiling import stage
 from gpucoco.showing import Shown
 from gpucoco.stages.accumulate import Curves, Ranking
@@ -73,6 +75,37 @@ class Comparison(Shown):
                 f"{row['metric']:{width}}  {row['a']:.4f}  {row['b']:.4f}  {row['difference']:+.4f}  {interval}{mark}"
             )
         return "\n".join([*lines, "* the interval excludes 0"])
+
+    def write_report(
+        self,
+        path: str | os.PathLike[str],
+        a: Analyses,
+        b: Analyses,
+        *,
+        title: str | None = None,
+        images: str | os.PathLike[str] | None = None,
+        results: tuple[ResultsSource | None, ResultsSource | None] = (None, None),
+        pictures: int = 24,
+        max_mb: float = 10,
+        image_ids: ImageIds = None,
+    ) -> None:
+        """Write one HTML page, with both models drawn on the images that got worse. Needs matplotlib.
+
+        `a`, `b` and `image_ids` are those that `compare` was given. The rest is as for an evaluator's `write_report`.
+        """
+        from gpucoco.analysis.report.comparison import write_comparison
+
+        write_comparison(
+            self,
+            path,
+            (a, b),
+            title=title,
+            images=images,
+            results=results,
+            pictures=pictures,
+            max_mb=max_mb,
+            image_ids=image_ids if isinstance(image_ids, str | None) else list(image_ids),
+        )
 
 
 class _Model:

@@ -22,7 +22,9 @@ from gpucoco.analysis.outcomes import checked_count
 from gpucoco.analysis.slices import Slices, summarize_slices
 from gpucoco.analysis.tables import Tables, flat_figures, greatest_rows, image_outcomes, make_tables
 from gpucoco.backend import MOST_ROWS
+from gpucoco.data.batches import Detections
 from gpucoco.data.ids import Id
+from gpucoco.io.results import ResultsSource
 from gpucoco.stages.accumulate import Curves, Ranking
 from gpucoco.stages.match import ImageIds, Matches
 
@@ -111,10 +113,38 @@ class Analyses(ABC):
             return count_confusions(matches, score_threshold(matches, min_score))
 
     def write_report(
-        self, path: str | os.PathLike[str], *, title: str | None = None, image_ids: ImageIds = None
+        self,
+        path: str | os.PathLike[str],
+        *,
+        title: str | None = None,
+        images: str | os.PathLike[str] | None = None,
+        results: ResultsSource | Sequence[Detections] | None = None,
+        min_score: MinScore = "best",
+        pictures: int = 24,
+        max_mb: float = 10,
+        image_ids: ImageIds = None,
     ) -> None:
-        """Write one self-contained HTML page about this evaluation. Needs matplotlib."""
-        from gpucoco.analysis.report import write_report
+        """Write one self-contained HTML page about this evaluation. Needs matplotlib.
+
+        Its pictures need a dataset and `Params(retain_iou=True)`, and its crops of errors `error_analysis` too.
+
+        Args:
+            images: The folder that the dataset's file names are relative to. Default: the usual ones near the dataset.
+            results: What `update` was given, or a list of the batches. Without it, detections are drawn as boxes.
+            min_score: The threshold at which the pictures are chosen, and at which the slider starts.
+            pictures: How many of the worst images to draw. 0 leaves out the crops too.
+            max_mb: Pictures are left out to keep the file within so many million bytes.
+        """
+        from gpucoco.analysis.report.evaluation import write_report
 
         with self.matches(image_ids) as matches:
-            write_report(matches, path, title)
+            write_report(
+                matches,
+                path,
+                title=title,
+                images=images,
+                results=results,
+                min_score=min_score,
+                pictures=pictures,
+                max_mb=max_mb,
+            )

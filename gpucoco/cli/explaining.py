@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import sys
+from pathlib import Path
 from typing import Any
 
 from gpucoco.analysis.arrow import FILE_FORMATS, ArrowTable
@@ -15,6 +16,8 @@ from gpucoco.analysis.tables import RETAINED_TABLES, TABLE_NAMES
 from gpucoco.cli.gates import check_names, drops, requirement, unmet
 from gpucoco.cli.options import GT_HELP, add_evaluation_options, dataset_from, evaluator_options, params_from, score
 from gpucoco.cli.outputs import print_json, print_result
+from gpucoco.cli.reporting import add_report_options, draws_pictures, report_options, update_for_report
+from gpucoco.data.batches import Detections
 from gpucoco.evaluator import StreamingEvaluator
 from gpucoco.params import Params
 
@@ -28,15 +31,15 @@ def add_explaining_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--tables", metavar="DIR", help="write the tables into this folder")
     group.add_argument("--table", choices=TABLE_NAMES, action="append", help="only this table; may be repeated")
     group.add_argument("--table-format", choices=FILE_FORMATS, default="parquet")
-    group.add_argument("--report", metavar="FILE.html", help="write a report; needs matplotlib")
     group.add_argument("--error-analysis", action="store_true", help="match across classes too, and print error types")
     group.add_argument("--retain-iou", action="store_true", help="keep similarities in a partial, for merge --tables")
     group.add_argument("--worst-images", type=int, metavar="N", help="print the N images with the most errors")
-    group.add_argument("--min-score", type=score, metavar="S|best", help="for tables and error types, not the summary")
+    group.add_argument("--min-score", type=score, metavar="S|best", help="for tables, error types and pictures")
     group.add_argument("--min-precision", type=float, metavar="P", help="print the lowest threshold that reaches P")
     parser.add_argument(
         "--require", type=requirement, action="append", metavar="'AP>=0.4'", help="else exit with 3; may be repeated"
     )
+    add_report_options(parser)
 
 
 def params_to_explain(arguments: argparse.Namespace) -> Params:
@@ -46,12 +49,14 @@ def params_to_explain(arguments: argparse.Namespace) -> Params:
     needs_ious = arguments.tables is not None and set(arguments.table or TABLE_NAMES) & set(RETAINED_TABLES)
     return dataclasses.replace(
         params,
-        retain_iou=params.retain_iou or bool(needs_ious),
+        retain_iou=draws_pictures(arguments) or params.retain_iou or bool(needs_ious),
         error_analysis=params.error_analysis or (arguments.report is not None and params.use_cats),
     )
 
 
-def print_and_explain(evaluator: StreamingEvaluator, arguments: argparse.Namespace, title: str) -> list[str]:
+def print_and_explain(
+    evaluator: StreamingEvaluator, arguments: argparse.Namespace, title: str, results: Detections | None = None
+) -> list[str]:
     """Returns the requirements that failed. Files come first, so that an error leaves stdout empty."""
     check_names(arguments.require, evaluator.params, arguments.parity)
     min_score = arguments.min_score
@@ -63,7 +68,8 @@ def print_and_explain(evaluator: StreamingEvaluator, arguments: argparse.Namespa
         written.write(arguments.tables, arguments.table_format)
         print(f"wrote {', '.join(written)} to {arguments.tables}", file=sys.stderr)
     if arguments.report is not None:
-        evaluator.write_report(arguments.report, title=title)
+        options: dict[str, Any] = report_options(arguments) | {"min_score": "best" if min_score is None else min_score}
+        evaluator.write_report(arguments.report, title=title, results=results, **options)
         print(f"wrote {arguments.report}", file=sys.stderr)
     summary = evaluator.snapshot()
     tables = dict(evaluator.tables(["per_class"], min_score=min_score)) if arguments.per_class else {}
@@ -123,17 +129,22 @@ def add_compare_command(commands: Any) -> None:
     parser.add_argument("--min-score", type=score, default="best", metavar="S|best", help="for the images' errors")
     parser.add_argument("--fail-on-drop", action="store_true", help="exit with 3 if AP's interval lies below 0")
     add_evaluation_options(parser)
+    add_report_options(parser)
     parser.set_defaults(run=_compare)
 
 
 def _compare(arguments: argparse.Namespace) -> list[str]:
     dataset = dataset_from(arguments)
-    a, b = (StreamingEvaluator(dataset, params_from(arguments), **evaluator_options(arguments)) for _ in range(2))
-    a.update(arguments.a)
-    b.update(arguments.b)
+    params = dataclasses.replace(params_from(arguments), retain_iou=draws_pictures(arguments))
+    a, b = (StreamingEvaluator(dataset, params, **evaluator_options(arguments)) for _ in range(2))
+    results = update_for_report(a, arguments.a, arguments), update_for_report(b, arguments.b, arguments)
     comparison = compare(
         a, b, arguments.n_bootstrap, arguments.seed, confidence=arguments.confidence, min_score=arguments.min_score
     )
+    if arguments.report is not None:
+        title = f"A: {Path(arguments.a).name}, B: {Path(arguments.b).name}"
+        comparison.write_report(arguments.report, a, b, title=title, results=results, **report_options(arguments))
+        print(f"wrote {arguments.report}", file=sys.stderr)
     failures = drops(comparison) if arguments.fail_on_drop else []
     tables = {"per_class": comparison.per_class} if arguments.per_class else {}
     if arguments.json:

@@ -12,6 +12,7 @@ from gpucoco.cli.explaining import add_compare_command, add_explaining_options, 
 from gpucoco.cli.gates import check_names
 from gpucoco.cli.merging import merge_files
 from gpucoco.cli.options import GT_HELP, add_evaluation_options, dataset_from, evaluator_options, params_from
+from gpucoco.cli.reporting import update_for_report
 from gpucoco.errors import InvalidConfig
 from gpucoco.evaluator import StreamingEvaluator
 from gpucoco.io.output import replacing
@@ -54,10 +55,10 @@ def _evaluate(arguments: argparse.Namespace) -> list[str]:
         dataset_from(arguments), params_to_explain(arguments), **evaluator_options(arguments)
     )
     check_names(arguments.require, evaluator.params, arguments.parity)
-    evaluator.update(arguments.results)
+    results = update_for_report(evaluator, arguments.results, arguments)
     if arguments.partial is None:
         evaluator.warn_of_missing_images()
-        return print_and_explain(evaluator, arguments, Path(arguments.results).name)
+        return print_and_explain(evaluator, arguments, Path(arguments.results).name, results)
     with replacing(arguments.partial) as file:
         file.write(evaluator.snapshot_to_partial(arguments.rank))
     print(f"wrote {evaluator.detections_seen:,} matched detections to {arguments.partial}", file=sys.stderr)

@@ -48,7 +48,7 @@ def export(
                 raise InvalidAnnotation(f"export takes gpucoco.Detections, not {type(batch).__name__}")
             backend = backend_for(batch.device())
             with backend.active():
-                fields = _fields(backend, batch, labels)
+                fields = record_fields(backend, batch, labels)
             if records := [dict(zip(fields, row, strict=True)) for row in zip(*fields.values(), strict=True)]:
                 file.write(b",\n" if count else b"")
                 file.write(memoryview(to_json(records))[1:-1])
@@ -57,7 +57,7 @@ def export(
     return count
 
 
-def _fields(backend: Backend, batch: Detections, label_map: Mapping[Id, Id] | None) -> dict[str, list[Any]]:
+def record_fields(backend: Backend, batch: Detections, label_map: Mapping[Id, Id] | None) -> dict[str, list[Any]]:
     """The values of each field of the records, without the batch's padding."""
     reader = BatchReader(backend, batch)
     if not reader.rows:

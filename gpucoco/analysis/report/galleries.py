@@ -1,0 +1,247 @@
+"""Chooses the images and the crops that a report shows, and fits them into its size."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from html import escape
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucoco.analysis.outcomes import OUTCOMES
+from gpucoco.analysis.report.photos import Photo, Window, find_folder
+from gpucoco.analysis.report.shapes import Shapes
+from gpucoco.backend.source import enum
+from gpucoco.errors import InvalidConfig
+from gpucoco.stages.match import Matches
+
+_TYPES = enum("ErrorType")
+_FLAGS = enum("DiagnosisFlag")
+_CROPS = 24  # A gallery has at most so many crops, and one of a confusion a third of that.
+_CONFUSIONS = 5
+_CROP_MARGIN = 1.3
+_LEAST_CROP = 48  # A crop covers at least so many pixels each way.
+_PHOTO_LIMITS = {"side": 800, "max_bytes": 200_000}
+_CROP_LIMITS = {"side": 224, "max_bytes": 24_000}
+_ERRORS = {
+    "WRONG_CLASS": ("Wrong class", "on an object of another class"),
+    "WRONG_PLACE": ("Poor location", "overlaps an object of its class too little"),
+    "WRONG_BOTH": ("Both wrong", "near an object of another class"),
+    "DUPLICATE": ("Duplicate", "a better-scoring detection has the object"),
+    "BACKGROUND": ("Background", "near no object"),
+}
+
+
+class Picture(NamedTuple):
+    """`views` has the shapes to draw for each model. Only a crop has a caption, and it is about its first shape."""
+
+    image: int
+    views: list[list[dict[str, Any]]]
+    caption: str | None = None
+
+
+def can_draw(matches: Matches, images: object, pictures: int, max_mb: float) -> bool:
+    """Checks a report's options, and says whether it has pictures."""
+    if not isinstance(pictures, int | np.integer) or pictures < 0:
+        raise InvalidConfig(f"pictures is {pictures!r}; it must be a non-negative integer")
+    if not isinstance(max_mb, int | float) or not max_mb > 0:
+        raise InvalidConfig(f"max_mb is {max_mb!r}; it must be a positive number")
+    is_able = matches.config.dataset is not None and matches.config.params.retain_iou
+    if images is not None and pictures and not is_able:
+        raise InvalidConfig(
+            "pictures need a dataset and Params(retain_iou=True); for merge, give --retain-iou to it and to every shard"
+        )
+    return is_able and pictures > 0
+
+
+class Album:
+    """The photographs under the pictures."""
+
+    def __init__(self, shapes: Shapes, images: str | os.PathLike[str] | None) -> None:
+        self._shapes = shapes
+        self._folder = find_folder(shapes.dataset, images)
+
+    def remarks(self) -> str:
+        """What a reader should know about how the pictures were drawn."""
+        remarks = ["Click a picture to enlarge it."]
+        if self._folder:
+            remarks.append("An image that is missing, unreadable or outside the folder has a blank ground.")
+        else:
+            remarks.append("No folder of images was given or found, so the ground is blank.")
+        if self._shapes.has_only_boxes:
+            remarks.append("Detections are drawn as their boxes, since the results were not given.")
+        return " ".join(remarks)
+
+    def develop(self, picture: Picture, spare_bytes: float, size_of: Callable[[Any], int]) -> dict[str, Any] | None:
+        """The picture as the page's script takes it. If it might not fit, it is None and no file is opened."""
+        dataset = self._shapes.dataset
+        image_id = self._shapes.matches.images.values[picture.image]
+        position = dataset.images.position(image_id)
+        limits = _CROP_LIMITS if picture.caption else _PHOTO_LIMITS
+        developed = {
+            "id": str(image_id),
+            "file": dataset.file_names[position] or f"image {image_id}",
+            "views": picture.views,
+            "caption": picture.caption,
+        }
+        if size_of(developed) + limits["max_bytes"] * bool(self._folder) + 200 > spare_bytes:  # 200 is for the window.
+            return None
+        photo = Photo(dataset, position, self._folder)
+        bounds = np.array([shape["bounds"] for view in picture.views for shape in view]).reshape(-1, 4)
+        size = photo.size or bounds[:, 2:].max(axis=0, initial=1).tolist()
+        window = _crop_window(bounds, size) if picture.caption else (0, 0, size[0], size[1])
+        return developed | {"window": window, "photo": photo.jpeg(window, **limits)}
+
+
+def _crop_window(bounds: NDArray[np.float64], size: Sequence[float]) -> Window:
+    """A square around the shapes, moved and cut to lie within the image."""
+    low = bounds[:, :2].min(axis=0)
+    high = bounds[:, 2:].max(axis=0)
+    sides = np.minimum(np.ceil(max(_LEAST_CROP, _CROP_MARGIN * (high - low).max())), size)
+    x, y = np.clip(np.floor((low + high - sides) / 2), 0, size - sides).tolist()
+    return x, y, float(sides[0]), float(sides[1])
+
+
+@dataclass(frozen=True)
+class Gallery:
+    """Pictures in order of interest. Each is made only when its turn comes."""
+
+    key: str
+    album: Album
+    pictures: Iterator[Picture]
+    layout: str = ""
+    heading: str = ""
+    note: str = ""
+
+    def __str__(self) -> str:
+        heading = f"<h3>{escape(self.heading)} <small>{escape(self.note)}</small></h3>" if self.heading else ""
+        return f'{heading}<div class="gallery {self.layout}" id="{self.key}"></div>'
+
+
+def fill(galleries: Sequence[Gallery], spare_bytes: float, size_of: Callable[[Any], int]) -> dict[str, list[Any]]:
+    """The galleries take turns, so that a small report has the first pictures of each."""
+    filled: dict[str, list[Any]] = {gallery.key: [] for gallery in galleries}
+    for turn in itertools.zip_longest(*(gallery.pictures for gallery in galleries)):
+        for gallery, picture in zip(galleries, turn, strict=True):
+            if picture and (developed := gallery.album.develop(picture, spare_bytes, size_of)):
+                filled[gallery.key].append(developed)
+                spare_bytes -= size_of(developed)
+    return filled
+
+
+def whole_images(album: Album, models: Sequence[Shapes], images: Sequence[int]) -> Gallery:
+    """These images, once for each model."""
+    pictures = (Picture(image, [shapes.on_image(image) for shapes in models]) for image in images)
+    return Gallery("images", album, pictures, "pairs" if len(models) > 1 else "")
+
+
+def _classes_in_turn(rows: NDArray[np.intp], category: NDArray[Any]) -> NDArray[np.intp]:
+    """Each class's first row, then each class's second, and so on, so that the class filter has something to show."""
+    by_class = np.argsort(category[rows], kind="stable")
+    grouped = category[rows][by_class]
+    turn = np.empty(len(rows), np.intp)
+    turn[by_class] = np.arange(len(rows)) - np.searchsorted(grouped, grouped)
+    return rows[np.argsort(turn, kind="stable")]
+
+
+class Crops:
+    """The galleries of single mistakes. `threshold` is the score from which the report first shows detections."""
+
+    def __init__(self, album: Album, shapes: Shapes, threshold: float) -> None:
+        self._album = album
+        self._shapes = shapes
+        self._threshold = threshold
+        self._kept = "in all" if np.isneginf(threshold) else f"at scores from {threshold:.3g}"
+        self._detections = shapes.detections
+
+    @functools.cached_property
+    def _false_positives(self) -> NDArray[np.intp]:
+        """Best score first."""
+        rows = np.flatnonzero(self._detections["outcome"] == OUTCOMES["FALSE_POSITIVE"])
+        return rows[np.argsort(-self._detections["score"][rows], kind="stable")]
+
+    def _of_type(self, name: str, least_score: float = -np.inf) -> NDArray[np.intp]:
+        rows = self._false_positives
+        is_type = self._detections["diagnosis"][rows] & _FLAGS["ERROR_TYPE_BITS"] == _TYPES[name]
+        return np.compress(is_type & (self._detections["score"][rows] >= least_score), rows)
+
+    def _crop(self, row: int, category: int | None = None) -> Picture:
+        """A detection, with the GT of `category`, or else with the one that its error is about."""
+        shapes = self._shapes
+        error = self._detections["diagnosis"][row] & _FLAGS["ERROR_TYPE_BITS"]
+        if category is None and error != _TYPES["WRONG_BOTH"]:
+            category = self._detections["blamed_category"][row]
+        gt = None if error == _TYPES["BACKGROUND"] else shapes.nearest_gt(row, category)
+        drawn = [shapes.detection(row)]
+        caption = f"{shapes.class_names[drawn[0]['class']]} {self._detections['score'][row]:.2f}"
+        if gt is not None:
+            drawn.append(shapes.gt(gt) | {"kind": "object"})
+            if drawn[1]["class"] != drawn[0]["class"]:
+                caption += f", labelled {shapes.class_names[drawn[1]['class']]}"
+        return Picture(int(self._detections["image"][row]), [drawn], caption)
+
+    def _gallery(self, key: str, heading: str, note: str, pictures: Iterator[Picture]) -> Gallery:
+        return Gallery(key, self._album, pictures, "crops", heading, note)
+
+    def error_types(self) -> Iterator[Gallery]:
+        """Errors that reach the threshold come first."""
+        for name, (heading, note) in _ERRORS.items():
+            rows = self._of_type(name)
+            kept = np.count_nonzero(self._detections["score"][rows] >= self._threshold)
+            if len(rows):
+                chosen = [*_classes_in_turn(rows[:kept], self._detections["category"])[:_CROPS], *rows[kept:][:_CROPS]]
+                note = f"{note}; {kept:,} {self._kept}"
+                yield self._gallery(name.lower(), heading, note, map(self._crop, chosen[:_CROPS]))
+
+    def misses(self) -> Iterator[Gallery]:
+        """The GTs that nothing finds at the threshold, largest first."""
+        shapes = self._shapes
+        gts = shapes.gts
+        rows = np.flatnonzero(gts["counts"] & ((gts["score"] < self._threshold) | np.isinf(gts["score"])))
+        rows = rows[np.argsort(-gts["box"][rows, 2:].max(axis=1), kind="stable")]
+
+        def crop(row: int) -> Picture:
+            drawn = shapes.gt(row)
+            found = "never found" if drawn["score"] is None else f"found at {drawn['score']:.2g}"
+            return Picture(int(gts["image"][row]), [[drawn]], f"{shapes.class_names[drawn['class']]}, {found}")
+
+        if len(rows):
+            note = f"no true positive, for whatever reason; {len(rows):,} {self._kept}"
+            yield self._gallery(
+                "missed", "Not found", note, map(crop, _classes_in_turn(rows, gts["category"])[:_CROPS])
+            )
+
+    def confusions(self, counts: NDArray[np.int64]) -> Iterator[Gallery]:
+        """The greatest entries of a confusion matrix that are between two classes."""
+        between = counts[:-1, :-1] * ~np.eye(len(counts) - 1, dtype=np.bool_)
+        true, detected = np.nonzero(between)
+        rows = self._false_positives
+        rows = rows[self._detections["diagnosis"][rows] & _FLAGS["PAIRED"] > 0]
+        names = self._shapes.class_names
+        for entry in np.argsort(-between[true, detected], kind="stable")[:_CONFUSIONS]:
+            pair = true[entry], detected[entry]
+            is_pair = (self._detections["paired_category"][rows] == pair[0]) & (
+                self._detections["category"][rows] == pair[1]
+            )
+            pictures = map(functools.partial(self._crop, category=pair[0]), rows[is_pair][: _CROPS // 3])
+            heading = f"{names[pair[0]]} detected as {names[pair[1]]}"
+            yield self._gallery(f"confusion-{entry}", heading, f"{between[pair]:,} {self._kept}", pictures)
+
+    @functools.cached_property
+    def confident_score(self) -> float:
+        """The score that three quarters of the true positives from the threshold up reach."""
+        scores = self._detections["score"][self._detections["outcome"] == OUTCOMES["TRUE_POSITIVE"]]
+        scores = scores[scores >= self._threshold]
+        return float(np.quantile(scores, 0.25, method="lower")) if len(scores) else np.inf
+
+    def label_errors(self) -> Iterator[Gallery]:
+        """Confident detections with no object, or on one of another class."""
+        for name, heading in (("BACKGROUND", "Perhaps not labelled"), ("WRONG_CLASS", "Perhaps the wrong label")):
+            if len(rows := self._of_type(name, self.confident_score)):
+                note = f"{_ERRORS[name][1]}; {len(rows):,} in all"
+                yield self._gallery(f"label-{name.lower()}", heading, note, map(self._crop, rows[:_CROPS]))
