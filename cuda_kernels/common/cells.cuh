@@ -38,8 +38,9 @@ struct Span {
 #define NO_SPAN Span{LARGEST_I32, 0}
 
 DEVICE void extend(Span& span, i32 position, bool wanted) {
-  span.first = minimum(span.first, wanted ? position : LARGEST_I32);
-  span.end = wanted ? position + 1 : span.end;
+  const i32 mask = -(i32)wanted;  // A CPU could not predict a branch here.
+  span.first = minimum(span.first, (position | ~mask) & LARGEST_I32);
+  span.end = maximum(span.end, (position + 1) & mask);
 }
 
 // This finds the rows of a cell. It remembers its last answer, and so searches little when cells are asked for in

@@ -285,7 +285,11 @@ KERNEL(link_pairs, Matching matching, GroundTruth ground_truth, f64 threshold, P
 
 // These two have one item per GT and per spare component.
 KERNEL(match_boxes, Matching matching, GroundTruth ground_truth, Grid grid, BoxIous similarities) {
-  FOR_EACH(root) match_component(matching, ground_truth, grid, similarities, root);
+  FOR_EACH(root) {
+    const i32 soon = LANES == 1 ? matching.components[minimum(root + 8, ITEMS_END - 1)].first : 0;
+    if (soon) prefetch_box(similarities, soon - 1);
+    match_component(matching, ground_truth, grid, similarities, root);
+  }
 }
 
 KERNEL(match_pairs, Matching matching, GroundTruth ground_truth, Grid grid, Pairs similarities) {

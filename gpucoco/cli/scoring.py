@@ -51,9 +51,8 @@ def _evaluate(arguments: argparse.Namespace) -> list[str]:
         value = getattr(arguments, name)
         if arguments.partial is not None and value is not None and value is not False:
             raise InvalidConfig(f"--partial scores nothing; pass --{name.replace('_', '-')} to merge")
-    evaluator = StreamingEvaluator(
-        dataset_from(arguments), params_to_explain(arguments), **evaluator_options(arguments)
-    )
+    params = params_to_explain(arguments)  # A wrong flag is refused before any file is read.
+    evaluator = StreamingEvaluator(dataset_from(arguments), params, **evaluator_options(arguments))
     check_names(arguments.require, evaluator.params, arguments.parity)
     results = update_for_report(evaluator, arguments.results, arguments)
     if arguments.partial is None:
