@@ -66,6 +66,7 @@ def checks(folder, emulated):
 
     def tests(selection, *rest):
         pytest = ["-m", "pytest", "-q", "-rfEs", "--tb=short", "-p", "no:cacheprovider", option]
+        pytest.append("--continue-on-collection-errors")  # A missing oracle fails the step, but stops no other test.
         return [*pytest, "-m", f"{marker} and {selection}", *rest]
 
     def benchmark(*arguments):
@@ -83,7 +84,7 @@ def checks(folder, emulated):
         Step("other tests", tests("not kernels and not whole_gpu", *others), 150),
     ]
     yield [Step("headline", benchmark("--device=cuda", "evaluate/rfdetr"))]
-    yield [Step("streaming", benchmark("--device=cuda", "stream-16/rfdetr"))]
+    yield [Step("streaming", benchmark("--device=cuda", "stream-16/rfdetr", "stream-16-deferred/rfdetr"))]
     yield [Step("dense masks", benchmark("--device=cuda", "masks/dense"))]
     yield [Step("each kernel", benchmark("--device=cuda", "--kernels", "evaluate/rfdetr", "--peers"))]
     yield [

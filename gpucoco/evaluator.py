@@ -224,8 +224,7 @@ class StreamingEvaluator(Counters):
             with backend.active():
                 return add(state, *batches)
         finally:
-            if self._config.checks == "deferred":
-                backend.hand_back()
+            backend.hand_back(self._config.checks == "deferred")
 
     def _after_any_update(
         self, detections: ResultsSource, targets: Targets | None, image_ids: Any

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from gpucoco import MemoryBudget
+from gpucoco import StreamingEvaluator
 from gpucoco.backend import container
 from gpucoco.backend.container import Limits, read_limits
 from gpucoco.backend.cpu import CpuBackend, thread_count
@@ -90,4 +90,5 @@ def test_threads_keep_within_the_quota_unless_they_are_set(monkeypatch, quota, t
 
 def test_the_default_budget_is_half_of_the_memory_limit(monkeypatch):
     monkeypatch.setattr(container, "limits", lambda: Limits(math.inf, 1 << 28))
-    assert MemoryBudget().on(CpuBackend()).bytes == 1 << 27
+    monkeypatch.setattr("gpucoco.evaluator.backend_for", lambda device: CpuBackend())
+    assert StreamingEvaluator(device="cpu").budget.bytes == 1 << 27

@@ -28,7 +28,10 @@ def expected():
 
 
 @pytest.mark.parametrize("framework", ["cupy", "dlpack", "torch"])
-def test_the_producers_stream_is_waited_for_and_its_arrays_are_read_at_once(emulated, monkeypatch, framework, expected):
+@pytest.mark.parametrize("checks", ["immediate", "deferred"])
+def test_the_producers_stream_is_waited_for_and_its_arrays_are_read_at_once(
+    emulated, monkeypatch, framework, expected, checks
+):
     """The arrays get their values from work that is still queued, and are overwritten as soon as `update` returns."""
     cupy = sys.modules["cupy"]
     producer = cupy.cuda.Stream(non_blocking=True)
@@ -54,7 +57,7 @@ def test_the_producers_stream_is_waited_for_and_its_arrays_are_read_at_once(emul
     if framework == "torch":
         stream = types.SimpleNamespace(cuda_stream=producer.ptr)
         monkeypatch.setattr(pytest.importorskip("torch").cuda, "current_stream", lambda device: stream)
-    evaluator = StreamingEvaluator(TRUTH, device="cuda")
+    evaluator = StreamingEvaluator(TRUTH, device="cuda", checks=checks)
     for id in IDS:
         batch = as_detections(on_images(RESULTS, [id]), put)
         with producer if framework == "cupy" else cupy.cuda.Stream.null:

@@ -50,7 +50,7 @@ def one_call(work, setting, truth=None, params=None, target=2):
 
 
 def evaluate(name, setting):
-    target = 20 if setting.on_gpu and name == "rfdetr" else 5 if name in ("coco", "rfdetr") else 2
+    target = 50 if setting.on_gpu and name == "rfdetr" else 5 if name in ("coco", "rfdetr") else 2
     return one_call(workload(name, setting.seed), setting, target=target)
 
 

@@ -134,10 +134,10 @@ class Backend(ABC):
         """Whether `hand_back` covers this array of the caller's."""
         return True
 
-    def hand_back(self) -> None:  # noqa: B027
-        """Orders the later work of the caller's streams after ours, so that it may reuse what we have yet to read.
+    def hand_back(self, is_unread: bool) -> None:  # noqa: B027
+        """Ends an update. Call it outside `active`. The host does not wait.
 
-        The host does not wait. Call it outside `active`.
+        If the caller's arrays may still be unread, the later work of its streams is ordered after ours.
         """
 
     def release_memory(self) -> None:  # noqa: B027

@@ -93,7 +93,7 @@ class CudaBackend(Backend):
         self._modules: dict[str, Any] = {}
         self._launchers = threading.local()  # Each thread has its own buffers for arguments.
         self._transfers = Transfers(cupy)
-        self._has_seen_torch = False
+        self._per_thread = threading.local()  # `torch_stream` is that of the last tensor which was viewed.
         self._launch_kernel = cupy.cuda.driver.launchKernel
 
     @contextmanager
@@ -129,9 +129,6 @@ class CudaBackend(Backend):
             finally:
                 callers_stream.use()
 
-    def _torch_stream(self) -> int:
-        return int(sys.modules["torch"].cuda.current_stream(self._index).cuda_stream)
-
     def can_hand_back(self, value: object) -> bool:
         """We cannot reach another framework's streams. A large host array may be pinned, and is then read later."""
         if isinstance(value, self._cupy.ndarray | list | tuple | range | None):
@@ -140,11 +137,9 @@ class CudaBackend(Backend):
             return bool(getattr(value, "nbytes", 0) <= LARGEST_STAGED)
         return is_tensor(value)
 
-    def hand_back(self) -> None:
-        for stream in (
-            self._cupy.cuda.get_current_stream(self._index).ptr,
-            self._has_seen_torch and self._torch_stream(),
-        ):
+    def hand_back(self, is_unread: bool) -> None:
+        torch_stream = vars(self._per_thread).pop("torch_stream", 0)
+        for stream in (self._cupy.cuda.get_current_stream(self._index).ptr, torch_stream) if is_unread else ():
             if stream:
                 with self.selected():
                     self._order(0, stream)
@@ -214,8 +209,8 @@ class CudaBackend(Backend):
             return self._upload_view(host_view(value, field))
         elif is_tensor(value):
             view = tensor_view(value, device, field)
-            self._has_seen_torch = True
-            if producer := self._torch_stream():
+            producer = self._per_thread.torch_stream = sys.modules["torch"].cuda.current_stream(self._index).cuda_stream
+            if producer:
                 self._order(producer, 0)
         else:  # DLPack makes our stream wait for the producer's.
             view = _cupy_view(self._cupy.from_dlpack(value), field)
