@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -46,6 +46,9 @@ from gpucoco.state.deferred import checked, error_for
 from gpucoco.state.manager import Manager, State
 from gpucoco.state.partial.format import read_partials, write_partial
 from gpucoco.state.partial.merge import Contents, plan_merge
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 P = ParamSpec("P")
 T = TypeVar("T")

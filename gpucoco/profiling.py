@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -10,11 +11,11 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import ParamSpec, Protocol, TypeVar
 
-import nvtx
-
 P = ParamSpec("P")
 T = TypeVar("T")
 
+# NVTX has no build for macOS, where there is no Nsight to read it either.
+_NVTX = importlib.import_module("nvtx") if importlib.util.find_spec("nvtx") else None
 
 OUTSIDE = "other"  # the stage of whatever is in no stage
 
@@ -59,7 +60,7 @@ def stage(name: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """Mark a function as a stage: a range in the NVTX domain "gpucoco"."""
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
-        annotated: Callable[P, T] = nvtx.annotate(name, domain="gpucoco")(function)
+        annotated: Callable[P, T] = _NVTX.annotate(name, domain="gpucoco")(function) if _NVTX else function
 
         @functools.wraps(function)
         def run(*args: P.args, **kwargs: P.kwargs) -> T:

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from gpucoco.backend import backend_for
+from gpucoco.stages import summarize
 from tests import emulated_gpu
 from tests.device_arrays import to_device
 
@@ -119,6 +120,12 @@ def _device(request):
 
 device = pytest.fixture(_device, name="device", params=["cpu", *GPUS])
 cuda = pytest.fixture(_device, name="cuda", params=GPUS)
+
+
+@pytest.fixture
+def as_recorded(monkeypatch):
+    """Recorded figures were summed by NumPy 2.3 or later. Beside an older one, gpucoco would sum as that does."""
+    monkeypatch.setattr(summarize, "_SUM_BLOCK", 2**40)
 
 
 @pytest.fixture

@@ -86,7 +86,7 @@ def test_tables_are_replaced_all_or_none(failing, monkeypatch, capsys):
     assert main([*command, "--no-cats"]) == 0
     Path("out/per_class.parquet").unlink()
     before = contents()
-    write, rename = tables.write_table, os.replace
+    write, rename = tables.write_table, Path.replace
 
     def write_until_full(table, *rest):
         if "ground_truth_id" in table.column_names:
@@ -96,13 +96,13 @@ def test_tables_are_replaced_all_or_none(failing, monkeypatch, capsys):
     def rename_unless_locked(source, target):
         if "per_pair" in str(source):
             raise PermissionError(errno.EPERM, "Operation not permitted", str(source))
-        rename(source, target)
+        return rename(source, target)
 
     with monkeypatch.context() as patch:
         if failing == "write":
             patch.setattr(tables, "write_table", write_until_full)
         else:
-            patch.setattr(os, "replace", rename_unless_locked)
+            patch.setattr(Path, "replace", rename_unless_locked)
         assert main(command) == 1
     assert capsys.readouterr().err.endswith(": 'out/per_pair.parquet'\n")
     assert contents() == before

@@ -1,9 +1,9 @@
 """The emulated GPU catches each kind of fault that it is there to catch."""
 
+import importlib.metadata
 import json
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -171,8 +171,8 @@ def test_a_buffer_that_is_reused_too_early(cupy, launch):
 
 
 def test_the_test_extra_pins_the_cupy_that_is_emulated():
-    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    assert f"cupy-cuda13x=={emulated_gpu.CUPY_VERSION}; sys_platform == 'linux'" in extras["test"]
+    pins = [line.partition(";")[0] for line in importlib.metadata.requires("gpucoco") if '"test"' in line]
+    assert f"cupy-cuda13x=={emulated_gpu.CUPY_VERSION}" in pins
 
 
 def test_the_command_runs_the_main_job(emulated, real_data):

@@ -1,7 +1,6 @@
 """TIDE's errors against the tidecv package, and the confusion matrix against pycocotools without categories."""
 
 import dataclasses
-import importlib
 import json
 import sys
 from unittest import mock
@@ -28,7 +27,7 @@ LIKE_TIDE = Params(error_analysis=True, recall_thresholds=np.arange(101) / 100)
 def tidecv():
     drawing = ("cv2", "seaborn", "pandas", "matplotlib", "matplotlib.pyplot", "matplotlib.lines")
     with mock.patch.dict(sys.modules, {name: mock.MagicMock() for name in drawing}):
-        return importlib.import_module("tidecv")
+        return pytest.importorskip("tidecv")
 
 
 def assert_like_tide(tidecv, ours, truth, results, masks=False):

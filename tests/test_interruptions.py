@@ -201,7 +201,8 @@ def test_threads_take_turns_at_the_torch_classes():
             metric.update([found], [truth | {"image_id": id}])
             evaluator.update({id: found})
 
-        with ThreadPoolExecutor(threads) as pool, warnings.catch_warnings(action="ignore"):
+        with ThreadPoolExecutor(threads) as pool, warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             list(pool.map(work, IDS))
             evaluator.accumulate()
         assert sum(map(len, metric.detection_scores)) == len(on_images(RESULTS, IDS))

@@ -29,8 +29,7 @@ def test_installed_kernels_are_current():
 
 
 def compile_with_nvrtc(code, architecture, options=COMPILE_OPTIONS):
-    from cuda.bindings import nvrtc
-
+    nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
     _, program = nvrtc.nvrtcCreateProgram(code.encode(), b"kernels.cu", 0, [], [])
     flags = [flag.encode() for flag in (*options, *ADDED_BY_CUPY, f"-arch={architecture}", "--ptxas-options=-v")]
     (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
@@ -124,14 +123,14 @@ def test_other_declarations_are_refused(text):
         source.read_fields(text, ";")
 
 
-@linux_only
+@pytest.mark.emulated  # It takes the same tools as the emulated GPU, and so is no core test.
 def test_kernels_under_the_sanitizers(tmp_path):
     """Builds the kernels with the address and undefined-behaviour sanitizers, and runs the tests marked for that."""
     package = tmp_path / "gpucoco_kernels"
     shutil.copytree(ROOT / "cuda_kernels", package)
     (package / "__init__.py").touch()
     (package / "all_kernels.inc").write_text("".join(f'#include "{file}"\n' for file in KERNEL_FILES))
-    flags = "-std=c++17 -O1 -g -shared -fPIC -pthread -ffp-contract=off -fno-strict-aliasing -fno-sanitize-recover=all"
+    flags = "-std=c++20 -O1 -g -shared -fPIC -pthread -ffp-contract=off -fno-strict-aliasing -fno-sanitize-recover=all"
     sanitizers = "-fsanitize=address,undefined,float-cast-overflow"
     build = [
         "g++",

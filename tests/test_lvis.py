@@ -1,7 +1,6 @@
 """The LVIS protocol against the lvis package, bit for bit."""
 
 import contextlib
-import importlib
 import io
 import json
 import sys
@@ -41,7 +40,7 @@ def federated(seed, make_scene=scene):
 @pytest.fixture
 def lvis_reference(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "cv2", types.ModuleType("cv2"))  # only for drawing, and it needs libGL
-    lvis = importlib.import_module("lvis")
+    lvis = pytest.importorskip("lvis")
     monkeypatch.setattr(np, "float", float, raising=False)
 
     def run(truth, results, params):

@@ -222,7 +222,8 @@ def test_the_warning_of_many_detections(kind):
     with pytest.warns(UserWarning, match=f"^Encountered more than {most - 1} detections in a single image"):
         metric.update(PREDS, TARGET)
     metric.warn_on_many_detections = False
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
         metric.update(PREDS, TARGET)
         kind(max_detection_thresholds=[1, 2, most]).update(PREDS, TARGET)
 

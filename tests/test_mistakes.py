@@ -38,7 +38,8 @@ def targets(**changes):
 def messages(device, found, truth=TRUTH, params=None):
     """Those of two epochs, each with two snapshots."""
     per_batch = isinstance(truth, Targets)
-    with warnings.catch_warnings(record=True, action="always") as warned:
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
         evaluator = StreamingEvaluator(None if per_batch else truth, params, device=device, unknown_categories="ignore")
         for _ in range(2):
             evaluator.update(found, truth if per_batch else None)

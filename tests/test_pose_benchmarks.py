@@ -42,7 +42,8 @@ def xtcocotools(monkeypatch, tmp_path):
 
     def run(truth, results, iou_type, sigmas, use_area=True):
         (tmp_path / "oracle.json").write_text(json.dumps(truth))
-        with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+        with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             coco = COCO(str(tmp_path / "oracle.json"))
             oracle = COCOeval(coco, coco.loadRes(copy.deepcopy(results)), iou_type, np.array(sigmas), use_area)
             oracle.evaluate()

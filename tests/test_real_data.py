@@ -6,7 +6,7 @@ from gpucoco.cli import main
 from tests.oracle import assert_same_bits
 
 
-def test_every_folder_gives_its_figures(device, real_data, capsys):
+def test_every_folder_gives_its_figures(device, real_data, as_recorded, capsys):
     folders = sorted(real_data.glob("*/expect.json"))
     assert folders
     for path in folders:

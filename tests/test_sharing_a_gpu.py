@@ -1,12 +1,11 @@
 """Living on a GPU beside a trainer: its streams, its current device and its memory."""
 
 import gc
+import importlib.metadata
 import sys
 import threading
-import tomllib
 import types
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -209,8 +208,8 @@ def test_the_first_repeat_is_named_whatever_the_order_of_threads(device):
 
 def test_the_cuda_extras_can_be_installed_beside_any_torch():
     """Torch pins one release of `cuda-toolkit`, and CuPy's `ctk` extra asks for another."""
-    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    requirements = importlib.metadata.requires("gpucoco")
     for cuda in ("cuda12", "cuda13"):
-        cupy, *libraries = project["optional-dependencies"][cuda]
+        cupy, *libraries = [line.partition(";")[0] for line in requirements if f'"{cuda}"' in line]
         assert cupy == f"cupy-{cuda}x>=14.1"
         assert all(library.startswith("nvidia-cuda-") for library in libraries)

@@ -76,6 +76,8 @@ DEVICE T atomic_exchange(T* address, T value) {
 DEVICE u64 atomic_min(u64* address, u64 value) { return atomicMin(address, value); }
 DEVICE u64 atomic_max(u64* address, u64 value) { return atomicMax(address, value); }
 
+DEVICE void prefetch(const void*) {}  // A GPU hides the wait for memory behind other threads.
+
 DEVICE int lowest_bit(u64 word) { return __ffsll((i64)word) - 1; }
 DEVICE int leading_zeros(u32 word) { return __clz(word); }
 DEVICE int count_bits(u64 word) { return __popcll(word); }

@@ -6,8 +6,12 @@ typedef void (*Kernel)(ItemRange, const char*);
 
 struct Launch {
   Kernel kernel;
-  i64 items, items_per_task, threads;
+  i64 items;
+  i64 items_per_task;
+  Threads threads;
 };
+
+EXPORT ThreadPool* new_thread_pool() { return new ThreadPool; }
 
 // A `Launch` and then the kernel's arguments, in one buffer: ctypes takes longer over each further argument.
 EXPORT void launch(const char* packed) {
@@ -19,9 +23,10 @@ EXPORT void launch(const char* packed) {
 }
 
 // `order` and `scratch` are [rows]. Returns false if memory ran out.
-EXPORT bool stable_order(const Key* keys, i64 key_count, i64 rows, i64 threads, i32* order, u64* scratch) {
+EXPORT bool stable_order(const Key* keys, i64 key_count, i64 rows, ThreadPool* pool, i64 threads, i32* order,
+                         u64* scratch) {
   try {
-    Sorter(keys, key_count, rows, threads, order, scratch);
+    Sorter(keys, key_count, rows, {pool, threads}, order, scratch);
     return true;
   } catch (const std::bad_alloc&) {
     return false;

@@ -12,13 +12,13 @@
 
 class Sorter {
  public:
-  Sorter(const Key* keys, i64 key_count, i64 rows, i64 threads, i32* order, u64* carried)
+  Sorter(const Key* keys, i64 key_count, i64 rows, Threads threads, i32* order, u64* carried)
       : keys(keys),
         key_count(key_count),
         threads(threads),
         order(order),
         carried(carried),
-        largest_task(std::clamp<i64>(rows / (2 * threads), 1 << 15, 1 << 19)) {
+        largest_task(std::clamp<i64>(rows / (2 * threads.count), 1 << 15, 1 << 19)) {
     if (rows <= largest_task) {
       std::iota(order, order + rows, 0);
       tasks.push_back({0, rows, 0});
@@ -46,7 +46,7 @@ class Sorter {
     }
   };
 
-  static int bit_length(u64 value) { return value ? 64 - __builtin_clzll(value) : 0; }
+  static int bit_length(u64 value) { return 64 - std::countl_zero(value); }
 
   // Rows whose major key is -1 are of no interest, so they need no order among themselves.
   bool is_unwanted(const Range& range) const {
@@ -71,7 +71,7 @@ class Sorter {
     return with_key(range.key, [&](auto key) { return use([=](i64 at) { return key(rows[at]); }); });
   }
 
-  i64 part_count(const Range& range) const { return std::min(threads, range.length() >> 14); }
+  i64 part_count(const Range& range) const { return std::min(threads.count, range.length() >> 14); }
 
   template <typename Run>
   void in_parts(const Range& range, Run run) const {
@@ -167,7 +167,7 @@ class Sorter {
     }
     std::stable_sort(bundles.begin(), bundles.end(), [](const Bundle& a, const Bundle& b) { return a.rows > b.rows; });
     // Each thread starts on a bundle of its own, and none that it takes later is larger.
-    const i64 workers = std::min<i64>(threads, bundles.size());
+    const i64 workers = std::min<i64>(threads.count, bundles.size());
     std::vector<std::unique_ptr<u64[]>> scratch;
     for (i64 worker = 0; worker < workers; ++worker) scratch.emplace_back(new u64[2 * bundles[worker].rows]);
     std::atomic<size_t> next(workers);
@@ -235,7 +235,7 @@ class Sorter {
   }
 
   // The two halves have counters of their own: a digit that repeats would otherwise wait on its own last count.
-  static __attribute__((noinline)) void counting_pass(const u64* from, u64* to, i64 length, int shift, int bits) {
+  [[gnu::noinline]] static void counting_pass(const u64* from, u64* to, i64 length, int shift, int bits) {
     u32 front[1 << 11], back[1 << 11];
     const u64 mask = (1 << bits) - 1;
     const i64 half = length / 2;
@@ -252,7 +252,8 @@ class Sorter {
   }
 
   const Key* const keys;
-  const i64 key_count, threads;
+  const i64 key_count;
+  const Threads threads;
   i32* const order;
   u64* const carried;
   const i64 largest_task;

@@ -1,8 +1,6 @@
 // The thread pool on which the CPU runs kernels and sorts.
 #pragma once
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <atomic>
 #include <chrono>
@@ -14,17 +12,9 @@
 
 const i64 MOST_THREADS = 64;
 
+// Each process makes one pool, and never destroys it, since its threads may outlive static destructors.
 class ThreadPool {
  public:
-  // A forked child has none of its parent's threads, so it starts a pool of its own. Pools are never destroyed: their
-  // threads may outlive static destructors.
-  static ThreadPool& instance() {
-    static std::atomic<ThreadPool*> current;
-    ThreadPool* pool = current;
-    if (!pool || pool->process != getpid()) current = pool = new ThreadPool;
-    return *pool;
-  }
-
   // Runs `work` on this thread, as number 0, and on up to `helpers` others.
   // Any one call of it must be able to finish the job.
   void share(int helpers, const std::function<void(int)>& work) {
@@ -70,7 +60,6 @@ class ThreadPool {
     }
   }
 
-  const pid_t process = getpid();
   std::mutex in_use, state;
   std::condition_variable posted, finished;
   const std::function<void(int)>* job = nullptr;
@@ -78,25 +67,30 @@ class ThreadPool {
   std::atomic<int> vacancies{0}, working{0};  // changed only under `state`
 };
 
-// Calls `run(task)` for every task in [0, tasks) on up to `threads` threads. It must not throw.
+struct Threads {
+  ThreadPool* pool;  // It may be null if the count is 1.
+  i64 count;
+};
+
+// Calls `run(task)` for every task in [0, tasks) on up to so many threads. It must not throw.
 //
 // Each thread works through a stretch of its own before it helps with the others'. So neighbouring tasks seldom share a
 // cache line between cores, and a core tends to meet the same rows in one kernel after another.
 template <typename Run>
-void run_tasks(i64 tasks, i64 threads, Run run) {
-  if (std::min(tasks, threads) <= 1) {
+void run_tasks(i64 tasks, Threads threads, Run run) {
+  if (std::min(tasks, threads.count) <= 1) {
     for (i64 task = 0; task < tasks; ++task) run(task);
     return;
   }
   struct alignas(128) Progress {
     std::atomic<i64> done{0};
   } progress[MOST_THREADS];
-  const i64 stretches = std::min({tasks, threads, MOST_THREADS});
+  const i64 stretches = std::min({tasks, threads.count, MOST_THREADS});
   const auto work = [&](int thread) {
     for (i64 turn = 0; turn < stretches; ++turn) {
       const i64 stretch = (thread + turn) % stretches, end = tasks * (stretch + 1) / stretches;
       for (i64 task; (task = tasks * stretch / stretches + progress[stretch].done++) < end;) run(task);
     }
   };
-  ThreadPool::instance().share(stretches - 1, work);
+  threads.pool->share(stretches - 1, work);
 }

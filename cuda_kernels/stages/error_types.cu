@@ -95,7 +95,7 @@ DEVICE void diagnose(const ByScore& detections, const ErrorRules& rules, const G
   detections.span_length[position] = maximum(matchable.end - matchable.first, 0);
 
   const Stored& ranked = detections.ranked;
-  const bool found = flag_at(grid, ranked.matched, row, criterion) & !flag_at(grid, ranked.ignored, row, criterion);
+  const bool found = flag_at(grid, ranked.matched, row, criterion) && !flag_at(grid, ranked.ignored, row, criterion);
   ErrorType type = BACKGROUND;
   if (found || !is_scored(detections, row))
     type = NO_ERROR;

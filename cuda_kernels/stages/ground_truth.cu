@@ -89,7 +89,7 @@ DEVICE void make_axis(i64 children, IntervalOf interval_of, NodeAxis& result) {
     // One more bin on each side lets a search beside the node find at most the outermost child.
     const f64 padding = (ends.high - ends.low) * (1.01 / (AXIS_BINS - 3));
     axis.binned = {ends.low - padding, ends.high + padding};
-    axis.scale = (AXIS_BINS - 0.95) / (axis.binned.high - axis.binned.low);
+    axis.scale = ((f64)AXIS_BINS - 0.95) / (axis.binned.high - axis.binned.low);
   }
 #pragma unroll 1
   for (i64 child = 0; child < children; ++child) {

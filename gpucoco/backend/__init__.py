@@ -30,6 +30,10 @@ __all__ = [
 ]
 
 _CPU = CpuBackend()
+_GET_CUPY = (
+    "Install gpucoco's extra for your CUDA version, [cuda12] or [cuda13] (`gpucoco doctor` says which), "
+    "or keep the evaluation and its input on the CPU"
+)
 
 
 class TorchDevice(Protocol):
@@ -38,6 +42,11 @@ class TorchDevice(Protocol):
 
 
 Device: TypeAlias = str | TorchDevice
+
+
+@functools.cache
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")[:2]))
 
 
 def backend_for(device: str) -> Backend:
@@ -49,10 +58,9 @@ def backend_for(device: str) -> Backend:
     try:
         cupy = importlib.import_module("cupy")
     except ImportError as error:
-        raise DeviceUnavailable(
-            f"{device} needs CuPy ({error}). Install gpucoco's extra for your CUDA version, [cuda12] or [cuda13], "
-            "or keep the evaluation and its input on the CPU"
-        ) from None
+        raise DeviceUnavailable(f"{device} needs CuPy ({error}). {_GET_CUPY}") from None
+    if _release(cupy.__version__) < (14, 1):  # 14.0 sorts wrongly when memory is short, and 13 was never tested.
+        raise DeviceUnavailable(f"{device} needs CuPy 14.1 or later, not {cupy.__version__}. {_GET_CUPY}")
     try:
         count = cupy.cuda.runtime.getDeviceCount()
     except cupy.cuda.runtime.CUDARuntimeError as error:

@@ -12,6 +12,7 @@ from struct import Struct
 from typing import Any
 
 import numpy as np
+import psutil
 from numpy.typing import DTypeLike, NDArray
 
 from gpucoco.backend import container, source
@@ -22,15 +23,17 @@ from gpucoco.errors import InvalidConfig
 from gpucoco.profiling import stage
 
 _ROWS_PER_TASK = 16_384  # So many take tens of microseconds, which is about what waking a thread costs.
-_LAUNCH = Struct("=Qqqq")  # This is the head of the buffer that `launch` in library.cpp takes.
+_LAUNCH = Struct("=QqqQq")  # This is the head of the buffer that `launch` in library.cpp takes.
 
 
 @functools.cache
 def library() -> ctypes.CDLL:
+    # The name is the same on every system, since no loader minds the suffix.
     loaded = ctypes.CDLL(str(source.FILES / "libkernels.so"))
     pointer = ctypes.c_void_p
     number = ctypes.c_int64
-    loaded.stable_order.argtypes = (ctypes.c_char_p, number, number, number, pointer, pointer)
+    loaded.new_thread_pool.restype = pointer
+    loaded.stable_order.argtypes = (ctypes.c_char_p, number, number, pointer, number, pointer, pointer)
     loaded.stable_order.restype = ctypes.c_bool
     loaded.running_sum.argtypes = (pointer, number, number, number, pointer)
     return loaded
@@ -44,6 +47,17 @@ def entry_point(kernel: str) -> int:
 @functools.cache
 def _prepared(kernel: str) -> tuple[Any, int]:
     return library().launch, entry_point(kernel)
+
+
+@functools.cache
+def _thread_pool(process_id: int) -> int:
+    """A forked child has none of its parent's threads, so each process has a pool of its own."""
+    return int(library().new_thread_pool())
+
+
+def _threads() -> tuple[int, int]:
+    """The pool, and how many threads a job may use."""
+    return _thread_pool(os.getpid()), thread_count()
 
 
 def thread_count() -> int:
@@ -99,8 +113,8 @@ class CpuBackend(Backend):
     def launch_packed(self, kernel: str, items: int, packed: bytes | bytearray, cost: int = 1) -> None:
         run, entry = _prepared(kernel)
         per_task = (_ROWS_PER_TASK // cost if cost else items) or 1
-        threads = thread_count() if items > per_task else 1
-        run(_LAUNCH.pack(entry, items, per_task, threads) + packed)
+        pool, threads = _threads() if items > per_task else (0, 1)
+        run(_LAUNCH.pack(entry, items, per_task, pool, threads) + packed)
 
     def concatenate(self, arrays: Sequence[Array]) -> Array:
         return _own(np.concatenate([array.data for array in arrays]))
@@ -116,10 +130,9 @@ class CpuBackend(Backend):
         order = self.empty(rows, np.int32)
         scratch = self.empty(rows, np.uint64)  # It is allocated here because NumPy asks for huge pages.
         packed = b"".join(struct_signature("Key").pack(key, "cpu") for key in keys)
-        if not library().stable_order(packed, len(keys), rows, thread_count(), order.pointer, scratch.pointer):
+        if not library().stable_order(packed, len(keys), rows, *_threads(), order.pointer, scratch.pointer):
             raise MemoryError("out of memory while sorting")
         return order
 
     def total_memory(self) -> int:
-        installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        return int(min(installed, container.limits().memory_bytes))
+        return int(min(psutil.virtual_memory().total, container.limits().memory_bytes))

@@ -249,6 +249,18 @@ class CudaBackend(Backend):
         setattr(self._launchers, kernel, launcher)
         return launcher
 
+    def compile_all(self) -> int:
+        """Compiles every kernel now, into CuPy's cache on disk, and returns how many there are."""
+        with self.active():
+            return len([*map(self._load, source.kernel_names())])
+
+    def description(self) -> str:
+        """The card, and the software that drives it."""
+        runtime = self._cupy.cuda.runtime
+        name = runtime.getDeviceProperties(self._index)["name"].decode()
+        major, minor = divmod(runtime.driverGetVersion() // 10, 100)
+        return f"{self.device} is {name}, with CuPy {self._cupy.__version__} and a driver for CUDA {major}.{minor}"
+
     def concatenate(self, arrays: Sequence[Array]) -> Array:
         joined = self.empty((sum(map(len, arrays)), *arrays[0].shape[1:]), arrays[0].dtype)
         with self._cupy.cuda.using_allocator(self._allocate):

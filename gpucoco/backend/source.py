@@ -6,13 +6,14 @@ The reader takes a small part of C++, and refuses whatever lies outside it.
 from __future__ import annotations
 
 import functools
-import importlib.resources
+import importlib
 import re
 from collections.abc import Iterator
-from importlib.resources.abc import Traversable
+from pathlib import Path
 from typing import NamedTuple
 
-FILES = importlib.resources.files("gpucoco_kernels")
+# The CPU's library is loaded from the same folder, so that is a real one and no archive.
+FILES = Path(importlib.import_module("gpucoco_kernels").__file__ or "").parent
 
 _FIELD = re.compile(r"(OPTIONAL )?(?:const )?(\w+)(\*)?(?: __restrict__)? (\w+)")
 _ENUM_MEMBER = re.compile(r"(\w+)(?: = (-?(?:0|[1-9]\d*|0x[\da-f]+))(?:ll)?(?: << (\d+))?)?")
@@ -33,7 +34,7 @@ class Kernel(NamedTuple):
     in_groups: bool  # A group of lanes works on each item.
 
 
-def _walk(folder: Traversable, prefix: str = "") -> Iterator[tuple[str, str]]:
+def _walk(folder: Path, prefix: str = "") -> Iterator[tuple[str, str]]:
     for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
         if entry.name.endswith((".cu", ".cuh")):
             yield prefix + entry.name, entry.read_text("utf-8")

@@ -9,8 +9,10 @@ import sys
 import warnings
 from collections.abc import Sequence
 
+from gpucoco import __version__
 from gpucoco.cli import outputs, scoring
 from gpucoco.cli.advice import in_flags
+from gpucoco.cli.doctor import add_doctor_command
 from gpucoco.cli.progress import ProgressBar
 from gpucoco.errors import EvalError, EvalWarning
 from gpucoco.profiling import observed_by
@@ -19,8 +21,10 @@ from gpucoco.profiling import observed_by
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command, by default that of `sys.argv`, and returns the exit status."""
     parser = argparse.ArgumentParser(prog="gpucoco", description="COCO evaluation with pycocotools' numbers, quickly.")
+    parser.add_argument("--version", action="version", version=f"gpucoco {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     scoring.add_commands(commands)
+    add_doctor_command(commands)
     arguments = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # Class names may not fit the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -19,7 +19,7 @@ from gpucoco.io.output import replacing
 
 
 def add_commands(commands: Any) -> None:
-    """Adds every command to the subparsers."""
+    """Adds every command that scores to the subparsers."""
     evaluate = commands.add_parser("eval", help="score results")
     evaluate.add_argument("ground_truth", metavar="GT", help=GT_HELP)
     evaluate.add_argument(

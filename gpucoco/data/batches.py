@@ -7,7 +7,7 @@ import itertools
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol, Self, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias, cast
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from gpucoco.backend.arrays import device_of, host_array, is_tensor, never_compi
 from gpucoco.backend.source import enum
 from gpucoco.data.ids import Id
 from gpucoco.errors import InvalidAnnotation
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 BOX_FORMATS = {name.lower(): code for name, code in enum("BoxFormat").items()}
 _ANGLE_CONVENTIONS = {"angle_unit": ("degrees", "radians"), "angle_direction": ("clockwise", "counterclockwise")}
@@ -42,6 +45,8 @@ ArrayLike: TypeAlias = SupportsDLPack | Sequence[Any]  # A sequence holds number
 
 def _namespace(array: Any) -> Any:
     """The module whose `concatenate` keeps this array where it is."""
+    if isinstance(array, np.ndarray):
+        return np
     if is_tensor(array):
         return sys.modules["torch"]
     if type(array).__module__.partition(".")[0] == "cupy":

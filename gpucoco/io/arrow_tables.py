@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
@@ -14,7 +13,7 @@ import numpy as np
 from gpucoco.backend import MOST_ROWS
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.io import columns, limits, schema
-from gpucoco.io.json_chunks import FileChanged, FileText, Text
+from gpucoco.io.json_chunks import FileText, Text
 from gpucoco.profiling import report_progress
 
 BATCH_ROWS = 1 << 16
@@ -121,13 +120,9 @@ def _decoded_bytes(footer: Any, names: Sequence[str]) -> int:
 
 def from_parquet(text: Text, name: str) -> Table:
     with _arrow(name) as arrow:
-        if isinstance(text, FileText):
-            source = arrow.OSFile(os.fsencode(name))
-            if not os.path.sameopenfile(source.fileno(), text.descriptor):
-                raise FileChanged
-        else:
-            source = arrow.BufferReader(text.read(0, text.size))
-        file = importlib.import_module("pyarrow.parquet").ParquetFile(source, page_checksum_verification=True)
+        source = text.file if isinstance(text, FileText) else arrow.BufferReader(text.read(0, text.size))
+        parquet = importlib.import_module("pyarrow.parquet")
+        file = parquet.ParquetFile(source, page_checksum_verification=True, pre_buffer=False)
 
         def read(names: list[str], size: int) -> Iterator[Any]:
             limits.check_expansion(text.size, _decoded_bytes(file.metadata, names), name)

@@ -13,7 +13,7 @@ import re
 import struct
 import sys
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import msgspec
 
@@ -38,19 +38,23 @@ class FileChanged(Exception):
 
 
 class FileText(NamedTuple):
-    """A regular file, read by position."""
+    """A regular file, read by position. One thread reads it, and each worker process opens the path again."""
 
-    descriptor: int
+    file: BinaryIO
     size: int
 
     def read(self, start: int, stop: int) -> bytes:
-        stop = min(stop, self.size)
-        most = 1 << 30  # The system reads under 2 GiB in one call.
-        offsets = range(start, stop, most)
-        data = b"".join([os.pread(self.descriptor, min(most, stop - offset), offset) for offset in offsets])
-        if len(data) < stop - start:
+        length = max(0, min(stop, self.size) - start)
+        self.file.seek(start)
+        data = self.file.read(length)
+        if len(data) < length:
             raise FileChanged
         return data
+
+    def identity(self) -> str:
+        """What tells this file from another that has since taken its path."""
+        status = os.fstat(self.file.fileno())
+        return f"{status.st_dev}:{status.st_ino}"
 
 
 class MemoryText:
@@ -150,14 +154,20 @@ def _masks(results: list[Any]) -> tuple[bytes, bytes]:
     return b"".join(rows), "".join([rle.counts for rle in rles]).encode("ascii")
 
 
-def serve(size: int, list_start: int, start: int, end: int, with_masks: int, is_lines: int) -> None:
-    """A worker: packs its share of the file on its standard input, and writes its report and the streams."""
+def serve(
+    path: str, identity: str, size: int, list_start: int, start: int, end: int, with_masks: int, is_lines: int
+) -> None:
+    """A worker: packs its share of a file, and writes its report and the streams to its standard output."""
     reached = start
     streams = [bytearray() for _ in range(STREAMS)]
-    records = (JsonLines if is_lines else JsonList)(FileText(0, size), list_start)
-    for stop, packed in records.pack(start, end, bool(with_masks)):
-        reached = stop
-        for stream, part in zip(streams, packed, strict=True):
-            stream += part
+    with open(path, "rb") as file:
+        text = FileText(file, size)
+        if text.identity() != identity:
+            raise FileChanged
+        records = (JsonLines if is_lines else JsonList)(text, list_start)
+        for stop, packed in records.pack(start, end, bool(with_masks)):
+            reached = stop
+            for stream, part in zip(streams, packed, strict=True):
+                stream += part
     sys.stdout.buffer.writelines([REPORT.pack(reached, *map(len, streams)), *streams])
     sys.stdout.buffer.flush()

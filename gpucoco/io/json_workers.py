@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import sys
 from pathlib import Path
 from typing import IO, Any
@@ -30,7 +31,7 @@ package = sys.modules["gpucoco"] = type(sys)("gpucoco")
 package.__path__ = [sys.argv[1]]
 sys.path.append(sys.argv[2])
 from gpucoco.io.json_chunks import serve
-serve(*map(int, sys.argv[3:]))
+serve(*sys.argv[3:5], *map(int, sys.argv[5:]))
 """
 
 
@@ -53,11 +54,25 @@ def _start(records: JsonList, start: int, end: int, with_masks: bool, stack: con
     assert isinstance(records.text, FileText)
     folders = Path(__file__).parents[1], Path(msgspec.__file__).parents[1]
     is_lines = isinstance(records, JsonLines)
-    arguments = map(str, (*folders, records.size, records.start, start, end, int(with_masks), int(is_lines)))
+    path = os.path.realpath(records.text.file.name)
+    arguments = map(
+        str,
+        (
+            *folders,
+            path,
+            records.text.identity(),
+            records.size,
+            records.start,
+            start,
+            end,
+            int(with_masks),
+            int(is_lines),
+        ),
+    )
     try:
         worker = subprocess.Popen(
             [sys.executable, "-I", "-S", "-B", "-c", _PROGRAM, *arguments],
-            stdin=records.text.descriptor,
+            stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             pipesize=1 << 20,  # A large pipe means fewer switches between the two processes.

@@ -121,11 +121,11 @@ def opened(source: Any, kind: str) -> Iterator[tuple[Any, str]]:
         yield Input(MemoryText(source), kind), kind
     elif isinstance(source, str | os.PathLike):
         name = os.fsdecode(source)
-        with open(source, "rb") as file:
+        with open(name, "rb") as file:
             status = os.fstat(file.fileno())
             if stat.S_ISREG(status.st_mode):
                 with _unchanged(file.fileno(), status, name):
-                    yield Input(FileText(file.fileno(), status.st_size), name), name
+                    yield Input(FileText(file, status.st_size), name), name
                 return
             data = bytearray(file.read(_HEAD_BYTES))
             if not data.startswith(_GZIP):

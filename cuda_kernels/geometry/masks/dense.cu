@@ -69,7 +69,7 @@ struct PixelTest {
   static const bool NONZERO_BYTES = sizeof(Unit) > sizeof(Bits);
   const PixelRule rule;
 
-  static DEVICE bool exceeds(Signed as_signed, Unsigned as_unsigned, const PixelBounds& bounds) {
+  DEVICE static bool exceeds(Signed as_signed, Unsigned as_unsigned, const PixelBounds& bounds) {
     return (as_signed > (Signed)bounds.as_signed) | (as_unsigned > (Unsigned)bounds.as_unsigned);
   }
   DEVICE bool exceeds_blank(Bits pixel) const { return NONZERO_BYTES ? pixel != 0 : exceeds(pixel, pixel, rule.blank); }
@@ -105,7 +105,7 @@ struct Maxima {
 
   DEVICE Maxima() {
     for (u32 unit = 0; unit < UNITS; ++unit) {
-      as_signed[unit] = (Unit)1 << (8 * sizeof(Unit) - 1);  // That is the lowest signed value.
+      as_signed[unit] = (Unit)((Unit)1 << (8 * sizeof(Unit) - 1));  // That is the lowest signed value.
       as_unsigned[unit] = 0;
     }
   }

@@ -87,7 +87,8 @@ class Photo:
     @contextlib.contextmanager
     def _opened(self) -> Iterator[Image.Image | None]:
         """Pillow raises errors of many types for a damaged file, some of them only once the pixels are read."""
-        with warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as stack:
+        with warnings.catch_warnings(), contextlib.ExitStack() as stack:
+            warnings.simplefilter("ignore")
             file = None
             with contextlib.suppress(Exception):
                 file = stack.enter_context(Image.open(self._path, formats=_FORMATS)) if self._path else None
