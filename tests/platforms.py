@@ -51,7 +51,7 @@ PLATFORMS = {
     "newest": Platform(LINUX, "3.14"),
     "windows": Platform(
         Toolchain("win_amd64", ("x86_64-w64-mingw32-g++-posix",), "Windows"),
-        "3.12",
+        "3.11",  # From 3.12 on, the platform module makes a call that Wine 8 lacks.
         conda_platform="win-64",
         uv_platform="x86_64-pc-windows-msvc",
         executable="python.exe",
@@ -115,6 +115,17 @@ def lowest_versions():
     return [re.sub(">=", "==", line, count=1) for line in plain]
 
 
+def relay(*command, **options):
+    """Runs a platform's Python through pipes, since under Wine it cannot start with a file as a standard stream."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, **pipes, bufsize=0, **options) as process:
+        while written := process.stdout.read(4096):
+            sys.stdout.buffer.write(written)
+            sys.stdout.flush()
+    if process.returncode:
+        sys.exit(process.returncode)
+
+
 def install(platform, prefix, *requirements):
     """Only wheels may be installed, so nothing is compiled."""
     packages = "Lib" if platform.conda_platform == "win-64" else f"lib/python{platform.python}"
@@ -135,7 +146,7 @@ def check(name, wheel, for_pytest):
 
     # First the main job, as a user has it: away from the source, with no compiler on PATH.
     install(platform, prefix, wheel)
-    run(*python, "-m", "gpucoco", "demo", cwd=HOME, env=environment | {"PATH": str(prefix / "bin")})
+    relay(*python, "-m", "gpucoco", "demo", cwd=HOME, env=environment | {"PATH": str(prefix / "bin")})
 
     # The tests run on a copy, so that they import the wheel and not the source beside them.
     install(platform, prefix, f"{wheel}[test-core]")
@@ -144,7 +155,7 @@ def check(name, wheel, for_pytest):
     left_out = shutil.ignore_patterns(".*", "__pycache__", "build", "dist", "gpucoco", "gpucoco_kernels", "wheels")
     shutil.copytree(ROOT, copy, ignore=left_out)
     environment.setdefault("GPUCOCO_SHARED", str(ROOT.parent / "shared"))
-    run(*python, "-m", "pytest", "--cpu-only", *platform.selection, *for_pytest, cwd=copy, env=environment)
+    relay(*python, "-m", "pytest", "--cpu-only", *platform.selection, *for_pytest, cwd=copy, env=environment)
 
 
 def main():

@@ -33,11 +33,11 @@ def _poses(boxes: NDArray[Any]) -> NDArray[Any]:
     return np.dstack([points, np.full(points.shape[:2], 2.0)])
 
 
-def _filled(boxes: NDArray[Any]) -> NDArray[np.bool_]:
-    """[N, H, W]: the pixels whose centres lie in each box."""
+def _filled(boxes: NDArray[Any]) -> Any:
+    """Booleans [N, H, W]: the pixels whose centres lie in each box."""
     x, y, width, height = boxes.T[:, :, None, None]
     rows, columns = np.ogrid[0.5 : synthetic.HEIGHT, 0.5 : synthetic.WIDTH]
-    return np.logical_and((y <= rows) & (rows < y + height), (x <= columns) & (columns < x + width))
+    return (y <= rows) & (rows < y + height) & (x <= columns) & (columns < x + width)
 
 
 def evaluate_all(upload: Upload, device: str) -> dict[str, bytes]:
