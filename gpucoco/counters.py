@@ -17,7 +17,15 @@ from gpucoco.state.manager import State
 
 @dataclass(frozen=True)
 class GridMeta:
-    """The sizes of the category, area and image axes (K, A, I), and where each id lies on them."""
+    """The axes of an evaluation, from `StreamingEvaluator.grid_meta`.
+
+    Attributes:
+        n_categories: K, which is 1 without `use_cats`.
+        n_area_ranges: A.
+        n_images: I.
+        category_id_to_index: Each category's position on the K axis.
+        image_id_to_index: Each image's position among those evaluated.
+    """
 
     n_categories: int
     n_area_ranges: int
@@ -39,7 +47,7 @@ class Counters(Analyses):
 
     @property
     def batches_left_out(self) -> tuple[int, ...]:
-        """The deferred batches that were bad. Those that `update` has taken are numbered from 0, anew after `reset`."""
+        """The numbers of the deferred batches that were bad. Updates are numbered from 0, and anew after `reset`."""
         return tuple(number for number, _ in self._checked().totals.left_out)
 
     @property
@@ -54,7 +62,7 @@ class Counters(Analyses):
 
     @property
     def device(self) -> str:
-        """Where the state lies now."""
+        """The device that holds the matches now: "cpu" or "cuda:N"."""
         return self._state.manager.backend.device
 
     @property
@@ -69,7 +77,7 @@ class Counters(Analyses):
 
     @property
     def detections_seen(self) -> int:
-        """How many detections are held, counted before the cap."""
+        """How many detections are held, counted before `max_dets` applies."""
         return self._checked().totals.detections
 
     @property
@@ -79,14 +87,14 @@ class Counters(Analyses):
 
     @property
     def images_seen(self) -> int:
-        """Images with at least one detection."""
+        """How many images have at least one detection."""
         state = self._checked()
         with state.manager.backend.active():
             return state.manager.images_seen(state)
 
     @property
     def images_pending(self) -> int:
-        """The dataset's images that have no detection yet."""
+        """How many of the dataset's images have no detection yet."""
         return 0 if self._config.images is None else len(self._config.images) - self.images_seen
 
     @property
@@ -103,7 +111,7 @@ class Counters(Analyses):
 
     @property
     def grid_meta(self) -> GridMeta:
-        """Without a dataset, it describes the images and labels given so far."""
+        """The axes, as a `GridMeta`. Without a dataset, it describes the images and labels given so far."""
         images, categories = self._config.images, self._config.categories
         if images is None or categories is None:
             with self.matches() as matches:

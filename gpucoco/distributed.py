@@ -50,7 +50,7 @@ def exchange(message: bytes, group: dist.ProcessGroup | None = None) -> list[mem
 
 @contextmanager
 def fail_together(group: dist.ProcessGroup | None = None) -> Iterator[None]:
-    """If the block raises on any rank, it raises on all: there its own error, elsewhere `RankFailed`.
+    """A context manager. If its block raises on one rank of `group`, the other ranks raise `RankFailed`.
 
     Ranks meet at the end of the block, which must make no collective calls of its own.
     """
@@ -65,7 +65,7 @@ def fail_together(group: dist.ProcessGroup | None = None) -> Iterator[None]:
 
 
 def gather(evaluator: StreamingEvaluator, group: dist.ProcessGroup | None = None) -> StreamingEvaluator:
-    """A new evaluator that holds every rank's images, on every rank. The given one is unchanged.
+    """A new evaluator with the images of every rank of `group`, on every rank. `evaluator` is unchanged.
 
     Of an image that several ranks have, as `DistributedSampler` arranges by padding, the lowest rank's copy is kept.
     Repeats that no padding explains are an error. Without a process group the result is a copy.
@@ -90,7 +90,11 @@ def snapshot(
     image_ids: Iterable[Id] | Literal["submitted"] | None = None,
     category_ids: Iterable[Id] | None = None,
 ) -> Summary:
-    """The summary over every rank's images, on every rank. Options are those of `StreamingEvaluator.snapshot`."""
+    """The `Summary` of every rank's `evaluator`, on every rank. All ranks of `group` must call it.
+
+    `group` is a process group of torch.distributed, by default the whole world. The other options are those of
+    `StreamingEvaluator.snapshot`.
+    """
     merged = gather(evaluator, group)
     with fail_together(group):
         return merged.finalize(max_dets=max_dets, image_ids=image_ids, category_ids=category_ids)

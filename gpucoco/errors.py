@@ -27,7 +27,10 @@ class DeviceUnavailable(EvalError, RuntimeError):
 
 
 class OutOfBudget(EvalError, MemoryError):
-    """An update or merge would hold more than the `MemoryBudget`. The evaluator is as it was before."""
+    """An update or merge would hold more than the `MemoryBudget`. The evaluator is as it was before.
+
+    It has `used_bytes`, `needed_bytes`, `budget_bytes`, and the `breakdown` of what is in use.
+    """
 
     def __init__(self, used_bytes: int, needed_bytes: int, budget_bytes: int, breakdown: Mapping[str, int]) -> None:
         self.used_bytes, self.needed_bytes, self.budget_bytes = used_bytes, needed_bytes, budget_bytes

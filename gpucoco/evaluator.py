@@ -69,9 +69,14 @@ def _in_turn(method: Callable[Concatenate[E, P], T]) -> Callable[Concatenate[E, 
 
 @dataclass(frozen=True)
 class UpdateReport:
-    """What one update added. Detections are counted before the cap, and without those that were dropped.
+    """What one `StreamingEvaluator.update` added.
 
     A deferred update has not read its batch, so it reports the rows given, and the images of a padded or ragged batch.
+
+    Attributes:
+        n_detections_accepted: The detections that were not dropped, counted before `max_dets` applies.
+        n_images_in_batch: The images that were added.
+        soft_warn_triggered: Whether this update gave the warning that the `MemoryBudget` is nearly used up.
     """
 
     n_detections_accepted: int
@@ -101,10 +106,10 @@ class StreamingEvaluator(Counters):
 
     Args:
         dataset: Anything that `Dataset.load` takes, or None to give ground truth with each update.
-        params: What to evaluate. Default: boxes on the dataset's standard grid.
+        params: What to evaluate, as `Params`. Default: boxes, by the rules of COCO, or of LVIS for an LVIS file.
         parity: "corrected" mends pycocotools' few known defects; "strict" reproduces them.
         device: "cpu", "cuda", "cuda:N", or "auto": the CPU until arrays on a GPU arrive, then that GPU.
-        budget: The limit on the memory held.
+        budget: The limit on the memory held, as a `MemoryBudget`.
         label_map: The detections' labels to category ids: a dict, or a sequence that labels index.
         unknown_categories: "error" or "ignore", for a category that the dataset does not list.
         duplicates: "error" or "first", for an image that is given again.
@@ -194,8 +199,8 @@ class StreamingEvaluator(Counters):
         """Add a batch of images. After any error, Ctrl-C included, the evaluator has all of the batch or none of it.
 
         Args:
-            detections: `Detections`, an [N, 7] array, a list of records, or results JSON as bytes or a path.
-            targets: The same images' ground truth, when the evaluator has no dataset.
+            detections: `Detections`, an [N, 7] array, COCO's records, a table, or results as a path or as bytes.
+            targets: The same images' ground truth as `Targets`, when the evaluator has no dataset.
             image_ids: Images that belong to this batch even if no row names them.
         """
         report, self._state = self._after_update(detections, targets, image_ids)
@@ -287,7 +292,7 @@ class StreamingEvaluator(Counters):
 
     @_in_turn
     def with_rank(self, rank_id: int) -> Self:
-        """Label this evaluator's partials. Call it before the first detection."""
+        """Label this evaluator's partials with `rank_id`, and return it. Call it before the first detection."""
         if self.detections_seen:
             raise InvalidConfig("with_rank must be called before the first detection is given")
         self._rank_id = _checked_rank(rank_id)
@@ -295,7 +300,7 @@ class StreamingEvaluator(Counters):
 
     @_in_turn
     def to(self, device: Device) -> Self:
-        """Move to another device, with everything given so far."""
+        """Move to another `device`, with everything given so far, and return this evaluator."""
         previous = self._state.manager.backend
         self._state = self._moved(backend_for("cpu" if str(device) == "auto" else str(device)))
         self._device = str(device)
@@ -360,7 +365,7 @@ class StreamingEvaluator(Counters):
 
     @_in_turn
     def warn_of_missing_images(self) -> None:
-        """Warns if many of the dataset's images have not been given. `finalize` and `evaluate` call it."""
+        """Warn if many of the dataset's images have not been given. `finalize` and `evaluate` call it."""
         self._live_state()
         state = self._checked()
         if state.totals.images < self._config.image_count:
@@ -394,10 +399,14 @@ class StreamingEvaluator(Counters):
         image_ids: ImageIds = None,
         category_ids: Iterable[Id] | None = None,
     ) -> Summary:
-        """Score what has been given so far. The dataset's other images count as misses.
+        """Score what has been given so far, as a `Summary`. The dataset's other images count as misses.
 
-        The options accumulate again from the stored matches, with no new matching: at caps up to the largest in the
-        parameters, on some of the images ("submitted" means those given so far), or on some of the categories.
+        The options need no new matching.
+
+        Args:
+            max_dets: Other caps on the detections, none above the largest in the parameters.
+            image_ids: Score only these images. "submitted" means those given so far.
+            category_ids: Score only these categories.
         """
         with self.matches(image_ids) as matches:
             curves = Curves(Ranking(matches, max_dets, category_ids), matches.chosen_weights)
@@ -445,7 +454,7 @@ class StreamingEvaluator(Counters):
         per_pair_max_rows: int = 10_000_000,
         image_ids: ImageIds = None,
     ) -> tuple[Summary, Tables]:
-        """`snapshot_with_tables`, and then give the memory back."""
+        """`snapshot_with_tables`, and then give the memory back. The options are those of `tables`."""
         summary, made = self.snapshot_with_tables(
             tables,
             min_score=min_score,
@@ -459,7 +468,7 @@ class StreamingEvaluator(Counters):
 
     @_in_turn
     def snapshot_with_cells(self, *, image_ids: ImageIds = None) -> tuple[Summary, Cells]:
-        """`snapshot`, and the matches behind it, which outlast later updates and `reset`."""
+        """`snapshot`, and the matches behind it as `Cells`, which outlast later updates and `reset`."""
         with self.matches(image_ids) as matches:
             curves = Curves(Ranking(matches), matches.chosen_weights)
             given = self._state.images.given(self._state.image_mark)
@@ -475,7 +484,7 @@ class StreamingEvaluator(Counters):
 
     @_in_turn
     def snapshot_to_partial(self, rank_id: int | None = None) -> bytes:
-        """The state as bytes for `from_partials`, labelled with `rank_id` or else with the evaluator's own."""
+        """A partial: the matches as bytes, for `from_partials`. Its label is `rank_id`, or else the evaluator's own."""
         rank_id = self._rank_id if rank_id is None else _checked_rank(rank_id)
         self.check()
         state = self._settled()
@@ -507,7 +516,7 @@ class StreamingEvaluator(Counters):
         non_finite: str = "error",
         checks: str = "immediate",
     ) -> Self:
-        """A live evaluator equal to one that was given everything in the partials. Options are the constructor's.
+        """A live evaluator equal to one that was given everything in the `partials`. Options are the constructor's.
 
         With `only_padding`, `duplicates="first"` refuses repeats that a sampler's padding cannot explain.
         """
@@ -578,7 +587,7 @@ class StreamingEvaluator(Counters):
 
     @property
     def retained_ious(self) -> RetainedIous | None:
-        """`retained_ious[category_id, image_id]` is that cell's IoU matrix. None without `Params(retain_iou=True)`."""
+        """`retained_ious[category_id, image_id]` is an IoU matrix, [D, G]. None without `Params(retain_iou=True)`."""
         if not self.params.retain_iou:
             return None
         with self._lock:
@@ -616,7 +625,13 @@ def evaluate(
     non_finite: str = "error",
     checks: str = "immediate",
 ) -> Summary:
-    """Score detections, in any form that `StreamingEvaluator.update` takes, with that class's options."""
+    """Score detections in one call, and return their `Summary`. The options are those of `StreamingEvaluator`.
+
+    Args:
+        dataset: The ground truth, in any form that `Dataset.load` takes.
+        detections: The results, in any form that `StreamingEvaluator.update` takes.
+        params: What to evaluate, as `Params`. Default: boxes, by the rules of COCO, or of LVIS for an LVIS file.
+    """
     if dataset is None:
         raise InvalidConfig("evaluate needs a dataset; for ground truth per batch use StreamingEvaluator")
     with staying_warm():

@@ -105,10 +105,11 @@ class Params(pickling.PickledByFields):
         recall_thresholds: Likewise. Default: 0 to 1 in steps of 0.01.
         area_ranges: {label: (low, high)}, both ends included. A plain list of pairs is labelled "all", "small",
             "medium", "large", "area4" and so on (keypoints have no "small").
-        max_dets: Caps on the detections per image and category; they are sorted. LVIS has one cap, per image.
+        max_dets: The caps: how many of the best detections count in each image and category. They are sorted.
+            Default: 1, 10 and 100, or 20 for keypoints. LVIS has one cap, 300, for a whole image.
         use_cats: If false, detections match ground truth of any category.
         image_ids: Evaluate only these images, and drop other detections.
-        category_ids: Likewise.
+        category_ids: Evaluate only these categories.
         class_names: {label: name}, or a list that labels index. Without a dataset, these are the categories. With one,
             they rename its categories.
         protocol: One of those in docs/protocols.md. Default: "coco" or "lvis", whichever the dataset is.
@@ -117,7 +118,7 @@ class Params(pickling.PickledByFields):
         detection_area: "box" or "mask": what places an unmatched detection in an area range. Default: as pycocotools'
             `loadRes` for files and records, the geometry being scored for tensors.
         honor_ignore: Ignore annotations whose `ignore` field is set, as well as crowds.
-        retain_iou: Keep each cell's IoU matrix, for `retained_ious` and the per-detection and per-pair tables.
+        retain_iou: Keep every IoU, for `retained_ious`, the report's pictures, and three of the tables.
         error_analysis: Also match across classes, for `error_types` and `confusion_matrix`.
     """
 

@@ -90,7 +90,7 @@ def observed_by(observer: Observer) -> Iterator[None]:
 
 @contextmanager
 def time_stages(synchronize: Callable[[], object] = lambda: None) -> Iterator[dict[str, float]]:
-    """Collect the seconds spent in each stage. On a GPU, pass a function that waits for the device."""
+    """A context manager that gives {stage: seconds}. On a GPU, `synchronize` must be a function that waits for it."""
     stopwatch = _Stopwatch(synchronize)
     with observed_by(stopwatch):
         yield stopwatch.seconds

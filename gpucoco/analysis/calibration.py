@@ -33,10 +33,12 @@ class Calibration(Shown):
     Attributes:
         ece: The expected calibration error: the bins' mean |accuracy - mean score|, weighted by their counts.
         mce: The greatest such gap.
+        iou: The IoU threshold at which a detection counts as right.
+        n_detections: How many detections were measured.
         effective_n_bins: The bins that remain once repeated edges have merged.
         reliability: One row per bin.
-        per_class: `ece`, `mce` and `n` of each class, on the same bins. None unless asked for, as is the next.
-        reliability_per_class: One row per class and bin.
+        per_class: `ece`, `mce` and `n` of each class, on the same bins. None without `per_class=True`.
+        reliability_per_class: One row per class and bin, or likewise None.
     """
 
     ece: float

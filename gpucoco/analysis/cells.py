@@ -17,7 +17,14 @@ from gpucoco.stages.match import ImageIds, Matches
 
 
 class Cell(NamedTuple):
-    """One image's detections of one class, best first and within the cap, and its GTs in the order given."""
+    """One image's D detections of one class, best first and within `max_dets`, and its G GTs in the order given.
+
+    Attributes:
+        scores: [D]: the detections' scores.
+        matched: [A, T, D]: whether a detection matched, at each area range and IoU threshold.
+        ignored: [A, T, D]: whether it counts neither for nor against the model there.
+        gt_ignored: [A, G]: whether a GT is ignored in each area range.
+    """
 
     scores: NDArray[np.float64]  # [D]
     matched: NDArray[np.bool_]  # [A, T, D]
@@ -38,9 +45,9 @@ class _HostCopy:
 
 
 class Cells(Analyses, Mapping[tuple[Id, Id], Cell]):
-    """The matches as of one snapshot. It has the evaluator's analyses, such as `calibration`, and `compare` takes it.
+    """The matches as of one snapshot, from `snapshot_with_cells` or an adapter's `analyses`. `compare` takes it.
 
-    It is also {(category id, image id): Cell} for every cell with a detection or a GT.
+    `cells[category_id, image_id]` is a `Cell`, for each category and image that has a detection or a GT.
     """
 
     def __init__(self, matches: Matches, submitted: NDArray[np.int32]) -> None:

@@ -42,11 +42,13 @@ class Comparison(Shown):
 
     Attributes:
         metrics: One row per `metric` of the summary.
-        per_class: AP, one row per class that has objects.
+        per_class: AP, one row per class that has ground truth.
         worse_images: Those on which b has more false positives and misses than a, by descending `more_errors`.
         min_scores: The score thresholds at which `worse_images` counts a's and b's. None keeps every detection.
-        a: The first model's summary; `b` is the second's.
-        draws: {metric: [n_bootstrap, 2]}, a's and b's figure in each draw. NaN where a draw has no object for it.
+        a: The first model's `Summary`.
+        b: The second model's.
+        confidence: The share of the draws that each interval covers.
+        draws: {metric: [n_bootstrap, 2]}, a's and b's figure in each draw. NaN where a draw has no GT for it.
     """
 
     metrics: ArrowTable = field(repr=False)
@@ -89,9 +91,10 @@ class Comparison(Shown):
         max_mb: float = 10,
         image_ids: ImageIds = None,
     ) -> None:
-        """Write one HTML page, with both models drawn on the images that got worse. Needs matplotlib.
+        """Write one HTML page, with both models drawn on the images that got worse. Needs the `report` extra.
 
-        `a`, `b` and `image_ids` are those that `compare` was given. The rest is as for an evaluator's `write_report`.
+        `a`, `b` and `image_ids` are those that `compare` was given, and `results` has an entry for each model. The rest
+        is as in `Analyses.write_report`.
         """
         from gpucoco.analysis.report.comparison import write_comparison
 
@@ -161,10 +164,18 @@ def compare(
     min_score: MinScore = "best",
     image_ids: ImageIds = None,
 ) -> Comparison:
-    """Compare two evaluators, or their cells, that share their ground truth and parameters.
+    """Compare two models on the same ground truth and parameters, and return a `Comparison`.
 
-    Each draw takes as many images as there are, with replacement, and scores both models on them. The same seed gives
-    the same result on every device. `min_score` is only for `worse_images`; "best" is each model's own best threshold.
+    Each draw takes as many images as there are, with replacement, and scores both models on them.
+
+    Args:
+        a: The baseline, as a `StreamingEvaluator` or as `Cells`.
+        b: The other model. Differences are b - a.
+        n_bootstrap: How many draws to make.
+        seed: The same seed gives the same result on every device.
+        confidence: The share of the draws that each interval covers.
+        min_score: The score from which `worse_images` counts errors. "best" is each model's own best threshold.
+        image_ids: Compare on these images only, as in `StreamingEvaluator.snapshot`.
     """
     n_bootstrap = checked_count("n_bootstrap", n_bootstrap, _MOST_DRAWS)
     if not 0 < checked_number("confidence", confidence) < 1:

@@ -45,9 +45,10 @@ class ErrorTypes(Shown):
     """TIDE's errors at one IoU threshold: "Cls", "Loc", "Both", "Dupe", "Bkg", "Miss"; and "FalsePos", "FalseNeg".
 
     Attributes:
-        ap: The AP at that threshold. NaN without objects.
+        iou: That threshold.
+        ap: The AP there. NaN without ground truth.
         delta_ap: How much the AP would rise if all errors of a type, and no others, were fixed.
-        counts: How many there are.
+        counts: How many errors there are of each type.
         per_class: `ap`, and `delta_ap_cls`, `n_cls` and so on, for each class.
     """
 
@@ -64,9 +65,12 @@ class ErrorTypes(Shown):
 
 @dataclass(frozen=True, eq=False)
 class ConfusionMatrix(Shown):
-    """`counts[true class, detected class]`, [K + 1, K + 1] in the order of `category_ids`.
+    """What each class was detected as.
 
-    The last row holds the detections that found no object, and the last column the objects that nothing found.
+    Attributes:
+        iou: The IoU threshold of the matches.
+        counts: [K + 1, K + 1], by true class and then by detected class. The last row holds the detections that found
+            no GT, and the last column the GTs that nothing found.
     """
 
     iou: float
@@ -75,6 +79,7 @@ class ConfusionMatrix(Shown):
 
     @property
     def category_ids(self) -> list[Any]:
+        """The class of each row and column of `counts` but the last."""
         return list(self.classes.ids.tolist())
 
     @property

@@ -30,9 +30,10 @@ from gpucoco.stages.match import ImageIds, Matches
 
 
 class Analyses(ABC):
-    """Each takes `image_ids` as `snapshot` does. `iou` is one of the thresholds: by default 0.5, or else the first.
+    """The analyses, which a `StreamingEvaluator` and `Cells` both have as methods. docs/analysis.md defines them.
 
-    `min_score` leaves out the detections below it. It may be "best": the threshold of `operating_points().best`.
+    `image_ids` selects images, as in `StreamingEvaluator.snapshot`. `iou` is one of the IoU thresholds: by default 0.5,
+    or else the first. `min_score` leaves out the detections below it, and "best" is the score with the best F1.
     """
 
     @abstractmethod
@@ -49,7 +50,14 @@ class Analyses(ABC):
         per_pair_max_rows: int = 10_000_000,
         image_ids: ImageIds = None,
     ) -> Tables:
-        """The tables per_image and per_class, and with `retain_iou` per_detection, per_pair and missed."""
+        """`Tables` with a row per image and per class, and with `retain_iou` per detection, pair and missed GT.
+
+        Args:
+            tables: Some of "per_image", "per_class", "per_detection", "per_pair" and "missed". Default: all available.
+            with_boxes: Add each box to "per_detection" and "missed".
+            per_pair_min_iou: Pairs with a lower IoU are left out of "per_pair".
+            per_pair_max_rows: More rows than this in "per_pair" raise `PerPairOverflow`.
+        """
         with self.matches(image_ids) as matches:
             kept = from_score(matches, min_score)
             curves = Curves(Ranking(kept), kept.chosen_weights)
@@ -76,7 +84,13 @@ class Analyses(ABC):
         per_class: bool = False,
         image_ids: ImageIds = None,
     ) -> Calibration:
-        """ECE, MCE and the reliability table of the scores from `min_score` up. `binning` may be "equal_width"."""
+        """The `Calibration` of the scores from `min_score` up, which must be a number here.
+
+        Args:
+            n_bins: How many bins to sort the scores into.
+            binning: "quantile" for bins of equal count, or "equal_width".
+            per_class: Give each class's figures too.
+        """
         with self.matches(image_ids) as matches:
             return calibrate(matches, iou, n_bins, binning, min_score, per_class)
 
@@ -88,9 +102,11 @@ class Analyses(ABC):
         min_precision: float | None = None,
         image_ids: ImageIds = None,
     ) -> OperatingPoints:
-        """Precision, recall and F1 at score thresholds (default: 101 even steps), and at the best one.
+        """`OperatingPoints`: precision, recall and F1 at score thresholds, and at the best one.
 
-        With `min_precision`, also at the lowest threshold that reaches it.
+        Args:
+            thresholds: The scores at which to trace the curves. Default: 101 even steps.
+            min_precision: Also find the lowest threshold that reaches this precision.
         """
         with self.matches(image_ids) as matches:
             return find_operating_points(matches, iou, thresholds, min_precision)
@@ -98,17 +114,17 @@ class Analyses(ABC):
     def slice_by(
         self, slices: str | Mapping[Any, Iterable[Id]], *, min_score: MinScore = None, image_ids: ImageIds = None
     ) -> Slices:
-        """A summary for each of {name: image ids}, or for each value of a field of the dataset's images."""
+        """`Slices`: a summary for each set of images. `slices` is {name: image ids}, or a field of the images."""
         with self.matches(image_ids) as matches:
             return summarize_slices(from_score(matches, min_score), slices)
 
     def error_types(self, *, min_score: MinScore = None, image_ids: ImageIds = None) -> ErrorTypes:
-        """TIDE's six types of error, and the AP that each costs. Needs `Params(error_analysis=True)`."""
+        """TIDE's six `ErrorTypes`, and the AP that each costs. Needs `Params(error_analysis=True)`."""
         with self.matches(image_ids) as matches:
             return weigh_errors(from_score(matches, min_score))
 
     def confusion_matrix(self, *, min_score: MinScore = None, image_ids: ImageIds = None) -> ConfusionMatrix:
-        """What each class's GTs were detected as. Needs `Params(error_analysis=True)`."""
+        """The `ConfusionMatrix`: what each class was detected as. Needs `Params(error_analysis=True)`."""
         with self.matches(image_ids) as matches:
             return count_confusions(matches, score_threshold(matches, min_score))
 
@@ -124,11 +140,12 @@ class Analyses(ABC):
         max_mb: float = 10,
         image_ids: ImageIds = None,
     ) -> None:
-        """Write one self-contained HTML page about this evaluation. Needs matplotlib.
+        """Write one self-contained HTML page about this evaluation to `path`. Needs the `report` extra.
 
         Its pictures need a dataset and `Params(retain_iou=True)`, and its crops of errors `error_analysis` too.
 
         Args:
+            title: The page's heading.
             images: The folder that the dataset's file names are relative to. Default: the usual ones near the dataset.
             results: What `update` was given, or a list of the batches. Without it, detections are drawn as boxes.
             min_score: The threshold at which the pictures are chosen, and at which the slider starts.

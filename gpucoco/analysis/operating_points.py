@@ -30,11 +30,13 @@ MinScore: TypeAlias = float | Literal["best"] | None
 
 @dataclass(frozen=True)
 class OperatingPoints(Shown):
-    """A threshold keeps the detections with at least that score. Overall figures pool the classes' counts.
+    """Precision, recall and F1 by score threshold. A threshold keeps the detections with at least that score.
 
-    Every table has the columns `threshold`, `precision`, `recall`, `f1`, `tp`, `fp` and `fn`.
+    Overall figures pool the classes' counts. Every table has the columns `threshold`, `precision`, `recall`, `f1`,
+    `tp`, `fp` and `fn`.
 
     Attributes:
+        iou: The IoU threshold of the matches.
         best: Those columns at the threshold with the greatest F1 of any. It is None without a true positive.
         at_precision: The same at the lowest threshold that reaches `min_precision`, or None if none does or was asked.
         curve: One row per threshold asked for.

@@ -19,7 +19,7 @@ from gpucoco.stages.summarize import Summary
 
 
 class Slices(dict[Any, Summary], Shown):
-    """Each slice's summary, by the slice's name."""
+    """A dict of each slice's `Summary`, by the slice's name."""
 
 
 @stage("slices")

@@ -58,7 +58,7 @@ def table_path(folder: str | os.PathLike[str], name: str, format: str) -> Path:
 
 
 class Tables(dict[str, ArrowTable], Shown):
-    """Arrow tables by name: `tables["per_class"]`, or `tables.per_class`."""
+    """A dict of Arrow tables by name: `tables["per_class"]`, or `tables.per_class`."""
 
     def __getattr__(self, name: str) -> ArrowTable:
         if name not in self:
@@ -66,7 +66,7 @@ class Tables(dict[str, ArrowTable], Shown):
         return self[name]
 
     def write(self, folder: str | os.PathLike[str], format: str = "parquet") -> None:
-        """Write each as NAME.parquet or NAME.csv, making the folder if need be. All are replaced, or none."""
+        """Write each to `folder`, made if need be, in the `format` "parquet" or "csv". All are replaced, or none."""
         check_choice("format", format, FILE_FORMATS)
         Path(folder).mkdir(parents=True, exist_ok=True)
         with Replacement() as replacement:

@@ -59,7 +59,7 @@ def download_image(image: Record, folder: str | os.PathLike[str], name: str) -> 
 
 
 class COCO:
-    """Annotations from a path or a dict, or results from `loadRes`.
+    """pycocotools' `COCO`: annotations from a path or a dict, or results from `loadRes`.
 
     `dataset` and its indices are built when one of them is first read, and from then on they are what is evaluated.
     """

@@ -54,10 +54,10 @@ def _keypoint_count(record: Record) -> Any:
 
 
 class COCOeval:
-    """Set `params`, then call `evaluate`, `accumulate` and `summarize`. Keyword options are `StreamingEvaluator`'s.
+    """pycocotools' `COCOeval`. Set `params`, then call `evaluate`, `accumulate` and `summarize`.
 
-    `evalImgs`, `ious` and `eval` are built when they are first read. Once read or assigned, they are what the next step
-    works from.
+    The keyword options are those of `StreamingEvaluator`. `evalImgs`, `ious` and `eval` are built when they are first
+    read. Once read or assigned, they are what the next step works from.
     """
 
     _protocol = "coco"
@@ -309,7 +309,7 @@ class COCOeval:
         self.stats = summary.stats.copy()
 
     def analyses(self, *, retain_iou: bool = True, error_analysis: bool = True) -> gpucoco.Cells:
-        """What `evaluate` scored, with every analysis. It matches again, with these settings of `gpucoco.Params`."""
+        """What `evaluate` scored, as `Cells`. It matches again, with this `retain_iou` and `error_analysis`."""
         if self._inputs is None:
             raise InvalidConfig(
                 "analyses() needs evaluate() first, with no step overridden. A CocoEvaluator has its own analyses()"

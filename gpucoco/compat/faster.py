@@ -16,7 +16,14 @@ from gpucoco.protocols import PROTOCOLS
 
 
 class COCOeval_faster(COCOeval):
-    """`lvis_style` is the LVIS protocol in full, with its one cap of 300 per image. `separate_eval` changes nothing."""
+    """faster-coco-eval's class. `parity`, `device` and `budget` are those of `StreamingEvaluator`.
+
+    Args:
+        print_function: Is given each line of the summary, in place of `print`.
+        lvis_style: Use the LVIS protocol in full, with its one cap of 300 detections per image.
+        separate_eval: Changes nothing.
+        kpt_oks_sigmas: One for each keypoint. Default: COCO's 17.
+    """
 
     def __init__(
         self,

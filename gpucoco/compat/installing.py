@@ -83,10 +83,11 @@ def _replace_lvis() -> None:
 
 
 def install(*, faster_coco_eval: bool = False, lvis: bool = False, xtcocotools: bool = False) -> None:
-    """Make `import pycocotools` give gpucoco's classes, and likewise for each further package that is named.
+    """Make `import pycocotools` give gpucoco's classes.
 
-    Call it before the code that imports them: names that were imported earlier keep their meaning. Whatever gpucoco
-    does not replace stays the real package's, if that is installed.
+    `faster_coco_eval`, `lvis` and `xtcocotools` do the same for those packages. Call it before the code that imports
+    them: names that were imported earlier keep their meaning. Whatever gpucoco does not replace stays the real
+    package's, if that is installed.
     """
     coco_class = _replace_faster_coco_eval() if faster_coco_eval else coco.COCO
     _replace_coco_package("pycocotools", coco_class, cocoeval.COCOeval, __version__=PYCOCOTOOLS_VERSION)

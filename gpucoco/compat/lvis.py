@@ -38,7 +38,7 @@ def _records(by_id: dict[Id, Record], ids: Iterable[Id] | None) -> list[Record]:
 
 
 class LVIS(COCO):
-    """An annotation file. As in `COCO`, its dicts are built when one is first read. A filter of None keeps all."""
+    """The lvis package's annotation file. Its dicts are built when one is first read. A filter of None keeps all."""
 
     logger = logging.getLogger("lvis")
 
@@ -160,7 +160,7 @@ class Params:
 
 
 class LVISEval:
-    """Set `params`, then call `run`. There are no steps or results for single images."""
+    """The lvis package's evaluator. Set `params`, then call `run`. It has no steps or results for single images."""
 
     logger = LVIS.logger
 

@@ -109,7 +109,7 @@ def _join_ids(ids: Sequence[Any]) -> Any:
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class Batch:
-    """What detections and ground truth have in common.
+    """What `Detections` and `Targets` have in common.
 
     Columns are arrays of NumPy, CuPy, torch or any DLPack producer, of any real dtype and strides, in one of three
     layouts:
@@ -131,7 +131,7 @@ class Batch:
         keypoints: [N, J, 3] or [N, 3J]: x, y and visibility.
         corners: [N, 8] or [N, 4, 2]: x and y of each corner of an oriented box, in order around it.
         rotated_boxes: [N, 5]: an oriented box as its centre's x and y, its width, its height and its angle.
-        angle_unit: "degrees" or "radians". With `rotated_boxes` it must be given, as must the next.
+        angle_unit: "degrees" or "radians". With `rotated_boxes` it must be given, like `angle_direction`.
         angle_direction: "clockwise" or "counterclockwise": how a positive angle turns a box, with y pointing down.
         areas: Places each row in an area range, instead of its geometry. NaN stands for "not given".
         counts: [B]: how many rows each image has.
@@ -230,9 +230,9 @@ class Batch:
         angle_unit: str | None = None,
         angle_direction: str | None = None,
     ) -> Self:
-        """From one dict per image, or from {image id: dict}, with torchvision's keys.
+        """From `dicts` with torchvision's keys: a list of one per image, or {image id: dict}.
 
-        Those are `labels`, and `boxes`, `masks`, `keypoints`, `corners` or `rotated_boxes`; `scores` for detections;
+        The keys are `labels`; `boxes`, `masks`, `keypoints`, `corners` or `rotated_boxes`; `scores` for detections;
         optionally `iscrowd`, `area` and `ignore` for ground truth. An empty dict is an image with no rows. Without
         `image_ids`, the dicts' `image_id` is used if they all have one.
         """
@@ -322,7 +322,7 @@ class Detections(Batch):
         box_format: str,
         counts: ArrayLike | None = None,
     ) -> Self:
-        """From rows of (four box numbers, score, class): [N, 6], padded [B, N, 6], or a list of one [n, 6] per image.
+        """From `rows` of a box, a score and a class: [N, 6], padded [B, N, 6], or a list of one [n, 6] per image.
 
         Columns after the sixth are ignored. `image_ids` may be one id for all of [N, 6].
         """

@@ -60,9 +60,9 @@ class Dataset:
         frequencies: [K]: LVIS' "r", "c" or "f", or None.
         negative_pairs: [n, 2]: the image and category positions of LVIS' `neg_category_ids`, or None without any.
         incomplete_pairs: The same for `not_exhaustive_category_ids`.
-        annotation_ids: [G]: int64, or objects with None for a missing id.
-        image: [G]: the position in `images`, or -1 if it is not listed there.
-        category: [G]: the position in `categories`, or -1 if it is not listed there.
+        annotation_ids: [G]: int64, or Python objects with None for a missing id.
+        image: [G]: the position in `image_ids`, or -1 if it is not listed there.
+        category: [G]: the position in `category_ids`, or -1 if it is not listed there.
         boxes: [G, 4]: xywh, or NaN if not given.
         areas: [G]: NaN if not given.
         iscrowd: [G]: whether the annotation is a crowd.
@@ -117,7 +117,7 @@ class Dataset:
             split: An entry of a data.yaml, by default "val"; or a list in Pascal VOC's ImageSets/Main.
 
         Raises:
-            InvalidAnnotation: The source has no one reading. The message names the file and the record or line.
+            InvalidAnnotation: The source is malformed or ambiguous. The message names the file and the record or line.
         """
         return source if isinstance(source, Dataset) and split is None else _reader().load(source, split)
 
@@ -143,7 +143,7 @@ class Dataset:
         return self.categories.values
 
     def image_field(self, name: str) -> list[Any]:
-        """Any field of the image records, such as "license": one value per image of `images`, None where absent."""
+        """The field `name` of the image records, such as "license", in the order of `image_ids`. None where absent."""
         return list(_reader().image_field(self, name))
 
     @functools.cached_property

@@ -11,7 +11,7 @@ from gpucoco.params import one_iou_type
 
 
 class Analysable:
-    """Gives `analyses()` on the last evaluation.
+    """What the evaluators, metrics, validators and callbacks of all frameworks share: a way to the analyses.
 
     Attributes:
         retain_iou: As in `Params`. Set it, on the class or on the object, before the evaluation starts.
@@ -29,7 +29,7 @@ class Analysable:
         )
 
     def analyses(self, iou_type: str | None = None) -> Cells:
-        """The matches of the last evaluation on all ranks, with every analysis. Any one rank may call it."""
+        """The matches of the last evaluation on all ranks, as `Cells`. Any one rank may call it."""
         if not self._last_evaluators:
             raise InvalidConfig("analyses() needs an evaluation that has ended, and that had detections")
         evaluator = self._last_evaluators[one_iou_type(iou_type, list(self._last_evaluators))]

@@ -61,7 +61,7 @@ class PoseMetrics(_Filled, metrics.PoseMetrics):  # type: ignore[misc]
 
 
 class DetectionValidator(Analysable, detect.DetectionValidator):  # type: ignore[misc]
-    """Matches each batch where it lies.
+    """For `model.val(validator=...)`. It matches each batch on the device that made it.
 
     Attributes:
         evaluators: The last run's `StreamingEvaluator` for "box", and for "seg" or "pose", with every rank's images.

@@ -206,8 +206,8 @@ class Summary(Shown):
         recall: [T, K, A, M] over IoU thresholds, categories, area ranges and caps.
         precision: [T, R, K, A, M], with R recall points. Computed when first read.
         scores: Like `precision`: the score at which each recall point is reached.
-        category_ids: The K axis.
-        max_dets: The M axis. LVIS results have no such axis.
+        category_ids: The category at each position of the K axis.
+        max_dets: The cap at each position of the M axis. LVIS results have no such axis.
         params: The parameters, with their defaults filled in.
         device: Where the evaluation ran.
     """

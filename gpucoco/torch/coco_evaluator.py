@@ -39,11 +39,18 @@ class _Batch(NamedTuple):
 
 
 class CocoEvaluator:
-    """Scores the images that it is given; of an image that a sampler repeats as padding, the first copy.
+    """The evaluator of torchvision's references and of the DETR family.
 
-    `coco_gt` is anything that `Dataset.load` takes, and is read once, here. `coco_eval[iou_type]` is a `COCOeval` whose
-    `params` may be changed before the first update. Options other than `lvis_style` are `StreamingEvaluator`'s,
-    but for `retain_iou` and `error_analysis`, which are those of `Params`, for `analyses`.
+    It scores the images that it is given, and of an image that a sampler repeats as padding, the first copy.
+    `coco_eval[iou_type]` is a `COCOeval` whose `params` may be changed before the first update. `label_map`, `parity`,
+    `device`, `budget` and `checks` are those of `StreamingEvaluator`.
+
+    Args:
+        coco_gt: Anything that `Dataset.load` takes. It is read once, here.
+        iou_types: A list, such as ["bbox", "segm"].
+        lvis_style: Score by the rules of LVIS.
+        retain_iou: As in `Params`, for `analyses`.
+        error_analysis: Likewise.
     """
 
     def __init__(
@@ -232,7 +239,7 @@ class CocoEvaluator:
                 each.accumulate()
 
     def analyses(self, iou_type: str | None = None) -> Cells:
-        """All ranks' matches, with every analysis. Unless they have synchronized, every rank must call it."""
+        """All ranks' matches, as `Cells`. Unless they have synchronized, every rank must call it."""
         iou_type = one_iou_type(iou_type, list(self.coco_eval))
         with self._lock:
             self._forget_bad_batches()

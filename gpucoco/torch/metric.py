@@ -56,12 +56,18 @@ def _float32(values: Any) -> torch.Tensor:
 
 @pickling.public("gpucoco.torch")
 class MeanAveragePrecision(Metric):
-    """`torchmetrics.detection.MeanAveragePrecision`'s arguments, inputs and results, matched where the tensors lie.
+    """`torchmetrics.detection.MeanAveragePrecision`, with the same arguments, inputs and results.
 
-    If every target has an `image_id`, a sampler's repeats are left out. `backend` decides only the cap of `map`:
-    100 for "pycocotools", and the largest for "faster_coco_eval". `compute_on_cpu` changes nothing.
-    `parity`, `budget` and `checks` are `StreamingEvaluator`'s. Only macro-averaged boxes defer their checks.
-    `retain_iou` and `error_analysis` are those of `Params`, for `analyses`.
+    It matches on the tensors' device. If every target has an `image_id`, a sampler's repeats are left out.
+    `compute_on_cpu` changes nothing.
+
+    Args:
+        backend: Decides only the cap of `map`: 100 for "pycocotools", and the largest for "faster_coco_eval".
+        parity: As in `StreamingEvaluator`.
+        budget: Likewise.
+        checks: Likewise. Only macro-averaged boxes defer their checks.
+        retain_iou: As in `Params`, for `analyses`.
+        error_analysis: Likewise.
     """
 
     is_differentiable = False
@@ -323,7 +329,7 @@ class MeanAveragePrecision(Metric):
         return result | {"classes": torch.tensor(classes, dtype=torch.int32, device="cpu")}
 
     def analyses(self, iou_type: str | None = None) -> Cells:
-        """The matches that `compute` scores, with every analysis. Every rank must call it, as it must `compute`."""
+        """The matches that `compute` scores, as `Cells`. Every rank must call it, as it must `compute`."""
         key = one_iou_type(iou_type, self.iou_type), self.average
         with self._lock:
             self._check_settings()
