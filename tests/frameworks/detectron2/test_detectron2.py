@@ -15,6 +15,7 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 
 from gpucoco import InvalidAnnotation, InvalidConfig
 from gpucoco.integrations import detectron2 as ours
+from tests import manual
 from tests.frameworks import replay
 from tests.frameworks.detectron2.loop import register, validate
 from tests.torchrun import torchrun
@@ -139,3 +140,11 @@ def test_analyses(tmp_path):
     evaluator.error_analysis = True
     figures = validate(name, replay.tensors(truth, results), evaluator)
     assert 100 * evaluator.analyses().error_types().ap == pytest.approx(figures["bbox"]["AP50"])
+
+
+def test_the_manuals_recipe(compare, tmp_path):
+    truth, results = replay.with_boxes(1)
+    name = register(truth, tmp_path)
+    own = manual.run_framework_samples("detectron2", dataset_name=name)["evaluator"]
+    assert isinstance(own, ours.COCOEvaluator)
+    assert compare(name, replay.tensors(truth, results), own, evaluation.COCOEvaluator(name, use_fast_impl=False))

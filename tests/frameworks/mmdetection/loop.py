@@ -12,7 +12,10 @@ from mmengine.model import BaseModel
 from mmengine.runner import Runner
 from mmengine.structures import InstanceData
 
+from tests import manual
 from tests.frameworks import replay
+
+RECIPE = manual.run_framework_samples("mmdetection")
 
 
 class Replay(BaseModel):
@@ -35,7 +38,7 @@ def _pack(image):
 def runner(truth, predictions, folder, metric, batch_size=1, classes=None):
     """A runner whose `val_evaluator` is `metric`, with the annotation file unless that says otherwise."""
     path = replay.saved(truth, folder / "gt.json")
-    cfg = Config.fromstring('custom_imports = dict(imports=["gpucoco.integrations.mmdetection"])', ".py")
+    cfg = Config.fromstring(f"custom_imports = {RECIPE['custom_imports']}", ".py")
     dataset = {
         "type": "LVISV1Dataset" if "LVIS" in metric["type"] else "CocoDataset",
         "ann_file": path,

@@ -8,7 +8,7 @@ import pytest
 from mmdet.datasets.api_wrappers import COCOeval
 
 from tests.frameworks import replay
-from tests.frameworks.mmdetection.loop import runner
+from tests.frameworks.mmdetection.loop import RECIPE, runner
 from tests.oracle import assert_same_bits
 from tests.torchrun import torchrun
 
@@ -118,3 +118,12 @@ def test_analyses(tmp_path):
     metric.error_analysis = True
     figures = own.val()
     assert metric.analyses("segm").error_types().ap == pytest.approx(figures["coco/segm_mAP_50"], abs=5e-4)
+
+
+def test_the_manuals_recipe(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # The runner writes gt.json there.
+    truth, results = replay.with_boxes(1)
+    predictions = replay.tensors(truth, results)
+    own = runner(truth, predictions, tmp_path, RECIPE["val_evaluator"])
+    assert own.val() == runner(truth, predictions, tmp_path, {"type": "CocoMetric"}).val()
+    assert list(own.val_evaluator.metrics[0].summaries) == ["bbox"]

@@ -16,6 +16,7 @@ from rfdetr.training import RFDETRDataModule, RFDETRModelModule, build_trainer, 
 
 from gpucoco.integrations import rfdetr
 from gpucoco.synthetic import Shape
+from tests import manual
 from tests.frameworks import replayed
 
 CLASSES = 5
@@ -87,7 +88,7 @@ def figures(folder, ours, stage, with_masks=False, devices=1, **options):
         mock.patch.object(callbacks.COCOEvalCallback, "_print_metrics_tables") as tables,
     ):
         if ours:
-            rfdetr.install()
+            manual.run_framework_samples("rfdetr")  # The recipe calls `rfdetr.install()`.
         loop = build_trainer(
             train_config,
             model_config,

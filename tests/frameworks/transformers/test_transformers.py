@@ -4,6 +4,7 @@ import pytest
 from transformers import Trainer
 
 from gpucoco.integrations.transformers import DetectionTrainer
+from tests import manual
 from tests.frameworks.transformers import loop
 from tests.torchrun import torchrun
 
@@ -42,3 +43,11 @@ def test_analyses(tmp_path):
     ours.error_analysis = True
     logged = ours.evaluate()
     assert ours.analyses().error_types().ap == pytest.approx(logged["eval_map_50"], abs=1e-4)
+
+
+def test_the_manuals_recipe(tmp_path, capsys):
+    stock = loop.trainer(Trainer, tmp_path, WHOLE_BATCHES)
+    given = {"model": stock.model, "training_args": stock.args, "collate": stock.data_collator}
+    manual.run_framework_samples("transformers", **given, val_set=WHOLE_BATCHES, image_processor=loop.PROCESSOR)
+    printed = float(capsys.readouterr().out.split()[-1])
+    assert printed == loop.stock_metrics([(loop.LOGITS[:20], loop.BOXES[:20], loop.LABELS[:20])])["map"]

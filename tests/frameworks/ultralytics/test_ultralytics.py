@@ -7,6 +7,7 @@ import pytest
 from ultralytics import YOLO
 from ultralytics.nn import tasks
 
+from tests import manual
 from tests.frameworks.ultralytics import loop
 from tests.torchrun import torchrun
 
@@ -98,3 +99,12 @@ def test_analyses(tmp_path):
     assert {row["image_id"]: row["tp_at_50"] for row in rows} == {
         name: image["tp"] for name, image in results.box.image_metrics.items()
     }
+
+
+def test_the_manuals_recipe(tmp_path):
+    settings = {"data": loop.write_dataset(tmp_path, "detect"), "project": tmp_path, "epochs": 1, "amp": False}
+    model = YOLO(loop.MODELS["detect"])
+    with loop.replaying("detect"):
+        results = manual.run_framework_samples("ultralytics", model=model, settings=settings | loop.COMMON)["results"]
+    assert type(model.trainer).__module__ == type(results).__module__ == "gpucoco.integrations.ultralytics"
+    assert results.box.map > 0.05
