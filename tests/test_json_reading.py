@@ -4,7 +4,6 @@ import json
 import math
 import os
 import random
-import resource
 import subprocess
 import sys
 import threading
@@ -148,6 +147,8 @@ def test_huge_files_under_a_cap_on_memory_and_time(tmp_path, head, size, cause):
     with (path := tmp_path / "huge.json").open("wb") as file:
         file.write(head + b" " * 9 * len(head))
         file.truncate(size)  # sparse
+
+    resource = pytest.importorskip("resource")
 
     def cap():
         resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
