@@ -1,20 +1,21 @@
 """Runs named cases beside the peers, and prints ratios, time per stage and peak memory."""
 
 import argparse
+import contextlib
 import dataclasses
 import fnmatch
-import importlib.metadata
-import json
+import io
 import platform
 import sys
 import tempfile
+import time
+import traceback
 import warnings
 from pathlib import Path
 
-from tabulate import tabulate
-
-from bench.cases import all_cases
-from bench.harness import Setting, measure
+from bench import peers, report
+from bench.cases import all_cases, by_workload
+from bench.harness import Measurement, Setting, Unavailable, measure
 from bench.kernels import kernel_table
 from gpucoco import DeviceUnavailable
 from gpucoco.backend import backend_for
@@ -34,89 +35,104 @@ def devices(wanted):
         return ["cpu"]
 
 
-def describe(setting):
+def describe(device, arguments):
     machine = f"{platform.machine()} CPU, {thread_count()} threads"
-    if setting.on_gpu:
-        properties = __import__("cupy").cuda.runtime.getDeviceProperties(int(setting.device[5:]))
+    if device != "cpu":
+        properties = __import__("cupy").cuda.runtime.getDeviceProperties(int(device[5:]))
         machine = f"{properties['name'].decode()}; peers on {machine}"
-    return f"{machine}; " + ", ".join(f"{name} {importlib.metadata.version(name)}" for name in setting.peers)
-
-
-def table(measurements):
-    def megabytes(size):
-        return "" if size is None else f"{size / 1e6:.0f}"
-
-    rows = [
-        {
-            "case": m.name,
-            "gpucoco ms": f"{m.seconds['gpucoco'] * 1e3:.1f}",
-            "fastest peer": m.fastest_peer or "",
-            "its ms": f"{m.seconds[m.fastest_peer] * 1e3:.1f}" if m.ratio else "",
-            "ratio": f"{m.ratio:.1f}x" if m.ratio else "",
-            "target": f"{m.target:g}x{' MISSED' if m.ratio < m.target else ''}" if m.ratio and m.target else "",
-            "peak MB": megabytes(m.peak_bytes["gpucoco"]),
-            "its peak MB": megabytes(m.peak_bytes.get(m.fastest_peer)),
-            "notes": "; ".join(f"{name} {value}" for name, value in m.notes.items()),
-        }
-        for m in measurements
-    ]
-    return tabulate(rows, headers="keys", tablefmt="github", disable_numparse=True)
+    versions = [f"{peer} {version}" for peer in arguments.peers if (version := peers.version(peer))]
+    return f"{machine}; " + ", ".join([f"seed {arguments.seed}", *versions])
 
 
 def in_milliseconds(seconds):
     return ", ".join(f"{name} {value * 1e3:.1f}" for name, value in seconds.items() if value >= 5e-5)
 
 
-def main():
+def run_case(name, build, device, arguments):
+    """A Measurement, also of a case that is skipped or that fails."""
+    left_out = peers.left_out(name, arguments.peers)
+    running = tuple(peer for peer in arguments.peers if peer not in left_out)
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            setting = Setting(device, running, arguments.seed, Path(folder))
+            with contextlib.redirect_stdout(io.StringIO()):
+                case = build(setting)
+            measurement = measure(name, case, setting, arguments.repeats, arguments.patience)
+            if arguments.kernels:
+                print(f"\n{name} on {device}\n\n{kernel_table(case.ours, setting, arguments.repeats or 7)}\n")
+        return dataclasses.replace(measurement, left_out=left_out)
+    except Unavailable as error:
+        return Measurement(name, skipped=str(error))
+    except Exception as error:
+        missing = error.name if isinstance(error, ModuleNotFoundError) else None
+        if missing and missing.partition(".")[0] not in ("bench", "gpucoco", "tests"):
+            return Measurement(name, skipped=f"{missing} is not installed")
+        traceback.print_exc()
+        return Measurement(name, failure=f"{type(error).__name__}: {error}")
+
+
+def progress(measurement):
+    """The lines that are printed as a case ends."""
+    if not measurement.seconds:
+        return f"skipped: {measurement.skipped}" if measurement.skipped else f"FAILED: {measurement.failure}"
+    return f"ms: {in_milliseconds(measurement.seconds)}\n  stages: {in_milliseconds(measurement.stages)}"
+
+
+def make_parser():
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument(
         "patterns", nargs="*", default=DEFAULT_CASES, metavar="CASE", help="names or patterns: '*' is all"
     )
     parser.add_argument("--list", action="store_true", help="list the cases")
+    parser.add_argument("--skip", action="append", default=[], metavar="CASE", help="leave out a name or a pattern")
     parser.add_argument("--device", help="cpu, cuda or cuda:N; default: the CPU, and the GPU if there is one")
     parser.add_argument("--peers", nargs="*", default=FAST_PEERS, choices=(*FAST_PEERS, *SLOW_PEERS))
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--repeats", type=int, default=7)
-    parser.add_argument("--patience", type=float, default=8, help="seconds after which a peer is not timed again")
+    parser.add_argument("--repeats", type=int, help="warm runs; default: up to 51, and the fewer the slower the case")
+    parser.add_argument(
+        "--patience", type=float, default=15, help="a peer whose warm-up takes this many seconds is timed cold"
+    )
     parser.add_argument("--kernels", action="store_true", help="also time each kernel, beside its floor")
     parser.add_argument("--gpu-cost", action="store_true", help="instead, count and estimate on the emulated GPU")
     parser.add_argument("--compile", action="store_true", help="with --gpu-cost, also time NVRTC with no cache")
-    parser.add_argument("--save", type=Path, metavar="FILE", help="also write the measurements as JSON")
-    arguments = parser.parse_args()
-    warnings.filterwarnings("ignore", "hotcoco: (max_dets|oriented)")
+    parser.add_argument("--save", type=Path, metavar="FILE", help="write the measurements as JSON, after every case")
+    return parser
+
+
+def main(argv=None):
+    """The exit status is 1 if a case failed or disagreed. A missed target does not count."""
+    parser = make_parser()
+    arguments = parser.parse_args(argv)
+    warnings.filterwarnings("ignore", "hotcoco: (max_dets|oriented|kpt_oks_sigmas)")
     cases = all_cases()
     if arguments.list:
         return print(*cases, sep="\n")
-    chosen = [fnmatch.filter(cases, pattern) for pattern in arguments.patterns]
-    if not all(chosen):
-        parser.error(f"no case matches {arguments.patterns[chosen.index([])]!r}; see --list")
-
-    names = dict.fromkeys(name for matches in chosen for name in matches)
+    for pattern in (*arguments.patterns, *arguments.skip):
+        if not fnmatch.filter(cases, pattern):
+            parser.error(f"no case matches {pattern!r}; see --list")
+    unwanted = {name for pattern in arguments.skip for name in fnmatch.filter(cases, pattern)}
+    matches = (name for pattern in arguments.patterns for name in fnmatch.filter(cases, pattern))
+    chosen = {name: cases[name] for name in matches if name not in unwanted}
     if arguments.gpu_cost:
         from bench import gpu_cost  # It needs the `test` extra.
 
-        return gpu_cost.main({name: cases[name] for name in names}, arguments.seed, arguments.compile, arguments.save)
+        return gpu_cost.main(chosen, arguments.seed, arguments.compile, arguments.save)
 
-    saved = {}
+    runs = {}
     for device in devices(arguments.device):
-        measurements = []
-        for name in names:
-            with tempfile.TemporaryDirectory() as folder:
-                setting = Setting(device, tuple(arguments.peers), arguments.seed, Path(folder))
-                case = cases[name](setting)
-                measurements.append(m := measure(name, case, setting, arguments.repeats, arguments.patience))
-                if arguments.kernels:
-                    print(f"\n{name} on {device}\n\n{kernel_table(case.ours, setting, arguments.repeats)}\n")
-                del case
-            print(
-                f"{name} on {device}, ms: {in_milliseconds(m.seconds)}\n  stages: {in_milliseconds(m.stages)}",
-                file=sys.stderr,
-            )
-        print(f"\n{describe(setting)}\n\n{table(measurements)}", flush=True)
-        saved[describe(setting)] = [dataclasses.asdict(m) for m in measurements]
-    if arguments.save:
-        arguments.save.write_text(json.dumps(saved, indent=1))
+        title = describe(device, arguments)
+        done = {}
+        runs[title] = []
+        for name in by_workload(chosen):
+            start = time.perf_counter()
+            done[name] = run_case(name, chosen[name], device, arguments)
+            print(f"{name} on {device} ({time.perf_counter() - start:.0f} s), {progress(done[name])}", file=sys.stderr)
+            runs[title] = [done[name] for name in chosen if name in done]
+            if arguments.save:
+                report.save(runs, arguments.save)
+        print(f"\n{report.text(title, runs[title])}", flush=True)
+    return int(any(measurement.failure for run in runs.values() for measurement in run))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

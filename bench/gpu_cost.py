@@ -207,7 +207,9 @@ def main(cases, seed, with_compile, file):
         tensors = emulated_tensors(runtime) if name.startswith(WITH_TENSORS) else contextlib.nullcontext()
         with tempfile.TemporaryDirectory() as folder, tensors:
             setting = Setting("cuda:0", (), seed, Path(folder))
-            costs[name] = measure(name, build(setting).ours, runtime, with_compile)
+            with contextlib.redirect_stdout(io.StringIO()):
+                case = build(setting)
+            costs[name] = measure(name, case.ours, runtime, with_compile)
         print(report(name, costs[name]), flush=True)
         if file:
             file.write_text(json.dumps(costs, indent=1))

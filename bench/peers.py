@@ -1,10 +1,17 @@
 """Each peer on its best route from loaded ground truth and results to the summary figures."""
 
 import contextlib
+import fnmatch
+import functools
 import importlib
+import importlib.metadata
 import io
-import json
 
+import numpy as np
+
+from bench.agreement import Agreement, summary_figures
+from bench.harness import Case, Check
+from bench.workloads import as_json
 from gpucoco.backend.cpu import thread_count
 
 # distribution: (module with COCO, module with the evaluator, its class)
@@ -14,11 +21,29 @@ COCO_STYLE = {
     "faster-coco-eval": ("faster_coco_eval", "faster_coco_eval", "COCOeval_faster"),
     "pycocotools": ("pycocotools.coco", "pycocotools.cocoeval", "COCOeval"),
 }
+# (peer, cases, reason). The whole matrix could not finish in reasonable time with these.
+TOO_SLOW = (("vernier", ("stream-1/rfdetr",), "it takes minutes"),)
+
+
+def version(peer):
+    """None if it is not installed."""
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        return importlib.metadata.version(peer)
+
+
+def left_out(case, wanted):
+    """{peer: reason}, for those of the wanted peers that do not run in this case."""
+    slow = {
+        peer: reason
+        for peer, patterns, reason in TOO_SLOW
+        if peer in wanted and any(fnmatch.fnmatch(case, pattern) for pattern in patterns)
+    }
+    return slow | {peer: "it is not installed" for peer in wanted if not version(peer)}
 
 
 def write_truth(truth, setting):
     path = setting.folder / "gt.json"
-    path.write_text(json.dumps(truth))
+    path.write_bytes(as_json(truth))
     return path
 
 
@@ -38,31 +63,74 @@ def finish(evaluation):
     return list(evaluation.stats)
 
 
-def score(peer, truth, results, caps, iou_type="bbox", lvis=False):
-    """`results` is whatever the peer reads: an [N, 7] array, records, or for vernier per-image arrays."""
-    if peer == "vernier":
-        from vernier import _core
+def _curves(precision, scores, lvis):
+    """As in the lvis package, our arrays for LVIS have no axis for its one cap."""
+    return (precision[..., 0], scores[..., 0]) if lvis else (precision, scores)
 
-        options = {"parity_mode": "strict", "use_cats": True, "num_threads": thread_count()}
-        if lvis:
-            grid = getattr(_core, f"evaluate_{iou_type}_grid")(truth, results, max_dets_per_image=caps[-1], **options)
-            return grid.accumulate(caps).summarize_lvis(truth, caps).stats
-        options |= {"sigmas": {}} if iou_type == "keypoints" else {}
+
+def _score_with_vernier(truth, results, caps, iou_type, lvis, sigmas, curves):
+    from vernier import _core
+
+    options = {"parity_mode": "strict", "use_cats": True, "num_threads": thread_count()}
+    if iou_type == "keypoints":
+        options["sigmas"] = {1: list(sigmas)} if sigmas else {}  # They are given by category.
+    if iou_type == "boundary":
+        options["dilation_ratio"] = 0.02
+    if not (lvis or curves):
         return getattr(_core, f"evaluate_{iou_type}_summary")(truth, results, max_dets=caps, **options).stats
+    grid = getattr(_core, f"evaluate_{iou_type}_grid")(truth, results, max_dets_per_image=caps[-1], **options)
+    accumulated = grid.accumulate(caps)
+    if curves:
+        return _curves(accumulated.precision, accumulated.scores, lvis)
+    return accumulated.summarize_lvis(truth, caps).stats
+
+
+def score(peer, truth, results, caps, iou_type="bbox", lvis=False, sigmas=None, curves=False):
+    """The figures or, with `curves`, `precision` and `scores`.
+
+    `results` is whatever the peer reads: an [N, 7] array, records, or for vernier per-image arrays.
+    """
+    if peer == "vernier":
+        return _score_with_vernier(truth, results, caps, iou_type, lvis, sigmas, curves)
     _, module, name = COCO_STYLE[peer]
     options = {"lvis_style": True} if lvis else {}
     evaluation = getattr(importlib.import_module(module), name)(truth, truth.loadRes(results), iou_type, **options)
     evaluation.params.maxDets = caps
+    if sigmas:
+        evaluation.params.kpt_oks_sigmas = np.array(sigmas)
     evaluation.evaluate()
-    return finish(evaluation)
+    figures = finish(evaluation)
+    return _curves(evaluation.eval["precision"], evaluation.eval["scores"], lvis) if curves else figures
 
 
-def contenders(setting, truth, results, caps, iou_type="bbox", lvis=False):
+def contenders(setting, truth, results, caps, iou_type="bbox", lvis=False, sigmas=None, only=None):
     """{peer: job}, with the ground truth already loaded. `results(peer)` is called inside the timing."""
     path = write_truth(truth, setting)
 
     def job(peer):
         loaded = load_truth(peer, path, lvis)
-        return lambda: score(peer, loaded, results(peer), caps, iou_type, lvis)
+        return lambda curves=False: score(peer, loaded, results(peer), caps, iou_type, lvis, sigmas, curves)
 
-    return {peer: job(peer) for peer in setting.peers if not (lvis and peer == "pycocotools")}
+    able = [peer for peer in setting.peers if peer in (only or setting.peers) and not (lvis and peer == "pycocotools")]
+    return {peer: job(peer) for peer in able}
+
+
+def same_curves(with_curves, jobs):
+    """The check of our curves against one peer's. It is vernier's only if that is alone: they need its slower route."""
+    return [
+        Check(
+            peer, with_curves, functools.partial(jobs[peer], curves=True), Agreement(f"{peer}'s precision and scores")
+        )
+        for peer in sorted(jobs, key=lambda peer: peer == "vernier")[:1]
+    ]
+
+
+def both_ratios(evaluate, jobs, caps, target=2, curves_target=2, **options):
+    """A case that times `evaluate`, which gives a Summary, to its figures and with its curves read too."""
+
+    def with_curves():
+        summary = evaluate()
+        return summary.precision, summary.scores
+
+    options |= {"with_curves": with_curves, "curves_target": curves_target, "checks": same_curves(with_curves, jobs)}
+    return Case(lambda: evaluate().stats, jobs, target, summary_figures(caps), **options)

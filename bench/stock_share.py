@@ -1,21 +1,19 @@
-"""How much of detectron2's and mmdetection's evaluator time is gone, measured inside their own validation loops.
+"""The evaluator's time inside detectron2's and mmdetection's own validation loops, for the cases `in-NAME/*`.
 
-Run it with the framework's environment: `build/frameworks/NAME/bin/python -m bench.stock_share NAME`.
 A model replays 100 detections on each 640 x 480 image, one image at a time, which is both frameworks' default. Only
 the evaluator's own calls are timed. That includes its constructor in detectron2, which makes one for each validation.
 """
 
-import argparse
-import contextlib
-import io
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
 
 from bench.cases.masks import scene
+from bench.harness import SelfTimed
 from gpucoco import synthetic
 from gpucoco.compat import mask
 
@@ -42,16 +40,16 @@ class Predictions:
 
 
 class Clock:
-    """Adds up the wall-clock and CPU seconds of the calls that it wraps."""
+    """Adds up the seconds of the calls that it wraps."""
 
     def __init__(self):
-        self.seconds = np.zeros(2)
+        self.seconds = 0
 
     def timed(self, function):
         def run(*args, **kwargs):
-            start = np.array([time.perf_counter(), time.process_time()])
+            start = time.perf_counter()
             result = function(*args, **kwargs)
-            self.seconds += np.array([time.perf_counter(), time.process_time()]) - start
+            self.seconds += time.perf_counter() - start
             return result
 
         return run
@@ -80,9 +78,9 @@ def mmdetection(truth, predictions, folder, protocol, ours, clock):
     return list(runner.val().values())
 
 
-def workload(images, protocol):
+def workload(images, protocol, seed):
     categories = 1203 if protocol == "LVIS" else 80
-    made = scene(synthetic.Shape(images, categories, 7.3, 100), seed=0)
+    made = scene(synthetic.Shape(images, categories, 7.3, 100), seed)
     for image in made.truth["images"]:
         image.update(file_name="none.jpg", coco_url="none.jpg")
         if protocol == "LVIS":
@@ -94,31 +92,16 @@ def workload(images, protocol):
     return made
 
 
-def main():
-    frameworks = {"detectron2": detectron2, "mmdetection": mmdetection}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("framework", choices=frameworks)
-    parser.add_argument("--images", type=int, default=1000, help="for boxes; masks and LVIS take a fraction")
-    arguments = parser.parse_args()
-    np.float = float  # The lvis package was written for NumPy 1.
-    cases = [("COCO", False, 1, 0.9), ("COCO", True, 10, 0.75), ("LVIS", False, 4, 0.9)]
-    for protocol, with_masks, divisor, target in cases:
-        made = workload(arguments.images // divisor, protocol)
-        clocks = {"gpucoco": Clock(), "stock": Clock()}
-        figures = []
-        for name, clock in clocks.items():
-            with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-                given = made.truth, Predictions(made, with_masks), Path(folder), protocol
-                figures.append(frameworks[arguments.framework](*given, name == "gpucoco", clock))
-        np.testing.assert_allclose(*figures, rtol=0, atol=1e-9)
-        wall, cpu = 1 - clocks["gpucoco"].seconds / clocks["stock"].seconds
-        print(
-            f"{protocol} {'boxes and masks' if with_masks else 'boxes'}, {len(made.truth['images'])} images: "
-            f"{clocks['stock'].seconds[0]:.2f} s to {clocks['gpucoco'].seconds[0]:.2f} s; "
-            f"{wall:.1%} of the time is gone ({cpu:.1%} of the CPU time; target {target:.0%})",
-            flush=True,
-        )
+def jobs(framework, protocol, with_masks, images, seed):
+    """Ours and the stock one."""
+    validate = {"detectron2": detectron2, "mmdetection": mmdetection}[framework]
+    made = workload(images, protocol, seed)
 
+    def run(ours):
+        clock = Clock()
+        # The lvis package was written for NumPy 1.
+        with tempfile.TemporaryDirectory() as folder, mock.patch.object(np, "float", float, create=True):
+            figures = validate(made.truth, Predictions(made, with_masks), Path(folder), protocol, ours, clock)
+        return SelfTimed(clock.seconds, figures)
 
-if __name__ == "__main__":
-    main()
+    return lambda: run(ours=True), lambda: run(ours=False)

@@ -2,10 +2,15 @@
 
 import dataclasses
 import functools
+import itertools
+import tempfile
+from pathlib import Path
 
+import msgspec
 import numpy as np
 
 import gpucoco
+from bench import real
 from gpucoco import synthetic
 from gpucoco.synthetic import Shape
 
@@ -57,6 +62,31 @@ WORKLOADS = {
     "one-image": (Shape(1, 1, 500.0, 100_000, typical_side=12.0), None),
     "mostly-matching": (Shape(5_000, 80, 60.0, 100), _on_the_objects),
 }
+# name: (folder of public data, images). The detections are DETR's, 10 to 100 for an image.
+TILED = {"real-detr-small": ("voc_100_detr", 100), "real-detr": ("voc_100_detr", 5_000)}
+NAMES = (*WORKLOADS, *TILED)
+
+
+def image_rows(image_ids, size=1):
+    """A slice for each `size` images, of rows that are grouped by image."""
+    starts = np.flatnonzero(np.diff(image_ids, prepend=-1))[::size].tolist()
+    return list(itertools.starmap(slice, itertools.pairwise([*starts, len(image_ids)])))
+
+
+def as_json(value):
+    """The text of `json.dumps`, but for the spelling of exponents, in a fraction of its time."""
+    return msgspec.json.format(msgspec.json.encode(value), indent=0)
+
+
+def write_results(columns, path):
+    """A float32 takes up to 17 digits, as it does after `tolist`."""
+    step = 100_000
+    with path.open("wb") as file:
+        for at in range(0, len(columns["score"]), step):
+            records = synthetic.as_records({name: column[at : at + step] for name, column in columns.items()})
+            file.write((b", " if at else b"[") + as_json(records)[1:-1])
+        file.write(b"]")
+    return path
 
 
 @dataclasses.dataclass
@@ -71,13 +101,31 @@ class Workload:
     def params(self):
         return gpucoco.Params(max_dets=self.caps)
 
+    @functools.cached_property
+    def _folder(self):
+        return tempfile.TemporaryDirectory()
+
+    @functools.cached_property
+    def results_file(self):
+        """It is written once for all cases, and is removed with the workload."""
+        return write_results(self.results, Path(self._folder.name) / "dt.json")
+
     def rows(self):
         """pycocotools' [N, 7], float64."""
         return np.column_stack([self.results[name] for name in ("image_id", "bbox", "score", "category_id")])
 
 
+def _tiled(source, images, seed):
+    truth, records = real.tiled(source, images, seed)
+    objects = real.columns(truth["annotations"], "bbox")
+    shape = Shape(images, len(truth["categories"]), len(truth["annotations"]) / images, 100)
+    return Workload(shape, objects, real.columns(records, "bbox", "score"), truth, caps=[1, 10, 100])
+
+
 @functools.lru_cache(maxsize=1)
 def workload(name, seed=0):
+    if name in TILED:
+        return _tiled(*TILED[name], seed)
     shape, change = WORKLOADS[name]
     objects, results = synthetic.generate(shape, seed)
     truth = synthetic.as_annotation_file(shape, objects, results)

@@ -1,18 +1,17 @@
 """The analyses, from arrays to their figures. A note gives the ratio for the analysis alone, with matches in hand."""
 
-import contextlib
 import dataclasses
 import functools
 import importlib
-import io
 import timeit
 
 import numpy as np
 
 import gpucoco
 from bench import peers
+from bench.agreement import Agreement, summed
 from bench.cases.boxes import on_device
-from bench.harness import Case, same_figures
+from bench.harness import Case, Check, Goal
 from bench.workloads import workload
 from gpucoco import synthetic
 from gpucoco.backend.cpu import thread_count
@@ -55,14 +54,14 @@ class Contest:
         evaluator = importlib.import_module("vernier.instance").Evaluator(max_dets=self.params.caps)
         return evaluator.evaluate(truth or self.truth("vernier"), self.rows(), num_threads=thread_count(), **options)
 
-    def case(self, ours, theirs, agree=same_figures):
+    def case(self, ours, theirs, agreement):
         """`theirs` is {peer: (match, analyse)}. `analyse` is None for a peer that cannot do the two apart."""
         theirs = {peer: steps for peer, steps in theirs.items() if peer in self.setting.peers}
 
         def alone(match, analyse):
-            with contextlib.redirect_stdout(io.StringIO()):
-                matched = match()
-                return min(timeit.repeat(lambda: analyse(matched), number=1, repeat=3))
+            matched = match()
+            first = timeit.timeit(lambda: analyse(matched), number=1)
+            return min([first, *timeit.repeat(lambda: analyse(matched), number=1, repeat=2 if first < 0.5 else 0)])
 
         def notes(seconds):
             taken = alone(self.ours, ours)
@@ -72,7 +71,9 @@ class Contest:
         def whole(match, analyse):
             return (lambda: analyse(match())) if analyse else match
 
-        return Case(whole(self.ours, ours), {peer: whole(*steps) for peer, steps in theirs.items()}, 2, agree, notes)
+        return Case(
+            whole(self.ours, ours), {peer: whole(*steps) for peer, steps in theirs.items()}, 2, agreement, notes
+        )
 
     def after_evaluate(self, peer, analyse):
         return {peer: (lambda: self.evaluated(peer), analyse)}
@@ -95,7 +96,11 @@ def tables(name, setting):
         return [sum(image["tp"] for image in images.values()), ap]
 
     theirs = {"vernier": (vernier, None), **contest.after_evaluate("hotcoco", hotcoco)}
-    return contest.case(lambda evaluator: figures(*evaluator.snapshot_with_tables()[1].values()), theirs)
+    return contest.case(
+        lambda evaluator: figures(*evaluator.snapshot_with_tables()[1].values()),
+        theirs,
+        summed("The true positives at IoU 0.5 and the mean AP of the tables"),
+    )
 
 
 def unnested(frame):
@@ -120,7 +125,9 @@ def per_detection(name, setting):
         return [len(table), len(table) - table["matched_gt_id_at_50"].null_count()]
 
     return contest.case(
-        ours, {"vernier": (vernier, None), **contest.after_evaluate("ultrafast-pycocotools", ultrafast)}
+        ours,
+        {"vernier": (vernier, None), **contest.after_evaluate("ultrafast-pycocotools", ultrafast)},
+        Agreement("The counts of rows and of matched rows"),
     )
 
 
@@ -129,11 +136,11 @@ def per_pair(name, setting):
     return contest.case(
         lambda evaluator: [len(evaluator.snapshot_with_tables(["per_pair"])[1].per_pair)],
         {"vernier": (lambda: [len(contest.vernier(tables=("per_pair",)).per_pair)], None)},
+        Agreement("The count of pairs"),
     )
 
 
 def calibration(name, setting):
-    """hotcoco has only equal bins over all scores, which differ from ours by the lowest score."""
     contest, options = Contest(name, setting), {"binning": "equal_width", "min_score": 0.0}
     return contest.case(
         lambda evaluator: evaluator.calibration(**options).ece,
@@ -141,7 +148,9 @@ def calibration(name, setting):
             "vernier": (lambda: contest.vernier(calibration=True), lambda result: result.calibration(**options).ece),
             **contest.after_evaluate("hotcoco", lambda evaluation: evaluation.calibration(n_bins=15)["ece"]),
         },
-        agree=lambda ours, theirs: abs(ours - theirs) < 1e-3,
+        Agreement(
+            "The expected calibration error", 1e-3, why="hotcoco's bins start at 0, and ours at the lowest score."
+        ),
     )
 
 
@@ -153,6 +162,7 @@ def operating_points(name, setting):
             "ultrafast-pycocotools",
             lambda evaluation: [evaluation.detection_metrics(score_thr="best_f1", optimize="micro")["micro"]["f1"]],
         ),
+        summed("The best F1"),
     )
 
 
@@ -167,6 +177,7 @@ def slices(name, setting):
     return contest.case(
         lambda evaluator: [summary.metrics["AP50"] for summary in evaluator.slice_by(named).values()],
         contest.after_evaluate("hotcoco", hotcoco),
+        summed("Each slice's AP50"),
     )
 
 
@@ -178,12 +189,16 @@ def error_types(name, setting):
         contest.after_evaluate(
             "hotcoco", lambda evaluation: list(map(evaluation.tide_errors()["delta_ap"].get, names))
         ),
-        agree=lambda ours, theirs: np.allclose(ours, theirs, rtol=0.05, atol=1e-3),
+        Agreement(
+            "The AP gained by fixing Cls, Loc, Both, Dupe and Bkg",
+            1e-3,
+            0.05,
+            "hotcoco has its own variant of TIDE's rules.",
+        ),
     )
 
 
 def confusion(name, setting):
-    """The peers match across classes only, and leave crowds out, so only the diagonal is compared, and loosely."""
     contest = Contest(name, setting, error_analysis=True)
     cap = contest.work.caps[-1]
 
@@ -201,7 +216,11 @@ def confusion(name, setting):
                 lambda run: run.confusion_matrix(max_det=cap)["matrix"].trace(),
             ),
         },
-        agree=lambda ours, theirs: abs(ours / theirs - 1) < 0.05,
+        Agreement(
+            "The sum of the diagonal, and no other entry",
+            relative=0.05,
+            why="The peers match across classes only, and leave crowds out.",
+        ),
     )
 
 
@@ -213,23 +232,28 @@ def compare(name, setting, draws=1000):
     )
     ours = contest.ours(), contest.ours(synthetic.as_detections(on_device(other.results, setting)))
 
+    @functools.cache
+    def theirs():
+        matched = contest.evaluated("hotcoco"), contest.evaluated("hotcoco", other.rows())
+        return functools.partial(importlib.import_module("hotcoco").compare, *matched)
+
     def notes(seconds):
         per_draw = seconds["gpucoco"] / draws
         found = {f"{draws:,} draws,": f"{per_draw * 1e3:.2f} ms each"}
         if "hotcoco" in setting.peers:
-            with contextlib.redirect_stdout(io.StringIO()):
-                theirs = contest.evaluated("hotcoco"), contest.evaluated("hotcoco", other.rows())
-                run = functools.partial(importlib.import_module("hotcoco").compare, *theirs)
-                expected = gpucoco.compare(*ours, 1).metrics["difference"][1].as_py()
-                if not same_figures([expected], [run(0)["deltas"]["AP50"]]):
-                    raise SystemExit(f"compare/{name}: hotcoco finds another difference in AP50")
-                without, with_draws = (timeit.timeit(functools.partial(run, n), number=1) for n in (0, PEER_DRAWS))
+            without, with_draws = (timeit.timeit(functools.partial(theirs(), n), number=1) for n in (0, PEER_DRAWS))
             taken = (with_draws - without) / PEER_DRAWS
-            missed = " MISSED" * (taken < 5 * per_draw)
-            found["hotcoco"] = f"{taken * 1e3:.1f} ms each, {taken / per_draw:.1f}x (target 5x{missed})"
+            found[f"hotcoco, {PEER_DRAWS} draws,"] = f"{taken * 1e3:.1f} ms each"
+            found["ratio per draw"] = Goal(taken / per_draw, 5)
         return found
 
-    return Case(lambda: gpucoco.compare(*ours, draws), {}, notes=notes)
+    check = Check(
+        "hotcoco",
+        lambda: gpucoco.compare(*ours, 1).metrics["difference"][1].as_py(),
+        lambda: theirs()(0)["deltas"]["AP50"],
+        summed("The difference in AP50, and not its random interval"),
+    )
+    return Case(lambda: gpucoco.compare(*ours, draws), {}, notes=notes, checks=[check] * ("hotcoco" in setting.peers))
 
 
 ANALYSES = (tables, per_detection, per_pair, calibration, operating_points, slices, error_types, confusion, compare)

@@ -11,47 +11,48 @@ import numpy as np
 
 import gpucoco
 from bench import peers
+from bench.agreement import summary_figures
 from bench.harness import Case
-from bench.workloads import WORKLOADS, workload
+from bench.workloads import NAMES, TILED, image_rows, workload
 from gpucoco import synthetic
 from gpucoco.backend.cpu import thread_count
+
+# workload: the ratio to reach on the CPU to the figures, and with the curves read. For the others both are 2.
+TARGETS = {"coco": (5, 4), "rfdetr": (5, 5)}
 
 
 def on_device(columns, setting):
     return {name: setting.put(column) for name, column in columns.items()}
 
 
-def one_call(work, setting, truth=None, params=None, target=2):
+def one_call(work, setting, truth=None, params=None, targets=(2, 2)):
     """Peers get pycocotools' [N, 7] array ready made; on a GPU they copy it to the host first."""
     truth, params = truth or work.truth, params or work.params
     dataset, rows = gpucoco.Dataset.load(truth), setting.put(work.rows())
     detections = synthetic.as_detections(on_device(work.results, setting))
 
+    caps = list(params.caps)
+    jobs = peers.contenders(setting, truth, lambda peer: setting.fetch(rows), caps, lvis=dataset.protocol == "lvis")
+
     def notes(seconds):
         evaluator = gpucoco.StreamingEvaluator(dataset, params)
         evaluator.update(detections)
-        reads = (functools.partial(getattr, evaluator.snapshot(), "precision") for _ in range(3))
-        reading = min(timeit.timeit(read, number=1) for read in reads)
+        evaluator.snapshot()
         found = {"held": f"{evaluator.memory_used_bytes / len(rows):.0f} B/detection"}
-        found["reading precision"] = f"+{reading * 1e3:.0f} ms"
-        if setting.on_gpu and len(seconds) > 1:
+        if setting.on_gpu and jobs:
             copy = min(timeit.repeat(lambda: setting.fetch(rows), number=1, repeat=3))
-            peer = min(taken for name, taken in seconds.items() if name != "gpucoco")
+            peer = min(seconds[name] for name in jobs)
             found["without the peer's copy"] = f"{(peer - copy) / seconds['gpucoco']:.1f}x"
         return found
 
-    lvis = dataset.protocol == "lvis"
-    return Case(
-        ours=lambda: gpucoco.evaluate(dataset, detections, params).stats,
-        peers=peers.contenders(setting, truth, lambda peer: setting.fetch(rows), list(params.caps), lvis=lvis),
-        target=target,
-        notes=notes,
-    )
+    return peers.both_ratios(lambda: gpucoco.evaluate(dataset, detections, params), jobs, caps, *targets, notes=notes)
 
 
 def evaluate(name, setting):
-    target = 50 if setting.on_gpu and name == "rfdetr" else 5 if name in ("coco", "rfdetr") else 2
-    return one_call(workload(name, setting.seed), setting, target=target)
+    targets = TARGETS.get(name, (2, 2))
+    if setting.on_gpu:
+        targets = 50 if name == "rfdetr" else targets[0], None
+    return one_call(workload(name, setting.seed), setting, targets=targets)
 
 
 def from_host(name, setting):
@@ -61,9 +62,9 @@ def from_host(name, setting):
     return Case(lambda: gpucoco.evaluate(dataset, detections, work.params, device=setting.device).stats, peers={})
 
 
-def lvis(name, setting):
+def federated(work, seed):
     """Each image lists eight absent categories, and one present category in ten as not exhaustively labelled."""
-    work, rng = workload(name, setting.seed), np.random.default_rng(setting.seed)
+    rng = np.random.default_rng(seed)
     present = {image["id"]: set() for image in work.truth["images"]}
     for annotation in work.truth["annotations"]:
         present[annotation["image_id"]].add(annotation["category_id"])
@@ -75,18 +76,26 @@ def lvis(name, setting):
         }
         for image in work.truth["images"]
     ]
-    truth = {
+    return {
         "images": images,
         "categories": [
             c | {"frequency": "fcr"[3 * (c["id"] - 1) // work.shape.categories]} for c in work.truth["categories"]
         ],
         "annotations": [annotation | {"iscrowd": 0} for annotation in work.truth["annotations"]],
     }
-    return one_call(work, setting, truth, gpucoco.Params(protocol="lvis"))
 
 
-def padded_batches(work, setting, size):
-    """[B, N] batches as a detector emits them, with ids on the host."""
+def lvis(name, setting):
+    work = workload(name, setting.seed)
+    return one_call(work, setting, federated(work, setting.seed), gpucoco.Params(protocol="lvis"))
+
+
+def in_batches(work, setting, size):
+    """[B, N] batches as a detector emits them, with ids on the host. They are flat if the images' counts differ."""
+    if len(work.results["score"]) != work.shape.images * work.shape.detections_per_image:
+        columns = on_device(work.results, setting)
+        slices = image_rows(work.results["image_id"], size)
+        return [{name: column[rows] for name, column in columns.items()} for rows in slices]
     shape = work.shape.images, work.shape.detections_per_image
     columns = {name: column.reshape(*shape, *column.shape[1:]) for name, column in work.results.items()}
     ids, columns = columns.pop("image_id")[:, 0], on_device(columns, setting)
@@ -98,8 +107,8 @@ def padded_batches(work, setting, size):
 
 def streaming_peers(work, setting, size):
     """{peer: function from the numbers of some batches to its evaluator, fed with them}, for the peers that stream."""
-    step, all_rows = size * work.shape.detections_per_image, setting.put(work.rows())
-    batches = [all_rows[at : at + step] for at in range(0, len(all_rows), step)]
+    all_rows = setting.put(work.rows())
+    batches = [all_rows[rows] for rows in image_rows(work.results["image_id"], size)]
     images = [work.truth["images"][at : at + size] for at in range(0, work.shape.images, size)]
     starts = np.searchsorted(work.objects["image_id"], [some[0]["id"] for some in images]).tolist()
     objects = [work.truth["annotations"][begin:end] for begin, end in itertools.pairwise([*starts, None])]
@@ -136,7 +145,7 @@ def streaming_peers(work, setting, size):
 def stream(name, size, setting, checks="immediate"):
     """At the standard caps, since vernier's background evaluator gives other figures with a cap above 100."""
     work = dataclasses.replace(workload(name, setting.seed), caps=[1, 10, 100])
-    dataset, batches, update_seconds = gpucoco.Dataset.load(work.truth), padded_batches(work, setting, size), []
+    dataset, batches, update_seconds = gpucoco.Dataset.load(work.truth), in_batches(work, setting, size), []
 
     def ours():
         evaluator = gpucoco.StreamingEvaluator(dataset, work.params, checks=checks)
@@ -167,7 +176,7 @@ def stream(name, size, setting, checks="immediate"):
 def merge(name, setting):
     """From the bytes of 8 ranks to the figures."""
     work, ranks = workload(name, setting.seed), 8
-    dataset, batches = gpucoco.Dataset.load(work.truth), padded_batches(work, setting, 4)
+    dataset, batches = gpucoco.Dataset.load(work.truth), in_batches(work, setting, 4)
     shards = [gpucoco.StreamingEvaluator(dataset, work.params).with_rank(rank) for rank in range(ranks)]
     for number, batch in enumerate(batches):
         shards[number % ranks].update(synthetic.as_detections(batch))
@@ -196,11 +205,11 @@ def merge(name, setting):
             .stats
         )
 
-    return Case(ours, jobs, target=2, notes=notes)
+    return Case(ours, jobs, 2, summary_figures(work.caps), notes)
 
 
 CASES = {
-    **{f"evaluate/{name}": functools.partial(evaluate, name) for name in WORKLOADS},
+    **{f"evaluate/{name}": functools.partial(evaluate, name) for name in NAMES},
     **{f"from-host/{name}": functools.partial(from_host, name) for name in ("small", "coco", "rfdetr")},
     **{f"lvis/{name}": functools.partial(lvis, name) for name in ("small", "many-classes")},
     **{
@@ -208,6 +217,7 @@ CASES = {
         for name, sizes in (("small", (1, 16)), ("rfdetr", (1, 16, 256)), ("ten-times", (16,)))
         for size in sizes
     },
+    **{f"stream-16/{name}": functools.partial(stream, name, 16) for name in TILED},
     "stream-16-deferred/rfdetr": functools.partial(stream, "rfdetr", 16, checks="deferred"),
     **{f"merge/{name}": functools.partial(merge, name) for name in ("small", "rfdetr")},
 }

@@ -12,7 +12,7 @@ import numpy as np
 import gpucoco
 from bench.cases.keypoints import skeletons
 from bench.cases.oriented import CONVENTION, turned
-from bench.harness import Case, _peak_device_bytes, _peak_host_bytes, measured
+from bench.harness import Case, Goal, measured, our_peak_bytes
 
 GROWTH_TARGET = 15  # the most that ten times the objects may cost, in time and in memory
 
@@ -53,18 +53,13 @@ def one_image(iou_type, count, setting, **options):
 
 def growth(iou_type, setting, count=100_000, **options):
     small, large = (one_image(iou_type, size, setting, **options) for size in (count // 10, count))
-    peak_bytes = _peak_device_bytes if setting.on_gpu else _peak_host_bytes
 
     def notes(seconds):
-        turns = [[measured(run, setting)[0] for run in (small, large)] for _ in range(7)]
-        ratios = {
-            "time": statistics.median(larger / smaller for smaller, larger in turns),
-            "memory": peak_bytes(large, setting) / max(1, peak_bytes(small, setting)),
-        }
-        return {
-            f"growth of {name}": f"{ratio:.1f}x{' MISSED' if ratio > GROWTH_TARGET else ''}"
-            for name, ratio in ratios.items()
-        }
+        turns = [[measured(run, setting)[0] for run in (small, large)] for _ in range(5)]
+        ratios = {"time": statistics.median(larger / smaller for smaller, larger in turns)}
+        if smaller := our_peak_bytes(small, setting):
+            ratios["memory"] = our_peak_bytes(large, setting) / smaller
+        return {f"growth of {name}": Goal(ratio, GROWTH_TARGET, at_most=True) for name, ratio in ratios.items()}
 
     return Case(ours=large, peers={}, notes=notes)
 

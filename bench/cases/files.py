@@ -1,6 +1,7 @@
 """From files on disk to the summary figures: in this process, and as a whole command with its start-up."""
 
 import functools
+import gzip
 import json
 import os
 import subprocess
@@ -8,11 +9,14 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pyarrow
+import pyarrow.parquet
 
 import gpucoco
 from bench import peers
+from bench.agreement import summary_figures
 from bench.harness import Case
-from bench.workloads import workload
+from bench.workloads import TILED, image_rows, workload, write_results
 from gpucoco import synthetic
 from gpucoco.backend.cpu import thread_count
 
@@ -37,17 +41,6 @@ print(list(map(float, _core.evaluate_bbox_summary(CocoDataset.from_json(truth), 
 """
 
 
-def write_results(columns, setting):
-    """As `json.dump` writes them, with up to 17 digits for a float32."""
-    path, step = setting.folder / "dt.json", 100_000
-    with path.open("w") as file:
-        for at in range(0, len(columns["score"]), step):
-            records = synthetic.as_records({name: column[at : at + step] for name, column in columns.items()})
-            file.write((", " if at else "[") + json.dumps(records)[1:-1])
-        file.write("]")
-    return path
-
-
 def as_generated(work):
     return work.truth, work.results
 
@@ -69,53 +62,125 @@ def with_polygons(work):
 
 def write_files(work, setting, change=as_generated):
     truth, results = change(work)
-    return peers.write_truth(truth, setting), write_results(results, setting)
+    path = work.results_file if results is work.results else write_results(results, setting.folder / "dt.json")
+    return peers.write_truth(truth, setting), path
 
 
-def from_json(work, setting, truth, results):
+def from_files(work, setting, truth, ours, theirs, target=1, **options):
+    """`ours` is our results' path. `theirs(peer)` gives a peer's JSON, as a path or bytes, inside its timing."""
+
     def job(peer):
-        given = results.read_bytes() if peer == "vernier" else str(results)
+        given = theirs(peer)
+        if isinstance(given, Path):
+            given = given.read_bytes() if peer == "vernier" else str(given)
         return peers.score(peer, peers.load_truth(peer, truth), given, work.caps)
 
-    return {peer: functools.partial(job, peer) for peer in setting.peers}
+    size = sum(path.stat().st_size for path in (ours.iterdir() if ours.is_dir() else [ours]))
+    return Case(
+        ours=lambda: gpucoco.evaluate(truth, ours, work.params, device=setting.device, **options).stats,
+        peers={peer: functools.partial(job, peer) for peer in setting.peers},
+        target=target,
+        agreement=summary_figures(work.caps),
+        notes=lambda seconds: {"results": f"{size / 1e6:,.0f} MB"},
+    )
 
 
 def files(name, change, setting):
     """The peak leaves out the worker processes, which together hold at most 56 bytes per detection and 15 MB each."""
     work = workload(name, setting.seed)
     truth, results = write_files(work, setting, change)
-    return Case(
-        ours=lambda: gpucoco.evaluate(truth, results, work.params, device=setting.device).stats,
-        peers=from_json(work, setting, truth, results),
-        target=1,
-        notes=lambda seconds: {"results": f"{results.stat().st_size / 1e6:,.0f} MB"},
-    )
+    return from_files(work, setting, truth, results, lambda peer: results)
 
 
-def parquet(name, setting):
-    """The peers read the same results as JSON."""
-    import pyarrow
-    import pyarrow.parquet
-
-    work, path = workload(name, setting.seed), setting.folder / "dt.parquet"
+def compressed(name, setting):
+    """No peer reads gzip, so each expands it inside its timing: vernier in memory, and the others into a file."""
+    work = workload(name, setting.seed)
     truth, results = write_files(work, setting)
+    packed = setting.folder / "dt.json.gz"
+    packed.write_bytes(gzip.compress(results.read_bytes(), compresslevel=1))
+
+    def expanded(peer):
+        text = gzip.decompress(packed.read_bytes())
+        if peer == "vernier":
+            return text
+        packed.with_suffix("").write_bytes(text)
+        return packed.with_suffix("")
+
+    return from_files(work, setting, truth, packed, expanded)
+
+
+def beside_json(write, name, setting):
+    """A format that no peer reads, so they get the same results as JSON. `write` gives a path and our options."""
+    work = workload(name, setting.seed)
+    truth, results = write_files(work, setting)
+    path, options = write(work, setting.folder / "results")
+    return from_files(work, setting, truth, path, lambda peer: results, **options)
+
+
+def as_table(work):
     boxes = pyarrow.FixedSizeListArray.from_arrays(work.results["bbox"].ravel(), 4)
-    pyarrow.parquet.write_table(pyarrow.table(work.results | {"bbox": boxes}), path)
+    return pyarrow.table(work.results | {"bbox": boxes})
+
+
+def parquet(work, path):
+    pyarrow.parquet.write_table(as_table(work), path)
+    return path, {"target": 3 if work.shape.images > 100 else None}
+
+
+def json_lines(work, path):
+    path.write_bytes(work.results_file.read_bytes()[1:-1].replace(b"}, {", b"}\n{"))
+    return path, {}
+
+
+def write_lines(path, rows):
+    path.write_text("".join(" ".join(map(str, row)) + "\n" for row in rows), "utf-8")
+
+
+def yolo_predictions(work, folder):
+    """A file for each image. The numbers are not rounded, so that the figures are those of the JSON."""
+    folder.mkdir()
+    rows = work.rows()
+    centred = np.hstack([rows[:, 1:3] + rows[:, 3:5] / 2, rows[:, 3:5]]) / ((synthetic.WIDTH, synthetic.HEIGHT) * 2)
+    columns = work.results["category_id"] - 1, *centred.T, rows[:, 5]
+    for own in image_rows(work.results["image_id"]):
+        lines = zip(*(column[own].tolist() for column in columns), strict=True)
+        write_lines(folder / f"{work.results['image_id'][own.start]}.txt", lines)
+    return folder, {"label_map": list(range(1, work.shape.categories + 1))}
+
+
+def results_by_class(work, folder):
+    """A file for each class, as in DOTA's upright task and in Pascal VOC's development kit."""
+    folder.mkdir()
+    rows = work.rows()
+    columns = work.results["image_id"], rows[:, 5], *rows[:, 1:3].T, *(rows[:, 1:3] + rows[:, 3:5]).T
+    for category in work.truth["categories"]:
+        own = work.results["category_id"] == category["id"]
+        lines = zip(*(column[own].tolist() for column in columns), strict=True)
+        write_lines(folder / f"Task2_{category['name']}.txt", lines)
+    return folder, {}
+
+
+def in_memory(work, setting, ours, theirs, target=None):
+    dataset = gpucoco.Dataset.load(work.truth)
     return Case(
-        ours=lambda: gpucoco.evaluate(truth, path, work.params, device=setting.device).stats,
-        peers=from_json(work, setting, truth, results),
-        target=None if name == "small" else 3,
+        ours=lambda: gpucoco.evaluate(dataset, ours, work.params, device=setting.device).stats,
+        peers=peers.contenders(setting, work.truth, lambda peer: theirs, work.caps),
+        target=target,
+        agreement=summary_figures(work.caps),
     )
 
 
 def records(name, setting):
-    """Lists of dicts, already in memory."""
+    """Lists of dicts."""
     work = workload(name, setting.seed)
-    dataset, given = gpucoco.Dataset.load(work.truth), synthetic.as_records(work.results)
-    return Case(
-        ours=lambda: gpucoco.evaluate(dataset, given, work.params, device=setting.device).stats,
-        peers=peers.contenders(setting, work.truth, lambda peer: given, work.caps),
-    )
+    given = synthetic.as_records(work.results)
+    return in_memory(work, setting, given, given)
+
+
+def table(name, setting):
+    """An Arrow table, which pandas' and Polars' become too. The peers get the [N, 7] array."""
+    work = workload(name, setting.seed)
+    return in_memory(work, setting, as_table(work), work.rows(), target=2)
 
 
 def last_line(setting, *arguments):
@@ -139,14 +204,23 @@ def command(name, setting):
     return Case(
         ours=lambda: last_line(setting, "-m", "gpucoco", "eval", *paths, *options)["stats"],
         peers={peer: functools.partial(last_line, setting, "-c", script(peer), *paths, caps) for peer in setting.peers},
+        agreement=summary_figures(work.caps),
     )
 
 
 SIZES = ("small", "coco", "rfdetr")
 CASES = {
-    **{f"files/{name}": functools.partial(files, name, as_generated) for name in (*SIZES, "dense", "ten-times")},
+    **{
+        f"files/{name}": functools.partial(files, name, as_generated) for name in (*SIZES, "dense", "ten-times", *TILED)
+    },
     "files/coco-rounded": functools.partial(files, "coco", rounded),
     "files/coco-polygons": functools.partial(files, "coco", with_polygons),
-    **{f"{case.__name__}/{name}": functools.partial(case, name) for case in (parquet, command) for name in SIZES},
-    "records/coco": functools.partial(records, "coco"),
+    **{f"gzip/{name}": functools.partial(compressed, name) for name in SIZES[:2]},
+    **{
+        f"{write.__name__.replace('_', '-')}/{name}": functools.partial(beside_json, write, name)
+        for write in (parquet, json_lines, yolo_predictions, results_by_class)
+        for name in (SIZES if write is parquet else SIZES[:2])
+    },
+    **{f"command/{name}": functools.partial(command, name) for name in SIZES},
+    **{f"{case.__name__}/{name}": functools.partial(case, name) for case in (records, table) for name in SIZES[:2]},
 }

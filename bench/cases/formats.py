@@ -3,6 +3,7 @@
 import io
 
 import gpucoco
+from bench.agreement import Agreement
 from bench.harness import Case
 from bench.workloads import workload
 
@@ -58,7 +59,8 @@ def reading(setting, path, read_with_hotcoco):
         coco = read_with_hotcoco(__import__("hotcoco").COCO)
         return len(coco.get_img_ids()), len(coco.get_ann_ids())
 
-    return Case(ours=ours, peers={"hotcoco": hotcoco} if "hotcoco" in setting.peers else {}, target=1)
+    jobs = {"hotcoco": hotcoco} if "hotcoco" in setting.peers else {}
+    return Case(ours, jobs, target=1, agreement=Agreement("The counts of images and of objects"))
 
 
 def yolo(setting):
@@ -77,10 +79,10 @@ def yolo(setting):
             f"{label} {(x + w / 2) / WIDTH:.6f} {(y + h / 2) / HEIGHT:.6f} {w / WIDTH:.6f} {h / HEIGHT:.6f}\n"
             for label, x, y, w, h in rows
         ]
-        (labels / f"{stem}.txt").write_text("".join(lines))
+        (labels / f"{stem}.txt").write_text("".join(lines), "utf-8")
     listing = f"nc: {len(names)}\nnames: [{', '.join(names)}]\n"
-    (labels / "data.yaml").write_text(listing)  # hotcoco looks for it here.
-    (setting.folder / "data.yaml").write_text(f"val: images\n{listing}")
+    (labels / "data.yaml").write_text(listing, "utf-8")  # hotcoco looks for it here.
+    (setting.folder / "data.yaml").write_text(f"val: images\n{listing}", "utf-8")
     return reading(setting, setting.folder / "data.yaml", lambda coco: coco.from_yolo(str(labels), str(images)))
 
 
@@ -89,8 +91,19 @@ def voc(setting):
     for stem, rows in by_image.items():
         objects = "".join(VOC_OBJECT.format(names[label], x, y, x + w, y + h) for label, x, y, w, h in rows)
         text = VOC_FILE.format(stem=stem, width=WIDTH, height=HEIGHT, objects=objects)
-        (setting.folder / f"{stem}.xml").write_text(text)
+        (setting.folder / f"{stem}.xml").write_text(text, "utf-8")
     return reading(setting, setting.folder, lambda coco: coco.from_voc(str(setting.folder)))
 
 
-CASES = {"formats/yolo": yolo, "formats/voc": voc}
+def dota(setting):
+    names, by_image = labels_by_image(setting)
+    for stem, rows in by_image.items():
+        lines = ["imagesource:Generated", "gsd:0.5"]
+        for label, x, y, w, h in rows:
+            corners = x, y, x + w, y, x + w, y + h, x, y + h
+            lines.append(" ".join(f"{value:.1f}" for value in corners) + f" {names[label]} 0")
+        (setting.folder / f"{stem}.txt").write_text("\n".join(lines) + "\n", "utf-8")
+    return reading(setting, setting.folder, lambda coco: coco.from_dota(str(setting.folder)))
+
+
+CASES = {"formats/yolo": yolo, "formats/voc": voc, "formats/dota": dota}

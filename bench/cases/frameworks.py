@@ -1,8 +1,7 @@
 """The drop-in classes, from what a training loop or a script hands them to the summary figures."""
 
-import contextlib
+import dataclasses
 import functools
-import io
 import itertools
 import statistics
 import time
@@ -11,6 +10,8 @@ import timeit
 import numpy as np
 
 from bench import peers
+from bench.agreement import Agreement, summary_figures
+from bench.cases.boxes import federated
 from bench.harness import Case
 from bench.workloads import workload
 from gpucoco import compat, synthetic
@@ -58,13 +59,8 @@ def timed_updates(update, batches, seconds):
         seconds.append(time.perf_counter() - start)
 
 
-def quietly(function, *arguments):
-    with contextlib.redirect_stdout(io.StringIO()):
-        return function(*arguments)
-
-
 def update_note(ours, seconds):
-    quietly(ours)
+    ours()
     return {f"update of {BATCH} dicts": f"median {1e6 * statistics.median(seconds):.0f} us"}
 
 
@@ -90,7 +86,9 @@ def metric(name, setting):
         ours,
         peers.contenders(setting, work.truth, lambda peer: host_rows(batches), work.caps),
         target=2,
-        agree=lambda ours, theirs: np.allclose(ours[1:], theirs[1:], rtol=0, atol=2e-3),
+        agreement=dataclasses.replace(
+            summary_figures(work.caps), absolute=2e-3, why="The metric has torchmetrics' float32 grids of thresholds."
+        ),
         notes=lambda _: update_note(ours, seconds),
     )
 
@@ -103,8 +101,10 @@ def metric_against_torchmetrics(name, setting):
     work = workload(name, setting.seed)
     batches = tensor_batches(work, setting)
     theirs = metric_job(detection.MeanAveragePrecision, work, batches, [], backend="faster_coco_eval")
-    ours = metric_job(MeanAveragePrecision, work, batches, [])
-    return Case(ours, {"torchmetrics": theirs}, target=20 if name == "rfdetr" else 2)
+    ours = metric_job(MeanAveragePrecision, work, batches, [], backend="faster_coco_eval")
+    return Case(
+        ours, {"torchmetrics": theirs}, 20 if name == "rfdetr" else 2, Agreement("torchmetrics' twelve figures")
+    )
 
 
 def coco_evaluator(name, setting):
@@ -123,28 +123,57 @@ def coco_evaluator(name, setting):
         return evaluator.coco_eval["bbox"].stats
 
     contenders = peers.contenders(setting, work.truth, lambda peer: host_rows(batches), work.caps)
-    return Case(ours, contenders, target=2, notes=lambda _: update_note(ours, seconds))
+    return Case(ours, contenders, 2, summary_figures(work.caps), lambda _: update_note(ours, seconds))
 
 
-def compat_case(name, setting):
+def compat_case(name, setting, kind=compat.COCOeval):
     work = workload(name, setting.seed)
-    truth, rows = quietly(compat.COCO, peers.write_truth(work.truth, setting)), work.rows()
+    truth, rows = compat.COCO(peers.write_truth(work.truth, setting)), work.rows()
 
     def run(truth):
-        evaluation = compat.COCOeval(truth, truth.loadRes(rows), "bbox", device=setting.device)
+        evaluation = kind(truth, truth.loadRes(rows), "bbox", device=setting.device)
         evaluation.params.maxDets = work.caps
         evaluation.evaluate()
         peers.finish(evaluation)
         return evaluation
 
     def notes(seconds):
-        evaluation, as_dicts = quietly(run, truth), quietly(compat.COCO, work.truth)
-        reading = timeit.timeit(lambda: evaluation.eval, number=1)
-        from_dicts = min(timeit.repeat(lambda: quietly(run, as_dicts), number=1, repeat=3))
-        return {"reading eval": f"+{reading * 1e3:.0f} ms", "with ground truth as dicts": f"{from_dicts * 1e3:.0f} ms"}
+        as_dicts = compat.COCO(work.truth)
+        from_dicts = min(timeit.repeat(lambda: run(as_dicts), number=1, repeat=3))
+        return {"with ground truth as dicts": f"{from_dicts * 1e3:.0f} ms"}
+
+    def with_curves():
+        curves = run(truth).eval
+        return curves["precision"], curves["scores"]
 
     contenders = peers.contenders(setting, work.truth, lambda peer: rows, work.caps)
-    return Case(lambda: run(truth).stats, contenders, target=2, notes=notes)
+    agreement = summary_figures(work.caps)
+    return Case(
+        lambda: run(truth).stats,
+        contenders,
+        2,
+        agreement,
+        notes,
+        with_curves,
+        2,
+        peers.same_curves(with_curves, contenders),
+    )
+
+
+def compat_lvis(name, setting):
+    """The lvis package's three classes, from a list of records."""
+    work = workload(name, setting.seed)
+    truth = federated(work, setting.seed)
+    loaded = compat.LVIS(str(peers.write_truth(truth, setting)))
+    records = synthetic.as_records(work.results)
+
+    def ours():
+        evaluation = compat.LVISEval(loaded, compat.LVISResults(loaded, records), "bbox")
+        evaluation.run()
+        return list(evaluation.get_results().values())
+
+    given = synthetic.as_records(work.results)
+    return Case(ours, peers.contenders(setting, truth, lambda peer: given, [300], lvis=True))
 
 
 def compat_batches(name, setting):
@@ -157,7 +186,7 @@ def compat_batches(name, setting):
     ids, step = [image["id"] for image in work.truth["images"]], work.shape.detections_per_image
 
     def job(truth_class, evaluator_class):
-        truth = quietly(truth_class, path)
+        truth = truth_class(path)
 
         def run():
             evaluation, blocks = evaluator_class(truth, iouType="bbox"), []
@@ -172,7 +201,12 @@ def compat_batches(name, setting):
 
         return run
 
-    return Case(job(compat.COCO, compat.COCOeval), {"pycocotools": job(COCO, COCOeval)}, target=2)
+    return Case(
+        job(compat.COCO, compat.COCOeval),
+        {"pycocotools": job(COCO, COCOeval)},
+        2,
+        Agreement("pycocotools' twelve figures"),
+    )
 
 
 CASES = {
@@ -182,6 +216,8 @@ CASES = {
         ("metric-torchmetrics", metric_against_torchmetrics, ("small", "rfdetr")),
         ("coco-evaluator", coco_evaluator, ("small", "rfdetr")),
         ("compat", compat_case, ("small", "coco", "rfdetr")),
+        ("compat-faster", functools.partial(compat_case, kind=compat.COCOeval_faster), ("small", "coco")),
+        ("compat-lvis", compat_lvis, ("small", "coco")),
         ("compat-batches", compat_batches, ("small", "ties")),
     )
     for name in names

@@ -11,14 +11,16 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 import gpucoco
-from bench import peers
+from bench import peers, real
 from bench.harness import Case
+from bench.workloads import image_rows
 from gpucoco import synthetic
 from gpucoco.backend.cpu import thread_count
 from gpucoco.compat import mask as codec
 from gpucoco.synthetic import HEIGHT, WIDTH, Shape
 
 BATCH_IMAGES = 16
+CAPS = [1, 10, 100]
 
 
 def outlines(boxes, rng):
@@ -33,10 +35,9 @@ class Scene:
     truth: dict
     results: dict  # columns under COCO's field names
     rles: list
-    per_image: int
 
     def images(self, size=1):
-        return [slice(at, at + size * self.per_image) for at in range(0, len(self.rles), size * self.per_image)]
+        return image_rows(self.results["image_id"], size)
 
     def detections(self, setting):
         """Makes a batch from rows and their masks. Areas come from boxes, the only rule that all peers have."""
@@ -75,7 +76,14 @@ def scene(shape, seed, size=(HEIGHT, WIDTH)):
         annotation["segmentation"] = [outline]
     blocks = np.array_split(results["bbox"], math.ceil(shape.images / 100))
     rles = [rle for boxes in blocks for rle in codec.frPyObjects(outlines(boxes, rng), *size)]
-    return Scene(truth, results, rles, shape.detections_per_image)
+    return Scene(truth, results, rles)
+
+
+def tiled(images, seed):
+    """COCO's own outlines. The results are its authors' demonstration file, about 7 for an image, and no model's."""
+    truth, records = real.tiled("coco_val2014_segm", images, seed)
+    rles = [record["segmentation"] | {"counts": record["segmentation"]["counts"].encode()} for record in records]
+    return Scene(truth, real.columns(records, "score") | {"bbox": codec.toBbox(rles)}, rles)
 
 
 def reading_seconds(stacks, setting):
@@ -104,7 +112,7 @@ def dense(shape, setting, size=(HEIGHT, WIDTH), dtype=np.bool_):
         evaluator = gpucoco.StreamingEvaluator(dataset, params, device=setting.device)
         for number, rows in enumerate(given.images(BATCH_IMAGES)):
             evaluator.update(batch(rows, stacks[number * BATCH_IMAGES : (number + 1) * BATCH_IMAGES]))
-        return evaluator.snapshot().stats
+        return evaluator.snapshot()
 
     def peer_results(peer):
         def encode(stack):
@@ -118,9 +126,10 @@ def dense(shape, setting, size=(HEIGHT, WIDTH), dtype=np.bool_):
         with ThreadPoolExecutor(thread_count()) as pool:
             return with_masks(peer, [mask for masks in pool.map(encode, stacks) for mask in masks])
 
-    return Case(
+    return peers.both_ratios(
         ours,
-        peers.contenders(setting, given.truth, peer_results, [1, 10, 100], "segm"),
+        peers.contenders(setting, given.truth, peer_results, CAPS, "segm"),
+        CAPS,
         target=30 if setting.on_gpu else 2,
         notes=lambda seconds: {"over one read": f"{seconds['gpucoco'] / reading_seconds(stacks, setting):.2f}x"},
     )
@@ -139,9 +148,9 @@ def federate(truth, rng):
         annotation["iscrowd"] = 0
 
 
-def encoded(shape, setting, iou_type="segm", lvis=False, cold=False):
+def encoded(size, setting, iou_type="segm", lvis=False, cold=False, source=scene):
     """Compressed RLEs on the host. With `cold`, we rasterise the ground truth in every run, as in a first epoch."""
-    given = scene(shape, setting.seed)
+    given = source(size, setting.seed)
     if lvis:
         federate(given.truth, np.random.default_rng(setting.seed))
     dataset, params = gpucoco.Dataset.load(given.truth), gpucoco.Params(iou_type=iou_type, detection_area="box")
@@ -150,33 +159,27 @@ def encoded(shape, setting, iou_type="segm", lvis=False, cold=False):
     def ours():
         if cold:
             dataset.cache.clear()
-        return gpucoco.evaluate(dataset, detections, params).stats
+        return gpucoco.evaluate(dataset, detections, params)
 
-    caps = [300] if lvis else [1, 10, 100]
-    if iou_type == "segm":
-        return Case(ours, peers.contenders(setting, given.truth, peer_results, caps, iou_type, lvis), target=2)
-    jobs = {}  # hotcoco has no boundary IoU, and ultrafast-pycocotools takes minutes over it
-    if "vernier" in setting.peers:
-        from vernier import _core
-
-        truth = peers.load_truth("vernier", peers.write_truth(given.truth, setting))
-        options = {"parity_mode": "strict", "use_cats": True, "dilation_ratio": 0.02, "num_threads": thread_count()}
-        jobs["vernier"] = lambda: (
-            _core.evaluate_boundary_summary(truth, peer_results("vernier"), max_dets=caps, **options).stats
-        )
-    return Case(ours, jobs, target=2)
+    caps = [300] if lvis else CAPS
+    # hotcoco has no boundary IoU, and ultrafast-pycocotools takes minutes over it.
+    only = ["vernier"] if iou_type == "boundary" else None
+    jobs = peers.contenders(setting, given.truth, peer_results, caps, iou_type, lvis, only=only)
+    return peers.both_ratios(ours, jobs, caps)
 
 
 def files(shape, setting):
     """From both files on disk, with results as detectron2 writes them: a box and an RLE each."""
     given, results = scene(shape, setting.seed), setting.folder / "dt.json"
     records = zip(synthetic.as_records(given.results), given.rles, strict=True)
-    results.write_text(json.dumps([record | {"segmentation": rle} for record, rle in records], default=bytes.decode))
+    results.write_text(
+        json.dumps([record | {"segmentation": rle} for record, rle in records], default=bytes.decode), "utf-8"
+    )
     truth = peers.write_truth(given.truth, setting)
 
     def job(peer):
         source = results.read_bytes() if peer == "vernier" else str(results)
-        return peers.score(peer, peers.load_truth(peer, truth), source, [1, 10, 100], "segm")
+        return peers.score(peer, peers.load_truth(peer, truth), source, CAPS, "segm")
 
     return Case(
         ours=lambda: gpucoco.evaluate(truth, results, gpucoco.Params(iou_type="segm"), device=setting.device).stats,
@@ -195,6 +198,7 @@ CASES = {
     "masks/rle": functools.partial(encoded, COCO),
     "masks/rle-first-epoch": functools.partial(encoded, COCO, cold=True),
     "masks/rle-crowded": functools.partial(encoded, Shape(300, 1, 100.0, 100, typical_side=40)),
+    "masks/real-outlines": functools.partial(encoded, 5_000, source=tiled),
     "masks/files": functools.partial(files, COCO),
     "masks/lvis": functools.partial(encoded, Shape(1_000, 1_203, 12.0, 300), lvis=True),
     "masks/boundary": functools.partial(encoded, Shape(500, 80, 7.3, 100), iou_type="boundary"),

@@ -6,7 +6,6 @@ import numpy as np
 
 import gpucoco
 from bench import peers
-from bench.harness import Case
 from bench.workloads import workload
 from gpucoco import synthetic
 
@@ -42,12 +41,10 @@ def oriented(name, setting):
         rotated_boxes=setting.put(found),
         **CONVENTION,
     )
-    others = {}
-    if "hotcoco" in setting.peers:  # Its records are made outside its timing.
-        loaded = peers.load_truth("hotcoco", peers.write_truth(truth, setting))
-        records = synthetic.as_records(load.results | {"obb": found})
-        others["hotcoco"] = lambda: peers.score("hotcoco", loaded, records, load.caps, "obb")
-    return Case(ours=lambda: gpucoco.evaluate(dataset, detections, params).stats, peers=others, target=2)
+    # hotcoco's records are made outside its timing.
+    records = synthetic.as_records(load.results | {"obb": found}) if "hotcoco" in setting.peers else None
+    jobs = peers.contenders(setting, truth, lambda peer: records, load.caps, "obb", only=["hotcoco"])
+    return peers.both_ratios(lambda: gpucoco.evaluate(dataset, detections, params), jobs, load.caps)
 
 
 CASES = {f"oriented/{name}": functools.partial(oriented, name) for name in ("small", "coco", "dense")}

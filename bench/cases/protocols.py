@@ -1,13 +1,13 @@
 """The other protocols, from arrays to their figures. Ultralytics' peer is its own matching and AP, on the CPU."""
 
-import contextlib
 import functools
 
 import numpy as np
 
 import gpucoco
+from bench.agreement import Agreement, summed
 from bench.cases.boxes import on_device
-from bench.harness import Case
+from bench.harness import Case, Check
 from bench.workloads import workload
 from gpucoco import synthetic
 from tests import ultralytics_oracle
@@ -32,25 +32,42 @@ def as_validator_batches(work):
     return list(zip(found, by_image(*labels, np.zeros(len(annotations))), strict=True))
 
 
-def evaluate(protocol, name, setting):
-    work = workload(name, setting.seed)
+def our_job(protocol, work, setting):
     dataset = gpucoco.Dataset.load(work.truth)
     detections = synthetic.as_detections(on_device(work.results, setting))
     params = gpucoco.Params(protocol=protocol)
-    case = Case(ours=lambda: gpucoco.evaluate(dataset, detections, params).stats, peers={})
-    if protocol == "ultralytics" and setting.peers:
-        with contextlib.suppress(ImportError):
-            ultralytics_oracle.package()
-            images = as_validator_batches(work)
-            case.peers["ultralytics"] = lambda: ultralytics_oracle.score(images)[0]
-            case.target = 20 if name == "rfdetr" else 2
-            # It takes IoUs in float32, and leaves equal scores in no particular order.
-            case.agree = functools.partial(np.allclose, rtol=0, atol=1e-5)
-    return case
+    return lambda: gpucoco.evaluate(dataset, detections, params).stats
 
 
+def ultralytics(name, setting):
+    work = workload(name, setting.seed)
+    jobs = {}
+    if setting.peers:
+        ultralytics_oracle.package()
+        images = as_validator_batches(work)
+        jobs["ultralytics"] = lambda: ultralytics_oracle.score(images)[0]
+    why = "It takes IoUs in float32, and leaves equal scores in no particular order."
+    agreement = Agreement("Ultralytics' five figures", 1e-5, why=why)
+    return Case(our_job("ultralytics", work, setting), jobs, 20 if name == "rfdetr" else 2, agreement)
+
+
+def voc(protocol, name, setting):
+    """The tests' reference is written to be plain, so a ratio to it would mean nothing. It only checks the figure."""
+    work = workload(name, setting.seed)
+    ours = our_job(protocol, work, setting)
+
+    def reference():
+        from tests.test_voc import reference
+
+        return np.mean(list(reference(work.truth, synthetic.as_records(work.results), protocol).values()))
+
+    checks = [Check("the reference", ours, reference, summed("AP50, beside the tests' plain reference"))]
+    notes = {"no peer": "has this protocol"}
+    return Case(ours, {}, notes=lambda seconds: notes, checks=checks if name == "small" and setting.peers else [])
+
+
+SIZES = ("small", "rfdetr")
 CASES = {
-    f"{protocol}/{name}": functools.partial(evaluate, protocol, name)
-    for protocol in ("ultralytics", "voc", "voc07")
-    for name in ("small", "rfdetr")
+    **{f"ultralytics/{name}": functools.partial(ultralytics, name) for name in SIZES},
+    **{f"{rules}/{name}": functools.partial(voc, rules, name) for rules in ("voc", "voc07") for name in SIZES},
 }

@@ -1,4 +1,4 @@
-"""RF-DETR's, transformers' and Ultralytics' own evaluation against ours, from a batch of outputs to the logged figures.
+"""The training frameworks' own evaluation against ours, from a batch of outputs to the logged figures.
 
 Run each with the Python that tests/frameworks/run.py makes for it, such as build/frameworks/rfdetr/bin/python.
 """
@@ -8,15 +8,16 @@ import importlib.util
 from types import SimpleNamespace
 from unittest import mock
 
-import numpy as np
-
-from bench.harness import Case
+from bench.agreement import Agreement, summed
+from bench.harness import Case, Unavailable
 from gpucoco.synthetic import Shape
+from tests import ultralytics_oracle
 
 BATCH = 16
 BOXES = Shape(5_000, 80, 7.3, 300)
 POSES = Shape(5_000, 1, 3.0, 100)
 MASKS = Shape(96, 80, 7.3, 100)
+LOGGED = Agreement("Every logged figure")
 
 
 def in_batches(images):
@@ -27,13 +28,13 @@ def on_device(setting, **columns):
     return {key: column.to(setting.device) for key, column in columns.items()}
 
 
-def share_gone(ours, stock, with_masks=False):
+def share_gone(ours, stock, agreement, with_masks=False):
     """The targets are that 90% of the stock time is gone for boxes, and 75% for masks."""
     return Case(
         ours,
         {"stock": stock},
         target=4 if with_masks else 10,
-        agree=lambda ours, theirs: np.allclose(ours, theirs, rtol=0, atol=1e-5),
+        agreement=agreement,
         notes=lambda seconds: {"gone": f"{1 - seconds['gpucoco'] / seconds['stock']:.1%}"},
     )
 
@@ -67,7 +68,7 @@ def rfdetr(with_masks, setting):
         callback.on_validation_epoch_end(trainer, module)
         return list(map(float, trainer.callback_metrics.values()))
 
-    return share_gone(lambda: run(rfdetr.COCOEvalCallback), lambda: run(COCOEvalCallback), with_masks)
+    return share_gone(lambda: run(rfdetr.COCOEvalCallback), lambda: run(COCOEvalCallback), LOGGED, with_masks)
 
 
 def transformers(setting):
@@ -88,13 +89,14 @@ def transformers(setting):
             transformers.DetectionTrainer._match(trainer, metric, outputs, own, range(step * BATCH, (step + 1) * BATCH))
         return [value for _, value in sorted(transformers._figures(metric.compute(), names).items())]
 
-    return share_gone(ours, lambda: [value for _, value in sorted(loop.stock_metrics(batches, names).items())])
+    return share_gone(ours, lambda: [value for _, value in sorted(loop.stock_metrics(batches, names).items())], LOGGED)
 
 
 def ultralytics(task, setting):
     """The validator's hooks as in an epoch of training: images of 640 by 480, masks a quarter of that, and no plots."""
     import torch
 
+    ultralytics_oracle.package()  # This imports it with its use of the network switched off.
     from tests.frameworks import replayed
     from tests.frameworks.ultralytics import loop
 
@@ -134,13 +136,34 @@ def ultralytics(task, setting):
         return list(validator.get_stats().values())
 
     stock, ours = loop.classes(task, "Validator")
-    return share_gone(lambda: run(ours), lambda: run(stock), task == "segment")
+    agreement = Agreement("The validator's figures", 1e-5, why="It leaves equal scores in no particular order.")
+    return share_gone(lambda: run(ours), lambda: run(stock), agreement, task == "segment")
 
 
+def whole_loop(framework, protocol, with_masks, images, setting):
+    from bench import stock_share
+
+    jobs = stock_share.jobs(framework, protocol, with_masks, images, setting.seed)
+    return share_gone(*jobs, summed("The logged APs"), with_masks)
+
+
+def if_installed(framework, build, setting):
+    if not importlib.util.find_spec(PACKAGES.get(framework, framework)):
+        raise Unavailable(f"{framework} is not installed; use build/frameworks/{framework}/bin/python")
+    return build(setting)
+
+
+PACKAGES = {"mmdetection": "mmdet"}
+LOOPS = {"boxes": ("COCO", False, 1_000), "masks": ("COCO", True, 100), "lvis": ("LVIS", False, 250)}
 _ALL = {
     "rfdetr/boxes": functools.partial(rfdetr, False),
     "rfdetr/masks": functools.partial(rfdetr, True),
     "transformers/boxes": transformers,
     **{f"ultralytics/{task}": functools.partial(ultralytics, task) for task in ("detect", "segment", "pose")},
+    **{
+        f"{framework}/{name}": functools.partial(whole_loop, framework, *options)
+        for framework in ("detectron2", "mmdetection")
+        for name, options in LOOPS.items()
+    },
 }
-CASES = {f"in-{name}": build for name, build in _ALL.items() if importlib.util.find_spec(name.partition("/")[0])}
+CASES = {f"in-{name}": functools.partial(if_installed, name.partition("/")[0], build) for name, build in _ALL.items()}
