@@ -33,6 +33,8 @@ class Agreement:
 
     def check(self, peer, ours, theirs):
         """The largest difference. Raises Disagreement if the shapes differ or a figure is out of tolerance."""
+        if isinstance(ours, tuple):  # Large arrays are compared one by one, without a copy.
+            return max(self.check(peer, *pair) for pair in zip(ours, theirs, strict=True))
         ours = np.atleast_1d(np.asarray(ours, float))[: self.first]
         theirs = np.atleast_1d(np.asarray(theirs, float))[: self.first]
         if ours.shape != theirs.shape:

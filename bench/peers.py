@@ -22,7 +22,20 @@ COCO_STYLE = {
     "pycocotools": ("pycocotools.coco", "pycocotools.cocoeval", "COCOeval"),
 }
 # (peer, cases, reason). The whole matrix could not finish in reasonable time with these.
-TOO_SLOW = (("vernier", ("stream-1/rfdetr",), "it takes minutes"),)
+TOO_SLOW = (
+    (
+        "vernier",
+        ("stream-1*/rfdetr", "stream-16/ten-times"),
+        "its streaming takes over ten times hotcoco's, up to minutes",
+    ),
+    (
+        "vernier",
+        ("evaluate/many-classes", "*/ten-times"),
+        "it is the slowest on the largest workloads, at over ten seconds a run",
+    ),
+    ("ultrafast-pycocotools", ("lvis/many-classes",), "it takes ten times as long as hotcoco"),
+    ("hotcoco", ("compare/many-classes",), "its two evaluations and its draws would take minutes"),
+)
 
 
 def version(peer):

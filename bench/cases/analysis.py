@@ -17,7 +17,7 @@ from gpucoco import synthetic
 from gpucoco.backend.cpu import thread_count
 
 SLICES = 8
-PEER_DRAWS = 10  # hotcoco's 1,000 would take minutes
+PEER_DRAWS = 5  # hotcoco's 1,000 would take minutes
 
 
 class Contest:
@@ -192,8 +192,7 @@ def error_types(name, setting):
         Agreement(
             "The AP gained by fixing Cls, Loc, Both, Dupe and Bkg",
             1e-3,
-            0.05,
-            "hotcoco has its own variant of TIDE's rules.",
+            "hotcoco's differ from ours in the fourth decimal place.",
         ),
     )
 
@@ -224,8 +223,9 @@ def confusion(name, setting):
     )
 
 
-def compare(name, setting, draws=1000):
+def compare(name, setting, draws=None):
     """Both models are matched already. Our time per draw includes the setup; hotcoco's does not."""
+    draws = draws or (1000 if setting.on_gpu or name == "small" else 100)
     contest, wider = Contest(name, setting), np.float32([1, 1, 1.05, 1])
     other = dataclasses.replace(
         contest.work, results=contest.work.results | {"bbox": contest.work.results["bbox"] * wider}

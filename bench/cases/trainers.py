@@ -15,8 +15,9 @@ from tests import ultralytics_oracle
 
 BATCH = 16
 BOXES = Shape(5_000, 80, 7.3, 300)
-POSES = Shape(5_000, 1, 3.0, 100)
+POSES = Shape(2_000, 1, 3.0, 100)
 MASKS = Shape(96, 80, 7.3, 100)
+QUERIES = Shape(1_000, 80, 7.3, 100)
 LOGGED = Agreement("Every logged figure")
 
 
@@ -77,7 +78,7 @@ def transformers(setting):
     from gpucoco.torch import MeanAveragePrecision
     from tests.frameworks.transformers import loop
 
-    logits, boxes, labels = loop.scene(Shape(1_000, 80, 7.3, 100))
+    logits, boxes, labels = loop.scene(QUERIES)
     labels = [on_device(setting, **image) for image in labels]
     batches = list(zip(*map(in_batches, (logits.to(setting.device), boxes.to(setting.device), labels)), strict=True))
     names = dict(enumerate(map(str, range(80))))
@@ -100,7 +101,7 @@ def ultralytics(task, setting):
     from tests.frameworks import replayed
     from tests.frameworks.ultralytics import loop
 
-    shape = {"detect": BOXES, "segment": Shape(320, 80, 7.3, 300), "pose": POSES}[task]
+    shape = {"detect": BOXES, "segment": Shape(96, 80, 7.3, 300), "pose": POSES}[task]
 
     def as_batch(images):
         preds = []
@@ -149,7 +150,7 @@ def whole_loop(framework, protocol, with_masks, images, setting):
 
 def if_installed(framework, build, setting):
     if not importlib.util.find_spec(PACKAGES.get(framework, framework)):
-        raise Unavailable(f"{framework} is not installed; use build/frameworks/{framework}/bin/python")
+        raise Unavailable(f"{framework} is not installed; docs/frameworks.md says how to make its environment")
     return build(setting)
 
 
