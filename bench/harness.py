@@ -220,9 +220,8 @@ def _warm_up(ours, case, setting):
     times = {}
     results = {}
     for contender, run in (ours | case.peers).items():
-        seconds, result = measured(run, setting)
+        seconds, results[contender] = measured(run, setting)
         times[contender] = [seconds]
-        results[contender] = None if contender == WITH_CURVES else result
     largest = {}
     if case.peers:
         largest[case.agreement] = max(case.agreement.check(peer, results[OURS], results[peer]) for peer in case.peers)

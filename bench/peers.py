@@ -128,22 +128,30 @@ def contenders(setting, truth, results, caps, iou_type="bbox", lvis=False, sigma
     return {peer: job(peer) for peer in able}
 
 
-def same_curves(with_curves, jobs):
-    """The check of our curves against one peer's. It is vernier's only if that is alone: they need its slower route."""
-    return [
+def curves_options(read_curves, jobs, target=2):
+    """A Case's options for the second ratio. `read_curves` is our whole job, and gives `precision` and `scores`.
+
+    They are compared with one peer's. That is vernier only if it is alone, since they need its slower route.
+    """
+
+    def with_curves():
+        read_curves()  # The arrays are freed inside the timing, as a peer's are.
+
+    checks = [
         Check(
-            peer, with_curves, functools.partial(jobs[peer], curves=True), Agreement(f"{peer}'s precision and scores")
+            peer, read_curves, functools.partial(jobs[peer], curves=True), Agreement(f"{peer}'s precision and scores")
         )
         for peer in sorted(jobs, key=lambda peer: peer == "vernier")[:1]
     ]
+    return {"with_curves": with_curves, "curves_target": target, "checks": checks}
 
 
 def both_ratios(evaluate, jobs, caps, target=2, curves_target=2, **options):
     """A case that times `evaluate`, which gives a Summary, to its figures and with its curves read too."""
 
-    def with_curves():
+    def read_curves():
         summary = evaluate()
         return summary.precision, summary.scores
 
-    options |= {"with_curves": with_curves, "curves_target": curves_target, "checks": same_curves(with_curves, jobs)}
+    options |= curves_options(read_curves, jobs, curves_target)
     return Case(lambda: evaluate().stats, jobs, target, summary_figures(caps), **options)

@@ -192,7 +192,7 @@ def error_types(name, setting):
         Agreement(
             "The AP gained by fixing Cls, Loc, Both, Dupe and Bkg",
             1e-3,
-            "hotcoco's differ from ours in the fourth decimal place.",
+            why="hotcoco's differ from ours in the fourth decimal place.",
         ),
     )
 

@@ -142,22 +142,13 @@ def compat_case(name, setting, kind=compat.COCOeval):
         from_dicts = min(timeit.repeat(lambda: run(as_dicts), number=1, repeat=3))
         return {"with ground truth as dicts": f"{from_dicts * 1e3:.0f} ms"}
 
-    def with_curves():
+    def read_curves():
         curves = run(truth).eval
         return curves["precision"], curves["scores"]
 
     contenders = peers.contenders(setting, work.truth, lambda peer: rows, work.caps)
-    agreement = summary_figures(work.caps)
-    return Case(
-        lambda: run(truth).stats,
-        contenders,
-        2,
-        agreement,
-        notes,
-        with_curves,
-        2,
-        peers.same_curves(with_curves, contenders),
-    )
+    curves = peers.curves_options(read_curves, contenders)
+    return Case(lambda: run(truth).stats, contenders, 2, summary_figures(work.caps), notes, **curves)
 
 
 def compat_lvis(name, setting):
