@@ -46,6 +46,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a real GPU")
     config.addinivalue_line("markers", "emulated: needs the emulated GPU")
     config.addinivalue_line("markers", "kernels: also run under the sanitizers")
+    config.addinivalue_line("markers", "posix: needs named pipes, signals, or files as POSIX has them")
     config.addinivalue_line("markers", "whole_gpu: fills the GPU, so nothing else may be using it")
     if config.getoption("--require-gpu") and available_gpu(config) != "gpu":
         raise pytest.UsageError("--require-gpu was given, but CuPy is not installed or finds no GPU")
@@ -73,6 +74,11 @@ def pytest_collection_modifyitems(config, items):
                 seen.add(item.function)
     config.hook.pytest_deselected(items=[item for item in items if not runs[item]])
     items[:] = filter(runs.get, items)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("posix") and os.name != "posix":
+        pytest.skip("needs a POSIX system")
 
 
 @pytest.fixture

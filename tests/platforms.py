@@ -1,8 +1,8 @@
 """Builds a wheel for each platform, and runs the core tests on it: `python tests/platforms.py [NAME...]`.
 
-It runs on x86-64 Linux, with micromamba on PATH and the `release` extra installed. Each Python comes from conda-forge
-and is kept in build/platforms. A platform that needs Debian packages names them if they are missing. Options that are
-not known here go to pytest.
+It runs on Linux, with micromamba on PATH and the `release` extra installed. Wine needs an x86-64 machine. Each Python
+comes from conda-forge and is kept in build/platforms. A platform that needs Debian packages names them if they are
+missing. Options that are not known here go to pytest.
 """
 
 import argparse
@@ -17,6 +17,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 HOME = ROOT / "build" / "platforms"
+MACHINE = os.uname().machine
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,8 @@ class Toolchain:
 class Platform:
     toolchain: Toolchain
     python: str | None = None  # Without one the wheel is only built.
-    conda_platform: str = "linux-64"
-    uv_platform: str = "linux"
+    conda_platform: str = "linux-64" if MACHINE == "x86_64" else f"linux-{MACHINE}"
+    uv_platform: str = f"{MACHINE}-manylinux_2_40"
     executable: str = "bin/python"
     emulator: tuple[str, ...] = ()
     environment: dict[str, str] = field(default_factory=dict)
@@ -45,7 +46,7 @@ def on_macos(zig_target, wheel_tag):
     return Platform(Toolchain(wheel_tag, (sys.executable, "-m", "ziglang", "c++", "-target", zig_target), "Darwin"))
 
 
-LINUX = Toolchain("linux_x86_64")
+LINUX = Toolchain(f"linux_{MACHINE}")
 PLATFORMS = {
     "oldest": Platform(LINUX, "3.10", lowest_versions=True),
     "newest": Platform(LINUX, "3.14"),
@@ -67,7 +68,7 @@ PLATFORMS = {
         uv_platform="aarch64-manylinux_2_28",
         emulator=("qemu-aarch64-static", "-L", "/usr/aarch64-linux-gnu"),
         debian_packages="g++-aarch64-linux-gnu qemu-user-static",
-        selection=("-m", "kernels"),  # QEMU is slow, and cannot start the processes that other tests need.
+        selection=("-m", "kernels", "-k", "not import_loads"),  # QEMU is slow, and starts no second Python.
     ),
     "macos-arm64": on_macos("aarch64-macos.12.0", "macosx_12_0_arm64"),
     "macos-x86_64": on_macos("x86_64-macos.12.0", "macosx_12_0_x86_64"),
@@ -126,10 +127,13 @@ def relay(*command, **options):
         sys.exit(process.returncode)
 
 
+def site_packages(platform, prefix):
+    return prefix / ("Lib" if platform.conda_platform == "win-64" else f"lib/python{platform.python}") / "site-packages"
+
+
 def install(platform, prefix, *requirements):
     """Only wheels may be installed, so nothing is compiled."""
-    packages = "Lib" if platform.conda_platform == "win-64" else f"lib/python{platform.python}"
-    target = ["--target", prefix / packages / "site-packages"]
+    target = ["--target", site_packages(platform, prefix)]
     target += ["--python-platform", platform.uv_platform, "--python-version", platform.python]
     options = ["--quiet", "--only-binary", ":all:", "--reinstall-package", "gpucoco"]
     tool("uv", "pip", "install", *options, *target, *requirements, *lowest_versions() * platform.lowest_versions)
@@ -148,12 +152,13 @@ def check(name, wheel, for_pytest):
     install(platform, prefix, wheel)
     relay(*python, "-m", "gpucoco", "demo", cwd=HOME, env=environment | {"PATH": str(prefix / "bin")})
 
-    # The tests run on a copy, so that they import the wheel and not the source beside them.
+    # The tests run on a copy of the tree, in which the wheel's package takes the place of the source.
     install(platform, prefix, f"{wheel}[test-core]")
     copy = HOME / f"{name}-tests"
     shutil.rmtree(copy, ignore_errors=True)
     left_out = shutil.ignore_patterns(".*", "__pycache__", "build", "dist", "gpucoco", "gpucoco_kernels", "wheels")
     shutil.copytree(ROOT, copy, ignore=left_out)
+    shutil.copytree(site_packages(platform, prefix) / "gpucoco", copy / "gpucoco")
     environment.setdefault("GPUCOCO_SHARED", str(ROOT.parent / "shared"))
     relay(*python, "-m", "pytest", "--cpu-only", *platform.selection, *for_pytest, cwd=copy, env=environment)
 

@@ -101,6 +101,7 @@ def test_a_change_under_the_workers_is_refused_and_loses_nothing(change, tmp_pat
     assert_matches_reference(evaluator.snapshot(), reference(TRUTH, RESULTS))
 
 
+@pytest.mark.posix
 def test_a_file_that_is_replaced_by_renaming_is_read_as_it_was(after_reads, tmp_path):
     path = saved(tmp_path / "dt.json", json.dumps(RESULTS).encode())
     after_reads(12, lambda: saved(tmp_path / "next.json", b"[]").replace(path))

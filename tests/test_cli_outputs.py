@@ -52,7 +52,10 @@ def run(command, environment=(), **options):
     ],
 )
 def test_an_output_never_replaces_an_input(command, capsys):
-    os.symlink("dt.json", "symbolic")
+    if "symbolic" in command:
+        if os.name != "posix":
+            pytest.skip("a symbolic link needs a privilege")
+        os.symlink("dt.json", "symbolic")
     os.link("dt.json", "hard")
     Path("per_class.csv").write_text(json.dumps(RESULTS))
     Path("0.partial").write_bytes(StreamingEvaluator(TRUTH).snapshot_to_partial())
@@ -62,7 +65,7 @@ def test_an_output_never_replaces_an_input(command, capsys):
     assert contents() == before
 
 
-@pytest.mark.parametrize("output", ["/dev/stdout", "log"])
+@pytest.mark.parametrize("output", [pytest.param("/dev/stdout", marks=pytest.mark.posix), "log"])
 def test_a_log_that_stdout_is_appended_to_is_kept(output):
     Path("log").write_bytes(b"earlier\n")
     with open("log", "ab") as log:
@@ -104,13 +107,14 @@ def test_tables_are_replaced_all_or_none(failing, monkeypatch, capsys):
         else:
             patch.setattr(Path, "replace", rename_unless_locked)
         assert main(command) == 1
-    assert capsys.readouterr().err.endswith(": 'out/per_pair.parquet'\n")
+    assert capsys.readouterr().err.endswith(f": {str(Path('out/per_pair.parquet'))!r}\n")
     assert contents() == before
     assert main(command) == 0
     assert len(os.listdir("out")) == 5
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+@pytest.mark.posix
 def test_a_full_disk_is_named(capsys):
     os.mkdir("out")
     os.symlink("/dev/full", "out/per_image.parquet")

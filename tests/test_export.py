@@ -101,6 +101,7 @@ def test_an_error_leaves_the_old_file(path, change, message):
     assert [file.read_text() for file in path.parent.iterdir()] == ["old"]
 
 
+@pytest.mark.posix
 def test_a_private_file_stays_private(path):
     path.write_text("[]")
     path.chmod(0o600)

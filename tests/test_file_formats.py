@@ -88,6 +88,7 @@ def test_workers_share_lines(tmp_path, monkeypatch):
     assert [cut for cut, _ in reached] == [path.stat().st_size]
 
 
+@pytest.mark.posix
 def test_gzip_through_a_pipe(tmp_path):
     os.mkfifo(path := tmp_path / "pipe")
     writer = threading.Thread(target=path.write_bytes, args=[gzip.compress(lines(RESULTS))])

@@ -77,6 +77,7 @@ def test_ctrl_c_at_any_line(device, monkeypatch, per_batch, pending_rows, retain
     assert line > 500
 
 
+@pytest.mark.posix
 def test_real_signals():
     dataset = gpucoco.Dataset.load(TRUTH)
     batches = [sides([id], False)[0] for id in IDS]

@@ -132,6 +132,7 @@ def test_without_an_interpreter_to_start(shared, monkeypatch, tmp_path, executab
     assert not shared.shares
 
 
+@pytest.mark.posix
 def test_a_pipe(tmp_path):
     os.mkfifo(path := tmp_path / "pipe")
     (writer := threading.Thread(target=path.write_text, args=[json.dumps(RESULTS * 9)])).start()
@@ -143,14 +144,15 @@ def test_a_pipe(tmp_path):
     ("head", "size", "cause"),
     [(b"{", limits.MOST_BYTES + 1, "over the limit"), (b"", 8 << 30, "begins with"), (b"{", 8 << 30, "out of memory")],
 )
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the address space")
 def test_huge_files_under_a_cap_on_memory_and_time(tmp_path, head, size, cause):
     with (path := tmp_path / "huge.json").open("wb") as file:
         file.write(head + b" " * 9 * len(head))
         file.truncate(size)  # sparse
 
-    resource = pytest.importorskip("resource")
-
     def cap():
+        import resource
+
         resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
         resource.setrlimit(resource.RLIMIT_CPU, (10, 10))
 

@@ -1,5 +1,9 @@
 """gpucoco.compat.mask and the codec beneath it against pycocotools.mask, bit for bit."""
 
+import hashlib
+import platform
+import sys
+
 import numpy as np
 import pytest
 from pycocotools import mask as theirs
@@ -9,6 +13,7 @@ from gpucoco.compat import mask as ours
 from tests.mask_scenes import SIZES, as_counts, random_mask, random_polygon
 
 pytestmark = pytest.mark.kernels
+IS_ARM = platform.machine().lower() in ("aarch64", "arm64")
 
 
 def assert_same(our_value, their_value):
@@ -45,7 +50,16 @@ def test_every_function_on_random_masks(size):
         both("merge", chosen, True)
 
 
+def test_polygons_fill_the_same_pixels_on_every_machine():
+    """The digest is that of pycocotools on x86-64."""
+    polygons = (np.random.RandomState(0).randint(-50, 1000, (2000, 10)) / 10).tolist()
+    for codec in (ours,) if IS_ARM else (ours, theirs):
+        counts = b" ".join(rle["counts"] for rle in codec.frPyObjects(polygons, 90, 80))
+        assert hashlib.sha256(counts).hexdigest()[:16] == "e47ba330a31a239a"
+
+
 @pytest.mark.parametrize("size", SIZES)
+@pytest.mark.skipif(IS_ARM, reason="pycocotools fuses multiply-adds there, which moves some pixels")
 def test_polygons_and_boxes(size):
     rng = np.random.default_rng(size)
     polygons = [random_polygon(rng, *size) for _ in range(400)]
@@ -72,11 +86,15 @@ def test_runs_of_length_zero(size):
     assert_same(ours.toBbox(rles), theirs.toBbox([ours.encode(mask) for mask in pixels]))
 
 
-def test_long_strings_and_the_largest_image():
+def test_long_strings():
     pixels = np.asfortranarray(np.random.default_rng(0).random((300, 400)) < 0.3, np.uint8)
     rle = both("encode", pixels)
     assert len(rle["counts"]) > 40_000
     both("decode", rle)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="pycocotools' `long` has 32 bits there")
+def test_the_largest_image():
     side = 65_535
     rles = both("frPyObjects", [{"size": [side, side], "counts": [3, side * side - 10, 2, 4, 1]}], side, side)
     assert ours.area(rles[0]) == side * side - 6  # pycocotools misreads counts this large

@@ -198,6 +198,7 @@ def test_a_picture_has_the_pixels_of_its_window(tmp_path, stored):
         assert np.corrcoef(shown.ravel(), expected.ravel())[0, 1] > 0.9
 
 
+@pytest.mark.posix
 def test_a_file_name_cannot_lead_outside_the_folder(tmp_path):
     folder = tmp_path / "images"
     truth, _ = picture_scene(folder, images=13)
