@@ -6,46 +6,66 @@ same as DOTA's upright ones.
 
 from __future__ import annotations
 
+import os
 import re
 
 import numpy as np
 
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import id_array, record_ids
+from gpucoco.errors import InvalidAnnotation, warn
 from gpucoco.io.derived_boxes import measure_corners
 from gpucoco.io.folders import Folder, Lines, TextDetections, make_dataset
 
-HEADERS = "imagesource:", "gsd:"
+HEADERS = "imagesource:", "gsd:", "acquisition dates:"
 _RESULTS_PREFIX = re.compile(r"task[12]_|comp\d\w*?_det_[a-z\d]+_", re.IGNORECASE)
-# A class's name may have spaces, so a last word that is a number must be the difficulty.
-_LABEL = re.compile(r"((?:\S+\s+){8})(?:(\S(?:.*\S)?)\s+([012])|((?!.*\s[-.\d]+$)\S.*))")
+_NUMBER = re.compile(r"[-+.,\d][-+.,\deE]*|[-+]?(?i:nan|inf)")
 
 
 def is_label(line: str) -> bool:
-    """Whether a line is a header, or has a word where a DOTA label has its class. A YOLO line has only numbers."""
-    return line.startswith(HEADERS) or bool(re.match(r"([-+.\deE]+\s+){8}\S*[^-+.\deE\s]", line))
+    """Whether a line is a header, or has a word where a DOTA label has its class. A YOLO line has only numbers.
+
+    Commas and semicolons count as spaces here, so that a line which has them is refused as DOTA, and not as YOLO.
+    """
+    words = re.split(r"[\s,;]+", line.partition("#")[0].strip(" \t,;"))
+    is_number = [bool(_NUMBER.fullmatch(word)) for word in words]
+    return line.startswith(HEADERS) or (len(words) > 8 and all(is_number[:8]) and not all(is_number))
+
+
+def _class_and_difficulty(ending: str) -> tuple[str, bool]:
+    """From what follows the corners. The name is empty if that is malformed.
+
+    A class's name may have spaces, so a last word that is a number must be the difficulty.
+    """
+    *name, last = ending.rsplit(None, 1) or [""]
+    if name and last in ("0", "1", "2"):
+        return name[0], last != "0"
+    return "" if name and re.fullmatch(r"[-.\d]+", last) else ending, False
 
 
 def load(folder: Folder) -> Dataset:
     """The ground truth in a folder such as labelTxt. A difficulty of 1 or 2 gives `ignore`."""
     lines = Lines(list(folder.label_files.values()), HEADERS)
-    matches = list(map(_LABEL.fullmatch, lines.rows))
-    wanted = "must be x1 y1 x2 y2 x3 y3 x4 y4, a class, and optionally a difficulty of 0, 1 or 2"
-    lines.refuse(np.array([match is None for match in matches], np.bool_), wanted)
-    labels = [match.groups("") for match in matches if match]
-    corners = lines.numbers([label[0] for label in labels])[0].reshape(-1, 8)
+    # Few lines differ after their corners, so each ending is read once. `kind` is [N]: its position in `endings`.
+    endings: dict[str, int] = {}
+    splits = (row.split(None, 8) for row in lines.rows)
+    kind = np.array([endings.setdefault(words[8] if len(words) > 8 else "", len(endings)) for words in splits], np.intp)
+    labels = list(map(_class_and_difficulty, endings))
+    names = np.array([name for name, _ in labels], object)
+    wanted = "must be x1 y1 x2 y2 x3 y3 x4 y4, a class, and optionally a difficulty of 0, 1 or 2, with spaces between"
+    lines.refuse((names == "")[kind], wanted)
+    corners = lines.numbers(lines.rows, 8)[0].reshape(-1, 8)
     lines.refuse(~np.isfinite(corners).all(axis=1), "has a corner that is not finite")
-    names = [label[1] or label[3] for label in labels]
     boxes, areas = measure_corners(corners)
     return make_dataset(
         folder.path,
         {stem: {} for stem in folder.label_files},
         {name: name for name in set(names)},
         lines.file,
-        names,
+        names[kind].tolist(),
         boxes=boxes,
         areas=areas,
-        ignore=np.array([label[2] in ("1", "2") for label in labels], np.bool_),
+        ignore=np.array([is_difficult for _, is_difficult in labels], np.bool_)[kind],
         corners=corners,
     )
 
@@ -59,18 +79,26 @@ def class_files(folder: Folder) -> dict[str, str]:
 def read_results(folder: Folder) -> TextDetections:
     """Each line has an image, a score, and either four corners or xmin, ymin, xmax and ymax."""
     classes = class_files(folder)
+    last = {name: path for path, name in classes.items()}
+    for path, name in classes.items():
+        if last[name] != path:
+            raise InvalidAnnotation(f"{path}: {os.path.basename(last[name])} is for the same class; remove one")
+    if others := [path for path in folder.label_files.values() if path not in classes]:
+        warn(f"{folder.path}: {len(others):,} file(s) are not named for a class and are left out, such as {others[0]}")
     lines = Lines(list(classes))
-    parts = [row.split(None, 1) for row in lines.rows]
+    # Thousands of short lists would keep the garbage collector busy, so each is dropped at once.
+    images = [row.split(None, 1)[0] for row in lines.rows]
+    texts = [row[len(image) :] for row, image in zip(lines.rows, images, strict=True)]
     wanted = "must be an image, a score, and either eight numbers or four; and all lines must be of one kind"
-    lines.refuse(np.array([len(part) < 2 for part in parts], np.bool_), wanted)
-    numbers, counts = lines.numbers([part[1] for part in parts])
+    lines.refuse(np.array([not text for text in texts], np.bool_), wanted)
+    numbers, counts = lines.numbers(texts)
     width = 5 if len(counts) and counts[0] == 5 else 9
     lines.refuse(counts != width, wanted)
     table = numbers.reshape(-1, width)
     corners = table[:, 1:] if width == 9 else None
     boxes, areas = (table[:, 1:], None) if corners is None else measure_corners(corners)
     return TextDetections(
-        image_ids=record_ids([part[0] for part in parts]),
+        image_ids=record_ids(images),
         category_ids=id_array(list(classes.values()))[lines.file],
         scores=table[:, 0],
         boxes=boxes,

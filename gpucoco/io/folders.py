@@ -6,8 +6,10 @@ import bisect
 import functools
 import itertools
 import json
+import operator
 import os
-from collections.abc import Mapping, Sequence
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,26 +25,68 @@ from gpucoco.io import limits
 from gpucoco.profiling import report_progress
 
 CLASS_LISTS = "classes", "labels"  # Labelling tools leave a text file of this stem beside the labels.
+_NOT_LABELS = *CLASS_LISTS, "readme"
+_READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)  # Windows would otherwise change line ends, even in UTF-16.
+_FIRST_READ_BYTES = 1 << 14
+_UNDECODED = "\N{REPLACEMENT CHARACTER}"
+
+
+def composed(name: str) -> str:
+    """The name with each accent joined to its letter. macOS keeps the two apart in file names."""
+    return unicodedata.normalize("NFC", name)
+
+
+class AnyCase:
+    """Finds a name as Windows and macOS would, on every system. An exact name comes before one that differs in case."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._names = dict.fromkeys(names)
+
+    @functools.cached_property
+    def _by_folded(self) -> dict[str, str]:
+        return {composed(name).casefold(): name for name in reversed(self._names)}
+
+    def find(self, name: str) -> str | None:
+        return name if name in self._names else self._by_folded.get(composed(name).casefold())
 
 
 class Folder:
-    """A folder's files, without hidden ones, whatever the case of their extensions."""
+    """A folder's files, without hidden ones, whatever the case of their extensions.
+
+    Names are composed and then ordered by code point, so neither the order nor a stem depends on the system.
+    """
 
     def __init__(self, path: str) -> None:
         self.path = path
         self.subfolders: list[str] = []
         self.by_suffix: dict[str, dict[str, str]] = {}  # Each lower-case extension has {stem: path}.
+        self._finders: dict[str, AnyCase] = {}
         with os.scandir(path) as entries:
-            for entry in sorted(entries, key=lambda entry: entry.name):
-                stem, _, suffix = entry.name.rpartition(".")
-                if entry.name.startswith("."):
-                    continue
-                if entry.is_file():
-                    earlier = self.by_suffix.setdefault(suffix.lower(), {}).setdefault(stem, entry.path)
-                    if stem and earlier != entry.path:
-                        raise InvalidAnnotation(f"{earlier}: {entry.name} is beside it; remove one of the two")
-                elif entry.is_dir():
-                    self.subfolders.append(entry.name)
+            named = [(composed(entry.name), entry) for entry in entries if entry.name[0] != "."]
+        for name, entry in sorted(named, key=operator.itemgetter(0)):
+            # A link to nothing counts as a file, so that a lost label is an error and not an empty image.
+            if entry.is_file() or (entry.is_symlink() and not os.path.exists(entry)):
+                stem, _, suffix = name.rpartition(".")
+                earlier = self.by_suffix.setdefault(suffix.lower(), {}).setdefault(stem, entry.path)
+                if stem and earlier != entry.path:
+                    raise InvalidAnnotation(f"{earlier}: {entry.name} is beside it; remove one of the two")
+            elif entry.is_dir():
+                self.subfolders.append(entry.name)
+
+    def subfolder(self, *names: str) -> str | None:
+        """The path of the first of these subfolders that exists, in upper or lower case."""
+        found = next(filter(None, map(AnyCase(self.subfolders).find, names)), None)
+        return found and os.path.join(self.path, found)
+
+    def file(self, stem: str, suffix: str) -> str | None:
+        """The path of the file of this name, in upper or lower case."""
+        files = self.files(suffix)
+        if stem in files:
+            return files[stem]
+        if suffix not in self._finders:
+            self._finders[suffix] = AnyCase(files)
+        found = self._finders[suffix].find(stem)
+        return found and files[found]
 
     def files(self, suffix: str) -> dict[str, str]:
         """{stem: path}, in the order of the names."""
@@ -55,31 +99,48 @@ class Folder:
     @functools.cached_property
     def label_files(self) -> dict[str, str]:
         """The text files, without lists of classes and notes."""
-        others = (*CLASS_LISTS, "readme")
-        return {stem: path for stem, path in self.files("txt").items() if stem.lower().partition(".")[0] not in others}
+        files = self.files("txt")
+        lowered = zip(map(str.lower, files), files.items(), strict=True)
+        return dict(file for stem, file in lowered if stem not in _NOT_LABELS and not stem.startswith("readme."))
 
 
 def read_bytes(path: str) -> bytes:
     """A whole file. This takes half the time that `open` does, which counts for thousands of small files."""
-    descriptor = os.open(path, os.O_RDONLY)
+    descriptor = os.open(path, _READ_FLAGS)
     try:
-        data = os.read(descriptor, 1 << 14)
-        if len(data) == 1 << 14:
+        chunks = [os.read(descriptor, _FIRST_READ_BYTES)]
+        if len(chunks[0]) == _FIRST_READ_BYTES:
             limits.check_size(os.fstat(descriptor).st_size, path)
-        return b"".join([data, *iter(functools.partial(os.read, descriptor, max(len(data), 1) * 16), b"")])
+        while chunk := os.read(descriptor, _FIRST_READ_BYTES * len(chunks)):
+            chunks.append(chunk)
+        return b"".join(chunks)
     finally:
         os.close(descriptor)
 
 
-def read_lines(path: str) -> list[str]:
-    """A text file's lines. It may be UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+def read_text(path: str) -> str:
+    """A file in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark.
+
+    Other bytes become U+FFFD. They do no harm in a comment, so it is for the caller to `check_decoded` what it uses.
+    """
     data = read_bytes(path)
-    return data.decode(json.detect_encoding(data), "replace").splitlines()
+    return data.decode("ascii" if data.isascii() and 0 not in data else json.detect_encoding(data), "replace")
+
+
+def check_decoded(text: str, where: str) -> None:
+    """Refuses text from a file in a local code page, since nothing says which one that is."""
+    if _UNDECODED in text:
+        raise InvalidAnnotation(f"{where}: {text[:60]!r} is not UTF-8 or UTF-16 text; save the file as UTF-8")
 
 
 def read_list(path: str) -> list[str]:
-    """The entries of a file that has one on each line."""
-    return [entry for line in read_lines(path) if (entry := line.strip())]
+    """The entries of a file that has one on each line. A name may begin with "#", so a comment begins with "# "."""
+    entries = []
+    for number, entry in enumerate(map(str.strip, read_text(path).splitlines()), 1):
+        if entry and not entry.startswith("# "):
+            check_decoded(entry, f"{path}: line {number}")
+            entries.append(entry)
+    return entries
 
 
 class Lines:
@@ -95,13 +156,18 @@ class Lines:
         lines: list[str] = []
         self._starts = [0]
         for path in paths:
-            lines += map(str.strip, read_lines(path))
+            lines += read_text(path).splitlines()
             self._starts.append(len(lines))
             report_progress(len(self._starts) - 1, len(paths))
+        lines = list(map(str.strip, lines))
         skipped = ("#", *headers)
         is_row = [line != "" and not line.startswith(skipped) for line in lines]
         self.rows = list(itertools.compress(lines, is_row))
-        self._positions = np.flatnonzero(is_row)
+        self._positions = np.flatnonzero(np.frombuffer(bytes(is_row), np.bool_))
+        if not all(map(str.isascii, self.rows)):
+            for row, text in enumerate(self.rows):
+                if _UNDECODED in text:
+                    check_decoded(text, "{}: line {}".format(*self.locate(row)))
         self.file = np.searchsorted(self._starts, self._positions, side="right") - 1
 
     def locate(self, row: int) -> tuple[str, int]:
@@ -121,19 +187,19 @@ class Lines:
             row = int(is_bad.argmax())
             raise self.error(row, f"{self.rows[row][:60]!r} {problem}")
 
-    def numbers(self, texts: Sequence[str]) -> tuple[NDArray[np.float64], NDArray[np.intp]]:
-        """The numbers in a part of each row as one flat array, and [N]: how many each row has."""
+    def numbers(self, texts: Sequence[str], first: int | None = None) -> tuple[NDArray[np.float64], NDArray[np.intp]]:
+        """The numbers in a part of each row, or only its `first` ones, as a flat array; and [N]: how many each has."""
         if not texts:
             return np.empty(0), np.empty(0, np.intp)
         try:
-            table = np.loadtxt(texts, np.float64, comments=None, ndmin=2)
+            table = np.loadtxt(texts, np.float64, comments=None, usecols=range(first) if first else None, ndmin=2)
             return table.ravel(), np.full(len(texts), table.shape[1])
         except ValueError:  # The rows differ in length, or one has a word that is no number.
             pass
         arrays = []
         for row, text in enumerate(texts):
             try:
-                arrays.append(np.array(text.split(), np.float64))
+                arrays.append(np.array(text.split()[:first], np.float64))
             except ValueError as error:
                 word = str(error).rpartition(": ")[2][:40]
                 raise self.error(row, f"{word} is not a number; write numbers as 0.5, with spaces between") from None
@@ -153,7 +219,7 @@ class TextDetections(Detections):
 
 def make_dataset(
     source: str,
-    images: Mapping[str, Mapping[str, Any]],
+    images: Mapping[Any, Mapping[str, Any]],
     categories: Mapping[Any, str],
     image: NDArray[Any],
     category_ids: Sequence[Id] | NDArray[Any],
@@ -174,15 +240,15 @@ def make_dataset(
         category_ids: [G]: each annotation's category.
     """
     image_ids = Ids(images)
-    records = [{"id": id, **images[str(id)]} for id in image_ids.values]
-    sizes = [(record.get("height", 0), record.get("width", 0)) for record in records]
+    records = [{"id": id, **images[id]} for id in image_ids.values]
+    sizes = [[record.get(side, 0) for record in records] for side in ("height", "width")]
     listed = Ids(categories)
     count = len(boxes)
     absent = [None] * count
     return Dataset(
         source=source,
         images=image_ids,
-        image_sizes=np.array(sizes, np.int64).reshape(-1, 2),
+        image_sizes=np.array(sizes, np.int64).T.copy(),
         file_names=[record.get("file_name") for record in records],
         categories=listed,
         category_names=[categories[id] for id in listed.values],

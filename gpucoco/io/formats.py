@@ -8,16 +8,16 @@ from gpucoco.data.batches import Detections
 from gpucoco.data.dataset import Dataset
 from gpucoco.errors import InvalidAnnotation, InvalidConfig
 from gpucoco.io import dota, voc, yolo
-from gpucoco.io.folders import Folder, read_list
+from gpucoco.io.folders import Folder, read_text
 from gpucoco.params import Params
 
-_GROUND_TRUTH_FOLDERS = "annotations", "labeltxt", "labels"
+_GROUND_TRUTH_FOLDERS = "Annotations", "labelTxt", "labels"
 
 
 def _inner(folder: Folder, names: tuple[str, ...]) -> Folder:
     """The first of these subfolders, in upper or lower case, or else the folder itself."""
-    by_name = {name.lower(): name for name in folder.subfolders}
-    return next((Folder(os.path.join(folder.path, by_name[name])) for name in names if name in by_name), folder)
+    path = folder.subfolder(*names)
+    return Folder(path) if path else folder
 
 
 def _path_of(source: object) -> str:
@@ -47,8 +47,9 @@ def read_ground_truth(source: object, split: str | None) -> Dataset | None:
             f"{folder.path}: this folder has no .xml or .txt labels. Give a COCO JSON file, a data.yaml, or the folder "
             "that holds one split's labels"
         )
-    lines = (line for file in folder.label_files.values() for line in read_list(file) if not line.startswith("#"))
-    return dota.load(folder) if dota.is_label(next(lines, "")) else yolo.load_folder(folder)
+    lines = (line.strip() for file in folder.label_files.values() for line in read_text(file).splitlines())
+    first = next((line for line in lines if line and not line.startswith("#")), "")
+    return dota.load(folder) if dota.is_label(first) else yolo.load_folder(folder)
 
 
 def read_results(source: object, params: Params, dataset: Dataset | None) -> Detections | None:

@@ -6,10 +6,14 @@ its objects with one query. A batch that it does not fit is read element by elem
 
 from __future__ import annotations
 
+import codecs
 import contextlib
+import itertools
+import json
 import math
 import os
 import re
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -18,6 +22,7 @@ from numpy.typing import NDArray
 
 from gpucoco.backend.cpu import thread_count
 from gpucoco.data.dataset import Dataset
+from gpucoco.data.names import file_stem
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.io.columns import row_array
 from gpucoco.io.folders import Folder, make_dataset, read_bytes, read_list
@@ -25,7 +30,12 @@ from gpucoco.profiling import report_progress
 
 BATCH_FILES = 64
 _MOST_THREADS = 4  # lxml parses and queries without the interpreter's lock, which is two thirds of the work.
-_DECLARATION = re.compile(rb"""(\xef\xbb\xbf)?(<\?xml version=["']1.0["']( encoding=["'](?i:utf-8)["'])? ?\?>)?""")
+# This is what may stand before the root of a file in UTF-8. .NET declares UTF-16 even where it writes UTF-8.
+_DECLARATION = re.compile(
+    rb"""(\xef\xbb\xbf)?"""
+    rb"""(<\?xml version=["']1\.0["']( encoding=["'](?i:utf-8|utf-16)["'])?( standalone=["'](yes|no)["'])? ?\?>)?"""
+)
+_BYTE_ORDER_MARKS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE  # UTF-32-LE's begins as the first.
 _SIDES = "xmin", "ymin", "xmax", "ymax"
 _IMAGE_FIELDS = "filename", "size/width", "size/height"
 _FLAGS = {
@@ -56,17 +66,26 @@ def _error(path: str, element: Any, problem: str) -> InvalidAnnotation:
 
 def _split_files(folder: Folder, split: str) -> dict[str, str]:
     """The files of the images that ImageSets/Main/<split>.txt lists."""
-    files = folder.files("xml")
-    listing = os.path.join(os.path.dirname(os.path.abspath(folder.path)), "ImageSets", "Main", f"{split}.txt")
-    stems = [entry.split()[0] for entry in read_list(listing)]
-    if missing := [stem for stem in stems if stem not in files]:
-        raise InvalidAnnotation(f"{listing}: it lists {missing[0]!r}, which has no XML file in {folder.path}")
-    return {stem: files[stem] for stem in stems}
+    root = os.path.dirname(os.path.abspath(folder.path))
+    sets = Folder(root).subfolder("ImageSets")
+    main = sets and Folder(sets).subfolder("Main")
+    if not (listing := main and Folder(main).file(split, "txt")):
+        expected = os.path.join(root, "ImageSets", "Main", f"{split}.txt")
+        raise InvalidAnnotation(f"{expected}: there is no such file; add it, or name another split")
+    stems = {path: stem for stem, path in folder.files("xml").items()}
+    files = {}
+    for entry in read_list(listing):
+        # A stem may have spaces, and a class's own list has a flag after each.
+        names = entry, file_stem(entry), re.sub(r"\s(-1|0|1)$", "", entry).rstrip()
+        if (path := next(filter(None, (folder.file(name, "xml") for name in names)), None)) is None:
+            raise InvalidAnnotation(f"{listing}: it lists {entry!r}, which has no XML file in {folder.path}")
+        files[stems[path]] = path
+    return files
 
 
 def _box(path: str, bndbox: Any) -> tuple[float, float, float, float]:
     """xywh from the corners as they are written. Only a protocol counts pixels inclusively."""
-    sides = {side.tag: side.text for side in bndbox}
+    sides = {side.tag: side.text for side in reversed(bndbox)}
     with contextlib.suppress(KeyError, TypeError, ValueError):
         left = float(sides["xmin"])
         top = float(sides["ymin"])
@@ -79,23 +98,21 @@ def _box(path: str, bndbox: Any) -> tuple[float, float, float, float]:
 
 
 def _object(path: str, element: Any) -> tuple[str, bool, tuple[float, ...]]:
-    """An object's class, whether it is difficult, and its box. The names and boxes of its parts lie deeper."""
-    name = ""
-    difficult = False
-    box = None
-    for child in element.iterchildren("name", "difficult", "bndbox"):
-        tag = child.tag
-        if tag == "bndbox":
-            box = _box(path, child)
-        elif tag == "name":
-            name = (child.text or "").strip()
-        elif (flag := _FLAGS.get((child.text or "").strip().lower())) is None:
-            raise _error(path, child, f"difficult is {child.text!r:.30}; it must be 0 or 1")
-        else:
-            difficult = flag
-    if not name or box is None:
+    """An object's class, whether it is difficult, and its box. The names and boxes of its parts lie deeper.
+
+    Of a field that comes twice the first counts, as in other readers. A second box would be lost, so it is refused.
+    """
+    fields = {child.tag: child for child in element.iterchildren("name", "difficult", reversed=True)}
+    name = (fields["name"].text or "").strip() if "name" in fields else ""
+    boxes = list(element.iterchildren("bndbox"))
+    if not name or not boxes:
         raise _error(path, element, f"the object has no {'bndbox' if name else 'name'}; each needs a name and a bndbox")
-    return name, difficult, box
+    if len(boxes) > 1:
+        raise _error(path, boxes[1], "the object has a second bndbox; give each box an <object> of its own")
+    flag = (fields["difficult"].text or "") if "difficult" in fields else ""
+    if (difficult := _FLAGS.get(flag.strip().lower())) is None:
+        raise _error(path, fields["difficult"], f"difficult is {flag!r:.30}; it must be 0 or 1")
+    return name, difficult, _box(path, boxes[0])
 
 
 def _image(file_name: str, width: str, height: str) -> dict[str, Any]:
@@ -112,7 +129,18 @@ def _parse(data: bytes) -> Any:
     """Entities stay as they are, so nothing is expanded and nothing is fetched."""
     from lxml import etree
 
-    parser = etree.XMLParser(resolve_entities=False, no_network=True, remove_blank_text=True, remove_comments=True)
+    # An editor that saves a file in another encoding writes a byte-order mark, and leaves the declaration as it was.
+    if data.startswith(_BYTE_ORDER_MARKS):
+        data = data.decode(json.detect_encoding(data)).encode("utf-8-sig")
+    start = _DECLARATION.match(data)
+    parser = etree.XMLParser(
+        encoding="utf-8" if start and start[0] else None,
+        resolve_entities=False,
+        no_network=True,
+        remove_blank_text=True,
+        remove_comments=True,
+        remove_pis=True,
+    )
     return etree.fromstring(data, parser)
 
 
@@ -126,10 +154,14 @@ def _read_by_element(paths: list[str], contents: list[bytes]) -> _Batch:
             root = _parse(data)
         except etree.XMLSyntaxError as error:
             raise InvalidAnnotation(f"{path}: line {error.lineno}: not valid XML: {error.msg}") from None
+        except UnicodeDecodeError as error:
+            raise InvalidAnnotation(f"{path}: not valid {error.encoding}: {error.reason}; save it as UTF-8") from None
         if root.tag != "annotation":
             raise _error(path, root, f"it begins with <{root.tag}>; a Pascal VOC file begins with <annotation>")
         for entity in root.iter(etree.Entity):
             raise _error(path, entity.getparent(), f"the entity {entity.text} is never expanded; write out its text")
+        for stray in root.iterfind("*//object"):
+            raise _error(path, stray, f"the object is within <{stray.getparent().tag}>; it belongs in <annotation>")
         images.append(_image(*(root.findtext(field, "") for field in _IMAGE_FIELDS)))
         by_image.append([_object(path, element) for element in root.iterchildren("object")])
     objects = [each for objects in by_image for each in objects]
@@ -138,33 +170,44 @@ def _read_by_element(paths: list[str], contents: list[bytes]) -> _Batch:
 
 
 def _read_by_query(contents: list[bytes]) -> _Batch:
-    """Raises ValueError, KeyError or SyntaxError unless each field is once in every file or object, or in none."""
+    """Raises ValueError, KeyError or SyntaxError unless each field is in every file or object, or in none."""
+    from lxml import etree
+
     bodies = (_DECLARATION.sub(b"", data, count=1) if not data.startswith(b"<a") else data for data in contents)
     root = _parse(b"<files><file>%b</file></files>" % b"</file><file>".join(bodies))
+    query: Any = etree.XPathEvaluator(root, regexp=False, smart_strings=False)
 
-    def texts(path: str, count: int, default: str | None = None) -> list[str]:
-        found: list[str] = root.xpath(f"file/annotation/{path}/text()", smart_strings=False)
+    def texts(parents: str, field: str, count: int, default: str | None = None) -> list[str]:
+        # No parent gives two texts, so if there are as many texts as parents, each belongs to its own.
+        found: list[str] = query(f"{parents}/{field.replace('/', '[1]/')}[1]/text()[1]")
         if not found and default is not None:
             return [default] * count
         if len(found) != count:
             raise ValueError
         return found
 
-    counts = [data.count(b"<object>") for data in contents]
+    # No file has more objects than this, so if the total is right, every file's count is.
+    counts = [data.count(b"<object") for data in contents]
     total = sum(counts)
-    shape = [root.xpath(f"count({path})") for path in ("file/node()", "file/annotation[1]", "file/annotation/object")]
-    if shape != [len(contents), len(contents), total]:
+    files = "file/annotation"
+    objects = "file/annotation/object"
+    shape = [query(f"count({path})") for path in ("file", "file/node()", f"{files}[1]", objects, f"{objects}/bndbox")]
+    if shape != [len(contents)] * 3 + [total] * 2:
         raise ValueError
-    names = list(map(str.strip, texts("object/name", total)))
-    boxes = np.array([texts(f"object/bndbox/{side}", total) for side in _SIDES], np.float64).T
-    if not all(names) or not np.isfinite(boxes).all() or (boxes[:, 2:] < boxes[:, :2]).any():
+    names = list(map(str.strip, texts(objects, "name", total)))
+    boxes = np.array([texts(objects, f"bndbox/{side}", total) for side in _SIDES], np.float64).T
+    with np.errstate(all="ignore"):
+        boxes[:, 2:] -= boxes[:, :2]
+    if not all(names) or not np.isfinite(boxes).all() or (boxes[:, 2:] < 0).any():
         raise ValueError
-    boxes[:, 2:] -= boxes[:, :2]
-    images = list(map(_image, *(texts(field, len(contents), "") for field in _IMAGE_FIELDS)))
-    return _Batch(images, counts, names, list(map(_FLAGS.__getitem__, texts("object/difficult", total, "0"))), boxes)
+    images = list(map(_image, *(texts(files, field, len(contents), "") for field in _IMAGE_FIELDS)))
+    difficult = list(map(_FLAGS.__getitem__, texts(objects, "difficult", total, "0")))
+    return _Batch(images, counts, names, difficult, boxes)
 
 
-def _read(paths: list[str], contents: list[bytes]) -> _Batch:
+def _read(paths: list[str], turn: threading.Lock) -> _Batch:
+    with turn:  # Each system call passes the interpreter's lock on, so threads that read at once slow each other.
+        contents = list(map(read_bytes, paths))
     with contextlib.suppress(KeyError, SyntaxError, ValueError):
         return _read_by_query(contents)
     return _read_by_element(paths, contents)
@@ -177,7 +220,7 @@ def load(folder: Folder, split: str | None) -> Dataset:
     groups = [paths[first : first + BATCH_FILES] for first in range(0, len(paths) or 1, BATCH_FILES)]
     batches = []
     with ThreadPoolExecutor(min(thread_count(), _MOST_THREADS)) as pool:
-        for batch in pool.map(_read, groups, (list(map(read_bytes, group)) for group in groups)):
+        for batch in pool.map(_read, groups, itertools.repeat(threading.Lock())):
             batches.append(batch)
             report_progress(len(batches), len(groups))
     names = [name for batch in batches for name in batch.names]

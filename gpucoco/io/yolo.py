@@ -24,11 +24,23 @@ from gpucoco.data.dataset import Dataset
 from gpucoco.data.names import file_stem
 from gpucoco.errors import InvalidAnnotation, warn
 from gpucoco.io.derived_boxes import measure_corners
-from gpucoco.io.folders import CLASS_LISTS, Folder, Lines, TextDetections, make_dataset, read_bytes, read_list
+from gpucoco.io.folders import (
+    CLASS_LISTS,
+    Folder,
+    Lines,
+    TextDetections,
+    check_decoded,
+    composed,
+    make_dataset,
+    read_list,
+    read_text,
+)
 from gpucoco.params import Params
 
+_DESCRIPTIONS = "data.yaml", "data.yml", "dataset.yaml", "dataset.yml"
 _IMAGE_FOLDERS = "images", "JPEGImages"
 _LARGEST_FRACTION = 2  # A label may stick out of its image, but larger numbers are pixels.
+_IN_PIXELS = "seems to be in pixels; divide by the image's width and height"
 
 # The dataset's description
 
@@ -46,11 +58,13 @@ class Description:
 
         self.path = path
         try:
-            self._root = yaml.compose(read_bytes(path), yaml.BaseLoader)
+            self._root = yaml.compose(read_text(path), yaml.BaseLoader)
             entries = yaml.BaseLoader("").construct_document(self._root) if self._root else None
         except (yaml.YAMLError, RecursionError) as error:
             mark = getattr(error, "problem_mark", None)
             problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
+            if "escape" in problem:
+                problem += "; write a path's backslashes as /, or put it in single quotes"
             raise InvalidAnnotation(
                 f"{path}: {f'line {mark.line + 1}: ' if mark else ''}not valid YAML: {problem}"
             ) from None
@@ -76,6 +90,8 @@ class Description:
             names = {str(index): name for index, name in enumerate(names)}
         if not isinstance(names, dict) or not all(_is_index(key) and isinstance(names[key], str) for key in names):
             raise self._error("names", "must be a list of names, or a name for each class index")
+        for name in names.values():
+            check_decoded(name, f"{self.path}: names")
         return {int(index): name for index, name in names.items()}
 
     def _pose(self) -> tuple[int, int] | None:
@@ -102,6 +118,7 @@ class Description:
         here = Path(self.path).parent
         root = root.replace("\\", "/")
         for entry in (entry.replace("\\", "/") for entry in entries):
+            check_decoded(entry, f"{self.path}: {key}")
             bases = here / root, *([Path(root)] if root != "." else []), here
             tried = [base / each for each in (entry, entry.removeprefix("../")) for base in bases]
             if (found := next(filter(os.path.exists, tried), None)) is None:
@@ -115,21 +132,22 @@ def _is_index(text: object) -> bool:
 
 def description_in(folder: Folder) -> Description | None:
     """The folder's data.yaml or dataset.yaml."""
-    paths = (folder.files(suffix).get(stem) for stem in ("data", "dataset") for suffix in ("yaml", "yml"))
+    paths = (folder.file(*name.split(".")) for name in _DESCRIPTIONS)
     return next((Description(path) for path in paths if path), None)
 
 
 # Images and their label files
 
 
-def _swapped(folder: str, old: tuple[str, ...], new: str) -> str | None:
-    """The folder whose path has `new` in place of the last of `old`, if it exists."""
-    parts = list(Path(os.path.abspath(folder)).parts)
-    if positions := [position for position, part in enumerate(parts) if part in old]:
-        parts[positions[-1]] = new
-        if os.path.isdir(swapped := os.path.join(*parts)):
-            return swapped
-    return None
+def _swapped(folder: str, old: tuple[str, ...], new: tuple[str, ...]) -> str | None:
+    """The folder whose path has one of `new` in place of the last of `old`, in upper or lower case, if it exists."""
+    parts = Path(os.path.abspath(folder)).parts
+    positions = [position for position, part in enumerate(parts) if part.lower() in map(str.lower, old)]
+    if not positions:
+        return None
+    spellings = (spell(name) for name in new for spell in (str, str.lower, str.title, str.upper))
+    swapped = (os.path.join(*parts[: positions[-1]], name, *parts[positions[-1] + 1 :]) for name in spellings)
+    return next(filter(os.path.isdir, swapped), None)
 
 
 def _images_under(path: str, above: tuple[str, ...] = ()) -> Iterator[str]:
@@ -143,35 +161,41 @@ def _images_under(path: str, above: tuple[str, ...] = ()) -> Iterator[str]:
 
 def _listed_images(listing: Path) -> Iterator[str]:
     for entry in read_list(str(listing)):
-        entry = entry.replace("\\", "/")
+        entry = entry.strip('"').replace("\\", "/")  # Windows puts quotes around a path that is copied.
         beside = os.path.normpath(listing.parent / entry)
-        yield beside if os.path.exists(beside) or not os.path.exists(entry) else entry
+        yield beside if os.path.exists(beside) or not os.path.exists(entry) else os.path.abspath(entry)
 
 
-def _image_record(path: str) -> dict[str, Any]:
+def _image_records(paths: list[str], file_names: list[str]) -> Iterator[dict[str, Any]]:
     """The size is that of the picture as it is shown, and so as it was labelled: after any EXIF rotation."""
     import imagesize
 
-    width, height = imagesize.get(os.fsencode(path), exif_rotation=True)  # It takes only a str for a URL.
-    if min(width, height) <= 0:
-        problem = "its size cannot be read" if os.path.exists(path) else "there is no such image"
-        raise InvalidAnnotation(f"{path}: {problem}. YOLO labels are fractions of that size; mend or remove the image")
-    return {"width": int(width), "height": int(height)}
+    for path, file_name in zip(paths, file_names, strict=True):
+        width, height = imagesize.get(os.fsencode(path), exif_rotation=True)  # It takes only a str for a URL.
+        if width <= 0 or height <= 0:
+            problem = "its size cannot be read" if os.path.exists(path) else "there is no such image"
+            raise InvalidAnnotation(
+                f"{path}: {problem}. YOLO labels are fractions of that size; mend or remove the image"
+            )
+        yield {"file_name": file_name, "width": int(width), "height": int(height)}
 
 
-def _image_names(paths: list[str]) -> tuple[list[str], list[str]]:
-    """Each image's id and file name. Where stems repeat, both begin with the folders that tell the images apart."""
-    names = [path.rpartition(os.sep)[2] for path in paths]
-    ids = list(map(file_stem, names))
+def _image_names(paths: list[str]) -> tuple[list[str], list[str], list[str]]:
+    """Each image's stem, id and file name.
+
+    Where stems repeat, the last two begin with the folders that tell the images apart, joined by "/" on every system.
+    """
+    names = [composed(path.rpartition(os.sep)[2]) for path in paths]
+    ids = stems = list(map(file_stem, names))
     if len(set(ids)) < len(ids):
         common = os.path.commonpath([os.path.abspath(path) for path in paths])
-        names = [os.path.relpath(path, common) for path in paths]
+        names = [composed(os.path.relpath(path, common).replace(os.sep, "/")) for path in paths]
         ids = [os.path.splitext(name)[0] for name in names]
     last = dict(zip(ids, paths, strict=True))
     for id, path in zip(ids, paths, strict=True):
         if last[id] != path:
             raise InvalidAnnotation(f"{path}: {last[id]} has the same stem, and so the same labels; remove one")
-    return ids, names
+    return stems, ids, names
 
 
 # Lines
@@ -225,7 +249,10 @@ class _Shapes:
             magnitudes[ends[:-1]] = 0
             largest = np.maximum.reduceat(magnitudes, ends[:-1])
             lines.refuse(~np.isfinite(largest), "has a number that is not finite")
-            lines.refuse(largest > _LARGEST_FRACTION, "seems to be in pixels; divide by the image's width and height")
+            lines.refuse(largest > _LARGEST_FRACTION, _IN_PIXELS)
+        if has_scores:  # A model may put a stray shape anywhere, but not most of them.
+            is_far = (lengths > 0) & (numbers[np.minimum(first, ends[1:] - 1)] > _LARGEST_FRACTION)
+            lines.refuse(is_far & (2 * is_far.sum() > len(counts)), _IN_PIXELS)
         self.labels = labels.astype(np.int64)
         self.scores = numbers[ends[1:] - 1]
         scale = sizes[:, ::-1].astype(np.float64)
@@ -287,23 +314,32 @@ def load_description(description: Description, split: str | None) -> Dataset:
     sources = list(description.image_sources(split))
     found = (_images_under(str(source)) if source.is_dir() else _listed_images(source) for source in sources)
     paths = list(dict.fromkeys(path for paths in found for path in paths))
-    labels = {path: _swapped(path, _IMAGE_FOLDERS, "labels") or path or "." for path in set(map(_folder_of, paths))}
+    folders = dict.fromkeys(map(_folder_of, paths))
+    labels = {path: _swapped(path, _IMAGE_FOLDERS, ("labels",)) or path or "." for path in folders}
     return _load(description.path, paths, labels, description, whole_folders=all(map(Path.is_dir, sources)))
 
 
 def load_folder(folder: Folder) -> Dataset:
     """The ground truth in a folder of labels. A data.yaml in it, or up to two levels above it, names the classes."""
-    swapped = (_swapped(folder.path, ("labels",), name) for name in _IMAGE_FOLDERS)
-    paths = Folder(next(filter(None, swapped), folder.path)).images()
+    paths = Folder(_swapped(folder.path, ("labels",), _IMAGE_FOLDERS) or folder.path).images()
     parents = Path(os.path.abspath(folder.path)).parents[:2]
-    above = (str(parent / name) for parent in parents for name in ("data.yaml", "dataset.yaml"))
+    above = (str(parent / name) for parent in parents for name in _DESCRIPTIONS)
     description = description_in(folder) or next(map(Description, filter(os.path.isfile, above)), None)
     labels = dict.fromkeys(map(_folder_of, paths[:1]), folder.path)
     return _load(folder.path, paths, labels, description, whole_folders=True)
 
 
 def _folder_of(path: str) -> str:
+    """This is quicker than `dirname`, and holds because every image's path was joined or normalised by `os.path`."""
     return path.rpartition(os.sep)[0]
+
+
+def _label_files(folders: list[Folder], stems: list[str]) -> list[str | None]:
+    """Each image's file in its folder of labels. A stem may differ in case, unless it is exactly another image's."""
+    exact = [folder.files("txt").get(stem) for folder, stem in zip(folders, stems, strict=True)]
+    taken = set(exact)
+    loose = (file or folder.file(stem, "txt") for file, folder, stem in zip(exact, folders, stems, strict=True))
+    return [file or (None if near in taken else near) for file, near in zip(exact, loose, strict=True)]
 
 
 def _load(
@@ -320,10 +356,10 @@ def _load(
             f"{source}: no images were found, and YOLO labels are fractions of their sizes. Put them beside the "
             "labels, or in the same path with images in place of labels"
         )
+    stems, ids, file_names = _image_names(paths)
+    records = list(_image_records(paths, file_names))
     folders = {images: Folder(path) for images, path in labels.items()}
-    ids, file_names = _image_names(paths)
-    records = [{"file_name": name, **_image_record(path)} for name, path in zip(file_names, paths, strict=True)]
-    files = [folders[_folder_of(path)].files("txt").get(file_stem(path)) for path in paths]
+    files = _label_files([folders[_folder_of(path)] for path in paths], stems)
     labelled = np.flatnonzero([file is not None for file in files])
     if not len(labelled):
         raise InvalidAnnotation(
