@@ -28,8 +28,8 @@ from gpucoco.io.columns import row_array
 from gpucoco.io.folders import Folder, make_dataset, read_bytes, read_list
 from gpucoco.profiling import report_progress
 
-BATCH_FILES = 64
-_MOST_THREADS = 4  # lxml parses and queries without the interpreter's lock, which is two thirds of the work.
+BATCH_FILES = 256
+_MOST_THREADS = 4  # lxml parses and queries without the interpreter's lock, which is about half of the work.
 # This is what may stand before the root of a file in UTF-8. .NET declares UTF-16 even where it writes UTF-8.
 _DECLARATION = re.compile(
     rb"""(\xef\xbb\xbf)?"""
