@@ -7,9 +7,10 @@ from typing import Any
 
 import msgspec
 
-from gpucoco import Dataset, Detections, Params, StreamingEvaluator, distributed
+from gpucoco import Dataset, Detections, DeviceUnavailable, Params, StreamingEvaluator, distributed
 from gpucoco.compat.inputs import new_evaluator
 from gpucoco.data.ids import Id
+from gpucoco.errors import warn
 
 
 class Tasks:
@@ -22,6 +23,7 @@ class Tasks:
         self._params = params
         self._label_map = label_map
         self._evaluators: dict[str, StreamingEvaluator] = {}
+        self._copies_to_host = False
 
     def _evaluator(self, task: str) -> StreamingEvaluator:
         if task not in self._evaluators:
@@ -35,8 +37,18 @@ class Tasks:
         return self._evaluators[task]
 
     def update(self, task: str, image_ids: Sequence[Id], dicts: Sequence[Mapping[str, Any]]) -> None:
-        """Adds one dict per image, with torchvision's keys and xyxy boxes."""
-        self._evaluator(task).update(Detections.from_dicts(dicts, image_ids, box_format="xyxy"))
+        """Adds one dict of tensors per image, with torchvision's keys and xyxy boxes."""
+        evaluator = self._evaluator(task)
+        if not self._copies_to_host:
+            try:
+                evaluator.update(Detections.from_dicts(dicts, image_ids, box_format="xyxy"))
+                return
+            except DeviceUnavailable as error:
+                # CuPy needs NumPy 2, which these frameworks often cannot have. Their own evaluators copy too.
+                warn(f"predictions are copied to the host and evaluated on the CPU, because {error}")
+                self._copies_to_host = True
+        on_host = [{name: tensor.cpu() for name, tensor in columns.items()} for columns in dicts]
+        evaluator.update(Detections.from_dicts(on_host, image_ids, box_format="xyxy"))
 
     def with_detections(self, *, across_ranks: bool) -> dict[str, StreamingEvaluator]:
         """The evaluators that have any detection. With `across_ranks`, every rank must call it, and gets them all."""
