@@ -152,6 +152,8 @@ def timed(run, setting):
 def measured(run, setting):
     """`timed` for a whole contender: after a collection of garbage, and in silence."""
     gc.collect()
+    # glibc puts off joining the small blocks that the last contender freed until someone asks for a large one.
+    bytearray(1 << 16)
     with contextlib.redirect_stdout(io.StringIO()):
         return timed(run, setting)
 
@@ -209,9 +211,12 @@ def _take_turns(ours, peers, times, setting, repeats, patience):
     start = time.perf_counter()
     turns = 0
     while any(turns < most and time.perf_counter() - start < seconds for most, seconds in limits):
-        for contender, run in (ours | peers).items():
-            if contender in ours or is_due(contender, {peer: times[peer] for peer in peers}, patience):
-                times[contender].append(measured(run, setting)[0])
+        # The peers run after each job of ours. Our second would otherwise find its rows cached and its memory mapped.
+        for job, run in ours.items():
+            times[job].append(measured(run, setting)[0])
+            for peer in peers:
+                if is_due(peer, {name: times[name] for name in peers}, patience):
+                    times[peer].append(measured(peers[peer], setting)[0])
         turns += 1
 
 

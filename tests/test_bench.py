@@ -53,7 +53,7 @@ def test_slow_peers_are_timed_warm_or_marked_cold(setting):
     contenders = {"fast": taking(0.2, 0.1), "outpaced": taking(0.9, 0.7), "outpaced and slow": taking(2, 1.5)}
     case = Case(taking(1, 0.02), contenders, 2, with_curves=taking(1, 0.05), curves_target=4)
     found = measure("case", case, setting, repeats=5, patience=10)
-    assert found.runs == {OURS: 5, WITH_CURVES: 5, "fast": 5, "outpaced": 1, "outpaced and slow": 0}
+    assert found.runs == {OURS: 5, WITH_CURVES: 5, "fast": 10, "outpaced": 1, "outpaced and slow": 0}
     assert found.seconds["outpaced"] == 0.7
     assert found.cold == ["outpaced and slow"]
     assert found.goals == {OURS: Goal(5, 2), WITH_CURVES: Goal(2, 4)}

@@ -33,6 +33,13 @@ EXPORT bool stable_order(const Key* keys, i64 key_count, i64 rows, ThreadPool* p
   }
 }
 
+// Most of this time goes into the faults of fresh pages, and several threads can take those at once.
+EXPORT void fill_with_zeros(char* bytes, i64 size, ThreadPool* pool, i64 threads) {
+  const i64 step = 1 << 18;
+  run_tasks((size + step - 1) / step, {pool, threads},
+            [&](i64 task) { std::memset(bytes + task * step, 0, std::min(step, size - task * step)); });
+}
+
 // `offsets` is [rows + 1]. NumPy's cumsum takes several times as long when it has to widen.
 EXPORT void running_sum(const char* counts, i64 type, i64 element_bytes, i64 rows, i64* offsets) {
   i64 sum = offsets[0] = 0;

@@ -38,7 +38,7 @@ DEVICE u64 hilbert_distance(u32 x, u32 y) {
 // Returns a key under which boxes that are near each other sort near each other, whatever the unit of their
 // coordinates.
 //
-// The pcriterion is cut into square rings around the origin, each twice as wide as the last, and a Hilbert curve runs
+// The plane is cut into square rings around the origin, each twice as wide as the last, and a Hilbert curve runs
 // through each ring. So a box far from all the others does not make their grid any coarser. The key has 11 bits for the
 // ring and 2 * CURVE_BITS for the curve.
 DEVICE u64 locality_key(const Box& box) {

@@ -23,6 +23,7 @@ from gpucoco.errors import InvalidConfig
 from gpucoco.profiling import stage
 
 _ROWS_PER_TASK = 16_384  # So many take tens of microseconds, which is about what waking a thread costs.
+_THREADED_BYTES = 1 << 20  # A smaller array is zeroed on one thread.
 _LAUNCH = Struct("=QqqQq")  # This is the head of the buffer that `launch` in library.cpp takes.
 
 
@@ -35,6 +36,7 @@ def library() -> ctypes.CDLL:
     loaded.new_thread_pool.restype = pointer
     loaded.stable_order.argtypes = (ctypes.c_char_p, number, number, pointer, number, pointer, pointer)
     loaded.stable_order.restype = ctypes.c_bool
+    loaded.fill_with_zeros.argtypes = (pointer, number, pointer, number)
     loaded.running_sum.argtypes = (pointer, number, number, number, pointer)
     return loaded
 
@@ -94,7 +96,10 @@ class CpuBackend(Backend):
     def zeros(self, shape: Shape, dtype: DTypeLike) -> Array:
         # np.zeros maps untouched pages, and each would fault twice: when first read, and when first written.
         array = self.empty(shape, dtype)
-        array.data.fill(0)
+        if array.data.nbytes < _THREADED_BYTES:
+            array.data.fill(0)
+        else:
+            library().fill_with_zeros(array.pointer, array.data.nbytes, *_threads())
         return array
 
     def upload(self, values: NDArray[Any]) -> Array:

@@ -110,16 +110,23 @@ class COCOeval:
         p.imgIds = sorted_ids("imgIds", p.imgIds)
         params = self._matching_params(image_ids=p.imgIds)
         self._start_from(None)
-        if any(getattr(getattr(self, name), "__func__", None) is not own for name, own in _STEPS.items()):
+        if self._has_other_steps():
             self._evaluate_per_cell()
         else:
-            given = inputs.from_objects(self.cocoGt, self.cocoDt, params, self._options["parity"])
+            given = self._read_inputs(params)
             self._evaluator = given.evaluate(retain_iou=self._retain_iou, **self._options)
             self._inputs = given
             given.warn_of_dropped(self._evaluator)
             self._evaluator.warn_of_missing_images()
         self._paramsEval = copied(p)
         self._print(f"DONE (t={time.perf_counter() - start:0.2f}s).")
+
+    def _has_other_steps(self) -> bool:
+        """Whether a step of `evaluate` has been overridden, so that it must be called cell by cell."""
+        return any(getattr(getattr(self, name), "__func__", None) is not own for name, own in _STEPS.items())
+
+    def _read_inputs(self, params: gpucoco.params.Params) -> inputs.Inputs:
+        return inputs.from_objects(self.cocoGt, self.cocoDt, params, self._options["parity"])
 
     def _matching_params(self, image_ids: Sequence[Any] | None = None) -> gpucoco.params.Params:
         _sort_axes(self.params)

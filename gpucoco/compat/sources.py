@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import itertools
 import json
 import os
 from typing import Any
@@ -115,11 +116,12 @@ class Results:
         if self._boxes is not None:
             ids = np.asarray(self._boxes.image_ids)
             self._check_images(set(ids[:1].tolist()).union(ids[1:][ids[1:] != ids[:-1]].tolist()))
-        elif isinstance(self._content, list) and all(isinstance(r, dict) and "image_id" in r for r in self._content):
-            self._content = list(self._content)
-            self._check_images({record["image_id"] for record in self._content})
-        else:
+            return
+        is_list = isinstance(self._content, list) and all(issubclass(t, dict) for t in set(map(type, self._content)))
+        if not is_list or None in (image_ids := set(map(dict.get, self._content, itertools.repeat("image_id")))):
             raise WrongResults(f"{self._name}: results must be a list of dicts, each with an image_id")
+        self._content = list(self._content)
+        self._check_images(image_ids)
 
     def is_empty(self) -> bool:
         return not len(self._content if self._boxes is None else np.asarray(self._boxes.scores))

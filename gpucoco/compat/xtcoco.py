@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
+import itertools
 import os
 import re
 from collections.abc import Iterator
@@ -12,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gpucoco.compat import coco, cocoeval, inputs
-from gpucoco.compat.sources import Record
+from gpucoco.compat.sources import Record, unread_source
 from gpucoco.errors import InvalidConfig
 from gpucoco.params import Params
 
@@ -81,8 +83,8 @@ class COCOeval(cocoeval.COCOeval):
     def _with_keypoints(self, given: Any) -> Iterator[tuple[Record, int]]:
         """A copy of each record with the scored part as its keypoints, and how many of them are labelled."""
         for record in inputs.annotations_on(given, set(self.params.imgIds)):
-            keypoints = [value for field in self._fields for value in record[field]]
-            labelled = sum(visibility > 0 for visibility in keypoints[2::3])
+            keypoints = [*itertools.chain(*map(record.__getitem__, self._fields))]
+            labelled = len([visibility for visibility in keypoints[2::3] if visibility > 0])
             yield record | ({"keypoints": keypoints} if self._fields else {}), labelled
 
     def _scored_ground_truth(self) -> Iterator[Record]:
@@ -104,10 +106,26 @@ class COCOeval(cocoeval.COCOeval):
         self.params.kpt_oks_sigmas = np.asarray(self.sigmas)
         try:
             self.cocoGt = _holding(self.cocoGt, list(self._scored_ground_truth()))
-            self.cocoDt = _holding(self.cocoDt, list(self._scored_detections()))
+            if self._fields != ("keypoints",) or not unread_source(self.cocoDt) or self._has_other_steps():
+                self.cocoDt = _holding(self.cocoDt, list(self._scored_detections()))
             super().evaluate()
         finally:
             vars(self).update(given)
+
+    def _read_inputs(self, params: Params) -> inputs.Inputs:
+        """Results that are still unread go straight into columns, so it is there that some are left out."""
+        given = super()._read_inputs(params)
+        if not self._fields or given.detections.keypoints is None:
+            return given
+        # A pose that has a NaN stays, to be refused.
+        kept = np.flatnonzero(~(np.asarray(given.detections.keypoints)[:, 2::3] <= 0).all(axis=1))
+        columns = {name: getattr(given.detections, name) for name in ("image_ids", *given.detections.COLUMNS)}
+        if len(kept) == len(columns["scores"]):
+            return given
+        taken: dict[str, Any] = {name: column[kept] for name, column in columns.items() if column is not None}
+        ids = kept + 1 if given.detection_ids is None else np.array(given.detection_ids)[kept]
+        detections = dataclasses.replace(given.detections, **taken)
+        return dataclasses.replace(given, detections=detections, detection_ids=ids.tolist())
 
     def _ap_by_crowding(self, low: float, high: float) -> float:
         """xtcocotools rounds this figure, and counts a category without GTs as -1."""

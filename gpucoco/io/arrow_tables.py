@@ -105,7 +105,7 @@ def _column(arrow: Any, batch: Any, name: str) -> Any:
 def from_memory(source: Any, name: str) -> Table:
     with _arrow(name) as arrow:
         table = arrow.table(source)
-    return Table(table.column_names, len(table), lambda names, size: iter(table.select(names).to_batches(size)))
+    return Table(table.column_names, len(table), lambda names, size: table.select(names).to_reader(size))
 
 
 def _decoded_bytes(footer: Any, names: Sequence[str]) -> int:

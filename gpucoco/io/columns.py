@@ -7,6 +7,7 @@ import functools
 import itertools
 import math
 import reprlib
+import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -173,13 +174,15 @@ def coerce(given: Callable[[str], Sequence[Any]], kind: type[schema.Record], whe
 
 def from_objects(records: Sequence[Any], kind: type[schema.Record], where: str, first: int = 0) -> Columns:
     """The columns of records that are dicts."""
-    if not all(issubclass(record_type, Mapping) for record_type in set(map(type, records))):
+    types: set[Any] = set(map(type, records))
+    if not all(issubclass(record_type, Mapping) for record_type in types):
         position = next(position for position, record in enumerate(records) if not isinstance(record, Mapping))
         from_objects(records[:position], kind, where, first)  # This raises any earlier fault first.
         required = ", ".join(field.name for field in schema.fields(kind) if field.required)
         found = reprlib.repr(records[position])
         raise InvalidAnnotation(f"{where}: record {first + position} is {found}; it must be an object with {required}")
-    return coerce(lambda name: [record.get(name) for record in records], kind, where, first)
+    get: Any = types.pop().get if len(types) == 1 else lambda record, name: record.get(name)  # The first is quicker.
+    return coerce(lambda name: list(map(get, records, itertools.repeat(name))), kind, where, first)
 
 
 def from_structs(records: list[schema.Record], kind: type[schema.Record]) -> Columns:
@@ -216,9 +219,10 @@ def row_array(rows: Sequence[Sequence[float] | None], width: int) -> NDArray[np.
     """[N, width], with NaN for a row that is absent or of another length."""
     if isinstance(rows, np.ndarray):
         return np.asarray(rows, np.float64) if rows.shape[1] == width else np.full((len(rows), width), np.nan)
-    absent = (math.nan,) * width
-    numbers = itertools.chain.from_iterable([row if row and len(row) == width else absent for row in rows])
-    return np.fromiter(numbers, np.float64, width * len(rows)).reshape(-1, width)
+    pack = struct.Struct(f"{width}d").pack  # This takes a third of the time that NumPy's conversion does.
+    absent = pack(*[math.nan] * width)
+    packed = [pack(*row) if row and len(row) == width else absent for row in rows]
+    return np.frombuffer(bytearray().join(packed), np.float64).reshape(-1, width)
 
 
 def joined_poses(fields: Columns, parts: Sequence[PosePart]) -> NDArray[np.float64]:

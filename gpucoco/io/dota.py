@@ -8,14 +8,17 @@ from __future__ import annotations
 
 import os
 import re
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import id_array, record_ids
 from gpucoco.errors import InvalidAnnotation, warn
 from gpucoco.io.derived_boxes import measure_corners
-from gpucoco.io.folders import Folder, Lines, TextDetections, make_dataset
+from gpucoco.io.folders import Folder, make_dataset
+from gpucoco.io.lines import Lines, TextDetections
 
 HEADERS = "imagesource:", "gsd:", "acquisition dates:"
 _RESULTS_PREFIX = re.compile(r"task[12]_|comp\d\w*?_det_[a-z\d]+_", re.IGNORECASE)
@@ -76,6 +79,22 @@ def class_files(folder: Folder) -> dict[str, str]:
     return {path: stem[prefix.end() :] for prefix, stem, path in prefixes if prefix}
 
 
+def _images_and_numbers(lines: Lines) -> tuple[NDArray[Any], NDArray[np.float64]]:
+    """[N], and [N, 5] or [N, 9]."""
+    images, table = lines.table(named=True) or (None, np.empty((0, 0)))
+    if images is not None and table.shape[1] in (5, 9):
+        return images, table
+    # Thousands of short lists would keep the garbage collector busy, so each is dropped at once.
+    words = [row.split(None, 1)[0] for row in lines.rows]
+    texts = [row[len(word) :] for row, word in zip(lines.rows, words, strict=True)]
+    wanted = "must be an image, a score, and either eight numbers or four; and all lines must be of one kind"
+    lines.refuse(np.array([not text for text in texts], np.bool_), wanted)
+    numbers, counts = lines.numbers(texts)
+    width = 5 if len(counts) and counts[0] == 5 else 9
+    lines.refuse(counts != width, wanted)
+    return record_ids(words), numbers.reshape(-1, width)
+
+
 def read_results(folder: Folder) -> TextDetections:
     """Each line has an image, a score, and either four corners or xmin, ymin, xmax and ymax."""
     classes = class_files(folder)
@@ -86,19 +105,11 @@ def read_results(folder: Folder) -> TextDetections:
     if others := [path for path in folder.label_files.values() if path not in classes]:
         warn(f"{folder.path}: {len(others):,} file(s) are not named for a class and are left out, such as {others[0]}")
     lines = Lines(list(classes))
-    # Thousands of short lists would keep the garbage collector busy, so each is dropped at once.
-    images = [row.split(None, 1)[0] for row in lines.rows]
-    texts = [row[len(image) :] for row, image in zip(lines.rows, images, strict=True)]
-    wanted = "must be an image, a score, and either eight numbers or four; and all lines must be of one kind"
-    lines.refuse(np.array([not text for text in texts], np.bool_), wanted)
-    numbers, counts = lines.numbers(texts)
-    width = 5 if len(counts) and counts[0] == 5 else 9
-    lines.refuse(counts != width, wanted)
-    table = numbers.reshape(-1, width)
-    corners = table[:, 1:] if width == 9 else None
+    images, table = _images_and_numbers(lines)
+    corners = table[:, 1:] if table.shape[1] == 9 else None
     boxes, areas = (table[:, 1:], None) if corners is None else measure_corners(corners)
     return TextDetections(
-        image_ids=record_ids(images),
+        image_ids=images,
         category_ids=id_array(list(classes.values()))[lines.file],
         scores=table[:, 0],
         boxes=boxes,

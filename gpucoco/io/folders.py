@@ -2,33 +2,23 @@
 
 from __future__ import annotations
 
-import bisect
 import functools
-import itertools
-import json
 import operator
 import os
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucoco.data.batches import Detections
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import Id, Ids
 from gpucoco.data.names import IMAGE_SUFFIXES
 from gpucoco.errors import InvalidAnnotation
-from gpucoco.io import limits
-from gpucoco.profiling import report_progress
 
 CLASS_LISTS = "classes", "labels"  # Labelling tools leave a text file of this stem beside the labels.
 _NOT_LABELS = *CLASS_LISTS, "readme"
-_READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)  # Windows would otherwise change line ends, even in UTF-16.
-_FIRST_READ_BYTES = 1 << 14
-_UNDECODED = "\N{REPLACEMENT CHARACTER}"
 
 
 def composed(name: str) -> str:
@@ -102,119 +92,6 @@ class Folder:
         files = self.files("txt")
         lowered = zip(map(str.lower, files), files.items(), strict=True)
         return dict(file for stem, file in lowered if stem not in _NOT_LABELS and not stem.startswith("readme."))
-
-
-def read_bytes(path: str) -> bytes:
-    """A whole file. This takes half the time that `open` does, which counts for thousands of small files."""
-    descriptor = os.open(path, _READ_FLAGS)
-    try:
-        chunks = [os.read(descriptor, _FIRST_READ_BYTES)]
-        if len(chunks[0]) == _FIRST_READ_BYTES:
-            limits.check_size(os.fstat(descriptor).st_size, path)
-        while chunk := os.read(descriptor, _FIRST_READ_BYTES * len(chunks)):
-            chunks.append(chunk)
-        return b"".join(chunks)
-    finally:
-        os.close(descriptor)
-
-
-def read_text(path: str) -> str:
-    """A file in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark.
-
-    Other bytes become U+FFFD. They do no harm in a comment, so it is for the caller to `check_decoded` what it uses.
-    """
-    data = read_bytes(path)
-    return data.decode("ascii" if data.isascii() and 0 not in data else json.detect_encoding(data), "replace")
-
-
-def check_decoded(text: str, where: str) -> None:
-    """Refuses text from a file in a local code page, since nothing says which one that is."""
-    if _UNDECODED in text:
-        raise InvalidAnnotation(f"{where}: {text[:60]!r} is not UTF-8 or UTF-16 text; save the file as UTF-8")
-
-
-def read_list(path: str) -> list[str]:
-    """The entries of a file that has one on each line. A name may begin with "#", so a comment begins with "# "."""
-    entries = []
-    for number, entry in enumerate(map(str.strip, read_text(path).splitlines()), 1):
-        if entry and not entry.startswith("# "):
-            check_decoded(entry, f"{path}: line {number}")
-            entries.append(entry)
-    return entries
-
-
-class Lines:
-    """The lines of some text files as one list of rows, without blank lines, comments and headers.
-
-    Attributes:
-        rows: [N]: the text of each row.
-        file: [N]: the position in `paths` of each row's file.
-    """
-
-    def __init__(self, paths: Sequence[str], headers: tuple[str, ...] = ()) -> None:
-        self.paths = paths
-        lines: list[str] = []
-        self._starts = [0]
-        for path in paths:
-            lines += read_text(path).splitlines()
-            self._starts.append(len(lines))
-            report_progress(len(self._starts) - 1, len(paths))
-        lines = list(map(str.strip, lines))
-        skipped = ("#", *headers)
-        is_row = [line != "" and not line.startswith(skipped) for line in lines]
-        self.rows = list(itertools.compress(lines, is_row))
-        self._positions = np.flatnonzero(np.frombuffer(bytes(is_row), np.bool_))
-        if not all(map(str.isascii, self.rows)):
-            for row, text in enumerate(self.rows):
-                if _UNDECODED in text:
-                    check_decoded(text, "{}: line {}".format(*self.locate(row)))
-        self.file = np.searchsorted(self._starts, self._positions, side="right") - 1
-
-    def locate(self, row: int) -> tuple[str, int]:
-        """A row's file, and its line there, counted from 1."""
-        position = int(self._positions[row])
-        file = bisect.bisect_right(self._starts, position) - 1
-        return self.paths[file], position - self._starts[file] + 1
-
-    def error(self, row: int, problem: str) -> InvalidAnnotation:
-        """An error that names a row's file and line."""
-        path, line = self.locate(row)
-        return InvalidAnnotation(f"{path}: line {line}: {problem}")
-
-    def refuse(self, is_bad: NDArray[np.bool_] | np.bool_, problem: str) -> None:
-        """Raises the problem, with the row's text, for the first row that is bad."""
-        if is_bad.any():
-            row = int(is_bad.argmax())
-            raise self.error(row, f"{self.rows[row][:60]!r} {problem}")
-
-    def numbers(self, texts: Sequence[str], first: int | None = None) -> tuple[NDArray[np.float64], NDArray[np.intp]]:
-        """The numbers in a part of each row, or only its `first` ones, as a flat array; and [N]: how many each has."""
-        if not texts:
-            return np.empty(0), np.empty(0, np.intp)
-        try:
-            table = np.loadtxt(texts, np.float64, comments=None, usecols=range(first) if first else None, ndmin=2)
-            return table.ravel(), np.full(len(texts), table.shape[1])
-        except ValueError:  # The rows differ in length, or one has a word that is no number.
-            pass
-        arrays = []
-        for row, text in enumerate(texts):
-            try:
-                arrays.append(np.array(text.split()[:first], np.float64))
-            except ValueError as error:
-                word = str(error).rpartition(": ")[2][:40]
-                raise self.error(row, f"{word} is not a number; write numbers as 0.5, with spaces between") from None
-        return np.concatenate(arrays), np.fromiter(map(len, arrays), np.intp, len(arrays))
-
-
-@dataclass(kw_only=True, eq=False, repr=False)
-class TextDetections(Detections):
-    """Detections whose errors name the file and the line that a row came from."""
-
-    lines: Lines
-
-    def record_name(self, row: int) -> str:
-        path, line = self.lines.locate(row)
-        return f"{os.path.basename(path)}: line {line}"
 
 
 def make_dataset(

@@ -8,7 +8,8 @@ from gpucoco.data.batches import Detections
 from gpucoco.data.dataset import Dataset
 from gpucoco.errors import InvalidAnnotation, InvalidConfig
 from gpucoco.io import dota, voc, yolo
-from gpucoco.io.folders import Folder, read_text
+from gpucoco.io.folders import Folder
+from gpucoco.io.lines import read_text
 from gpucoco.params import Params
 
 _GROUND_TRUTH_FOLDERS = "Annotations", "labelTxt", "labels"

@@ -25,7 +25,8 @@ from gpucoco.data.dataset import Dataset
 from gpucoco.data.names import file_stem
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.io.columns import row_array
-from gpucoco.io.folders import Folder, make_dataset, read_bytes, read_list
+from gpucoco.io.folders import Folder, make_dataset
+from gpucoco.io.lines import read_bytes, read_list
 from gpucoco.profiling import report_progress
 
 BATCH_FILES = 256

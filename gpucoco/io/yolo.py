@@ -24,17 +24,8 @@ from gpucoco.data.dataset import Dataset
 from gpucoco.data.names import file_stem
 from gpucoco.errors import InvalidAnnotation, warn
 from gpucoco.io.derived_boxes import measure_corners
-from gpucoco.io.folders import (
-    CLASS_LISTS,
-    Folder,
-    Lines,
-    TextDetections,
-    check_decoded,
-    composed,
-    make_dataset,
-    read_list,
-    read_text,
-)
+from gpucoco.io.folders import CLASS_LISTS, Folder, composed, make_dataset
+from gpucoco.io.lines import Lines, TextDetections, check_decoded, read_list, read_text
 from gpucoco.params import Params
 
 _DESCRIPTIONS = "data.yaml", "data.yml", "dataset.yaml", "dataset.yml"
@@ -417,11 +408,12 @@ def read_results(folder: Folder, params: Params, dataset: Dataset | None) -> Tex
     if params.image_ids is not None:
         images = {path: position for path, position in images.items() if position >= 0}
     lines = Lines(list(images))
+    tidy = lines.table(named=False)
     image = np.array(list(images.values()), np.intp)[lines.file]
     lines.refuse(image < 0, "is on an image that the ground truth does not list. Check that both are of the same split")
     sizes = dataset.image_sizes[image]
     lines.refuse((sizes <= 0).any(axis=1), "is in fractions of the image's size, which the ground truth does not give")
-    numbers, counts = lines.numbers(lines.rows)
+    numbers, counts = (tidy[1].ravel(), np.full(len(image), tidy[1].shape[1])) if tidy else lines.numbers(lines.rows)
     with np.errstate(all="ignore"):  # The intake names a line that is not finite.
         shapes = _Shapes(lines, numbers, counts, sizes, _predicted_pose(counts, dataset), has_scores=True)
         needs_masks = params.geometry.column == "masks" or params.detection_area == "mask"

@@ -1,0 +1,200 @@
+"""Reads many small text files, as rows that know their file and line."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import itertools
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucoco.backend import starts
+from gpucoco.backend.cpu import thread_count
+from gpucoco.data.batches import Detections
+from gpucoco.data.ids import id_array
+from gpucoco.errors import InvalidAnnotation
+from gpucoco.io import limits
+from gpucoco.profiling import report_progress
+
+_READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)  # Windows would otherwise change line ends, even in UTF-16.
+_FIRST_READ_BYTES = 1 << 14
+_UNDECODED = "\N{REPLACEMENT CHARACTER}"
+
+
+def read_bytes(path: str) -> bytes:
+    """A whole file. This takes half the time that `open` does, which counts for thousands of small files."""
+    descriptor = os.open(path, _READ_FLAGS)
+    try:
+        chunks = [os.read(descriptor, _FIRST_READ_BYTES)]
+        if len(chunks[0]) == _FIRST_READ_BYTES:
+            limits.check_size(os.fstat(descriptor).st_size, path)
+        while chunk := os.read(descriptor, _FIRST_READ_BYTES * len(chunks)):
+            chunks.append(chunk)
+        return b"".join(chunks)
+    finally:
+        os.close(descriptor)
+
+
+def read_text(path: str) -> str:
+    """A file in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark.
+
+    Other bytes become U+FFFD. They do no harm in a comment, so it is for the caller to `check_decoded` what it uses.
+    """
+    return _decoded(read_bytes(path))
+
+
+def check_decoded(text: str, where: str) -> None:
+    """Refuses text from a file in a local code page, since nothing says which one that is."""
+    if _UNDECODED in text:
+        raise InvalidAnnotation(f"{where}: {text[:60]!r} is not UTF-8 or UTF-16 text; save the file as UTF-8")
+
+
+def read_list(path: str) -> list[str]:
+    """The entries of a file that has one on each line. A name may begin with "#", so a comment begins with "# "."""
+    entries = []
+    for number, entry in enumerate(map(str.strip, read_text(path).splitlines()), 1):
+        if entry and not entry.startswith("# "):
+            check_decoded(entry, f"{path}: line {number}")
+            entries.append(entry)
+    return entries
+
+
+def _decoded(data: bytes) -> str:
+    return data.decode("ascii" if data.isascii() and 0 not in data else json.detect_encoding(data), "replace")
+
+
+class _Rows(NamedTuple):
+    texts: list[str]
+    file: NDArray[np.intp]  # This is the position of each row's file.
+    line: NDArray[np.intp]  # This is each row's line there, counted from 1.
+
+
+class Lines:
+    """The lines of some text files as one list of rows, without blank lines, comments and headers."""
+
+    def __init__(self, paths: Sequence[str], headers: tuple[str, ...] = ()) -> None:
+        self.paths = paths
+        self._skipped = ("#", *headers)
+        self._contents = []
+        for path in paths:
+            self._contents.append(read_bytes(path))
+            report_progress(len(self._contents), len(paths))
+
+    @functools.cached_property
+    def _rows(self) -> _Rows:
+        by_file = [_decoded(data).splitlines() for data in self._contents]
+        first_lines = starts(list(map(len, by_file)))
+        lines = list(map(str.strip, itertools.chain.from_iterable(by_file)))
+        skipped = self._skipped
+        is_row = [line != "" and not line.startswith(skipped) for line in lines]
+        positions = np.flatnonzero(np.frombuffer(bytes(is_row), np.bool_))
+        file = np.searchsorted(first_lines, positions, side="right") - 1
+        rows = _Rows(list(itertools.compress(lines, is_row)), file, positions - first_lines[file] + 1)
+        if not all(map(str.isascii, rows.texts)):
+            for row, text in enumerate(rows.texts):
+                if _UNDECODED in text:
+                    check_decoded(text, f"{self.paths[file[row]]}: line {rows.line[row]}")
+        return rows
+
+    @property
+    def rows(self) -> list[str]:
+        """[N]: the text of each row."""
+        return self._rows.texts
+
+    @functools.cached_property
+    def file(self) -> NDArray[np.intp]:
+        """[N]: the position in `paths` of each row's file."""
+        return self._rows.file
+
+    def table(self, *, named: bool) -> tuple[NDArray[Any] | None, NDArray[np.float64]] | None:
+        """The quick route, for files as programs write them: [N] first words if `named`, and [N, W] numbers.
+
+        It gives None unless every line is a row of as many words as the first, in ASCII and with single spaces between.
+        Only `rows` can then say what is wrong, if anything is.
+        """
+        ended = [data if data[-1:] in b"\n" else data + b"\n" for data in self._contents]
+        counts = [data.count(b"\n") for data in ended]
+        text = b"".join(ended)
+        if not text or not text.isascii():
+            return None
+        arrow = importlib.import_module("pyarrow")
+        csv = importlib.import_module("pyarrow.csv")
+        types = {str(column): arrow.float64() for column in range(1 + text.count(b" ", 0, text.index(b"\n")))}
+        if named:
+            types["0"] = arrow.dictionary(arrow.int32(), arrow.string())
+        try:
+            table = csv.read_csv(
+                arrow.BufferReader(text),
+                csv.ReadOptions(column_names=list(types), use_threads=thread_count() > 1),
+                csv.ParseOptions(delimiter=" ", quote_char=False, ignore_empty_lines=False),
+                csv.ConvertOptions(column_types=types, null_values=[]),
+            )
+        except arrow.ArrowInvalid:
+            return None
+        if len(table) != sum(counts):  # A carriage return ends a line too.
+            return None
+        words = None
+        if named:
+            coded = table["0"].combine_chunks()
+            distinct = coded.dictionary.to_pylist()
+            if any(word.split() != [word] or word.startswith(self._skipped) for word in distinct):
+                return None
+            words = id_array(distinct).take(np.from_dlpack(coded.indices).astype(np.intp))
+        numbers = np.empty((len(table), len(types) - named))
+        first = 0
+        for batch in table.to_batches():
+            for position, column in enumerate(batch.columns[named:]):
+                numbers[first : first + len(batch), position] = np.from_dlpack(column)
+            first += len(batch)
+        self.file = np.arange(len(counts)).repeat(counts)
+        return words, numbers
+
+    def locate(self, row: int) -> tuple[str, int]:
+        """A row's file, and its line there, counted from 1."""
+        return self.paths[self.file[row]], int(self._rows.line[row])
+
+    def error(self, row: int, problem: str) -> InvalidAnnotation:
+        """An error that names a row's file and line."""
+        path, line = self.locate(row)
+        return InvalidAnnotation(f"{path}: line {line}: {problem}")
+
+    def refuse(self, is_bad: NDArray[np.bool_] | np.bool_, problem: str) -> None:
+        """Raises the problem, with the row's text, for the first row that is bad."""
+        if is_bad.any():
+            row = int(is_bad.argmax())
+            raise self.error(row, f"{self.rows[row][:60]!r} {problem}")
+
+    def numbers(self, texts: Sequence[str], first: int | None = None) -> tuple[NDArray[np.float64], NDArray[np.intp]]:
+        """The numbers in a part of each row, or only its `first` ones, as a flat array; and [N]: how many each has."""
+        if not texts:
+            return np.empty(0), np.empty(0, np.intp)
+        try:
+            table = np.loadtxt(texts, np.float64, comments=None, usecols=range(first) if first else None, ndmin=2)
+            return table.ravel(), np.full(len(texts), table.shape[1])
+        except ValueError:  # The rows differ in length, or one has a word that is no number.
+            pass
+        arrays = []
+        for row, text in enumerate(texts):
+            try:
+                arrays.append(np.array(text.split()[:first], np.float64))
+            except ValueError as error:
+                word = str(error).rpartition(": ")[2][:40]
+                raise self.error(row, f"{word} is not a number; write numbers as 0.5, with spaces between") from None
+        return np.concatenate(arrays), np.fromiter(map(len, arrays), np.intp, len(arrays))
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class TextDetections(Detections):
+    """Detections whose errors name the file and the line that a row came from."""
+
+    lines: Lines
+
+    def record_name(self, row: int) -> str:
+        path, line = self.lines.locate(row)
+        return f"{os.path.basename(path)}: line {line}"
