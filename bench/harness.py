@@ -22,7 +22,7 @@ from gpucoco.profiling import time_stages
 OURS = "gpucoco"
 WITH_CURVES = "gpucoco with curves"
 # Another turn is taken while the turns so far are fewer, and took fewer seconds, than one of these pairs.
-TURNS = ((3, 10), (7, 3), (51, 1))
+TURNS = ((3, 10), (7, 3), (51, 2))
 # A peer that takes this many times as long as the fastest cannot decide a ratio. It gets one warm run, and none if
 # its warm-up took over this many seconds.
 OUTPACED = 3
@@ -149,11 +149,22 @@ def timed(run, setting):
     return result if isinstance(result, SelfTimed) else (time.perf_counter() - start, result)
 
 
-def measured(run, setting):
-    """`timed` for a whole contender: after a collection of garbage, and in silence."""
+def settle():
+    """Finishes what the last contender left undone, so that the next does not pay for it."""
     gc.collect()
-    # glibc puts off joining the small blocks that the last contender freed until someone asks for a large one.
+    # A peer may free its results on a thread of its own, for tens of milliseconds after it has returned.
+    for _ in range(200):
+        busy = time.process_time()
+        time.sleep(0.01)  # Another thread's time is counted only at a tick of the system's clock.
+        if time.process_time() - busy < 0.001:
+            break
+    # glibc puts off joining the small blocks that were freed until someone asks for a large one.
     bytearray(1 << 16)
+
+
+def measured(run, setting):
+    """`timed` for a whole contender: in a process that is at rest, and in silence."""
+    settle()
     with contextlib.redirect_stdout(io.StringIO()):
         return timed(run, setting)
 
