@@ -80,6 +80,7 @@ def checks(folder, emulated):
 
     others = [f"--ignore={file}" for file in TRAINING_TESTS]
     yield [
+        Step("doctor", ["-m", "gpucoco", "doctor", "--device=cuda"]),
         Step("kernel tests", tests("kernels", *others), 150),
         Step("other tests", tests("not kernels and not whole_gpu", *others), 150),
     ]

@@ -26,7 +26,8 @@ from gpucoco.errors import (
     PerPairOverflow,
     RankFailed,
 )
-from gpucoco.evaluator import StreamingEvaluator, UpdateReport, evaluate
+from gpucoco.evaluator import StreamingEvaluator, evaluate
+from gpucoco.feeding import UpdateReport
 from gpucoco.io.export import export
 from gpucoco.params import Params
 from gpucoco.stages.summarize import Summary

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import operator
-import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -17,80 +14,30 @@ from gpucoco.analysis.cells import Cells
 from gpucoco.analysis.operating_points import MinScore, from_score
 from gpucoco.analysis.retained import RetainedIous
 from gpucoco.analysis.tables import Tables, make_tables
-from gpucoco.atomic import Change, Lock, assignment
-from gpucoco.backend import Backend, Device, backend_at, backend_for
+from gpucoco.atomic import Change, assignment
+from gpucoco.backend import Device, backend_for
 from gpucoco.backend.arrays import never_compiled
 from gpucoco.backend.base import staying_warm
-from gpucoco.backend.status import Note
-from gpucoco.config import Config, read_label_map
-from gpucoco.counters import Counters
-from gpucoco.data.batches import ArrayLike, Detections, Targets
-from gpucoco.data.dataset import Dataset, DatasetSource
+from gpucoco.data.batches import ArrayLike, Targets
+from gpucoco.data.dataset import DatasetSource
 from gpucoco.data.ids import Id, LabelMap
-from gpucoco.errors import InvalidAnnotation, InvalidConfig
-from gpucoco.io.results import ResultsSource, as_detections
+from gpucoco.errors import InvalidConfig
+from gpucoco.feeding import Feeding, UpdateReport, in_turn
+from gpucoco.io.results import ResultsSource
 from gpucoco.mistakes import (
-    Findings,
-    WarnOnce,
     coverage_findings,
-    estimated_areas,
-    ground_truth_findings,
-    warn_of_corrections,
 )
 from gpucoco.params import Params
 from gpucoco.stages.accumulate import Curves, Ranking
 from gpucoco.stages.match import ImageIds, Matches
 from gpucoco.stages.summarize import Summary
 from gpucoco.state.budget import MemoryBudget
-from gpucoco.state.deferred import checked, error_for
-from gpucoco.state.manager import Manager, State
+from gpucoco.state.deferred import error_for
+from gpucoco.state.manager import State
 from gpucoco.state.partial.format import read_partials, write_partial
-from gpucoco.state.partial.merge import Contents, plan_merge
 
 if TYPE_CHECKING:
     from typing_extensions import Self
-
-P = ParamSpec("P")
-T = TypeVar("T")
-E = TypeVar("E", bound="StreamingEvaluator")
-_DEFAULT_PARAMS = Params()
-
-
-def _in_turn(method: Callable[Concatenate[E, P], T]) -> Callable[Concatenate[E, P], T]:
-    """Threads that share an evaluator take turns at this method, and `torch.compile` leaves it alone."""
-
-    @functools.wraps(method)
-    def run(self: E, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        with self._lock:
-            return method(self, *args, **kwargs)
-
-    return never_compiled(run)
-
-
-@dataclass(frozen=True)
-class UpdateReport:
-    """What one `StreamingEvaluator.update` added.
-
-    A deferred update has not read its batch, so it reports the rows given, and the images of a padded or ragged batch.
-
-    Attributes:
-        n_detections_accepted: The detections that were not dropped, counted before `max_dets` applies.
-        n_images_in_batch: The images that were added.
-        soft_warn_triggered: Whether this update gave the warning that the `MemoryBudget` is nearly used up.
-    """
-
-    n_detections_accepted: int
-    n_images_in_batch: int
-    soft_warn_triggered: bool
-
-
-def _report(before: State, after: State, near_budget: bool) -> UpdateReport:
-    if after.unchecked is not None:
-        reader = after.unchecked.readers[0]
-        return UpdateReport(reader.rows, reader.slots if reader.per_image else 0, near_budget)
-    return UpdateReport(
-        after.totals.detections - before.totals.detections, after.totals.images - before.totals.images, near_budget
-    )
 
 
 class PreparedUpdate(NamedTuple):
@@ -101,7 +48,7 @@ class PreparedUpdate(NamedTuple):
 
 
 @pickling.public()
-class StreamingEvaluator(Counters):
+class StreamingEvaluator(Feeding):
     """Matches detections batch by batch, and scores them at any time. Batching and order never change a bit.
 
     Args:
@@ -148,51 +95,9 @@ class StreamingEvaluator(Counters):
         )
         self._config.check_selected_categories()
 
-    def _set_up(
-        self,
-        dataset: DatasetSource | None,
-        params: Params | None,
-        *,
-        device: Device,
-        budget: MemoryBudget | None,
-        label_map: LabelMap | None,
-        **choices: str,
-    ) -> None:
-        """All of the constructor that a merge or a pickle needs too. Those take whatever selection was once taken."""
-        loaded = dataset if dataset is None or isinstance(dataset, Dataset) else Dataset.load(dataset)
-        if not isinstance(params, Params | None) or not isinstance(budget, MemoryBudget | None):
-            raise InvalidConfig("params must be a gpucoco.Params, and budget a gpucoco.MemoryBudget")
-        params = (params or _DEFAULT_PARAMS).resolved(loaded.protocol if loaded else "coco")
-        self._config = Config(loaded, params, label_map=read_label_map(label_map), **choices)
-        self._device = str(device)
-        self._given_budget = budget or MemoryBudget()
-        self._rank_id = None
-        self._retained: tuple[object, RetainedIous] | None = None
-        self._lock = Lock()
-        self.warn_once = WarnOnce()
-        if self._device != "auto" or label_map is not None:  # Either may be refused, which should happen now.
-            self._state = self._state_on(backend_for("cpu" if self._device == "auto" else self._device))
-        warn_of_corrections(self._config)
-
-    @functools.cached_property
-    def _state(self) -> State:  # type: ignore[override]
-        """Under `device="auto"` the first update makes the state where its batch lies, unless it is needed before."""
-        return self._state_on(backend_for("cpu"))
-
-    def _state_on(self, backend: Backend, parts: Sequence[Contents] = (), only_padding: bool = False) -> State:
-        """A new state that holds the union of the parts."""
-        with backend.active():
-            manager = Manager(backend, self._config, self._given_budget)
-            return manager.load(plan_merge(parts, self._config, only_padding)) if parts else manager.empty_state()
-
-    def _live_state(self) -> State:
-        if self._state.finalized:
-            raise InvalidConfig("this evaluator was finalized; call reset() to use it again")
-        return self._state
-
     # Feeding
 
-    @_in_turn
+    @in_turn
     def update(
         self, detections: ResultsSource, targets: Targets | None = None, *, image_ids: ArrayLike | None = None
     ) -> UpdateReport:
@@ -206,91 +111,13 @@ class StreamingEvaluator(Counters):
         report, self._state = self._after_update(detections, targets, image_ids)
         return report
 
-    @_in_turn
+    @in_turn
     def prepare_update(self, detections: ResultsSource, targets: Targets | None = None) -> PreparedUpdate:
         """`update` in two steps, for a class that feeds several evaluators at once. Not a stable interface."""
         report, state = self._after_update(detections, targets, None)
         return PreparedUpdate(report, assignment(self, "_state", state))
 
-    def _after_update(
-        self, detections: ResultsSource, targets: Targets | None, image_ids: ArrayLike | None
-    ) -> tuple[UpdateReport, State]:
-        before: State | None = vars(self).get("_state")
-        is_plain = type(detections) is Detections and targets is None and image_ids is None
-        if (
-            before
-            and before.replay
-            and is_plain
-            and (after := self._step(before.manager.add_again, before, detections))
-        ):
-            return _report(before, after, False), after
-        return self._after_any_update(detections, targets, image_ids)
-
-    def _step(self, add: Callable[..., T], state: State, *batches: object) -> T:
-        backend = state.manager.backend
-        try:
-            with backend.active():
-                return add(state, *batches)
-        finally:
-            backend.hand_back(self._config.checks == "deferred")
-
-    def _after_any_update(
-        self, detections: ResultsSource, targets: Targets | None, image_ids: Any
-    ) -> tuple[UpdateReport, State]:
-        config = self._config
-        if not isinstance(targets, type(None) if config.dataset else Targets):
-            raise InvalidConfig(
-                "update takes gpucoco.Targets if, and only if, the evaluator was made without a dataset"
-            )
-        batch = (
-            detections
-            if isinstance(detections, Detections)
-            else as_detections(detections, config.params, config.dataset)
-        )
-        named = None
-        if image_ids is not None:
-            nothing = np.zeros(len(image_ids), np.int64)
-            named = Targets(image_ids=image_ids, counts=nothing, category_ids=nothing[:0], source="image_ids")
-        device = batch.device()
-        before = (
-            self._following(self._live_state(), device)
-            if "_state" in vars(self)
-            else self._state_on(backend_at(device))
-        )
-        if targets is not None:
-            before = self._following(before, targets.device())
-        while (after := self._step(before.manager.add, before, batch, targets, named)) is None:
-            before = self._checked()
-        if after.totals.notes & Note.MISSING_AREA and config.estimates_areas:
-            self.warn_once([estimated_areas(config, "targets: some")])
-        near_budget = self._warn_if_near_budget(after)
-        return _report(before, after, near_budget), after
-
-    def _following(self, state: State, device: str) -> State:
-        """The state on a batch's device. Host arrays suit any device; those on a GPU must be on ours."""
-        own = state.manager.backend.device
-        if device in ("cpu", own):
-            return state
-        if self._device != "auto" or own != "cpu":
-            raise InvalidAnnotation(f"the arrays are on {device}, but this evaluator runs on {own}; move either")
-        return self._moved(backend_for(device))
-
-    def _moved(self, backend: Backend) -> State:
-        if backend is self._state.manager.backend:
-            return self._state
-        state = self._checked()
-        moved = self._state_on(backend, [self._export()] if state.totals.images else [])
-        return moved._replace(totals=state.totals, finalized=state.finalized)
-
-    def _warn_if_near_budget(self, state: State) -> bool:
-        used = state.manager.memory_used(state)
-        limit = state.manager.budget_bytes
-        if used < self._given_budget.soft_warn_fraction * limit or "budget" in self.warn_once.given:
-            return False
-        self.warn_once([("budget", f"the evaluator holds {used:,} bytes of its budget of {limit:,}")])
-        return True
-
-    @_in_turn
+    @in_turn
     def with_rank(self, rank_id: int) -> Self:
         """Label this evaluator's partials with `rank_id`, and return it. Call it before the first detection."""
         if self.detections_seen:
@@ -298,7 +125,7 @@ class StreamingEvaluator(Counters):
         self._rank_id = _checked_rank(rank_id)
         return self
 
-    @_in_turn
+    @in_turn
     def to(self, device: Device) -> Self:
         """Move to another `device`, with everything given so far, and return this evaluator."""
         previous = self._state.manager.backend
@@ -309,29 +136,14 @@ class StreamingEvaluator(Counters):
             previous.release_memory()
         return self
 
-    @_in_turn
+    @in_turn
     def reset(self) -> None:
         """Empty the evaluator for the next epoch, also after `finalize`. Its prepared ground truth is kept."""
         self._clear(finalized=False)
 
-    def _clear(self, *, finalized: bool) -> None:
-        manager = self._state.manager
-        with manager.backend.active():
-            self._state = manager.empty_state()._replace(finalized=finalized)
-        self._retained = None
-        self.warn_once.start_epoch()
-        manager.backend.release_memory()
-
     # Results
 
-    @_in_turn
-    def _checked(self) -> State:
-        if self._state.unchecked is not None:
-            with self._state.manager.backend.active():
-                self._state = checked(self._state)
-        return self._state
-
-    @_in_turn
+    @in_turn
     def check(self) -> None:
         """Wait for the deferred batches, and raise `InvalidAnnotation` for the bad ones. Each is raised once."""
         totals = self._checked().totals
@@ -339,31 +151,7 @@ class StreamingEvaluator(Counters):
             self._state = self._state._replace(totals=totals._replace(reported=len(totals.left_out)))
             raise error_for(totals.left_out[totals.reported :])
 
-    def _settled(self) -> State:
-        """The state with nothing pending and its columns joined. Each step is published, which frees the last one's."""
-        manager = self._live_state().manager
-        self._checked()
-        with manager.backend.active():
-            self._state = manager.match_pending(self._state)
-            for table, name in self._state.store.scattered_columns():
-                self._state = self._state._replace(store=self._state.store.with_column_joined(table, name))
-        return self._state
-
-    def _export(self) -> Contents:
-        state = self._settled()
-        with state.manager.backend.active():
-            return state.manager.export(state)
-
-    def _warn_of_mistakes(self, state: State, evidence: Findings) -> None:
-        totals = state.totals
-        if totals.non_finite:
-            message = f"{totals.non_finite:,} detection(s) were not finite, and count as false positives"
-            self.warn_once([("non-finite", message)])
-        self.warn_once(evidence)
-        box_format = state.evidence.box_formats[1]
-        self.warn_once(ground_truth_findings(self._config, totals.notes, totals.ground_truth, box_format))
-
-    @_in_turn
+    @in_turn
     def warn_of_missing_images(self) -> None:
         """Warn if many of the dataset's images have not been given. `finalize` and `evaluate` call it."""
         self._live_state()
@@ -372,7 +160,7 @@ class StreamingEvaluator(Counters):
             with state.manager.backend.active():
                 self.warn_once(coverage_findings(self._config, state.images.given(state.image_mark)))
 
-    @_in_turn
+    @in_turn
     def _matches(self, image_ids: ImageIds) -> tuple[State, Matches]:
         self.check()
         state = self._settled()
@@ -391,7 +179,7 @@ class StreamingEvaluator(Counters):
             with self._lock:
                 self._warn_of_mistakes(state, evidence)
 
-    @_in_turn
+    @in_turn
     def snapshot(
         self,
         *,
@@ -412,7 +200,7 @@ class StreamingEvaluator(Counters):
             curves = Curves(Ranking(matches, max_dets, category_ids), matches.chosen_weights)
             return Summary(self._config, curves, matches.backend.device)
 
-    @_in_turn
+    @in_turn
     def finalize(
         self,
         *,
@@ -425,7 +213,7 @@ class StreamingEvaluator(Counters):
         self._close(summary, image_ids)
         return summary
 
-    @_in_turn
+    @in_turn
     def snapshot_with_tables(
         self,
         tables: Iterable[str] | None = None,
@@ -443,7 +231,7 @@ class StreamingEvaluator(Counters):
             made = make_tables(matches, curves, tables, with_boxes, per_pair_min_iou, per_pair_max_rows)
             return Summary(self._config, curves, self.device), made
 
-    @_in_turn
+    @in_turn
     def finalize_with_tables(
         self,
         tables: Iterable[str] | None = None,
@@ -466,7 +254,7 @@ class StreamingEvaluator(Counters):
         self._close(summary, image_ids)
         return summary, made
 
-    @_in_turn
+    @in_turn
     def snapshot_with_cells(self, *, image_ids: ImageIds = None) -> tuple[Summary, Cells]:
         """`snapshot`, and the matches behind it as `Cells`, which outlast later updates and `reset`."""
         with self.matches(image_ids) as matches:
@@ -482,7 +270,7 @@ class StreamingEvaluator(Counters):
 
     # Partials
 
-    @_in_turn
+    @in_turn
     def snapshot_to_partial(self, rank_id: int | None = None) -> bytes:
         """A partial: the matches as bytes, for `from_partials`. Its label is `rank_id`, or else the evaluator's own."""
         rank_id = self._rank_id if rank_id is None else _checked_rank(rank_id)
@@ -492,7 +280,7 @@ class StreamingEvaluator(Counters):
             self._warn_of_mistakes(state, state.evidence.findings())  # A partial does not carry the evidence.
         return write_partial(self._export(), self._config, rank_id)
 
-    @_in_turn
+    @in_turn
     def finalize_to_partial(self) -> bytes:
         """`snapshot_to_partial`, and then give the memory back."""
         partial = self.snapshot_to_partial()
@@ -545,7 +333,7 @@ class StreamingEvaluator(Counters):
         names = ("parity", "label_map", "unknown_categories", "duplicates", "non_finite", "checks")
         return {"device": self._device, "budget": self._given_budget, **{n: getattr(self._config, n) for n in names}}
 
-    @_in_turn
+    @in_turn
     def __getstate__(self) -> dict[str, Any]:
         """A checkpoint may be loaded on another GPU or on none, so the copy takes the device of its next batch."""
         self.check()
@@ -577,13 +365,6 @@ class StreamingEvaluator(Counters):
 
     def __deepcopy__(self, memo: object) -> Self:
         return self.__copy__()
-
-    def __del__(self) -> None:
-        """A model may need the memory. The state has to go first, since only blocks that are free can be released."""
-        if "_state" in vars(self) and not sys.is_finalizing():
-            backend = self._state.manager.backend
-            vars(self).clear()
-            backend.release_memory()
 
     @property
     def retained_ious(self) -> RetainedIous | None:

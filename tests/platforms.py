@@ -18,6 +18,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 HOME = ROOT / "build" / "platforms"
 MACHINE = os.uname().machine
+ZIG = sys.executable, "-m", "ziglang", "c++", "-target"  # It brings Clang, libc++ and each system's headers.
 
 
 @dataclass(frozen=True)
@@ -42,14 +43,15 @@ class Platform:
 
 
 def on_macos(zig_target, wheel_tag):
-    """Zig brings Clang, libc++ and the system's headers. Nothing emulates macOS."""
-    return Platform(Toolchain(wheel_tag, (sys.executable, "-m", "ziglang", "c++", "-target", zig_target), "Darwin"))
+    """Nothing emulates macOS, but the platform "clang" runs what the same compiler and library make for Linux."""
+    return Platform(Toolchain(wheel_tag, (*ZIG, zig_target), "Darwin"))
 
 
 LINUX = Toolchain(f"linux_{MACHINE}")
 PLATFORMS = {
     "oldest": Platform(LINUX, "3.10", lowest_versions=True),
     "newest": Platform(LINUX, "3.14"),
+    "clang": Platform(Toolchain(LINUX.wheel_tag, (*ZIG, f"{MACHINE}-linux-gnu.2.17")), "3.13"),
     "windows": Platform(
         Toolchain("win_amd64", ("x86_64-w64-mingw32-g++-posix",), "Windows"),
         "3.11",  # From 3.12 on, the platform module makes a call that Wine 8 lacks.
@@ -85,15 +87,15 @@ def tool(name, *arguments, **options):
     return run(sys.executable, "-m", name, *arguments, env=os.environ | {"PATH": path}, **options)
 
 
-def build_wheel(toolchain):
+def build_wheel(name, toolchain):
     """Builds from a source distribution, which proves that whole too. On this machine auditwheel checks and tags it."""
-    folder = HOME / "wheels" / toolchain.wheel_tag
+    folder = HOME / "wheels" / name
     shutil.rmtree(folder, ignore_errors=True)
     settings = [f"wheel.tags=py3-none-{toolchain.wheel_tag}"]
     defines = {"CMAKE_CXX_COMPILER": ";".join(toolchain.compiler)}
     if toolchain.system:
         defines["CMAKE_SYSTEM_NAME"] = toolchain.system
-    settings += [f"cmake.define.{name}={value}" for name, value in defines.items()]
+    settings += [f"cmake.define.{variable}={value}" for variable, value in defines.items()]
     tool(
         "build",
         "--quiet",
@@ -178,7 +180,7 @@ def main():
         if not all(map(shutil.which, programs)):
             parser.error(f"{name} needs {' and '.join(programs)}; on Debian, install {platform.debian_packages}")
         if platform.toolchain not in wheels:
-            wheels[platform.toolchain] = build_wheel(platform.toolchain)
+            wheels[platform.toolchain] = build_wheel(name, platform.toolchain)
         print(f"{name}: {wheels[platform.toolchain].name}", flush=True)
         if platform.python and not arguments.build_only:
             check(name, wheels[platform.toolchain], for_pytest)

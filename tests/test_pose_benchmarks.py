@@ -15,6 +15,7 @@ import pytest
 import gpucoco
 from gpucoco import Detections, InvalidAnnotation, InvalidConfig, Params, StreamingEvaluator, Targets
 from gpucoco.cli import main
+from gpucoco.compat import xtcoco
 from tests.analysis_scenes import fed
 from tests.oracle import assert_same_bits, assert_same_summary
 from tests.scenes import column, image_ids
@@ -181,3 +182,24 @@ def test_what_is_missing_is_named():
     del results[3]["face_kpts"]
     with pytest.raises(InvalidAnnotation, match="record 3"):
         gpucoco.evaluate(truth, results, Params(protocol="wholebody_face", iou_type="keypoints"))
+
+
+@pytest.mark.parametrize("given", ["records", "file", "records that were read"])
+@pytest.mark.parametrize("seed", range(2))
+def test_the_drop_in_class_leaves_out_poses_without_keypoints(xtcocotools, tmp_path, given, seed):
+    truth, results = crowds(seed, boxes=seed % 2)
+    stats, arrays = xtcocotools(truth, results, "keypoints_crowd", CROWDPOSE.sigmas, use_area=False)
+    (tmp_path / "dt.json").write_text(json.dumps(results))
+    coco = xtcoco.COCO(ann_data=truth)
+    loaded = coco.loadRes(str(tmp_path / "dt.json") if given == "file" else copy.deepcopy(results))
+    if given == "records that were read":
+        assert len(loaded.anns) == len(results)
+    run = xtcoco.COCOeval(coco, loaded, "keypoints_crowd", np.array(CROWDPOSE.sigmas), use_area=False)
+    run.evaluate()
+    scored = {id for entry in run.evalImgs if entry for id in entry["dtIds"]}
+    run.accumulate()
+    run.summarize()
+    assert_same_bits(run.stats, stats)
+    assert_same_bits(run.eval["precision"], arrays["precision"])
+    assert len(results) > len(scored) > 0
+    assert all(max(results[id - 1]["keypoints"][2::3]) > 0 for id in scored)

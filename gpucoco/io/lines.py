@@ -143,7 +143,7 @@ class Lines:
         if named:
             coded = table["0"].combine_chunks()
             distinct = coded.dictionary.to_pylist()
-            if any(word.split() != [word] or word.startswith(self._skipped) for word in distinct):
+            if any(not (word and word.isprintable()) or word.startswith(self._skipped) for word in distinct):
                 return None
             words = id_array(distinct).take(np.from_dlpack(coded.indices).astype(np.intp))
         numbers = np.empty((len(table), len(types) - named))
@@ -152,6 +152,8 @@ class Lines:
             for position, column in enumerate(batch.columns[named:]):
                 numbers[first : first + len(batch), position] = np.from_dlpack(column)
             first += len(batch)
+        if np.isnan(numbers).any():  # Arrow has more spellings of NaN than NumPy.
+            return None
         self.file = np.arange(len(counts)).repeat(counts)
         return words, numbers
 
