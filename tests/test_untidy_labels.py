@@ -51,6 +51,7 @@ def test_ids_and_order_do_not_depend_on_how_accents_are_stored(tmp_path):
     assert [row[0] for row in rows(Dataset.load(tmp_path))] == ["B", "a", "f", "é"]
 
 
+@pytest.mark.posix
 def test_a_link_to_nothing_is_not_a_background(yolo, tmp_path):
     try:
         (tmp_path / "labels/val/empty.txt").symlink_to(tmp_path / "gone")
