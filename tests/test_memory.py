@@ -104,7 +104,7 @@ def test_waiting_rows_of_any_size_within_any_budget(device, monkeypatch, limit, 
         while given < 200:
             end, used = min(200, given + rng.choice([1, 1, 1, 2, 3, 7, 30])), evaluator.memory_used_bytes
             faulty = images(given, end)
-            faulty.scores = np.append(faulty.scores[:-1], np.nan)
+            faulty.scores = np.append(faulty.scores[:-1], np.float64("nan"))
             with pytest.raises(InvalidAnnotation, match="finite"):
                 evaluator.update(faulty, targets(given, end))
             assert evaluator.memory_used_bytes == used
