@@ -8,7 +8,6 @@ missing. Options that are not known here go to pytest.
 import argparse
 import importlib.metadata
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -37,9 +36,15 @@ class Platform:
     executable: str = "bin/python"
     emulator: tuple[str, ...] = ()
     environment: dict[str, str] = field(default_factory=dict)
-    lowest_versions: bool = False
+    pins: tuple[str, ...] = ()
     debian_packages: str = ""
     selection: tuple[str, ...] = ()  # These are options for pytest.
+
+
+def lowest_versions():
+    """The least release of each dependency that the package admits."""
+    plain = [line for line in importlib.metadata.requires("gpucoco") if "extra ==" not in line]
+    return tuple(line.replace(">=", "==", 1) for line in plain)
 
 
 def on_macos(zig_target, wheel_tag):
@@ -49,7 +54,8 @@ def on_macos(zig_target, wheel_tag):
 
 LINUX = Toolchain(f"linux_{MACHINE}")
 PLATFORMS = {
-    "oldest": Platform(LINUX, "3.10", lowest_versions=True),
+    "oldest": Platform(LINUX, "3.10", pins=lowest_versions()),
+    "numpy1": Platform(LINUX, "3.12", pins=("numpy==1.26.4",)),  # Everything else is as new as pip would take it.
     "newest": Platform(LINUX, "3.14"),
     "clang": Platform(Toolchain(LINUX.wheel_tag, (*ZIG, f"{MACHINE}-linux-gnu.2.17")), "3.13"),
     "windows": Platform(
@@ -112,12 +118,6 @@ def build_wheel(name, toolchain):
     return wheel
 
 
-def lowest_versions():
-    """The least release of each dependency that the package admits."""
-    plain = [line for line in importlib.metadata.requires("gpucoco") if "extra ==" not in line]
-    return [re.sub(">=", "==", line, count=1) for line in plain]
-
-
 def relay(*command, **options):
     """Runs a platform's Python through pipes, since under Wine it cannot start with a file as a standard stream."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
@@ -138,7 +138,7 @@ def install(platform, prefix, *requirements):
     target = ["--target", site_packages(platform, prefix)]
     target += ["--python-platform", platform.uv_platform, "--python-version", platform.python]
     options = ["--quiet", "--only-binary", ":all:", "--reinstall-package", "gpucoco"]
-    tool("uv", "pip", "install", *options, *target, *requirements, *lowest_versions() * platform.lowest_versions)
+    tool("uv", "pip", "install", *options, *target, *requirements, *platform.pins)
 
 
 def check(name, wheel, for_pytest):
