@@ -266,8 +266,9 @@ def measure(name, case, setting, repeats, patience):
     ours = {OURS: case.ours} | ({WITH_CURVES: case.with_curves} if case.with_curves else {})
     times, agreements = _warm_up(ours, case, setting)
     _take_turns(ours, case.peers, times, setting, repeats, patience)
-    with time_stages(setting.synchronize) as stages:
-        measured(case.ours, setting)
+    settle()
+    with contextlib.redirect_stdout(io.StringIO()), time_stages(setting.synchronize) as stages:
+        case.ours()
     seconds = {contender: statistics.median(taken[1:] or taken) for contender, taken in times.items()}
     with contextlib.redirect_stdout(io.StringIO()):
         notes = case.notes(seconds)
