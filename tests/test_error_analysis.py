@@ -81,6 +81,16 @@ def test_error_types_against_tidecv(device, tidecv, seed, route):
     assert_matches_reference(evaluator.snapshot(), reference(truth, results, LIKE_TIDE))
 
 
+@pytest.mark.parametrize(("seed", "route"), list(enumerate(ROUTES)))
+def test_error_types_from_a_score_against_tidecv(device, tidecv, seed, route):
+    """An error about a GT becomes fixable when the threshold removes the true positive that found the GT."""
+    truth, results = generated(seed)
+    evaluator = fed(truth, results, LIKE_TIDE, route, device=device)
+    for low in np.quantile([result["score"] for result in results], [0.3, 0.6]):
+        kept = [result for result in results if result["score"] >= low]
+        assert_like_tide(tidecv, evaluator.error_types(min_score=low), truth, kept)
+
+
 def test_mask_error_types_against_tidecv(device, tidecv):
     truth, results = mask_scene(3, images=12)
     results = [result | {"score": (37 * number % 101) / 101} for number, result in enumerate(results)]

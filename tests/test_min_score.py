@@ -127,16 +127,22 @@ def test_error_types(device, seed):
     evaluator = fed(truth, results, params, device=device)
     fresh = fed(truth, kept, params)
     errors = evaluator.error_types(min_score="best")
-    expected = fresh.error_types()
     assert errors.ap == pytest.approx(reference(truth, kept).stats[1], abs=1e-12)
-    assert errors.counts | {"Miss": 0} == expected.counts | {"Miss": 0}
-    for name in ("Both", "Dupe", "Bkg", "FalsePos", "FalseNeg"):
-        assert errors.delta_ap[name] == expected.delta_ap[name]
-    # Each GT that loses its true positive is a miss, whatever other errors are about it.
-    everything = evaluator.error_types().counts
-    lost = errors.counts["FalseNeg"] - everything["FalseNeg"]
-    assert errors.counts["Miss"] >= max(expected.counts["Miss"], everything["Miss"] + lost)
+    assert errors == fresh.error_types()
     assert np.array_equal(evaluator.confusion_matrix(min_score="best").counts, fresh.confusion_matrix().counts)
+
+
+@pytest.mark.parametrize("protocol", ["coco", "voc", "ultralytics"])
+@pytest.mark.parametrize("parity", ["corrected", "strict"])
+def test_error_types_from_every_score(device, protocol, parity):
+    truth, results = scene(7, categories=3, detections=24)
+    params = Params(error_analysis=True, protocol=protocol)
+    evaluator = fed(truth, results, params, device=device, parity=parity)
+    for low in sorted({result["score"] for result in results})[::2]:
+        assert (
+            evaluator.error_types(min_score=low)
+            == fed(truth, reaching(results, low), params, parity=parity).error_types()
+        )
 
 
 def test_nothing_to_keep_and_bad_arguments():

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import warnings
 from pathlib import Path
 
 import msgspec
@@ -12,7 +13,7 @@ import xxhash
 
 import gpucoco
 from gpucoco import Detections, Params, PartialFormatMismatch, StreamingEvaluator, Targets
-from gpucoco.state.partial.format import FRAME, MAGIC, VERSION
+from gpucoco.state.partial.format import FRAME, VERSION
 from tests.oracle import assert_matches_reference, reference
 from tests.scenes import as_dicts, image_ids, on_images, scene
 
@@ -115,7 +116,7 @@ def resealed(whole, edit):
     document = msgspec.msgpack.decode(whole[FRAME.size :])
     edit(document)
     body = msgspec.msgpack.encode(document)
-    return FRAME.pack(MAGIC, VERSION, xxhash.xxh3_64_intdigest(body)) + body
+    return FRAME.pack(*FRAME.unpack_from(whole)[:2], xxhash.xxh3_64_intdigest(body)) + body
 
 
 @pytest.mark.parametrize(
@@ -139,6 +140,8 @@ def resealed(whole, edit):
         ("tables.detections.columns.diagnosis", "u1", 13),
         ("tables.detections.columns.blamed_category", "i4", -1),
         ("tables.detections.columns.paired_category", "i4", 3),
+        ("tables.detections.columns.finder_score", "f8", 0.5),
+        ("tables.detections.columns.finder_score", None, b""),
         ("header.error_analysis", None, False),
         ("tables.detections.columns.rank", None, b""),
         ("tables.detections.columns.matched", None, b"123"),
@@ -189,6 +192,9 @@ def test_resealed_damage_is_refused_or_harmless(truth):
         outcomes.add("opened")
         assert merged.snapshot().precision.shape[:2] == (10, 101)
         merged.snapshot_with_tables(), merged.error_types(), merged.confusion_matrix(), merged.operating_points()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", gpucoco.EvalWarning)  # The damage may have made a finder's score NaN.
+            merged.error_types(min_score=0.5)
         gpucoco.compare(merged, merged, n_bootstrap=2), dict(merged.retained_ious)
         assert merge(merged.snapshot_to_partial(), truth=dataset, params=params).detections_seen == len(RESULTS)
     assert outcomes == {"refused", "opened"}
@@ -217,3 +223,28 @@ def test_partials_of_version_1_still_open(device, name):
         fresh.update(inputs["results"])
         assert merged.error_types().counts == fresh.error_types().counts
         assert merged.retained_ious.keys() == fresh.retained_ious.keys()
+        with pytest.warns(gpucoco.EvalWarning, match="did not record"):
+            merged.error_types(min_score=0.1)
+        again = merge(merged.snapshot_to_partial(), truth=truth, params=params, device=device)
+        assert again.error_types() == merged.error_types()
+
+
+@pytest.mark.parametrize("name", ["boxes-analysed", "boxes-analysed-per-batch"])
+def test_partials_of_version_2_still_open(device, name):
+    """The release that introduced the version wrote these files. Never write them again."""
+    inputs = json.loads((STORED / "inputs.json").read_text())
+    truth, params = None if name.endswith("per-batch") else inputs["truth"], Params(**STORED_SETTINGS[name])
+    merged = merge((STORED / f"v2-{name}.partial").read_bytes(), truth=truth, params=params, device=device)
+    assert_matches_reference(merged.snapshot(), reference(inputs["truth"], inputs["results"], params))
+    for low in {result["score"] for result in inputs["results"]}:
+        fresh = StreamingEvaluator(inputs["truth"], params)
+        fresh.update([result for result in inputs["results"] if result["score"] >= low])
+        assert merged.error_types(min_score=low).counts == fresh.error_types().counts
+
+
+def test_only_the_error_analysis_has_version_2_and_a_later_one_is_refused():
+    whole = partial()
+    magic, version, checksum = FRAME.unpack_from(whole)
+    assert (version, FRAME.unpack_from(partial(params=Params(error_analysis=True)))[1]) == (1, 2)
+    with pytest.raises(PartialFormatMismatch, match=f"format version {VERSION + 1}"):
+        merge(FRAME.pack(magic, VERSION + 1, checksum) + whole[FRAME.size :])

@@ -8,10 +8,14 @@
 // error type: a detection that is ignored, and the true positive that a fixable error would become.
 enum ErrorKind { IGNORED_KINDS = 6, FIXED_KINDS = 12, ERROR_KINDS = 15 };
 
+// A GT counts as not found if its finder is below the least score. A finder's score of NaN was not recorded.
 KERNEL(flag_fixable, Judged rows, const u8* __restrict__ diagnosis, const i32* __restrict__ blamed_category,
-       u8* __restrict__ fixable) {
+       const f64* __restrict__ finder_score, u8* __restrict__ fixable,
+       u32* __restrict__ unrecorded) {  // [1] zeroed
   FOR_EACH(row) {
-    fixable[row] = diagnosis[row] & FIXABLE && is_scored(rows, row) && blamed_category[row] < rows.categories;
+    const bool counts = is_scored(rows, row) && blamed_category[row] < rows.categories;
+    fixable[row] = counts && (diagnosis[row] & FIXABLE || finder_score[row] < rows.min_score);
+    if (counts && finder_score[row] != finder_score[row] && !atomic_load(unrecorded)) atomic_or(unrecorded, 1u);
   }
 }
 

@@ -97,5 +97,5 @@ DEVICE f64 round_as(f64 value, i64 type) {
   const i64 pusher_exponent = minimum(exponent, top_exponent + 1) + 52 - fraction_bits(type);
   const f64 pusher = from_bits((u64)(pusher_exponent + 1023) << 52 | 1ull << 51);
   const f64 rounded = (value + pusher) - pusher;
-  return fabs(rounded) < from_bits((u64)(top_exponent + 1024) << 52) ? rounded : from_bits(0x7ffull << 52);
+  return fabs(rounded) < from_bits((u64)(top_exponent + 1024) << 52) ? rounded : infinity();
 }

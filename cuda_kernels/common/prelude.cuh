@@ -117,6 +117,7 @@ DEVICE T maximum(T a, T b) {
 DEVICE u64 below_lowest(u64 bits) { return ~bits & (bits - 1); }
 
 DEVICE f64 not_a_number() { return from_bits(0x7ff8ull << 48); }
+DEVICE f64 infinity() { return from_bits(0x7ffull << 52); }
 DEVICE bool is_finite(f64 value) { return (bits_of(value) >> 52 & 0x7ff) != 0x7ff; }
 
 // Returns the first index in [begin, end) at which `before` is false. It must be true up to some index and false from

@@ -29,7 +29,6 @@ KERNEL(list_by_score, ByScore detections,
 }
 
 struct ErrorRules {
-  const u64* taken;  // [G, W] from matching within classes
   const i64* gt_id;  // [G] ascending in the order given
   i64 criterion;
   f64 foreground;
@@ -44,12 +43,13 @@ DEVICE bool is_given_before(const ErrorRules& rules, i32 gt, i32 other) {
 
 // A category column repeats the detection's own where there is no GT to name.
 struct Diagnoses {
-  u8* diagnosis;         // [N] by ranked row, as are the next two
+  u8* diagnosis;         // [N] by ranked row, as are the next three
   i32* blamed_category;  // of the GT that a wrong-class error is about
   i32* paired_category;
+  f64* finder_score;
   i32* blamed;          // [N] by position: the GT that its error is about, or -1
   i32* narrowed_first;  // [N] by position: where its span begins once it is narrowed
-  u64* first_claim;     // [G] zeroed: the complement of the first position whose fix would find the GT
+  u64* first_claim;     // [G] zeroed: the complement of the first position whose error is about the GT
 };
 
 // This is the most similar of some GTs. Similarities that are not negative order as their bits do, once -0
@@ -121,7 +121,7 @@ KERNEL(diagnose_pairs, ByScore detections, ErrorRules rules, GroundTruth ground_
   FOR_EACH(position) diagnose(detections, rules, ground_truth, grid, similarities, out, position);
 }
 
-// Names the categories, and lets each fixable error claim the free GT that it is about.
+// Names the categories, and lets each wrong-class or wrong-position error claim the GT that it is about.
 KERNEL(name_categories, ByScore detections, ErrorRules rules, GroundTruth ground_truth, Grid grid,
        const i32* __restrict__ partner,  // [N] by position, from matching without regard to class
        Diagnoses out) {
@@ -129,10 +129,10 @@ KERNEL(name_categories, ByScore detections, ErrorRules rules, GroundTruth ground
     const i32 row = detections.row[position];
     const i32 blamed = out.blamed[position];
     out.blamed_category[row] = out.paired_category[row] = detections.ranked.category[row];
+    out.finder_score[row] = infinity();
     if (blamed >= 0) {
       out.blamed_category[row] = ground_truth.category[blamed];
-      const u64 taken = rules.taken[blamed * grid.words + (rules.criterion >> 6)] >> (rules.criterion & 63) & 1;
-      if (!taken) atomic_max(&out.first_claim[blamed], ~(u64)position);
+      atomic_max(&out.first_claim[blamed], ~(u64)position);
     }
     if (partner[position]) {
       const i32 paired = partner[position] - 1;
@@ -142,8 +142,18 @@ KERNEL(name_categories, ByScore detections, ErrorRules rules, GroundTruth ground
   }
 }
 
-// There is one item per GT.
-KERNEL(mark_fixable, const i32* __restrict__ row, Diagnoses out) {
-  FOR_EACH(gt)
-    if (out.first_claim[gt]) out.diagnosis[row[~out.first_claim[gt]]] |= FIXABLE;
+// The first claim on a GT is fixable if nothing found the GT. Otherwise it notes the finder's score, since a threshold
+// above that score makes it fixable too. There is one item per GT.
+KERNEL(mark_fixable, const i32* __restrict__ row,
+       const i32* __restrict__ finder,  // [G] 1 + the ranked row that found it within its class, or 0
+       const f64* __restrict__ score,   // [N] by ranked row
+       Diagnoses out) {
+  FOR_EACH(gt) {
+    if (!out.first_claim[gt]) continue;
+    const i32 claimant = row[~out.first_claim[gt]];
+    if (finder[gt])
+      out.finder_score[claimant] = score[finder[gt] - 1];
+    else
+      out.diagnosis[claimant] |= FIXABLE;
+  }
 }

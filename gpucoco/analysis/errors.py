@@ -14,7 +14,7 @@ from gpucoco.analysis.reweighting import Reweighted, mean_per_category, padded_w
 from gpucoco.backend import Array
 from gpucoco.backend.source import enum
 from gpucoco.config import make_grid
-from gpucoco.errors import InvalidConfig
+from gpucoco.errors import InvalidConfig, warn
 from gpucoco.profiling import stage
 from gpucoco.showing import Shown
 from gpucoco.stages.accumulate import Ranking, list_hits, make_chunks
@@ -123,17 +123,24 @@ def count_confusions(matches: Matches, min_score: float | None = None) -> Confus
     return ConfusionMatrix(iou_of(matches.config, criterion), counts, classes_of(matches))
 
 
-def _rank_with_fixes(matches: Matches) -> tuple[Reweighted, NDArray[np.int64]]:
+def _rank_with_fixes(matches: Matches, min_score: float | None) -> tuple[Reweighted, NDArray[np.int64]]:
     """The detections and the true positives that fixes would add, grouped by kind; and the counts [K, kinds]."""
     backend = matches.backend
     config = matches.config
     stored = len(_diagnoses(matches))
     shared = {
-        "rows": judged_rows(matches),
+        "rows": judged_rows(matches, min_score=min_score),
         **{name: matches.detections[name] for name in ("diagnosis", "blamed_category")},
     }
     flags = backend.empty(stored, np.uint8)
-    backend.launch("flag_fixable", stored, **shared, fixable=flags)
+    unrecorded = backend.zeros(1, np.uint32)
+    finder_score = matches.detections["finder_score"]
+    backend.launch("flag_fixable", stored, **shared, finder_score=finder_score, fixable=flags, unrecorded=unrecorded)
+    if min_score is not None and backend.download(unrecorded)[0]:
+        warn(
+            "some matches come from a partial or a pickle of gpucoco 0.1.0, which did not record what min_score needs. "
+            "Miss may be too high, and the gains of Loc and Cls too low; evaluate those images again"
+        )
     fixable, _ = select(backend, flags)
     count = stored + len(fixable)
     grid = config.shared(backend, "main grid", lambda: make_grid(backend, config.params, config.main_criterion))
@@ -168,10 +175,10 @@ def _rank_with_fixes(matches: Matches) -> tuple[Reweighted, NDArray[np.int64]]:
 
 
 @stage("error types")
-def weigh_errors(matches: Matches) -> ErrorTypes:
+def weigh_errors(matches: Matches, min_score: float | None = None) -> ErrorTypes:
     """A fix drops the false positives of its type, and may add true positives or drop objects: it is a weighting."""
     backend = matches.backend
-    reweighted, kinds = _rank_with_fixes(matches)
+    reweighted, kinds = _rank_with_fixes(matches, min_score)
     objects = count_objects(matches, "category")
     types = {name: enum("ErrorType")[member] for name, member in _DETECTION_ERRORS.items()}
     ignored, fixed = (enum("ErrorKind")[name] for name in ("IGNORED_KINDS", "FIXED_KINDS"))

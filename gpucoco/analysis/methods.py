@@ -121,7 +121,7 @@ class Analyses(ABC):
     def error_types(self, *, min_score: MinScore = None, image_ids: ImageIds = None) -> ErrorTypes:
         """TIDE's six `ErrorTypes`, and the AP that each costs. Needs `Params(error_analysis=True)`."""
         with self.matches(image_ids) as matches:
-            return weigh_errors(from_score(matches, min_score))
+            return weigh_errors(matches, score_threshold(matches, min_score))
 
     def confusion_matrix(self, *, min_score: MinScore = None, image_ids: ImageIds = None) -> ConfusionMatrix:
         """The `ConfusionMatrix`: what each class was detected as. Needs `Params(error_analysis=True)`."""

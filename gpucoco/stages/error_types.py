@@ -11,7 +11,7 @@ from gpucoco.profiling import stage
 from gpucoco.stages.match import MatchedBatch, find_spans, match_greedily, measure_pairs
 
 BACKGROUND_IOU = 0.1  # In TIDE, a detection that overlaps no GT more than this is on the background.
-_COLUMNS = {"diagnosis": np.uint8, "blamed_category": np.int32, "paired_category": np.int32}
+_COLUMNS = {"diagnosis": np.uint8, "blamed_category": np.int32, "paired_category": np.int32, "finder_score": np.float64}
 
 
 class ErrorTyper:
@@ -60,7 +60,6 @@ class ErrorTyper:
         out = columns | {name: backend.empty(count, np.int32) for name in ("blamed", "narrowed_first")}
         out["first_claim"] = backend.zeros(ground_truth.struct.count, np.uint64)
         rules = {
-            "taken": matched.taken,
             "gt_id": ground_truth.columns["id"],
             "criterion": config.main_criterion,
             "foreground": self._main_only.lowest_threshold,
@@ -83,5 +82,7 @@ class ErrorTyper:
         narrowed = spans | {"span_first": out["narrowed_first"]}
         partner = match_greedily(backend, self._main_only, narrowed, ground_truth.struct, similarities, 0)["partner"]
         backend.launch("name_categories", count, **shared, partner=partner)
-        backend.launch("mark_fixable", ground_truth.struct.count, row=row, out=out)
+        backend.launch(
+            "mark_fixable", ground_truth.struct.count, row=row, finder=matched.finder, score=ranked["score"], out=out
+        )
         return columns

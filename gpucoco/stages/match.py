@@ -100,22 +100,24 @@ def match_greedily(
     partner_criterion: int | None,
     earlier_gt_wins: bool = False,
 ) -> Table:
-    """`matched`, `ignored` and `taken`, as in `struct Matching`, from `BoxIous` or from `Pairs`.
+    """`matched` and `ignored`, as in `struct Matching`, from `BoxIous` or from `Pairs`.
 
     With a `partner_criterion` there is also `partner`: 1 + the GT that each detection takes at that criterion, or 0.
+    And there is `finder`: 1 + the row that uses up each GT at that criterion, or 0.
     """
     count = len(spans["span_length"])
     results = {name: backend.zeros((count, grid.flag_bytes), np.uint8) for name in ("matched", "ignored")}
     gts = ground_truth.count
     components = gts + -(-count // _ROWS_PER_SPARE)
     zeroed = backend.zeros(gts * grid.words + components, np.uint64)
-    results["taken"] = zeroed[: gts * grid.words]
     if partner_criterion is not None:
         results["partner"] = backend.zeros(count, np.int32)
+        results["finder"] = backend.zeros(gts, np.int32)
     matching = backend.pack(
         "Matching",
         **spans,
         **results,
+        taken=zeroed[: gts * grid.words],
         components=zeroed[gts * grid.words :],
         next=backend.empty(count, np.int32),
         partner_criterion=partner_criterion or 0,
@@ -134,7 +136,7 @@ class MatchedBatch(NamedTuple):
 
     tables: dict[str, Table]  # These are "detections", and "ious" if they are retained.
     order: Array  # This is the given row of each.
-    taken: Array  # [G, W]: these are the criteria at which each GT is used up.
+    finder: Array | None  # [G]: this is 1 + the row that finds each GT at the main criterion, for the error analysis.
     across_categories: list[Key]  # These keys would rank the given rows within whole images.
 
 
@@ -187,21 +189,24 @@ def match(
     pairs = ious
     if params.retain_iou or not geometry.is_box_iou:
         pairs, spans = measure_pairs(geometry, detections, ground_truth, ious, spans, reserve_pairs)
-    partner_criterion = config.main_criterion if params.retain_iou else None
+    partner_criterion = config.main_criterion if params.retain_iou or params.error_analysis else None
     similarities = ious if geometry.is_box_iou else pairs
     eligible = protocol.eligible(backend, grid, spans, ground_truth.struct, similarities)
     ranked |= match_greedily(
         backend, grid, eligible, ground_truth.struct, similarities, partner_criterion, protocol.earlier_gt_wins
     )
+    partner = ranked.pop("partner", None)
     tables = {"detections": ranked}
     if params.retain_iou:
-        backend.launch("number_partners_in_cells", count, cell_first=spans["span_first"], partner=ranked["partner"])
+        assert partner is not None
+        backend.launch("number_partners_in_cells", count, cell_first=spans["span_first"], partner=partner)
+        ranked["partner"] = partner
         ranked["id"] = number_rows(backend, order, first_id)
         ranked["area"] = backend.take(given["area"], order)
         ranked["box"] = backend.take(given["box"], order)
         ranked["pairs"] = spans["span_length"]
         tables["ious"] = {"iou": pairs.similarity}
-    return MatchedBatch(tables, order, ranked.pop("taken"), across_categories)
+    return MatchedBatch(tables, order, ranked.pop("finder", None), across_categories)
 
 
 @dataclass(frozen=True)

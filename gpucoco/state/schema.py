@@ -46,5 +46,7 @@ def store_schema(*, criteria: int, retain_iou: bool, error_analysis: bool, own_g
             "diagnosis": "u1",  # These are its error type and flags, as in error_types.cuh.
             "blamed_category": "<i4",  # It is that of the GT which its error is about, or else its own.
             "paired_category": "<i4",  # It is that of the GT which it takes across classes, or else its own.
+            # If it is the best error about a GT that another detection finds, this is that one's score; else infinity.
+            "finder_score": "<f8",
         }
     return {table: {name: np.dtype(dtype) for name, dtype in columns.items()} for table, columns in tables.items()}

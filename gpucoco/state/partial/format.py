@@ -29,7 +29,7 @@ from gpucoco.state.partial.validation import check_ranges
 from gpucoco.state.schema import store_schema
 
 MAGIC = b"\x89GPUCOCO"
-VERSION = 1
+VERSION = 2  # It only adds a column to the error analysis, so a partial without that is written as version 1.
 FRAME = struct.Struct("<8sIQ")  # These are the magic, the version and the document's XXH3-64.
 
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
@@ -98,7 +98,8 @@ def write_partial(contents: Contents, config: Config, rank_id: int | None) -> by
     body = to_msgpack(
         Document(_header(config, rank_id), _raw(contents.images), ids, contents.duplicates_dropped, tables)
     )
-    return FRAME.pack(MAGIC, VERSION, xxhash.xxh3_64_intdigest(body)) + body
+    version = VERSION if config.params.error_analysis else 1
+    return FRAME.pack(MAGIC, version, xxhash.xxh3_64_intdigest(body)) + body
 
 
 def _open(partial: bytes | memoryview) -> Document:
@@ -112,11 +113,20 @@ def _open(partial: bytes | memoryview) -> Document:
     if magic != MAGIC:
         other_format = format_of(bytes(partial[:512]))
         raise ValueError(f"it is {other_format}" if other_format else "it does not begin as a gpucoco partial does")
-    if version != VERSION:
-        raise ValueError(f"it has format version {version}, and this gpucoco reads version {VERSION}")
+    if not 1 <= version <= VERSION:
+        raise ValueError(f"it has format version {version}, and this gpucoco reads versions 1 to {VERSION}")
     if checksum != xxhash.xxh3_64_intdigest(body):
         raise ValueError("its checksum is wrong, so it was cut short or damaged")
-    return msgspec.msgpack.decode(body, type=Document)
+    document = msgspec.msgpack.decode(body, type=Document)
+    return _from_version_1(document) if version == 1 else document
+
+
+def _from_version_1(document: Document) -> Document:
+    """Adds `finder_score` as NaN, which stands for a score that was not recorded."""
+    for table in document.tables.values():
+        if "diagnosis" in table.columns:
+            table.columns["finder_score"] = _raw(np.full(len(table.columns["diagnosis"]), np.nan))
+    return document
 
 
 def rank_of(partial: bytes | memoryview) -> int | None:

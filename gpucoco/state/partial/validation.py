@@ -66,6 +66,9 @@ def _check_detections(columns: Columns, counts: dict[str, NDArray[np.int64]], cr
         _require(((partner >= 0) & (partner <= pairs)).all(), "matched objects")
     if "diagnosis" in columns:
         _require(_possible_diagnoses()[columns["diagnosis"]].all(), "diagnoses")
+        # A threshold above a finder's score makes the error fixable, which only two types can be.
+        with_finder = columns["diagnosis"][columns["finder_score"] < np.inf]
+        _require(_possible_diagnoses()[with_finder | enum("DiagnosisFlag")["FIXABLE"]].all(), "finders' scores")
 
 
 def _possible_diagnoses() -> NDArray[np.bool_]:
