@@ -160,13 +160,25 @@ def test_failed_allocations_leave_the_state_intact(pool, monkeypatch, retain_iou
 def test_finalize_gives_the_memory_back(pool):
     evaluator = StreamingEvaluator(TRUTH, device="cuda")
     evaluator.update(images(0, 1))
+    pool.free_all_blocks()  # CuPy picks among cached blocks by chance, and the constant tables would keep theirs.
     evaluator.snapshot()  # The dataset keeps a few constant tables from now on.
+    pool.free_all_blocks()
     empty = pool.used
     evaluator.update(images(1, 200))
     summary = evaluator.finalize()
     assert pool.used <= empty
     assert pool.total_bytes() < 1.2 * empty  # A block stays if a part of it holds prepared ground truth.
     assert_same_summary(summary, gpucoco.evaluate(TRUTH, images(0, 200)))
+
+
+def test_the_empty_state_keeps_no_block_of_the_last_one(pool):
+    evaluator = StreamingEvaluator(TRUTH, device="cuda")
+    evaluator.update(images(0, 1))
+    evaluator.snapshot()
+    evaluator.update(images(1, 200))
+    pool.allocations_left = 0  # Whatever is allocated now may lie in a large block, which could then not be released.
+    evaluator.reset()
+    assert pool.used < pool.peak / 2
 
 
 @pytest.mark.parametrize("per_batch", [False, True])

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import copy
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucoco.backend import Array, Backend
+from gpucoco.backend import Array, Backend, Table
 from gpucoco.config import Config
 from gpucoco.data.float_ids import exact_below
 from gpucoco.data.ids import Id, Ids, id_array, plain_id, spelled_number
@@ -42,32 +43,36 @@ class ListedImages:
         self._backend = backend
         self._lookup = image_lookup(backend, config)
         self._keep_first = config.duplicates == "first"
-        count = config.image_count
-        if given is None:
-            claims = backend.zeros(2 * count, np.uint64)
-        else:
-            owners = np.zeros(2 * count, np.uint64)
+        self._count = config.image_count
+        if given is not None:
+            owners = np.zeros(2 * self._count, np.uint64)
             owners[given] = ~np.uint64(0)  # That is ticket 0.
-            claims = backend.upload(owners)
-        self._claims = claims
-        self._owner = claims[:count]
-        self._last_batch = claims[count:]
+            self._claims = backend.upload(owners)
         self._last_claimed_from = 0
         self.first_mark = 1
+
+    @functools.cached_property
+    def _claims(self) -> Array:
+        """It is made at its first use. Made during a reset, it could keep a large block from being released."""
+        return self._backend.zeros(2 * self._count, np.uint64)
+
+    @functools.cached_property
+    def _halves(self) -> Table:
+        return {"owner": self._claims[: self._count], "last_batch": self._claims[self._count :]}
 
     def arrays(self) -> Iterator[tuple[str, Array]]:
         yield "claims", self._claims
 
     def count(self, mark: int) -> int:
         """How many image indices there are."""
-        return len(self._owner)
+        return self._count
 
     def _claims_from(self, mark: int) -> dict[str, Any]:
-        return {"owner": self._owner, "last_batch": self._last_batch, "first_ticket": mark}
+        return {**self._halves, "first_ticket": mark}
 
     def begin_claim(self, mark: int) -> None:
         if self._last_claimed_from == mark:
-            self._backend.launch("release_images", len(self._owner), claims=self._claims_from(mark))
+            self._backend.launch("release_images", self._count, claims=self._claims_from(mark))
         self._last_claimed_from = mark
 
     def claim(self, readers: Sequence[BatchReader], mark: int) -> Claim:
@@ -118,7 +123,7 @@ class ListedImages:
 
     def given(self, mark: int) -> NDArray[np.int32]:
         """The indices of the images given, ascending."""
-        return np.flatnonzero(~self._backend.download(self._owner) < mark).astype(np.int32)
+        return np.flatnonzero(~self._backend.download(self._halves["owner"]) < mark).astype(np.int32)
 
     def ids(self, mark: int) -> None:
         """The dataset has them."""
