@@ -60,6 +60,10 @@ def image_ids(truth):
     return [image["id"] for image in truth["images"]]
 
 
+def reaching(results, threshold):
+    return [result for result in results if result["score"] >= threshold]
+
+
 def on_images(records, ids):
     return [record for record in records if record["image_id"] in ids]
 

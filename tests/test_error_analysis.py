@@ -13,7 +13,7 @@ from gpucoco import InvalidConfig, Params, StreamingEvaluator, synthetic
 from tests.analysis_scenes import ROUTES, as_batch, cells_of, fed
 from tests.mask_scenes import as_rle, mask_scene, pixels_of
 from tests.oracle import assert_matches_reference, reference
-from tests.scenes import image_ids, scene
+from tests.scenes import image_ids, reaching, scene
 from tests.test_keypoints import figures
 from tests.test_lvis import federated
 
@@ -87,8 +87,7 @@ def test_error_types_from_a_score_against_tidecv(device, tidecv, seed, route):
     truth, results = generated(seed)
     evaluator = fed(truth, results, LIKE_TIDE, route, device=device)
     for low in np.quantile([result["score"] for result in results], [0.3, 0.6]):
-        kept = [result for result in results if result["score"] >= low]
-        assert_like_tide(tidecv, evaluator.error_types(min_score=low), truth, kept)
+        assert_like_tide(tidecv, evaluator.error_types(min_score=low), truth, reaching(results, low))
 
 
 def test_mask_error_types_against_tidecv(device, tidecv):

@@ -7,7 +7,7 @@ from gpucoco import InvalidConfig, Params
 from tests.analysis_scenes import ROUTES, cells_of, fed, samples_of
 from tests.mask_scenes import mask_scene
 from tests.oracle import assert_matches_reference, assert_same_summary, reference
-from tests.scenes import image_ids, scene
+from tests.scenes import image_ids, reaching, scene
 from tests.test_lvis import federated
 from tests.test_tables import assert_same_rows, expected_detections_and_pairs, expected_per_class, expected_per_image
 
@@ -19,10 +19,6 @@ def named_scene(seed):
     for image in truth["images"][1:]:
         image["file_name"] = f"{image['id']}.jpg"
     return truth, results
-
-
-def reaching(results, threshold):
-    return [result for result in results if result["score"] >= threshold]
 
 
 def best_threshold(run):

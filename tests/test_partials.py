@@ -15,7 +15,7 @@ import gpucoco
 from gpucoco import Detections, Params, PartialFormatMismatch, StreamingEvaluator, Targets
 from gpucoco.state.partial.format import FRAME, VERSION
 from tests.oracle import assert_matches_reference, reference
-from tests.scenes import as_dicts, image_ids, on_images, scene
+from tests.scenes import as_dicts, image_ids, on_images, reaching, scene
 
 TRUTH, RESULTS = scene(5, images=6, categories=2, detections=8)
 IDS = image_ids(TRUTH)
@@ -210,12 +210,17 @@ STORED_SETTINGS = {
 }
 
 
-@pytest.mark.parametrize("name", STORED_SETTINGS)
-def test_partials_of_version_1_still_open(device, name):
-    """The release that introduced the version wrote these files. Never write them again."""
+def opened(version, name, device):
+    """The release that introduced each version wrote its files. Never write them again."""
     inputs = json.loads((STORED / "inputs.json").read_text())
     truth, params = None if name.endswith("per-batch") else inputs["truth"], Params(**STORED_SETTINGS[name])
-    merged = merge((STORED / f"v1-{name}.partial").read_bytes(), truth=truth, params=params, device=device)
+    merged = merge((STORED / f"v{version}-{name}.partial").read_bytes(), truth=truth, params=params, device=device)
+    return inputs, truth, params, merged
+
+
+@pytest.mark.parametrize("name", STORED_SETTINGS)
+def test_partials_of_version_1_still_open(device, name):
+    inputs, truth, params, merged = opened(1, name, device)
     assert merged.detections_seen == len(inputs["results"])
     assert_matches_reference(merged.snapshot(), reference(inputs["truth"], inputs["results"], params))
     if params.retain_iou:
@@ -231,14 +236,11 @@ def test_partials_of_version_1_still_open(device, name):
 
 @pytest.mark.parametrize("name", ["boxes-analysed", "boxes-analysed-per-batch"])
 def test_partials_of_version_2_still_open(device, name):
-    """The release that introduced the version wrote these files. Never write them again."""
-    inputs = json.loads((STORED / "inputs.json").read_text())
-    truth, params = None if name.endswith("per-batch") else inputs["truth"], Params(**STORED_SETTINGS[name])
-    merged = merge((STORED / f"v2-{name}.partial").read_bytes(), truth=truth, params=params, device=device)
+    inputs, _, params, merged = opened(2, name, device)
     assert_matches_reference(merged.snapshot(), reference(inputs["truth"], inputs["results"], params))
     for low in {result["score"] for result in inputs["results"]}:
         fresh = StreamingEvaluator(inputs["truth"], params)
-        fresh.update([result for result in inputs["results"] if result["score"] >= low])
+        fresh.update(reaching(inputs["results"], low))
         assert merged.error_types(min_score=low).counts == fresh.error_types().counts
 
 

@@ -89,9 +89,9 @@ struct Matching {
   u64* taken;              // [G, W] zeroed: the criteria at which the GT is used up
   u8* matched;             // [N, flag_bytes] zeroed
   u8* ignored;             // [N, flag_bytes] zeroed: the criteria at which the match is an ignored GT
-  OPTIONAL i32* partner;   // [N] zeroed: the GT that is matched at `partner_criterion`
-  OPTIONAL i32* finder;    // [G] zeroed, and given with `partner`: 1 + the row that uses the GT up there
-  i64 partner_criterion;
+  OPTIONAL i32* partner;   // [N] zeroed: the GT that is matched at `recorded_criterion`
+  OPTIONAL i32* finder;    // [G] zeroed: 1 + the row that uses the GT up there
+  i64 recorded_criterion;
   i64 earlier_gt_wins;
 };
 
@@ -248,16 +248,15 @@ DEVICE void match_detection(const Matching& matching, const GroundTruth& ground_
       open &= ~won;
       const u8 treatment = ground_truth.flags[offer.gt];
       const bool is_regular = offer.merit >> 63;
-      const bool is_recorded =
-          matching.partner && matching.partner_criterion / 64 == word && won >> matching.partner_criterion % 64 & 1;
+      const bool is_recorded = matching.recorded_criterion / 64 == word && won >> matching.recorded_criterion % 64 & 1;
       if (!(treatment & REUSABLE)) {
         matching.taken[offer.gt * grid.words + word] |= won;
-        if (is_recorded) matching.finder[offer.gt] = 1 + row;
+        if (matching.finder && is_recorded) matching.finder[offer.gt] = 1 + row;
       }
       if (is_regular && treatment & UNCOUNTED) continue;
       ignored |= is_regular ? 0 : won;
       matched |= won;
-      if (is_recorded) matching.partner[row] = 1 + offer.gt;
+      if (matching.partner && is_recorded) matching.partner[row] = 1 + offer.gt;
     }
     has_more = offers.has_overflowed;
   }

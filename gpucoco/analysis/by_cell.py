@@ -158,7 +158,7 @@ class ByCell:
         ground_truth = backend.pack("GroundTruth", count=len(self.gt_order), **self.matches.ground_truth)
         partners = np.empty((grid.criterion_count, len(self.scored)), np.int32)
         for criterion in range(grid.criterion_count):
-            results = match_greedily(backend, grid, spans, ground_truth, pairs, criterion)
+            results = match_greedily(backend, grid, spans, ground_truth, pairs, criterion, with_partners=True)
             partners[criterion] = backend.download(results["partner"]).take(self.scored) - 1
         ignored = self.ignored({name: results[name] for name in ("matched", "ignored")})
         return partners.reshape(ignored.shape), ignored

@@ -80,8 +80,10 @@ class ErrorTyper:
             cost=4,
         )
         narrowed = spans | {"span_first": out["narrowed_first"]}
-        partner = match_greedily(backend, self._main_only, narrowed, ground_truth.struct, similarities, 0)["partner"]
-        backend.launch("name_categories", count, **shared, partner=partner)
+        across = match_greedily(
+            backend, self._main_only, narrowed, ground_truth.struct, similarities, 0, with_partners=True
+        )
+        backend.launch("name_categories", count, **shared, partner=across["partner"])
         backend.launch(
             "mark_fixable", ground_truth.struct.count, row=row, finder=matched.finder, score=ranked["score"], out=out
         )

@@ -97,21 +97,25 @@ def match_greedily(
     spans: Table,
     ground_truth: Packed,
     similarities: Packed,
-    partner_criterion: int | None,
+    recorded_criterion: int,
+    *,
+    with_partners: bool,
+    with_finders: bool = False,
     earlier_gt_wins: bool = False,
 ) -> Table:
     """`matched` and `ignored`, as in `struct Matching`, from `BoxIous` or from `Pairs`.
 
-    With a `partner_criterion` there is also `partner`: 1 + the GT that each detection takes at that criterion, or 0.
-    And there is `finder`: 1 + the row that uses up each GT at that criterion, or 0.
+    `with_partners` adds `partner`: 1 + the GT that each detection takes at the `recorded_criterion`, or 0.
+    `with_finders` adds `finder`: 1 + the row that uses up each GT there, or 0.
     """
     count = len(spans["span_length"])
     results = {name: backend.zeros((count, grid.flag_bytes), np.uint8) for name in ("matched", "ignored")}
     gts = ground_truth.count
     components = gts + -(-count // _ROWS_PER_SPARE)
     zeroed = backend.zeros(gts * grid.words + components, np.uint64)
-    if partner_criterion is not None:
+    if with_partners:
         results["partner"] = backend.zeros(count, np.int32)
+    if with_finders:
         results["finder"] = backend.zeros(gts, np.int32)
     matching = backend.pack(
         "Matching",
@@ -120,7 +124,7 @@ def match_greedily(
         taken=zeroed[: gts * grid.words],
         components=zeroed[gts * grid.words :],
         next=backend.empty(count, np.int32),
-        partner_criterion=partner_criterion or 0,
+        recorded_criterion=recorded_criterion,
         earlier_gt_wins=earlier_gt_wins,
     )
     shared = {"matching": matching, "ground_truth": ground_truth, "similarities": similarities}
@@ -189,18 +193,22 @@ def match(
     pairs = ious
     if params.retain_iou or not geometry.is_box_iou:
         pairs, spans = measure_pairs(geometry, detections, ground_truth, ious, spans, reserve_pairs)
-    partner_criterion = config.main_criterion if params.retain_iou or params.error_analysis else None
     similarities = ious if geometry.is_box_iou else pairs
     eligible = protocol.eligible(backend, grid, spans, ground_truth.struct, similarities)
     ranked |= match_greedily(
-        backend, grid, eligible, ground_truth.struct, similarities, partner_criterion, protocol.earlier_gt_wins
+        backend,
+        grid,
+        eligible,
+        ground_truth.struct,
+        similarities,
+        config.main_criterion,
+        with_partners=params.retain_iou,
+        with_finders=params.error_analysis,
+        earlier_gt_wins=protocol.earlier_gt_wins,
     )
-    partner = ranked.pop("partner", None)
     tables = {"detections": ranked}
     if params.retain_iou:
-        assert partner is not None
-        backend.launch("number_partners_in_cells", count, cell_first=spans["span_first"], partner=partner)
-        ranked["partner"] = partner
+        backend.launch("number_partners_in_cells", count, cell_first=spans["span_first"], partner=ranked["partner"])
         ranked["id"] = number_rows(backend, order, first_id)
         ranked["area"] = backend.take(given["area"], order)
         ranked["box"] = backend.take(given["box"], order)

@@ -65,10 +65,11 @@ def _check_detections(columns: Columns, counts: dict[str, NDArray[np.int64]], cr
         _require(((rank[1:] == 0) | (pairs[1:] == 0) | (pairs[1:] == pairs[:-1])).all(), "pair counts")
         _require(((partner >= 0) & (partner <= pairs)).all(), "matched objects")
     if "diagnosis" in columns:
-        _require(_possible_diagnoses()[columns["diagnosis"]].all(), "diagnoses")
+        is_possible = _possible_diagnoses()
+        _require(is_possible[columns["diagnosis"]].all(), "diagnoses")
         # A threshold above a finder's score makes the error fixable, which only two types can be.
         with_finder = columns["diagnosis"][columns["finder_score"] < np.inf]
-        _require(_possible_diagnoses()[with_finder | enum("DiagnosisFlag")["FIXABLE"]].all(), "finders' scores")
+        _require(is_possible[with_finder | enum("DiagnosisFlag")["FIXABLE"]].all(), "finders' scores")
 
 
 def _possible_diagnoses() -> NDArray[np.bool_]:
