@@ -2,6 +2,7 @@
 #include "common/cells.cuh"
 #include "common/given_boxes.cuh"
 #include "common/grid.cuh"
+#include "common/groups.cuh"
 
 // These are ways of reading a batch. Each has two counters: the detections that it was tried on, and those that it
 // made match. The last four are the two other box formats, for the detections and then for the ground truth.
@@ -35,13 +36,13 @@ DEVICE bool is_within_one(const Box& box) {
   return maximum(maximum(fabs(box.x), fabs(box.y)), maximum(fabs(box.width), fabs(box.height))) <= 1.5;
 }
 
-// Each item is one of the first ranked detections.
-KERNEL(try_other_readings, const i32* __restrict__ order, const i32* __restrict__ rank,  // These two are ranked.
-       const i32* __restrict__ image, const i32* __restrict__ category, const f64* __restrict__ box,
-       GroundTruth ground_truth, i64 use_cats, i64 detection_format, i64 ground_truth_format,
-       u32* __restrict__ counts) {  // [CLUES]
+// Each item is one of the first ranked detections. The lanes share out its image's ground truth.
+GROUP_KERNEL(try_other_readings, const i32* __restrict__ order, const i32* __restrict__ rank,  // These two are ranked.
+             const i32* __restrict__ image, const i32* __restrict__ category, const f64* __restrict__ box,
+             GroundTruth ground_truth, i64 use_cats, i64 detection_format, i64 ground_truth_format,
+             u32* __restrict__ counts) {  // [CLUES]
   CellFinder finder;
-  FOR_EACH(row) {
+  FOR_EACH_GROUP(row) {
     if (rank[row] >= BEST_OF_CELL) continue;
     const i32 given = order[row];
     const Box detection = box_at(box, given);
@@ -54,7 +55,7 @@ KERNEL(try_other_readings, const i32* __restrict__ order, const i32* __restrict_
       tried |= 1u << reading;
       found |= (u32)are_close(a, b) << reading;
     };
-    for (i32 index = span.first; index < minimum(span.end, span.first + MOST_COMPARED); ++index) {
+    for (i32 index = span.first + lane(); index < minimum(span.end, span.first + MOST_COMPARED); index += LANES) {
       const Box truth = box_at(ground_truth.box, index);
       const i64 step = use_cats ? (i64)ground_truth.category[index] - category[given] : 0;
       all_within_one = all_within_one && is_within_one(truth);
@@ -68,6 +69,10 @@ KERNEL(try_other_readings, const i32* __restrict__ order, const i32* __restrict_
              read_again(truth, ground_truth_format, (ground_truth_format + 1 + other) % 3));
       }
     }
+    tried = group_or(tried);
+    found = group_or(found);
+    all_within_one = !ballot(!all_within_one);
+    if (lane() != 0) continue;
     for (; tried; tried &= tried - 1) atomic_add(&counts[2 * lowest_bit(tried)], 1u);
     for (; found; found &= found - 1) atomic_add(&counts[2 * lowest_bit(found) + 1], 1u);
     atomic_add(&counts[SAMPLED], 1u);

@@ -30,6 +30,10 @@ DEVICE T group_sum(T value) {
   return group_reduce(value, [](T a, T b) { return a + b; });
 }
 
+DEVICE u32 group_or(u32 bits) {
+  return group_reduce(bits, [](u32 a, u32 b) { return a | b; });
+}
+
 // Gives each lane the sum of its own value and those of the lanes before it.
 template <typename T>
 DEVICE T group_scan(T value) {
