@@ -1,6 +1,8 @@
 """Ground truth that is known up front."""
 
+import dataclasses
 import functools
+import itertools
 import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +14,7 @@ from numpy.typing import NDArray
 from gpucoco import pickling
 from gpucoco.data.ids import Id, Ids
 from gpucoco.data.names import FileNames, Names
-from gpucoco.errors import InvalidAnnotation
+from gpucoco.errors import InvalidAnnotation, warn
 
 WHOLE_BODY_JOINTS = 133
 ALL_AREAS_ZERO = (
@@ -36,6 +38,12 @@ class PosePart(NamedTuple):
 
     field: str
     joints: range
+
+
+def _rows(column: Any, kept: NDArray[np.bool_]) -> Any:
+    if column is None:
+        return None
+    return column[kept] if isinstance(column, np.ndarray) else list(itertools.compress(column, kept))
 
 
 def _reader() -> Any:
@@ -69,6 +77,9 @@ class Dataset:
         ignore: [G]: whether it is marked to be ignored, or is difficult in Pascal VOC or DOTA.
         num_keypoints: [G]: -1 if not given.
         corners: [G, 8]: x1, y1, ..., x4, y4 of an oriented box, or NaN if not given. None if no annotation has any.
+        is_oriented: Whether the annotations are oriented boxes by their format, and not boxes or segments.
+        honors_ignore: Whether `ignore` is Pascal VOC's or DOTA's `difficult`, which every protocol honours.
+        sigmas: [J]: a data.yaml's `kpt_oks_sigmas`, or else what Ultralytics takes for its `kpt_shape`; or None.
     """
 
     source: str
@@ -102,6 +113,16 @@ class Dataset:
 
     corners: NDArray[np.float64] | None = None
     given_parts: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # These are COCO-WholeBody's fields.
+    is_oriented: bool = False
+    honors_ignore: bool = False
+    sigmas: tuple[float, ...] | None = None
+
+    # Only YOLO labels have these. Their category ids are a model's class indices, and Ultralytics' loader leaves out
+    # the corrupt images, {id: file and reason}, and the annotations at the positions of the repeated lines.
+    has_class_indices: bool = False
+    corrupt_images: Mapping[Id, str] = field(default_factory=dict)
+    repeated_lines: Sequence[int] = ()
+    left_out_images: Mapping[Id, str | None] = field(default_factory=dict)  # `as_read_by` notes their file names.
 
     def __post_init__(self) -> None:
         self.images.names = self._image_names = FileNames(self.image_ids, self.file_names)
@@ -120,6 +141,39 @@ class Dataset:
             InvalidAnnotation: The source is malformed or ambiguous. The message names the file and the record or line.
         """
         return source if isinstance(source, Dataset) and split is None else _reader().load(source, split)
+
+    def as_read_by(self, protocol: str | None) -> "Dataset":
+        """The dataset without what that protocol's own loader drops, which one warning names; or else itself."""
+        if protocol != "ultralytics" or not (self.corrupt_images or self.repeated_lines):
+            return self
+        if "as read by ultralytics" not in self.cache:
+            dropped = [f"{len(self.repeated_lines):,} repeated line(s)"] if self.repeated_lines else []
+            if self.corrupt_images:
+                example = next(iter(self.corrupt_images.values()))
+                dropped.append(f"{len(self.corrupt_images):,} corrupt image(s) with their results, such as {example}")
+            warn(f"{self.source}: as in Ultralytics' loader, these are left out: {'; '.join(dropped)}")
+            self.cache["as read by ultralytics"] = self._without_loader_drops()
+        kept: Dataset = self.cache["as read by ultralytics"]
+        return kept
+
+    def _without_loader_drops(self) -> "Dataset":
+        is_sound = np.array([id not in self.corrupt_images for id in self.image_ids], np.bool_)
+        is_kept = is_sound[self.image]
+        is_kept[list(self.repeated_lines)] = False
+        by_image = "image_sizes", "file_names", "given_images"
+        by_annotation = "annotation_ids", "category", "boxes", "areas", "iscrowd", "ignore", "num_keypoints", "corners"
+        by_annotation += "given_segmentations", "given_keypoints"  # type: ignore[assignment]
+        return dataclasses.replace(
+            self,
+            images=Ids(_rows(self.image_ids, is_sound)),
+            image=(np.cumsum(is_sound, dtype=np.int32) - 1)[self.image[is_kept]],
+            **{name: _rows(getattr(self, name), is_sound) for name in by_image},
+            **{name: _rows(getattr(self, name), is_kept) for name in by_annotation},
+            cache={},
+            corrupt_images={},
+            repeated_lines=(),
+            left_out_images={id: self.file_names[self.images.positions[id]] for id in self.corrupt_images},
+        )
 
     def position_of_file(self, name: str) -> int:
         """The position in `images` of the image with this file name or stem, or else with this id; or -1."""

@@ -146,4 +146,6 @@ def make_dataset(
         given_segmentations=segmentations or absent,
         given_keypoints=keypoints or absent,
         corners=corners,
+        is_oriented=corners is not None and segmentations is None,
+        honors_ignore=ignore is not None,
     )

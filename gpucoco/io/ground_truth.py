@@ -223,6 +223,7 @@ def _from_lists(content: Any, source: str) -> Dataset:
         given_segmentations=annotations["segmentation"],
         given_keypoints=annotations["keypoints"],
         corners=corners,
+        is_oriented=corners is not None and not np.isnan(corners).any(),
         given_parts=_body_parts(content, annotations, source),
         unreadable=tuple((name, message.removeprefix(f"{source}: ")) for name, message in unreadable),
     )
