@@ -33,7 +33,7 @@ from gpucoco.params import Params
 from gpucoco.stages.summarize import Summary
 from gpucoco.state.budget import MemoryBudget
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Calibration",

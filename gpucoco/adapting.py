@@ -1,11 +1,13 @@
 """All that `compat`, `torch` and `cli` may take from below the evaluator, beside the analyses."""
 
 import dataclasses
+import sys
 
 from gpucoco.backend import backend_for
 from gpucoco.backend.arrays import host_array, never_compiled, plain_tensor
 from gpucoco.backend.base import staying_warm
 from gpucoco.config import Config
+from gpucoco.data.reach import why_unreachable
 from gpucoco.errors import InvalidConfig
 from gpucoco.params import Params
 from gpucoco.protocols import PROTOCOLS
@@ -14,6 +16,7 @@ from gpucoco.state.partial.format import rank_of
 from gpucoco.state.partial.merge import could_be_padding
 
 __all__ = [
+    "can_reach",
     "could_be_padding",
     "figure_names",
     "host_array",
@@ -23,6 +26,12 @@ __all__ = [
     "release_memory",
     "staying_warm",
 ]
+
+
+def can_reach(device: object) -> bool:
+    """Whether the kernels can run on a device of torch's."""
+    is_amd = str(device).startswith("cuda") and sys.modules["torch"].version.hip
+    return not is_amd and why_unreachable(str(device)) is None
 
 
 def figure_names(params: Params, protocol: str, parity: str) -> list[str]:

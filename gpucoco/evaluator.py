@@ -39,6 +39,8 @@ from gpucoco.state.partial.format import read_partials, write_partial
 if TYPE_CHECKING:
     from typing_extensions import Self
 
+_KEPT_SCRATCH_BYTES = 16 << 20
+
 
 class PreparedUpdate(NamedTuple):
     """An update that has been read and checked. It takes effect when `change` is given to `atomic.publish`."""
@@ -56,6 +58,7 @@ class StreamingEvaluator(Feeding):
         params: What to evaluate, as `Params`. Default: boxes, by the rules of COCO, or of LVIS for an LVIS file.
         parity: "corrected" mends pycocotools' few known defects; "strict" reproduces them.
         device: "cpu", "cuda", "cuda:N", or "auto": the CPU until arrays on a GPU arrive, then that GPU.
+            Arrays on an accelerator that the kernels cannot use are copied to the host, with a warning.
         budget: The limit on the memory held, as a `MemoryBudget`.
         label_map: The detections' labels to category ids: a dict, or a sequence that labels index.
         unknown_categories: "error" or "ignore", for a category that the dataset does not list.
@@ -178,6 +181,8 @@ class StreamingEvaluator(Feeding):
             yield matches
             with self._lock:
                 self._warn_of_mistakes(state, evidence)
+        with staying_warm(_KEPT_SCRATCH_BYTES):  # Training may go on, and torch cannot take back what our pool caches.
+            matches.backend.release_memory()
 
     @in_turn
     def snapshot(

@@ -13,13 +13,14 @@ import numpy as np
 from gpucoco.analysis.retained import RetainedIous
 from gpucoco.atomic import Lock
 from gpucoco.backend import Backend, Device, backend_at, backend_for
-from gpucoco.backend.arrays import never_compiled
+from gpucoco.backend.arrays import copied_to_host, device_of, never_compiled
 from gpucoco.backend.status import Note
 from gpucoco.config import Config, read_label_map
 from gpucoco.counters import Counters
 from gpucoco.data.batches import ArrayLike, Detections, Targets
 from gpucoco.data.dataset import Dataset, DatasetSource
 from gpucoco.data.ids import LabelMap
+from gpucoco.data.reach import within_reach
 from gpucoco.errors import InvalidAnnotation, InvalidConfig
 from gpucoco.io.results import ResultsSource, as_detections
 from gpucoco.mistakes import (
@@ -128,6 +129,7 @@ class Feeding(Counters):
     ) -> tuple[UpdateReport, State]:
         before: State | None = vars(self).get("_state")
         is_plain = type(detections) is Detections and targets is None and image_ids is None
+        is_plain = is_plain and before is not None and detections.device() in ("cpu", before.manager.backend.device)  # type: ignore[union-attr]
         if (
             before
             and before.replay
@@ -158,18 +160,21 @@ class Feeding(Counters):
             if isinstance(detections, Detections)
             else as_detections(detections, config.params, config.dataset)
         )
+        batch, device = within_reach(batch, self._device, self.warn_once)
         named = None
         if image_ids is not None:
+            if device_of(image_ids, "image_ids") not in ("cpu", device):
+                image_ids = copied_to_host(image_ids, "image_ids")
             nothing = np.zeros(len(image_ids), np.int64)
             named = Targets(image_ids=image_ids, counts=nothing, category_ids=nothing[:0], source="image_ids")
-        device = batch.device()
         before = (
             self._following(self._live_state(), device)
             if "_state" in vars(self)
             else self._state_on(backend_at(device))
         )
         if targets is not None:
-            before = self._following(before, targets.device())
+            targets, device = within_reach(targets, self._device, self.warn_once)
+            before = self._following(before, device)
         while (after := self._step(before.manager.add, before, batch, targets, named)) is None:
             before = self._checked()
         if after.totals.notes & Note.MISSING_AREA and config.estimates_areas:

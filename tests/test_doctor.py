@@ -56,11 +56,26 @@ def test_a_device_that_is_named_must_work(without_cupy, capsys, device, cause):
 
 
 def test_a_gpu_that_only_torch_can_use_is_a_failure(without_cupy, monkeypatch, capsys):
-    monkeypatch.setattr(doctor, "find_torch", lambda: TorchBuild("2.5.1", "12.4", True))
+    monkeypatch.setattr(doctor, "find_torch", lambda: TorchBuild("2.5.1", "12.4", "cuda"))
     status, findings, errors = examined(capsys)
     assert status == 1
     assert '".[cuda12]"' in findings["torch"]
+    assert "copied to the host" in findings["Tensors"]
     assert "torch has a GPU" in errors
+
+
+@pytest.mark.parametrize("kind", ["mps", "xpu", "rocm"])
+def test_another_makers_accelerator_is_healthy_and_needs_no_extra(monkeypatch, capsys, kind):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    monkeypatch.setattr(torch.version, "cuda", None)
+    monkeypatch.setattr(torch.version, "hip", "6.2" if kind == "rocm" else None)
+    for name, module in {"mps": torch.backends.mps, "xpu": torch.xpu, "rocm": torch.cuda}.items():
+        monkeypatch.setattr(module, "is_available", lambda name=name: name == kind)
+    status, findings, errors = examined(capsys)
+    assert (status, errors) == (0, "")
+    assert findings["Tensors"].startswith(f"those on {kind} are copied to the host")
+    assert "install" not in " ".join(findings.values()).lower()
 
 
 @pytest.mark.parametrize(

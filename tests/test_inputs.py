@@ -252,8 +252,9 @@ def test_errors_in_batches_name_the_image(device):
 
 def test_arrays_on_different_devices(cuda):
     detections = as_detections(RESULTS, to_device)
-    with pytest.raises(InvalidAnnotation, match="on cuda:0, but this evaluator runs on cpu"):
-        gpucoco.evaluate(TRUTH, detections, device="cpu")
+    on_cpu = gpucoco.evaluate(TRUTH, detections, device="cpu")
+    assert on_cpu.device == "cpu"
+    assert_same_summary(on_cpu, gpucoco.evaluate(TRUTH, RESULTS))
     detections.scores = column(RESULTS, "score")
     with pytest.raises(InvalidAnnotation, match="scores is on cpu but category_ids is on cuda:0"):
         gpucoco.evaluate(TRUTH, detections)
@@ -261,6 +262,7 @@ def test_arrays_on_different_devices(cuda):
 
 def test_cuda_without_cupy_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
+    monkeypatch.delitem(sys.modules, "torch", raising=False)
     with pytest.raises(gpucoco.DeviceUnavailable, match=r"\[cuda12\] or \[cuda13\]"):
         gpucoco.evaluate(TRUTH, RESULTS, device="cuda")
 

@@ -196,30 +196,42 @@ def never_compiled(function: Callable[P, T]) -> Callable[P, T]:
         if "torch._dynamo" not in sys.modules:
             return function(*args, **kwargs)
         if untraced is None:
-            untraced = sys.modules["torch"].compiler.disable(function)
+            untraced = sys.modules["torch._dynamo"].disable(function)  # torch 2.0 has no `compiler.disable`.
         return untraced(*args, **kwargs)
 
     return run
 
 
 def device_of(value: Any, field: str) -> str:
-    """Where an array-like lies: "cpu" or "cuda:N"."""
+    """Where an array-like lies: "cpu", "cuda:N", or an accelerator of another kind, such as "mps:0" or "rocm:0"."""
     if value is None or isinstance(value, (np.ndarray, list)):
         return "cpu"
     if is_tensor(value):
         if value.is_cpu:
             return "cpu"
-        if value.is_cuda:
-            return f"cuda:{value.get_device()}"
-    elif not hasattr(value, "__dlpack_device__"):
+        if value.is_cuda:  # torch calls AMD's GPUs CUDA too.
+            return f"{'rocm' if sys.modules['torch'].version.hip else 'cuda'}:{value.get_device()}"
+        if value.is_meta:
+            raise InvalidAnnotation(f"{field} is on meta, so it holds no numbers; give a tensor that does")
+        return str(value.device)
+    if not hasattr(value, "__dlpack_device__"):
         return "cpu"
-    else:
-        kind, index = value.__dlpack_device__()
-        if kind in _DLPACK_CUDA:
-            return f"cuda:{index}"
-        if kind in _DLPACK_HOST:
-            return "cpu"
-    raise InvalidAnnotation(f"{field} is on {getattr(value, 'device', 'a device')}; move it to the CPU or a CUDA GPU")
+    kind, index = value.__dlpack_device__()
+    if kind in _DLPACK_CUDA:
+        return f"cuda:{index}"
+    return "cpu" if kind in _DLPACK_HOST else f"DLPack's device type {int(kind)}"
+
+
+def copied_to_host(value: Any, field: str) -> Any:
+    """An accelerator's array on the host, copied by its own framework. A tensor keeps its dtype, bfloat16 too."""
+    if is_tensor(value):
+        return plain_tensor(value, field).detach().cpu()
+    if type(value).__module__.partition(".")[0] == "cupy":
+        return value.get()
+    try:
+        return np.asarray(value) if hasattr(value, "__array__") else np.from_dlpack(value, device="cpu")
+    except (BufferError, RuntimeError, TypeError) as error:
+        raise InvalidAnnotation(f"{field} cannot be copied to the host ({error}); move it there yourself") from None
 
 
 def checked_view(view: View, field: str) -> View:
@@ -229,21 +241,21 @@ def checked_view(view: View, field: str) -> View:
 
 
 @functools.cache
-def _tensor_type(dtype: Any) -> tuple[str, int]:
-    return str(dtype).removeprefix("torch."), dtype.itemsize
+def _dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def tensor_view(tensor: Any, device: str, field: str) -> View:
     """Reads the tensor's layout directly: that takes bfloat16 and gradients as they are, and beats a DLPack export."""
     tensor = plain_tensor(tensor, field)
-    dtype, size = _tensor_type(tensor.dtype)
+    dtype = _dtype_name(tensor.dtype)
     try:
         pointer = tensor.data_ptr()
     except RuntimeError:  # Within torch.func's transforms, tensors have no memory of their own.
         pointer = 0
     if not pointer and tensor.numel():
         raise InvalidAnnotation(f"{field} is a tensor with no memory behind it; give one that holds its numbers")
-    strides = (*map(size.__mul__, tensor.stride()),)
+    strides = (*map(tensor.element_size().__mul__, tensor.stride()),)
     return checked_view(View(tensor, pointer, device, dtype, (*tensor.shape,), strides), field)
 
 

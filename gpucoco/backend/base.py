@@ -25,9 +25,9 @@ WARM_BYTES: ContextVar[int] = ContextVar("warm bytes", default=0)
 
 
 @contextmanager
-def staying_warm() -> Iterator[None]:
-    """For a short job that will be run again: up to 256 MiB stay cached, since allocating would outlast the job."""
-    token = WARM_BYTES.set(256 << 20)
+def staying_warm(most_bytes: int = 256 << 20) -> Iterator[None]:
+    """For a short job that will be run again: so much may stay cached, since allocating would outlast the job."""
+    token = WARM_BYTES.set(max(most_bytes, WARM_BYTES.get()))
     try:
         yield
     finally:

@@ -12,6 +12,7 @@ import gpucoco
 from gpucoco.backend import backend_for
 from gpucoco.backend.cpu import thread_count
 from gpucoco.backend.cuda import CudaBackend
+from gpucoco.data.reach import why_unreachable
 from gpucoco.doctor import sample
 from gpucoco.doctor.torch_build import TorchBuild, advice, find_torch
 from gpucoco.errors import DeviceUnavailable
@@ -20,7 +21,7 @@ from gpucoco.errors import DeviceUnavailable
 def examine(device: str = "auto") -> Iterator[tuple[str, str]]:
     """Gives each finding as soon as it is made, as a topic and a sentence.
 
-    It ends with `DeviceUnavailable` if a GPU was asked for, or is in use by torch, and gpucoco cannot use it rightly.
+    It ends with `DeviceUnavailable` if gpucoco cannot rightly use a GPU that was asked for, or torch's NVIDIA card.
     """
     system = f"{platform.system()} {platform.machine()}"
     yield "gpucoco", f"{gpucoco.__version__}, on Python {platform.python_version()}, NumPy {np.__version__}, {system}"
@@ -28,6 +29,11 @@ def examine(device: str = "auto") -> Iterator[tuple[str, str]]:
     yield "CPU", f"scored a small example of {sample.DESCRIPTION}, and uses up to {thread_count()} thread(s)"
     torch = find_torch()
     yield "torch", advice(torch)
+    if torch.accelerator not in (None, "cuda"):
+        yield "Tensors", _copied(str(torch.accelerator))
+        if device == "auto":
+            yield "Device", f"the CPU, since {why_unreachable(torch.accelerator)}"
+            return
     if device == "cpu":
         yield "Device", "the CPU, as asked"
         return
@@ -39,12 +45,17 @@ def examine(device: str = "auto") -> Iterator[tuple[str, str]]:
         if device != "auto":
             raise
         yield "Device", "the CPU, since there is no GPU to use"
-        if torch.sees_gpu:
-            raise DeviceUnavailable("torch has a GPU, but its tensors there would be refused; see above") from None
+        if torch.accelerator == "cuda":
+            yield "Tensors", _copied("cuda")
+            raise DeviceUnavailable("torch has a GPU that gpucoco could use, but cannot yet; see above") from None
         return
     assert isinstance(backend, CudaBackend)
     yield from _examine_gpu(backend, torch, on_cpu)
     yield "Device", f"{backend.device} for arrays that lie on it, or if asked for; the CPU for files and host arrays"
+
+
+def _copied(accelerator: str) -> str:
+    return f"those on {accelerator} are copied to the host and scored on the CPU, with one warning"
 
 
 def _examine_gpu(backend: CudaBackend, torch: TorchBuild, on_cpu: dict[str, bytes]) -> Iterator[tuple[str, str]]:
@@ -54,7 +65,7 @@ def _examine_gpu(backend: CudaBackend, torch: TorchBuild, on_cpu: dict[str, byte
         kernels = backend.compile_all()
         yield "Kernels", f"{kernels} are compiled and in CuPy's cache, after {time.perf_counter() - start:.1f} s"
         # The example arrives as the user's own batches would.
-        owner = "torch" if torch.sees_gpu else "CuPy"
+        owner = "torch" if torch.accelerator == "cuda" else "CuPy"
         with backend.selected():
             on_gpu = sample.evaluate_all(sample.uploader(owner, backend.device), "auto")
     except Exception as error:  # NVRTC, the driver, CuPy and torch each have errors of their own.

@@ -1,19 +1,18 @@
-"""Which of gpucoco's extras suits the torch that is installed."""
+"""Which torch is installed, and which accelerator it sees."""
 
 from __future__ import annotations
 
 import importlib
 import importlib.util
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-_EXTRAS = {"12": "cuda12", "13": "cuda13"}  # The keys are CUDA's major versions.
-_BY_DRIVER = "For a GPU, install [cuda13] if nvidia-smi shows CUDA 13 or later, and otherwise [cuda12]"
+from gpucoco.backend import cuda_advice
 
 
 class TorchBuild(NamedTuple):
-    version: str | None = None  # It is None if torch is absent or broken.
-    cuda: str | None = None  # This is the CUDA release that it was built for.
-    sees_gpu: bool = False
+    version: str | None = None  # None if torch is absent or broken.
+    cuda: str | None = None  # The CUDA release that it was built for.
+    accelerator: str | None = None  # "cuda", "rocm", "mps" or "xpu", if it sees one.
     problem: str = "not installed"
 
 
@@ -24,17 +23,23 @@ def find_torch() -> TorchBuild:
         torch = importlib.import_module("torch")
     except (ImportError, OSError) as error:  # It lacks one of its shared libraries.
         return TorchBuild(problem=f"installed, but it cannot be imported ({error})")
-    # A build for ROCm also says that CUDA is available.
-    return TorchBuild(torch.__version__, torch.version.cuda, bool(torch.version.cuda) and torch.cuda.is_available())
+    return TorchBuild(torch.__version__, torch.version.cuda, _accelerator(torch))
+
+
+def _accelerator(torch: Any) -> str | None:
+    kinds = {
+        "rocm" if torch.version.hip else "cuda": torch.cuda,
+        "mps": torch.backends.mps,
+        "xpu": getattr(torch, "xpu", None),  # Older releases lack it.
+    }
+    return next((kind for kind, module in kinds.items() if module and module.is_available()), None)
 
 
 def advice(torch: TorchBuild) -> str:
-    """Two major releases of CUDA's libraries in one process may clash, so the extra follows torch."""
     if torch.version is None:
-        return f"{torch.problem}. {_BY_DRIVER}"
+        return f"{torch.problem}. For a GPU: {cuda_advice(None)}"
     if torch.cuda is None:
-        return f"{torch.version}, built without CUDA. Its tensors are evaluated on the CPU, which needs no CUDA extra"
-    built = f"{torch.version}, built for CUDA {torch.cuda}, and it sees {'a' if torch.sees_gpu else 'no'} GPU"
-    if extra := _EXTRAS.get(torch.cuda.partition(".")[0]):
-        return f'{built}. The extra for it is [{extra}]: pip install ".[{extra}]" in the clone, which needs NumPy 2'
-    return f"{built}. No extra suits it: use a torch for CUDA {' or '.join(_EXTRAS)}, or move the tensors to the CPU"
+        seen = f"an accelerator ({torch.accelerator})" if torch.accelerator else "no accelerator"
+        return f"{torch.version}, built without CUDA, and it sees {seen}. It needs no CUDA extra"
+    built = f"{torch.version}, built for CUDA {torch.cuda}, and it sees {'a' if torch.accelerator else 'no'} GPU"
+    return f"{built}. For a GPU: {cuda_advice(torch.cuda)}"

@@ -13,6 +13,7 @@ from gpucoco.backend import Backend, backend_for
 from gpucoco.config import read_label_map
 from gpucoco.data.batches import Detections
 from gpucoco.data.ids import Id, LabelMap, plain_id
+from gpucoco.data.reach import within_reach
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.geometry import GEOMETRIES
 from gpucoco.io.encoding import to_json
@@ -46,7 +47,8 @@ def export(
         for batch in [detections] if isinstance(detections, Detections) else detections:
             if not isinstance(batch, Detections):
                 raise InvalidAnnotation(f"export takes gpucoco.Detections, not {type(batch).__name__}")
-            backend = backend_for(batch.device())
+            batch, device = within_reach(batch, "auto", lambda _: None)  # The records go to the host in any case.
+            backend = backend_for(device)
             with backend.active():
                 fields = record_fields(backend, batch, labels)
             if records := [dict(zip(fields, row, strict=True)) for row in zip(*fields.values(), strict=True)]:
