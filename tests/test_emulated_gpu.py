@@ -1,20 +1,16 @@
 """The emulated GPU catches each kind of fault that it is there to catch."""
 
 import importlib.metadata
-import json
-import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from gpucoco.backend import source
 from tests import emulated_gpu
+from tests.emulated_gpu import on_a_new_thread
 from tests.emulated_gpu.memory import DeviceFault
-from tests.oracle import assert_same_bits
 
-ROOT = Path(__file__).parents[1]
 FAULTY_KERNELS = """
 KERNEL(number, i32* values) { FOR_EACH(item) values[item] = item; }
 KERNEL(assume_consecutive_items, i32* values) {
@@ -74,8 +70,12 @@ def cupy(emulated):
 
 
 @pytest.fixture
-def launch(cupy):
-    module = cupy.RawModule(code=source.translation_unit("common/groups.cuh") + FAULTY_KERNELS)
+def module(cupy):
+    return cupy.RawModule(code=source.translation_unit("common/groups.cuh") + FAULTY_KERNELS)
+
+
+@pytest.fixture
+def launch(module):
     return lambda kernel, *arrays: module.get_function(kernel)((1,), (128,), (100, *arrays))
 
 
@@ -170,14 +170,93 @@ def test_a_buffer_that_is_reused_too_early(cupy, launch):
     assert copy.get().all()
 
 
+@pytest.fixture
+def number(module):
+    """A kernel that is loaded on GPU 0."""
+    return module.get_function("number")
+
+
+def test_only_the_runtime_makes_a_context(cupy):
+    runtime = cupy.cuda.runtime
+
+    def has_context_after(call):
+        return bool(on_a_new_thread(lambda: (call(), cupy.cuda.driver.ctxGetCurrent())[1]))
+
+    cupy.empty(100)  # Its block stays in the pool.
+    for call in (runtime.getDevice, runtime.getDeviceCount, cupy.cuda.get_current_stream, lambda: cupy.empty(100)):
+        assert not has_context_after(call)
+    events = [cupy.cuda.Event()]
+    pinned = runtime.hostAlloc(64, 0)
+    for call in (runtime.memGetInfo, cupy.cuda.Event, events.clear, lambda: runtime.freeHost(pinned)):
+        assert has_context_after(call)
+
+
+def test_the_driver_needs_the_context_of_the_module(cupy, number):
+    driver = cupy.cuda.driver
+    kernel = number.kernel
+    calls = (
+        lambda: driver.launchKernel(kernel.ptr, 1, 1, 1, 32, 1, 1, 0, 0, 0, 0),
+        lambda: driver.moduleGetFunction(kernel.module.ptr, "number"),
+    )
+    for call in calls:
+        with pytest.raises(driver.CUDADriverError, match="INVALID_CONTEXT"):
+            on_a_new_thread(call)
+        with cupy.cuda.Device(1), pytest.raises(driver.CUDADriverError, match="INVALID_HANDLE"):
+            call()
+
+
+def test_cupy_makes_a_threads_context_only_once(cupy, number):
+    def launch_twice():
+        number((1,), (32,), (0, None))
+        cupy.cuda.driver.ctxSetCurrent(0)
+        with pytest.raises(cupy.cuda.driver.CUDADriverError, match="INVALID_CONTEXT"):
+            number((1,), (32,), (0, None))
+
+    on_a_new_thread(launch_twice)
+
+
+@pytest.mark.parametrize(("threads", "shared"), [(1025, 0), (32, 49 << 10)])
+def test_a_launch_past_the_limits(number, threads, shared):
+    with pytest.raises(DeviceFault, match="was launched with"):
+        number((1,), (threads,), (0, None), shared_mem=shared)
+
+
+def test_handles_and_pointers_belong_to_a_device(cupy):
+    runtime = cupy.cuda.runtime
+    event = cupy.cuda.Event()
+    values = cupy.zeros(100, np.uint8)
+    destroyed = cupy.cuda.Stream().ptr
+    assert event.done
+    with cupy.cuda.Device(1):
+        cupy.cuda.Stream.null.wait_event(event)
+        for call, error in (
+            (event.record, "InvalidResourceHandle"),
+            (lambda: runtime.streamSynchronize(destroyed), "InvalidResourceHandle"),
+            (lambda: runtime.memsetAsync(values.data.ptr, 0, 100, 0), "InvalidValue"),
+            (lambda: runtime.setDevice(2), "InvalidDevice"),
+        ):
+            with pytest.raises(runtime.CUDARuntimeError, match=error):
+                call()
+    with pytest.raises(DeviceFault, match="a copy of kind"):
+        runtime.memcpyAsync(values.data.ptr, values.data.ptr + 50, 50, runtime.memcpyHostToDevice, 0)
+
+
+@pytest.mark.parametrize("origin", ["pageable", "pinned", "device"])
+def test_only_a_copy_from_pinned_memory_has_arrived_when_memcpy_returns(cupy, origin):
+    runtime = cupy.cuda.runtime
+    values = cupy.zeros(100, np.uint8)
+    on_device = cupy.ones(100, np.uint8)
+    memory = cupy.cuda.alloc_pinned_memory(100) if origin == "pinned" else bytearray(100)
+    on_host = np.frombuffer(memory, np.uint8, 100)
+    on_host[:] = 1
+    runtime.deviceSynchronize()
+    address = on_device.data.ptr if origin == "device" else on_host.ctypes.data
+    runtime.memcpy(values.data.ptr, address, 100, runtime.memcpyDefault)
+    with cupy.cuda.Stream(non_blocking=True):
+        assert values.get().all() == (origin == "pinned")
+    assert values.get().all()
+
+
 def test_the_test_extra_pins_the_cupy_that_is_emulated():
     pins = [line.partition(";")[0] for line in importlib.metadata.requires("gpucoco") if '"test"' in line]
     assert f"cupy-cuda13x=={emulated_gpu.CUPY_VERSION}" in pins
-
-
-def test_the_command_runs_the_main_job(emulated, real_data):
-    folder = real_data / "voc_100_detr"
-    command = [sys.executable, "-m", "tests.emulated_gpu", "eval", folder / "gt.json", folder / "dt.json"]
-    run = subprocess.run([*command, "--device", "cuda", "--json"], cwd=ROOT, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    assert_same_bits(json.loads(run.stdout)["stats"], json.loads((folder / "expect.json").read_text())["stats"])

@@ -2,10 +2,10 @@
 
 import gc
 import importlib.metadata
+import pickle
 import sys
 import threading
 import types
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -14,6 +14,7 @@ import gpucoco
 from gpucoco import Detections, InvalidAnnotation, StreamingEvaluator
 from gpucoco.backend import backend_for
 from tests.device_arrays import ForeignArray, as_cuda_tensor, to_device
+from tests.emulated_gpu import on_a_new_thread
 from tests.oracle import assert_matches_reference, reference
 from tests.scenes import as_detections, as_dicts, image_ids, on_images, scene
 
@@ -103,10 +104,65 @@ def test_a_second_gpu_leaves_the_first_alone(emulated, monkeypatch, expected, wr
         assert_matches_reference(evaluator.finalize(), expected)
         return cupy.cuda.runtime.getDevice()
 
+    gc.collect()  # An earlier test's stream, destroyed on the new thread, would make a context.
     monkeypatch.setattr(emulated, "contexts", set())
-    with ThreadPoolExecutor(1) as thread:
-        assert thread.submit(validate).result() == 0
+    assert on_a_new_thread(validate) == 0
     assert emulated.contexts == ({0, 1} if uses_gpu_0 else {1})
+
+
+@pytest.mark.parametrize("gpu", [0, 1])
+@pytest.mark.parametrize("checks", ["immediate", "deferred"])
+def test_every_call_may_come_from_a_new_thread(emulated, monkeypatch, expected, gpu, checks):
+    """The second round finds the pool warm, so no allocation makes a context before the first launch."""
+    with sys.modules["cupy"].cuda.Device(gpu):
+        batches = [as_detections(on_images(RESULTS, [id]), to_device) for id in IDS]
+    gc.collect()
+    monkeypatch.setattr(emulated, "contexts", set())
+    for _ in range(2):
+        evaluator = on_a_new_thread(lambda: StreamingEvaluator(TRUTH, device=f"cuda:{gpu}", checks=checks))
+        for batch in batches:
+            on_a_new_thread(evaluator.update, batch)
+        on_a_new_thread(assert_matches_reference, on_a_new_thread(evaluator.snapshot), expected)
+        copy = on_a_new_thread(pickle.loads, on_a_new_thread(pickle.dumps, evaluator))
+        on_a_new_thread(assert_matches_reference, on_a_new_thread(copy.finalize), expected)
+        on_a_new_thread(evaluator.reset)
+        on_a_new_thread(evaluator.update, batches[0])
+        held = [evaluator, copy]
+        del evaluator, copy
+        on_a_new_thread(held.clear)
+    on_a_new_thread(backend_for(f"cuda:{gpu}").release_memory)
+    assert emulated.contexts == {gpu}
+
+
+def test_kernels_are_found_from_a_new_thread(emulated):
+    """Their modules are loaded by then, so CuPy has no cause to make a context."""
+    backend = backend_for("cuda:0")
+
+    def find():
+        with backend.active():
+            backend.launch_packed("mark_images", 0, b"")
+        return sys.modules["cupy"].cuda.driver.ctxGetCurrent()
+
+    assert find() == on_a_new_thread(find) != 0
+
+
+def test_a_thread_leaves_its_pinned_memory_to_the_next(emulated):
+    """Freeing it would wait for the device, and allocating it takes longer than an update."""
+    backend = backend_for("cuda:0")
+    values = np.arange(10)
+
+    def upload():
+        with backend.active():
+            return backend.upload(values)
+
+    on_a_new_thread(upload)
+    gc.collect()
+    pinned = set(emulated.pinned)
+    arrays = [on_a_new_thread(upload) for _ in range(5)]
+    assert emulated.streams.default[0].pending
+    assert set(emulated.pinned) == pinned
+    with backend.active():
+        assert all(np.array_equal(values, received) for received in backend.download_all(arrays))
 
 
 @pytest.mark.parametrize("kernels_are_loaded", [True, False])

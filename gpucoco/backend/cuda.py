@@ -37,7 +37,7 @@ from gpucoco.backend.arrays import (
 )
 from gpucoco.backend.base import NO_CONTEXT, WARM_BYTES, Backend, Key, Shape
 from gpucoco.backend.signature import Signature, kernel_signature
-from gpucoco.backend.transfers import LARGEST_STAGED, Transfers
+from gpucoco.backend.transfers import LARGEST_STAGED, TransfersByThread
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.profiling import stage
 
@@ -92,18 +92,23 @@ class CudaBackend(Backend):
         self._index = index
         self._modules: dict[str, Any] = {}
         self._launchers = threading.local()  # Each thread has its own buffers for arguments.
-        self._transfers = Transfers(cupy)
+        self._transfers = TransfersByThread(cupy, [])
         self._per_thread = threading.local()  # `torch_stream` is that of the last tensor which was viewed.
         self._launch_kernel = cupy.cuda.driver.launchKernel
 
     @contextmanager
     def selected(self) -> Iterator[None]:
-        """CuPy's `with Device` would end by selecting GPU 0, which makes a context there if there is none."""
+        """CuPy's `with Device` would end by selecting GPU 0, which makes a context there if there is none.
+
+        A new thread has a current device but no context, and the driver neither loads nor launches without one.
+        """
         runtime = self._cupy.cuda.runtime
+        callers_context = self._cupy.cuda.driver.ctxGetCurrent()
         if runtime.getDevice() == self._index:
+            if not callers_context:
+                runtime.setDevice(self._index)
             yield
             return
-        callers_context = self._cupy.cuda.driver.ctxGetCurrent()
         try:
             runtime.setDevice(self._index)
             yield
@@ -112,7 +117,11 @@ class CudaBackend(Backend):
 
     def active(self) -> AbstractContextManager[object]:
         cuda = self._cupy.cuda
-        if cuda.runtime.getDevice() == self._index and not cuda.get_current_stream().ptr:
+        if (
+            cuda.runtime.getDevice() == self._index
+            and cuda.driver.ctxGetCurrent()
+            and not cuda.get_current_stream().ptr
+        ):
             return NO_CONTEXT
         return self._switched()
 
@@ -185,7 +194,7 @@ class CudaBackend(Backend):
 
     def upload(self, values: NDArray[Any]) -> Array:
         array = self.empty(values.shape, values.dtype)
-        self._transfers.upload(values, array.pointer)
+        self._transfers.own.upload(values, array.pointer)
         return array
 
     def upload_all(self, arrays: Sequence[NDArray[Any]]) -> list[Array]:
@@ -200,7 +209,7 @@ class CudaBackend(Backend):
         ]
 
     def download_later(self, array: Array) -> Callable[[], NDArray[Any]]:
-        return self._transfers.download_later(array)
+        return self._transfers.own.download_later(array)
 
     def view(self, value: Any, field: str) -> View:
         if isinstance(value, self._cupy.ndarray):  # Its stream was waited for on entry.

@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import itertools
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -22,8 +23,8 @@ LARGEST_STAGED = _BLOCK_BYTES // 4
 _TICKETS = itertools.count(1)  # Downloads and waits take these in turn.
 
 
-class Transfers(threading.local):
-    """Each thread has its own pinned memory, so none needs a lock."""
+class Transfers:
+    """One thread's pinned memory, which therefore needs no lock."""
 
     def __init__(self, cupy: Any) -> None:
         self._cuda = cupy.cuda
@@ -83,3 +84,22 @@ class Transfers(threading.local):
             return staged.copy()
 
         return result
+
+
+class _Token:
+    """Lives as long as the thread that holds it."""
+
+
+class TransfersByThread(threading.local):
+    """A thread that ends leaves its `Transfers` in `spare` for the next one.
+
+    Freeing pinned memory or an event would wait for the device, and make a context on that thread's current GPU.
+    """
+
+    def __init__(self, cupy: Any, spare: list[Transfers]) -> None:
+        try:
+            self.own = spare.pop()
+        except IndexError:
+            self.own = Transfers(cupy)
+        self._token = _Token()
+        weakref.finalize(self._token, spare.append, self.own)

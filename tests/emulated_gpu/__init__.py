@@ -13,6 +13,7 @@ costs.py         a runtime that checks nothing, and counts and times instead
 import functools
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 from tests.emulated_gpu.builds import CACHE
 
@@ -29,6 +30,12 @@ def has_real_gpu():
         return runtime.getDeviceCount() > 0
     except runtime.CUDARuntimeError:
         return False
+
+
+def on_a_new_thread(function, *arguments):
+    """It has GPU 0 as its current device, but no context. It has ended by the time this returns."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function, *arguments).result()
 
 
 @functools.cache

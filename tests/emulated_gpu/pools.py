@@ -14,7 +14,7 @@ class _Lease:
         self._size = size
         self._rounded = -(-size // ALIGNMENT) * ALIGNMENT
         self._memory = memory = pool.runtime.memories[pointer.device_id]
-        self._stream = pool.runtime.stream(cupy.cuda.get_current_stream().ptr)
+        self._stream = pool.runtime.streams.find(cupy.cuda.get_current_stream().ptr, pointer.device_id)
         address = pointer.ptr
         rounded = self._rounded
         pool.used += rounded

@@ -1,4 +1,4 @@
-"""Streams and events. Queued work runs only when the host waits for it, or for work that is ordered after it.
+"""Streams. Queued work runs only when the host waits for it, or for work that is ordered after it.
 
 That is the latest that CUDA allows, so code that forgets a wait sees what was there before.
 """
@@ -14,6 +14,7 @@ class Stream:
     def __init__(self, device, blocking):
         self.device = device
         self.blocking = blocking  # A blocking stream takes turns with its device's default stream.
+        self.is_destroyed = False  # Its handle is then void, but its work still runs.
         self.pending = collections.deque()
         self.queued = 0  # This counts all the work that was ever queued, so it also marks a point in the stream.
 
@@ -38,7 +39,6 @@ class Stream:
 class Streams:
     def __init__(self, devices):
         self.default = [Stream(device, blocking=False) for device in range(devices)]
-        self.events = {}  # An event is a stream and a point in it.
         self.running = False
         self._created = {}
         self._handles = itertools.count(100)
@@ -50,7 +50,9 @@ class Streams:
         return handle
 
     def find(self, handle, device):
-        return self.default[device] if handle in LEGACY_HANDLES else self._created[handle]
+        """None if the handle names no stream."""
+        stream = self.default[device] if handle in LEGACY_HANDLES else self._created.get(handle)
+        return stream if stream and not stream.is_destroyed else None
 
     def queue(self, stream, work):
         """Queues a function, after whatever the rule of the default stream puts before it."""
