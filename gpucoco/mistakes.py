@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -78,6 +79,20 @@ class Evidence:
         if _LOWEST_DEFAULT_CAP <= cap < min(rows, ground_truth.struct.count):
             cells = {"image": ranked["image"], "category": ranked["category"]}
             backend.launch("count_cut_cells", -(-rows // cap), **cells, rows=rows, cap=cap, **shared)
+
+    def saved(self) -> dict[str, Any]:
+        """Plain data for `restore`. It waits for the device."""
+        counts = [] if self._counts is None else self._backend.download(self._counts).tolist()
+        return {"counts": counts, "rows_left": self._rows_left, "box_formats": self.box_formats}
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        """Adds what `saved` gave, on any device."""
+        if saved["counts"]:
+            own = 0 if self._counts is None else self._backend.download(self._counts)
+            self._counts = self._backend.upload(np.array(saved["counts"], np.uint32) + own)
+        self._rows_left = min(self._rows_left, saved["rows_left"])
+        if self.box_formats == (None, None):
+            self.box_formats = tuple(saved["box_formats"])
 
     def findings(self) -> Findings:
         """The download is queued now, and waited for when the findings are first read, unless other work has waited."""
