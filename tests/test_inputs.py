@@ -1,6 +1,7 @@
 """Every layout, number type and framework of detections gives the same result; bad ones get a clear error."""
 
 import gc
+import itertools
 import json
 import subprocess
 import sys
@@ -293,3 +294,66 @@ def test_ids_that_a_float_has_rounded_are_refused(device, with_dataset):
 def test_batches_too_large_to_wait(monkeypatch, layout, params, expected):
     monkeypatch.setattr("gpucoco.state.manager.PENDING_ROWS", 1)
     assert_matches_reference(gpucoco.evaluate(TRUTH, LAYOUTS[layout](np.asarray), params), expected)
+
+
+def small_batch(kind, layout, iou_type):
+    """Two images of three rows each, with only the geometry that is scored."""
+    rows = (2, 3) if layout == "padded" else (6,)
+    column, part = {
+        "bbox": ("boxes", [0.0, 0, 9, 9]),
+        "segm": ("masks", np.ones((7, 8), bool)),
+        "keypoints": ("keypoints", [[joint, 2.0 * joint, 2] for joint in range(17)]),
+        "obb": ("corners", [0.0, 0, 9, 0, 9, 9, 0, 9]),
+    }[iou_type]
+    fields = {"category_ids": np.ones(rows, int), column: np.tile(part, (*rows, *[1] * np.ndim(part)))}
+    fields["scores" if kind is Detections else "areas"] = np.ones(rows)
+    fields["image_ids"] = np.repeat([0, 1], 3) if layout == "flat" else np.arange(2)
+    return fields | ({"counts": np.array([3, 3])} if layout == "ragged" else {})
+
+
+def updated(device, iou_type, found, truth):
+    evaluator = gpucoco.StreamingEvaluator(params=Params(iou_type=iou_type), device=device)
+    evaluator.update(Detections(**found, box_format="xywh"), gpucoco.Targets(**truth, box_format="xywh"))
+    return evaluator
+
+
+@pytest.mark.parametrize("iou_type", ["bbox", "segm", "keypoints", "obb"])
+@pytest.mark.parametrize("layout", ["flat", "ragged", "padded"])
+def test_a_wrong_shape_is_blamed_on_the_field_that_has_it(device, layout, iou_type):
+    sound = {kind: small_batch(kind, layout, iou_type) for kind in (Detections, gpucoco.Targets)}
+    changes = [lambda a: a[1:], lambda a: a[..., None, None], lambda a: a[None, None], lambda a: a[..., None]]
+    if layout == "padded":
+        changes += [lambda a: a[:, 1:] if a.ndim > 1 else a[1:], lambda a: a.reshape(-1, *a.shape[2:])[: a.size - 1]]
+    for kind, fields in sound.items():
+        for name, change in itertools.product(fields, changes):
+            with pytest.raises(InvalidAnnotation, match=f"^{kind.KIND}: {name} ") as raised:
+                updated(device, iou_type, *(sound | {kind: fields | {name: change(fields[name])}}).values())
+            assert name == "category_ids" or "category_ids" not in str(raised.value)
+
+
+def test_two_columns_that_disagree_are_both_named(device):
+    truth = {"category_ids": np.ones((2, 3), int), "boxes": np.ones((2, 2, 4))}
+    with pytest.raises(InvalidAnnotation, match=r"boxes has shape \[2, 2, 4\].*category_ids has shape \[2, 3\]"):
+        updated(device, "bbox", small_batch(Detections, "padded", "bbox") | {"image_ids": None}, truth)
+
+
+@pytest.mark.parametrize("iou_type", ["bbox", "segm", "keypoints", "obb"])
+@pytest.mark.parametrize(
+    "junk", [np.full((6, 4), np.nan), np.full((6, 4), -1.0), np.ones((2, 3)), [[1], [1, 2]], np.full((6, 4), "a")]
+)
+def test_a_field_that_the_iou_type_never_uses_does_not_block_it(device, iou_type, junk):
+    sound = [small_batch(kind, "flat", iou_type) for kind in (Detections, gpucoco.Targets)]
+    unused = dict.fromkeys(("boxes", "masks", "keypoints", "corners"), junk)
+    assert_same_summary(
+        updated(device, iou_type, *(unused | fields for fields in sound)).snapshot(),
+        updated(device, iou_type, *sound).snapshot(),
+    )
+
+
+@pytest.mark.parametrize("boxes", [None, np.full((6, 4), np.nan), np.ones((6, 3))])
+@pytest.mark.parametrize("lacking", ["areas", "keypoints"])
+def test_a_pose_without_an_area_or_a_labelled_keypoint_needs_its_box(device, boxes, lacking):
+    found, truth = (small_batch(kind, "flat", "keypoints") for kind in (Detections, gpucoco.Targets))
+    truth[lacking][4] = np.nan if lacking == "areas" else 0
+    with pytest.raises(InvalidAnnotation, match="targets: record 4: boxes"):
+        updated(device, "keypoints", found, truth | {"boxes": boxes})

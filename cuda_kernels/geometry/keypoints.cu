@@ -1,6 +1,7 @@
 // Keypoints: intake, and object keypoint similarity (OKS).
 #include "common/boxes.cuh"
 #include "common/columns.cuh"
+#include "common/given_boxes.cuh"
 #include "common/grid.cuh"
 #include "common/status.cuh"
 #include "stages/pair_list.cuh"
@@ -65,6 +66,30 @@ KERNEL(intake_keypoints, KeypointInput given, WrittenKeypoints out, Status* stat
     }
     if (out.facts && !any_labelled && !(out.facts[row] & COUNTS_KEYPOINTS)) out.facts[row] |= HAS_NO_KEYPOINTS;
   }
+}
+
+// OKS reads a GT's box only in place of an area or of labelled keypoints. Where it does not, and the box is absent or
+// unsound, the box around the points stays.
+KERNEL(intake_pose_boxes, BoxInput boxes, Column areas, i64 joints, WrittenKeypoints out, Status* status) {
+  u64 notes = 0;
+  FOR_EACH(row) {
+    if (out.image[row] < 0) continue;
+    const bool has_area = read_number(areas, row) >= 0;
+    bool any_labelled = false;
+    for (i64 joint = 0; joint < joints && !any_labelled; ++joint) any_labelled = out.labelled[row * joints + joint];
+    const bool is_needed = !has_area || !any_labelled;
+    if (!boxes.column.data) {
+      if (is_needed) report_fault(status, row, NO_POSE_BOX);
+      continue;
+    }
+    const Box box = read_box(boxes, row);
+    const bool finite = is_finite((box.x + box.width) + (box.y + box.height) + box.width * box.height);
+    if (!is_needed && !(finite && minimum(box.width, box.height) > 0)) continue;
+    BoxInput checked = boxes;
+    checked.refuse_negative = boxes.refuse_negative && !has_area;
+    notes |= take_box(checked, row, true, out.box + 4 * row, out.area + row, status);
+  }
+  report_notes(status, notes);
 }
 
 // Returns e^x to within an ULP, from plain sums and products. The libraries' exp differs between the two devices.

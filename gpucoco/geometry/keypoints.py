@@ -14,8 +14,9 @@ from gpucoco.backend import Array, Packed, Table
 from gpucoco.backend.arrays import ABSENT
 from gpucoco.backend.source import enum
 from gpucoco.data.dataset import Dataset
+from gpucoco.errors import InvalidAnnotation
 from gpucoco.geometry.base import DeviceBatch, Geometry, GroundTruth, Side
-from gpucoco.geometry.boxes import read_boxes
+from gpucoco.geometry.boxes import box_input, read_boxes
 
 if TYPE_CHECKING:
     from gpucoco.config import Config
@@ -85,8 +86,19 @@ class Keypoints(Geometry):
                 columns["labelled"] = backend.empty((rows, joints), np.uint8)
             given = self._keypoint_input(reader)
             backend.launch("intake_keypoints", rows, given=given, out=columns, status=reader.status, cost=joints)
-            if reader.is_ground_truth or self.config.params.detection_area == "box":
+            if reader.is_ground_truth and reader.batch.areas is not None and not self.config.derives_areas:
+                self._read_needed_boxes(reader, columns)
+            elif reader.is_ground_truth or self.config.params.detection_area == "box":
                 columns |= read_boxes(reader, columns["image"], self.config.strict)
+
+    def _read_needed_boxes(self, reader: BatchReader, columns: Table) -> None:
+        """For ground truth with areas. Malformed boxes count as absent, which only a pose that needs one refuses."""
+        try:
+            boxes = box_input(reader, self.config.strict)
+        except InvalidAnnotation:
+            boxes = {"column": ABSENT, "format": 0, "is_ground_truth": 1, "refuse_negative": 0}
+        given = {"boxes": boxes, "areas": reader.column("areas"), "joints": len(self._variances)}
+        self.backend.launch("intake_pose_boxes", reader.rows, **given, out=columns, status=reader.status)
 
     def _keypoint_input(self, reader: BatchReader) -> dict[str, Any]:
         joints = len(self._variances)

@@ -25,6 +25,7 @@ FAULTS = {
         'is missing, which parity="strict" refuses as pycocotools does. Add it, or use the default parity, which takes '
         f"{Keypoints.area_share} of the box",
     ),
+    "NO_POSE_BOX": ("boxes", "must be four numbers, since this pose has no area or no labelled keypoint"),
     "UNKNOWN_IMAGE": (
         "image_ids",
         "is {value!r}, an image that the ground truth does not list. Check that both come from the same split, or "

@@ -21,6 +21,7 @@ from gpucoco.errors import InvalidAnnotation, InvalidConfig
 from gpucoco.geometry.base import DeviceBatch, Geometry, GroundTruth
 from gpucoco.profiling import stage
 from gpucoco.stages.faults import describe_fault, raise_fault
+from gpucoco.stages.shapes import agreed_rows
 
 REFUSE, DROP, KEEP_ID = (enum("NoIndex")[name] for name in ("REFUSE", "DROP", "KEEP_ID"))
 _DESCRIBING = ("is_ground_truth", "shape", "rows", "slots", "per_image", "row_offsets")
@@ -162,6 +163,8 @@ class BatchReader:
         self.slots: int = slots
         if self.image_ids is not None and self.image_ids.shape != (slots,):
             each = "image of the batch" if self.per_image else "row (or pass counts, for one per image)"
+            if self.row_offsets is not None:
+                each = "entry of counts"
             raise self._shape_error("image_ids", self.image_ids.shape, f"[{slots}]: one per {each}")
         if padded and batch.counts is not None:
             if (view := self.view("counts")).shape != (slots,):
@@ -174,13 +177,25 @@ class BatchReader:
         given = self.backend.to_host(self.batch.counts, "counts")
         counts = given.tolist()
         if given.ndim != 1 or (counts and (given.dtype.kind not in "iu" or min(counts) < 0 or max(counts) > self.rows)):
-            raise self.batch.error(f"counts must be one integer from 0 to {self.rows} per image, not {given!r:.100}")
+            problem = f"counts must be one integer from 0 to {self.rows} per image, not {given!r:.100}"
+            raise self.blame(self.batch.error(problem))
         if sum(counts) != self.rows:
-            raise self.batch.error(f"counts add up to {sum(counts)}, but there are {self.rows} rows")
+            raise self.blame(self.batch.error(f"counts add up to {sum(counts)}, but there are {self.rows} rows"))
         return starts(given.astype(np.int64, copy=False))
 
     def _shape_error(self, name: str, shape: Any, wanted: str) -> InvalidAnnotation:
-        return self.batch.error(f"{self.batch.field_name(name)} has shape {list(shape)}; it must be {wanted}")
+        error = self.batch.error(f"{self.batch.field_name(name)} has shape {list(shape)}; it must be {wanted}")
+        return error if name == "category_ids" else self.blame(error)
+
+    def blame(self, error: InvalidAnnotation) -> InvalidAnnotation:
+        """The error to raise for a column that was refused. Columns are held against the categories, which may err."""
+        agreed = agreed_rows(self.backend, self.batch)
+        if agreed == [self.shape] or not agreed:
+            return error
+        own = f"{self.batch.field_name('category_ids')} has shape {list(self.shape)}"
+        if self.shape not in agreed:
+            return self.batch.error(f"{own}; it must be {list(agreed[0])}, to go with the other columns")
+        return error if own in str(error) else InvalidAnnotation(f"{error}. Or else the labels are wrong: {own}")
 
     def view(self, name: str, value: Any = None) -> View:
         """A field of the batch, or a value that stands for one, on the device."""
@@ -201,7 +216,7 @@ class BatchReader:
             return ABSENT
         view = self.view(name)
         if view.shape != self.shape + parts:
-            raise self._shape_error(name, view.shape, f"{[*self.shape, *parts]}, to go with the categories")
+            raise self._shape_error(name, view.shape, f"{[*self.shape, *parts]}, to go with the other columns")
         return view.column(len(self.shape))
 
     def optional_column(self, name: str) -> Packed:
@@ -297,7 +312,9 @@ class BatchReader:
 
     def fault(self, name: str, record: int) -> InvalidAnnotation:
         """The error for a member of `enum Fault` that the host has found."""
-        return describe_fault(self, name, record)
+        error = describe_fault(self, name, record)
+        # Flat labels of shape [N, 1] are taken for N padded images, whose ids then repeat.
+        return self.blame(error) if self.shape[1:] == (1,) and not self.is_detached else error
 
 
 class Intake:
@@ -346,7 +363,11 @@ class Intake:
             else:
                 reader.read_labels(slot_images[side], self._detection_categories, boxes, out)
             sides.append((reader, out))
-        geometry.read(sides, dataset_truth)
+        try:
+            geometry.read(sides, dataset_truth)
+        except InvalidAnnotation as error:
+            at_fault = (each for each in readers if str(error).startswith(str(each.batch.error(""))))
+            raise next((reader.blame(error) for reader in at_fault), error) from None
         for reader, out in sides:
             if reader.batch.areas is not None or (reader.is_ground_truth and geometry.area_share != 1):
                 self._read_areas(reader, out)
