@@ -9,6 +9,7 @@ import argparse
 import lightning
 import shapes
 import torch
+from lightning.pytorch.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from torch.utils.data import DataLoader
 
 from gpucoco.torch import MeanAveragePrecision
@@ -47,9 +48,12 @@ def main():
     parser.add_argument("--devices", type=int, default=1)
     arguments = parser.parse_args()
     torch.manual_seed(0)
+    # Left to guess, Lightning imports mpi4py if it is installed, which raises RuntimeError where there is no libmpi.
+    environment = TorchElasticEnvironment() if TorchElasticEnvironment.detect() else LightningEnvironment()
     trainer = lightning.Trainer(
         accelerator=arguments.device,
         devices=arguments.devices,
+        plugins=[environment],
         max_epochs=arguments.epochs,
         logger=False,
         enable_checkpointing=False,

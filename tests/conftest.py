@@ -15,6 +15,7 @@ from gpucoco.backend import backend_for
 from gpucoco.stages import summarize
 from tests import emulated_gpu
 from tests.device_arrays import to_device
+from tests.optional import missing_for_drawing
 
 SHARED = Path(os.environ.get("GPUCOCO_SHARED") or Path(__file__).resolve().parents[2] / "shared")
 
@@ -76,9 +77,21 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(runs.get, items)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except Exception as error:
+        if name := missing_for_drawing(error):
+            pytest.skip(f"{name} is not installed")
+        raise
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("posix") and os.name != "posix":
         pytest.skip("needs a POSIX system")
+    return (yield from pytest_runtest_call())
 
 
 @pytest.fixture

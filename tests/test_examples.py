@@ -14,6 +14,20 @@ pytest.importorskip("torch")
 ROOT = Path(__file__).parents[1]
 
 
+@pytest.fixture
+def mpi4py_without_mpi(tmp_path, monkeypatch):
+    """The wheel of mpi4py 4.1 installs on a machine with no libmpi, and then behaves like this."""
+    for name, text in {
+        "mpi4py/__init__.py": "",
+        "mpi4py/MPI.py": 'raise RuntimeError("cannot load MPI library")',
+        "mpi4py-4.1.2.dist-info/METADATA": "Metadata-Version: 2.1\nName: mpi4py\nVersion: 4.1.2\n",
+    }.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+
+
+@pytest.mark.usefixtures("mpi4py_without_mpi")
 @pytest.mark.parametrize(("device", "ranks"), [("cpu", 1), ("cpu", 2), pytest.param("cuda", 1, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("script", ["train.py", "train_lightning.py"])
 def test_the_detector_learns(script, device, ranks, monkeypatch):

@@ -7,13 +7,13 @@ import subprocess
 import sys
 import weakref
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 import gpucoco
 from gpucoco import Detections, InvalidAnnotation, Params
 from tests.device_arrays import ForeignArray, to_device
+from tests.optional import BFLOAT16, ml_dtypes
 from tests.oracle import assert_matches_reference, assert_same_summary, load_coco, reference
 from tests.scenes import as_detections, as_dicts, column, image_ids, on_images, scene
 
@@ -101,7 +101,7 @@ def test_torch_layouts(device, layout, expected):
 
 
 @pytest.mark.parametrize("box_format", ["xyxy", "xywh", "cxcywh"])
-@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64])
+@pytest.mark.parametrize("dtype", [np.float16, BFLOAT16, np.float32, np.float64])
 def test_boxes_become_xywh_in_their_own_dtype(device, dtype, box_format):
     rng = np.random.default_rng(0)
     scale = np.where(rng.random((400, 1)) < 0.2, float(ml_dtypes.finfo(dtype).tiny) / 300, 1)  # some are denormal

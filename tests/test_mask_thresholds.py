@@ -1,16 +1,16 @@
 """Which pixels of a dense mask are set, and which are refused."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 from pycocotools import mask as coco_mask
 
 from gpucoco import Detections, InvalidAnnotation, Params, StreamingEvaluator, Targets, export
 from gpucoco.compat import mask
+from tests.optional import BFLOAT16
 
 pytestmark = pytest.mark.kernels
 
-FLOATS = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64]
+FLOATS = [np.float16, BFLOAT16, np.float32, np.float64]
 INTEGERS = [np.uint8, np.int8, np.uint16, np.int16, np.uint32, np.int32, np.uint64, np.int64]
 
 

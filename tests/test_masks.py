@@ -1,6 +1,5 @@
 """Mask and boundary evaluation against pycocotools, for every form and layout."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 from pycocotools import mask as coco_mask
@@ -19,6 +18,7 @@ from tests.mask_scenes import (
     random_mask,
     random_polygons,
 )
+from tests.optional import BFLOAT16, ml_dtypes
 from tests.oracle import assert_matches_reference, assert_same_bits, reference
 from tests.scenes import as_detections, column, image_ids, on_images
 
@@ -127,8 +127,9 @@ STORAGES = {
     "int64": lambda pixels: pixels * np.int64(1 << 40),
     **{
         np.dtype(dtype).name: lambda pixels, dtype=dtype: probabilities(pixels, dtype)
-        for dtype in (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)
+        for dtype in (np.float16, np.float32, np.float64)
     },
+    "bfloat16": lambda pixels: probabilities(pixels, ml_dtypes.bfloat16),
     "with a channel": lambda pixels: pixels[:, :, None],
     "by columns": lambda pixels: np.ascontiguousarray(pixels.swapaxes(2, 3)).swapaxes(2, 3),
     "Fortran": np.asfortranarray,
@@ -154,7 +155,7 @@ def test_host_masks_on_any_device(device):
     assert_same_masks(device, truth, results, batch)
 
 
-@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64])
+@pytest.mark.parametrize("dtype", [np.float16, BFLOAT16, np.float32, np.float64])
 @pytest.mark.parametrize("threshold", [0.0, -0.0, 0.3, -0.3, 1e-40, -1e-40, 1e30, np.inf, -np.inf])
 def test_threshold_is_compared_in_the_masks_dtype(device, dtype, threshold):
     with np.errstate(over="ignore"):

@@ -5,16 +5,15 @@ import json
 import pickle
 from unittest import mock
 
-import ml_dtypes
 import numpy as np
 import pyarrow.parquet
 import pytest
-import shapely
 from PIL import Image
 from pycocotools.cocoeval import COCOeval
 
 import gpucoco
 from gpucoco import Detections, EvalWarning, InvalidAnnotation, Params, StreamingEvaluator, Targets, cli
+from tests.optional import BFLOAT16, shapely
 from tests.oracle import assert_matches_reference, assert_same_bits, assert_same_summary, reference
 from tests.scenes import column, image_ids, on_images, scene
 
@@ -222,7 +221,7 @@ def exported(path, put, **shapes):
     return column(json.loads(path.read_text()), "corners").reshape(-1, 4, 2)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16, np.int16])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, BFLOAT16, np.int16])
 def test_number_types_and_strides(device, tmp_path, dtype):
     values = np.random.default_rng(0).uniform(1, 99, (1, 6, 4, 4)).astype(dtype)
     corners = values[..., ::-2]

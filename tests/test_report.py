@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+pytest.importorskip("matplotlib")
+
 from gpucoco import InvalidConfig, Params, StreamingEvaluator
 from gpucoco.analysis import charts
 from tests.analysis_scenes import fed

@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+pytest.importorskip("matplotlib")
+
 import gpucoco
 from gpucoco import Detections, InvalidConfig, Params
 from gpucoco.analysis.report.outlines import OUTLINES
