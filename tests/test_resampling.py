@@ -1,6 +1,7 @@
 """Slices and the bootstrap: both score other multisets of the images from the stored matches."""
 
 import dataclasses
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -46,6 +47,32 @@ def test_slices_by_a_field():
             evaluator.slice_by(slices)
     with pytest.raises(InvalidConfig, match="without a dataset"):
         fed(truth, results, route="per batch").slice_by("weather")
+
+
+def test_the_memory_of_slices_grows_with_their_images():
+    def bytes_held(images):
+        truth, _, results = generated(images, categories=1)
+        evaluator = fed(truth, results, device="cpu")
+        ids = evaluator.dataset.image_ids
+        evaluator.snapshot()
+        tracemalloc.start()
+        slices = evaluator.slice_by({first: ids[first : first + 5] for first in range(0, images, 5)})
+        held, _ = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        assert len(slices) == images // 5
+        return held
+
+    assert bytes_held(400) < 5 * bytes_held(100)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_small_slices_equal_snapshots_of_their_images(device, route):
+    truth, results = scene(3, images=30)
+    ids = image_ids(truth)
+    evaluator = fed(truth, results, route=route, device=device)
+    wanted = {first: ids[first::10] for first in range(4)}
+    for name, summary in evaluator.slice_by(wanted, image_ids=ids[1:]).items():
+        assert_same_summary(summary, evaluator.snapshot(image_ids=set(wanted[name]) - {ids[0]}))
 
 
 def without_ties(results, seed):
