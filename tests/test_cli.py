@@ -51,7 +51,7 @@ def test_json_with_options(device, capsys):
 def test_shards_merge(capsys):
     for rank, name in enumerate(("first", "rest", "dt")):
         assert main(f"eval gt.json {name}.json --partial {name}.partial --rank {rank}".split()) == 0
-    assert main(["merge", "gt.json", "rest.partial", "first.partial"]) == 0
+    assert main(["merge", "gt.json", "rest.partial", "first.partial", "--shards", "2"]) == 0
     assert capsys.readouterr().out.startswith(reference(TRUTH, RESULTS).printed)
     assert main(["merge", "gt.json", "dt.partial", "first.partial"]) == 1
     assert "both rank 0 and rank 2" in capsys.readouterr().err
@@ -72,7 +72,8 @@ def test_explaining_merged_shards(capsys):
     for name in ("first", "rest"):
         assert main(f"eval gt.json {name}.json --partial {name}.partial --error-analysis".split()) == 0
     printed = []
-    for folder, command in (("a", "merge gt.json first.partial rest.partial"), ("b", "eval gt.json dt.json")):
+    merge = "merge gt.json first.partial rest.partial --shards 2"
+    for folder, command in (("a", merge), ("b", "eval gt.json dt.json")):
         options = f"--error-analysis --per-class --json --tables {folder} --table per_image --table-format csv"
         assert main(f"{command} {options}".split()) == 0
         printed.append(json.loads(capsys.readouterr().out))

@@ -21,6 +21,7 @@ from tests.scenes import on_images
 from tests.untidy import SECOND, Files, clean
 
 TRUTH, RESULTS = clean("bbox")
+EVERYWHERE = [RESULTS[0] | {"image_id": id} for id in range(1, 10)] + RESULTS
 
 
 @pytest.fixture(autouse=True)
@@ -188,3 +189,65 @@ def test_merge_names_the_file_and_the_flag_that_differs(capsys):
     assert main(["eval", "gt.json", "dt.json", "--partial", "shard", "--max-dets", "1,10,300"]) == 0
     assert main(["merge", "gt.json", "shard"]) == 1
     assert "shard: partial 0 was made with other parameters: it has --max-dets 1,10,300," in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("ranked", [True, False])
+@pytest.mark.parametrize("shards", [[[1, 3, 5, 7, 9], [2, 4, 6, 8]], [[1, 2, 3, 4], [6, 7, 8, 9], [5]]])
+def test_merge_refuses_a_missing_last_shard(capsys, shards, ranked):
+    names = [str(rank) for rank in range(len(shards))]
+    for rank, ids in enumerate(shards):
+        Path("shard.json").write_text(json.dumps(on_images(EVERYWHERE, ids)))
+        assert main(["eval", "gt.json", "shard.json", "--partial", names[rank], *["--rank", names[rank]] * ranked]) == 0
+    for flags, cause in (([], "a shard may be missing"), (["--shards", str(len(shards))], "shards were given")):
+        assert main(["merge", "gt.json", *names[:-1], *flags]) == 1
+        out, err = capsys.readouterr()
+        assert (out, cause in err, "--allow-missing-ranks" in err) == ("", True, True)
+    assert main(["merge", "gt.json", *names]) == 0
+    assert capsys.readouterr().out.startswith(reference(TRUTH, EVERYWHERE).printed)
+    assert main(["merge", "gt.json", *names[:-1], "--allow-missing-ranks"]) == 0
+    assert main(["merge", "gt.json", *names, "--shards", "1"]) == 1
+
+
+def test_merge_takes_all_the_shards_although_an_image_has_no_detections(capsys):
+    for rank, ids in enumerate(([1, 2, 4], [5, 6, 7, 8, 9])):
+        Path("shard.json").write_text(json.dumps(on_images(RESULTS, ids)))
+        assert main(f"eval gt.json shard.json --partial {rank} --rank {rank}".split()) == 0
+    assert main(["merge", "gt.json", "0", "1"]) == 1
+    assert "such as 3" in capsys.readouterr().err
+    assert main(["merge", "gt.json", "0", "1", "--shards", "2"]) == 0
+    assert capsys.readouterr().out.startswith(reference(TRUTH, [r for r in RESULTS if r["image_id"] != 3]).printed)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such file names")
+@pytest.mark.parametrize("odd", ["\x1b[31m\x07\x9b\u202e", os.fsdecode(b"caf\xe9") if os.name == "posix" else ""])
+def test_no_name_steers_the_terminal_or_stops_the_command(capsys, odd):
+    """The odd text is in every path, in the ids of the images, and in the name of a class."""
+    Path(odd, "labelTxt").mkdir(parents=True)
+    for n in range(12):
+        Path(odd, "labelTxt", f"{odd}{n}.txt").write_text("0 0 10 0 10 10 0 10 ship 0")
+    truth = {"images": [{"id": 1}], "annotations": [], "categories": [{"id": 1, "name": "ship"}]}
+    Path(odd, "gt.json").write_text(json.dumps(truth))
+    rename = f"--class-names 1={odd}"
+    gt_and_dt = f"{odd}/labelTxt {odd}/none.json"
+    Path(odd, "none.json").write_text("[]")
+    explain = f"--per-class --worst-images 3 --error-analysis --tables {odd}/t --report {odd}/r.html"
+    commands = {
+        f"eval {gt_and_dt} {explain}": 0,
+        f"eval {gt_and_dt} {explain} --table-format csv --json": 0,
+        f"eval gt.json dt.json --partial {odd}/p": 0,
+        f"merge gt.json {odd}/p": 1,
+        f"merge gt.json {odd}/p --shards 1 --worst-images 3": 0,
+        f"eval gt.json dt.json {rename} {explain}": 0,
+        f"eval gt.json dt.json {rename} --per-class --json": 0,
+        f"compare gt.json dt.json {odd}/none.json {rename} --per-class --fail-on-drop --report {odd}/c.html": 3,
+        f"eval {odd}/absent dt.json": 1,
+        f"eval {odd}/gt.json dt.json": 1,
+        f"eval {odd}/labelTxt dt.json": 1,
+    }
+    for command, status in commands.items():
+        assert main(command.split()) == status, command
+    for command in (f"eval {gt_and_dt} --partial p", f"compare {gt_and_dt} {odd}/none.json"):
+        assert main(command.split()) in (0, 1)
+    with pytest.raises(SystemExit):
+        main(["eval", "gt.json", "dt.json", odd])
+    assert "".join(capsys.readouterr()).replace("\n", "").isprintable()

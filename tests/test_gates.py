@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpucoco import InvalidConfig, compare
+from gpucoco import InvalidConfig, Params, compare
 from gpucoco.cli import main
 from tests.analysis_scenes import cells_of, fed, samples_of
 from tests.oracle import reference
@@ -103,7 +103,7 @@ def test_requirements(command):
     assert command("eval gt dt --max-dets 1,10,100,300 --require AR300>0")[0] == 0
     assert command("eval gt dt --partial part --require AP>0")[0] == 1
     assert command("eval gt dt --partial part")[0] == 0
-    assert command("merge gt part --require AP>0.99")[0] == 3
+    assert command("merge gt part --shards 1 --require AP>0.99")[0] == 3
 
 
 @pytest.mark.parametrize(
@@ -127,3 +127,86 @@ def test_fail_on_drop(command):
     assert command("compare empty dt dt --fail-on-drop --n-bootstrap 50")[0] == 3
     printed = json.loads(command("compare gt dt fewer --json --n-bootstrap 8")[1])
     assert printed["worse_images"] == compare(fed(TRUTH, RESULTS), fed(TRUTH, FEWER), 8).worse_images.to_pylist()
+
+
+@pytest.mark.parametrize("threshold", [0.3, 0.6, 2.0])
+def test_rates_are_read_at_min_score(command, threshold):
+    printed = json.loads(command(f"eval gt dt --min-score {threshold} --json")[1])["at_min_score"]
+    if threshold > 1:
+        assert (printed["precision"], printed["recall"]) == (None, 0)
+        assert command("eval gt dt --min-score 2 --require precision>=0")[0] == 3
+        return
+    expected = point_at(threshold)
+    assert printed == {"iou": 0.5, **expected}
+    for name in ("precision", "recall", "f1"):
+        gate = f"eval gt dt --min-score {threshold} --require {name}"
+        assert command(f"{gate}>={float(expected[name])!r}")[0] == 0
+        status, out, err = command(f"{gate}>{float(expected[name])!r}")
+        assert (status, f"at scores from {threshold}" in err, "At --min-score: precision" in out) == (3, True, True)
+
+
+def test_without_min_score_rates_are_those_that_are_printed(command):
+    own = fed(TRUTH, RESULTS, Params(protocol="ultralytics")).snapshot().metrics["recall"]
+    for protocol, recall in (("coco", float(point_at(best_threshold(RUN))["recall"])), ("ultralytics", own)):
+        assert (
+            command(f"eval gt dt --protocol {protocol} --require recall>={recall} --require recall<={recall}")[0] == 0
+        )
+
+
+@pytest.mark.parametrize("line", ["gt dt", "lvis lvis_dt", "gt dt --protocol voc", "gt dt --max-dets 5,50"])
+@pytest.mark.parametrize("wrong", ["recall/person", "APr", "AR10"])
+def test_every_name_that_is_offered_is_accepted(command, capsys, line, wrong):
+    try:
+        status, out, _ = command(f"eval {line} --json --require {wrong}>=0")
+    except SystemExit:
+        offered = capsys.readouterr().err.partition("choose from ")[2].strip().split(", ")
+        assert {"AP50", "recall"} <= set(offered)
+        assert command(f"eval {line} " + " ".join(f"--require {name}>=0" for name in offered))[0] in (0, 3)
+    else:
+        assert status in (0, 3)
+        assert wrong in json.loads(out)["metrics"]
+
+
+def one_object_per_image(sizes):
+    """Ground truth with so many objects in each class, and perfect results."""
+    labels = np.repeat(np.arange(len(sizes)), sizes).tolist()
+    objects = [{"image_id": n, "category_id": label, "bbox": [0, 0, 9, 9]} for n, label in enumerate(labels)]
+    truth = {
+        "images": [{"id": n} for n in range(len(labels))],
+        "categories": [{"id": label, "name": f"class {label}"} for label in range(len(sizes))],
+        "annotations": [each | {"id": each["image_id"] + 1} for each in objects],
+    }
+    return truth, [each | {"score": 0.9} for each in objects]
+
+
+def test_fail_on_drop_sees_a_lost_class_under_a_rising_mean(command):
+    truth, perfect = one_object_per_image([40, 40, 40])
+    a = [each for each in perfect if each["category_id"] == 0 or each["image_id"] % 5 == 0]
+    for name, content in {"gt": truth, "a": a, "b": perfect[40:]}.items():
+        Path(name).write_text(json.dumps(content))
+    status, out, _ = command("compare gt a b --fail-on-drop --json")
+    printed = json.loads(out)
+    assert (status, printed["metrics"]["AP"]["ci_lo"] > 0) == (3, True)
+    assert [line.split(" fell")[0] for line in printed["failed"]] == ["AP of 'class 0'"]
+
+
+@pytest.mark.parametrize(("classes", "fewest"), [(3, 7), (80, 13), (1200, 19)])
+def test_a_lost_class_needs_more_images_among_more_classes(classes, fewest):
+    params = Params(iou_thresholds=[0.5], recall_thresholds=[0.5])
+    truth, perfect = one_object_per_image([fewest, fewest - 2, 1, *[1] * (classes - 3)])
+    lost = [each for each in perfect if each["category_id"] > 2]
+    comparison = compare(fed(truth, perfect, params), fed(truth, lost, params), 200)
+    assert len(comparison.worse_classes) == 3
+    assert comparison.fallen_classes["category_id"].to_pylist() == [0]
+
+
+@pytest.mark.parametrize("sizes", [[60] * 3, [1, 2, 3, 5, 8, 13, 21, 34] * 10])
+def test_equally_good_models_seldom_have_a_fallen_class(sizes):
+    params = Params(iou_thresholds=[0.5], max_dets=[100])
+    truth, perfect = one_object_per_image(sizes)
+    rng = np.random.default_rng(0)
+    alarms = 0
+    for seed in range(40):
+        a, b = (fed(truth, [each for each in perfect if rng.random() < 0.6], params) for _ in range(2))
+        alarms += len(compare(a, b, 100, seed).fallen_classes) > 0
+    assert alarms <= 3  # At most 1 is expected.

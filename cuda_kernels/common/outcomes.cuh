@@ -20,6 +20,8 @@ struct Judged : Stored {
 };
 
 DEVICE bool is_scored(const Judged& rows, i64 row) {
+  // A pose that takes no part, having no visible keypoint, is stored with the last score and below every area range.
+  if (rows.score[row] == LAST_SCORE && rows.size[row] == 0) return false;
   return rows.rank[row] < rows.cap && rows.category[row] < rows.categories && rows.score[row] >= rows.min_score &&
          (!rows.image_weight || rows.image_weight[rows.image[row]]);
 }

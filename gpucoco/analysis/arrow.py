@@ -38,6 +38,11 @@ def nan_as_null(values: NDArray[np.float64]) -> Nullable:
     return Nullable(values, np.isnan(values))
 
 
+def cell_text(value: object) -> str:
+    """A name or an id as a table has it. Arrow holds only UTF-8, so other bytes of a file's name are escaped."""
+    return str(value).encode(errors="backslashreplace").decode()
+
+
 def _array(column: NDArray[Any] | Nullable | Coded | Taken) -> Any:
     import pyarrow as pa
 
@@ -47,7 +52,7 @@ def _array(column: NDArray[Any] | Nullable | Coded | Taken) -> Any:
         return _array(column.values).take(column.positions)
     values, missing = column if isinstance(column, Nullable) else (column, None)
     if values.dtype == object:  # These are names, or ids that int64 cannot hold.
-        texts = np.fromiter((None if value is None else str(value) for value in values), object, len(values))
+        texts = np.fromiter((None if value is None else cell_text(value) for value in values), object, len(values))
         return pa.array(texts, pa.string(), mask=missing)
     return pa.array(values, mask=missing)
 

@@ -108,14 +108,15 @@ class ByCell:
     def iou_runs(self) -> dict[tuple[Id, Id], tuple[int, int, int]]:
         """For each cell that has retained IoUs: their first position, their end, and the cell's number of GTs.
 
-        Only scored rows have IoUs, so one run ends where the next begins. All the images must be chosen.
+        A run holds the IoUs of the cell's scored rows, which come first in it. All the images must be chosen.
         """
         pairs = self.matches.detections["pairs"]
         offsets = self._backend.download(self._backend.offsets(pairs))
         filled = self._backend.download(pairs)[self._heads[0]] > 0
         heads, category, image = (column[filled] for column in self._heads)
-        gt_counts = offsets[heads + 1] - offsets[heads]
-        runs = zip(*_runs_from(offsets[heads], offsets[-1]).T.tolist(), gt_counts.tolist(), strict=True)
+        rows = np.diff(np.searchsorted(self.scored, self._heads[0]), append=len(self.scored))[filled]
+        first, end, second_row = offsets[heads], offsets[heads + rows], offsets[heads + 1]
+        runs = zip(first.tolist(), end.tolist(), (second_row - first).tolist(), strict=True)
         return dict(zip(self._names(category, image), runs, strict=True))
 
     def ious(self) -> NDArray[np.float64]:

@@ -11,6 +11,7 @@ from typing import Any, Concatenate, ParamSpec
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucoco.analysis.arrow import cell_text
 from gpucoco.analysis.calibration import Calibration
 from gpucoco.analysis.errors import MAIN_ERRORS, ConfusionMatrix, ErrorTypes
 from gpucoco.analysis.operating_points import OperatingPoints
@@ -72,7 +73,7 @@ def _chart(draw: Callable[Concatenate[Any, P], None]) -> Callable[P, str]:
 
 def _short(names: Sequence[str], width: int) -> list[str]:
     """On one line. Long names lose their middle, since related ones often differ only at the end."""
-    lines = (" ".join(name.split()) for name in names)
+    lines = (" ".join(cell_text(name).split()) for name in names)
     return [line if len(line) <= width else f"{line[: width - 7]}…{line[-6:]}" for line in lines]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from gpucoco.analysis.arrow import ArrowTable, make_table, nan_as_null
 from gpucoco.analysis.bootstrap import Resampler
+from gpucoco.analysis.by_cell import ByCell
 from gpucoco.analysis.methods import Analyses
 from gpucoco.analysis.operating_points import MinScore, from_score, score_threshold
 from gpucoco.analysis.outcomes import (
@@ -26,7 +28,7 @@ from gpucoco.io.results import ResultsSource
 from gpucoco.profiling import stage
 from gpucoco.showing import Shown
 from gpucoco.stages.accumulate import Curves, Ranking
-from gpucoco.stages.match import ImageIds
+from gpucoco.stages.match import ImageIds, Matches
 from gpucoco.stages.summarize import Summary, list_figures
 from gpucoco.state.partial.hashes import dataset_hash, scoring_hash
 
@@ -42,7 +44,7 @@ class Comparison(Shown):
 
     Attributes:
         metrics: One row per `metric` of the summary.
-        per_class: AP, one row per class that has ground truth.
+        per_class: AP, one row per class that has ground truth. `p_fall` is the chance of such a fall by luck alone.
         worse_images: Those on which b has more false positives and misses than a, by descending `more_errors`.
         min_scores: The score thresholds at which `worse_images` counts a's and b's. None keeps every detection.
         a: The first model's `Summary`.
@@ -65,6 +67,13 @@ class Comparison(Shown):
         """The rows of `per_class` whose AP fell, greatest fall first."""
         difference = self.per_class["difference"].to_numpy()
         return self.per_class.take(np.argsort(difference, kind="stable")[: np.count_nonzero(difference < 0)])
+
+    @property
+    def fallen_classes(self) -> ArrowTable:
+        """The rows of `worse_classes` whose fall is beyond chance, allowing for the number of classes."""
+        worse = self.worse_classes
+        # The classes share the one tail that `confidence` leaves on the side of a fall (Bonferroni's correction).
+        return worse.filter(worse["p_fall"].to_numpy() * len(self.per_class) < (1 - self.confidence) / 2)
 
     def __str__(self) -> str:
         rows = [row for row in self.metrics.to_pylist() if row["difference"] is not None]
@@ -129,6 +138,7 @@ class _Model:
             self.resampler = Resampler(ranking, curves, list(figures.values()))
             present = np.flatnonzero(curves.gt_counts[:, area])
             self.classes = classes_of(matches).columns(present)
+            self.images_per_class = _images_per_class(matches)[present]
             self._kept = np.append(np.arange(len(figures)), len(figures) + present)
             class_ap = class_means(curves.ap_terms()[area])
             observed = np.append([self.summary.metrics[name] for name in figures], class_ap)
@@ -151,6 +161,16 @@ class _Model:
         counts[:, slice(None) if self.matches.chosen is None else self.matches.chosen] = drawn
         with self.matches.backend.active():
             return self.resampler.score(counts)[:, self._kept]
+
+
+def _images_per_class(matches: Matches) -> NDArray[np.int64]:
+    """[K]: on how many of the chosen images each class has a GT that counts."""
+    store = ByCell(matches)
+    image = store.gt_column("image")
+    category = store.gt_column("category") * matches.config.params.use_cats
+    counts = ~store.gt_ignored()[matches.config.main_area] & np.isin(image, matches.scored_images)
+    cells = np.unique(np.stack([category[counts], image[counts]]), axis=1)
+    return np.bincount(cells[0], minlength=len(classes_of(matches).ids))
 
 
 @stage("compare")
@@ -200,12 +220,15 @@ def compare(
 
     columns, names = _differences(first.observed, second.observed, draws, confidence), first.names
 
-    def table(labels: dict[str, Any], rows: slice) -> ArrowTable:
-        return make_table(labels | {name: nan_as_null(column[rows]) for name, column in columns.items()})
+    figures, classes = slice(len(names)), slice(len(names), None)
+    p_fall = _chance_of_fall(columns["difference"][classes], draws[:, classes], first.images_per_class)
+
+    def part(rows: slice) -> dict[str, Any]:
+        return {name: nan_as_null(column[rows]) for name, column in columns.items()}
 
     return Comparison(
-        metrics=table({"metric": np.array(names, object)}, slice(len(names))),
-        per_class=table(first.classes, slice(len(names), None)),
+        metrics=make_table({"metric": np.array(names, object)} | part(figures)),
+        per_class=make_table(first.classes | part(classes) | {"p_fall": p_fall}),
         a=first.summary,
         b=second.summary,
         draws={name: draws[:, place].copy() for place, name in enumerate(names)},
@@ -220,6 +243,22 @@ def _worse_images(a: dict[str, NDArray[Any]], b: dict[str, NDArray[Any]]) -> Arr
     columns |= {"fp_a": a["fp"], "fn_a": a["fn"], "fp_b": b["fp"], "fn_b": b["fn"]}
     columns["more_errors"] = b["fp"] + b["fn"] - a["fp"] - a["fn"]
     return greatest_rows(columns, columns["more_errors"])
+
+
+def _chance_of_fall(
+    difference: NDArray[np.float64], draws: NDArray[np.float64], images: NDArray[np.int64]
+) -> NDArray[np.float64]:
+    """[K]: the one-sided p-value of each class's difference, from its draws [B, K, 2] and its number of images.
+
+    The draws give only the variance, since 1,000 of them cannot resolve the tail that 1,000 classes call for. They
+    understate it for a rare class: one object that b misses is missed in every draw. So the variance is taken about 0,
+    as in a score test, which adds difference^2 / images; the last term allows likewise for few draws. No p-value is
+    below that of the sign test when b loses on every image.
+    """
+    gains = np.ma.masked_invalid(draws[..., 1] - draws[..., 0])
+    variance = gains.var(axis=0).filled(0) + difference**2 * (1 / images + 1 / np.maximum(gains.count(axis=0), 1))
+    z = np.nan_to_num(ratio(difference, np.sqrt(variance)))
+    return np.maximum([math.erfc(-value / math.sqrt(2)) / 2 for value in z.tolist()], 0.5**images)
 
 
 def _differences(

@@ -90,6 +90,15 @@ def pooled_points(matches: Matches, min_precision: float | None = None) -> tuple
     return _row(_best(sweep, total)), _at_precision(sweep, total, min_precision)
 
 
+@stage("operating points")
+def pooled_point_at(matches: Matches, threshold: float) -> dict[str, Any]:
+    """The row that `OperatingPoints.curve` has for one threshold, at the main criterion."""
+    sweep = Sweep.overall(matches, matches.config.main_criterion)
+    total = count_objects(matches, "category").sum(keepdims=True)
+    grid = np.array([checked_number("min_score", threshold)])
+    return _row(_columns(sweep, total, grid, sweep.cuts(grid)))
+
+
 def score_threshold(matches: Matches, min_score: MinScore) -> float | None:
     """The number that `min_score` stands for. None keeps everything, as "best" does without a true positive."""
     if not isinstance(min_score, str):

@@ -96,7 +96,9 @@ def _summary(summary: Summary) -> Figure:
 
 @plot.register
 def _slices(slices: Slices) -> Figure:
-    return _bars("AP per slice", list(slices), [_defined(each.metrics["AP"]) for each in slices.values()], "AP")
+    headline = next((each.figures[0].name for each in slices.values()), "AP")
+    values = [_defined(each.metrics[headline]) for each in slices.values()]
+    return _bars(f"{headline} per slice", list(slices), values, headline)
 
 
 @plot.register

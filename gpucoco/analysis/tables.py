@@ -110,11 +110,10 @@ def _reported_criteria(config: Config) -> dict[str, int]:
 
 
 def file_names(matches: Matches) -> NDArray[np.object_]:
-    """[I]: each image's file name, or None. Bytes of a name that are no UTF-8 are escaped."""
+    """[I]: each image's file name, or None."""
     dataset = matches.config.dataset
     given = {} if dataset is None else dict(zip(dataset.image_ids, dataset.file_names, strict=True))
-    names = map(given.get, matches.images.values)
-    return np.array([name and name.encode(errors="backslashreplace").decode() for name in names], object)
+    return np.array([given.get(id) for id in matches.images.values], object)
 
 
 def per_image(matches: Matches, min_score: float | None = None) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import io
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import NoReturn
 
 from gpucoco import __version__
 from gpucoco.cli import outputs, scoring
@@ -18,9 +19,15 @@ from gpucoco.errors import EvalError, EvalWarning
 from gpucoco.profiling import observed_by
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """argparse repeats the words that it does not know, and a shell's * may have made those of file names."""
+        super().error(outputs.printable(message))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command, by default that of `sys.argv`, and returns the exit status."""
-    parser = argparse.ArgumentParser(prog="gpucoco", description="COCO evaluation with pycocotools' numbers, quickly.")
+    parser = _Parser(prog="gpucoco", description="COCO evaluation with pycocotools' numbers, quickly.")
     parser.add_argument("--version", action="version", version=f"gpucoco {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     scoring.add_commands(commands)
@@ -32,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     def say(kind: str, message: object) -> None:
         reworded = in_flags(str(message), arguments, outputs.input_paths(arguments) + outputs.output_paths(arguments))
-        print(f"gpucoco: {kind}:", *reworded.splitlines(), file=sys.stderr)
+        outputs.print_note(" ".join([f"gpucoco: {kind}:", *reworded.splitlines()]))
 
     def show_warning(message: object, *_: object, **__: object) -> None:
         progress.erase()
@@ -52,8 +59,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             if not (isinstance(error, BrokenPipeError) and error.filename == outputs.STDOUT):
                 say("error", str(error) or "out of memory")
             return 1
+        except UnicodeEncodeError as error:
+            say("error", f"the name {error.object!r:.200} cannot be written as {error.encoding}. Rename it")
+            return 1
         except KeyboardInterrupt:
             return 130
     for failure in failures:
-        print("gpucoco: failed:", failure, file=sys.stderr)
+        outputs.print_note(f"gpucoco: failed: {failure}")
     return 3 if failures else 0

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import sys
 from pathlib import Path
 from typing import Any
 
 from gpucoco.analysis.arrow import FILE_FORMATS, ArrowTable
 from gpucoco.analysis.comparison import compare
-from gpucoco.analysis.operating_points import pooled_points
+from gpucoco.analysis.operating_points import pooled_point_at, pooled_points
 from gpucoco.analysis.outcomes import iou_of
 from gpucoco.analysis.tables import RETAINED_TABLES, TABLE_NAMES
-from gpucoco.cli.gates import check_names, drops, requirement, unmet
+from gpucoco.cli.gates import RATES, check_names, drops, requirement, unmet
 from gpucoco.cli.options import GT_HELP, add_evaluation_options, dataset_from, evaluator_options, params_from, score
-from gpucoco.cli.outputs import print_json, print_result
+from gpucoco.cli.outputs import print_json, print_note, print_result, printable
 from gpucoco.cli.reporting import add_report_options, draws_pictures, report_options, update_for_report
 from gpucoco.data.batches import Detections
 from gpucoco.evaluator import StreamingEvaluator
@@ -34,7 +33,7 @@ def add_explaining_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--error-analysis", action="store_true", help="match across classes too, and print error types")
     group.add_argument("--retain-iou", action="store_true", help="keep similarities in a partial, for merge --tables")
     group.add_argument("--worst-images", type=int, metavar="N", help="print the N images with the most errors")
-    group.add_argument("--min-score", type=score, metavar="S|best", help="for tables, error types and pictures")
+    group.add_argument("--min-score", type=score, metavar="S|best", help="for precision, recall and analyses")
     group.add_argument("--min-precision", type=float, metavar="P", help="print the lowest threshold that reaches P")
     parser.add_argument(
         "--require", type=requirement, action="append", metavar="'AP>=0.4'", help="else exit with 3; may be repeated"
@@ -63,28 +62,33 @@ def print_and_explain(
     with evaluator.matches() as matches:
         iou = iou_of(matches.config, matches.config.main_criterion)
         best, precise = pooled_points(matches, arguments.min_precision)
+        point = pooled_point_at(matches, min_score) if isinstance(min_score, float) else best
     if arguments.tables is not None:
         written = evaluator.tables(arguments.table, min_score=min_score)
         written.write(arguments.tables, arguments.table_format)
-        print(f"wrote {', '.join(written)} to {arguments.tables}", file=sys.stderr)
+        print_note(f"wrote {', '.join(written)} to {arguments.tables}")
     if arguments.report is not None:
         options: dict[str, Any] = report_options(arguments) | {"min_score": "best" if min_score is None else min_score}
         evaluator.write_report(arguments.report, title=title, results=results, **options)
-        print(f"wrote {arguments.report}", file=sys.stderr)
+        print_note(f"wrote {arguments.report}")
     summary = evaluator.snapshot()
     tables = dict(evaluator.tables(["per_class"], min_score=min_score)) if arguments.per_class else {}
     if arguments.worst_images is not None:
         threshold = best["threshold"] if min_score is None else min_score
         tables["worst_images"] = evaluator.worst_images(arguments.worst_images, min_score=threshold)
     errors = evaluator.error_types(min_score=min_score) if arguments.error_analysis else None
-    failures = unmet(arguments.require or (), summary.metrics)
+    failures = unmet(arguments.require or (), summary.metrics, point, is_chosen=min_score is not None)
     if not arguments.json:
         points = _point_line(f"Best F1 at IoU {iou:g}", best)
+        if point is not best:
+            points += "\n" + _point_line("At --min-score", point)
         if arguments.min_precision is not None:
             points += "\n" + _point_line(f"Lowest threshold with precision {arguments.min_precision:g}", precise)
         print_result(summary, points, *map(_aligned, tables.values()), *([errors] if errors else []))
         return failures
     printed = {"stats": summary.stats.tolist(), "metrics": summary.metrics, "best": {"iou": iou, **best}}
+    if point is not best:
+        printed["at_min_score"] = {"iou": iou, **point}
     if arguments.min_precision is not None:
         printed["at_precision"] = precise and {"iou": iou, **precise}
     printed |= {name: table.to_pylist() for name, table in tables.items()}
@@ -98,7 +102,7 @@ def _point_line(heading: str, point: dict[str, Any] | None) -> str:
     """The threshold has all its digits, since one that is rounded up would drop the detections that have it."""
     if point is None or point["threshold"] is None:
         return f"{heading}: none"
-    rates = {name: "-" if point[name] is None else f"{point[name]:.3f}" for name in ("precision", "recall", "f1")}
+    rates = {name: "-" if point[name] is None else f"{point[name]:.3f}" for name in RATES}
     return "{}: precision {precision}, recall {recall}, F1 {f1}, at scores from {!r}".format(
         heading, point["threshold"], **rates
     )
@@ -107,11 +111,7 @@ def _point_line(heading: str, point: dict[str, Any] | None) -> str:
 def _aligned(table: ArrowTable) -> str:
     from tabulate import tabulate
 
-    def printable(value: Any) -> Any:
-        """A name must not break the line or steer the terminal."""
-        return repr(value) if isinstance(value, str) and not value.isprintable() else value
-
-    rows = [list(map(printable, row.values())) for row in table.to_pylist()]
+    rows = [[printable(cell) if isinstance(cell, str) else cell for cell in row.values()] for row in table.to_pylist()]
     as_given = [0, 1] if rows else False  # An id or a name may look like a number.
     return str(tabulate(rows, table.column_names, floatfmt=".3f", missingval="-", disable_numparse=as_given))
 
@@ -127,7 +127,7 @@ def add_compare_command(commands: Any) -> None:
     parser.add_argument("--confidence", type=float, default=0.95)
     parser.add_argument("--per-class", action="store_true", help="compare each class's AP too")
     parser.add_argument("--min-score", type=score, default="best", metavar="S|best", help="for the images' errors")
-    parser.add_argument("--fail-on-drop", action="store_true", help="exit with 3 if AP's interval lies below 0")
+    parser.add_argument("--fail-on-drop", action="store_true", help="exit with 3 if AP, or a class's, really fell")
     add_evaluation_options(parser)
     add_report_options(parser)
     parser.set_defaults(run=_compare)
@@ -144,7 +144,7 @@ def _compare(arguments: argparse.Namespace) -> list[str]:
     if arguments.report is not None:
         title = f"A: {Path(arguments.a).name}, B: {Path(arguments.b).name}"
         comparison.write_report(arguments.report, a, b, title=title, results=results, **report_options(arguments))
-        print(f"wrote {arguments.report}", file=sys.stderr)
+        print_note(f"wrote {arguments.report}")
     failures = drops(comparison) if arguments.fail_on_drop else []
     tables = {"per_class": comparison.per_class} if arguments.per_class else {}
     if arguments.json:

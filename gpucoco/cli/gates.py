@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import operator
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpucoco.adapting import figure_names
 from gpucoco.analysis.comparison import Comparison
 from gpucoco.params import Params
-from gpucoco.protocols import PROTOCOLS
 
 _RELATIONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
+RATES = ("precision", "recall", "f1")  # These are read at a score threshold, under every protocol.
 
 
 class Requirement(NamedTuple):
-    """A bound on one figure of the summary."""
+    """A bound on one figure of the summary, or on one of the `RATES`."""
 
     name: str
     relation: str
@@ -38,35 +39,50 @@ def requirement(text: str) -> Requirement:
 
 
 def check_names(requirements: Sequence[Requirement] | None, params: Params, parity: str) -> None:
-    """Refuses a name that the summary will not have. While the protocol is open, any protocol's names will do."""
+    """Refuses a name that has no figure. While the dataset has yet to choose the protocol, either's names will do."""
     if not requirements:
         return
-    protocols = [params.protocol] if params.protocol else PROTOCOLS
-    known = dict.fromkeys(name for protocol in protocols for name in figure_names(params, protocol, parity))
+    protocols = [params.protocol] if params.protocol else ["coco", "lvis"]
+    possible = [names for protocol in protocols if (names := figure_names(params, protocol, parity))]
+    known = dict.fromkeys(itertools.chain(*possible))
     for name, _, _ in requirements:
-        if name not in known:
-            raise argparse.ArgumentError(
-                None, f"--require: there is no figure {name!r}; choose from {', '.join(known)}"
-            )
+        if name not in known and name not in RATES:
+            certain = [each for each in known if all(each in names for names in possible)]
+            offered = ", ".join(dict.fromkeys([*certain, *RATES]))
+            others = ' (--json lists them all, in "metrics")' * (len(certain) < len(known))
+            raise argparse.ArgumentError(None, f"--require: there is no figure {name!r}{others}; choose from {offered}")
 
 
-def unmet(requirements: Iterable[Requirement], metrics: Mapping[str, float]) -> list[str]:
-    """A line for each requirement that fails, as any does whose figure is undefined."""
+def unmet(
+    requirements: Iterable[Requirement], metrics: Mapping[str, float], point: Mapping[str, Any], *, is_chosen: bool
+) -> list[str]:
+    """A line for each requirement that fails, as any does whose figure is undefined.
+
+    The `RATES` are those of the operating `point`. Unless the user chose it, a summary's own rates come first.
+    """
     failures = []
     for each in requirements:
-        value = metrics.get(each.name, -1)
-        if value < 0 or not _RELATIONS[each.relation](value, each.bound):
-            failures.append(f"{each} is required, but {each.name} is {'undefined' if value < 0 else repr(value)}")
+        at_point = each.name in RATES and (is_chosen or each.name not in metrics)
+        value = point[each.name] if at_point else metrics[each.name]
+        is_defined = value is not None and value >= 0
+        if not (is_defined and _RELATIONS[each.relation](value, each.bound)):
+            where = f" at scores from {point['threshold']!r}" if at_point and point["threshold"] is not None else ""
+            failures.append(f"{each} is required, but {each.name} is {value if is_defined else 'undefined'}{where}")
     return failures
 
 
 def drops(comparison: Comparison) -> list[str]:
-    """A line if AP fell by more than the choice of images explains, or if that cannot be told."""
-    (row,) = (row for row in comparison.metrics.to_pylist() if row["metric"] == "AP")
-    if row["difference"] is None or row["ci_hi"] is None:
-        return ["AP or its interval is undefined, so a drop cannot be ruled out"]
-    if row["ci_hi"] < 0:
-        return [
-            "AP fell from {a:.4f} to {b:.4f}, and its interval [{ci_lo:+.4f}, {ci_hi:+.4f}] is below 0".format(**row)
-        ]
-    return []
+    """A line for the headline figure, and for each class, that fell by more than the choice of images explains."""
+    headline = comparison.metrics.to_pylist()[0]
+    failures = []
+    if headline["difference"] is None or headline["ci_hi"] is None:
+        failures.append("{metric} or its interval is undefined, so a drop cannot be ruled out".format(**headline))
+    elif headline["ci_hi"] < 0:
+        line = "{metric} fell from {a:.4f} to {b:.4f}, and its interval [{ci_lo:+.4f}, {ci_hi:+.4f}] is below 0"
+        failures.append(line.format(**headline))
+    if (classes := len(comparison.per_class)) > 1:  # A lone class is the headline figure over again.
+        line = (
+            "AP of {category_name!r} fell from {a:.4f} to {b:.4f}, beyond chance among {:,} classes (p = {p_fall:.1g})"
+        )
+        failures += [line.format(classes, **row) for row in comparison.fallen_classes.to_pylist()]
+    return failures

@@ -1,10 +1,11 @@
-"""What a command writes: its files, which must not be its inputs, and its standard output."""
+"""What a command writes: its files, which must not be its inputs, and its standard output and error."""
 
 from __future__ import annotations
 
 import argparse
 import json
 import os
+import re
 import sys
 from typing import Any
 
@@ -14,6 +15,8 @@ from gpucoco.io.encoding import to_json
 from gpucoco.io.output import naming
 
 STDOUT = "<stdout>"
+# These are the control characters, those that break a line or turn its direction, and bytes that were no UTF-8.
+_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def input_paths(arguments: argparse.Namespace) -> list[str]:
@@ -41,11 +44,22 @@ def check_outputs(arguments: argparse.Namespace) -> None:
                 raise InvalidConfig(f"{output}: writing it would replace the input {source!r}. Choose another output")
 
 
+def printable(line: str) -> str:
+    """The line with an escape in the place of each character by which a name could steer the terminal."""
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], line)
+
+
+def print_note(line: str) -> None:
+    """Prints one line to stderr."""
+    print(printable(line), file=sys.stderr)
+
+
 def print_result(*parts: object) -> None:
     """Prints the parts to stdout, with an empty line between them."""
+    lines = "\n\n".join(map(str, parts)).split("\n")
     with naming(STDOUT):
         try:
-            print(*parts, sep="\n\n", flush=True)
+            print("\n".join(map(printable, lines)), flush=True)
         except OSError:
             # Python would flush again at exit, and report the same failure as a crash.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from gpucoco.cli.explaining import add_compare_command, add_explaining_options, 
 from gpucoco.cli.gates import check_names
 from gpucoco.cli.merging import merge_files
 from gpucoco.cli.options import GT_HELP, add_evaluation_options, dataset_from, evaluator_options, params_from
+from gpucoco.cli.outputs import print_note
 from gpucoco.cli.reporting import update_for_report
 from gpucoco.errors import InvalidConfig
 from gpucoco.evaluator import StreamingEvaluator
@@ -35,7 +35,8 @@ def add_commands(commands: Any) -> None:
     merge.add_argument("ground_truth", metavar="GT", help=GT_HELP)
     merge.add_argument("partials", metavar="PARTIAL", nargs="+")
     merge.add_argument("--duplicates", choices=("error", "first"), default="error", help="for an image in two partials")
-    merge.add_argument("--allow-missing-ranks", action="store_true", help="merge although the ranks have a gap")
+    merge.add_argument("--shards", type=int, metavar="N", help="how many were run; needed if images have no results")
+    merge.add_argument("--allow-missing-ranks", action="store_true", help="merge although a shard may be missing")
     merge.set_defaults(run=_merge)
 
     demo = commands.add_parser("demo", help="score a generated example")
@@ -60,7 +61,7 @@ def _evaluate(arguments: argparse.Namespace) -> list[str]:
         return print_and_explain(evaluator, arguments, Path(arguments.results).name, results)
     with replacing(arguments.partial) as file:
         file.write(evaluator.snapshot_to_partial(arguments.rank))
-    print(f"wrote {evaluator.detections_seen:,} matched detections to {arguments.partial}", file=sys.stderr)
+    print_note(f"wrote {evaluator.detections_seen:,} matched detections to {arguments.partial}")
     return []
 
 
@@ -77,8 +78,5 @@ def _demo(arguments: argparse.Namespace) -> list[str]:
     dataset = synthetic.as_annotation_file(shape, ground_truth, results)
     evaluator = StreamingEvaluator(dataset, params_to_explain(arguments), **evaluator_options(arguments))
     evaluator.update(synthetic.as_detections(results))
-    print(
-        f"{evaluator.detections_seen:,} generated detections on {shape.images:,} images, on {evaluator.device}",
-        file=sys.stderr,
-    )
+    print_note(f"{evaluator.detections_seen:,} generated detections on {shape.images:,} images, on {evaluator.device}")
     return print_and_explain(evaluator, arguments, "Generated example")

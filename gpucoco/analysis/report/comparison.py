@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpucoco.analysis import charts
+from gpucoco.analysis.arrow import cell_text
 from gpucoco.analysis.comparison import Comparison
 from gpucoco.analysis.methods import Analyses
 from gpucoco.analysis.operating_points import find_operating_points
@@ -73,7 +74,7 @@ def write_comparison(
     worse = comparison.worse_images.slice(0, max(_LISTED_IMAGES, pictures)).to_pylist()
     metrics = [row for row in comparison.metrics.to_pylist() if row["difference"] is not None]
     classes = sorted(comparison.per_class.to_pylist(), key=lambda row: row["difference"])
-    positions = {str(id): position for position, id in enumerate(classes_of(matches).ids.tolist())}
+    positions = {cell_text(id): position for position, id in enumerate(classes_of(matches).ids.tolist())}
     interval = f"with {100 * comparison.confidence:g}% intervals"
 
     cards = []
@@ -89,9 +90,8 @@ def write_comparison(
     )
     if len(shapes) == len(models) and worse:
         album = Album(shapes[-1], images)
-        galleries.append(
-            whole_images(album, shapes, matches.images.places([row["image_id"] for row in worse[:pictures]]))
-        )
+        places = {cell_text(id): position for position, id in enumerate(matches.images.values)}
+        galleries.append(whole_images(album, shapes, [places[str(row["image_id"])] for row in worse[:pictures]]))
         cards.append(card("Images that got worse", f"{note} {album.remarks()}", str(galleries[0]), wide=True))
     rows = ([str(row["image_id"]), *map(row.get, _IMAGE_COLUMNS)] for row in worse)
     cards.append(card("Images", note, table(["Image", *_IMAGE_COLUMNS.values()], rows)))

@@ -102,7 +102,7 @@ def write_page(
     def page(pictures: Mapping[str, list[Any]]) -> bytes:
         data = {"classes": classes_of(matches).names.tolist(), "models": sliders, "galleries": pictures}
         text = string.Template(_resource("page.html")).substitute(parts, data=encoded(data))
-        return text.encode("utf-8", "replace")
+        return text.encode(errors="backslashreplace")
 
     spare_bytes = max_bytes - len(page({gallery.key: [] for gallery in galleries}))
     content = page(fill(galleries, spare_bytes, lambda picture: len(encoded(picture)) + 1))

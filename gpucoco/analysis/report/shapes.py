@@ -56,11 +56,14 @@ class _GivenShapes:
 
     def on_image(self, image: int) -> dict[tuple[int, float], list[Any]]:
         """The shapes by category position and score. Those that share both are ranked in the order given."""
-        label_map = self._matches.config.label_map or {}
+        config = self._matches.config
+        label_map = config.label_map or {}
         found = collections.defaultdict(list)
         for images, labels, scores, shapes in self._batches:
             rows = np.flatnonzero(images == image)
             for row, label in zip(rows.tolist(), np.asarray(labels)[rows].tolist(), strict=True):
+                if config.protocol.reads_detected_visibility and not (np.ravel(shapes[row])[2::3] > 0).any():
+                    continue  # It was not scored, and must not stand in for a pose with the same score.
                 category = self._matches.categories.position(label_map.get(label, label))
                 found[category, float(scores[row])].append(shapes[row])
         return found
@@ -114,8 +117,10 @@ class Shapes:
 
     @functools.cached_property
     def _gt_shapes(self) -> Any:
-        geometry = self.matches.config.geometry
-        return geometry.dataset_columns(self.dataset)[geometry.column]
+        config = self.matches.config
+        if config.protocol.pose_parts:
+            return self.dataset.poses(config.protocol.pose_parts)
+        return config.geometry.dataset_columns(self.dataset)[config.geometry.column]
 
     def _given_shape(self, row: int) -> Any:
         if self._given is None:
