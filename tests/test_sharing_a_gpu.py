@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 import gpucoco
-from gpucoco import Detections, InvalidAnnotation, StreamingEvaluator
+from gpucoco import Detections, InvalidAnnotation, Params, StreamingEvaluator
 from gpucoco.backend import backend_for
+from gpucoco.doctor import sample
 from tests.device_arrays import ForeignArray, as_cuda_tensor, to_device
 from tests.emulated_gpu import on_a_new_thread
 from tests.oracle import assert_matches_reference, reference
@@ -132,6 +133,29 @@ def test_every_call_may_come_from_a_new_thread(emulated, monkeypatch, expected, 
         on_a_new_thread(held.clear)
     on_a_new_thread(backend_for(f"cuda:{gpu}").release_memory)
     assert emulated.contexts == {gpu}
+
+
+def test_masks_poses_and_analyses_on_a_second_gpu_leave_the_first_alone(emulated, monkeypatch):
+    def put(values):
+        with backend_for("cuda:1").selected():
+            return to_device(values)
+
+    def analyses(device):
+        evaluator = StreamingEvaluator(TRUTH, Params(error_analysis=True, retain_iou=True), device=device)
+        evaluator.update(RESULTS)
+        summary, cells = on_a_new_thread(evaluator.snapshot_with_cells)
+        return (
+            on_a_new_thread(lambda: summary.precision.tobytes()),
+            on_a_new_thread(lambda: cells.tables(with_boxes=True).per_image.to_pylist()),
+            on_a_new_thread(cells.error_types).counts,
+            on_a_new_thread(lambda: evaluator.to("cpu").snapshot().stats.tolist()),
+        )
+
+    gc.collect()
+    monkeypatch.setattr(emulated, "contexts", set())
+    assert on_a_new_thread(sample.evaluate_all, put, "auto") == sample.evaluate_all(np.asarray, "cpu")
+    assert on_a_new_thread(analyses, "cuda:1") == analyses("cpu")
+    assert emulated.contexts == {1}
 
 
 def test_kernels_are_found_from_a_new_thread(emulated):
