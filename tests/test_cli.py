@@ -58,6 +58,7 @@ def test_shards_merge(capsys):
 
 
 def test_per_class_tables_and_report(capsys):
+    pytest.importorskip("matplotlib")
     options = "--per-class --error-analysis --tables out --report out.html"
     assert main(f"eval gt.json dt.json {options}".split()) == 0
     summary, _, classes, errors = capsys.readouterr().out.split("\n\n")

@@ -222,6 +222,7 @@ def test_merge_takes_all_the_shards_although_an_image_has_no_detections(capsys):
 @pytest.mark.parametrize("odd", ["\x1b[31m\x07\x9b\u202e", os.fsdecode(b"caf\xe9") if os.name == "posix" else ""])
 def test_no_name_steers_the_terminal_or_stops_the_command(capsys, odd):
     """The odd text is in every path, in the ids of the images, and in the name of a class."""
+    pytest.importorskip("matplotlib")
     Path(odd, "labelTxt").mkdir(parents=True)
     for n in range(12):
         Path(odd, "labelTxt", f"{odd}{n}.txt").write_text("0 0 10 0 10 10 0 10 ship 0")

@@ -101,6 +101,7 @@ def test_every_analysis_and_plot(protocol, iou_type):
 
 @crossed
 def test_every_gate_and_report(protocol, iou_type, tmp_path, monkeypatch, capsys):
+    pytest.importorskip("matplotlib")
     monkeypatch.chdir(tmp_path)
     truth, results = cross_scene(protocol)
     cats = [result for result in results if result["category_id"] == 1]
