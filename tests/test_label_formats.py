@@ -79,7 +79,7 @@ def test_yolo_poses_without_visibility_and_oriented_boxes(yolo, tmp_path):
 def test_a_predicted_outline_may_have_too_few_points(tmp_path):
     description, predictions = write_yolo(tmp_path, *scene("segm"))
     expected = evaluate(description, predictions, Params(iou_type="segm"))
-    write(predictions / "empty.txt", "0 1e-9\n0 0.5 0.5 1e-9\n0 0.1 0.1 0.9 0.9 1e-9")
+    write(predictions / "empty.txt", "0 1e-9\n0 0.5 0.5 1e-9\n0 0.1 0.1 0.3 0.5 1e-9")
     assert_same(evaluate(description, predictions, Params(iou_type="segm")), expected)
 
 
@@ -88,7 +88,7 @@ def test_sizes_come_from_headers_after_rotation(yolo, tmp_path, suffix):
     (tmp_path / "images/val/b.jpg").unlink()
     exif = Image.Exif()
     exif[0x0112] = 6
-    is_rotated = suffix.lower().startswith("j")
+    is_rotated = suffix != "bmp"
     picture = Image.new("RGB", (128, 256) if is_rotated else (256, 128))
     picture.save(tmp_path / f"images/val/b.{suffix}", **({"exif": exif} if is_rotated else {}))
     assert Dataset.load(yolo[0]).image_sizes.tolist() == [[128, 256]] * 5
@@ -330,5 +330,5 @@ def test_class_names_without_a_dataset(device):
 
 
 def test_parsers_are_imported_only_when_needed():
-    code = "import sys, gpucoco; assert not {'yaml', 'lxml', 'imagesize'} & set(sys.modules)"
+    code = "import sys, gpucoco; assert not {'yaml', 'lxml', 'PIL'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

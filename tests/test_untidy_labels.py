@@ -5,7 +5,7 @@ import unicodedata
 
 import pytest
 
-from gpucoco import Dataset, EvalWarning, InvalidAnnotation, evaluate
+from gpucoco import Dataset, InvalidAnnotation, evaluate
 from gpucoco.io import voc
 from tests.label_scenes import NAMES, STEMS, assert_same, scene, write, write_yolo
 
@@ -265,8 +265,10 @@ def test_no_file_of_results_by_class_is_doubled_or_dropped_in_silence(tmp_path):
     labels = write(tmp_path / "labelTxt/a.txt", f"{CORNERS} ship\n{CORNERS} plane").parent
     for stem in ("comp4_det_val_ship", "comp4_det_val_plane", "car"):
         results = write(tmp_path / f"results/{stem}.txt", "a 0.9 1 2 5 8").parent
-    with pytest.warns(EvalWarning, match=r"1 file.*car\.txt"):
-        assert evaluate(labels, results).metrics["AP"] == pytest.approx(1)
+    with pytest.raises(InvalidAnnotation, match=r"car\.txt: it is not named for a class"):
+        evaluate(labels, results)
+    write(results / "car.txt", "A note")
+    assert evaluate(labels, results).metrics["AP"] == pytest.approx(1)
     write(results / "comp3_det_val_ship.txt", "a 0.9 1 2 5 8")
     with pytest.raises(InvalidAnnotation, match="for the same class"):
         evaluate(labels, results)

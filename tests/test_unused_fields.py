@@ -60,7 +60,7 @@ def test_unused_fields_do_not_block(iou_type, value, tmp_path):
     ("field", "options"),
     [
         ("annotations.bbox", {"iou_type": "bbox"}),
-        ("annotations.bbox", {"iou_type": "keypoints"}),
+        ("annotations.bbox", {"iou_type": "keypoints", "protocol": "ultralytics"}),
         ("annotations.num_keypoints", {"iou_type": "keypoints"}),
         ("annotations.ignore", {"iou_type": "bbox", "honor_ignore": True}),
         ("images.width", {"iou_type": "segm"}),
@@ -73,6 +73,19 @@ def test_used_fields_are_refused(field, options):
     dataset = pickle.loads(pickle.dumps(Dataset.load(files.truth)))
     with pytest.raises(InvalidAnnotation, match=f"record 1: {field.split('.')[1]} is|needs a height and a width"):
         gpucoco.evaluate(dataset, files.results, Params(**options))
+
+
+@pytest.mark.parametrize("value", BAD_VALUES, ids=str)
+@pytest.mark.parametrize(
+    ("iou_type", "field", "rows"),
+    [("keypoints", "annotations", SECOND), ("keypoints", "results", slice(None)), ("segm", "results", slice(None))],
+)
+def test_boxes_that_pycocotools_would_trip_over_do_not_block(iou_type, field, rows, value):
+    params = Params(iou_type=iou_type)
+    expected = gpucoco.evaluate(*Files(iou_type).contents(), params)
+    files = Files(iou_type).set(field, "bbox", value, rows)
+    for truth, results in (files.contents(), (files.truth, files.results)):
+        assert_same_bits(gpucoco.evaluate(truth, results, params).precision, expected.precision)
 
 
 @pytest.mark.parametrize("field", LVIS_FIELDS)

@@ -1,22 +1,21 @@
 """Ground truth that is known up front."""
 
-import dataclasses
 import functools
-import itertools
 import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco import pickling
 from gpucoco.data.ids import Id, Ids
-from gpucoco.data.names import FileNames, Names
-from gpucoco.errors import InvalidAnnotation, warn
+from gpucoco.data.names import FileNames, Names, StemNames, safe_text
+from gpucoco.errors import InvalidAnnotation
 
 WHOLE_BODY_JOINTS = 133
+EVERY_FIELD = "*"  # What is unreadable under this name blocks every evaluation.
 ALL_AREAS_ZERO = (
     "every annotation has area 0, which is scored as given, as pycocotools scores it. If 0 is a placeholder, remove "
     "the field, and areas are taken from the geometry"
@@ -40,10 +39,12 @@ class PosePart(NamedTuple):
     joints: range
 
 
-def _rows(column: Any, kept: NDArray[np.bool_]) -> Any:
-    if column is None:
-        return None
-    return column[kept] if isinstance(column, np.ndarray) else list(itertools.compress(column, kept))
+class YoloFacts(TypedDict):
+    """What only YOLO labels say. Their category ids are a model's class indices."""
+
+    pose: tuple[int, int] | None  # This is the number of keypoints, and how many numbers each has.
+    corrupt_images: dict[Id, str]  # Ultralytics' loader drops these images, each for the reason given.
+    repeated_lines: list[int]  # It also drops the annotations at these positions.
 
 
 def _reader() -> Any:
@@ -79,7 +80,10 @@ class Dataset:
         corners: [G, 8]: x1, y1, ..., x4, y4 of an oriented box, or NaN if not given. None if no annotation has any.
         is_oriented: Whether the annotations are oriented boxes by their format, and not boxes or segments.
         honors_ignore: Whether `ignore` is Pascal VOC's or DOTA's `difficult`, which every protocol honours.
-        sigmas: [J]: a data.yaml's `kpt_oks_sigmas`, or else what Ultralytics takes for its `kpt_shape`; or None.
+        sigmas: [J]: a data.yaml's `kpt_oks_sigmas`, or None.
+        ids_are_stems: Whether each image's id is the stem of its files, as in every format but JSON.
+        yolo: What only YOLO labels say, or None for another format.
+        before_drops: The dataset from which `as_read_by` has dropped images to make this one, or None.
     """
 
     source: str
@@ -117,63 +121,39 @@ class Dataset:
     honors_ignore: bool = False
     sigmas: tuple[float, ...] | None = None
 
-    # Only YOLO labels have these. Their category ids are a model's class indices, and Ultralytics' loader leaves out
-    # the corrupt images, {id: file and reason}, and the annotations at the positions of the repeated lines.
-    has_class_indices: bool = False
-    corrupt_images: Mapping[Id, str] = field(default_factory=dict)
-    repeated_lines: Sequence[int] = ()
-    left_out_images: Mapping[Id, str | None] = field(default_factory=dict)  # `as_read_by` notes their file names.
+    ids_are_stems: bool = False
+    yolo: YoloFacts | None = None
+    before_drops: "Dataset | None" = None
 
     def __post_init__(self) -> None:
-        self.images.names = self._image_names = FileNames(self.image_ids, self.file_names)
+        self.source = safe_text(self.source)
+        names = StemNames if self.ids_are_stems else FileNames
+        self.images.names = self._image_names = names(self.image_ids, self.file_names)
         self.categories.names = Names(self.category_ids, self.category_names)
 
     @staticmethod
-    def load(source: DatasetSource, *, split: str | None = None) -> "Dataset":
+    def load(source: DatasetSource, *, split: str | None = None, box_format: str | None = None) -> "Dataset":
         """Read ground truth. A `Dataset` is returned as it is.
 
         Args:
             source: COCO or LVIS annotations as a path, JSON bytes, a dict or a pycocotools-like COCO object; a YOLO
-                data.yaml; or a folder of YOLO, Pascal VOC or DOTA labels.
-            split: An entry of a data.yaml, by default "val"; or a list in Pascal VOC's ImageSets/Main.
+                data.yaml or obj.data; or a folder of YOLO, Pascal VOC or DOTA labels.
+            split: An entry of a data.yaml, by default "val"; a list in Pascal VOC's ImageSets/Main; or a subfolder.
+            box_format: "xyxy", "xywh" or "cxcywh", for a folder of text files that give boxes in pixels.
 
         Raises:
             InvalidAnnotation: The source is malformed or ambiguous. The message names the file and the record or line.
         """
-        return source if isinstance(source, Dataset) and split is None else _reader().load(source, split)
+        is_loaded = isinstance(source, Dataset) and split is None and box_format is None
+        return source if is_loaded else _reader().load(source, split, box_format)  # type: ignore[return-value]
 
     def as_read_by(self, protocol: str | None) -> "Dataset":
-        """The dataset without what that protocol's own loader drops, which one warning names; or else itself."""
-        if protocol != "ultralytics" or not (self.corrupt_images or self.repeated_lines):
+        """The dataset as the loader of a `protocol` reads it, or else itself. One warning names any drops."""
+        if protocol != "ultralytics" or self.yolo is None:
             return self
         if "as read by ultralytics" not in self.cache:
-            dropped = [f"{len(self.repeated_lines):,} repeated line(s)"] if self.repeated_lines else []
-            if self.corrupt_images:
-                example = next(iter(self.corrupt_images.values()))
-                dropped.append(f"{len(self.corrupt_images):,} corrupt image(s) with their results, such as {example}")
-            warn(f"{self.source}: as in Ultralytics' loader, these are left out: {'; '.join(dropped)}")
-            self.cache["as read by ultralytics"] = self._without_loader_drops()
-        kept: Dataset = self.cache["as read by ultralytics"]
-        return kept
-
-    def _without_loader_drops(self) -> "Dataset":
-        is_sound = np.array([id not in self.corrupt_images for id in self.image_ids], np.bool_)
-        is_kept = is_sound[self.image]
-        is_kept[list(self.repeated_lines)] = False
-        by_image = "image_sizes", "file_names", "given_images"
-        by_annotation = "annotation_ids", "category", "boxes", "areas", "iscrowd", "ignore", "num_keypoints", "corners"
-        by_annotation += "given_segmentations", "given_keypoints"  # type: ignore[assignment]
-        return dataclasses.replace(
-            self,
-            images=Ids(_rows(self.image_ids, is_sound)),
-            image=(np.cumsum(is_sound, dtype=np.int32) - 1)[self.image[is_kept]],
-            **{name: _rows(getattr(self, name), is_sound) for name in by_image},
-            **{name: _rows(getattr(self, name), is_kept) for name in by_annotation},
-            cache={},
-            corrupt_images={},
-            repeated_lines=(),
-            left_out_images={id: self.file_names[self.images.positions[id]] for id in self.corrupt_images},
-        )
+            self.cache["as read by ultralytics"] = _reader().as_read_by_ultralytics(self)
+        return self.cache["as read by ultralytics"] or self
 
     def position_of_file(self, name: str) -> int:
         """The position in `images` of the image with this file name or stem, or else with this id; or -1."""
@@ -183,7 +163,7 @@ class Dataset:
     def check_fields(self, names: Collection[str]) -> None:
         """Refuses a bad value in any of these optional fields."""
         for name, message in self.unreadable:
-            if name in names:
+            if name in names or name == EVERY_FIELD:
                 raise InvalidAnnotation(f"{self.source}: {message}")
 
     @property

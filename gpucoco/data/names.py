@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 
@@ -15,11 +16,25 @@ IMAGE_SUFFIXES = frozenset(
 )
 
 
+def safe_text(name: str) -> str:
+    """Text that any table or terminal can encode. A byte of a file name that is not UTF-8 becomes, say, %E9."""
+    return name if name.isascii() else re.sub("[\ud800-\udfff]", lambda half: f"%{ord(half[0]) & 255:02X}", name)
+
+
+def composed(name: str) -> str:
+    """Safe text with each accent joined to its letter. macOS keeps the two apart in file names."""
+    return unicodedata.normalize("NFC", safe_text(name))
+
+
+def without_suffix(path: str) -> str:
+    """The path without its extension, if that is an image's. Stems often hold other dots."""
+    stem, _, suffix = path.rpartition(".")
+    return stem if stem and suffix.lower() in IMAGE_SUFFIXES else path
+
+
 def file_stem(file_name: str) -> str:
-    """The name without its folders, and without its extension if that is an image's. Stems often hold other dots."""
-    name = file_name.replace("\\", "/").rpartition("/")[2]
-    stem, _, suffix = name.rpartition(".")
-    return stem if stem and suffix.lower() in IMAGE_SUFFIXES else name
+    """The name without its folders and its suffix."""
+    return without_suffix(file_name.replace("\\", "/").rpartition("/")[2])
 
 
 class Names:
@@ -37,7 +52,7 @@ class Names:
         yield name.strip().casefold()
 
     def _keys(self, name: str) -> Iterator[tuple[int, Id]]:
-        return enumerate(self._forms(unicodedata.normalize("NFC", name)))
+        return enumerate(self._forms(composed(name)))
 
     @functools.cached_property
     def _by_key(self) -> dict[tuple[int, Id], list[Id]]:
@@ -93,3 +108,21 @@ class FileNames(Names):
         yield (stem := file_stem(path))
         if stem.isascii() and stem.isdigit() and len(stem) < 100:  # Tools turn the stem "000139" into 139.
             yield int(stem)
+
+
+class StemNames(FileNames):
+    """For images whose ids are their stems. An id outranks a file name, which in Pascal VOC is often out of date."""
+
+    @functools.cached_property
+    def _id_set(self) -> frozenset[Id]:
+        return frozenset(self._ids)
+
+    @functools.cached_property
+    def stems_repeat(self) -> bool:
+        """Whether the ids begin with their folders, since only those tell the images apart."""
+        return any("/" in str(id) for id in self._ids)
+
+    def ids_named(self, name: str) -> list[Id]:
+        path = without_suffix(composed(name).replace("\\", "/"))
+        id = path if self.stems_repeat else path.rpartition("/")[2]
+        return [id] if id in self._id_set else super().ids_named(name)

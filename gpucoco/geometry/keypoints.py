@@ -31,7 +31,7 @@ class Keypoints(Geometry):
     name = "keypoints"
     column = "keypoints"
     record_field = "keypoints"
-    dataset_fields = ("bbox", "num_keypoints")
+    dataset_fields = ("num_keypoints",)
     parameters = ("sigmas",)
     default_sigmas = tuple(sigma / 10 for sigma in _PERSON_SIGMAS)
     default_caps = (20,)

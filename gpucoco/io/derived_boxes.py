@@ -24,8 +24,8 @@ GEOMETRY_FIELDS = "bbox", "segmentation", "keypoints", "corners"
 def deciding_field(first: Mapping[str, Any], where: str) -> str | None:
     """The first of the GEOMETRY_FIELDS that the first record has. That field gives every record its area."""
     given = [name for name in GEOMETRY_FIELDS if columns.is_given(first.get(name))]
-    box = columns.from_objects([first], schema.extended(schema.Record, "bbox"), where)["bbox"]
-    if np.isnan(columns.row_array(box, 4)).all():  # A box of nulls or NaNs gives way to any other geometry.
+    box = columns.from_objects([first], schema.lenient(schema.extended(schema.Record, "bbox"), "bbox"), where)["bbox"]
+    if np.isnan(columns.row_array(box, 4)).all():  # A box that has no reading gives way to any other geometry.
         given.sort(key="bbox".__eq__)
     return given[0] if given else None
 

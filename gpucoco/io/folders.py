@@ -1,11 +1,11 @@
-"""What the formats that keep a file for each image or class have in common."""
+"""What the formats that keep a file for each image or class have in common: finding the files, and a `Dataset`."""
 
 from __future__ import annotations
 
+import collections
 import functools
-import operator
 import os
-import unicodedata
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,17 +13,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco.data.dataset import Dataset
-from gpucoco.data.ids import Id, Ids
-from gpucoco.data.names import IMAGE_SUFFIXES
+from gpucoco.data.ids import Ids
+from gpucoco.data.names import IMAGE_SUFFIXES, composed
 from gpucoco.errors import InvalidAnnotation
+from gpucoco.io import foreign
+from gpucoco.io.lines import is_number, read_bytes, read_text
 
-CLASS_LISTS = "classes", "labels"  # Labelling tools leave a text file of this stem beside the labels.
-_NOT_LABELS = *CLASS_LISTS, "readme"
-
-
-def composed(name: str) -> str:
-    """The name with each accent joined to its letter. macOS keeps the two apart in file names."""
-    return unicodedata.normalize("NFC", name)
+LABEL_SUFFIXES = "txt", "xml", "json"
+SPLIT_NAME = re.compile(r"(train|val|valid|validation|trainval|minival|test|test-dev)\d*", re.IGNORECASE)
+_NOTE_NAME = re.compile(rf"\w*classes|labels|names|notes?|licen[cs]e|readme(\..*)?|{SPLIT_NAME.pattern}", re.IGNORECASE)
+_OBJECT_MARKS = re.compile(rb'<(object|box|polygon)\b|"(shapes|annotations|objects|bbox|boxes|points|category_id)"')
 
 
 class AnyCase:
@@ -46,22 +45,28 @@ class Folder:
     Names are composed and then ordered by code point, so neither the order nor a stem depends on the system.
     """
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, prefix: str = "") -> None:
         self.path = path
+        self.prefix = prefix  # Within a `tree`, this leads from its top to here, as "night/".
         self.subfolders: list[str] = []
-        self.by_suffix: dict[str, dict[str, str]] = {}  # Each lower-case extension has {stem: path}.
+        self.by_suffix: dict[str, dict[str, str]] = collections.defaultdict(dict)  # Each extension has {stem: path}.
         self._finders: dict[str, AnyCase] = {}
         with os.scandir(path) as entries:
-            named = [(composed(entry.name), entry) for entry in entries if entry.name[0] != "."]
-        for name, entry in sorted(named, key=operator.itemgetter(0)):
-            # A link to nothing counts as a file, so that a lost label is an error and not an empty image.
-            if entry.is_file() or (entry.is_symlink() and not os.path.exists(entry)):
-                stem, _, suffix = name.rpartition(".")
-                earlier = self.by_suffix.setdefault(suffix.lower(), {}).setdefault(stem, entry.path)
-                if stem and earlier != entry.path:
-                    raise InvalidAnnotation(f"{earlier}: {entry.name} is beside it; remove one of the two")
-            elif entry.is_dir():
-                self.subfolders.append(entry.name)
+            listed = [entry for entry in entries if entry.name[0] != "."]
+        names = [entry.name if entry.name.isascii() else composed(entry.name) for entry in listed]
+        for position in sorted(range(len(names)), key=names.__getitem__):
+            entry = listed[position]
+            stem, _, suffix = names[position].rpartition(".")
+            suffix = suffix.lower()
+            if not entry.is_file(follow_symlinks=False):
+                if os.path.isdir(entry):
+                    self.subfolders.append(entry.name)
+                    continue
+                # A link to nothing counts as a file, so that a lost label is an error and not an empty image.
+                if os.path.exists(entry) and (suffix in IMAGE_SUFFIXES or suffix in LABEL_SUFFIXES):
+                    check_file(entry.path)
+            if stem and (earlier := self.by_suffix[suffix].setdefault(stem, entry.path)) != entry.path:
+                raise InvalidAnnotation(f"{earlier}: {entry.name} is beside it; remove one of the two")
 
     def subfolder(self, *names: str) -> str | None:
         """The path of the first of these subfolders that exists, in upper or lower case."""
@@ -82,44 +87,109 @@ class Folder:
         """{stem: path}, in the order of the names."""
         return self.by_suffix.get(suffix, {})
 
-    def images(self) -> list[str]:
-        """The paths of the image files."""
-        return [path for suffix in sorted(IMAGE_SUFFIXES) for path in self.files(suffix).values()]
+    def images(self) -> list[tuple[str, str]]:
+        """The stem and the path of each image file."""
+        return [file for suffix in sorted(IMAGE_SUFFIXES) for file in self.files(suffix).items()]
 
     @functools.cached_property
-    def label_files(self) -> dict[str, str]:
-        """The text files, without lists of classes and notes."""
-        files = self.files("txt")
-        lowered = zip(map(str.lower, files), files.items(), strict=True)
-        return dict(file for stem, file in lowered if stem not in _NOT_LABELS and not stem.startswith("readme."))
+    def tree(self) -> list[Folder]:
+        """This folder and all below it, once each. Links come last, so a folder keeps its own name if it has one."""
+        folders = [self]
+        seen = {os.path.realpath(self.path)}
+        waiting: tuple[collections.deque[tuple[str, str]], ...] = collections.deque(), collections.deque()
+        for folder in folders:
+            for name in folder.subfolders:
+                path = os.path.join(folder.path, name)
+                waiting[os.path.islink(path)].append((path, f"{folder.prefix}{composed(name)}/"))
+            while any(waiting):
+                path, prefix = (waiting[0] or waiting[1]).popleft()
+                if (real := os.path.realpath(path)) not in seen:
+                    seen.add(real)
+                    folders.append(Folder(path, prefix))
+                    break
+        return folders
+
+    def all_files(self, suffix: str) -> dict[str, str]:
+        """`files` of the whole tree. A stem in a subfolder begins with that, as "night/street"."""
+        if not self.subfolders:
+            return dict(self.files(suffix))
+        return {folder.prefix + stem: path for folder in self.tree for stem, path in folder.files(suffix).items()}
+
+    def all_texts(self) -> dict[str, str]:
+        """The tree's text files, without notes and lists. A file of such a name that holds labels is none."""
+        files = self.all_files("txt")
+        notes = [name for name in files if _NOTE_NAME.fullmatch(name, name.rfind("/") + 1)]
+        for name in notes:
+            if not could_be_labels(files[name]):
+                del files[name]
+        return files
+
+
+def check_file(path: str) -> None:
+    """Refuses what is absent, and a pipe or a device, on which a read would wait for ever."""
+    if not os.path.isfile(path):
+        raise InvalidAnnotation(f"{path}: {'it is not a file' if os.path.exists(path) else 'there is no such file'}")
+
+
+def could_be_labels(path: str) -> bool:
+    """False only for what plainly has no objects: text without a line that is mostly numbers, or other XML or JSON."""
+    if not path.lower().endswith(".txt"):
+        return bool(_OBJECT_MARKS.search(read_bytes(path).replace(b"\0", b"")))
+    rows = (re.split(r"[\s,;]+", line.strip(), maxsplit=16) for line in read_text(path).splitlines())
+    return any(sum(map(is_number, words)) >= max(4, len(words) / 2) for words in rows if words[0][:1] != "#")
+
+
+def refuse_unread(paths: Iterable[str], problem: str) -> None:
+    """Refuses the first of these files, which are not read, that could hold labels."""
+    for path in filter(could_be_labels, paths):
+        kind = foreign.labels_format_of(read_bytes(path))
+        raise InvalidAnnotation(f"{path}: {f'it is {kind}, and ' if kind else ''}{problem}")
+
+
+def short_ids(names: Iterable[str]) -> list[str]:
+    """The images' ids: their stems, unless those repeat and only their folders tell them apart."""
+    names = list(names)
+    stems = [name.rpartition("/")[2] for name in names]
+    return stems if len(set(stems)) == len(stems) else names
 
 
 def make_dataset(
     source: str,
     images: Mapping[Any, Mapping[str, Any]],
-    categories: Mapping[Any, str],
+    categories: Mapping[int, str] | Sequence[str],
     image: NDArray[Any],
-    category_ids: Sequence[Id] | NDArray[Any],
+    classes: NDArray[Any],
     *,
     boxes: NDArray[np.float64],
     areas: NDArray[np.float64],
     ignore: NDArray[np.bool_] | None = None,
-    corners: NDArray[np.float64] | None = None,
     segmentations: Sequence[Any] | None = None,
     keypoints: Sequence[Any] | None = None,
+    **facts: Any,
 ) -> Dataset:
     """A dataset without crowds, whose annotations are numbered from 1.
 
     Args:
         images: Each image's id, with its `file_name`, `height` and `width` where they are known.
-        categories: Each category's id, with its name.
+        categories: Each class index with its name; or names, which may repeat and are then the ids too.
         image: [G]: each annotation's position in `images`.
-        category_ids: [G]: each annotation's category.
+        classes: [G]: each annotation's index in `categories`.
+        ignore: [G]: whether it is difficult, in a format that says so.
+        facts: Further fields of `Dataset`.
     """
     image_ids = Ids(images)
     records = [{"id": id, **images[id]} for id in image_ids.values]
     sizes = [[record.get(side, 0) for record in records] for side in ("height", "width")]
-    listed = Ids(categories)
+    if isinstance(categories, Mapping):
+        listed = Ids(categories)
+        names = [categories[int(id)] for id in listed.values]
+        category = listed.find(classes)
+    else:
+        spellings = {name: composed(name) for name in set(categories)}
+        listed = Ids(spellings.values())
+        names = list(map(str, listed.values))
+        positions = {name: listed.positions[id] for name, id in spellings.items()}
+        category = np.fromiter(map(positions.__getitem__, categories), np.int32, len(categories))[classes]
     count = len(boxes)
     absent = [None] * count
     return Dataset(
@@ -128,15 +198,13 @@ def make_dataset(
         image_sizes=np.array(sizes, np.int64).T.copy(),
         file_names=[record.get("file_name") for record in records],
         categories=listed,
-        category_names=[categories[id] for id in listed.values],
+        category_names=names,
         frequencies=[None] * len(listed),
         negative_pairs=None,
         incomplete_pairs=None,
         annotation_ids=np.arange(1, count + 1),
         image=np.array(image_ids.places(list(images)), np.int32)[image],
-        category=listed.find(category_ids)
-        if isinstance(category_ids, np.ndarray)
-        else np.array(listed.places(category_ids), np.int32),
+        category=category,
         boxes=boxes,
         areas=areas,
         iscrowd=np.zeros(count, np.bool_),
@@ -145,7 +213,7 @@ def make_dataset(
         given_images=records,
         given_segmentations=segmentations or absent,
         given_keypoints=keypoints or absent,
-        corners=corners,
-        is_oriented=corners is not None and segmentations is None,
         honors_ignore=ignore is not None,
+        ids_are_stems=True,
+        **facts,
     )

@@ -2,6 +2,12 @@
 
 import re
 
+_XML_START = rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?"
+_LABEL_FORMATS = {
+    _XML_START + rb"<annotations>\s*<(version|meta|image|track)\b": "CVAT's own XML, which CVAT also exports as COCO",
+    _XML_START + rb"<annotation\b.*<pt>": "LabelMe's XML",
+    _XML_START + rb"<annotation\b": "one image's Pascal VOC XML",
+}
 _FORMATS = {
     rb"\x80[\x02-\x05]|\([ld]p\d+\n|[\]}]q[\0\x01]": "a Python pickle, which is never loaded because it can run code",
     rb"\x93NUMPY": "a NumPy .npy file",
@@ -16,11 +22,17 @@ _FORMATS = {
     rb"\x28\xb5\x2f\xfd": "compressed with Zstandard",
     rb".{257}ustar(\0|  \0)": "a tar archive",
     rb"\x89PNG|\xff\xd8\xff": "an image",
+    **_LABEL_FORMATS,
     rb"\s*<[?!a-zA-Z]": "XML or HTML",
     rb"version https://git-lfs": "a Git LFS pointer, which git lfs pull replaces with the file",
 }
 
 
-def format_of(head: bytes) -> str | None:
+def format_of(head: bytes, formats: dict[bytes, str] = _FORMATS) -> str | None:
     """Words that complete "it is ...", or None if the format is not known."""
-    return next((words for pattern, words in _FORMATS.items() if re.match(pattern, head, re.DOTALL)), None)
+    return next((words for pattern, words in formats.items() if re.match(pattern, head, re.DOTALL)), None)
+
+
+def labels_format_of(data: bytes) -> str | None:
+    """`format_of` for the files of labelling tools, of which some are JSON."""
+    return "LabelMe's JSON" if re.search(rb'"shapes"\s*:', data) else format_of(data, _LABEL_FORMATS)

@@ -1,69 +1,132 @@
-"""Tells YOLO, Pascal VOC and DOTA apart by a path and by what lies in it."""
+"""Decides once what a folder of ground truth is: by the file that describes it, or else by its layout and its files."""
 
 from __future__ import annotations
 
 import os
+import re
+from collections.abc import Mapping
 
-from gpucoco.data.batches import Detections
 from gpucoco.data.dataset import Dataset
 from gpucoco.errors import InvalidAnnotation, InvalidConfig
-from gpucoco.io import dota, voc, yolo
-from gpucoco.io.folders import Folder
-from gpucoco.io.lines import read_text
-from gpucoco.params import Params
+from gpucoco.io import descriptions, dota, foreign, pixel_boxes, voc, yolo
+from gpucoco.io.folders import SPLIT_NAME, Folder, could_be_labels, refuse_unread
+from gpucoco.io.lines import is_number, read_bytes, read_text
 
-_GROUND_TRUTH_FOLDERS = "Annotations", "labelTxt", "labels"
-
-
-def _inner(folder: Folder, names: tuple[str, ...]) -> Folder:
-    """The first of these subfolders, in upper or lower case, or else the folder itself."""
-    path = folder.subfolder(*names)
-    return Folder(path) if path else folder
+_LABEL_FOLDERS = "Annotations", "labelTxt", "labels"
 
 
-def _path_of(source: object) -> str:
+def path_of(source: object) -> str:
     return os.fsdecode(source) if isinstance(source, str | os.PathLike) else ""
 
 
-def read_ground_truth(source: object, split: str | None) -> Dataset | None:
-    """None if the source is neither a folder nor a YAML file."""
-    path = _path_of(source)
+def read_ground_truth(source: object, split: str | None, box_format: str | None) -> Dataset | None:
+    """None if the source is neither a folder nor a description."""
+    path = path_of(source)
     folder = Folder(path) if os.path.isdir(path) else None
-    if folder is None and path.lower().endswith((".yaml", ".yml")):
-        return yolo.load_description(yolo.Description(path), split)
-    if folder is not None:
-        description = yolo.description_in(folder)
-        if description and description.key_of(split) and not folder.label_files:
-            return yolo.load_description(description, split)
-        if not folder.files("xml"):
-            folder = _inner(folder, _GROUND_TRUTH_FOLDERS)
-        if len(folder.files("xml")) >= max(1, len(folder.label_files)):
-            return voc.load(folder, split)
-    if split is not None:
-        raise InvalidConfig(f"split is {split!r}, but only a YOLO data.yaml or a Pascal VOC folder has splits")
+    if folder is None and box_format is not None:
+        raise InvalidConfig(f"box_format is {box_format!r}, but only a folder of text files takes one")
+    if folder is None and path.lower().endswith(descriptions.SUFFIXES):
+        return yolo.load_description(descriptions.Description(path), split)
     if folder is None:
+        _refuse_split(split)
         return None
-    if not folder.label_files:
+    # A copy of the description that lies among the labels only names their classes.
+    is_labels = "labels" in os.path.abspath(path).lower().split(os.sep)[-2:] and not folder.subfolder("labels")
+    description = None if box_format or is_labels else descriptions.description_in(folder)
+    if description and description.splits:
+        return yolo.load_description(description, split)
+    return _read_labels(*_labels_within(folder, split), box_format, is_root=bool(folder.subfolder("ImageSets")))
+
+
+def _refuse_split(split: str | None) -> None:
+    if split is not None:
+        raise InvalidConfig(
+            f"split is {split!r}, but only a data.yaml, Pascal VOC's ImageSets or a folder's subfolders name splits"
+        )
+
+
+def _labels_within(folder: Folder, split: str | None) -> tuple[Folder, str | None]:
+    """The folder of one split's labels in a usual layout; and the split, if no subfolder stood for it."""
+    splits = [name for name in folder.subfolders if SPLIT_NAME.fullmatch(name)]
+    wanted = (split, *descriptions.VALIDATION) if split in descriptions.VALIDATION else (split,)
+    if split is not None and not folder.subfolder("ImageSets") and (path := folder.subfolder(*filter(None, wanted))):
+        return _labels_within(Folder(path), None)
+    has_own = folder.files("xml") or any(stem in folder.files("txt") for stem, _ in folder.images())
+    if not has_own and (path := folder.subfolder(*_LABEL_FOLDERS)):
+        return _labels_within(Folder(path), split)
+    if len(splits) > 1:
+        raise InvalidAnnotation(f"{folder.path}: it holds several splits; pass as split one of {', '.join(splits)}")
+    is_wrapper = splits and splits == folder.subfolders and not has_own
+    if is_wrapper and not any(map(could_be_labels, folder.files("txt").values())):
+        return _labels_within(Folder(os.path.join(folder.path, splits[0])), split)
+    return folder, split
+
+
+def _read_labels(folder: Folder, split: str | None, box_format: str | None, *, is_root: bool) -> Dataset:
+    """Labels may come in two formats side by side. The one that is read must have every image that the other has."""
+    xmls = folder.all_files("xml")
+    texts = folder.all_texts()
+    is_voc = bool(xmls) and not box_format
+    if is_voc and xmls.keys() <= texts.keys():
+        has_more_texts = any(could_be_labels(path) for name, path in texts.items() if name not in xmls)
+        is_voc = not has_more_texts and not descriptions.class_list_near(folder)
+    read = xmls if is_voc else texts
+    # A COCO file that lies beside the labels is another export of them, whereas LabelMe's holds one image's.
+    jsons = {name: path for name, path in folder.all_files("json").items() if name not in read}
+    jsons = {name: path for name, path in jsons.items() if not read or foreign.labels_format_of(read_bytes(path))}
+    others = [jsons, texts if is_voc else xmls]
+    unread = (path for files in others for name, path in files.items() if name not in read)
+    if not read:
+        refuse_unread(unread, "a folder is read only as YOLO, Pascal VOC or DOTA labels. Give one COCO JSON file")
         raise InvalidAnnotation(
             f"{folder.path}: this folder has no .xml or .txt labels. Give a COCO JSON file, a data.yaml, or the folder "
             "that holds one split's labels"
         )
-    lines = (line.strip() for file in folder.label_files.values() for line in read_text(file).splitlines())
-    first = next((line for line in lines if line and not line.startswith("#")), "")
-    return dota.load(folder) if dota.is_label(first) else yolo.load_folder(folder)
+    kind = "Pascal VOC XML" if is_voc else "text files"
+    refuse_unread(unread, f"the other labels here are {kind}. Save all in one format, or move this file away")
+    if is_voc:
+        return voc.load(folder, xmls, split, is_root=is_root)
+    _refuse_split(split)
+    if box_format:
+        return pixel_boxes.load(folder.path, texts, box_format)
+    return dota.load(folder.path, texts) if _is_dota(folder, texts) else yolo.load_folder(folder)
 
 
-def read_results(source: object, params: Params, dataset: Dataset | None) -> Detections | None:
-    """None if the source is not a folder."""
-    path = _path_of(source)
-    if not os.path.isdir(path):
-        return None
-    folder = _inner(Folder(path), ("labels",))  # A run of Ultralytics keeps its predictions there.
-    if not folder.label_files and (folder.by_suffix or folder.subfolders):
+def first_row(files: Mapping[str, str]) -> tuple[str, str, list[str]]:
+    """Where the first line of labels in these files is, its text, and its first words.
+
+    Commas and semicolons count as spaces here, so that a line which has them is refused by its own format's rules.
+    """
+    for path in files.values():
+        for number, line in enumerate(map(str.strip, read_text(path).splitlines()), 1):
+            words = re.split(r"[\s,;]+", line.partition("#")[0].strip(" \t,;"), maxsplit=32)[:32]
+            if line.startswith(dota.HEADERS) or sum(map(is_number, words)) >= 4:
+                return f"{path}: line {number}", line, words
+    return "", "", []
+
+
+def is_in_pixels(words: list[str]) -> bool:
+    """Whether a line has a class and a box in pixels, with or without a confidence."""
+    numbers = [word for word in words[1:] if is_number(word)]
+    return len(numbers) in (4, 5) and any(map(_is_large, numbers[:4]))
+
+
+def _is_large(word: str) -> bool:
+    return bool(re.match(r"0*([3-9]|[1-9]\d+)(\.\d*)?$", word))
+
+
+def _is_dota(folder: Folder, texts: Mapping[str, str]) -> bool:
+    """Whether the first label has a word, or pixels, where YOLO's have only fractions after their class."""
+    where, line, words = first_row(texts)
+    if is_in_pixels(words) and "," not in line:
         raise InvalidAnnotation(
-            f"{folder.path}: this folder has no .txt predictions. Give a results file, or the folder that holds them"
+            f'{where}: {line[:60]!r} has a box in pixels. Name its box_format, "xyxy", "xywh" or "cxcywh", in '
+            "Dataset.load"
         )
-    is_by_class = len(dota.class_files(folder)) > len(folder.label_files) // 2
-    if is_by_class and not (dataset and max(map(dataset.position_of_file, folder.label_files)) >= 0):
-        return dota.read_results(folder)
-    return yolo.read_results(folder, params, dataset)
+    if not line or line.startswith(dota.HEADERS):
+        return bool(line) or "labeltxt" in folder.path.lower()
+    if len(words) < 9 or not all(map(is_number, words[:8])):
+        return False
+    # Nine numbers in pixels could also be a YOLO class and four corners.
+    has_dota_length = len(words) == 10 or (len(words) == 9 and "labeltxt" in folder.path.lower())
+    return not all(map(is_number, words)) or (has_dota_length and any(map(_is_large, words[1:8])) and "," not in line)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from gpucoco.data.dataset import ALL_AREAS_ZERO, Dataset, PosePart
 from gpucoco.data.ids import Ids, record_ids
 from gpucoco.errors import InvalidAnnotation, warn
-from gpucoco.io import columns, derived_boxes, formats, schema, sources
+from gpucoco.io import columns, derived_boxes, formats, schema, sources, ultralytics_loader
 from gpucoco.io.columns import UNREADABLE, Columns, number_array, texts
 from gpucoco.profiling import stage
 
@@ -22,15 +22,18 @@ _NOT_UTF8 = re.compile("[\ufffd\ud800-\udfff]")  # These characters replace byte
 
 
 @stage("read ground truth")
-def load(source: object, split: str | None) -> Dataset:
+def load(source: object, split: str | None, box_format: str | None) -> Dataset:
     """This is `Dataset.load`."""
-    if (dataset := formats.read_ground_truth(source, split)) is not None:
+    if (dataset := formats.read_ground_truth(source, split, box_format)) is not None:
         return dataset
     with sources.opened(getattr(source, "dataset", source), "ground truth") as (content, name):
         dataset = _from_lists(content, name)
     for doubt in _doubts(dataset):
         warn(f"{name}: {doubt}")
     return dataset
+
+
+as_read_by_ultralytics = ultralytics_loader.as_read
 
 
 def image_field(dataset: Dataset, name: str) -> list[Any]:
@@ -103,6 +106,8 @@ def _lists(content: Any, name: str) -> Mapping[str, Any]:
             f"{name} is of type {type(content).__name__}; it must be a path, JSON bytes, a dict or a COCO object"
         )
     if content.get("images") is None and content.get("annotations") is None:
+        if content.get("shapes") is not None:
+            raise InvalidAnnotation(f"{name}: it is LabelMe's JSON for one image. Convert all to one COCO JSON file")
         raise InvalidAnnotation(f"{name}: images and annotations are missing; give a COCO or LVIS annotation file")
     return content
 

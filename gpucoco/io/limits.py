@@ -3,6 +3,7 @@
 from gpucoco.errors import InvalidAnnotation
 
 MOST_BYTES = 32 << 30
+MOST_YAML_BYTES = 2 << 20  # The names of ImageNet's 21,841 classes take a third of this.
 # Real results shrink to between a half and a fiftieth of their size, so only a degenerate file comes near this ratio.
 MOST_EXPANSION = 200
 FREE_EXPANSION_BYTES = 256 << 20

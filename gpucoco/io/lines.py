@@ -7,6 +7,7 @@ import importlib
 import itertools
 import json
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -24,7 +25,14 @@ from gpucoco.profiling import report_progress
 
 _READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)  # Windows would otherwise change line ends, even in UTF-16.
 _FIRST_READ_BYTES = 1 << 14
+_MOST_QUICK_COLUMNS = 1024  # Arrow takes kilobytes for each column.
+_NUMBER = re.compile(r"[-+]?([.,]?\d[-+.,\deE]*|(?i:nan|inf))")
 _UNDECODED = "\N{REPLACEMENT CHARACTER}"
+
+
+def is_number(word: str) -> bool:
+    """Whether a word is meant as a number, well written or not."""
+    return bool(_NUMBER.fullmatch(word))
 
 
 def read_bytes(path: str) -> bytes:
@@ -123,9 +131,11 @@ class Lines:
         text = b"".join(ended)
         if not text or not text.isascii():
             return None
+        if (width := 1 + text.count(b" ", 0, text.index(b"\n"))) > _MOST_QUICK_COLUMNS:
+            return None
         arrow = importlib.import_module("pyarrow")
         csv = importlib.import_module("pyarrow.csv")
-        types = {str(column): arrow.float64() for column in range(1 + text.count(b" ", 0, text.index(b"\n")))}
+        types = {str(column): arrow.float64() for column in range(width)}
         if named:
             types["0"] = arrow.dictionary(arrow.int32(), arrow.string())
         try:
@@ -159,7 +169,10 @@ class Lines:
 
     def locate(self, row: int) -> tuple[str, int]:
         """A row's file, and its line there, counted from 1."""
-        return self.paths[self.file[row]], int(self._rows.line[row])
+        file = self.file[row]
+        if "_rows" not in vars(self):  # On the quick route, every line is a row.
+            return self.paths[file], row - int(np.searchsorted(self.file, file)) + 1
+        return self.paths[file], int(self._rows.line[row])
 
     def error(self, row: int, problem: str) -> InvalidAnnotation:
         """An error that names a row's file and line."""
@@ -190,12 +203,19 @@ class Lines:
                 raise self.error(row, f"{word} is not a number; write numbers as 0.5, with spaces between") from None
         return np.concatenate(arrays), np.fromiter(map(len, arrays), np.intp, len(arrays))
 
+    def all_numbers(self) -> tuple[NDArray[np.float64], NDArray[np.intp]]:
+        """`numbers` of the whole rows, by the quick route if they are tidy."""
+        if (tidy := self.table(named=False)) is None:
+            return self.numbers(self.rows)
+        return tidy[1].ravel(), np.full(len(tidy[1]), tidy[1].shape[1])
+
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class TextDetections(Detections):
     """Detections whose errors name the file and the line that a row came from."""
 
     lines: Lines
+    has_class_indices: bool = False  # Its categories are then positions in a model's list of classes.
 
     def record_name(self, row: int) -> str:
         path, line = self.lines.locate(row)

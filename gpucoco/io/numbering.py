@@ -62,6 +62,12 @@ def check_same_numbering(wrapper: Mapping[str, Any], source: str, dataset: Datas
             )
 
 
+def is_ultralytics_record(record: Mapping[str, Any]) -> bool:
+    """Whether a result has a file's name without folders, and its stem for an id, as Ultralytics' save_json writes."""
+    name = record.get("file_name")
+    return isinstance(name, str) and "/" not in name and _is_stem(record.get("image_id"), name)
+
+
 def _is_stem(id: object, file_name: str) -> bool:
     stem = file_stem(file_name)
     return id == stem or (type(id) is int and id == spelled_number(stem))
@@ -78,6 +84,8 @@ def names_images_by_file(first: Mapping[str, Any], dataset: Dataset) -> bool:
         return False
     if first.get("image_id") is None:
         return True
+    if dataset.ids_are_stems:  # Only a stem that has become a number, and lost its zeros, needs the file's name.
+        return _is_stem(first["image_id"], name) and dataset.images.position(first["image_id"]) < 0
     listed = zip(dataset.image_ids, dataset.file_names, strict=True)
     has_other_ids = any(file and not _is_stem(id, file) for id, file in listed)
     return _is_stem(first["image_id"], name) and has_other_ids and dataset.position_of_file(name) >= 0

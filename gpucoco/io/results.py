@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,10 +15,20 @@ from gpucoco.data.batches import ArrayLike, Detections, as_array, on_device_of
 from gpucoco.data.dataset import CocoObject, Dataset
 from gpucoco.data.ids import record_ids
 from gpucoco.errors import InvalidAnnotation
-from gpucoco.io import arrow_tables, columns, derived_boxes, formats, json_workers, schema, sources
+from gpucoco.io import (
+    arrow_tables,
+    class_numbers,
+    columns,
+    derived_boxes,
+    json_workers,
+    result_folders,
+    schema,
+    sources,
+)
 from gpucoco.io.columns import Columns
 from gpucoco.io.json_chunks import JsonList
-from gpucoco.io.numbering import check_same_numbering, names_images_by_file, resolve_stems
+from gpucoco.io.lines import TextDetections
+from gpucoco.io.numbering import check_same_numbering, is_ultralytics_record, names_images_by_file, resolve_stems
 from gpucoco.params import Params
 from gpucoco.profiling import stage
 from gpucoco.protocols import PROTOCOLS
@@ -36,6 +47,44 @@ ResultsSource: TypeAlias = (
 _Records = JsonList | list[Any] | arrow_tables.Table
 
 
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class _RecordDetections(Detections):
+    """Detections that were records, with what their form says of their origin."""
+
+    is_ultralytics: bool
+    is_file: bool
+
+
+def read_results(
+    results: ResultsSource, params: Params, dataset: Dataset | None, *, has_label_map: bool, strict: bool
+) -> Detections:
+    """`as_detections` for an evaluator, which refuses or settles what would mislead as `loadRes` takes it."""
+    if isinstance(results, Detections):
+        return results
+    detections = as_detections(results, params, dataset)
+    has_rows = len(detections.scores) if detections.valid is None else np.any(detections.valid)  # type: ignore[arg-type]
+    if not has_rows:
+        return detections
+    masks: Any = detections.masks
+    has_no_masks = masks is None or (isinstance(masks, list) and not any(map(columns.is_given, masks)))
+    if params.geometry.column == "masks" and has_no_masks and not strict:
+        raise detections.error(
+            'no result has a segmentation. Give masks, or score boxes (iou_type "bbox"). Only parity="strict" takes '
+            "each box for a mask, as pycocotools does"
+        )
+    if dataset is None or has_label_map:
+        return detections
+    if isinstance(detections, TextDetections) and detections.has_class_indices:
+        class_numbers.check_indices(detections, dataset)
+    elif isinstance(detections, _RecordDetections) and (
+        detections.is_ultralytics or (detections.is_file and dataset.yolo)
+    ):
+        detections.category_ids = class_numbers.settled_classes(
+            detections, dataset, is_ultralytics=detections.is_ultralytics
+        )
+    return detections
+
+
 def as_detections(results: ResultsSource, params: Params, dataset: Dataset | None) -> Detections:
     """Reads `Detections`, an [N, 7] array, a table, records, or a path or bytes of JSON, JSON Lines or Parquet.
 
@@ -48,7 +97,24 @@ def as_detections(results: ResultsSource, params: Params, dataset: Dataset | Non
         isinstance(results, memoryview) or arrow_tables.is_table(results)
     ):
         return _from_array(as_array(results, "results"))
-    return _from_records(results, params, dataset)
+    if dataset is None or dataset.before_drops is None:
+        return _from_records(results, params, dataset)
+    return _without_dropped_images(_from_records(results, params, dataset.before_drops), dataset, dataset.before_drops)
+
+
+def _without_dropped_images(detections: Detections, dataset: Dataset, whole: Dataset) -> Detections:
+    """The rows on images that a protocol's loader has dropped become padding, so the others keep their numbers."""
+    ids = np.array(detections.image_ids, object)
+    positions = whole.images.find(ids)
+    ids[positions >= 0] = whole.images.array[positions[positions >= 0]]
+    is_kept = np.array([id in dataset.images.positions for id in whole.image_ids] + [True])[positions]
+    if not is_kept.any():
+        nothing = np.empty(0, np.int64)
+        return Detections(image_ids=nothing, category_ids=nothing, scores=nothing, source=detections.source)
+    ids[~is_kept] = ids[is_kept.argmax()]
+    detections.image_ids = ids
+    detections.valid = is_kept if detections.valid is None else is_kept & np.asarray(detections.valid)
+    return detections
 
 
 def _from_array(rows: Any) -> Detections:
@@ -75,7 +141,7 @@ def _from_array(rows: Any) -> Detections:
 
 @stage("read results")
 def _from_records(source: Any, params: Params, dataset: Dataset | None) -> Detections:
-    if (detections := formats.read_results(source, params, dataset)) is not None:
+    if (detections := result_folders.read_results(source, params, dataset)) is not None:
         return detections
     is_coco_object = isinstance(getattr(source, "dataset", None), Mapping)
     source = {"annotations": [], **source.dataset} if is_coco_object else source
@@ -85,12 +151,19 @@ def _from_records(source: Any, params: Params, dataset: Dataset | None) -> Detec
         corner_field = "poly" if columns.is_given(first.get("poly")) and first.get("corners") is None else "corners"
         deciding = derived_boxes.deciding_field(first | {"corners": first.get(corner_field)}, where) or "bbox"
         image_field = "file_name" if dataset and names_images_by_file(first, dataset) else "image_id"
-        fields = _joined(
-            list(_Reader(where, params, deciding, image_field, corner_field, is_coco_object).batches(records))
+        has_corners = columns.is_given(first.get(corner_field))
+        reader = _Reader(where, params, deciding, image_field, corner_field, has_corners, is_coco_object)
+        fields = _joined(list(reader.batches(records)))
+    _check_scored_field(fields, first | {"corners": first.get(corner_field)}, params.geometry.record_field, where)
+    is_ultralytics = is_ultralytics_record(first) and np.array_equal(fields["score"], fields["score"].round(5))
+    if is_ultralytics and dataset and dataset.ids_are_stems and any("/" in str(id) for id in dataset.image_ids):
+        raise InvalidAnnotation(
+            f"{where}: it names images without their folders, but stems repeat in {dataset.source}. Give what "
+            "Ultralytics writes with save_txt=True and save_conf=True"
         )
     if dataset:
         fields["image_id"] = resolve_stems(fields["image_id"], dataset, are_files=image_field == "file_name")
-    return Detections(
+    return _RecordDetections(
         image_ids=fields["image_id"],
         category_ids=fields["category_id"],
         scores=fields["score"],
@@ -101,7 +174,19 @@ def _from_records(source: Any, params: Params, dataset: Dataset | None) -> Detec
         keypoints=fields.get("keypoints"),
         corners=fields.get("corners"),
         source=where,
+        is_ultralytics=is_ultralytics,
+        is_file=isinstance(content, sources.Input),
     )
+
+
+def _check_scored_field(fields: Columns, first: Mapping[str, Any], name: str, where: str) -> None:
+    """Refuses results that all lack what is scored, which would otherwise pass for numbers that are not finite."""
+    column = fields.get(name)
+    if first.get(name) is None and isinstance(column, np.ndarray) and len(column) and np.isnan(column).all():
+        raise InvalidAnnotation(
+            f"{where}: record 0: {name} is missing, as in every record. Give it under that name, or choose the "
+            "iou_type of what the results have"
+        )
 
 
 def _records(content: Any, name: str, dataset: Dataset | None) -> tuple[_Records, str]:
@@ -146,11 +231,19 @@ class _Reader:
         deciding: The field that gives every record its area, unless `Params.detection_area` says otherwise.
         image_field: The field that names each record's image.
         corner_field: The field that has the corners of oriented boxes.
+        has_corners: Whether the first record has that field. Boxes are then read with their corners.
         keeps_areas: Whether a record's own area comes first. Those of a COCO object have been through `loadRes`.
     """
 
     def __init__(
-        self, where: str, params: Params, deciding: str, image_field: str, corner_field: str, keeps_areas: bool
+        self,
+        where: str,
+        params: Params,
+        deciding: str,
+        image_field: str,
+        corner_field: str,
+        has_corners: bool,
+        keeps_areas: bool,
     ) -> None:
         self.where = where
         self.params = params
@@ -160,6 +253,8 @@ class _Reader:
         self.keeps_areas = keeps_areas
         self.protocol = PROTOCOLS[params.protocol or "coco"]
         self.scored = params.geometry.record_field
+        self.uses_corners = "corners" in (deciding, self.scored)
+        self.reads_corners = self.uses_corners or (has_corners and self.scored == "bbox")
         self.scores_masks = self.scored == "segmentation"
         # Masks that are not scored may still have to give boxes or areas to the geometry that is.
         self.measures_masks = not self.scores_masks and (deciding == "segmentation" or params.detection_area == "mask")
@@ -173,19 +268,25 @@ class _Reader:
             further.add(self.protocol.score_field)
         if self.measures_masks:
             further.add("segmentation")
-        if self.deciding in ("keypoints", "corners"):
-            further.add(self.deciding)
+        if self.deciding == "keypoints":
+            further.add("keypoints")
+        if self.reads_corners:
+            further.add("corners")
         if self.keeps_areas:
             further.add("area")
         if self.uses_boxes:
             reads_own_boxes = self.deciding != "keypoints"  # Keypoints that decide replace the records' boxes.
         else:
-            reads_own_boxes = self.deciding == "bbox" and not self.keeps_areas
-        base: type[schema.Record] = schema.Result if reads_own_boxes else schema.ResultWithUnusedBox
-        if self.image_field == "file_name":
-            base = schema.ResultOnFile
+            reads_own_boxes = self.deciding == "bbox" and not self.keeps_areas and self.params.detection_area is None
+            reads_own_boxes &= self.scored != "corners"
         further = {self.corner_field if name == "corners" else name for name in further}
-        return schema.extended(base, *sorted(further, reverse=True)), further
+        base = schema.ResultOnFile if self.image_field == "file_name" else schema.Result
+        kind = schema.extended(base, *sorted(further, reverse=True))
+        if not reads_own_boxes:
+            kind = schema.lenient(kind, "bbox")
+        if self.reads_corners and not self.uses_corners:
+            kind = schema.lenient(kind, self.corner_field)
+        return kind, further
 
     def batches(self, records: _Records) -> Iterator[Columns]:
         """The records as arrays, in batches. Segmentations stay a list."""
@@ -230,6 +331,7 @@ class _Reader:
         given = columns.number_array(batch["area"]) if self.keeps_areas and params.detection_area is None else None
         if self.corner_field in batch:
             fields["corners"] = columns.row_array(batch[self.corner_field], 8)
+        if self.uses_corners:
             enclosing, polygon_areas = derived_boxes.measure_corners(fields["corners"])
             boxes = np.where(np.isnan(boxes).all(axis=1, keepdims=True), enclosing, boxes)
             areas = polygon_areas if params.detection_area is None else None
@@ -237,7 +339,11 @@ class _Reader:
             masks = columns.segmentations(batch["segmentation"], self.where, first)
             boxes = boxes.copy()
             areas = derived_boxes.measure_rles(masks, boxes, self.where, first)
-        elif (self.deciding == "bbox" or takes_extent) and self.scored not in ("bbox", "corners"):
+        elif (
+            (self.deciding == "bbox" or takes_extent)
+            and self.scored not in ("bbox", "corners")
+            and params.detection_area != "mask"
+        ):
             # The box of a record that has its own area is not used, so it is not checked.
             used_boxes = boxes if given is None else np.where(np.isnan(given)[:, None], boxes, np.nan)
             areas = self._box_areas(used_boxes, first)

@@ -69,10 +69,6 @@ class Result(Record):
     bbox: Box | None = None
 
 
-class ResultWithUnusedBox(Result):
-    LENIENT = ("bbox",)
-
-
 class ResultOnFile(Record, kw_only=True):
     """A result that names its image by `file_name`, whatever its `image_id` may be."""
 
@@ -114,6 +110,7 @@ class Document(Record):
     images: msgspec.Raw = NULL
     categories: msgspec.Raw = NULL
     annotations: msgspec.Raw = NULL
+    shapes: msgspec.Raw = NULL  # Only LabelMe's files have this.
 
 
 class AnnotationFile(Document):
@@ -139,6 +136,12 @@ def extended(base: type[Record], *names: str) -> type[Record]:
     """A schema with further fields, which cost time to decode and which only some runs read."""
     further = [(name, _ON_REQUEST[name], None) for name in names]
     return msgspec.defstruct(base.__name__, further, bases=(base,)) if names else base  # type: ignore[return-value]
+
+
+@functools.cache
+def lenient(base: type[Record], name: str) -> type[Record]:
+    """A schema in which one more field may have a bad value."""
+    return type(base.__name__, (base,), {"LENIENT": (*base.LENIENT, name)})
 
 
 @functools.cache

@@ -14,6 +14,7 @@ import math
 import os
 import re
 import threading
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -24,8 +25,10 @@ from gpucoco.backend.cpu import thread_count
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.names import file_stem
 from gpucoco.errors import InvalidAnnotation
+from gpucoco.io import foreign
 from gpucoco.io.columns import row_array
-from gpucoco.io.folders import Folder, make_dataset
+from gpucoco.io.derived_boxes import measure_corners
+from gpucoco.io.folders import AnyCase, Folder, make_dataset, short_ids
 from gpucoco.io.lines import read_bytes, read_list
 from gpucoco.profiling import report_progress
 
@@ -37,6 +40,7 @@ _DECLARATION = re.compile(
     rb"""(<\?xml version=["']1\.0["']( encoding=["'](?i:utf-8|utf-16)["'])?( standalone=["'](yes|no)["'])? ?\?>)?"""
 )
 _BYTE_ORDER_MARKS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE  # UTF-32-LE's begins as the first.
+_CLASS_LIST = re.compile(r".+_(train|val|trainval|test)$")
 _SIDES = "xmin", "ymin", "xmax", "ymax"
 _IMAGE_FIELDS = "filename", "size/width", "size/height"
 _FLAGS = {
@@ -59,29 +63,57 @@ class _Batch(NamedTuple):
     names: list[str]
     difficult: list[bool]
     boxes: NDArray[np.float64]
+    corners: Sequence[list[float] | None] = ()  # Only roLabelImg's rotated boxes have any.
 
 
 def _error(path: str, element: Any, problem: str) -> InvalidAnnotation:
     return InvalidAnnotation(f"{path}: line {element.sourceline}: {problem}")
 
 
-def _split_files(folder: Folder, split: str) -> dict[str, str]:
-    """The files of the images that ImageSets/Main/<split>.txt lists."""
-    root = os.path.dirname(os.path.abspath(folder.path))
-    sets = Folder(root).subfolder("ImageSets")
+def _split_lists(folder: Folder) -> Folder | None:
+    """ImageSets/Main, beside the folder of XML files."""
+    sets = Folder(os.path.dirname(os.path.abspath(folder.path))).subfolder("ImageSets")
     main = sets and Folder(sets).subfolder("Main")
-    if not (listing := main and Folder(main).file(split, "txt")):
-        expected = os.path.join(root, "ImageSets", "Main", f"{split}.txt")
+    return Folder(main) if main else None
+
+
+def _split_files(folder: Folder, files: dict[str, str], split: str) -> dict[str, str]:
+    """Those of the files, {id: path}, that ImageSets/Main/<split>.txt lists."""
+    lists = _split_lists(folder)
+    if not (listing := lists and lists.file(split, "txt")):
+        expected = os.path.join(os.path.dirname(os.path.abspath(folder.path)), "ImageSets", "Main", f"{split}.txt")
         raise InvalidAnnotation(f"{expected}: there is no such file; add it, or name another split")
-    stems = {path: stem for stem, path in folder.files("xml").items()}
-    files = {}
+    ids = AnyCase(files)
+    chosen = {}
     for entry in read_list(listing):
         # A stem may have spaces, and a class's own list has a flag after each.
         names = entry, file_stem(entry), re.sub(r"\s(-1|0|1)$", "", entry).rstrip()
-        if (path := next(filter(None, (folder.file(name, "xml") for name in names)), None)) is None:
+        if (id := next(filter(None, map(ids.find, names)), None)) is None:
             raise InvalidAnnotation(f"{listing}: it lists {entry!r}, which has no XML file in {folder.path}")
-        files[stems[path]] = path
-    return files
+        chosen[id] = files[id]
+    return chosen
+
+
+def _check_single_split(folder: Folder, images: int) -> None:
+    """Refuses a dataset whose lists divide its images, since the training images would count as misses."""
+    lists = _split_lists(folder)
+    files = {name: path for name, path in lists.files("txt").items() if not _CLASS_LIST.match(name)} if lists else {}
+    if any(0 < len(read_list(path)) < images for path in files.values()):
+        raise InvalidAnnotation(
+            f"{folder.path}: ImageSets/Main divides these images into splits. Pass as split one of {', '.join(files)}; "
+            "or give this folder itself to score all of them"
+        )
+
+
+def _rotated_corners(path: str, robndbox: Any) -> list[float]:
+    """roLabelImg gives a centre, a size, and an angle in radians that turns the box clockwise."""
+    with contextlib.suppress(TypeError, ValueError):
+        x, y, width, height, angle = (float(robndbox.findtext(field)) for field in ("cx", "cy", "w", "h", "angle"))
+        if math.isfinite(x + y + width + height + angle) and min(width, height) >= 0:
+            cos, sin = math.cos(angle), math.sin(angle)
+            offsets = ((across * width / 2, down * height / 2) for across, down in ((-1, -1), (1, -1), (1, 1), (-1, 1)))
+            return [value for u, v in offsets for value in (x + u * cos - v * sin, y + u * sin + v * cos)]
+    raise _error(path, robndbox, "a robndbox needs finite numbers as cx, cy, w, h and angle, and no negative size")
 
 
 def _box(path: str, bndbox: Any) -> tuple[float, float, float, float]:
@@ -98,22 +130,26 @@ def _box(path: str, bndbox: Any) -> tuple[float, float, float, float]:
     raise _error(path, bndbox, f"{found}; they must be finite numbers, and no maximum may be below its minimum")
 
 
-def _object(path: str, element: Any) -> tuple[str, bool, tuple[float, ...]]:
-    """An object's class, whether it is difficult, and its box. The names and boxes of its parts lie deeper.
+def _object(path: str, element: Any) -> tuple[str, bool, Sequence[float] | None, list[float] | None]:
+    """An object's class, whether it is difficult, its box and its corners. Those of its parts lie deeper.
 
     Of a field that comes twice the first counts, as in other readers. A second box would be lost, so it is refused.
     """
     fields = {child.tag: child for child in element.iterchildren("name", "difficult", reversed=True)}
     name = (fields["name"].text or "").strip() if "name" in fields else ""
     boxes = list(element.iterchildren("bndbox"))
-    if not name or not boxes:
+    rotated = list(element.iterchildren("robndbox"))
+    if not boxes and element.find("polygon/pt") is not None:
+        raise _error(path, element, "it is LabelMe's XML, whose polygons are not read. Convert it to COCO JSON")
+    if not name or not (boxes or rotated):
         raise _error(path, element, f"the object has no {'bndbox' if name else 'name'}; each needs a name and a bndbox")
-    if len(boxes) > 1:
-        raise _error(path, boxes[1], "the object has a second bndbox; give each box an <object> of its own")
+    for second in boxes[1:] + rotated[1:]:
+        raise _error(path, second, f"the object has a second {second.tag}; give each box an <object> of its own")
     flag = (fields["difficult"].text or "") if "difficult" in fields else ""
     if (difficult := _FLAGS.get(flag.strip().lower())) is None:
         raise _error(path, fields["difficult"], f"difficult is {flag!r:.30}; it must be 0 or 1")
-    return name, difficult, _box(path, boxes[0])
+    box = _box(path, boxes[0]) if boxes else None
+    return name, difficult, box, _rotated_corners(path, rotated[0]) if rotated else None
 
 
 def _image(file_name: str, width: str, height: str) -> dict[str, Any]:
@@ -158,7 +194,9 @@ def _read_by_element(paths: list[str], contents: list[bytes]) -> _Batch:
         except UnicodeDecodeError as error:
             raise InvalidAnnotation(f"{path}: not valid {error.encoding}: {error.reason}; save it as UTF-8") from None
         if root.tag != "annotation":
-            raise _error(path, root, f"it begins with <{root.tag}>; a Pascal VOC file begins with <annotation>")
+            kind = foreign.labels_format_of(data)
+            found = f"it is {kind}" if kind else f"it begins with <{root.tag}>"
+            raise _error(path, root, f"{found}; a Pascal VOC file begins with <annotation>")
         for entity in root.iter(etree.Entity):
             raise _error(path, entity.getparent(), f"the entity {entity.text} is never expanded; write out its text")
         for stray in root.iterfind("*//object"):
@@ -166,8 +204,8 @@ def _read_by_element(paths: list[str], contents: list[bytes]) -> _Batch:
         images.append(_image(*(root.findtext(field, "") for field in _IMAGE_FIELDS)))
         by_image.append([_object(path, element) for element in root.iterchildren("object")])
     objects = [each for objects in by_image for each in objects]
-    names, difficult, boxes = map(list, zip(*objects, strict=True)) if objects else ([], [], [])
-    return _Batch(images, list(map(len, by_image)), names, difficult, row_array(boxes, 4))
+    names, difficult, boxes, corners = map(list, zip(*objects, strict=True)) if objects else ([], [], [], [])
+    return _Batch(images, list(map(len, by_image)), names, difficult, row_array(boxes, 4), corners)
 
 
 def _read_by_query(contents: list[bytes]) -> _Batch:
@@ -176,6 +214,8 @@ def _read_by_query(contents: list[bytes]) -> _Batch:
 
     bodies = (_DECLARATION.sub(b"", data, count=1) if not data.startswith(b"<a") else data for data in contents)
     root = _parse(b"<files><file>%b</file></files>" % b"</file><file>".join(bodies))
+    if next(root.iter("robndbox"), None) is not None:
+        raise ValueError
     query: Any = etree.XPathEvaluator(root, regexp=False, smart_strings=False)
 
     def texts(parents: str, field: str, count: int, default: str | None = None) -> list[str]:
@@ -214,9 +254,16 @@ def _read(paths: list[str], turn: threading.Lock) -> _Batch:
     return _read_by_element(paths, contents)
 
 
-def load(folder: Folder, split: str | None) -> Dataset:
-    """The ground truth in a folder of XML files. Difficult objects get `ignore`."""
-    files = folder.files("xml") if split is None else _split_files(folder, split)
+def load(folder: Folder, found: dict[str, str], split: str | None, *, is_root: bool) -> Dataset:
+    """The ground truth in a folder's XML files, {name: path}. Difficult objects get `ignore`.
+
+    `is_root` says that the caller gave the whole dataset, and not this folder.
+    """
+    files = dict(zip(short_ids(found), found.values(), strict=True))
+    if split is not None:
+        files = _split_files(folder, files, split)
+    elif is_root:
+        _check_single_split(folder, len(files))
     paths = list(files.values())
     groups = [paths[first : first + BATCH_FILES] for first in range(0, len(paths) or 1, BATCH_FILES)]
     batches = []
@@ -227,13 +274,23 @@ def load(folder: Folder, split: str | None) -> Dataset:
     names = [name for batch in batches for name in batch.names]
     counts = np.array([count for batch in batches for count in batch.counts], np.intp)
     boxes = np.concatenate([batch.boxes for batch in batches])
+    areas = boxes[:, 2] * boxes[:, 3]
+    corners = None
+    if any(any(batch.corners) for batch in batches):
+        given = row_array([each for batch in batches for each in batch.corners or [None] * len(batch.names)], 8)
+        upright = np.cumsum(boxes.reshape(-1, 2, 2), axis=1).reshape(-1, 4)[:, [0, 1, 2, 1, 2, 3, 0, 3]]
+        corners = np.where(np.isnan(given), upright, given)
+        enclosing, areas = measure_corners(corners)
+        boxes = np.where(np.isnan(boxes), enclosing, boxes)
     return make_dataset(
         folder.path,
         dict(zip(files, (image for batch in batches for image in batch.images), strict=True)),
-        {name: name for name in set(names)},
-        np.repeat(np.arange(len(counts)), counts),
         names,
+        np.repeat(np.arange(len(counts)), counts),
+        np.arange(len(names)),
         boxes=boxes,
-        areas=boxes[:, 2] * boxes[:, 3],
+        areas=areas,
+        corners=corners,
+        is_oriented=corners is not None,
         ignore=np.array([flag for batch in batches for flag in batch.difficult], np.bool_),
     )

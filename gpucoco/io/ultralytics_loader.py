@@ -1,0 +1,98 @@
+"""What Ultralytics' loader makes of YOLO labels, as release 8.4.190 behaves. It holds their numbers in float32."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucoco.data.dataset import EVERY_FIELD, Dataset, YoloFacts
+from gpucoco.data.ids import Ids
+from gpucoco.errors import InvalidAnnotation, warn
+from gpucoco.io.yolo_lines import Shapes
+
+_LOWEST, _HIGHEST = np.float32(-0.01), np.float32(1.01)
+_SHORTEST_SIDE = 10
+_PERSON = 17, 3
+_BY_IMAGE = "image_sizes", "file_names", "given_images"
+_BY_ANNOTATION = (
+    *("annotation_ids", "category", "boxes", "areas", "iscrowd", "ignore", "num_keypoints", "corners"),
+    *("given_segmentations", "given_keypoints"),
+)
+
+
+def corrupt_images(shapes: Shapes, image: NDArray[np.intp], sizes: NDArray[np.int64]) -> dict[int, str]:
+    """The position of each image that the loader drops, with the reason. `image` is [N]: that of each line."""
+    centred = np.empty((len(image), 4), np.float32)
+    centred[shapes.is_box] = shapes.centred
+    if (is_polygon := ~shapes.is_box).any():  # It checks only the box around a polygon.
+        boxes = shapes.boxes[is_polygon] / np.tile(shapes.scale[is_polygon], 2)
+        centred[is_polygon] = np.c_[boxes[:, :2] + boxes[:, 2:] / 2, boxes[:, 2:]]
+    rows = [np.flatnonzero(centred < _LOWEST) // 4]
+    if shapes.pose:  # A pose's box has no upper bound.
+        points = shapes.points.astype(np.float32)
+        rows += [np.nonzero(points < _LOWEST)[0], np.nonzero(points[..., :2] > _HIGHEST)[0]]
+    else:
+        rows.append(np.flatnonzero(centred > _HIGHEST) // 4)
+    mixed = np.intersect1d(image[is_polygon], image[shapes.is_box]) if is_polygon.any() else image[:0]
+    reasons = {
+        "its labels mix boxes and polygons": mixed,
+        "a label lies outside it": image[np.concatenate(rows)],
+        f"it is under {_SHORTEST_SIDE} pixels wide or high": np.flatnonzero(sizes.min(axis=1) < _SHORTEST_SIDE),
+        "it cannot be read": np.flatnonzero(sizes.min(axis=1) <= 0),
+    }
+    return {position: reason for reason, images in reasons.items() for position in images.tolist()}
+
+
+def repeated_lines(shapes: Shapes, image: NDArray[np.intp]) -> list[int]:
+    """The lines that equal an earlier one of their image."""
+    numbers = shapes.numbers.astype(np.float32) + np.float32(0)  # The sum makes -0 into 0.
+    ends = shapes.ends
+    keys = image.astype(np.int64) << 32 | numbers[ends[:-1] + 1].view(np.uint32)  # Few lines share their first x.
+    ordered = np.sort(keys)
+    suspects = np.flatnonzero(np.isin(keys, ordered[1:][ordered[1:] == ordered[:-1]], kind="sort"))
+    first: dict[tuple[int, bytes], int] = {}
+    lines = ((row, (int(image[row]), numbers[ends[row] : ends[row + 1]].tobytes())) for row in suspects.tolist())
+    return [row for row, line in lines if first.setdefault(line, row) != row]
+
+
+def _rows(column: Any, is_kept: NDArray[np.bool_]) -> Any:
+    if column is None:
+        return None
+    return column[is_kept] if isinstance(column, np.ndarray) else list(itertools.compress(column, is_kept))
+
+
+def as_read(dataset: Dataset) -> Dataset | None:
+    """The dataset without the loader's drops, and with the validator's sigmas. None if that changes nothing."""
+    facts = dataset.yolo
+    assert facts is not None
+    corrupt, repeated, pose = facts["corrupt_images"], facts["repeated_lines"], facts["pose"]
+    sigmas = dataset.sigmas or ((1 / pose[0],) * pose[0] if pose and pose[0] and pose != _PERSON else None)
+    if not corrupt and not repeated and sigmas == dataset.sigmas:
+        return None
+    dropped = [f"{len(repeated):,} repeated line(s)"] if repeated else []
+    if corrupt:
+        example = next(iter(corrupt.values()))
+        if len(corrupt) == len(dataset.images):
+            raise InvalidAnnotation(f"{dataset.source}: Ultralytics' loader drops every image, such as {example}")
+        dropped.append(f"{len(corrupt):,} corrupt image(s) and their results, such as {example}")
+    if dropped:
+        warn(f"{dataset.source}: as in Ultralytics' loader, these are left out: {'; '.join(dropped)}")
+    is_sound = np.array([id not in corrupt for id in dataset.image_ids], np.bool_)
+    is_kept = is_sound[dataset.image]
+    is_kept[repeated] = False
+    return dataclasses.replace(
+        dataset,
+        images=Ids(_rows(dataset.image_ids, is_sound)),
+        image=(np.cumsum(is_sound, dtype=np.int32) - 1)[dataset.image[is_kept]],
+        **{name: _rows(getattr(dataset, name), is_sound) for name in _BY_IMAGE},
+        **{name: _rows(getattr(dataset, name), is_kept) for name in _BY_ANNOTATION},
+        cache={},
+        unreadable=tuple(fault for fault in dataset.unreadable if fault[0] != EVERY_FIELD),
+        sigmas=sigmas,
+        yolo=YoloFacts(pose=pose, corrupt_images={}, repeated_lines=[]),
+        before_drops=dataset if corrupt else None,
+    )
