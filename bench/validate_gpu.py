@@ -49,6 +49,8 @@ print(f"{time.perf_counter() - start:.2f} s")
 """
 TRAINING_TESTS = ("tests/test_examples.py", "tests/test_distributed.py", "tests/test_coco_evaluator.py")
 REAL_DATA_TESTS = "tests/test_real_data.py"
+# It has the emulated GPU's mark for the sake of GCC, but checks the CPU's kernels, for minutes.
+CPU_SANITIZERS = "tests/test_kernel_builds.py::test_kernels_under_the_sanitizers"
 NO_TESTS = 5  # pytest's exit status when it has nothing to run.
 
 
@@ -138,7 +140,7 @@ def checks(folder, emulated):
     yield [
         Step("doctor", ["-m", "gpucoco", "doctor", "--device=cuda"]),
         Step("kernel tests", tests("kernels", *others), 150),
-        Step("other tests", tests("not kernels and not whole_gpu", *others), 150),
+        Step("other tests", tests("not kernels and not whole_gpu", *others, f"--deselect={CPU_SANITIZERS}"), 150),
     ]
     yield [Step("real data", tests("not whole_gpu", REAL_DATA_TESTS))]
     yield [Step("headline", benchmark("--device=cuda", "evaluate/rfdetr"))]
