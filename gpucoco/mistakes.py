@@ -2,29 +2,42 @@
 
 from __future__ import annotations
 
+import functools
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucoco.backend import Array, Backend
+from gpucoco.backend import MOST_ROWS, Array, Backend, Packed
 from gpucoco.backend.source import enum
 from gpucoco.backend.status import Note
 from gpucoco.config import Config, derived
 from gpucoco.data.batches import BOX_FORMATS
 from gpucoco.data.dataset import ALL_AREAS_ZERO, Dataset
+from gpucoco.data.ids import Ids
 from gpucoco.errors import warn
 from gpucoco.geometry.base import DeviceBatch, GroundTruth
-from gpucoco.stages.ground_truth import evaluated_cells
+from gpucoco.stages.ground_truth import dataset_facts, evaluated_cells
 from gpucoco.stages.match import MatchedBatch
 
 Findings = Iterator[tuple[str, str]]  # Each is the kind of mistake, which is reported once, and its message.
 
-_READINGS = enum("Reading")
-_CLUES = enum("Clue")
+# The names of the kernels' counters, in their order. The last member of each enum is its size.
+_COUNTERS = [
+    *[*enum("Clue")][:-1],
+    *(f"{reading} {trial}" for reading in [*enum("Reading")][:-1] for trial in [*enum("Trial")][:-1]),
+]
 _SAMPLE_ROWS = 4096
+_FEWEST_MATCHES = 5  # A young model matches nothing either, so another reading must really match before it is blamed.
 _LOWEST_DEFAULT_CAP = 20  # Whoever sets a lower cap means to cut detections off.
+_MANY_POSES = 20  # Fewer may be one batch of people who are too small to be labelled.
+_ALL_IGNORED = {
+    "IS_CROWD": "every annotation has iscrowd set, so all are ignored. It must be 0 for ordinary ones",
+    "HAS_IGNORE": "every annotation is marked difficult or ignore, so all are ignored. It must be 0 for ordinary ones",
+    "HAS_NO_KEYPOINTS": "every annotation has num_keypoints 0, so all are ignored. It must count the labelled points",
+}
 
 
 class WarnOnce:
@@ -52,99 +65,217 @@ class Evidence:
         self._backend = backend
         self._config = config
         self._counts: Array | None = None
+        self._restored: Counter[str] = Counter()
         self._rows_left = _SAMPLE_ROWS
         self.box_formats: tuple[str | None, str | None] = None, None  # These are the last batch's, on both sides.
 
-    def _format_codes(self) -> list[int]:
-        return [BOX_FORMATS[name or "xywh"] for name in self.box_formats]
-
     def inspect(self, detections: DeviceBatch, matched: MatchedBatch, ground_truth: GroundTruth) -> None:
         backend = self._backend
-        cap = self._config.cell_cap
+        config = self._config
         rows = detections.kept
         ranked = matched.tables["detections"]
         if self._counts is None:
-            self._counts = backend.zeros(_CLUES["CLUES"], np.uint32)
-        shared = {
-            "rank": ranked["rank"],
-            "ground_truth": ground_truth.struct,
-            "use_cats": self._config.params.use_cats,
-            "counts": self._counts,
-        }
-        if sample := min(self._rows_left, rows):
-            given = {name: detections.columns[name] for name in ("image", "category", "box")}
-            formats = dict(zip(("detection_format", "ground_truth_format"), self._format_codes(), strict=True))
-            backend.launch("try_other_readings", sample, order=matched.order, **given, **formats, **shared, cost=0)
-            self._rows_left -= sample
-        if _LOWEST_DEFAULT_CAP <= cap < min(rows, ground_truth.struct.count):
-            cells = {"image": ranked["image"], "category": ranked["category"]}
-            backend.launch("count_cut_cells", -(-rows // cap), **cells, rows=rows, cap=cap, **shared)
+            self._counts = backend.zeros(len(_COUNTERS), np.uint64)
+        shared = {"ground_truth": ground_truth.struct, "use_cats": config.params.use_cats, "counts": self._counts}
+        if sampled := min(self._rows_left, rows):
+            sample = backend.pack(
+                "Sample",
+                rows=rows,
+                order=matched.order,
+                **{name: ranked[name] for name in ("image", "rank", "score")},
+                **{name: detections.columns[name] for name in ("category", "box")},
+            )
+            self._try_readings(sampled, sample=sample, **shared, cost=0)
+            self._rows_left -= sampled
+        if self._cap < min(rows, ground_truth.struct.count):
+            cells = {name: ranked[name] for name in ("image", "category", "rank")}
+            backend.launch("measure_cut_cells", -(-rows // self._cap), **cells, rows=rows, cap=self._cap, **shared)
+        if config.protocol.reads_detected_visibility:
+            labelled = detections.columns["labelled"]
+            poses = {"order": matched.order, "labelled": labelled, "joints": labelled.shape[1]}
+            backend.launch("count_invisible_poses", rows, **poses, counts=self._counts)
+
+    @functools.cached_property
+    def _cap(self) -> int:
+        """The lowest cap at which an AP is reported, which need not be the largest one evaluated."""
+        config = self._config
+        figures = config.protocol.figures(config.params, config.caps, config.strict)
+        caps = {figure.cap for figure in figures if figure.kind == "AP" and figure.cap in config.caps}
+        meant_to_hold_all = [cap for cap in (*caps, config.cell_cap) if cap >= _LOWEST_DEFAULT_CAP]
+        return min(meant_to_hold_all, default=MOST_ROWS) if config.protocol.caps_cells else MOST_ROWS
+
+    def _try_readings(self, rows: int, **shared: Any) -> None:
+        backend = self._backend
+        config = self._config
+        numbering = config.shared(backend, "numbering", lambda: _numbering(backend, config), config.label_map is None)
+        codes = [BOX_FORMATS[name or "xywh"] for name in self.box_formats]
+        formats = {"detection_format": codes[0], "ground_truth_format": codes[1]}
+        backend.launch("try_other_readings", rows, numbering=numbering, **formats, **shared)
+        if (dataset := config.dataset) and (images := config.images) and config.geometry.is_box_iou:
+            sizes = config.shared(backend, "sizes of images", lambda: _image_sizes(backend, dataset, images))
+            backend.launch("try_confidence_second", rows, image_sizes=sizes, **shared)
 
     def saved(self) -> dict[str, Any]:
         """Plain data for `restore`. It waits for the device."""
-        counts = [] if self._counts is None else self._backend.download(self._counts).tolist()
-        return {"counts": counts, "rows_left": self._rows_left, "box_formats": self.box_formats}
+        return {"counts": dict(self._totals()()), "rows_left": self._rows_left, "box_formats": self.box_formats}
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         """Adds what `saved` gave, on any device."""
-        if saved["counts"]:
-            own = 0 if self._counts is None else self._backend.download(self._counts)
-            self._counts = self._backend.upload(np.array(saved["counts"], np.uint32) + own)
+        self._restored = _joined(self._restored, saved["counts"])
         self._rows_left = min(self._rows_left, saved["rows_left"])
         if self.box_formats == (None, None):
             self.box_formats = tuple(saved["box_formats"])
 
+    def _totals(self) -> Callable[[], Counter[str]]:
+        if self._counts is None:
+            return self._restored.copy
+        downloaded = self._backend.download_later(self._counts)
+        return lambda: _joined(self._restored, dict(zip(_COUNTERS, downloaded().tolist(), strict=True)))
+
     def findings(self) -> Findings:
         """The download is queued now, and waited for when the findings are first read, unless other work has waited."""
-        return iter(()) if self._counts is None else self._read(self._backend.download_later(self._counts))
+        return self._read(self._totals())
 
-    def _read(self, downloaded: Callable[[], NDArray[np.uint32]]) -> Findings:
-        counts = downloaded().tolist()
-        if counts[_CLUES["CUT_CELLS"]]:
-            yield (
-                "cap",
-                f"some images have more than {self._config.cell_cap} annotations of one category, but only that many "
-                "detections are scored for each, so recall is cut short. Raise max_dets",
-            )
-        as_given = counts[2 * _READINGS["AS_GIVEN"] + 1]
-        sampled = counts[_CLUES["SAMPLED"]]
-        for clue, side in (("DETECTION", "detections"), ("GROUND_TRUTH", "annotations")):
-            if counts[_CLUES[f"ONLY_{clue}_WITHIN_ONE"]] >= max(3, 0.9 * sampled) and not as_given:
-                yield (
-                    "scale",
-                    f"the {side} lie between 0 and 1, and the other side does not, so nothing matches. If they are "
-                    "normalised, multiply them by each image's width and height",
-                )
-                return
-        # A young model matches nothing either, so another reading must really match before it is blamed.
-        matched = {
-            message: counts[2 * reading + 1]
-            for reading, message in self._other_readings()
-            if counts[2 * reading + 1] >= max(5, 0.1 * counts[2 * reading], 4 * as_given)
-        }
-        for message, count in matched.items():
-            if count >= 0.8 * max(matched.values()):  # Moving either side's boxes may fit. The detections come first.
-                yield "reading", message
-                return
+    def _read(self, totals: Callable[[], Counter[str]]) -> Findings:
+        config = self._config
+        counts = totals()
+        if counts["LARGEST_CUT_CELL"]:
+            yield "cap", _cap_message(config, self._cap, counts["LARGEST_CUT_CELL"])
+        yield from invisible_pose_findings(counts["INVISIBLE_POSES"], counts["POSES"])
+        formats = [name or "xywh" for name in self.box_formats]
+        if message := _scale_message(counts):
+            yield "scale", message
+        elif message := _label_message(config, counts) or _box_message(config, counts, *formats):
+            yield "reading", message
 
-    def _other_readings(self) -> Iterator[tuple[int, str]]:
-        for name, direction in (("LABELS_PLUS_ONE", "next"), ("LABELS_MINUS_ONE", "previous")):
-            yield (
-                _READINGS[name],
-                f"the detections match the {direction} category far better than their own, so their labels are "
-                "probably off by one. Shift them, or pass a label_map",
+
+def _joined(counts: Mapping[str, int], more: Mapping[str, int]) -> Counter[str]:
+    joined = Counter(counts)
+    for name, count in more.items():
+        if count:
+            joined[name] = max(joined[name], count) if name == "LARGEST_CUT_CELL" else joined[name] + count
+    return joined
+
+
+def _labels_are_ids(config: Config) -> bool:
+    """Whether the caller's labels are the integer ids of listed categories, with no map between them."""
+    return config.label_map is None and config.categories is not None and config.categories.array.dtype == np.int64
+
+
+def _numbering(backend: Backend, config: Config) -> Packed:
+    if not _labels_are_ids(config) or not config.categories:
+        return backend.pack("Numbering", count=0)
+    ids = config.categories.array
+    positions = (config.dataset.categories if config.dataset else config.categories).find(ids)
+    return backend.pack("Numbering", count=len(ids), ids_and_positions=backend.upload(np.stack([ids, positions], 1)))
+
+
+def _image_sizes(backend: Backend, dataset: Dataset, images: Ids) -> Array:
+    sizes = dataset.image_sizes if images is dataset.images else dataset.image_sizes[dataset.images.find(images.array)]
+    return backend.upload(sizes.astype(np.float64))
+
+
+def _cap_message(config: Config, cap: int, most_detections: int) -> str:
+    """Further caps beside the default one would leave AP at that one, so the advice is a whole list."""
+    caps = [*config.protocol.default_caps(config.geometry)[:-1], most_detections]
+    return (
+        f"some images have more than {cap} annotations of one category, but AP counts only that many detections for "
+        f"each, so recall is cut short. Raise max_dets, with no {cap} left in the list: max_dets={caps}"
+        + ' with parity="corrected"'
+        * config.strict
+    )
+
+
+def invisible_pose_findings(invisible: int, poses: int) -> Findings:
+    """A few such poses are a model's way to say that it saw nothing."""
+    if invisible >= max(1, 0.9 * poses):
+        yield (
+            "invisible",
+            f"{invisible:,} of the {poses:,} detected poses have no visibility above 0, and are left out, as in "
+            "xtcocotools. Set each keypoint's third number to its confidence, or to 1",
+        )
+
+
+def _scale_message(counts: Counter[str]) -> str | None:
+    for clue, side in (("DETECTION", "detections"), ("GROUND_TRUTH", "annotations")):
+        if counts[f"ONLY_{clue}_WITHIN_ONE"] >= max(3, 0.9 * counts["SAMPLED"]) and not counts["AS_GIVEN FOUND"]:
+            return (
+                f"the {side} lie between 0 and 1, and the other side does not, so nothing matches. If they are "
+                "normalised, multiply them by each image's width and height"
             )
-        if not self._config.geometry.is_box_iou:
-            return
-        names = list(BOX_FORMATS)
-        sides = ("DETECTION_FORMATS", "detections'"), ("GROUND_TRUTH_FORMATS", "ground truth's")
-        for (reading, side), declared in zip(sides, self._format_codes(), strict=True):
-            for other in range(2):
-                yield (
-                    _READINGS[reading] + other,
-                    f"the {side} boxes were read as {names[declared]}, but match far better as "
-                    f"{names[(declared + 1 + other) % 3]}. Check their box_format",
-                )
+    return None
+
+
+def _best_reading(counts: Counter[str], readings: Iterable[str], least: Callable[[str], float]) -> str | None:
+    """Of those that match far better than the input as given, and at `least` so often, the first that gains most."""
+    gains = {
+        reading: counts[f"{reading} FOUND"] - counts[f"{reading} LOST"]
+        for reading in readings
+        if counts[f"{reading} FOUND"] >= max(_FEWEST_MATCHES, 4 * counts[f"{reading} LOST"], least(reading))
+    }
+    return max(gains, key=gains.__getitem__, default=None)
+
+
+def _label_message(config: Config, counts: Counter[str]) -> str | None:
+    """A reading must give most of the well-placed detections their category, which random labels do not."""
+    shifts = {"IDS_PLUS_ONE": ("next", "Add 1 to"), "IDS_MINUS_ONE": ("previous", "Subtract 1 from")}
+    first_labels = {"POSITIONS_FROM_ZERO": 0, "POSITIONS_FROM_ONE": 1}
+    ids = config.dataset.category_ids if config.dataset else config.categories.values if config.categories else ()
+    numbers = sorted(id for id in ids if isinstance(id, int))
+    # A shift mends positions only up to the first gap in the ids, beyond which the sample may not reach.
+    has_gaps = bool(numbers) and numbers[-1] - numbers[0] >= len(numbers)
+    readings = [*first_labels, *shifts] if has_gaps else [*shifts, *first_labels]
+    best = _best_reading(counts, readings, lambda each: max(counts[f"{each} TRIED"] / 2, counts["SAMPLED"] / 20))
+    if best in first_labels:
+        first = first_labels[best]
+        return (
+            f"the detections match far better if their labels are positions in the list of categories, counted from "
+            f"{first}, and not ids. Pass a label_map from each position to its id: {first} to {ids[0]}, and so on up "
+            f"to {first + len(ids) - 1} to {ids[-1]}"
+        )
+    if best is None:
+        return None
+    direction, shift = shifts[best]
+    is_shift_of_ids = config.label_map is None and (config.categories is None or _labels_are_ids(config))
+    remedy = f"{shift} each, or pass a label_map that does" if is_shift_of_ids else "Check what each label is mapped to"
+    return (
+        f"the detections match the {direction} category far better than their own, so their labels are probably off "
+        f"by one. {remedy}"
+    )
+
+
+def _box_message(config: Config, counts: Counter[str], detected: str, true: str) -> str | None:
+    """`detected` and `true` are the two sides' declared formats."""
+    if not config.geometry.is_box_iou:
+        return None
+    names = list(BOX_FORMATS)
+    sides = ("DETECTION", "detections'", detected), ("GROUND_TRUTH", "ground truth's", true)
+    readings = {
+        f"{prefix}_FORMAT_{step}": (side, declared, names[(names.index(declared) + step) % 3])
+        for prefix, side, declared in sides
+        for step in (1, 2)
+    }
+    best = _best_reading(counts, readings, lambda each: counts[f"{each} TRIED"] / 10)
+    rivals = max(4 * counts["AS_GIVEN FOUND"], counts[f"{best} FOUND"])
+    if counts["CONFIDENCE_SECOND"] >= max(_FEWEST_MATCHES, rivals, counts["SAMPLED"] / 10):
+        return (
+            "the detections match far better if the second number of each line is the confidence, and the box follows "
+            "it. Move the confidence to the end: class, x, y, width, height, confidence"
+        )
+    if best is None:
+        return None
+    fitting = [readings[best]]
+    if readings[best][2] in (detected, true):
+        # Both sides' numbers are in one format, and they match in either one, often better in the wrong one.
+        fitting = [reading for reading in readings.values() if reading[2] in (detected, true)]
+        if counts["NOT_CORNERS"] > counts["SAMPLED"] / 10:
+            fitting = [reading for reading in fitting if reading[2] != "xyxy"]
+    told = [
+        f"the {side} boxes were read as {declared}, but match far better as {real}" for side, declared, real in fitting
+    ]
+    if len(told) == 1:
+        return f"{told[0]}. Check their box_format"
+    return f"either {told[0]}, or {told[1]}. The matches cannot tell which, so check the box_format of both"
 
 
 def estimated_areas(config: Config, subject: str) -> tuple[str, str]:
@@ -186,16 +317,37 @@ def _warn_of_ids(dataset: Dataset) -> None:
     )
 
 
+def _ignoring_findings(config: Config, dataset: Dataset) -> Findings:
+    """For ground truth that is all ignored, or that asks in vain to be."""
+    could_be_all = len(dataset.image) > 1 and (dataset.iscrowd[0] or not dataset.num_keypoints[0])
+    if not could_be_all and not dataset.ignore.any():
+        return
+    facts = dataset_facts(config, dataset)
+    ignored, ignored_if_honoured = (
+        config.protocol.treatments(honours)[facts] & enum("Treatment")["IGNORED"] > 0
+        for honours in (config.honors_ignore, True)
+    )
+    if len(facts) > 1 and ignored.all():
+        having = {fact: np.count_nonzero(facts & enum("Fact")[fact]) for fact in _ALL_IGNORED}
+        cause = max(having, key=having.__getitem__)
+        if cause != "HAS_NO_KEYPOINTS" or len(facts) >= _MANY_POSES:
+            yield "crowds", _ALL_IGNORED[cause]
+    elif count := np.count_nonzero(ignored_if_honoured & ~ignored & (evaluated_cells(config, dataset)[:, 0] >= 0)):
+        yield (
+            "ignore",
+            f"{dataset.source}: {count:,} annotation(s) have ignore set. As in pycocotools that field is not read, so "
+            "they count as objects to be found. To ignore them, evaluate with gpucoco.Params(honor_ignore=True)",
+        )
+
+
 def ground_truth_findings(config: Config, notes: int, count: int, box_format: str | None) -> Findings:
     """`notes` and `count` describe the ground truth that came with the batches."""
-    if config.dataset is None:
-        all_crowds = count > 1 and not notes & Note.NOT_CROWD
-    else:
-        all_crowds = (
-            len(config.dataset.iscrowd) > 1 and config.protocol.has_crowds and bool(config.dataset.iscrowd.all())
-        )
-    if all_crowds:
-        yield "crowds", "every annotation has iscrowd set, so all are ignored. It must be 0 for ordinary ones"
+    if config.dataset is not None:
+        yield from _ignoring_findings(config, config.dataset)
+    elif count > 1 and not notes & Note.NOT_CROWD:
+        yield "crowds", _ALL_IGNORED["IS_CROWD"]
+    elif count > 1 and not notes & Note.NOT_FLAGGED:
+        yield "crowds", _ALL_IGNORED["HAS_IGNORE"]
     if count > 1 and notes & (Note.ZERO_AREA | Note.OTHER_AREA | Note.MISSING_AREA) == Note.ZERO_AREA:
         yield "areas", f"targets: {ALL_AREAS_ZERO}"
     if notes & Note.PLACEHOLDER_AREA and notes & (Note.ZERO_AREA | Note.OTHER_AREA):
@@ -206,7 +358,7 @@ def ground_truth_findings(config: Config, notes: int, count: int, box_format: st
         yield (
             "reading",
             "the targets' boxes were read as xywh, but in every one the last two numbers exceed the first two, as in "
-            "xyxy. Check their box_format",
+            "xyxy. Check their box_format, and the detections' too",
         )
 
 
@@ -222,6 +374,7 @@ def coverage_findings(config: Config, given: NDArray[np.int32]) -> Findings:
     if len(given) and missing >= max(10, 0.2 * total):
         yield (
             "coverage",
-            f"{missing:,} of the {total:,} images with ground truth were never given, and count as misses. If the "
-            'results cover only a part of the dataset, select it with image_ids="submitted"',
+            f"{missing:,} of the {total:,} images with ground truth were never given, and count as misses. That is "
+            "right if the model found nothing in them. If it was run on only a part of the dataset, select it with "
+            "image_ids, and list also the images in which it found nothing",
         )

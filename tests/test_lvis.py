@@ -94,6 +94,7 @@ def test_other_categories_still_use_up_the_cap(device, lvis_reference):
     assert_matches_lvis(gpucoco.evaluate(truth, results, params, device=device), lvis_reference(truth, results, params))
 
 
+@pytest.mark.filterwarnings("ignore:.*have ignore set")
 def test_protocol_can_be_named():
     truth, results = federated(0)
     assert_matches_reference(gpucoco.evaluate(truth, results, Params(protocol="coco")), reference(truth, results))

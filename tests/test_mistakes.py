@@ -1,6 +1,8 @@
 """Input that is valid but probably not what was meant gets one warning that names the cause, and good input none."""
 
 import json
+import pickle
+import re
 import warnings
 
 import numpy as np
@@ -9,6 +11,8 @@ import pytest
 import gpucoco
 from gpucoco import Detections, EvalWarning, InvalidConfig, Params, StreamingEvaluator, Targets, compat, synthetic
 from gpucoco.cli import main
+from gpucoco.compat import xtcoco
+from gpucoco.mistakes import Evidence
 from tests.compat_calls import finished, opened
 from tests.oracle import assert_matches_reference, reference
 
@@ -166,3 +170,232 @@ def test_areas_per_batch_are_read_as_a_files_are(device):
     assert len(warned) == 2
     with pytest.warns(EvalWarning, match="some areas are -1"):
         stats(np.where(np.arange(count) % 2, -1, 50))
+
+
+def heard(call):
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        result = call()
+    return result, " | ".join(str(warning.message) for warning in warned)
+
+
+def told(truth, results, params=None, **options):
+    summary, text = heard(lambda: gpucoco.evaluate(truth, results, params, **options))
+    return summary.stats[0], text
+
+
+@pytest.fixture
+def command(tmp_path, capsys):
+    """Gives the first figure and the warnings. Records and annotations are written to files first."""
+
+    def run(*arguments):
+        arguments = list(arguments)
+        for place in (0, 1):
+            if isinstance(arguments[place], dict | list):
+                (tmp_path / f"{place}.json").write_text(json.dumps(arguments[place]))
+                arguments[place] = tmp_path / f"{place}.json"
+        assert main(["eval", *map(str, arguments)]) == 0
+        printed = capsys.readouterr()
+        return float(re.search(r"\] = (\S+)", printed.out)[1]), printed.err
+
+    return run
+
+
+def on_a_grid(labels, per_image, ids=None):
+    """Annotations that lie apart, and perfect results for them."""
+    places = [divmod(number, per_image) for number in range(len(labels))]
+    annotations = [
+        {"id": number + 1, "image_id": image, "category_id": label, "bbox": [n % 15 * 42, n // 15 * 44, 30, 36]}
+        for number, ((image, n), label) in enumerate(zip(places, labels, strict=True))
+    ]
+    images = [{"id": id, "file_name": f"{id}.jpg", "width": 640, "height": 480} for id in range(places[-1][0] + 1)]
+    truth = {"images": images, "categories": [{"id": id} for id in ids or set(labels)], "annotations": annotations}
+    return truth, [each | {"score": 0.9 - each["id"] / 1e4} for each in annotations]
+
+
+def with_weak_boxes(results, labels):
+    """What a validation run adds: a weak box of every other class on each object, and many on nothing."""
+    rng = np.random.default_rng(0)
+    rivals = [each | {"category_id": label, "score": 0.002} for each in results for label in labels]
+    stray = [each | {"bbox": rng.uniform(5, 300, 4).tolist(), "score": 0.001} for each in results * 8]
+    return [*rivals, *results, *stray]
+
+
+@pytest.mark.parametrize("wrong_side", [0, 1])
+@pytest.mark.parametrize("declared", FORMATS)
+@pytest.mark.parametrize("real", FORMATS)
+def test_the_side_with_the_wrong_format_is_named(device, wrong_side, declared, real):
+    formats = [real, real]
+    formats[wrong_side] = declared
+    found = detections(boxes=in_format(FOUND["bbox"], real), box_format=formats[0])
+    truth = targets(boxes=in_format(OBJECTS["bbox"], real), box_format=formats[1])
+    try:
+        text = " ".join(messages(device, found, truth))
+    except gpucoco.InvalidAnnotation as error:
+        text = str(error)
+    if declared == real:
+        assert not text
+    elif (wrong_side, declared) == (1, "xyxy"):
+        assert re.match("targets: .* negative size. Check the box_format", text)
+    else:
+        side = ("detections'", "ground truth's")[wrong_side]
+        assert f"{side} boxes were read as {declared}, but match far better as {real}" in text
+        assert ("cannot tell" in text) == (declared != "xyxy")  # Only corners give themselves away.
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_shifting_the_labels_as_advised(command, step):
+    truth, right = on_a_grid([1, 2, 3, 4, 5, 6] * 10, 3)
+    wrong = [each | {"category_id": each["category_id"] + step} for each in right]
+    wrong = with_weak_boxes(wrong, range(1, 7))
+    shift = {1: "Subtract 1 from each", -1: "Add 1 to each"}[step]
+    assert shift in told(truth, wrong, unknown_categories="ignore")[1]
+    assert f"{shift}, or pass --label-map" in command(truth, wrong, "--unknown-categories", "ignore")[1]
+    label_map = {id + step: id for id in range(1, 7)}
+    assert told(truth, wrong, label_map=label_map, unknown_categories="ignore") == (pytest.approx(1), "")
+    flag = ",".join(f"{label}={id}" for label, id in label_map.items())
+    assert command(truth, wrong, "--label-map", flag, "--unknown-categories", "ignore") == (1, "")
+    still_off = {label: label for label in range(1, 7)}
+    assert "mapped to" in told(truth, wrong, label_map=still_off, unknown_categories="ignore")[1]
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_positions_among_ids_with_gaps_are_not_taken_for_a_shift(command, first):
+    ids = [1, 2, 3, 4, 5, 6, 8, 9, 10, 13, 14]
+    truth, right = on_a_grid((ids + [2] * 9) * 5, 4)
+    wrong = [each | {"category_id": ids.index(each["category_id"]) + first} for each in right]
+    advice = f"{first} to 1, and so on up to {first + 10} to 14"
+    assert advice in told(truth, wrong, unknown_categories="ignore")[1]
+    assert advice in command(truth, wrong, "--unknown-categories", "ignore")[1]
+    label_map = dict(enumerate(ids, first))
+    assert told(truth, wrong, label_map=label_map) == (pytest.approx(1), "")
+    assert command(truth, wrong, "--label-map", ",".join(f"{a}={b}" for a, b in label_map.items())) == (1, "")
+
+
+@pytest.mark.parametrize("classes", [2, 3, 10])
+@pytest.mark.parametrize("seed", range(3))
+def test_good_boxes_with_random_labels_are_not_blamed(device, classes, seed):
+    rng = np.random.default_rng(seed)
+    truth, right = on_a_grid(rng.integers(0, classes, 60).tolist(), 3, range(classes))
+    guessed = [each | {"category_id": int(rng.integers(classes))} for each in right]
+    assert not told(truth, with_weak_boxes(guessed, range(classes)), device=device)[1]
+
+
+def test_wrong_boxes_among_weak_ones_and_their_remedies(device, command):
+    truth, right = on_a_grid([1] * 60, 20)
+
+    def changed(results, change):
+        return [each | {"bbox": change(np.array([each["bbox"]], float))[0].tolist()} for each in results]
+
+    sound = with_weak_boxes(right, [])
+    for words, change in (
+        ("detections' boxes were read as xywh, but match far better as xyxy", lambda b: in_format(b, "xyxy")),
+        ("detections' boxes were read as xywh, but match far better as cxcywh", lambda b: in_format(b, "cxcywh")),
+        ("detections lie between 0 and 1", lambda b: b / [640, 480, 640, 480]),
+    ):
+        assert words in told(truth, changed(sound, change), device=device)[1]
+        assert words in command(truth, changed(sound, change))[1]
+    assert command(truth, sound) == (1, "")
+
+
+@pytest.mark.parametrize("weak", [False, True])
+def test_the_confidence_before_the_box(device, command, tmp_path, weak):
+    image = pytest.importorskip("PIL.Image")
+    _, right = on_a_grid([0] * 20, 20)
+
+    def write(path, results, layout):
+        boxes = in_format(np.array([each["bbox"] for each in results], float), "cxcywh") / [640, 480, 640, 480]
+        lines = [layout.format(*box, score=each["score"]) for box, each in zip(boxes, results, strict=True)]
+        (tmp_path / path).mkdir(exist_ok=True)
+        (tmp_path / path / "a.txt").write_text("\n".join(lines))
+        return tmp_path / path
+
+    truth = write("labels", right, "0 {} {} {} {}")
+    (tmp_path / "images").mkdir()
+    image.new("RGB", (640, 480)).save(tmp_path / "images" / "a.jpg")
+    results = with_weak_boxes(right, []) if weak else right
+    wrong = write("found", results, "0 {score} {} {} {} {}")
+    assert "Move the confidence to the end" in told(truth, wrong, device=device)[1]
+    assert "Move the confidence to the end" in command(truth, wrong)[1]
+    assert command(truth, write("found", results, "0 {} {} {} {} {score}")) == (1, "")
+
+
+@pytest.mark.parametrize("parity", ["corrected", "strict"])
+@pytest.mark.parametrize("caps", [[1, 10, 100], [1, 10, 100, 300], [1, 100, 300], [1, 10, 120]])
+def test_the_cap_warns_until_it_is_raised_as_advised(device, command, caps, parity):
+    truth, right = on_a_grid([1] * 150, 150)
+    _, text = told(truth, right, Params(max_dets=caps), parity=parity, device=device)
+    assert text.endswith("max_dets=[1, 10, 150]" + ' with parity="corrected"' * (parity == "strict"))
+    assert told(truth, right, Params(max_dets=[1, 10, 150]), device=device) == (pytest.approx(1), "")
+    assert "--max-dets 1,10,150" in command(truth, right, "--max-dets", ",".join(map(str, caps)))[1]
+    assert command(truth, right, "--max-dets", "1,10,150") == (1, "")
+
+
+def test_saved_evidence_gives_the_same_findings_on_another_device(device):
+    truth, right = on_a_grid([1] * 150, 150, [1, 2])
+    states = []
+    for where, results in ((device, [each | {"category_id": 2} for each in right]), (device, right), ("cpu", [])):
+        evaluator = StreamingEvaluator(truth, device=where)
+        evaluator.update(results)
+        states.append(evaluator._settled())
+    joined = Evidence(states[2].manager.backend, states[2].manager.config)
+    for state in states[:2]:
+        with state.manager.backend.active():
+            saved, findings = state.evidence.saved(), list(state.evidence.findings())
+        alone = Evidence(states[2].manager.backend, states[2].manager.config)
+        alone.restore(pickle.loads(pickle.dumps(saved)))
+        assert list(alone.findings()) == findings != []
+        joined.restore(saved)
+    joined.restore(saved)
+    assert list(joined.findings()) == findings
+
+
+def test_an_ignore_field_that_is_not_read(command):
+    truth, right = on_a_grid([1] * 10, 5)
+    truth["annotations"][0] |= {"ignore": 1}
+    figure, text = told(truth, right[1:])
+    assert figure < 0.95
+    assert re.search(r"1 annotation.* ignore set.*honor_ignore=True", text)
+    assert "evaluate with --honor-ignore" in command(truth, right[1:])[1]
+    assert told(truth, right[1:], Params(honor_ignore=True)) == (pytest.approx(1), "")
+    assert command(truth, right[1:], "--honor-ignore") == (1, "")
+    assert not told(truth, right, Params(protocol="voc"))[1]
+    assert not told(truth, right, Params(image_ids=[1]))[1]
+    truth["annotations"][0] |= {"iscrowd": 1}
+    assert not told(truth, right)[1]
+
+
+@pytest.mark.parametrize("params", [Params(protocol="voc07"), Params(honor_ignore=True)])
+def test_nothing_but_difficult_objects(device, params):
+    difficult = TRUTH | {"annotations": [annotation | {"ignore": 1} for annotation in TRUTH["annotations"]]}
+    for truth in (difficult, targets(ignore=np.ones(len(OBJECTS["bbox"])))):
+        (said,) = messages(device, detections(), truth, params)
+        assert "every annotation is marked difficult" in said
+
+
+def test_poses_without_visibilities(device, command):
+    def posed(records, visibility, **more):
+        points = [value for joint in range(14) for value in (2 * joint, joint, visibility)]
+        return [each | {"keypoints": points, "area": 900, "iscrowd": 0, **more} for each in records]
+
+    truth, right = on_a_grid([1] * 20, 1)
+    truth["images"] = [image | {"crowdIndex": 0.1} for image in truth["images"]]
+    truth["annotations"] = posed(truth["annotations"], 2, num_keypoints=14)
+    params = Params(protocol="crowdpose", iou_type="keypoints")
+    words = "20 of the 20 detected poses have no visibility above 0"
+    assert words in told(truth, posed(right, 0), params, device=device)[1]
+    assert words in command(truth, posed(right, 0), "--protocol", "crowdpose")[1]
+    coco = xtcoco.COCO(ann_data=truth)
+    run = xtcoco.COCOeval(coco, coco.loadRes(posed(right, 0)), "keypoints_crowd", params.sigmas)
+    assert words in heard(run.evaluate)[1]
+    assert told(truth, posed(right, 1) + posed(right, 0), params, device=device) == (pytest.approx(1), "")
+    assert command(truth, posed(right, 1), "--protocol", "crowdpose") == (1, "")
+    unlabelled = truth | {"annotations": posed(truth["annotations"], 2, num_keypoints=0)}
+    assert "num_keypoints 0" in told(unlabelled, posed(right, 1), params)[1]
+
+
+def test_selecting_the_images_that_were_run_keeps_their_misses(command):
+    truth, right = on_a_grid([1] * 40, 1)
+    assert "list also the images in which it found nothing" in told(truth, right[:10])[1]
+    assert told(truth, right[:10], Params(image_ids=range(12))) == (pytest.approx(84 / 101), "")
+    assert command(truth, right[:10], "--image-ids", ",".join(map(str, range(12)))) == (0.832, "")

@@ -74,6 +74,7 @@ def test_objects_on_unlisted_images_are_counted_and_left_out():
     assert_matches_reference(summary, reference(truth, results))
 
 
+@pytest.mark.filterwarnings("ignore:.*have ignore set")
 def test_honor_ignore():
     truth, results = scene(0)
     outside = copy.deepcopy(truth)

@@ -22,6 +22,7 @@ enum Note {
   NO_CORNERS = 64,        // Its width and height could not be a second corner.
   NEAR_ORIGIN = 128,      // Its x is under a quarter of its width.
   FAR_FROM_ORIGIN = 256,  // Its x and y are over half of its width and height.
+  NOT_FLAGGED = 512,      // It is no crowd, and has no `ignore` that is read.
 };
 
 // Faults of a slot come first: its rows are not looked at.

@@ -74,7 +74,8 @@ KERNEL(intake_pose_boxes, BoxInput boxes, Column areas, i64 joints, WrittenKeypo
   u64 notes = 0;
   FOR_EACH(row) {
     if (out.image[row] < 0) continue;
-    const bool has_area = read_number(areas, row) >= 0;
+    const f64 area = read_number(areas, row);
+    const bool has_area = area == area && area != -1;  // Either may stand for "not given".
     bool any_labelled = false;
     for (i64 joint = 0; joint < joints && !any_labelled; ++joint) any_labelled = out.labelled[row * joints + joint];
     const bool is_needed = !has_area || !any_labelled;

@@ -171,9 +171,10 @@ KERNEL(intake_ground_truth, Labels labels, Column iscrowd, Column ignore,
     const bool kept = label_row(labels, row, slot, out, out_row, status);
     const auto read = [&](const Column& column) { return kept && column.data ? read_number(column, row) : 0; };
     const bool is_crowd = read(iscrowd) != 0;
-    out.facts[out_row] = (u8)read(facts) | is_crowd * IS_CROWD | (read(ignore) != 0) * HAS_IGNORE;
+    const bool has_ignore = read(ignore) != 0;
+    out.facts[out_row] = (u8)read(facts) | is_crowd * IS_CROWD | has_ignore * HAS_IGNORE;
     if (boxes.column.data) notes |= take_box(boxes, row, kept, out.box + 4 * out_row, out.area + out_row, status);
-    notes |= kept && !is_crowd ? NOT_CROWD : 0;
+    notes |= kept && !is_crowd ? NOT_CROWD | (has_ignore ? 0 : NOT_FLAGGED) : 0;
     dropped += !kept;
   }
   report_count(status->dropped_rows, dropped);

@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 from gpucoco.compat import coco, cocoeval, inputs
 from gpucoco.compat.sources import Record, unread_source
 from gpucoco.errors import InvalidConfig
+from gpucoco.mistakes import WarnOnce, invisible_pose_findings
 from gpucoco.params import Params
 
 __all__ = ["COCO", "COCOeval"]
@@ -95,10 +96,11 @@ class COCOeval(cocoeval.COCOeval):
                 record["area"] = record["bbox"][2] * record["bbox"][3] * self._pose.area_share
             yield record
 
-    def _scored_detections(self) -> Iterator[Record]:
-        for record, labelled in self._with_keypoints(self.cocoDt):
-            if labelled or not self._fields:
-                yield record | {"score": record.get(self.score_key, record["score"])}
+    def _scored_detections(self) -> list[Record]:
+        poses = list(self._with_keypoints(self.cocoDt))
+        kept = [record for record, labelled in poses if labelled or not self._fields]
+        WarnOnce()(invisible_pose_findings(len(poses) - len(kept), len(poses)))
+        return [record | {"score": record.get(self.score_key, record["score"])} for record in kept]
 
     def evaluate(self) -> None:
         """Match the detections on `params.imgIds`. One that has no keypoint above 0 in confidence is left out."""
@@ -107,7 +109,7 @@ class COCOeval(cocoeval.COCOeval):
         try:
             self.cocoGt = _holding(self.cocoGt, list(self._scored_ground_truth()))
             if self._fields != ("keypoints",) or not unread_source(self.cocoDt) or self._has_other_steps():
-                self.cocoDt = _holding(self.cocoDt, list(self._scored_detections()))
+                self.cocoDt = _holding(self.cocoDt, self._scored_detections())
             super().evaluate()
         finally:
             vars(self).update(given)
@@ -120,6 +122,7 @@ class COCOeval(cocoeval.COCOeval):
         # A pose that has a NaN stays, to be refused.
         kept = np.flatnonzero(~(np.asarray(given.detections.keypoints)[:, 2::3] <= 0).all(axis=1))
         columns = {name: getattr(given.detections, name) for name in ("image_ids", *given.detections.COLUMNS)}
+        WarnOnce()(invisible_pose_findings(len(columns["scores"]) - len(kept), len(columns["scores"])))
         if len(kept) == len(columns["scores"]):
             return given
         taken: dict[str, Any] = {name: column[kept] for name, column in columns.items() if column is not None}
