@@ -183,6 +183,25 @@ def test_what_pycocotools_accepts_is_scored_as_there_with_a_warning():
 
 
 @pytest.mark.filterwarnings("ignore::gpucoco.EvalWarning")
+@pytest.mark.parametrize("caps", [[1, 10, 100], [1, 10, 300]])
+@pytest.mark.parametrize("box", [[50, 50, -10, 10], [50, 50, -10, -10]])
+def test_a_box_of_negative_size_changes_neither_the_parity_nor_the_ids(box, caps):
+    def run(box):
+        annotations = [each | {"id": 7 * number} for number, each in enumerate(TRUTH["annotations"])]
+        annotations[-1] |= {"bbox": box, "iscrowd": 0}
+        coco = opened(OURS, TRUTH | {"annotations": annotations})
+        evaluation = compat.COCOeval(coco, coco.loadRes(copy.deepcopy(RESULTS)), "bbox")
+        evaluation.params.maxDets = caps
+        return finished(evaluation)
+
+    negative, far_away = run(box), run([1e6, 1e6, 10, 10])
+    assert_same_results(negative, far_away)
+    missed = [each.analyses().tables().missed["ground_truth_id"].to_pylist() for each in (negative, far_away)]
+    assert missed[0] == missed[1]
+    assert 7 * (len(TRUTH["annotations"]) - 1) in missed[0]
+
+
+@pytest.mark.filterwarnings("ignore::gpucoco.EvalWarning")
 @pytest.mark.parametrize("renumber", [lambda id: id - 1, lambda id: id % 7 + 1], ids=["zero", "repeated"])
 def test_parity(renumber):
     truth = TRUTH | {"annotations": [a | {"id": renumber(a["id"])} for a in TRUTH["annotations"]]}

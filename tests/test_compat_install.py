@@ -58,6 +58,7 @@ def test_every_name_of_every_module_remains(install):
     assert before["pycocotools.coco"]["COCO"].loadRes.__globals__["COCO"] is not compat.COCO
 
 
+@pytest.mark.filterwarnings("ignore:.*have ignore set")
 def test_the_classes_have_the_real_ones_names_and_arguments(install, tmp_path):
     truth, results = federated(0)
     path = tmp_path / "gt.json"
@@ -122,6 +123,45 @@ def test_faster_coco_eval_does_what_gpucoco_does_not(install):
     assert pickle.loads(pickle.dumps(run)).stats_as_dict == run.stats_as_dict
 
 
+def quoted(truth):
+    images = [image | {"id": str(image["id"])} for image in truth["images"]]
+    annotations = [each | {"image_id": str(each["image_id"])} for each in truth["annotations"]]
+    return truth | {"images": images, "annotations": annotations}
+
+
+def test_faster_coco_evals_habits_give_its_figures(install, tmp_path):
+    import faster_coco_eval as faster
+
+    path = tmp_path / "gt.json"
+    path.write_text(json.dumps(quoted(TRUTH)))
+    crowded = [result | {"score": result["score"] / 2 + 0.5} for result in RESULTS[:1] * 120] + RESULTS
+    some = [image["id"] for image in TRUTH["images"][::2]]
+
+    def calls():
+        seen = []
+        for source in (TRUTH, quoted(TRUTH), str(path)):
+            truth = faster.COCO(source, use_deepcopy=True)
+            for caps in ([1, 10, 100], [100, 300, 1000], [1, 100, 300]):
+                lines = []
+                found = truth.loadRes(copy.deepcopy(crowded))
+                run = faster.COCOeval_faster(truth, found, "bbox", print_function=lines.append)
+                run.params.maxDets = caps
+                if caps[-1] == 300:
+                    run.params.imgIds = some
+                run.evaluate()
+                seen.append(run.eval["recall"].ravel())
+                str(run)
+                seen += run.stats, [run.stats_as_dict["AP_all"], any("Average Precision" in line for line in lines)]
+            seen += sorted(truth.getImgIds()), sorted(truth.get_ann_ids(img_ids=some)), sorted(truth.get_cat_ids())
+            seen += sorted(truth.get_img_ids()), sorted(truth.getAnnIds(None, None, None, False))
+        return np.concatenate(seen)
+
+    expected = calls()
+    install()
+    np.testing.assert_allclose(calls(), expected, rtol=0, atol=1e-12)
+    assert "1" in sys.modules["pycocotools.coco"].COCO({"images": [{"id": "1"}]}).imgs
+
+
 def test_without_the_real_packages():
     script = f"""
 import sys
@@ -140,7 +180,8 @@ from faster_coco_eval import COCO, COCOeval_faster, init_as_pycocotools
 from lvis import LVIS, LVISEval, LVISResults
 from xtcocotools.cocoeval import COCOeval as PoseEval
 init_as_pycocotools()
-assert (mask.iou, pycocotools.coco.COCO, COCOeval, COCO) == (compat.mask.iou, compat.COCO, compat.COCOeval, compat.COCO)
+assert (mask.iou, pycocotools.coco.COCO, COCOeval) == (compat.mask.iou, compat.COCO, compat.COCOeval)
+assert issubclass(COCO, compat.COCO) and issubclass(COCOeval_faster, compat.COCOeval_faster)
 assert pycocotools.__version__ == compat.__version__ and issubclass(PoseEval, COCOeval)
 """
     subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1], check=True)

@@ -16,7 +16,7 @@ _SERVED_OPTIONS = {"print_function", "lvis_style", "separate_eval", "kpt_oks_sig
 _USUAL_RANGES = {label: list(ends) for label, ends in COCO_AREAS.items() if label != "all"}
 
 
-class COCO(coco.COCO, core.COCO):  # type: ignore[misc]
+class COCO(faster.COCO, core.COCO):  # type: ignore[misc]
     """gpucoco's methods, and behind them faster-coco-eval's."""
 
     annotation_file: Any = None
@@ -43,6 +43,12 @@ class COCO(coco.COCO, core.COCO):  # type: ignore[misc]
         return results
 
 
+class PycocotoolsCOCO(COCO):
+    """Stands for pycocotools' class, whose ids stay as they are given. faster-coco-eval's evaluators take it too."""
+
+    _unquotes_ids = False
+
+
 class Params(params.Params, core.cocoeval.Params):  # type: ignore[misc]
     """gpucoco's attributes, and behind them faster-coco-eval's other spellings."""
 
@@ -65,7 +71,7 @@ def _asks_for_more(iouType: str, further: tuple[Any, ...], options: dict[str, An
     return bool(further or unserved or lvis_in_batches or iouType == "keypoints_crowd")
 
 
-class COCOeval_faster(faster.COCOeval_faster):
+class COCOeval_faster(faster.InstalledCOCOeval):
     """Options that gpucoco lacks give faster-coco-eval's own object. Results that it lacks come from such an object."""
 
     def __new__(cls, cocoGt: Any = None, cocoDt: Any = None, iouType: str = "segm", *args: Any, **options: Any) -> Any:

@@ -15,13 +15,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco.compat import mask
-from gpucoco.compat.sources import DICTS, AnnotationFile, Record, Results, WrongResults, array_records
+from gpucoco.compat.sources import DICTS, AnnotationFile, Record, Results, WrongResults, array_records, unquoted
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.io.output import replacing
 
 
 def _several(values: Any) -> list[Any]:
-    """A filter may be one value or many."""
+    """A filter may be one value or many. None is no filter."""
+    if values is None:
+        return []
     if isinstance(values, str) or not isinstance(values, Sized) or getattr(values, "ndim", 1) == 0:
         return [values.item() if hasattr(values, "item") else values]
     return values.tolist() if hasattr(values, "tolist") else list(values)  # type: ignore[call-overload,no-any-return]
@@ -71,6 +73,7 @@ class COCO:
     imgToAnns: dict[Any, list[Record]]
     catToImgs: dict[Any, list[Any]]
     _source: AnnotationFile | Results | None = None
+    _unquotes_ids = False  # Whether an image id such as "7" becomes 7, as in faster-coco-eval.
 
     def __init__(self, annotation_file: Any = None) -> None:
         if annotation_file is None:
@@ -104,6 +107,9 @@ class COCO:
 
     def _index(self, dataset: Record) -> None:
         annotations = dataset.get("annotations", ())
+        for records, field in ((dataset.get("images", ()), "id"), (annotations, "image_id")) * self._unquotes_ids:
+            for record in records:
+                record[field] = unquoted(record[field])
         by_image = defaultdict(list)
         by_category = defaultdict(list)
         for annotation in annotations:
@@ -136,9 +142,9 @@ class COCO:
         images = _several(imgIds)
         kept = [a for id in images for a in self.imgToAnns.get(id, ())] if images else self.dataset["annotations"]
         kept = _where(kept, "category_id", catIds)
-        if len(areaRng):
+        if _several(areaRng):
             kept = [annotation for annotation in kept if areaRng[0] < annotation["area"] < areaRng[1]]
-        return [annotation["id"] for annotation in _where(kept, "iscrowd", () if iscrowd is None else iscrowd)]
+        return [each["id"] for each in kept if iscrowd is None or each.get("iscrowd", 0) == iscrowd]
 
     def getCatIds(self, catNms: Any = (), supNms: Any = (), catIds: Any = ()) -> list[Any]:
         """The categories that pass every filter given, in the file's order."""
@@ -175,6 +181,7 @@ class COCO:
         source = Results(self, resFile)
         print(f"DONE (t={time.perf_counter() - start:0.2f}s)")
         results = COCO.__new__(COCO)
+        results._unquotes_ids = getattr(self, "_unquotes_ids", False)
         results._defer(source)
         return results
 

@@ -329,7 +329,13 @@ class COCOeval:
         return evaluator.snapshot_with_cells()[1]
 
     def __str__(self) -> str:
-        return str(self._figures()) if self._summary or self.eval else repr(self)
+        """The lines of `summarize`. Like the originals, it sets `stats`."""
+        if not self._summary and not self.eval:
+            return repr(self)
+        summary = self._figures()
+        if not len(self.stats) or len(self.stats) == len(summary.stats):  # A subclass may have figures of its own.
+            self.stats = summary.stats.copy()
+        return str(summary)
 
 
 _STEPS = {name: vars(COCOeval)[name] for name in ("_prepare", "computeIoU", "computeOks", "evaluateImg")}

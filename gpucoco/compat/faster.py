@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gpucoco import MemoryBudget
-from gpucoco.analysis.summaries import mean_of_defined
+from gpucoco import MemoryBudget, Summary
+from gpucoco.analysis.summaries import SummaryOfArrays, mean_of_defined
+from gpucoco.compat import coco
 from gpucoco.compat.cocoeval import COCOeval
 from gpucoco.params import Params
 from gpucoco.protocols import PROTOCOLS
+
+
+class COCO(coco.COCO):
+    """faster-coco-eval's class, which takes a quoted image id for the number."""
+
+    _unquotes_ids = True
 
 
 class COCOeval_faster(COCOeval):
@@ -21,7 +30,7 @@ class COCOeval_faster(COCOeval):
     Args:
         print_function: Is given each line of the summary, in place of `print`.
         lvis_style: Use the LVIS protocol in full, with its one cap of 300 detections per image.
-        separate_eval: Changes nothing.
+        separate_eval: Changes nothing. With or without it, `accumulate` may be left out.
         kpt_oks_sigmas: One for each keypoint. Default: COCO's 17.
     """
 
@@ -41,7 +50,7 @@ class COCOeval_faster(COCOeval):
     ) -> None:
         super().__init__(cocoGt, cocoDt, iouType, parity=parity, device=device, budget=budget)
         self.print_function = print_function
-        if lvis_style:
+        if lvis_style and iouType != "keypoints":  # The original has no such rules for poses either.
             self._protocol = "lvis"
             self.params.maxDets = list(Params(protocol=self._protocol).caps)
         if kpt_oks_sigmas is not None:
@@ -49,6 +58,31 @@ class COCOeval_faster(COCOeval):
 
     def _print(self, line: str) -> None:
         (self.print_function or print)(line)
+
+    def _accumulate_if_due(self) -> None:
+        """The original accumulates within `evaluate`."""
+        if self._paramsEval and self._summary is None and "eval" not in vars(self):
+            printing = self.print_function
+            self.print_function = lambda line: None
+            try:
+                self.accumulate()
+            finally:
+                self.print_function = printing
+
+    @functools.cached_property
+    def eval(self) -> dict[str, Any]:
+        """As in `COCOeval`."""
+        self._accumulate_if_due()
+        return vars(self).get("eval") or super().eval
+
+    def _figures(self) -> Summary:
+        self._accumulate_if_due()
+        return super()._figures()
+
+    def __str__(self) -> str:
+        if self.print_function and self._paramsEval:
+            self.summarize()
+        return super().__str__()
 
     @property
     def _evalImgs_cpp(self) -> Any:
@@ -87,3 +121,26 @@ class COCOeval_faster(COCOeval):
         self.evaluate()
         self.accumulate()
         self.summarize()
+
+
+class InstalledCOCOeval(COCOeval_faster):
+    """Under faster-coco-eval's own name, the figures are at the largest cap, as there, and not at 100."""
+
+    def _figures(self) -> Summary:
+        summary = super()._figures()
+        cap = summary.params.caps[-1]
+        if all(figure.cap == cap for figure in summary.figures if figure.kind == "AP"):
+            return summary
+        at_cap = SummaryOfArrays(
+            {name: self.eval[name][..., -1:] for name in ("precision", "recall")},
+            dataclasses.replace(summary.params, max_dets=[cap]),
+            parity="corrected",
+            dataset=None,
+            category_ids=range(self.eval["recall"].shape[1]),
+        )
+        largest = dict(zip(at_cap.figures, at_cap.stats, strict=True))
+        figures = [each._replace(cap=cap) if each.name in at_cap.metrics else each for each in summary.figures]
+        at_cap.params = summary.params
+        at_cap.figures = figures
+        at_cap.stats = np.array([largest.get(each, own) for each, own in zip(figures, summary.stats, strict=True)])
+        return at_cap

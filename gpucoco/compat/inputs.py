@@ -15,6 +15,7 @@ from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import Id
 from gpucoco.errors import InvalidConfig, warn
 from gpucoco.evaluator import StreamingEvaluator
+from gpucoco.geometry.base import Geometry
 from gpucoco.io.results import as_detections
 from gpucoco.params import Params
 
@@ -22,22 +23,29 @@ from gpucoco.params import Params
 def new_evaluator(dataset: Dataset, params: Params, **options: Any) -> StreamingEvaluator:
     """An evaluator that scores ground truth of negative size as pycocotools does, whatever the parity."""
     options.setdefault("unknown_categories", "ignore")  # pycocotools takes any category in catIds.
-    evaluator = StreamingEvaluator(dataset, params, **options)
-    negative = np.flatnonzero(dataset.scored_boxes[:, 2:].ravel() < 0) // 2
-    if not len(negative) or options.get("parity") == "strict" or "bbox" not in params.geometry.dataset_fields:
-        return evaluator
+    if options.get("parity") != "strict" and params.geometry.column in ("boxes", "keypoints"):
+        dataset = _accepting_negative_boxes(dataset, params.geometry)
+    return StreamingEvaluator(dataset, params, **options)
+
+
+def _accepting_negative_boxes(dataset: Dataset, geometry: type[Geometry]) -> Dataset:
+    """Such a box overlaps nothing, as does one of size 0, which takes its place. A pose needs only an area."""
+    sizes = dataset.boxes[:, 2:]
+    negative = np.unique(np.flatnonzero(sizes.ravel() < 0) // 2)
+    negative = negative[np.isfinite(sizes[negative]).all(axis=1)]
+    if not len(negative):
+        return dataset
     warn(
-        f"{dataset.source}: {len(set(negative))} box(es) have a negative size, first that of annotation "
+        f"{dataset.source}: {len(negative)} box(es) have a negative size, first that of annotation "
         f"{dataset.annotation_ids[negative[0]]}. They are scored as pycocotools scores them"
     )
-    # Strict parity takes such boxes. New ids and estimated areas keep its other defects and refusals away.
-    ids = np.arange(len(dataset.image)) + 1
-    areas = dataset.areas
-    if params.geometry.area_share != 1:  # Strict parity would refuse to estimate a missing area.
-        areas = np.where(np.isnan(areas), dataset.scored_boxes[:, 2:].prod(axis=1) * params.geometry.area_share, areas)
-    renumbered = dataclasses.replace(dataset, annotation_ids=ids, areas=areas, cache={})
-    options["parity"] = "strict"
-    return StreamingEvaluator(renumbered, params, **options)
+    boxes = dataset.boxes.copy()
+    areas = dataset.areas.copy()
+    unmeasured = negative[np.isnan(areas[negative])]
+    areas[unmeasured] = sizes[unmeasured].prod(axis=1) * geometry.area_share
+    if geometry.column == "boxes":
+        boxes[negative, 2:] = np.maximum(sizes[negative], 0)
+    return dataclasses.replace(dataset, boxes=boxes, areas=areas, cache={})
 
 
 def unlisted_findings(unlisted: Sequence[Any]) -> Iterator[tuple[str, str]]:

@@ -51,13 +51,13 @@ def _replace_coco_package(name: str, coco_class: type, evaluation_class: type, *
 
 
 def _replace_faster_coco_eval() -> type[coco.COCO]:
-    """Returns the `COCO` class that the package now has. Its own evaluators take no other."""
+    """Returns the `COCO` class for pycocotools to have. The package's own evaluators take no other."""
     if package := _imported("faster_coco_eval"):
         # Its submodules import these names from the package that they were loaded by, so that one is changed.
         classes = importlib.import_module("gpucoco.compat.beside_faster")
         vars(package).update(COCO=classes.COCO, COCOeval_faster=classes.COCOeval_faster)
-        return classes.COCO  # type: ignore[no-any-return]
-    names = {"COCO": coco.COCO, "COCOeval_faster": faster.COCOeval_faster}
+        return classes.PycocotoolsCOCO  # type: ignore[no-any-return]
+    names = {"COCO": faster.COCO, "COCOeval_faster": faster.InstalledCOCOeval}
     _replace(
         {
             "faster_coco_eval": names | {"mask": mask, "init_as_pycocotools": install},

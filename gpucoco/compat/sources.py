@@ -8,6 +8,7 @@ import functools
 import itertools
 import json
 import os
+import re
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,15 @@ def unread_source(coco: Any) -> Any:
 
 def unread_columns(coco: Any) -> Dataset | None:
     source = unread_source(coco)
-    return source.columns if isinstance(source, AnnotationFile) else None
+    columns = source.columns if isinstance(source, AnnotationFile) else None
+    if columns and coco._unquotes_ids and columns.images.array.dtype == object:
+        return None  # Only the dicts have the ids as numbers.
+    return columns
+
+
+def unquoted(id: Any) -> Any:
+    """The integer that an id spells, or else the id."""
+    return int(id) if isinstance(id, str) and re.fullmatch(r"-?[0-9]{1,100}", id) else id
 
 
 def _read_json(path: str | os.PathLike[str]) -> bytes:
@@ -128,7 +137,11 @@ class Results:
 
     def _check_images(self, ids: set[Any]) -> None:
         columns = unread_columns(self._ground_truth)
-        if unlisted := ids.difference(columns.images.positions if columns else self._ground_truth.imgs):
+        listed = columns.images.positions if columns else self._ground_truth.imgs
+        unlisted = ids.difference(listed)
+        if getattr(self._ground_truth, "_unquotes_ids", False):
+            unlisted = set(map(unquoted, unlisted)).difference(listed)
+        if unlisted:
             raise WrongResults(
                 f"Results do not correspond to current coco set: {self._name} has image_id {unlisted.pop()!r}, which "
                 "the ground truth does not list. Check that both come from the same split"
