@@ -23,9 +23,8 @@ def _in_group() -> bool:
 
 def _transport_device(group: dist.ProcessGroup | None) -> torch.device:
     """Where tensors must lie for the group to send them. A group that names no backend has only its accelerator's."""
-    kinds = [
-        entry.partition(":")[0] for entry in dist.get_backend_config(group).split(",")
-    ]  # An entry reads "cuda:nccl".
+    entries = dist.get_backend_config(group).split(",")  # Such as "cuda:nccl". torch 2.0 also claims "cpu:nccl".
+    kinds = [entry.partition(":")[0] for entry in entries if entry != "cpu:nccl"]
     return torch.device("cpu" if "cpu" in kinds else kinds[0])
 
 

@@ -172,7 +172,8 @@ def test_the_metric(device):
 
     metrics = [MeanAveragePrecision("xywh", class_metrics=True, checks=checks) for checks in ("immediate", "deferred")]
     for metric in metrics:
-        metric._evaluator_device = lambda: str(device)
+        for evaluator in metric._tally.evaluators.values():
+            evaluator.to(device)
     for number, ids in enumerate(PAIRS):
         preds, target = torch_dicts(RESULTS, ids), torch_dicts(TRUTH["annotations"], ids)
         if number == FILLED:

@@ -268,6 +268,7 @@ def test_mistakes_are_value_errors_in_both(kind):
     for options in (
         {"backend": "x"},
         {"class_metrics": "yes"},
+        {"class_metrics": 0},
         {"extended_summary": None},
         {"iou_thresholds": 0.5},
         {"rec_thresholds": "all"},
@@ -284,6 +285,39 @@ def test_mistakes_are_value_errors_in_both(kind):
     for sides in wrong:
         with pytest.raises(ValueError, match=r"preds|target|detections"):
             kind().update(*sides)
+
+
+@pytest.mark.parametrize("value", [torch.tensor(1), 1, torch.IntTensor], ids=["0-d", "number", "class"])
+@pytest.mark.parametrize("key", ["labels", "scores", "boxes"])
+def test_a_value_without_rows_is_refused(key, value):
+    with pytest.raises(InvalidAnnotation, match=r"^detections: "):
+        Ours().update([PREDS[0] | {key: value}], TARGET[:1])
+
+
+def test_lists_and_arrays_stand_for_tensors():
+    preds = [{key: column.numpy() for key, column in entry.items()} for entry in PREDS]
+    target = [entry | {"labels": entry["labels"].tolist()} for entry in TARGET]
+    assert_same_result(fed(Ours, preds, target).compute(), fed(Theirs, PREDS, TARGET).compute())
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.metric = Ours()
+
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        return pixels * 2
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+def test_a_model_that_holds_the_metric_can_be_scripted(tmp_path):
+    model = Model()
+    torch.jit.script(model)
+    model.metric.iou_thresholds = [0.5]  # Scripting reads every attribute, which must not count as a first use.
+    model.metric.update(PREDS, TARGET)
+    torch.jit.script(model).save(tmp_path / "model.pt")
+    assert torch.jit.load(tmp_path / "model.pt")(torch.ones(1)) == 2
+    assert_same_result(model.metric.compute(), fed(Theirs, PREDS, TARGET, iou_thresholds=[0.5]).compute())
 
 
 def test_mask_logits_are_refused():

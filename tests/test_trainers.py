@@ -1,13 +1,9 @@
 """What a real torch trainer does to an evaluator: compiled steps, wrapper tensors, and its own process group."""
 
-import sys
-import warnings
-
 import pytest
 
 import gpucoco
 from gpucoco import Detections, InvalidAnnotation, StreamingEvaluator
-from gpucoco.backend import backend_at
 from tests.oracle import assert_matches_reference, reference
 from tests.scenes import as_detections, as_dicts, image_ids, scene
 
@@ -157,6 +153,13 @@ def test_partials_are_sent_from_a_device_that_the_group_has(join_group, backend,
     assert _transport_device(None).type == sent_from
 
 
+def test_nccl_is_not_given_host_tensors_under_torch_2_0(monkeypatch):
+    from gpucoco.distributed import _transport_device
+
+    monkeypatch.setattr(dist, "get_backend_config", lambda group: "cpu:nccl,cuda:nccl")
+    assert _transport_device(None).type == "cuda"
+
+
 def test_a_group_that_names_no_backend(device, join_group, expected):
     import gpucoco.distributed
 
@@ -164,46 +167,3 @@ def test_a_group_that_names_no_backend(device, join_group, expected):
     evaluator = StreamingEvaluator(TRUTH, device=device)
     evaluator.update(RESULTS)
     assert_matches_reference(gpucoco.distributed.snapshot(evaluator), expected)
-
-
-def test_without_cupy_the_metric_advises_nothing_that_it_lacks(monkeypatch):
-    from gpucoco.torch import MeanAveragePrecision
-
-    monkeypatch.setitem(sys.modules, "cupy", None)
-    monkeypatch.setattr(MeanAveragePrecision, "device", torch.device("cuda:0"))
-    with pytest.raises(gpucoco.DeviceUnavailable, match=r"\[cuda13\]") as raised:
-        MeanAveragePrecision().update([], [])
-    assert "device=" not in str(raised.value)
-
-
-class OnGpu(torch.Tensor):
-    """A host tensor that says it is on a GPU, since copying a real one to the host needs a driver."""
-
-    is_cpu = False
-    is_cuda = True
-
-    def get_device(self):
-        return 0
-
-    def cpu(self):
-        return self.as_subclass(torch.Tensor)
-
-
-def test_without_cupy_the_frameworks_classes_evaluate_on_the_cpu(monkeypatch):
-    from gpucoco.integrations.tasks import Tasks
-    from tests.torch_scenes import predictions
-
-    monkeypatch.setitem(sys.modules, "cupy", None)
-    backend_at.cache_clear()
-    found = predictions(RESULTS, IDS)
-    figures = []
-    for kind in (torch.Tensor, OnGpu):
-        tasks = Tasks(gpucoco.Dataset.load(TRUTH), {"bbox": gpucoco.Params()}, None)
-        with warnings.catch_warnings(record=True) as warned:
-            warnings.simplefilter("always")
-            for id, columns in found.items():
-                tasks.update("bbox", [id], [{name: column.as_subclass(kind) for name, column in columns.items()}])
-        assert ["needs CuPy" in str(warning.message) for warning in warned] == [True] * (kind is OnGpu)
-        figures.append(tasks.with_detections(across_ranks=False)["bbox"].snapshot().stats.tolist())
-    assert figures[0] == figures[1]
-    assert figures[0][0] > 0

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 
 from gpucoco import Cells, InvalidConfig, Params, StreamingEvaluator
 from gpucoco.analysis.summaries import cells_in_order
+from gpucoco.mistakes import WarnOnce
 from gpucoco.params import one_iou_type
 
 
@@ -22,6 +24,11 @@ class Analysable:
     error_analysis = False
     _last_evaluators: Mapping[str, StreamingEvaluator] = {}  # These hold every rank's images.
     _image_names: Sequence[str] = ()  # These name the images of evaluators that have no dataset, if they all differ.
+
+    @functools.cached_property
+    def _warn_once(self) -> WarnOnce:
+        """For the evaluators of every epoch and task, so that a training hears each warning once."""
+        return WarnOnce()
 
     def _for_analyses(self, params: Params) -> Params:
         return dataclasses.replace(

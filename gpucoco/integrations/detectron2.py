@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import math
 import os
@@ -22,18 +23,25 @@ from gpucoco.data.ids import Id
 from gpucoco.integrations.analysable import Analysable
 from gpucoco.integrations.tasks import Tasks
 from gpucoco.params import check_choice
+from gpucoco.torch.devices import WarnOncePerTraining, release_scratch
 
 __all__ = ["COCOEvaluator", "LVISEvaluator"]
 
 _FIELDS = {"bbox": "pred_boxes", "segm": "pred_masks", "keypoints": "pred_keypoints"}
+_UNREAD: dict[str, dict[str, Any]] = {  # A mask's box would decide its area.
+    "bbox": {"masks": None, "keypoints": None},
+    "segm": {"boxes": None, "keypoints": None},
+    "keypoints": {"masks": None},
+}
 
 
-def _as_dict(instances: Any, task: str) -> dict[str, Any]:
+def _as_dict(instances: Any, tasks: Sequence[str]) -> dict[str, Any]:
     columns = {"labels": instances.pred_classes, "scores": instances.scores}
-    if task == "segm":
-        return columns | {"masks": instances.pred_masks}
-    columns["boxes"] = instances.pred_boxes.tensor
-    if task == "keypoints":
+    if "segm" in tasks:
+        columns["masks"] = instances.pred_masks
+    if "bbox" in tasks or "keypoints" in tasks:
+        columns["boxes"] = instances.pred_boxes.tensor
+    if "keypoints" in tasks:
         # The model gives coordinates, and COCO the indices of pixels.
         columns["keypoints"] = instances.pred_keypoints.clone()
         columns["keypoints"][..., :2] -= 0.5
@@ -61,6 +69,7 @@ class _Evaluator(Analysable, evaluation.DatasetEvaluator):  # type: ignore[misc]
             check_choice("task", task, tuple(params))
         self._distributed = distributed
         self._params = params
+        self._warn_once = WarnOncePerTraining(self._metadata)
         self.reset()
 
     def _label_map(self) -> Mapping[int, Id] | None:
@@ -70,7 +79,7 @@ class _Evaluator(Analysable, evaluation.DatasetEvaluator):  # type: ignore[misc]
     def reset(self) -> None:
         """Start an epoch."""
         params = {task: self._for_analyses(each) for task, each in self._params.items()}
-        self._tasks = Tasks(self._dataset, params, self._label_map())
+        self._tasks = Tasks(self._dataset, params, self._label_map(), self._warn_once)
         self.summaries: dict[str, Summary] = {}
 
     def process(self, inputs: Sequence[Mapping[str, Any]], outputs: Sequence[Mapping[str, Any]]) -> None:
@@ -81,14 +90,17 @@ class _Evaluator(Analysable, evaluation.DatasetEvaluator):  # type: ignore[misc]
         found = [(image["image_id"], output["instances"]) for image, output in images if len(output["instances"])]
         if not found:
             return
-        for task in self._named_tasks or [task for task in self._params if found[0][1].has(_FIELDS[task])]:
-            self._tasks.update(task, [id for id, _ in found], [_as_dict(instances, task) for _, instances in found])
+        tasks = self._named_tasks or [task for task in self._params if found[0][1].has(_FIELDS[task])]
+        batch = self._tasks.read([id for id, _ in found], [_as_dict(instances, tasks) for _, instances in found])
+        for task in tasks:
+            self._tasks.update(task, dataclasses.replace(batch, **_UNREAD[task]))
 
     def evaluate(self, img_ids: Sequence[Id] | None = None) -> dict[str, dict[str, float]]:
         """{task: {figure: percent}} over all the dataset's images or over `img_ids`. Other ranks than 0 get {}."""
         evaluators = self._tasks.with_detections(across_ranks=self._distributed)
         self._last_evaluators = evaluators
         if self._distributed and not comm.is_main_process():
+            release_scratch(evaluators.values())
             return {}
         self.summaries = {task: evaluator.snapshot(image_ids=img_ids) for task, evaluator in evaluators.items()}
         results = OrderedDict()
@@ -97,6 +109,7 @@ class _Evaluator(Analysable, evaluation.DatasetEvaluator):  # type: ignore[misc]
                 print(summary)
                 summary.leave_device()
             results[task] = self._figures(task, summary)
+        release_scratch(evaluators.values())
         return results
 
     def _figures(self, task: str, summary: Summary | None) -> dict[str, float]:

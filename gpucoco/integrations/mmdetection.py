@@ -5,12 +5,14 @@ Importing this module registers them as "GpuCocoMetric" and "GpuLVISMetric".
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from mmdet.evaluation import CocoMetric, LVISMetric
 from mmdet.registry import METRICS
 from mmengine.dist import is_main_process
@@ -18,11 +20,12 @@ from mmengine.logging import print_log
 from numpy.typing import NDArray
 from terminaltables import AsciiTable
 
-from gpucoco import Dataset, InvalidAnnotation, Params, Summary
+from gpucoco import Dataset, Detections, InvalidAnnotation, Params, Summary
 from gpucoco.compat.lvis import lvis_name
 from gpucoco.data.ids import Id
 from gpucoco.integrations.analysable import Analysable
 from gpucoco.integrations.tasks import Tasks
+from gpucoco.torch.devices import release_scratch
 
 __all__ = ["GpuCocoMetric", "GpuLVISMetric"]
 
@@ -36,15 +39,20 @@ def _log(message: str) -> None:
         print_log(message, logger="current")
 
 
-def _as_dict(instances: Mapping[str, Any], task: str) -> dict[str, Any]:
-    # mmdetection widens the corners before it subtracts them.
-    columns = {"labels": instances["labels"], "scores": instances["scores"], "boxes": instances["bboxes"].double()}
-    if task == "segm":
+def _as_dict(instances: Mapping[str, Any], tasks: Sequence[str]) -> dict[str, Any]:
+    columns = {"labels": instances["labels"], "scores": instances["scores"], "boxes": instances["bboxes"]}
+    if "segm" in tasks:
         if "masks" not in instances:
             raise InvalidAnnotation("the metric 'segm' needs masks in pred_instances")
         columns["masks"] = instances["masks"]
-        columns["scores"] = instances.get("mask_scores", instances["scores"])
     return columns
+
+
+def _for_masks(batch: Detections, found: Sequence[Mapping[str, Any]]) -> Detections:
+    if not any("mask_scores" in instances for instances in found):
+        return batch
+    scores = torch.cat([instances.get("mask_scores", instances["scores"]) for instances in found])
+    return dataclasses.replace(batch, scores=scores.to(torch.as_tensor(batch.scores).device))
 
 
 def _rounded_mean(precision: NDArray[np.float64]) -> float:
@@ -93,7 +101,7 @@ class _Streaming(Analysable, CocoMetric):  # type: ignore[misc]
     def _epoch(self, dataset: Dataset) -> Tasks:
         if self._tasks is None:
             params = {task: self._for_analyses(self._params(task)) for task in self.metrics}
-            self._tasks = Tasks(dataset, params, self._category_ids())
+            self._tasks = Tasks(dataset, params, self._category_ids(), self._warn_once)
         return self._tasks
 
     def process(self, data_batch: object, data_samples: Sequence[Mapping[str, Any]]) -> None:
@@ -101,10 +109,13 @@ class _Streaming(Analysable, CocoMetric):  # type: ignore[misc]
         if self._dataset is None:
             super().process(data_batch, data_samples)
             return
+        tasks = self._epoch(self._dataset)
+        found = [sample["pred_instances"] for sample in data_samples]
         image_ids = [sample["img_id"] for sample in data_samples]
+        batch = tasks.read(image_ids, [_as_dict(instances, self.metrics) for instances in found])
+        batch.boxes = torch.as_tensor(batch.boxes).double()  # mmdetection widens the corners before it subtracts them.
         for task in self.metrics:
-            dicts = [_as_dict(sample["pred_instances"], task) for sample in data_samples]
-            self._epoch(self._dataset).update(task, image_ids, dicts)
+            tasks.update(task, _for_masks(batch, found) if task == "segm" else dataclasses.replace(batch, masks=None))
 
     def evaluate(self, size: int) -> dict[str, float]:
         """The figures of all ranks, on every rank. A sampler's padding is known by its image ids, not by `size`."""
@@ -124,6 +135,7 @@ class _Streaming(Analysable, CocoMetric):  # type: ignore[misc]
                 print(summary)
             results |= self._figures(task, summary)
             summary.leave_device()
+        release_scratch(evaluators.values())
         return {f"{self.prefix}/{name}": value for name, value in results.items()}
 
     def _class_precisions(self, summary: Summary) -> list[tuple[str, NDArray[np.float64]]]:

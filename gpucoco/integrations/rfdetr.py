@@ -14,6 +14,7 @@ from torchvision.ops import box_iou
 
 from gpucoco import Detections, Params, StreamingEvaluator, Targets, distributed
 from gpucoco.integrations.analysable import Analysable
+from gpucoco.torch.devices import release_scratch
 from gpucoco.torch.metric import MeanAveragePrecision
 from gpucoco.torch.tally import GEOMETRY_KEYS, Dicts
 
@@ -78,6 +79,7 @@ class _Metric(MeanAveragePrecision):
             retain_iou=owner.retain_iou,
             error_analysis=owner.error_analysis,
         )
+        self._warn_through(owner._warn_once)
         self.reset()
 
     def _params(self) -> dict[tuple[str, str], Params]:
@@ -194,6 +196,7 @@ class COCOEvalCallback(Analysable, callbacks.COCOEvalCallback):  # type: ignore[
         self._last_evaluators = {iou_type: each for (iou_type, _), each in swept._tally.evaluators.items()}
         super()._compute_and_log(trainer, pl_module, split, metric=metric)
         del self._matching
+        release_scratch(self._last_evaluators.values())
 
     def _class_support(self, merged: Matching) -> Any:
         return super()._class_support(self._matching)

@@ -7,23 +7,29 @@ from typing import Any
 
 import msgspec
 
-from gpucoco import Dataset, Detections, DeviceUnavailable, Params, StreamingEvaluator, distributed
+from gpucoco import Dataset, Detections, Params, StreamingEvaluator, distributed
 from gpucoco.compat.inputs import new_evaluator
 from gpucoco.data.ids import Id
-from gpucoco.errors import warn
+from gpucoco.data.reach import within_reach
+from gpucoco.mistakes import WarnOnce
 
 
 class Tasks:
     """One evaluator for each task that has been given images. `params` has all the tasks that may occur."""
 
     def __init__(
-        self, dataset: Dataset, params: Mapping[str, Params], label_map: Mapping[int, Id] | Sequence[Id] | None
+        self,
+        dataset: Dataset,
+        params: Mapping[str, Params],
+        label_map: Mapping[int, Id] | Sequence[Id] | None,
+        warn_once: WarnOnce,
     ) -> None:
         self._dataset = dataset
         self._params = params
         self._label_map = label_map
         self._evaluators: dict[str, StreamingEvaluator] = {}
-        self._copies_to_host = False
+        self._warn_once = warn_once
+        warn_once.start_epoch()
 
     def _evaluator(self, task: str) -> StreamingEvaluator:
         if task not in self._evaluators:
@@ -34,21 +40,16 @@ class Tasks:
                 unknown_categories="error",
                 non_finite="false_positive",
             )
+            self._evaluators[task].warn_once = self._warn_once
         return self._evaluators[task]
 
-    def update(self, task: str, image_ids: Sequence[Id], dicts: Sequence[Mapping[str, Any]]) -> None:
-        """Adds one dict of tensors per image, with torchvision's keys and xyxy boxes."""
-        evaluator = self._evaluator(task)
-        if not self._copies_to_host:
-            try:
-                evaluator.update(Detections.from_dicts(dicts, image_ids, box_format="xyxy"))
-                return
-            except DeviceUnavailable as error:
-                # CuPy needs NumPy 2, which these frameworks often cannot have. Their own evaluators copy too.
-                warn(f"predictions are copied to the host and evaluated on the CPU, because {error}")
-                self._copies_to_host = True
-        on_host = [{name: tensor.cpu() for name, tensor in columns.items()} for columns in dicts]
-        evaluator.update(Detections.from_dicts(on_host, image_ids, box_format="xyxy"))
+    def read(self, image_ids: Sequence[Id], dicts: Sequence[Mapping[str, Any]]) -> Detections:
+        """One batch for all tasks, within the kernels' reach. The dicts have torchvision's keys and xyxy boxes."""
+        return within_reach(Detections.from_dicts(dicts, image_ids, box_format="xyxy"), "auto", self._warn_once)[0]
+
+    def update(self, task: str, batch: Detections) -> None:
+        """Adds a batch to one task."""
+        self._evaluator(task).update(batch)
 
     def with_detections(self, *, across_ranks: bool) -> dict[str, StreamingEvaluator]:
         """The evaluators that have any detection. With `across_ranks`, every rank must call it, and gets them all."""

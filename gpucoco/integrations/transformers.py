@@ -38,6 +38,8 @@ class DetectionTrainer(Analysable, transformers.Trainer):  # type: ignore[misc]
         metric = self._metric = MeanAveragePrecision(
             class_metrics=True, retain_iou=self.retain_iou, error_analysis=self.error_analysis
         )
+        self._warn_once.start_epoch()
+        metric._warn_through(self._warn_once)
         self._images_before = 0
         self._keeps_outputs = description == "Prediction" or self.compute_metrics is not None
         try:

@@ -21,7 +21,9 @@ from gpucoco import Detections, Params, StreamingEvaluator, Targets, distributed
 from gpucoco.analysis.by_cell import column_by_image
 from gpucoco.analysis.summaries import class_curves
 from gpucoco.analysis.tables import per_image
+from gpucoco.data.reach import within_reach
 from gpucoco.integrations.analysable import Analysable
+from gpucoco.torch.devices import release_scratch
 
 Tensors = dict[str, torch.Tensor]
 Columns = dict[str, Any]  # These are arguments of `Detections` or `Targets`.
@@ -76,13 +78,16 @@ class DetectionValidator(Analysable, detect.DetectionValidator):  # type: ignore
         self.metrics = self._RESULTS()
 
     def _evaluator(self, **params: Any) -> StreamingEvaluator:
-        return StreamingEvaluator(
+        evaluator = StreamingEvaluator(
             None, self._for_analyses(Params(protocol="ultralytics", **params)), non_finite="false_positive"
         )
+        evaluator.warn_once = self._warn_once
+        return evaluator
 
     def init_metrics(self, model: torch.nn.Module) -> None:
         """Starts a run."""
         super().init_metrics(model)
+        self._warn_once.start_epoch()
         self.evaluators = {"box": self._evaluator()}
         self._image_names: list[str] = []
         self._last_evaluators = {}
@@ -114,8 +119,10 @@ class DetectionValidator(Analysable, detect.DetectionValidator):  # type: ignore
         if self._waiting:
             detections, targets = (_joined(side) for side in zip(*self._waiting, strict=True))
             self._waiting = []
+            found, _ = within_reach(Detections(box_format="xyxy", **detections), "auto", self._warn_once)
+            truth, _ = within_reach(Targets(box_format="xyxy", **targets), "auto", self._warn_once)
             for evaluator in self.evaluators.values():
-                evaluator.update(Detections(box_format="xyxy", **detections), Targets(box_format="xyxy", **targets))
+                evaluator.update(found, truth)
 
     def _process_batch(self, preds: Tensors, batch: dict[str, Any]) -> dict[str, Any]:
         """The package's own matching is left out."""
@@ -133,17 +140,21 @@ class DetectionValidator(Analysable, detect.DetectionValidator):  # type: ignore
     def get_stats(self) -> Any:
         """Fills in `metrics`, and returns its figures by name."""
         self._last_evaluators = {each.params.iou_type: each for each in self.evaluators.values()}
+        self._count_ground_truth()
+        for name, evaluator in self.evaluators.items():
+            self._fill(getattr(self.metrics, name), evaluator)
+            if self.args.plots and self.metrics.nt_per_class.any():
+                self._plot_curves(getattr(self.metrics, name), self._PLOT_PREFIXES[name])
+        release_scratch(self.evaluators.values())
+        return super().get_stats()
+
+    def _count_ground_truth(self) -> None:
         with self.evaluators["box"].matches() as matches:
             labels, counts = column_by_image(matches, "ground_truth", "category")
         labels = labels.astype(int)
         in_images = np.unique(np.arange(len(counts)).repeat(counts) << 32 | labels) & 0xFFFFFFFF
         self.metrics.nt_per_class = np.bincount(labels, minlength=len(self.names))
         self.metrics.nt_per_image = np.bincount(in_images, minlength=len(self.names))
-        for name, evaluator in self.evaluators.items():
-            self._fill(getattr(self.metrics, name), evaluator)
-            if self.args.plots and len(labels):
-                self._plot_curves(getattr(self.metrics, name), self._PLOT_PREFIXES[name])
-        return super().get_stats()
 
     def _fill(self, results: Any, evaluator: StreamingEvaluator) -> None:
         """The results cover only the classes that have GTs."""

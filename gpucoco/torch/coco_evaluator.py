@@ -21,11 +21,12 @@ from gpucoco.compat.sources import unread_columns
 from gpucoco.data.batches import Detections, as_array
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import Id, plain_ids
+from gpucoco.data.reach import within_reach
 from gpucoco.errors import InvalidAnnotation, InvalidConfig
 from gpucoco.evaluator import StreamingEvaluator
 from gpucoco.geometry import GEOMETRIES
-from gpucoco.mistakes import WarnOnce
 from gpucoco.params import check_choice, one_iou_type
+from gpucoco.torch.devices import WarnOncePerTraining, all_on_host, release_scratch
 
 _NO_PADDING = (
     "A sampler's padding does not explain that. Give each image once, under its id in the dataset, and call cleanup() "
@@ -74,6 +75,7 @@ class CocoEvaluator:
         check_choice("checks", checks, ("immediate", "deferred"))
         # Several evaluators must all take a batch or all leave it out, so they check it at once.
         self._checks = checks if len(iou_types) == 1 else "immediate"
+        self._device = str(device)
         self.coco_gt = coco_gt
         self.iou_types = iou_types
         self._label_map = label_map
@@ -90,7 +92,7 @@ class CocoEvaluator:
             each.params.catIds = list(self._dataset.category_ids)
         self._evaluators: dict[str, StreamingEvaluator] = {}
         self._lock = Lock()
-        self._warn_once = WarnOnce()
+        self._warn_once = WarnOncePerTraining(coco_gt)
         self.cleanup()
 
     def cleanup(self) -> None:
@@ -148,6 +150,7 @@ class CocoEvaluator:
             except InvalidAnnotation:  # The first copy may be in a deferred batch that is to be left out.
                 self._forget_bad_batches()
                 self._refuse_repeats(ids)
+            batch, _ = within_reach(batch, self._device, self._warn_once)  # One copy serves every IoU type.
             changes: list[Change] = [
                 functools.partial(self.img_ids.extend, ids),
                 functools.partial(self._seen.update, ids),
@@ -187,7 +190,7 @@ class CocoEvaluator:
         (evaluator,) = self._evaluators.values()
         bad = set(evaluator.batches_left_out)
         sound = [batch for number, batch in enumerate(self._unchecked, self._batches_checked) if number not in bad]
-        if labels := [batch.labels.cpu() for batch in sound if batch.labels.numel()]:
+        if labels := all_on_host(batch.labels for batch in sound if batch.labels.numel()):
             self._warn_of_unlisted(torch.cat(labels), evaluator.options["label_map"])
         ids = self.img_ids[: len(self.img_ids) - sum(len(batch.ids) for batch in self._unchecked)]
         ids += [id for batch in sound for id in batch.ids]
@@ -237,6 +240,7 @@ class CocoEvaluator:
                 self._hand_over()
             for each in self.coco_eval.values():
                 each.accumulate()
+            release_scratch(self._evaluators.values())
 
     def analyses(self, iou_type: str | None = None) -> Cells:
         """All ranks' matches, as `Cells`. Unless they have synchronized, every rank must call it."""
@@ -251,6 +255,7 @@ class CocoEvaluator:
         for iou_type, each in self.coco_eval.items():
             print(f"IoU metric: {iou_type}")
             each.summarize()
+        release_scratch(self._evaluators.values())
 
     @property
     def stats_as_dict(self) -> dict[str, dict[str, float]]:

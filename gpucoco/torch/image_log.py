@@ -19,6 +19,7 @@ from gpucoco.adapting import host_array, plain_tensor
 from gpucoco.atomic import Change, assignment, publish
 from gpucoco.data.ids import Id, Ids, plain_id
 from gpucoco.distributed import exchange
+from gpucoco.torch.devices import all_on_host
 
 
 class Image(NamedTuple):
@@ -66,11 +67,14 @@ class ImageLog:
 
     def _read(self) -> list[list[Image]]:
         images: list[Image] = []
-        for ids, counts, gt_rows in self._unread:
+        tensors = (part for batch in self._unread for part in batch if isinstance(part, torch.Tensor))
+        copies = iter(all_on_host(tensors))
+        for batch in self._unread:
+            ids, counts, gt_rows = _Batch._make(next(copies) if torch.is_tensor(part) else part for part in batch)
             if ids is None or gt_rows is None:
                 images += [Image()] * len(counts)
                 continue
-            rows = host_array(gt_rows.cpu(), "targets").astype(float)
+            rows = host_array(gt_rows, "targets").astype(float)
             runs = itertools.pairwise([0, *itertools.accumulate(counts)])
             hashes = [xxhash.xxh3_64_intdigest(rows[start:end].tobytes()) for start, end in runs]
             listed = ids if isinstance(ids, list) else [int(id) if id % 1 == 0 else None for id in ids.tolist()]

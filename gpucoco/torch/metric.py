@@ -16,7 +16,6 @@ from torchmetrics.utilities.exceptions import TorchMetricsUserError
 from gpucoco import Cells, MemoryBudget, Summary, pickling
 from gpucoco.adapting import never_compiled, staying_warm
 from gpucoco.analysis.summaries import cells_in_order, mean_of_defined
-from gpucoco.atomic import Lock
 from gpucoco.data.batches import BOX_FORMATS
 from gpucoco.data.ids import Id
 from gpucoco.errors import InvalidConfig
@@ -24,6 +23,8 @@ from gpucoco.evaluator import StreamingEvaluator
 from gpucoco.mistakes import WarnOnce
 from gpucoco.params import Params, check_choice, one_iou_type, sorted_caps
 from gpucoco.torch import coco_files
+from gpucoco.torch.base_metric import BaseMetric
+from gpucoco.torch.devices import release_scratch
 from gpucoco.torch.image_log import ImageLog
 from gpucoco.torch.tally import GEOMETRY_KEYS, Dicts, Tally
 
@@ -55,7 +56,7 @@ def _float32(values: Any) -> torch.Tensor:
 
 
 @pickling.public("gpucoco.torch")
-class MeanAveragePrecision(Metric):
+class MeanAveragePrecision(BaseMetric):
     """`torchmetrics.detection.MeanAveragePrecision`, with the same arguments, inputs and results.
 
     It matches on the tensors' device. If every target has an `image_id`, a sampler's repeats are left out.
@@ -78,7 +79,6 @@ class MeanAveragePrecision(Metric):
     warn_on_many_detections = True
     retain_iou = error_analysis = False  # Older pickles lack these.
     keep_inputs = False  # If true, `update` also copies its inputs to the host, for `tm_to_coco`.
-    _forward_cache: Any
 
     def __init__(
         self,
@@ -100,11 +100,12 @@ class MeanAveragePrecision(Metric):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self._start_unshared()
+        self._warn_through(WarnOnce())
         self.iou_type = _iou_types(iou_type)
         check_choice("box_format", box_format, tuple(BOX_FORMATS))
-        check_choice("class_metrics", class_metrics, (False, True))
-        check_choice("extended_summary", extended_summary, (False, True))
+        for name, flag in {"class_metrics": class_metrics, "extended_summary": extended_summary}.items():
+            if not isinstance(flag, bool | np.bool_):
+                raise InvalidConfig(f"{name} is {flag!r}; it must be True or False")
         check_choice("average", average, ("macro", "micro"))
         check_choice("backend", backend, ("pycocotools", "faster_coco_eval"))
         check_choice("parity", parity, ("corrected", "strict"))
@@ -134,10 +135,9 @@ class MeanAveragePrecision(Metric):
 
     # The state. None of it goes through `add_state`, so a MetricCollection never takes two metrics for one.
 
-    @functools.cached_property
-    def _tally(self) -> Tally:
-        """Made at first use, so that attributes set after construction count, as they do in torchmetrics."""
-        options: dict[str, Any] = {"parity": self.parity, "budget": self.budget, "device": self._evaluator_device()}
+    def _new_tally(self) -> Tally:
+        """It follows the tensors wherever the metric has been moved, since torchmetrics takes them on any device."""
+        options: dict[str, Any] = {"parity": self.parity, "budget": self.budget}
         wanted = self._params()
         if len(wanted) == 1:  # Several evaluators must all take a batch or all leave it out, so they check it at once.
             options["checks"] = self.checks
@@ -147,11 +147,10 @@ class MeanAveragePrecision(Metric):
         }
         return self._adopt(Tally(evaluators, self.box_format, ImageLog()))
 
-    def _start_unshared(self) -> None:
-        """Makes what a copy or a pickle does not take along."""
-        self._lock = Lock()
-        self._warn_once = WarnOnce()
-        self._warn_once.given.add("cap")  # torchmetrics' own warning takes its place.
+    def _warn_through(self, warn_once: WarnOnce) -> None:
+        """Before the first update. Metrics that share a `WarnOnce` give each warning once among them."""
+        self._warn_once = warn_once
+        warn_once.given.add("cap")  # torchmetrics' own warning takes its place.
 
     def _adopt(self, tally: Tally) -> Tally:
         for evaluator in tally.evaluators.values():
@@ -171,26 +170,11 @@ class MeanAveragePrecision(Metric):
             state["backend"] = "pycocotools"
             tally = tally and tally.as_plain()
         super().__setstate__({"checks": "immediate", **state})  # Older pickles lack it.
-        self._start_unshared()
+        self._warn_through(WarnOnce())
         if tally:
             self._tally = self._adopt(Tally.from_plain(tally))
 
-    def _in_turn(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        """Threads that share the metric take turns at this method, and `torch.compile` leaves it alone."""
-
-        @functools.wraps(method)
-        def run(*args: Any, **kwargs: Any) -> Any:
-            with self._lock:
-                return method(*args, **kwargs)
-
-        return never_compiled(run)
-
-    def _wrap_update(self, update: Callable[..., Any]) -> Callable[..., Any]:
-        return self._in_turn(super()._wrap_update(update))
-
-    def _wrap_compute(self, compute: Callable[..., Any]) -> Callable[..., Any]:
-        return self._in_turn(super()._wrap_compute(compute))
-
+    @torch.jit.unused
     @never_compiled
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Add a batch, and return its own result.
@@ -203,16 +187,14 @@ class MeanAveragePrecision(Metric):
             self.update(*args, **kwargs)
             twin = type(self).__new__(type(self))
             settings = {name: value for name, value in Metric.__getstate__(self).items() if name != "_tally"}
-            Metric.__setstate__(twin, settings | {name: copy.deepcopy(empty) for name, empty in self._defaults.items()})
+            BaseMetric.__setstate__(twin, settings | copy.deepcopy(self._defaults))
             twin._update_count = 0
             twin._to_sync = self.dist_sync_on_step
             twin.warn_on_many_detections = False
             twin.keep_inputs = False
-            try:
-                twin.update(*args, **kwargs)
-                self._forward_cache = twin.compute()
-            finally:
-                vars(twin).clear()  # Its methods refer to it, so it would otherwise wait for the garbage collector.
+            twin.update(*args, **kwargs)
+            self._forward_cache = twin.compute()
+            del twin  # What it frees stays cached only within this block.
             return self._forward_cache
 
     def _params(self) -> dict[tuple[str, str], Params]:
@@ -246,15 +228,14 @@ class MeanAveragePrecision(Metric):
                 )
 
     def __getattr__(self, name: str) -> Any:
+        if name == "_tally":  # Made at first use, so that attributes set after construction count, as in torchmetrics.
+            self._tally = self._new_tally()
+            return self._tally
         if name in _STATE_LISTS:
             return self._tally.per_image(*_STATE_LISTS[name]) if "_tally" in vars(self) else []
         if name in _NOT_KEPT:
             raise AttributeError(f"{name} is not kept: this metric holds matches, not inputs. Keep what you pass to it")
         return super().__getattr__(name)
-
-    def _evaluator_device(self) -> str:
-        """A metric left on the CPU follows its tensors, since torchmetrics' own takes them on any device."""
-        return str(self.device) if self.device.type == "cuda" else "auto"
 
     def _copy_state_dict(self) -> dict[str, Any]:
         """What `sync` puts aside. It then replaces the tally and never changes it, so that needs no copy."""
@@ -269,7 +250,7 @@ class MeanAveragePrecision(Metric):
         super()._apply(fn, exclude_state)
         if self.device != before and "_tally" in vars(self):
             for evaluator in self._tally.evaluators.values():
-                evaluator.to(self._evaluator_device())
+                evaluator.to("auto")  # It leaves the old device, and follows the next batch.
         return self
 
     def reset(self) -> None:
@@ -298,7 +279,11 @@ class MeanAveragePrecision(Metric):
         if self._update_count and "_tally" not in vars(self):
             raise InvalidConfig("this metric cannot share another's state: leave it out of compute_groups")
         self._check_settings()
-        tally = self._tally
+        result = self._result(self._tally)
+        release_scratch(self._tally.evaluators.values())
+        return result
+
+    def _result(self, tally: Tally) -> dict[str, Any]:
         result: dict[str, Any] = {}
         images = tally.scored_images()
         summary_of = functools.cache(lambda key: tally.summary(key, list(images.values())))

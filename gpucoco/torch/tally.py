@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torchmetrics.utilities import rank_zero_warn
@@ -18,10 +19,10 @@ from gpucoco.data.ids import Id
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.evaluator import StreamingEvaluator
 from gpucoco.torch.coco_files import Record, as_records
+from gpucoco.torch.devices import B, joined
 from gpucoco.torch.image_log import ImageLog, read_ids
 
 Dicts = Sequence[Mapping[str, Any]]
-Columns = dict[str, Any]  # These are arguments of `Detections` or `Targets`.
 GEOMETRY_KEYS = {"bbox": "boxes", "segm": "masks"}
 
 
@@ -35,7 +36,7 @@ def _corners(given: Any) -> torch.Tensor:
     return torch.cat([centres - halves, centres + halves], dim=1)
 
 
-def _pixel_counts(masks: Sequence[Any], step: int = 1) -> torch.Tensor:
+def _pixel_counts(masks: Any, step: int = 1) -> torch.Tensor:
     """Each mask's number of pixels, counting every `step`-th row and column."""
     if not all(getattr(part, "ndim", 0) >= 3 for part in masks):
         raise InvalidAnnotation("targets: masks must be one [N, H, W] tensor per image")
@@ -45,8 +46,8 @@ def _pixel_counts(masks: Sequence[Any], step: int = 1) -> torch.Tensor:
     )
 
 
-def _one_class(columns: Columns) -> Columns:
-    return columns | {"category_ids": torch.zeros_like(torch.as_tensor(columns["category_ids"]))}
+def _one_class(batch: B) -> B:
+    return dataclasses.replace(batch, category_ids=torch.zeros_like(torch.as_tensor(batch.category_ids)))
 
 
 class Tally:
@@ -92,54 +93,54 @@ class Tally:
         """An image with more than `warn_above` detections gets torchmetrics' warning, before anything is stored."""
         if not isinstance(preds, Sequence) or not isinstance(target, Sequence) or len(preds) != len(target):
             raise InvalidAnnotation("preds and target must be lists of the same length, with one dict per image")
-        detections = Detections.join_dicts(preds, {"scores", *self._geometry})
-        targets = Targets.join_dicts(target, {"iscrowd", "area", *self._geometry})
-        if warn_above is not None and max(detections["counts"], default=0) > warn_above:
+        warn = next(iter(self.evaluators.values())).warn_once
+        box_format = "xyxy" if self._box_format == "cxcywh" else self._box_format
+        detections = joined(Detections, preds, {"scores", *self._geometry}, box_format, warn)
+        targets = joined(Targets, target, {"iscrowd", "area", *self._geometry}, box_format, warn)
+        detection_counts, gt_counts = (cast("list[int]", batch.counts) for batch in (detections, targets))
+        if warn_above is not None and max(detection_counts, default=0) > warn_above:
             rank_zero_warn(  # Callers filter it by its first sentence, which is torchmetrics'.
                 f"Encountered more than {warn_above} detections in a single image. Only that many of each class are "
                 "scored. Raise max_detection_thresholds, or set the metric's warn_on_many_detections to False",
                 UserWarning,
             )
-        for columns in (detections, targets):
-            columns["box_format"] = "xyxy" if self._box_format == "cxcywh" else self._box_format
-            if self._box_format == "cxcywh" and "boxes" in columns:
-                columns["boxes"] = _corners(columns["boxes"])
+        for batch in (detections, targets):
+            if self._box_format == "cxcywh" and batch.boxes is not None:
+                batch.boxes = _corners(batch.boxes)
         self._settle_areas(targets)
         ids = read_ids([entry.get("image_id") for entry in target]) if target and "image_id" in target[0] else None
         gt_rows = None if ids is None else self._describe(targets)
-        changes = [self._log.adding(ids, targets["counts"], gt_rows)]
+        changes = [self._log.adding(ids, gt_counts, gt_rows)]
         for (_, average), evaluator in self.evaluators.items():
             sides = (detections, targets) if average == "macro" else (_one_class(detections), _one_class(targets))
-            changes.append(evaluator.prepare_update(Detections(**sides[0]), Targets(**sides[1])).change)
+            changes.append(evaluator.prepare_update(*sides).change)
         if keep_inputs:
             pairs = zip(preds, target, strict=True)
             kept = [[as_records(entry, self._geometry, self._box_format) for entry in pair] for pair in pairs]
             changes.append(functools.partial(self.inputs.extend, kept))
         publish(*changes)
 
-    def _settle_areas(self, targets: Columns) -> None:
+    def _settle_areas(self, targets: Targets) -> None:
         """An area that is not positive counts as missing. If masks are scored at all, they stand in for it."""
         derived: Any = torch.nan
-        if len(self._geometry) > 1 and targets.get("masks"):
-            derived = _pixel_counts(targets["masks"]).double()
-        if "areas" in targets:
-            given = torch.as_tensor(targets["areas"])
-            targets["areas"] = torch.where(given > 0, given, derived)
+        if len(self._geometry) > 1 and targets.masks:
+            derived = _pixel_counts(targets.masks).double()
+        if targets.areas is not None:
+            given = torch.as_tensor(targets.areas)
+            targets.areas = torch.where(given > 0, given, derived)
         elif derived is not torch.nan:
-            targets["areas"] = derived
+            targets.areas = derived
 
     @staticmethod
-    def _describe(targets: Columns) -> torch.Tensor | None:
+    def _describe(targets: Targets) -> torch.Tensor | None:
         """A row of numbers per GT that tells one image's ground truth from another's."""
-        if not any(targets["counts"]):
-            return torch.empty(0)
         try:
-            labels = torch.as_tensor(targets["category_ids"])
-            shapes = (
-                torch.as_tensor(targets["boxes"]) if "boxes" in targets else _pixel_counts(targets["masks"], step=4)
-            )
+            labels = torch.as_tensor(targets.category_ids)
+            if not labels.numel():
+                return torch.empty(0)
+            shapes = _pixel_counts(targets.masks, step=4) if targets.boxes is None else torch.as_tensor(targets.boxes)
             return torch.column_stack([labels, shapes])
-        except (KeyError, RuntimeError, TypeError, ValueError):  # If it is a fault, the evaluator names it.
+        except (RuntimeError, TypeError, ValueError):  # If it is a fault, the evaluator names it.
             return None
 
     def gather(self, group: Any, in_turns: bool = True) -> Tally:

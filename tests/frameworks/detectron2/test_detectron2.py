@@ -15,10 +15,12 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 
 from gpucoco import InvalidAnnotation, InvalidConfig
 from gpucoco.integrations import detectron2 as ours
-from tests import manual
+from tests import accelerator_tensors, manual
 from tests.frameworks import replay
 from tests.frameworks.detectron2.loop import register, validate
 from tests.torchrun import torchrun
+
+typical = accelerator_tensors.typical
 
 
 @pytest.fixture
@@ -148,3 +150,17 @@ def test_the_manuals_recipe(compare, tmp_path):
     own = manual.run_framework_samples("detectron2", dataset_name=name)["evaluator"]
     assert isinstance(own, ours.COCOEvaluator)
     assert compare(name, replay.tensors(truth, results), own, evaluation.COCOEvaluator(name, use_fast_impl=False))
+
+
+@pytest.mark.parametrize("make_scene", [replay.with_masks, replay.with_keypoints])
+def test_on_an_accelerator(typical, make_scene, tmp_path):
+    """A trainer builds a new evaluator for each validation."""
+    truth, results = make_scene(1)
+    name = register(truth, tmp_path)
+    predictions = replay.tensors(truth, results)
+    expected = validate(name, predictions, evaluation.COCOEvaluator(name, use_fast_impl=False))
+    with accelerator_tensors.sharing_with_a_trainer(typical):
+        for _ in range(2):
+            np.testing.assert_equal(validate(name, typical.put(predictions), ours.COCOEvaluator(name)), expected)
+    each_once = sum(column.nbytes for entry in predictions.values() for column in entry.values())
+    assert typical.downloaded == (0 if typical.kind == "cuda" else 2 * each_once)

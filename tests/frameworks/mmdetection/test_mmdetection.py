@@ -7,10 +7,13 @@ import numpy as np
 import pytest
 from mmdet.datasets.api_wrappers import COCOeval
 
+from tests import accelerator_tensors
 from tests.frameworks import replay
 from tests.frameworks.mmdetection.loop import RECIPE, runner
 from tests.oracle import assert_same_bits
 from tests.torchrun import torchrun
+
+typical = accelerator_tensors.typical
 
 
 @pytest.fixture
@@ -127,3 +130,17 @@ def test_the_manuals_recipe(tmp_path, monkeypatch):
     own = runner(truth, predictions, tmp_path, RECIPE["val_evaluator"])
     assert own.val() == runner(truth, predictions, tmp_path, {"type": "CocoMetric"}).val()
     assert list(own.val_evaluator.metrics[0].summaries) == ["bbox"]
+
+
+def test_on_an_accelerator(typical, tmp_path):
+    truth, results = replay.with_masks(1)
+    predictions = replay.tensors(truth, results)
+    for entry in predictions.values():
+        entry["mask_scores"] = 1 - entry["scores"]
+    options = {"metric": ["bbox", "segm", "proposal"]}
+    expected = runner(truth, predictions, tmp_path, {"type": "CocoMetric", **options}).val()
+    own = runner(truth, typical.put(predictions), tmp_path, {"type": "GpuCocoMetric", **options})
+    with accelerator_tensors.sharing_with_a_trainer(typical):
+        assert [own.val(), own.val()] == [expected] * 2
+    each_once = sum(column.numpy().nbytes for entry in predictions.values() for column in entry.values())
+    assert typical.downloaded == (0 if typical.kind == "cuda" else 2 * each_once)

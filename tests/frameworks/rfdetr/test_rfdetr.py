@@ -3,9 +3,11 @@
 import pytest
 
 from gpucoco.integrations.rfdetr import COCOEvalCallback
+from tests import accelerator_tensors
 from tests.frameworks.rfdetr import loop
 from tests.torchrun import torchrun
 
+typical = accelerator_tensors.typical
 EVERYTHING = {"log_per_class_metrics": True, "class_agnostic_eval": True, "min_class_support": 5}
 
 
@@ -53,3 +55,16 @@ def test_analyses(folder, monkeypatch):
     monkeypatch.setattr(COCOEvalCallback, "error_analysis", True)
     logged = loop.compare(folder, "validate")
     assert callbacks[-1].analyses().error_types().ap == pytest.approx(logged["val/mAP_50"], abs=1e-6)
+
+
+@pytest.mark.parametrize("with_masks", [False, True], ids=["boxes", "masks"])
+def test_training_on_an_accelerator(folder, typical, with_masks, monkeypatch):
+    """The model itself stays on the CPU. What it hands to the callback does not."""
+    batch_end = COCOEvalCallback.on_validation_batch_end
+
+    def on_the_accelerator(callback, trainer, module, outputs, *args):
+        batch_end(callback, trainer, module, typical.put(outputs), *args)
+
+    monkeypatch.setattr(COCOEvalCallback, "on_validation_batch_end", on_the_accelerator)
+    with accelerator_tensors.sharing_with_a_trainer(typical):
+        loop.compare(folder, "fit", epochs=2, with_masks=with_masks, **EVERYTHING)

@@ -4,10 +4,11 @@ import pytest
 from transformers import Trainer
 
 from gpucoco.integrations.transformers import DetectionTrainer
-from tests import manual
+from tests import accelerator_tensors, manual
 from tests.frameworks.transformers import loop
 from tests.torchrun import torchrun
 
+typical = accelerator_tensors.typical
 WHOLE_BATCHES = list(range(20))  # `Trainer` cuts the labels of a short last batch.
 
 
@@ -51,3 +52,19 @@ def test_the_manuals_recipe(tmp_path, capsys):
     manual.run_framework_samples("transformers", **given, val_set=WHOLE_BATCHES, image_processor=loop.PROCESSOR)
     printed = float(capsys.readouterr().out.split()[-1])
     assert printed == loop.stock_metrics([(loop.LOGITS[:20], loop.BOXES[:20], loop.LABELS[:20])])["map"]
+
+
+def test_training_on_an_accelerator(typical, tmp_path, monkeypatch):
+    """The model itself stays on the CPU. What its step gives does not."""
+    step = Trainer.prediction_step
+
+    def on_the_accelerator(*args, **kwargs):
+        loss, *others = step(*args, **kwargs)
+        return loss, *typical.put(others)
+
+    monkeypatch.setattr(Trainer, "prediction_step", on_the_accelerator)
+    ours = loop.trainer(DetectionTrainer, tmp_path, WHOLE_BATCHES, num_train_epochs=2, eval_strategy="epoch")
+    with accelerator_tensors.sharing_with_a_trainer(typical):
+        ours.train()
+    expected = loop.stock_metrics([(loop.LOGITS[:20], loop.BOXES[:20], loop.LABELS[:20])])
+    assert [loop.figures(entry) for entry in ours.state.log_history if "eval_loss" in entry] == [expected] * 2

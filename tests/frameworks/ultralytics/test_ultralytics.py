@@ -7,9 +7,11 @@ import pytest
 from ultralytics import YOLO
 from ultralytics.nn import tasks
 
-from tests import manual
+from tests import accelerator_tensors, manual
 from tests.frameworks.ultralytics import loop
 from tests.torchrun import torchrun
+
+typical = accelerator_tensors.typical
 
 
 def validate(task, folder, kpt_shape=(17, 3), **options):
@@ -108,3 +110,34 @@ def test_the_manuals_recipe(tmp_path):
         results = manual.run_framework_samples("ultralytics", model=model, settings=settings | loop.COMMON)["results"]
     assert type(model.trainer).__module__ == type(results).__module__ == "gpucoco.integrations.ultralytics"
     assert results.box.map > 0.05
+
+
+@pytest.mark.parametrize(
+    ("task", "typical"),
+    [
+        ("detect", "no cupy"),
+        pytest.param("detect", "cuda", marks=pytest.mark.emulated),
+        ("segment", "mps"),
+        ("pose", "mps"),
+    ],
+    indirect=["typical"],
+)
+def test_training_on_an_accelerator(task, typical, tmp_path, monkeypatch):
+    """The model itself stays on the CPU. What it hands to the validator does not."""
+    settings = {"data": loop.write_dataset(tmp_path, task), "project": tmp_path, "amp": False, **loop.COMMON}
+    stock, validator = loop.classes(task, "Validator")
+    update_metrics = validator.update_metrics
+
+    def on_the_accelerator(self, preds, batch):
+        with monkeypatch.context() as patch:
+            patch.setattr(self, "device", typical.device)
+            update_metrics(self, *typical.put((preds, batch)))
+
+    monkeypatch.setattr(validator, "update_metrics", on_the_accelerator)
+    model = YOLO(loop.MODELS[task])
+    with loop.replaying(task):
+        with accelerator_tensors.sharing_with_a_trainer(typical):
+            results = model.train(trainer=loop.classes(task, "Trainer")[1], epochs=2, **settings)
+        expected = model.val(validator=stock, **settings | {"batch": model.trainer.test_loader.batch_size})
+    assert model.trainer.best.exists()
+    loop.assert_same_results(results, expected)
