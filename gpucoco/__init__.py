@@ -7,7 +7,6 @@ from gpucoco.analysis.errors import ConfusionMatrix, ErrorTypes
 from gpucoco.analysis.operating_points import OperatingPoints
 from gpucoco.analysis.slices import Slices
 from gpucoco.analysis.tables import Tables
-from gpucoco.counters import GridMeta
 from gpucoco.data.batches import Detections, Targets
 from gpucoco.data.dataset import Dataset
 from gpucoco.errors import (
@@ -26,8 +25,7 @@ from gpucoco.errors import (
     PerPairOverflow,
     RankFailed,
 )
-from gpucoco.evaluator import StreamingEvaluator, evaluate
-from gpucoco.feeding import UpdateReport
+from gpucoco.evaluator import GridMeta, StreamingEvaluator, UpdateReport, evaluate
 from gpucoco.io.export import export
 from gpucoco.params import Params
 from gpucoco.stages.summarize import Summary

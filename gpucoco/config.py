@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,6 +14,7 @@ from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import Id, Ids, plain_id
 from gpucoco.data.names import Names
 from gpucoco.errors import InvalidConfig
+from gpucoco.geometry import open_iou_types
 from gpucoco.params import Params, check_choice
 from gpucoco.protocols import PROTOCOLS
 
@@ -58,6 +59,7 @@ class Config:
 
     Attributes:
         params: These have their defaults filled in.
+        possible_iou_types: Those among which the first rows decide, if the caller named none.
         images: The images that are evaluated, or None if they arrive with the batches.
         categories: The categories that are evaluated, or None if they are whichever labels turn up.
         category_count: How many category indices rows may have, those of the protocol's own included.
@@ -75,6 +77,7 @@ class Config:
     duplicates: str = "error"
     non_finite: str = "error"
     checks: str = "immediate"
+    possible_iou_types: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         check_choice("parity", self.parity, ("corrected", "strict"))
@@ -157,6 +160,34 @@ class Config:
         if self.dataset is None:
             return build()
         return derived(self.dataset, (name, backend, self.params.iou_type), (self.params, self.parity, also), build)
+
+
+def make_config(dataset: Dataset | None, params: Params, **choices: Any) -> Config:
+    """Fills in the defaults, some of which the dataset sets."""
+    protocol = PROTOCOLS[params.protocol or (dataset.protocol if dataset else "coco")]
+    is_settled = params._is_given("iou_type") or "iou_type" in protocol.defaults()
+    iou_types = () if is_settled else open_iou_types(dataset)
+    defaults: dict[str, Any] = {"iou_type": iou_types[0]} if iou_types else {}
+    if dataset is not None:
+        dataset = dataset.as_read_by(protocol.name)
+        if dataset.sigmas:
+            defaults["sigmas"] = dataset.sigmas
+        if dataset.honors_ignore and not protocol.always_honors_ignore and dataset.ignore.any():
+            defaults["honor_ignore"] = True
+    return Config(dataset, params.resolved(protocol.name, **defaults), possible_iou_types=iou_types, **choices)
+
+
+def configs_of_partials(config: Config, dataset: Dataset | None, given: Params) -> Iterator[Config]:
+    """`config`, and then the others that an evaluator of the same dataset and `given` parameters may have had.
+
+    Its batches may have chosen another IoU type. And up to release 0.2.0 a dataset set no defaults, and lost no lines.
+    """
+    yield config
+    for iou_type in config.possible_iou_types[1:]:
+        yield replace(config, params=replace(config.params, iou_type=iou_type))
+    plain = given.resolved(config.protocol.name)
+    if dataset is not config.dataset or plain != config.params:
+        yield replace(config, dataset=dataset, params=plain)
 
 
 def area_edges(params: Params) -> list[float]:

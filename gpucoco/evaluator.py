@@ -2,44 +2,108 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec, TypedDict, TypeVar
 
 import numpy as np
 
 from gpucoco import pickling
 from gpucoco.analysis.cells import Cells
+from gpucoco.analysis.methods import Analyses
 from gpucoco.analysis.operating_points import MinScore, from_score
 from gpucoco.analysis.retained import RetainedIous
 from gpucoco.analysis.tables import Tables, make_tables
-from gpucoco.atomic import Change, assignment
-from gpucoco.backend import Device, backend_for
-from gpucoco.backend.arrays import never_compiled
+from gpucoco.atomic import Change, Lock, assignment
+from gpucoco.backend import Backend, Device, backend_at, backend_for
+from gpucoco.backend.arrays import copied_to_host, device_of, never_compiled
 from gpucoco.backend.base import staying_warm
-from gpucoco.data.batches import ArrayLike, Targets
-from gpucoco.data.dataset import DatasetSource
+from gpucoco.backend.status import Note
+from gpucoco.config import Config, configs_of_partials, make_config, read_label_map
+from gpucoco.data.batches import ArrayLike, Batch, Targets
+from gpucoco.data.dataset import Dataset, DatasetSource
 from gpucoco.data.ids import Id, LabelMap
-from gpucoco.errors import InvalidConfig
-from gpucoco.feeding import Feeding, UpdateReport, in_turn
-from gpucoco.io.results import ResultsSource
+from gpucoco.data.reach import within_reach
+from gpucoco.errors import InvalidAnnotation, InvalidConfig, OutOfBudget, PartialError
+from gpucoco.geometry import DEFAULT_IOU_TYPE, iou_type_for
+from gpucoco.instances.task import Instances
+from gpucoco.io.results import ResultsSource, as_detections
 from gpucoco.mistakes import (
+    Findings,
+    WarnOnce,
     coverage_findings,
+    estimated_areas,
+    ground_truth_findings,
+    warn_of_corrections,
 )
 from gpucoco.params import Params
 from gpucoco.stages.accumulate import Curves, Ranking
 from gpucoco.stages.match import ImageIds, Matches
 from gpucoco.stages.summarize import Summary
 from gpucoco.state.budget import MemoryBudget
-from gpucoco.state.deferred import error_for
-from gpucoco.state.manager import State
-from gpucoco.state.partial.format import read_partials, write_partial
+from gpucoco.state.manager import State, StateManager
+from gpucoco.state.queue import error_for
 
 if TYPE_CHECKING:
-    from typing_extensions import Self
+    from typing_extensions import Self, Unpack
 
-_KEPT_SCRATCH_BYTES = 16 << 20
+P = ParamSpec("P")
+T = TypeVar("T")
+E = TypeVar("E", bound="StreamingEvaluator")
+_DEFAULT_PARAMS = Params()
+
+
+class Options(TypedDict, total=False):
+    """The keyword options of `StreamingEvaluator`."""
+
+    parity: str
+    device: Device
+    budget: MemoryBudget | None
+    label_map: LabelMap | None
+    unknown_categories: str
+    duplicates: str
+    non_finite: str
+    checks: str
+
+
+@dataclass(frozen=True)
+class UpdateReport:
+    """What one `StreamingEvaluator.update` added.
+
+    A deferred update has not read its batch, so it reports the rows given, and the images of a padded or ragged batch.
+
+    Attributes:
+        n_detections_accepted: The detections that were not dropped, counted before `max_dets` applies.
+        n_images_in_batch: The images that were added.
+        soft_warn_triggered: Whether this update gave the warning that the `MemoryBudget` is nearly used up.
+    """
+
+    n_detections_accepted: int
+    n_images_in_batch: int
+    soft_warn_triggered: bool
+
+
+@dataclass(frozen=True)
+class GridMeta:
+    """The axes of an evaluation, from `StreamingEvaluator.grid_meta`.
+
+    Attributes:
+        n_categories: K, which is 1 without `use_cats`.
+        n_area_ranges: A.
+        n_images: I.
+        category_id_to_index: Each category's position on the K axis.
+        image_id_to_index: Each image's position among those evaluated.
+    """
+
+    n_categories: int
+    n_area_ranges: int
+    n_images: int
+    category_id_to_index: Mapping[Id, int]
+    image_id_to_index: Mapping[Id, int]
 
 
 class PreparedUpdate(NamedTuple):
@@ -49,8 +113,19 @@ class PreparedUpdate(NamedTuple):
     change: Change
 
 
+def in_turn(method: Callable[Concatenate[E, P], T]) -> Callable[Concatenate[E, P], T]:
+    """Threads that share an evaluator take turns at this method, and `torch.compile` leaves it alone."""
+
+    @functools.wraps(method)
+    def run(self: E, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        with self._lock:
+            return method(self, *args, **kwargs)
+
+    return never_compiled(run)
+
+
 @pickling.public()
-class StreamingEvaluator(Feeding):
+class StreamingEvaluator(Analyses):
     """Matches detections batch by batch, and scores them at any time. Batching and order never change a bit.
 
     Args:
@@ -84,21 +159,39 @@ class StreamingEvaluator(Feeding):
         non_finite: str = "error",
         checks: str = "immediate",
     ) -> None:
-        self._set_up(
-            dataset,
-            params,
-            parity=parity,
-            device=device,
-            budget=budget,
-            label_map=label_map,
-            unknown_categories=unknown_categories,
-            duplicates=duplicates,
-            non_finite=non_finite,
-            checks=checks,
-        )
+        choices = {"unknown_categories": unknown_categories, "duplicates": duplicates, "non_finite": non_finite}
+        self._set_up(dataset, params, device, budget, label_map, parity=parity, checks=checks, **choices)
         self._config.check_selected_categories()
 
-    # Feeding
+    def _set_up(
+        self,
+        dataset: DatasetSource | None,
+        params: Params | None,
+        device: Device = "auto",
+        budget: MemoryBudget | None = None,
+        label_map: LabelMap | None = None,
+        **choices: str,
+    ) -> None:
+        """All of the constructor that a merge or a pickle needs too. Those take whatever selection was once taken."""
+        loaded = None if dataset is None else Dataset.load(dataset)
+        if not isinstance(params, Params | None) or not isinstance(budget, MemoryBudget | None):
+            raise InvalidConfig("params must be a gpucoco.Params, and budget a gpucoco.MemoryBudget")
+        self._given_params = params or _DEFAULT_PARAMS
+        self._first_config = make_config(loaded, self._given_params, label_map=read_label_map(label_map), **choices)
+        self._given_device = str(device)
+        self._given_budget = budget or MemoryBudget()
+        self._rank_id: int | None = None
+        self._retained: tuple[object, RetainedIous] | None = None
+        self._lock = Lock()
+        self.warn_once = WarnOnce()
+        # Under "auto" the first update makes the state where its batch lies. A device or a label map may be refused,
+        # which should happen now.
+        self._published: State | None = None
+        if self._given_device != "auto" or label_map is not None:
+            self._published = self._empty_state(_backend_to_start_on(device), self._config)
+        warn_of_corrections(self._config)
+
+    # Updates
 
     @in_turn
     def update(
@@ -111,14 +204,102 @@ class StreamingEvaluator(Feeding):
             targets: The same images' ground truth as `Targets`, when the evaluator has no dataset.
             image_ids: Images that belong to this batch even if no row names them.
         """
-        report, self._state = self._after_update(detections, targets, image_ids)
+        report, self._published = self._after_update(detections, targets, image_ids)
         return report
+
+    def _after_update(
+        self, detections: ResultsSource, targets: Targets | None, image_ids: ArrayLike | None
+    ) -> tuple[UpdateReport, State]:
+        """All of `update` but its last step, which publishes the new state."""
+        batches, device = self._as_batches(detections, targets, image_ids)
+        before = self._state_for(batches[: 1 + (targets is not None)], device)
+        manager = before.manager
+        config = _task(before).config
+        after = None
+        try:
+            with manager.backend.active():
+                if config.checks == "deferred" and manager.can_defer(batches):
+                    # An earlier batch that is to be left out may be the cause. If not, the next step raises it again.
+                    with suppress(InvalidAnnotation, OutOfBudget):
+                        after = manager.enqueue(before, batches, defer=True)
+                if after is None:
+                    before = self._settled() if before.queue else before
+                    queued = manager.enqueue(before, batches)
+                    assert queued is not None
+                    after = manager.settle(queued)
+        finally:
+            manager.backend.hand_back(is_unread=config.checks == "deferred")
+
+        if after.totals.notes & Note.MISSING_AREA and config.estimates_areas:
+            self.warn_once([estimated_areas(config, "targets: some")])
+        if after.queue is None:
+            rows, images = after.totals.rows[0] - before.totals.rows[0], after.totals.images - before.totals.images
+        else:
+            reader = after.queue.readers[0]
+            rows, images = reader.rows, reader.slots if reader.per_image else 0
+        return UpdateReport(rows, images, self._warn_if_near_budget(after)), after
+
+    def _as_batches(
+        self, detections: ResultsSource, targets: Targets | None, image_ids: Any
+    ) -> tuple[list[Batch], str]:
+        """An update's arguments as batches that the kernels can reach, and the GPU that any of them lies on."""
+        config = self._config
+        if not isinstance(targets, type(None) if config.dataset else Targets):
+            raise InvalidConfig(
+                "update takes gpucoco.Targets if, and only if, the evaluator was made without a dataset"
+            )
+        params = replace(config.params, iou_type=DEFAULT_IOU_TYPE) if self._follows_the_data() else config.params
+        batches: list[Batch] = []
+        device = "cpu"
+        for given in filter(None, (as_detections(detections, params, config.dataset), targets)):
+            batch, own = within_reach(given, self._given_device, self.warn_once)
+            if "cpu" not in (own, device) and own != device:
+                raise InvalidAnnotation(f"the targets are on {own}, but the detections are on {device}; move either")
+            batches.append(batch)
+            device = device if own == "cpu" else own
+        if image_ids is not None:
+            if device_of(image_ids, "image_ids") not in ("cpu", device):
+                image_ids = copied_to_host(image_ids, "image_ids")
+            nothing = np.zeros(len(image_ids), np.int64)
+            batches.append(Targets(image_ids=image_ids, counts=nothing, category_ids=nothing[:0], source="image_ids"))
+        return batches, device
+
+    def _follows_the_data(self) -> bool:
+        """Whether the IoU type was left open, and no rows have settled it yet."""
+        state = self._published
+        if state and (any(state.totals.rows) or state.pending_rows):
+            return False
+        return len(self._first_config.possible_iou_types) > 1
+
+    def _state_for(self, sides: Sequence[Batch], device: str) -> State:
+        """The state on a batch's device, for the IoU type that the batch calls for. Host arrays suit any device."""
+        config = self._config
+        if self._follows_the_data() and (iou_type := iou_type_for(config.dataset, sides)) != config.params.iou_type:
+            config = replace(config, params=replace(config.params, iou_type=iou_type))
+        if self._published is None:
+            return self._empty_state(backend_at(device), config)
+        backend = self._live_state().manager.backend
+        if device not in ("cpu", backend.device):
+            if self._given_device != "auto" or backend.device != "cpu":
+                raise InvalidAnnotation(
+                    f"the arrays are on {device}, but this evaluator runs on {self.device}; move either"
+                )
+            backend = backend_at(device)
+        return self._moved(backend, config)
+
+    def _warn_if_near_budget(self, state: State) -> bool:
+        used = state.manager.memory_used(state)
+        limit = state.manager.budget_bytes
+        if used < self._given_budget.soft_warn_fraction * limit or "budget" in self.warn_once.given:
+            return False
+        self.warn_once([("budget", f"the evaluator holds {used:,} bytes of its budget of {limit:,}")])
+        return True
 
     @in_turn
     def prepare_update(self, detections: ResultsSource, targets: Targets | None = None) -> PreparedUpdate:
         """`update` in two steps, for a class that feeds several evaluators at once. Not a stable interface."""
         report, state = self._after_update(detections, targets, None)
-        return PreparedUpdate(report, assignment(self, "_state", state))
+        return PreparedUpdate(report, assignment(self, "_published", state))
 
     @in_turn
     def with_rank(self, rank_id: int) -> Self:
@@ -132,8 +313,8 @@ class StreamingEvaluator(Feeding):
     def to(self, device: Device) -> Self:
         """Move to another `device`, with everything given so far, and return this evaluator."""
         previous = self._state.manager.backend
-        self._state = self._moved(backend_for("cpu" if str(device) == "auto" else str(device)))
-        self._device = str(device)
+        self._published = self._moved(_backend_to_start_on(device), self._config)
+        self._given_device = str(device)
         if previous is not self._state.manager.backend:
             self._retained = None
             previous.release_memory()
@@ -144,21 +325,91 @@ class StreamingEvaluator(Feeding):
         """Empty the evaluator for the next epoch, also after `finalize`. Its prepared ground truth is kept."""
         self._clear(finalized=False)
 
+    # The state
+
+    @property
+    def _state(self) -> State:
+        if self._published is None:
+            self._published = self._empty_state(backend_for("cpu"), self._first_config)
+        return self._published
+
+    @property
+    def _config(self) -> Config:
+        return self._first_config if self._published is None else _task(self._published).config
+
+    def _manager(self, backend: Backend, config: Config) -> StateManager:
+        return StateManager(Instances(backend, config), self._given_budget)
+
+    def _empty_state(self, backend: Backend, config: Config) -> State:
+        with backend.active():
+            return self._manager(backend, config).empty_state()
+
+    def _live_state(self) -> State:
+        if self._state.finalized:
+            raise InvalidConfig("this evaluator was finalized; call reset() to use it again")
+        return self._state
+
+    @in_turn
+    def _settled(self) -> State:
+        state = self._state
+        if state.queue is not None:
+            with state.manager.backend.active():
+                self._published = state.manager.settle(state)
+        return self._state
+
+    def _stored(self) -> State:
+        """The state with every row in the store, and its columns joined. Publishing each step frees the last one's."""
+        manager = self._live_state().manager
+        with manager.backend.active():
+            self._published = manager.score_pending(self._settled())
+            for table, name in self._state.store.scattered_columns():
+                self._published = self._state._replace(store=self._state.store.with_column_joined(table, name))
+        return self._state
+
+    def _moved(self, backend: Backend, config: Config) -> State:
+        """The state on another device. While it has no rows, it may take another IoU type too."""
+        state = self._state
+        if backend is state.manager.backend and config is _task(state).config:
+            return state
+        state = self._stored() if self._settled().totals.images else self._state
+        with state.manager.backend.active():
+            parts = [state.manager.export(state)] if state.totals.images else []
+            evidence = state.progress.evidence.saved()
+        with backend.active():
+            moved = self._manager(backend, config).load(parts)
+        moved.progress.evidence.restore(evidence)
+        return moved._replace(totals=state.totals, finalized=state.finalized)
+
+    def _clear(self, *, finalized: bool) -> None:
+        manager = self._state.manager
+        with manager.backend.active():
+            self._published = manager.empty_state()._replace(finalized=finalized)
+        self._retained = None
+        self.warn_once.start_epoch()
+        manager.backend.release_memory()
+
+    def __del__(self) -> None:
+        """A model may need the memory. The state has to go first, since only blocks that are free can be released."""
+        if vars(self).get("_published") and not sys.is_finalizing():
+            backend = self._state.manager.backend
+            vars(self).clear()
+            backend.release_memory()
+
     # Results
 
     @in_turn
     def check(self) -> None:
         """Wait for the deferred batches, and raise `InvalidAnnotation` for the bad ones. Each is raised once."""
-        totals = self._checked().totals
+        totals = self._settled().totals
         if totals.reported < len(totals.left_out):
-            self._state = self._state._replace(totals=totals._replace(reported=len(totals.left_out)))
+            self._published = self._state._replace(totals=totals._replace(reported=len(totals.left_out)))
             raise error_for(totals.left_out[totals.reported :])
 
     @in_turn
     def warn_of_missing_images(self) -> None:
         """Warn if many of the dataset's images have not been given. `finalize` and `evaluate` call it."""
         self._live_state()
-        state = self._checked()
+        state = self._settled()
         if state.totals.images < self._config.image_count:
             with state.manager.backend.active():
                 self.warn_once(coverage_findings(self._config, state.images.given(state.image_mark)))
@@ -166,23 +417,20 @@ class StreamingEvaluator(Feeding):
     @in_turn
     def _matches(self, image_ids: ImageIds) -> tuple[State, Matches]:
         self.check()
-        state = self._settled()
+        state = self._stored()
         with state.manager.backend.active():
-            return state, state.manager.matches(state).on_images(
-                image_ids, lambda: state.images.given(state.image_mark)
-            )
+            return state, _task(state).matches(state).on_images(image_ids, lambda: state.images.given(state.image_mark))
 
     @contextmanager
     def matches(self, image_ids: ImageIds = None) -> Iterator[Matches]:
         """The stored matches, with their device active. For building analyses; not a stable interface."""
         state, matches = self._matches(image_ids)
         with matches.backend.active():
-            evidence = state.evidence.findings()  # It arrives during whatever the caller waits for.
+            evidence = state.progress.evidence.findings()  # It arrives during whatever the caller waits for.
             yield matches
             with self._lock:
                 self._warn_of_mistakes(state, evidence)
-        with staying_warm(_KEPT_SCRATCH_BYTES):  # Training may go on, and torch cannot take back what our pool caches.
-            matches.backend.release_memory()
+        matches.backend.release_scratch()
 
     @in_turn
     def snapshot(
@@ -237,26 +485,10 @@ class StreamingEvaluator(Feeding):
             return Summary(self._config, curves, self.device), made
 
     @in_turn
-    def finalize_with_tables(
-        self,
-        tables: Iterable[str] | None = None,
-        *,
-        min_score: MinScore = None,
-        with_boxes: bool = False,
-        per_pair_min_iou: float = 0.1,
-        per_pair_max_rows: int = 10_000_000,
-        image_ids: ImageIds = None,
-    ) -> tuple[Summary, Tables]:
-        """`snapshot_with_tables`, and then give the memory back. The options are those of `tables`."""
-        summary, made = self.snapshot_with_tables(
-            tables,
-            min_score=min_score,
-            with_boxes=with_boxes,
-            per_pair_min_iou=per_pair_min_iou,
-            per_pair_max_rows=per_pair_max_rows,
-            image_ids=image_ids,
-        )
-        self._close(summary, image_ids)
+    def finalize_with_tables(self, tables: Iterable[str] | None = None, **options: Any) -> tuple[Summary, Tables]:
+        """`snapshot_with_tables`, and then give the memory back. The `options` are those of `tables`."""
+        summary, made = self.snapshot_with_tables(tables, **options)
+        self._close(summary, options.get("image_ids"))
         return summary, made
 
     @in_turn
@@ -273,17 +505,26 @@ class StreamingEvaluator(Feeding):
         summary.leave_device()
         self._clear(finalized=True)
 
-    # Partials
+    def _warn_of_mistakes(self, state: State, evidence: Findings) -> None:
+        totals = state.totals
+        if totals.non_finite:
+            message = f"{totals.non_finite:,} detection(s) were not finite, and count as false positives"
+            self.warn_once([("non-finite", message)])
+        self.warn_once(evidence)
+        box_format = state.progress.evidence.box_formats[1]
+        self.warn_once(ground_truth_findings(self._config, totals.notes, totals.rows[1], box_format))
+
+    # Partials and pickles
 
     @in_turn
     def snapshot_to_partial(self, rank_id: int | None = None) -> bytes:
         """A partial: the matches as bytes, for `from_partials`. Its label is `rank_id`, or else the evaluator's own."""
         rank_id = self._rank_id if rank_id is None else _checked_rank(rank_id)
         self.check()
-        state = self._settled()
+        state = self._stored()
         with state.manager.backend.active():
-            self._warn_of_mistakes(state, state.evidence.findings())  # A partial does not carry the evidence.
-        return write_partial(self._export(), self._config, rank_id)
+            self._warn_of_mistakes(state, state.progress.evidence.findings())  # A partial does not carry the evidence.
+            return state.manager.to_partial(state, rank_id)
 
     @in_turn
     def finalize_to_partial(self) -> bytes:
@@ -300,76 +541,161 @@ class StreamingEvaluator(Feeding):
         partials: Iterable[bytes | memoryview],
         *,
         only_padding: bool = False,
-        parity: str = "corrected",
-        device: Device = "auto",
-        budget: MemoryBudget | None = None,
-        label_map: LabelMap | None = None,
-        unknown_categories: str = "error",
-        duplicates: str = "error",
-        non_finite: str = "error",
-        checks: str = "immediate",
+        **options: Unpack[Options],
     ) -> Self:
-        """A live evaluator equal to one that was given everything in the `partials`. Options are the constructor's.
+        """A live evaluator equal to one that was given everything in the `partials`. `options` are the constructor's.
 
         With `only_padding`, `duplicates="first"` refuses repeats that a sampler's padding cannot explain.
         """
+        loaded = None if dataset is None else Dataset.load(dataset)
         merged = cls.__new__(cls)
-        merged._set_up(
-            dataset,
-            params,
-            parity=parity,
-            device=device,
-            budget=budget,
-            label_map=label_map,
-            unknown_categories=unknown_categories,
-            duplicates=duplicates,
-            non_finite=non_finite,
-            checks=checks,
-        )
-        backend = merged._state.manager.backend
-        merged._state = merged._state_on(backend, read_partials(partials, merged._config), only_padding)
+        merged._set_up(loaded, params, **options)
+        backend = _backend_to_start_on(merged._given_device)
+        partials = list(partials)
+        errors = []
         with backend.active():
-            merged._warn_if_near_budget(merged._state)
-        return merged
-
-    @property
-    def options(self) -> dict[str, Any]:
-        """The keyword options that this evaluator was made with."""
-        names = ("parity", "label_map", "unknown_categories", "duplicates", "non_finite", "checks")
-        return {"device": self._device, "budget": self._given_budget, **{n: getattr(self._config, n) for n in names}}
+            for config in configs_of_partials(merged._config, loaded, merged._given_params):
+                try:
+                    merged._published = merged._manager(backend, config).from_partials(
+                        partials, only_padding=only_padding
+                    )
+                except PartialError as error:
+                    errors.append(error)
+                else:
+                    merged._warn_if_near_budget(merged._state)
+                    return merged
+        raise errors[0]
 
     @in_turn
     def __getstate__(self) -> dict[str, Any]:
         """A checkpoint may be loaded on another GPU or on none, so the copy takes the device of its next batch."""
         self.check()
-        saved = {
-            "dataset": self.dataset,
-            "params": self.params,
-            "options": {**self.options, "device": "cpu" if self._device == "cpu" else "auto"},
-            "partial": None if self._state.finalized else write_partial(self._export(), self._config, self._rank_id),
-            "rank_id": self._rank_id,
-        }
+        state = self._state if self._state.finalized else self._stored()
+        is_open = self._follows_the_data() and self._config is self._first_config
+        with state.manager.backend.active():
+            saved = {
+                "dataset": self.dataset,
+                "params": replace(self.params, iou_type=None) if is_open else self.params,
+                "options": {**self.options, "device": "cpu" if self._given_device == "cpu" else "auto"},
+                "partial": None if state.finalized else state.manager.to_partial(state, self._rank_id),
+                "rank_id": self._rank_id,
+                # What the warnings rest on, which a partial does not hold.
+                "evidence": state.progress.evidence.saved(),
+                "totals": {name: getattr(state.totals, name) for name in ("rows", "non_finite", "notes")},
+            }
         return pickling.versioned(saved)
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        pickling.pop_version(saved)
+        version = pickling.pop_version(saved)
         self._set_up(saved["dataset"], saved["params"], **saved["options"])
         self._rank_id = saved["rank_id"]
+        manager = self._state.manager
         if saved["partial"] is None:
-            self._state = self._state._replace(finalized=True)
-        else:
-            parts = read_partials([saved["partial"]], self._config, check_ranks=False)
-            self._state = self._state_on(self._state.manager.backend, parts)
+            self._published = self._state._replace(finalized=True)
+            return
+        with manager.backend.active():
+            state = manager.from_partials([saved["partial"]], check_ranks=False)
+        if version >= 2:
+            state.progress.evidence.restore(saved["evidence"])
+            state = state._replace(totals=state.totals._replace(**saved["totals"]))
+        self._published = state
 
     def __copy__(self) -> Self:
         """An independent evaluator on the same device, sharing the dataset."""
         twin = type(self).__new__(type(self))
         twin.__setstate__({**self.__getstate__(), "options": {**self.options, "device": self.device}})
-        twin._device = self._device
+        twin._given_device = self._given_device
         return twin
 
     def __deepcopy__(self, memo: object) -> Self:
         return self.__copy__()
+
+    # What the evaluator tells of itself. With deferred checks the counts wait, but raise nothing.
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keyword options that this evaluator was made with."""
+        names = ("parity", "label_map", "unknown_categories", "duplicates", "non_finite", "checks")
+        choices = {name: getattr(self._config, name) for name in names}
+        return {"device": self._given_device, "budget": self._given_budget, **choices}
+
+    @property
+    def batches_left_out(self) -> tuple[int, ...]:
+        """The numbers of the deferred batches that were bad. Updates are numbered from 0, and anew after `reset`."""
+        return tuple(number for number, _ in self._settled().totals.left_out)
+
+    @property
+    def dataset(self) -> Dataset | None:
+        """The ground truth, or None if it comes with the batches."""
+        return self._config.dataset
+
+    @property
+    def params(self) -> Params:
+        """The parameters, with their defaults filled in."""
+        return self._config.params
+
+    @property
+    def device(self) -> str:
+        """The device that holds the matches now: "cpu" or "cuda:N"."""
+        return self._state.manager.backend.device
+
+    @property
+    def rank_id(self) -> int | None:
+        """The label of this evaluator's partials, from `with_rank`."""
+        return self._rank_id
+
+    @property
+    def budget(self) -> MemoryBudget:
+        """The budget, with the device's default filled in."""
+        return MemoryBudget(self._state.manager.budget_bytes, self._given_budget.soft_warn_fraction)
+
+    @property
+    def detections_seen(self) -> int:
+        """How many detections are held, counted before `max_dets` applies."""
+        return self._settled().totals.rows[0]
+
+    @property
+    def duplicates_dropped(self) -> int:
+        """How many repeated images `duplicates="first"` has left out."""
+        return self._settled().totals.duplicates_dropped
+
+    @property
+    def images_seen(self) -> int:
+        """How many images have at least one detection."""
+        state = self._settled()
+        with state.manager.backend.active():
+            return state.manager.images_seen(state)
+
+    @property
+    def images_pending(self) -> int:
+        """How many of the dataset's images have no detection yet."""
+        return 0 if self._config.images is None else len(self._config.images) - self.images_seen
+
+    @property
+    def memory_breakdown(self) -> dict[str, int]:
+        """Bytes held for "scores", "match_flags" and "cells" (all else, ground truth and retained IoUs included)."""
+        state = self._state
+        with state.manager.backend.active():
+            return state.manager.memory_breakdown(state)
+
+    @property
+    def memory_used_bytes(self) -> int:
+        """The bytes held on the device between calls."""
+        state = self._state
+        with state.manager.backend.active():
+            return state.manager.memory_used(state)
+
+    @property
+    def grid_meta(self) -> GridMeta:
+        """The axes, as a `GridMeta`. Without a dataset, it describes the images and labels given so far."""
+        images, categories = self._config.images, self._config.categories
+        if images is None or categories is None:
+            with self.matches() as matches:
+                images, categories = matches.images, matches.categories
+        category_index: dict[Id, int] = dict(categories.positions) if self.params.use_cats else {-1: 0}
+        return GridMeta(
+            len(category_index), len(self.params.areas), len(images), category_index, dict(images.positions)
+        )
 
     @property
     def retained_ious(self) -> RetainedIous | None:
@@ -390,6 +716,15 @@ class StreamingEvaluator(Feeding):
         return f"StreamingEvaluator({self.params.iou_type}, {self._config.parity}, on {self.device}{rank}: {state})"
 
 
+def _task(state: State) -> Instances:
+    task: Instances = state.manager.task  # type: ignore[assignment]
+    return task
+
+
+def _backend_to_start_on(device: Device) -> Backend:
+    return backend_for("cpu" if str(device) == "auto" else str(device))
+
+
 def _checked_rank(rank_id: object) -> int:
     if not isinstance(rank_id, int | np.integer) or not 0 <= rank_id < 2**31:
         raise InvalidConfig(f"rank_id is {rank_id!r}; it must be a non-negative integer")
@@ -398,20 +733,9 @@ def _checked_rank(rank_id: object) -> int:
 
 @never_compiled
 def evaluate(
-    dataset: DatasetSource,
-    detections: ResultsSource,
-    params: Params | None = None,
-    *,
-    parity: str = "corrected",
-    device: Device = "auto",
-    budget: MemoryBudget | None = None,
-    label_map: LabelMap | None = None,
-    unknown_categories: str = "error",
-    duplicates: str = "error",
-    non_finite: str = "error",
-    checks: str = "immediate",
+    dataset: DatasetSource, detections: ResultsSource, params: Params | None = None, **options: Unpack[Options]
 ) -> Summary:
-    """Score detections in one call, and return their `Summary`. The options are those of `StreamingEvaluator`.
+    """Score detections in one call, and return their `Summary`. The `options` are those of `StreamingEvaluator`.
 
     Args:
         dataset: The ground truth, in any form that `Dataset.load` takes.
@@ -421,18 +745,7 @@ def evaluate(
     if dataset is None:
         raise InvalidConfig("evaluate needs a dataset; for ground truth per batch use StreamingEvaluator")
     with staying_warm():
-        evaluator = StreamingEvaluator(
-            dataset,
-            params,
-            parity=parity,
-            device=device,
-            budget=budget,
-            label_map=label_map,
-            unknown_categories=unknown_categories,
-            duplicates=duplicates,
-            non_finite=non_finite,
-            checks=checks,
-        )
+        evaluator = StreamingEvaluator(dataset, params, **options)
         evaluator.update(detections)
         summary = evaluator.snapshot()
         evaluator.warn_of_missing_images()

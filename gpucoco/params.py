@@ -1,7 +1,6 @@
 """What to evaluate: the grid, the IoU type and the protocol."""
 
 import dataclasses
-import functools
 import math
 import operator
 import sys
@@ -13,15 +12,23 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gpucoco import pickling
+from gpucoco.atomic import cached_property
 from gpucoco.data.ids import Id, plain_ids
 from gpucoco.errors import InvalidConfig
-from gpucoco.geometry import GEOMETRIES, geometry_for
+from gpucoco.geometry import DEFAULT_IOU_TYPE, GEOMETRIES, geometry_for
 from gpucoco.geometry.base import Geometry
 from gpucoco.protocols import PROTOCOLS
 
 T = TypeVar("T")
 
 COCO_AREAS = {"all": (0.0, 1e10), "small": (0.0, 1024.0), "medium": (1024.0, 9216.0), "large": (9216.0, 1e10)}
+
+_COCO_DEFAULTS = {
+    "iou_type": DEFAULT_IOU_TYPE.encode().decode(),  # An object of its own, which no caller's "bbox" is.
+    "iou_thresholds": tuple(np.linspace(0.5, 0.95, 10).tolist()),
+    "recall_thresholds": tuple(np.linspace(0, 1, 101).tolist()),
+}
+_NOT_GIVEN: Any = None
 
 MOST_ENTRIES = {"iou_thresholds": 1001, "recall_thresholds": 100_001, "area_ranges": 256, "max_dets": 256}
 
@@ -97,10 +104,13 @@ def distinct_ids(name: str, ids: Iterable[Id]) -> tuple[Id, ...]:
 @pickling.public()
 @dataclass(frozen=True, kw_only=True)
 class Params(pickling.PickledByFields):
-    """The parameters of an evaluation. The defaults are pycocotools' for the IoU type, or else the protocol's own.
+    """The parameters of an evaluation. None stands for the default. An evaluator's `params` has them all filled in.
+
+    The defaults are the protocol's, or else the dataset's, or else pycocotools' for the IoU type.
 
     Attributes:
-        iou_type: "bbox", "segm", "keypoints", "boundary" or "obb" (oriented boxes).
+        iou_type: "bbox", "segm", "keypoints", "boundary" or "obb" (oriented boxes). Default: "keypoints" under a pose
+            protocol, "obb" if both sides are oriented boxes, and otherwise "bbox".
         iou_thresholds: Used as given, in any order. Default: 0.5 to 0.95 in steps of 0.05.
         recall_thresholds: Likewise. Default: 0 to 1 in steps of 0.01.
         area_ranges: {label: (low, high)}, both ends included. A plain list of pairs is labelled "all", "small",
@@ -113,18 +123,19 @@ class Params(pickling.PickledByFields):
         class_names: {label: name}, or a list that labels index. Without a dataset, these are the categories. With one,
             they rename its categories.
         protocol: One of those in docs/protocols.md. Default: "coco" or "lvis", whichever the dataset is.
-        sigmas: One per keypoint. Default: COCO's 17.
+        sigmas: One per keypoint. Default: those of a YOLO data.yaml, or COCO's 17.
         dilation_ratio: The width of a boundary, as a fraction of the image's diagonal.
         detection_area: "box" or "mask": what places an unmatched detection in an area range. Default: as pycocotools'
             `loadRes` for files and records, the geometry being scored for tensors.
-        honor_ignore: Ignore annotations whose `ignore` field is set, as well as crowds.
+        honor_ignore: Ignore annotations whose `ignore` field is set, as well as crowds. Default: only where that
+            field is Pascal VOC's or DOTA's `difficult`.
         retain_iou: Keep every IoU, for `retained_ious`, the report's pictures, and three of the tables.
         error_analysis: Also match across classes, for `error_types` and `confusion_matrix`.
     """
 
-    iou_type: str = "bbox"
-    iou_thresholds: Sequence[float] = tuple(np.linspace(0.5, 0.95, 10).tolist())
-    recall_thresholds: Sequence[float] = tuple(np.linspace(0, 1, 101).tolist())
+    iou_type: str = _NOT_GIVEN
+    iou_thresholds: Sequence[float] = _NOT_GIVEN
+    recall_thresholds: Sequence[float] = _NOT_GIVEN
     area_ranges: Mapping[str, Sequence[float]] | Sequence[Sequence[float]] | None = None
     max_dets: Sequence[int] | None = None
     use_cats: bool = True
@@ -135,24 +146,30 @@ class Params(pickling.PickledByFields):
     sigmas: Sequence[float] | None = None
     dilation_ratio: float = 0.02
     detection_area: str | None = None
-    honor_ignore: bool = False
+    honor_ignore: bool | None = None
     retain_iou: bool = False
     error_analysis: bool = False
+    # The defaults that were filled in. `dataclasses.replace` hands them on, so that they stay defaults in its copy.
+    _filled: dataclasses.InitVar[Any] = None
 
-    def __post_init__(self) -> None:
-        check_choice("iou_type", self.iou_type, [*GEOMETRIES])
+    def __post_init__(self, _filled: Mapping[str, Any] | None) -> None:
         check_choice("protocol", self.protocol, (*PROTOCOLS, None))
-        check_choice("detection_area", self.detection_area, ("box", "mask", None))
         protocol = PROTOCOLS[self.protocol or "coco"]
-        for name, value in protocol.defaults().items():
-            if getattr(self, name) is getattr(Params, name):
-                object.__setattr__(self, name, value)
-        switches = ("use_cats", "honor_ignore", "retain_iou", "error_analysis")
-        tidy: dict[str, Any] = {name: bool(getattr(self, name)) for name in switches}
+        values = vars(self)
+        values |= {name: None for name, default in (_filled or {}).items() if values[name] is default}
+        filled = {name: value for name, value in (_COCO_DEFAULTS | protocol.defaults()).items() if values[name] is None}
+        values |= filled
+        check_choice("iou_type", self.iou_type, [*GEOMETRIES])
+        check_choice("detection_area", self.detection_area, ("box", "mask", None))
+        tidy: dict[str, Any] = {
+            name: bool(getattr(self, name)) for name in ("use_cats", "retain_iou", "error_analysis")
+        }
+        if self.honor_ignore is not None:
+            tidy["honor_ignore"] = bool(self.honor_ignore)
         if self.error_analysis and not self.use_cats:
             raise InvalidConfig("error_analysis tells classes apart, so it needs use_cats")
         for name in ("iou_thresholds", "recall_thresholds"):
-            if getattr(self, name) is not getattr(Params, name):  # The defaults need no check.
+            if values[name] is not _COCO_DEFAULTS[name]:
                 tidy[name] = _entries(name, getattr(self, name), _fractions, "numbers from 0 to 1")
         if not 0 <= self.dilation_ratio <= 1:
             raise InvalidConfig(f"dilation_ratio is {self.dilation_ratio!r}; it must be from 0 to 1")
@@ -168,9 +185,19 @@ class Params(pickling.PickledByFields):
                 tidy[name] = distinct_ids(name, getattr(self, name))
         if self.class_names is not None:
             tidy["class_names"] = dict(_entries("class_names", self.class_names, _named_labels, "names"))
-        for name, value in tidy.items():
-            object.__setattr__(self, name, value)
+        values |= tidy
+        values["_filled"] = {name: values[name] for name in filled}
         protocol.check_params(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | dict.fromkeys(vars(self)["_filled"])
+
+    def __hash__(self) -> int:
+        values = (getattr(self, field.name) for field in dataclasses.fields(self))
+        return hash(tuple(frozenset(value.items()) if isinstance(value, Mapping) else value for value in values))
+
+    def _is_given(self, name: str) -> bool:
+        return getattr(self, name) is not None and name not in vars(self)["_filled"]
 
     @property
     def geometry(self) -> type[Geometry]:
@@ -181,9 +208,9 @@ class Params(pickling.PickledByFields):
     def dataset_fields(self) -> list[str]:
         """The optional fields of an annotation file that these parameters read, whatever the protocol."""
         sizes = GEOMETRIES["segm"].dataset_fields if self.detection_area == "mask" else ()
-        return [*self.geometry.dataset_fields, *sizes, *["ignore"] * self.honor_ignore]
+        return [*self.geometry.dataset_fields, *sizes, *["ignore"] * bool(self.honor_ignore)]
 
-    @functools.cached_property
+    @cached_property
     def areas(self) -> dict[str, tuple[float, float]]:
         """The area ranges in force, by label."""
         defaults = {label: COCO_AREAS[label] for label in self.geometry.area_labels}
@@ -200,16 +227,19 @@ class Params(pickling.PickledByFields):
         """The caps in force, ascending."""
         return tuple(self.max_dets or PROTOCOLS[self.protocol or "coco"].default_caps(self.geometry))
 
-    def resolved(self, protocol: str) -> "Params":
-        """These parameters with every default filled in, for a dataset of the given protocol."""
-        protocol = self.protocol or protocol
-        if protocol not in self._resolved:
-            sigmas = self.geometry.default_sigmas and (self.sigmas or self.geometry.default_sigmas)
-            caps = self.max_dets or PROTOCOLS[protocol].default_caps(self.geometry)
-            filled = dataclasses.replace(self, protocol=protocol, area_ranges=self.areas, max_dets=caps, sigmas=sigmas)
-            self._resolved[protocol] = filled
-        return self._resolved[protocol]
+    def resolved(self, protocol: str, **of_dataset: Any) -> "Params":
+        """These parameters with every default filled in, given a dataset's protocol and the defaults that it sets."""
+        key = protocol, *of_dataset.items()
+        if key not in self._resolved:
+            protocol = self.protocol or protocol
+            open_to_dataset = of_dataset.keys() - PROTOCOLS[protocol].defaults()
+            taken = {name: of_dataset[name] for name in open_to_dataset if not self._is_given(name)}
+            chosen = dataclasses.replace(self, protocol=protocol, **taken)
+            sigmas = chosen.geometry.default_sigmas and (chosen.sigmas or chosen.geometry.default_sigmas)
+            rest = {"area_ranges": chosen.areas, "max_dets": chosen.caps, "honor_ignore": bool(chosen.honor_ignore)}
+            self._resolved[key] = dataclasses.replace(chosen, sigmas=sigmas, _filled=None, **rest)
+        return self._resolved[key]
 
-    @functools.cached_property
-    def _resolved(self) -> dict[str, "Params"]:
+    @cached_property
+    def _resolved(self) -> dict[object, "Params"]:
         return {}

@@ -1,11 +1,14 @@
-"""What the pickles of the public classes have in common. A pickle names only those classes, and has a version.
+"""What the pickles of the public classes have in common.
 
-Version 0 is that of gpucoco 0.1.0, which wrote no version and named the modules that its classes lay in.
+A pickle names `restore` and no other part of gpucoco, so classes are free to move. Its state has a version:
+0 is that of release 0.1.0, which wrote none and named the modules that its classes lay in; 1 named the classes by their
+public package; 2 adds what an evaluator's warnings rest on.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import importlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -13,18 +16,29 @@ from gpucoco.errors import InvalidConfig
 
 T = TypeVar("T", bound=type)
 
-VERSION = 1
+VERSION = 2
 _KEY = "gpucoco_version"
 
 
-def public(package: str = "gpucoco") -> Callable[[T], T]:
-    """Makes pickles name a class by the package that exports it, so that its module is free to move."""
+def restore(package: str, name: str) -> Any:
+    """A blank instance of a public class, for a pickle to fill."""
+    cls = getattr(importlib.import_module(package), name)
+    return cls.__new__(cls)
 
-    def rename(cls: T) -> T:
-        cls.__module__ = package
+
+def public(package: str = "gpucoco") -> Callable[[T], T]:
+    """Has a class that this package exports be pickled through `restore`. A user's subclass is pickled as usual."""
+
+    def decorate(cls: T) -> T:
+        def reduce(self: Any, protocol: int) -> Any:
+            if type(self) is not cls:
+                return object.__reduce_ex__(self, protocol)
+            return restore, (package, cls.__name__), self.__getstate__()
+
+        cls.__reduce_ex__ = reduce  # type: ignore[assignment, method-assign]
         return cls
 
-    return rename
+    return decorate
 
 
 class PickledByFields:

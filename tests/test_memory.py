@@ -171,6 +171,17 @@ def test_finalize_gives_the_memory_back(pool):
     assert_same_summary(summary, gpucoco.evaluate(TRUTH, images(0, 200)))
 
 
+def test_a_snapshot_gives_its_scratch_back(pool, monkeypatch):
+    monkeypatch.setattr("gpucoco.backend.base.KEPT_SCRATCH_BYTES", 1 << 16)
+    monkeypatch.setattr(manager, "PENDING_ROWS", 2000)
+    evaluator = StreamingEvaluator(TRUTH, device="cuda")
+    for first in range(0, 200, 10):
+        evaluator.update(images(first, first + 10))
+    summary = evaluator.snapshot()
+    assert pool.total_bytes() < 1.3 * pool.used < pool.peak
+    assert_same_summary(summary, gpucoco.evaluate(TRUTH, images(0, 200)))
+
+
 def test_the_empty_state_keeps_no_block_of_the_last_one(pool):
     evaluator = StreamingEvaluator(TRUTH, device="cuda")
     evaluator.update(images(0, 1))

@@ -17,6 +17,7 @@ INPUTS = json.loads((STORED.parent / "stored_partials" / "inputs.json").read_tex
 TRUTH, RESULTS = INPUTS["truth"], INPUTS["results"]
 GIVEN, REST = image_ids(TRUTH)[:3], image_ids(TRUTH)[3:]
 VERSIONS = [0, 1]
+ONLY_RESTORE = {"gpucoco.pickling.restore"}
 
 
 def stored(version, name):
@@ -47,9 +48,7 @@ def test_stored_evaluators_go_on(device, version, name):
     evaluator.update(on_images(RESULTS, REST))
     assert_matches_reference(evaluator.snapshot(), reference(TRUTH, RESULTS, evaluator.params))
     assert evaluator.dataset.image_field("width") == [image["width"] for image in TRUTH["images"]]
-    assert names_in(evaluator) == {
-        f"gpucoco.{name}" for name in ("StreamingEvaluator", "Dataset", "Params", "MemoryBudget")
-    }
+    assert names_in(evaluator) == ONLY_RESTORE
 
 
 @pytest.mark.parametrize("version", VERSIONS)
@@ -78,15 +77,14 @@ def test_stored_metrics_go_on(version, name):
     metric = feed(stored(version, name), REST)
     expected = feed(fresh, REST if "unused" in name else GIVEN + REST).compute()
     torch.testing.assert_close(metric.compute(), expected, rtol=0, atol=0)
-    public = {"gpucoco.torch.MeanAveragePrecision", *(f"gpucoco.{name}" for name in gpucoco.__all__)}
-    assert names_in(metric) <= public
+    assert names_in(metric) == ONLY_RESTORE
     not_finite = {"boxes": torch.ones(1, 4), "labels": torch.ones(1), "scores": torch.tensor([torch.nan])}
     metric.update([not_finite], [{}])
 
 
 def test_a_summary_names_only_public_classes():
     summary = gpucoco.evaluate(TRUTH, RESULTS)
-    assert names_in(summary) == {"gpucoco.Summary", "gpucoco.Params"}
+    assert names_in(summary) == ONLY_RESTORE
     copy = pickle.loads(pickle.dumps(summary))
     assert_same_summary(copy, summary)
     assert str(copy) == str(summary)

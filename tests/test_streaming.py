@@ -1,13 +1,17 @@
 """The evaluator's life: updates, counters, snapshots, ground truth per batch, copies."""
 
 import copy
+import os
 import pickle
+import signal
+import threading
 
 import numpy as np
 import pytest
 
 import gpucoco
 from gpucoco import Detections, InvalidAnnotation, InvalidConfig, Params, StreamingEvaluator, Targets, UpdateReport
+from gpucoco.backend.cpu import CpuBackend
 from gpucoco.state import manager
 from tests.oracle import assert_matches_reference, assert_same_bits, assert_same_summary, reference
 from tests.scenes import as_detections, as_dicts, column, image_ids, on_images, scene
@@ -223,3 +227,32 @@ def test_moving_between_devices(device):
         evaluator.update(batch(ids)[0])
         assert evaluator.to(where).device == where
     assert_matches_reference(evaluator.snapshot(), reference(TRUTH, RESULTS))
+
+
+@pytest.mark.posix
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_during_another_threads_update_goes_on(monkeypatch):
+    """The update is held up while it prepares the ground truth, which it does in a cached property."""
+    truth = {"images": [{"id": 1}], "categories": [{"id": 1}], "annotations": []}
+    results = [{"image_id": 1, "category_id": 1, "bbox": [0, 0, 5, 5], "score": 0.5}]
+    evaluator = gpucoco.StreamingEvaluator(truth, device="cpu")
+    is_inside, has_forked = threading.Event(), threading.Event()
+    launch = CpuBackend.launch_packed
+
+    def held_up(*arguments):
+        if threading.current_thread() is other:
+            is_inside.set()
+            has_forked.wait()
+        launch(*arguments)
+
+    monkeypatch.setattr(CpuBackend, "launch_packed", held_up)
+    other = threading.Thread(target=evaluator.update, args=[results])
+    other.start()
+    is_inside.wait()
+    if not (child := os.fork()):
+        signal.alarm(20)
+        evaluator.update(results)
+        os._exit(7 * evaluator.detections_seen)
+    has_forked.set()
+    other.join()
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7

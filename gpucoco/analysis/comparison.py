@@ -24,13 +24,13 @@ from gpucoco.analysis.outcomes import (
 )
 from gpucoco.analysis.tables import class_means, greatest_rows, image_outcomes
 from gpucoco.errors import InvalidConfig
+from gpucoco.instances.hashes import dataset_hash, scoring_hash
 from gpucoco.io.results import ResultsSource
 from gpucoco.profiling import stage
 from gpucoco.showing import Shown
 from gpucoco.stages.accumulate import Curves, Ranking
 from gpucoco.stages.match import ImageIds, Matches
 from gpucoco.stages.summarize import Summary, list_figures
-from gpucoco.state.partial.hashes import dataset_hash, scoring_hash
 
 _MOST_DRAWS = 1_000_000
 

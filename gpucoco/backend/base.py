@@ -20,6 +20,7 @@ Shape = int | tuple[int, ...]
 Table = dict[str, Array]  # A table is columns of one length, by name.
 Key = dict[str, Any]  # These are the members of a `Key`: a column to sort by.
 
+KEPT_SCRATCH_BYTES = 16 << 20
 NO_CONTEXT = nullcontext()
 WARM_BYTES: ContextVar[int] = ContextVar("warm bytes", default=0)
 
@@ -142,6 +143,11 @@ class Backend(ABC):
 
     def release_memory(self) -> None:  # noqa: B027
         """Give cached memory that no array uses back to the device, unless `staying_warm` says to keep it."""
+
+    def release_scratch(self) -> None:
+        """Call it once a result has been made. Training may go on, and torch cannot take back what our pool caches."""
+        with staying_warm(KEPT_SCRATCH_BYTES):
+            self.release_memory()
 
     def pack(self, struct: str, /, **members: Any) -> Packed:
         """A struct that many launches will take, checked once. Further members are kept, but are not laid out."""

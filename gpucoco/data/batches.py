@@ -196,6 +196,11 @@ class Batch:
         """An error that names this batch."""
         return InvalidAnnotation(f"{self.source or self.KIND}: {problem}")
 
+    def has_rows(self) -> bool:
+        """Whether there is any row, be it only padding."""
+        ids = self.category_ids
+        return bool(ids) if isinstance(ids, list | tuple) else 0 not in as_array(ids, "category_ids").shape
+
     def device(self) -> str:
         """The device on which the columns lie. They must all lie on one."""
         first_name = ""

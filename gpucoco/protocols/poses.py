@@ -25,7 +25,7 @@ class PoseBenchmark(Protocol):
     sigmas: tuple[float, ...]
 
     def defaults(self) -> dict[str, Any]:
-        return {"sigmas": self.sigmas}
+        return {"iou_type": "keypoints", "sigmas": self.sigmas}
 
     def check_params(self, params: Params) -> None:
         if params.iou_type != self.default_iou_type:

@@ -8,20 +8,30 @@ from __future__ import annotations
 
 import collections
 import copy
-import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucoco.atomic import cached_property
 from gpucoco.backend import Array, Backend, Table
-from gpucoco.config import Config
 from gpucoco.data.float_ids import exact_below
 from gpucoco.data.ids import Id, Ids, id_array, plain_id, spelled_number
 from gpucoco.errors import InvalidAnnotation
-from gpucoco.stages.intake import BatchReader, image_lookup
+from gpucoco.stages.intake import BatchReader, Lookup
+
+
+class ImageRules(NamedTuple):
+    """Which images a task takes."""
+
+    listed: Ids | None  # A dataset's, or None if the images arrive with their ground truth.
+    lookup: Lookup | None  # From the listed ids to their indices, on the device.
+    wanted: Sequence[Id] | None  # Other arriving images are dropped.
+    keep_first: bool  # A repeated image is dropped, and not refused.
+    # The slot (or -1) and the label of each row of a batch's ground truth, which tell a repeat from another image.
+    read_labels: Callable[[BatchReader], Sequence[NDArray[Any]]]
 
 
 class Claim(NamedTuple):
@@ -39,11 +49,12 @@ class ListedImages:
     Every slot that is ever given has a ticket, counting up from 1, and the mark is the next ticket.
     """
 
-    def __init__(self, backend: Backend, config: Config, given: NDArray[np.int32] | None = None) -> None:
+    def __init__(self, backend: Backend, rules: ImageRules, given: NDArray[np.int32] | None = None) -> None:
+        assert rules.lookup is not None
         self._backend = backend
-        self._lookup = image_lookup(backend, config)
-        self._keep_first = config.duplicates == "first"
-        self._count = config.image_count
+        self._lookup = rules.lookup
+        self._keep_first = rules.keep_first
+        self._count = len(rules.listed or ())
         if given is not None:
             owners = np.zeros(2 * self._count, np.uint64)
             owners[given] = ~np.uint64(0)  # That is ticket 0.
@@ -51,12 +62,12 @@ class ListedImages:
         self._last_claimed_from = 0
         self.first_mark = 1
 
-    @functools.cached_property
+    @cached_property
     def _claims(self) -> Array:
         """It is made at its first use. Made during a reset, it could keep a large block from being released."""
         return self._backend.zeros(2 * self._count, np.uint64)
 
-    @functools.cached_property
+    @cached_property
     def _halves(self) -> Table:
         return {"owner": self._claims[: self._count], "last_batch": self._claims[self._count :]}
 
@@ -70,16 +81,13 @@ class ListedImages:
     def _claims_from(self, mark: int) -> dict[str, Any]:
         return {**self._halves, "first_ticket": mark}
 
-    def begin_claim(self, mark: int) -> None:
-        if self._last_claimed_from == mark:
-            self._backend.launch("release_images", self._count, claims=self._claims_from(mark))
-        self._last_claimed_from = mark
-
     def claim(self, readers: Sequence[BatchReader], mark: int) -> Claim:
         """Only the first reader has rows; another merely names images."""
         backend = self._backend
         claims = self._claims_from(mark)
-        self.begin_claim(mark)
+        if self._last_claimed_from == mark:
+            backend.launch("release_images", self._count, claims=claims)
+        self._last_claimed_from = mark
         slot_images: list[Array] = []
         tickets = 1
         for reader in readers:
@@ -91,7 +99,7 @@ class ListedImages:
                 reader.image_ids = np.empty(0, np.int64)
             slot_image = backend.empty(slots, np.int32)
             ids, images = reader.ids("image_ids", self._lookup)
-            reader.launch(
+            backend.launch(
                 "claim_images",
                 slots,
                 ids=ids,
@@ -103,15 +111,18 @@ class ListedImages:
                 status=reader.status,
             )
             if exclusive and self._keep_first:
-                reader.launch("drop_later_copies", slots, claims=claims, slot_image=slot_image)
+                backend.launch("drop_later_copies", slots, claims=claims, slot_image=slot_image)
             slot_images.append(slot_image)
             tickets = max(tickets, slots)
         return Claim(slot_images, mark + tickets)
 
     def release_if_faulty(self, readers: Sequence[BatchReader], claim: Claim, allow_non_finite: bool) -> None:
-        """For a batch whose statuses, which are consecutive, will be read later."""
+        """Has the device give up a bad batch's claims, so that later ones may have its images before it is settled.
+
+        The readers' statuses must be consecutive.
+        """
         for reader, slot_image in zip(readers, claim.slot_images, strict=True):
-            reader.launch(
+            self._backend.launch(
                 "release_if_faulty",
                 reader.slots,
                 status=readers[0].status,
@@ -135,10 +146,11 @@ class ArrivingImages:
     Their ids, if they have any, stay on the host.
     """
 
-    def __init__(self, backend: Backend, config: Config, count: int = 0, ids: Sequence[Id] | None = None) -> None:
+    def __init__(self, backend: Backend, rules: ImageRules, count: int = 0, ids: Sequence[Id] | None = None) -> None:
         self._backend = backend
-        self._keep_first = config.duplicates == "first"
-        self._wanted = None if config.params.image_ids is None else Ids(config.params.image_ids)
+        self._keep_first = rules.keep_first
+        self._read_labels = rules.read_labels
+        self._wanted = None if rules.wanted is None else Ids(rules.wanted)
         self._index: dict[Id, int] = dict(zip(ids or (), itertools.count()))
         # To tell true repeats, this has the labels of each image's ground truth.
         self._labels: dict[Id, list[int]] = {}
@@ -242,9 +254,7 @@ class ArrivingImages:
 
     def _compare_labels(self, targets: BatchReader, slot_ids: Any, slot_images: NDArray[np.int32]) -> None:
         """Refuses to drop an image as a repeat if its ground truth has other labels than the first copy's."""
-        reader = BatchReader(self._backend, targets.batch)  # It has a status of its own, which is not read.
-        read = reader.read_slots()
-        slots, labels = (self._backend.download(read[name]) for name in ("image", "category"))
+        slots, labels = self._read_labels(targets)
         ids = slot_ids.tolist()
         # A flat batch has a slot for each row, and so only one copy of an image.
         copy_of = list(range(len(ids))) if targets.per_image else ids
@@ -260,6 +270,9 @@ class ArrivingImages:
                     f"image {ids[slot]!r} was already given with other ground truth, so it is no repeat. Give each "
                     "image an id of its own, or give no ids"
                 )
+
+    def release_if_faulty(self, readers: Sequence[BatchReader], claim: Claim, allow_non_finite: bool) -> None:
+        """The host keeps these claims, so a bad batch's last until it is settled; see `keeping`."""
 
     def keeping(self, is_kept: NDArray[np.bool_]) -> ArrivingImages:
         """A new register of some of the first images, numbered afresh."""

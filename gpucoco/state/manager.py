@@ -1,51 +1,41 @@
 """An evaluator's state, and the steps from one state to the next.
 
-A state never changes. Each step reserves memory, reads, checks, and returns a new state, which the evaluator publishes
-in one assignment. So whatever interrupts a step, the evaluator has either the old state or the new one.
+There is one way in. `enqueue` reserves memory, claims a batch's images and launches the reading of its rows. `settle`
+waits for the device, and commits or drops each queued batch. An immediate update is the two in a row.
+
+Each step returns a new state, which the evaluator publishes in one assignment, so whatever interrupts a step, the
+evaluator has the old state or the new one. Two members are shared and do change: the register of images, of which a
+state counts only the part before its mark; and the task's progress, which decides no figure.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpucoco.backend import MOST_ROWS, Array, Backend
-from gpucoco.backend.status import STATUS_BYTES, Note, Status
-from gpucoco.config import Config, make_grid
-from gpucoco.data.batches import Batch, Detections, Targets
-from gpucoco.data.ids import Ids, id_array
+from gpucoco.backend import MOST_ROWS, Backend
+from gpucoco.data.batches import Batch
 from gpucoco.errors import InvalidAnnotation, OutOfBudget
-from gpucoco.geometry.base import DeviceBatch, GroundTruth
-from gpucoco.mistakes import Evidence
+from gpucoco.geometry.base import DeviceBatch
 from gpucoco.profiling import stage
-from gpucoco.stages.error_types import ErrorTyper
-from gpucoco.stages.ground_truth import GroundTruthSorter
-from gpucoco.stages.intake import BatchReader, Intake
-from gpucoco.stages.match import Matches, match
-from gpucoco.state import deferred
+from gpucoco.stages.intake import BatchReader
 from gpucoco.state.budget import MemoryBudget
-from gpucoco.state.deferred import Unchecked
 from gpucoco.state.images import ArrivingImages, ListedImages
-from gpucoco.state.labels import distinct_labels, relabel
-from gpucoco.state.partial.merge import Contents, Merge, group_by_image
-from gpucoco.state.replay import Replay
-from gpucoco.state.schema import CATEGORY_COLUMNS, store_schema
-from gpucoco.state.store import (
-    DETECTION_COLUMNS,
-    GROUND_TRUTH_COLUMNS,
-    PENDING_ROW_BYTES,
-    Account,
-    Pending,
-    Store,
-    new_buffer,
-)
+from gpucoco.state.labels import relabel
+from gpucoco.state.partial.format import read_partials, write_partial
+from gpucoco.state.partial.merge import Contents, group_by_image, plan_merge
+from gpucoco.state.queue import Queued, Statuses, with_statuses
+from gpucoco.state.store import Pending, Store, bytes_of, new_table, row_bytes
+from gpucoco.state.task import Task
 
-PENDING_ROWS = 1 << 17  # Small box batches wait until there are this many rows.
-_TABLES = ("detections", "objects", "ious")
-_NOTHING_PENDING = (Pending(), Pending())
+PENDING_ROWS = 1 << 17  # Rows that have been checked wait until there are this many.
+DEFERRED_ROWS = 1 << 24  # Deferred rows wait until there are this many, or until they take half of the budget.
+_DEFERRED_STATUSES = 128  # are allocated at once
+_NOTHING_PENDING = Pending(), Pending()
 
 
 @functools.cache
@@ -54,379 +44,321 @@ def _default_budget_bytes(backend: Backend) -> int:
 
 
 class Totals(NamedTuple):
-    """What all the updates so far have come to."""
+    """What the settled batches have come to."""
 
-    detections: int = 0
+    rows: tuple[int, int] = (0, 0)  # Kept of each side: the predictions, and ground truth that came with them.
     images: int = 0
     duplicates_dropped: int = 0
     non_finite: int = 0
-    ground_truth: int = 0  # This counts the annotations that came with the batches.
-    notes: int = 0  # These are the bits of `Note` that any batch has set.
+    notes: int = 0  # The bits of `Note` that any batch has set.
     batches: int = 0
-    left_out: tuple[
-        tuple[int, str], ...
-    ] = ()  # These are the number and the fault of each bad batch that was deferred.
-    reported: int = 0  # So many of those have been raised.
+    left_out: tuple[tuple[int, str], ...] = ()  # The number and the fault of each deferred batch that was bad.
+    reported: int = 0  # How many of those have been raised.
 
-    def plus(
-        self, counts: Sequence[int], statuses: Sequence[Any], images: int, repeated: int, non_finite: int, batches: int
-    ) -> Totals:
-        """With a checked batch, whose sides have `counts` rows. `images` and `repeated` are the host's counts."""
-        notes = self.notes
+
+class State(NamedTuple):
+    manager: StateManager
+    images: ListedImages | ArrivingImages
+    image_mark: int
+    progress: Any  # the task's
+    store: Store
+    totals: Totals
+    pending: tuple[Pending, ...] = _NOTHING_PENDING  # by side
+    queue: Queued | None = None  # The newest batch that is not settled.
+    finalized: bool = False
+
+    @property
+    def pending_rows(self) -> int:
+        return self.pending[0].rows + self.pending[1].rows
+
+
+class StateManager:
+    """Owns the images, the queue, the store, the budget and the partials of one task. Call it in `backend.active()`."""
+
+    def __init__(self, task: Task, budget: MemoryBudget) -> None:
+        self.task = task
+        self.backend = backend = task.backend
+        self.budget_bytes = int(budget.bytes or _default_budget_bytes(backend))
+        self._row_bytes = {table: row_bytes(columns) for table, columns in task.schema.items()}
+        self._rounding = sum(map(len, task.schema.values())) * (backend.allocation_unit - 1)
+        self._pending_row_bytes = max(map(row_bytes, task.pending_columns), default=1)
+        self._constant_bytes: int | None = None
+
+    def empty_state(self, contents: Contents | None = None) -> State:
+        """A state with no rows, which allocates nothing. It has been given the images of `contents`, if any."""
+        rules = self.task.images
+        images: ListedImages | ArrivingImages
+        if rules.listed is not None:
+            images = ListedImages(self.backend, rules, contents.images if contents else None)
+        elif contents is None:
+            images = ArrivingImages(self.backend, rules)
+        else:
+            images = ArrivingImages(self.backend, rules, len(contents.images), contents.image_ids)
+        progress, notes = self.task.start(contents)
+        store = Store(self.backend, self.task.schema, {})
+        return State(self, images, images.first_mark, progress, store, Totals(notes=notes))
+
+    # Taking a batch
+
+    def can_defer(self, batches: Sequence[Batch]) -> bool:
+        """Whether these could be read without a wait, and their arrays be left to the caller's streams."""
+        rules = self.task.images
+        # Without a list of images, telling a repeat from another image takes its labels, and so a wait.
+        compares_repeats = rules.listed is None and rules.keep_first and any(b.image_ids is not None for b in batches)
+        if compares_repeats or not self.task.pending_columns:
+            return False
+        columns = (getattr(batch, name) for batch in batches for name in ("image_ids", "counts", *batch.COLUMNS))
+        return all(self.backend.can_hand_back(column) for column in columns if column is not None)
+
+    @stage("update")
+    def enqueue(self, state: State, batches: Sequence[Batch], *, defer: bool = False) -> State | None:
+        """The state with one more batch in its queue. `batches` has its sides, and perhaps one that only names images.
+
+        Unless the batch is deferred, the queue must be empty, and the caller must keep its arrays until `settle`.
+        A batch that is to be deferred gives None if its rows have no room to wait.
+        """
+        statuses = state.queue.statuses if state.queue else None
+        if statuses is None or statuses.used + len(batches) > len(statuses.array):
+            statuses = Statuses(self.backend, _DEFERRED_STATUSES if defer else len(batches))
+        status_rows = statuses.take(len(batches))
+        readers = [
+            BatchReader(self.backend, batch, statuses.array[row : row + 1])
+            for batch, row in zip(batches, status_rows, strict=True)
+        ]
+        sides = readers[: 1 + (self.task.images.listed is None)]
+        counts = [reader.rows for reader in sides]
+        self._reserve(state, dict(zip(self.task.side_tables, counts, strict=False)))
+
+        most_rows = min(DEFERRED_ROWS, self.budget_bytes // (2 * self._pending_row_bytes)) if defer else PENDING_ROWS
+        destinations = self._pending_destinations(state, counts, most_rows)
+        if destinations is None and any(counts):
+            if defer:
+                return None
+            state = self.score_pending(state)
+            destinations = self._pending_destinations(state, counts, most_rows)
+
+        claim = state.images.claim(readers, state.image_mark)
+        read = self.task.read(state.progress, sides, claim.slot_images, destinations)
+        if defer:
+            state.images.release_if_faulty(readers, claim, self.task.allows_non_finite)
+            readers = [reader.detached() for reader in readers]
+
+        pending = state.pending
+        if destinations is not None:
+            grown = map(Pending.plus, pending, itertools.repeat(self.backend), read, counts)
+            pending = (*grown, *pending[len(read) :])
+        queued = Queued(
+            earlier=state.queue,
+            number=state.queue.number + 1 if state.queue else state.totals.batches,
+            statuses=statuses,
+            status_rows=status_rows,
+            readers=readers,
+            sides=read,
+            is_pending=destinations is not None,
+            marks=(state.image_mark, claim.mark),
+            new_images=claim.new,
+            repeated_images=claim.repeated,
+        )
+        return state._replace(image_mark=claim.mark, pending=pending, queue=queued)
+
+    def _pending_destinations(self, state: State, counts: list[int], most_rows: int) -> list[DeviceBatch] | None:
+        """Where in the pending buffers each side's rows go, or None if they cannot wait beside those already there.
+
+        A new buffer has room to spare for as many rows as have been seen, within a small part of the budget.
+        """
+        rows = sum(counts)
+        rows_left = most_rows - state.pending_rows - rows
+        if not self.task.pending_columns or not rows or rows_left < 0:
+            return None
+        found = [pending.room_for(count) for pending, count in zip(state.pending, counts, strict=False)]
+        if all(found):
+            return found  # type: ignore[return-value]
+        spare = min(max(state.totals.rows[0], state.pending[0].rows), rows_left, self.budget_bytes >> 10)
+        rounding = sum(map(len, self.task.pending_columns)) * self.backend.allocation_unit
+        if self.memory_used(state) + (rows + spare) * self._pending_row_bytes + rounding > self.budget_bytes:
+            return None
+        return [
+            destination or DeviceBatch(new_table(self.backend, columns, count + spare * count // rows))
+            for destination, columns, count in zip(found, self.task.pending_columns, counts, strict=False)
+        ]
+
+    @stage("update")
+    def settle(self, state: State) -> State:
+        """The state with an empty queue, after one wait. A bad batch raises, or if deferred is noted and left out."""
+        bad_marks = []
+        for batch, words in with_statuses(self.backend, state.queue):
+            try:
+                statuses = [
+                    reader.check(own, self.task.allows_non_finite and not reader.is_ground_truth)
+                    for reader, own in zip(batch.readers, words, strict=True)
+                ]
+            except InvalidAnnotation as error:
+                if not batch.readers[0].is_detached:
+                    raise
+                state = self._drop(state, batch, str(error))
+                bad_marks.append(batch.marks)
+            else:
+                state = self._commit(state, batch, statuses)
+        state = state._replace(queue=None)
+        return self._without_images(state, bad_marks) if bad_marks else state
+
+    def _commit(self, state: State, batch: Queued, statuses: Sequence[Any]) -> State:
+        totals = state.totals
+        non_finite = 0
+        if statuses[0].first_non_finite:
+            non_finite = self.task.demote_non_finite(batch.sides[0], batch.readers[0].rows)
+        kept = [0, 0]
+        for side in range(len(batch.sides)):
+            kept[side] = batch.readers[side].rows - statuses[side].dropped_rows
+        images, repeated, notes = batch.new_images, batch.repeated_images, totals.notes
         for status in statuses:
             images += status.new_images
             repeated += status.repeated_images
             notes |= status.notes
-        return Totals(
-            self.detections + counts[0] - statuses[0].dropped_rows,
-            self.images + images,
-            self.duplicates_dropped + repeated,
-            self.non_finite + non_finite,
-            self.ground_truth + (counts[1] - statuses[1].dropped_rows if len(counts) > 1 else 0),
-            notes,
-            self.batches + batches,
-            self.left_out,
-            self.reported,
+        totals = totals._replace(
+            rows=(totals.rows[0] + kept[0], totals.rows[1] + kept[1]),
+            images=totals.images + images,
+            duplicates_dropped=totals.duplicates_dropped + repeated,
+            non_finite=totals.non_finite + non_finite,
+            notes=notes,
+            batches=batch.number + 1,
         )
+        if batch.is_pending:
+            pending = (side._replace(kept=side.kept + more) for side, more in zip(state.pending, kept, strict=True))
+            return state._replace(totals=totals, pending=tuple(pending))
+        for side, count in zip(batch.sides, kept, strict=False):
+            side.kept = count
+        state = state._replace(totals=totals)
+        has_rows = any(reader.rows for reader in batch.readers)
+        return self._score(state, batch.sides) if has_rows else state
 
+    def _drop(self, state: State, batch: Queued, fault: str) -> State:
+        for side, reader in zip(batch.sides, batch.readers, strict=False):
+            image = side.columns["image"][side.first : side.first + reader.rows]
+            self.backend.launch("leave_rows_out", reader.rows, image=image)
+        left_out = (*state.totals.left_out, (batch.number, fault))
+        return state._replace(totals=state.totals._replace(batches=batch.number + 1, left_out=left_out))
 
-class State(NamedTuple):
-    manager: Manager
-    images: ListedImages | ArrivingImages
-    image_mark: int
-    evidence: Evidence
-    store: Store
-    pending: tuple[Pending, Pending] = _NOTHING_PENDING  # These are the detections and their ground truth.
-    totals: Totals = Totals()
-    next_ids: tuple[int, int] = (1, 1)  # The next detection and the next annotation get these numbers.
-    finalized: bool = False
-    unchecked: Unchecked | None = None  # The totals and `Pending.kept` leave these batches out.
-    replay: Replay | None = None
+    def _without_images(self, state: State, bad_marks: list[tuple[int, int]]) -> State:
+        """Closes the gaps among images that are numbered as they arrive. Only pending rows come after a gap."""
+        if isinstance(state.images, ListedImages):  # The device has given up those claims by itself.
+            return state
+        is_kept = np.ones(state.image_mark, np.bool_)
+        for first, end in bad_marks:
+            is_kept[first:end] = False
+        old = np.flatnonzero(is_kept)
+        sides = []
+        for pending in state.pending:
+            if pending.buffer is not None:
+                rows = pending.joined(self.backend)
+                relabel(self.backend, [(rows.columns, "image")], np.append(-1, old), np.arange(-1, len(old)))
+                pending = Pending().plus(self.backend, rows, pending.rows)
+            sides.append(pending)
+        return state._replace(images=state.images.keeping(is_kept), image_mark=len(old), pending=tuple(sides))
 
+    def score_pending(self, state: State) -> State:
+        """The state with its pending rows in the store. It must be settled."""
+        sides = [pending.joined(self.backend) for pending in state.pending if pending.buffer is not None]
+        return self._score(state._replace(pending=_NOTHING_PENDING), sides) if sides else state
 
-class Manager:
-    """Takes the steps, for one config on one device. Call its methods within `backend.active()`."""
-
-    def __init__(self, backend: Backend, config: Config, budget: MemoryBudget) -> None:
-        self.backend = backend
-        self.config = config
-        self.budget_bytes = int(budget.bytes or _default_budget_bytes(backend))
-        params = config.params
-        self._grid = grid = config.shared(backend, "grid", lambda: make_grid(backend, params))
-        self._geometry = config.geometry(backend, config, 0.0 if params.retain_iou else grid.lowest_threshold)
-        self.can_wait = self._geometry.reads_only_boxes and not params.retain_iou
-        self.lenient = config.non_finite == "false_positive"
-        self.intake = Intake(backend, config, self._geometry)
-        self._error_typer = ErrorTyper(backend, config, grid) if params.error_analysis else None
-        geometries = [self._geometry, self._error_typer.geometry] if self._error_typer else [self._geometry]
-        self._sorter = GroundTruthSorter(backend, config, grid, geometries)
-        self._schema = store_schema(
-            criteria=grid.criterion_count,
-            retain_iou=config.params.retain_iou,
-            error_analysis=config.params.error_analysis,
-            own_ground_truth=config.dataset is None,
+    def _score(self, state: State, sides: Sequence[DeviceBatch]) -> State:
+        own = {table: len(side.columns["image"]) for table, side in zip(self.task.side_tables, sides, strict=False)}
+        tables, progress = self.task.score(
+            state.progress,
+            sides,
+            image_count=state.images.count(state.image_mark),
+            notes=state.totals.notes,
+            reserve=lambda further: self._reserve_bytes(state, own | dict(further)),
         )
-        tables = [self._schema.get(table, {}) for table in _TABLES]
-        self._row_bytes = [sum(dtype.itemsize for dtype in columns.values()) for columns in tables]
-        self._rounding = sum(map(len, tables)) * (backend.allocation_unit - 1)
-        self._fixed_account: Account | None = None
+        return state._replace(store=state.store.plus(tables), progress=progress)
 
-    def empty_state(self, contents: Contents | None = None) -> State:
-        """A state with no rows. It has been given the images of `contents`, if any."""
-        images: ListedImages | ArrivingImages
-        if self.config.dataset is not None:
-            images = ListedImages(self.backend, self.config, contents.images if contents else None)
-        elif contents is None:
-            images = ArrivingImages(self.backend, self.config)
-        else:
-            images = ArrivingImages(self.backend, self.config, len(contents.images), contents.image_ids)
-        evidence = Evidence(self.backend, self.config)
-        return State(self, images, images.first_mark, evidence, Store(self.backend, self._schema, {}))
+    # The budget
 
-    @functools.cached_property
-    def dataset_truth(self) -> GroundTruth | None:
-        """The dataset's ground truth. It is prepared at first use, by when `device="auto"` has settled where."""
-        dataset = self.config.dataset
-        if dataset is None:
-            return None
-        return self.config.shared(self.backend, "ground truth", lambda: self._sorter.of_dataset(self.intake, dataset))
-
-    # Memory
-
-    def _accounts(self, state: State) -> tuple[Account, Account, Account, Account]:
-        """The bytes that every state holds, those of the store, and those of the two kinds of pending rows."""
-        if self._fixed_account is None:
-            ground_truth = () if self.dataset_truth is None else self.dataset_truth.arrays()
-            self._fixed_account = Account().plus(self.backend, [*ground_truth, *state.images.arrays()])
-        return self._fixed_account, state.store.account, state.pending[0].account, state.pending[1].account
-
-    def memory_breakdown(self, state: State) -> dict[str, int]:
-        return dict(zip(Account._fields, map(sum, zip(*self._accounts(state), strict=True)), strict=True))
+    def _constants(self, state: State) -> Iterable[tuple[str, Any]]:
+        return itertools.chain(self.task.constant_arrays(), state.images.arrays())
 
     def memory_used(self, state: State) -> int:
-        return sum(map(sum, self._accounts(state)))
+        if self._constant_bytes is None:
+            self._constant_bytes = bytes_of(self.backend, (array for _, array in self._constants(state)))
+        return self._constant_bytes + state.store.nbytes + state.pending[0].nbytes + state.pending[1].nbytes
 
-    def _chunk_bytes(self, detections: int, targets: int, ious: int = 0) -> int:
-        """The most that one more chunk of the store would take, with this many rows in each table."""
-        per_detection, per_target, per_iou = self._row_bytes
-        exact = detections * per_detection + targets * per_target + ious * per_iou
+    def memory_breakdown(self, state: State) -> dict[str, int]:
+        headings = self.task.headings
+        breakdown = dict.fromkeys(headings.values(), 0)
+        for arrays in (self._constants(state), state.store.arrays(), *(side.arrays() for side in state.pending)):
+            for name, array in arrays:
+                breakdown[headings.get(name, headings[None])] += self.backend.footprint(array.nbytes)
+        return breakdown
+
+    def _chunk_bytes(self, rows: Iterable[tuple[str, int]]) -> int:
+        """The most that one more chunk of the store would take, with so many rows in each table."""
+        exact = sum(count * self._row_bytes[table] for table, count in rows if count)
         return exact and exact + self._rounding
 
-    def reserve(self, state: State, detections: int, targets: int = 0, ious: int = 0) -> int:
-        """Raises unless the store has room for the pending rows and these. Returns the bytes that this would leave."""
-        fixed, stored, _, _ = self._accounts(state)
-        needed = sum(fixed) + sum(stored) + self._chunk_bytes(state.pending[0].rows, state.pending[1].rows)
-        needed += self._chunk_bytes(detections, targets, ious)
+    def _reserve_bytes(self, state: State, rows: Mapping[str, int]) -> None:
+        """Raises unless the store has room for the pending rows and these."""
+        first, second = state.pending
+        needed = self.memory_used(state) - first.nbytes - second.nbytes + self._chunk_bytes(rows.items())
+        needed += self._chunk_bytes(zip(self.task.side_tables, (first.rows, second.rows), strict=False))
         if needed > self.budget_bytes:
             raise OutOfBudget(self.memory_used(state), needed, self.budget_bytes, self.memory_breakdown(state))
-        if state.totals.detections + state.pending[0].rows + detections > MOST_ROWS:
-            raise InvalidAnnotation(f"an evaluator holds at most {MOST_ROWS:,} detections")
-        return self.budget_bytes - needed
 
-    # Updates
-
-    @stage("update")
-    def add(self, state: State, detections: Detections, targets: Targets | None, named: Batch | None) -> State | None:
-        """The state after one more batch, or None if this one must be checked first. `named` only names images."""
-        batches: list[Batch] = [*filter(None, (detections, targets, named))]
-        state.evidence.box_formats = detections.box_format, targets.box_format if targets else None
-        if self.config.checks == "deferred" and deferred.can_defer(self, batches):
-            try:
-                if after := deferred.add_unchecked(self, state, batches, sides=1 + (targets is not None)):
-                    return after
-            except (InvalidAnnotation, OutOfBudget):  # The cause may be an earlier batch that is to be left out.
-                if state.unchecked is None:
-                    raise
-        return None if state.unchecked else self._add_checked(state, batches, sides=1 + (targets is not None))
-
-    def readers(self, batches: Sequence[Batch], statuses: Array, first: int) -> list[BatchReader]:
-        if len(statuses) == 1:
-            return [BatchReader(self.backend, batches[0], statuses)]
-        return [BatchReader(self.backend, batch, statuses[row : row + 1]) for row, batch in enumerate(batches, first)]
-
-    def _add_checked(self, state: State, batches: Sequence[Batch], sides: int) -> State:
-        status_words = self.backend.new_statuses(len(batches))
-        readers = self.readers(batches, status_words, 0)
-
-        # Reserve.
-        counts = [reader.rows for reader in readers[:sides]]
-        spare_bytes = self.reserve(state, *counts)
-        is_due = sum(counts) + state.pending[0].rows + state.pending[1].rows > PENDING_ROWS
-        places = self.places_to_wait(state, counts, PENDING_ROWS, spare_bytes if is_due else None)
-
-        # Read.
-        claim = state.images.claim(readers, state.image_mark)
-        read = self.intake.read(readers[:sides], claim.slot_images, places, self.dataset_truth)
-
-        # Check. This is the one wait, and after it a GPU has finished with the caller's arrays.
-        statuses = self.check(readers, self.backend.download(status_words).tolist())
-        non_finite = self.intake.demote_non_finite(read[0], counts[0]) if statuses[0].first_non_finite else 0
-        totals = state.totals.plus(counts, statuses, claim.new, claim.repeated, non_finite, batches=1)
-        for rows, count, status in zip(read, counts, statuses, strict=False):
-            rows.kept = count - status.dropped_rows
-
-        if is_due or (places is None and any(counts)):
-            state = self.match_pending(state)
-        state = state._replace(image_mark=claim.mark, totals=totals)
-        if places is not None:
-            return self.with_pending(state, readers, read, spare_bytes)
-        if not any(counts):
-            return state
-        # Matching may reserve memory for pairs, and then counts this batch's rows itself.
-        before = totals._replace(detections=totals.detections - read[0].kept)
-        return self._match(state._replace(totals=before), *read)._replace(totals=totals)
-
-    def check(self, readers: Sequence[BatchReader], words: Sequence[list[int]]) -> list[Any]:
-        return [
-            reader.check(own, self.lenient and not reader.is_ground_truth)
-            for reader, own in zip(readers, words, strict=True)
-        ]
-
-    def places_to_wait(
-        self, state: State, counts: list[int], most_rows: int, spare_bytes: int | None
-    ) -> list[DeviceBatch] | None:
-        """Where in the pending buffers each side's rows go, or None if the batch is to be matched at once.
-
-        `spare_bytes` is given if the rows that wait now are to be matched first. A new buffer has room to spare for as
-        many rows as have been seen, within a small part of the budget.
-        """
-        rows = sum(counts)
-        if not self.can_wait or not 0 < rows <= most_rows:
-            return None
-        pending = state.pending if spare_bytes is None else _NOTHING_PENDING
-        places = list(map(Pending.room_for, pending, counts))
-        if None not in places:
-            return places  # type: ignore[return-value]
-        seen = max(state.totals.detections, pending[0].rows)
-        spare = min(seen, most_rows - pending[0].rows - pending[1].rows - rows, self.budget_bytes >> 10)
-        if (
-            spare_bytes is None
-        ):  # The pending rows will stay as they are, and take more memory than they would in the store.
-            spare_bytes = self.budget_bytes - self.memory_used(state)
-        if (rows + spare) * PENDING_ROW_BYTES + 10 * self.backend.allocation_unit > spare_bytes:
-            return None
-        return [
-            place or new_buffer(self.backend, dtypes, count + spare * count // rows)
-            for place, dtypes, count in zip(places, (DETECTION_COLUMNS, GROUND_TRUTH_COLUMNS), counts, strict=False)
-        ]
-
-    def with_pending(
-        self, state: State, readers: Sequence[BatchReader], read: Sequence[DeviceBatch], spare_bytes: int
-    ) -> State:
-        """With rows that were written to the pending buffers. The store has `spare_bytes` left beyond those."""
-        grown = [
-            pending.plus(self.backend, rows, reader.rows)
-            for pending, rows, reader in zip(state.pending, read, readers, strict=False)
-        ]
-        reader = readers[0]
-        replay = None
-        # Under deferred checks, only a batch that was deferred has made the launches that the next will need.
-        is_usual = (state.unchecked is not None) == (self.config.checks == "deferred")
-        if len(readers) == 1 and is_usual and reader.is_replayable:
-            room = min(
-                len(read[0].columns["image"]) - grown[0].used,
-                spare_bytes // self._row_bytes[0],
-                MOST_ROWS - state.totals.detections - grown[0].rows,
-            )
-            replay = Replay(reader, grown[0].used + room - reader.rows) if room >= reader.rows else None
-        return state._replace(pending=(grown[0], (*grown, state.pending[1])[1]), replay=replay)
-
-    @stage("update")
-    def add_again(self, state: State, detections: Detections) -> State | None:
-        """A quicker `add`, for a sound batch with the layout of the last one. For any other it gives None."""
-        manager, images, mark, evidence, store, (pending, no_targets), totals, next_ids, _, unchecked, replay = state
-        if replay is None or pending.used > replay.last_first or (views := replay.views_of(detections)) is None:
-            return None
-        assert isinstance(images, ListedImages)
-        assert pending.buffer is not None
-        reader = replay.reader
-        after = mark + reader.slots
-        kept = 0
-        images.begin_claim(mark)
-        if self.config.checks == "deferred":
-            statuses, row = deferred.next_statuses(self.backend, unchecked, 1)
-            replay.run(views, mark, pending.used, statuses.array.pointer + row * STATUS_BYTES)
-            unchecked = Unchecked(
-                unchecked, totals.batches, statuses, row, (reader,), ((pending.buffer, pending.used),), (mark, after), 0
-            )
-            totals = Totals(*totals[:6], totals.batches + 1, *totals[7:])
-        else:
-            words = self.backend.new_statuses()
-            replay.run(views, mark, pending.used, words.pointer)
-            status = Status(*self.backend.download(words).tolist()[0])
-            if status.first_fault or status.first_non_finite:
-                return None
-            totals = totals.plus((reader.rows,), (status,), 0, 0, 0, 1)
-            kept = reader.rows - status.dropped_rows
-        return State(
-            manager,
-            images,
-            after,
-            evidence,
-            store,
-            (pending.longer(reader.rows, kept), no_targets),
-            totals,
-            next_ids,
-            False,
-            unchecked,
-            replay,
-        )
-
-    def match_pending(self, state: State) -> State:
-        """The state must have been checked."""
-        sides = [pending.joined(self.backend) for pending in state.pending if pending.buffer is not None]
-        return self._match(state._replace(pending=_NOTHING_PENDING, replay=None), *sides) if sides else state
-
-    def _match(self, state: State, detections: DeviceBatch, targets: DeviceBatch | None = None) -> State:
-        """Takes a checked batch through the second and the third stage, into the store."""
-        image_count = state.images.count(state.image_mark)
-        first_detection, first_target = state.next_ids
-        detection_rows = len(detections.columns["image"])
-        target_rows = 0 if targets is None else len(targets.columns["image"])
-        ground_truth = self.dataset_truth if targets is None else self._sorter.sort(targets, image_count, first_target)
-        assert ground_truth is not None
-        matched = match(
-            self._geometry,
-            self._grid,
-            detections,
-            ground_truth,
-            image_count=image_count,
-            wide_scores=bool(state.totals.notes & Note.WIDE_SCORES),
-            first_id=first_detection,
-            reserve_pairs=lambda pairs: self.reserve(state, detection_rows, target_rows, pairs),
-        )
-        if self._error_typer:
-            matched.tables["detections"] |= self._error_typer.columns(detections, ground_truth, matched)
-        state.evidence.inspect(detections, matched, ground_truth)
-        return state._replace(
-            store=state.store.plus({**matched.tables, "objects": ground_truth.columns}),
-            next_ids=(first_detection + detection_rows, first_target + target_rows),
-        )
-
-    @stage("merge")
-    def load(self, merge: Merge) -> State:
-        """The state that holds the union of some partials."""
-        rows = {table: int(counts.sum()) for table, counts in merge.counts().items()}
-        self.reserve(self.empty_state(), *(rows.get(table, 0) for table in _TABLES))
-        contents = merge.contents()
-        tables = {}
-        for table, columns in contents.tables.items():
-            if "image" in self._schema[table]:
-                columns = {"image": np.repeat(contents.images, contents.counts[table]), **columns}
-            tables[table] = {name: self.backend.upload(column) for name, column in columns.items()}
-        ids = [contents.tables.get(table, {}).get("id", np.empty(0)) for table in ("detections", "objects")]
-        score_bits = int(np.bitwise_or.reduce(contents.tables["detections"]["score"].view(np.uint64)))
-        notes = Note.WIDE_SCORES if score_bits % 2**29 else 0  # A float32 leaves that many low bits at 0.
-        state = self.empty_state(contents)
-        return state._replace(
-            store=state.store.plus(tables),
-            totals=Totals(rows["detections"], len(contents.images), contents.duplicates_dropped, notes=notes),
-            next_ids=(int(ids[0].max(initial=0)) + 1, int(ids[1].max(initial=0)) + 1),
-        )
+    def _reserve(self, state: State, rows: Mapping[str, int]) -> None:
+        self._reserve_bytes(state, rows)
+        table = self.task.side_tables[0]
+        if state.totals.rows[0] + state.pending[0].rows + rows[table] > MOST_ROWS:
+            raise InvalidAnnotation(f"an evaluator holds at most {MOST_ROWS:,} {table}")
 
     # Reading a state
 
     def images_seen(self, state: State) -> int:
-        """How many images have a detection. It is counted when asked for, which keeps it out of `add`."""
+        """How many images have a prediction. It is counted when asked for, which keeps it out of the updates."""
         marked = self.backend.zeros(state.images.count(state.image_mark), np.uint32)
         waiting = [part["image"] for part in state.pending[0].parts()]
-        for image in state.store.chunks("detections", "image") + waiting:
+        for image in state.store.chunks(self.task.side_tables[0], "image") + waiting:
             self.backend.launch("mark_images", len(image), image=image, marked=marked)
         return int(np.count_nonzero(self.backend.download(marked)))
 
-    def matches(self, state: State) -> Matches:
-        """The state must have nothing pending, and its columns joined."""
-        backend = self.backend
-        config = self.config
-        tables = {table: state.store.table(table) for table in self._schema}
-        if self.dataset_truth is not None:
-            tables["objects"] = self.dataset_truth.columns
-        images = config.images
-        if images is None:
-            ids = state.images.ids(state.image_mark)
-            images = Ids(ids or range(state.image_mark))
-            if ids:  # Ties are broken in the order of the ids, so the rows are renumbered from the order of arrival.
-                indexed = [(tables["detections"], "image"), (tables["objects"], "image")]
-                relabel(backend, indexed, np.arange(len(ids)), images.find(id_array(ids)))
-        categories = config.categories
-        if categories is None:
-            labelled = [(table, name) for table in tables.values() for name in CATEGORY_COLUMNS if name in table]
-            labels = distinct_labels(backend, [table[name] for table, name in labelled])
-            categories = Ids(labels.tolist())
-            relabel(backend, labelled, labels, np.arange(len(labels)))
-        wide_scores = bool(state.totals.notes & Note.WIDE_SCORES)
-        ious = tables.get("ious", {})
-        return Matches(
-            backend, config, self._grid, images, categories, tables["detections"], tables["objects"], ious, wide_scores
-        )
-
     @stage("export")
     def export(self, state: State) -> Contents:
-        """The state on the host, where it may share the store's memory. It must be as `matches` needs it."""
+        """The state on the host, where it may share the store's memory. It must be all in the store, and joined."""
         tables = {
-            table: {name: self.backend.download(column) for name, column in state.store.table(table).items()}
-            for table in self._schema
+            table: {name: self.backend.download(column) for name, column in columns.items()}
+            for table, columns in state.store.tables().items()
         }
         images = state.images.given(state.image_mark)
-        ids = state.images.ids(state.image_mark)
-        return Contents(images, ids, *group_by_image(tables, images), state.totals.duplicates_dropped)
+        counts, grouped = group_by_image(tables, images, self.task.partials.owned_rows)
+        return Contents(images, state.images.ids(state.image_mark), counts, grouped, state.totals.duplicates_dropped)
+
+    # Partials
+
+    def to_partial(self, state: State, rank_id: int | None) -> bytes:
+        """The state must be as `export` needs it."""
+        return write_partial(self.export(state), self.task.partials, rank_id)
+
+    def from_partials(
+        self, partials: Iterable[bytes | memoryview], *, check_ranks: bool = True, only_padding: bool = False
+    ) -> State:
+        return self.load(read_partials(partials, self.task.partials, self.task.images, check_ranks), only_padding)
+
+    @stage("merge")
+    def load(self, parts: Sequence[Contents], only_padding: bool = False) -> State:
+        """The state that holds the union of the parts. `plan_merge` says what becomes of repeated images."""
+        if not parts:
+            return self.empty_state()
+        merge = plan_merge(parts, self.task.images, self.task.partials.identifying_columns, only_padding)
+        rows = {table: int(counts.sum()) for table, counts in merge.counts().items()}
+        self._reserve(self.empty_state(), rows)
+        contents = merge.contents()
+        tables = {}
+        for table, columns in contents.tables.items():
+            if "image" in self.task.schema[table]:
+                columns = {"image": np.repeat(contents.images, contents.counts[table]), **columns}
+            tables[table] = {name: self.backend.upload(column) for name, column in columns.items()}
+        state = self.empty_state(contents)
+        totals = state.totals._replace(
+            rows=(rows[self.task.side_tables[0]], 0),
+            images=len(contents.images),
+            duplicates_dropped=contents.duplicates_dropped,
+        )
+        return state._replace(store=state.store.plus(tables), totals=totals)

@@ -1,36 +1,29 @@
-"""The matched rows, the rows that wait to be matched, and the account of the memory that they take."""
+"""The scored rows, and the rows that wait to be scored. Neither ever changes: adding rows gives a new one."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from gpucoco.backend import Array, Backend, Table
 from gpucoco.geometry.base import DeviceBatch
-from gpucoco.state.schema import Schema
 
-_HEADINGS = {"score": 1, "matched": 2, "ignored": 2}  # These are places in `Account`. Other columns count as "cells".
-_PENDING_COLUMNS: dict[str, DTypeLike] = {"image": np.int32, "category": np.int32, "area": np.float64}
-DETECTION_COLUMNS = _PENDING_COLUMNS | {"score": np.float64}
-GROUND_TRUTH_COLUMNS = _PENDING_COLUMNS | {"facts": np.uint8}
-PENDING_ROW_BYTES = 56
+Columns = dict[str, np.dtype[Any]]  # A column of several numbers a row has a dtype with a shape.
+Schema = dict[str, Columns]
 
 
-class Account(NamedTuple):
-    """Bytes held, under the headings of `memory_breakdown`."""
+def bytes_of(backend: Backend, arrays: Iterable[Array]) -> int:
+    return sum(backend.footprint(array.nbytes) for array in arrays)
 
-    cells: int = 0
-    scores: int = 0
-    match_flags: int = 0
 
-    def plus(self, backend: Backend, columns: Iterable[tuple[str, Array]], sign: int = 1) -> Account:
-        sizes = list(self)
-        for name, array in columns:
-            sizes[_HEADINGS.get(name, 0)] += sign * backend.footprint(array.nbytes)
-        return Account(*sizes)
+def row_bytes(columns: Columns) -> int:
+    return sum(dtype.itemsize for dtype in columns.values())
+
+
+def new_table(backend: Backend, columns: Columns, rows: int) -> Table:
+    return {name: backend.empty((rows, *dtype.shape), dtype.base) for name, dtype in columns.items()}
 
 
 class Chunks(NamedTuple):
@@ -41,15 +34,12 @@ class Chunks(NamedTuple):
 
 
 class Store(NamedTuple):
-    """The matched rows, in chunks of exactly their size. It never changes: adding rows gives a new one.
-
-    `columns` is keyed by table and column, and lacks empty tables.
-    """
+    """Rows in chunks of exactly their size. `columns` is keyed by table and column, and lacks empty tables."""
 
     backend: Backend
     schema: Schema
     columns: Mapping[tuple[str, str], Chunks]
-    account: Account = Account()
+    nbytes: int = 0
 
     def plus(self, tables: Mapping[str, Table]) -> Store:
         """With the schema's columns of these tables added. It allocates nothing on the device."""
@@ -60,8 +50,7 @@ class Store(NamedTuple):
             if len(tables[table][name])
         }
         columns = {**self.columns, **{key: Chunks(array, self.columns.get(key)) for key, array in added.items()}}
-        account = self.account.plus(self.backend, ((name, array) for (_, name), array in added.items()))
-        return Store(self.backend, self.schema, columns, account)
+        return self._replace(columns=columns, nbytes=self.nbytes + bytes_of(self.backend, added.values()))
 
     def chunks(self, table: str, name: str) -> list[Array]:
         """A column's chunks, oldest first."""
@@ -72,72 +61,66 @@ class Store(NamedTuple):
             link = link.earlier
         return arrays[::-1]
 
-    def scattered_columns(self) -> Iterator[tuple[str, str]]:
-        return iter([key for key, chunks in self.columns.items() if chunks.earlier])
+    def arrays(self) -> Iterator[tuple[str, Array]]:
+        return ((name, chunk) for table, name in self.columns for chunk in self.chunks(table, name))
+
+    def scattered_columns(self) -> list[tuple[str, str]]:
+        return [key for key, chunks in self.columns.items() if chunks.earlier]
 
     def with_column_joined(self, table: str, name: str) -> Store:
         """Columns are joined one at a time, so that only one is ever held twice."""
         chunks = self.chunks(table, name)
         joined = self.backend.concatenate(chunks)
-        account = self.account.plus(self.backend, ((name, chunk) for chunk in chunks), sign=-1)
-        columns = {**self.columns, (table, name): Chunks(joined)}
-        return Store(self.backend, self.schema, columns, account.plus(self.backend, [(name, joined)]))
+        nbytes = self.nbytes - bytes_of(self.backend, chunks) + bytes_of(self.backend, [joined])
+        return self._replace(columns={**self.columns, (table, name): Chunks(joined)}, nbytes=nbytes)
 
-    def table(self, table: str) -> Table:
-        """A table whose columns have all been joined."""
-        whole = {}
-        for name, dtype in self.schema[table].items():
-            (whole[name],) = self.chunks(table, name) or [self.backend.empty((0, *dtype.shape), dtype.base)]
-        return whole
-
-
-def new_buffer(backend: Backend, dtypes: dict[str, DTypeLike], size: int) -> DeviceBatch:
-    columns = {name: backend.empty(size, dtype) for name, dtype in dtypes.items()}
-    return DeviceBatch(columns | {"box": backend.empty((size, 4), np.float64)})
+    def tables(self) -> dict[str, Table]:
+        """The columns must have been joined."""
+        return {
+            table: {name: self.columns[table, name].last for name in columns}
+            if (table, next(iter(columns))) in self.columns
+            else new_table(self.backend, columns, 0)
+            for table, columns in self.schema.items()
+        }
 
 
 class Pending(NamedTuple):
-    """Checked box rows that wait to be matched together, since matching takes a dozen launches whatever its size.
-
-    They are detections or their ground truth. It never changes: adding rows gives a new one.
+    """One side's rows that wait to be scored together, since scoring takes a dozen launches whatever its size.
 
     An update writes straight into the unused end of the last buffer, so most updates allocate nothing. If the update
     fails, those rows never become part of any `Pending`.
     """
 
-    full: tuple[Table, ...] = ()  # These are the used parts of the earlier buffers.
+    full: tuple[tuple[Table, int], ...] = ()  # The earlier buffers, and how many rows of each are in use.
     buffer: Table | None = None
-    used: int = 0  # This many of that buffer's rows are in use.
-    rows: int = 0
-    kept: int = 0  # This leaves out the rows that are padding or were dropped.
-    account: Account = Account()
+    used: int = 0
+    rows: int = 0  # In all the buffers.
+    kept: int = 0  # Of those, the ones that have been checked, and are neither padding nor dropped.
+    nbytes: int = 0
 
     def room_for(self, rows: int) -> DeviceBatch | None:
-        """The place for so many more rows, if the last buffer has one."""
+        """The destination for so many more rows, if the last buffer has one."""
         if self.buffer is None or self.used + rows > len(self.buffer["image"]):
             return None
         return DeviceBatch(self.buffer, self.used)
 
-    def longer(self, rows: int, kept: int) -> Pending:
-        """With so many more rows in the last buffer."""
-        return Pending(self.full, self.buffer, self.used + rows, self.rows + rows, self.kept + kept, self.account)
-
     def plus(self, backend: Backend, written: DeviceBatch, rows: int) -> Pending:
-        """With the rows that were written to a place from `room_for`, or to a new buffer."""
+        """With the rows that were written to a destination from `room_for`, or to a new buffer."""
         if written.columns is self.buffer:
-            return self.longer(rows, written.kept)
-        account = self.account.plus(backend, written.columns.items())
-        return Pending(self.parts(), written.columns, rows, self.rows + rows, self.kept + written.kept, account)
+            return self._replace(used=self.used + rows, rows=self.rows + rows)
+        nbytes = self.nbytes + bytes_of(backend, written.columns.values())
+        return Pending(self._buffers(), written.columns, rows, self.rows + rows, self.kept + written.kept, nbytes)
 
-    def parts(self) -> tuple[Table, ...]:
-        if self.buffer is None:
-            return ()
-        return *self.full, {name: column[: self.used] for name, column in self.buffer.items()}
+    def _buffers(self) -> tuple[tuple[Table, int], ...]:
+        return () if self.buffer is None else (*self.full, (self.buffer, self.used))
+
+    def arrays(self) -> Iterator[tuple[str, Array]]:
+        return (column for buffer, _ in self._buffers() for column in buffer.items())
+
+    def parts(self) -> list[Table]:
+        return [{name: column[:used] for name, column in buffer.items()} for buffer, used in self._buffers()]
 
     def joined(self, backend: Backend) -> DeviceBatch:
         first, *others = parts = self.parts()
-        if not others:
-            return DeviceBatch(first, kept=self.kept)
-        return DeviceBatch(
-            {name: backend.concatenate([part[name] for part in parts]) for name in first}, kept=self.kept
-        )
+        columns = {name: backend.concatenate([part[name] for part in parts]) for name in first} if others else first
+        return DeviceBatch(columns, kept=self.kept)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any
 
 import msgspec
@@ -11,43 +12,20 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from gpucoco.config import Config, area_edges
 from gpucoco.data.ids import Id
-from gpucoco.errors import (
-    PartialDatasetMismatch,
-    PartialFormatMismatch,
-    PartialParamsMismatch,
-    PartialRankCollision,
-)
+from gpucoco.errors import PartialDatasetMismatch, PartialFormatMismatch, PartialParamsMismatch, PartialRankCollision
 from gpucoco.io.encoding import to_json, to_msgpack
 from gpucoco.io.foreign import format_of
 from gpucoco.profiling import stage
-from gpucoco.state.partial.hashes import dataset_hash, params_hash
+from gpucoco.state.images import ImageRules
 from gpucoco.state.partial.merge import Contents
-from gpucoco.state.partial.mismatch import describe_other_params
-from gpucoco.state.partial.validation import check_ranges
-from gpucoco.state.schema import store_schema
+from gpucoco.state.store import Schema
 
 MAGIC = b"\x89GPUCOCO"
-VERSION = 2  # It only adds a column to the error analysis, so a partial without that is written as version 1.
-FRAME = struct.Struct("<8sIQ")  # These are the magic, the version and the document's XXH3-64.
+VERSION = 2  # The newest. A partial is written in the oldest version that can hold it.
+FRAME = struct.Struct("<8sIQ")  # The magic, the version and the document's XXH3-64.
 
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
-
-
-class Header(msgspec.Struct, forbid_unknown_fields=True):
-    """What must agree before partials can be merged, and the rank that orders them."""
-
-    iou_type: str
-    parity: str
-    retain_iou: bool
-    error_analysis: bool
-    grid: tuple[Count, Count, Count] | None  # This is K, A and I, or None with ground truth per batch.
-    lanes: Count  # This is the number of criteria. The name is part of the format.
-    size_classes: Count
-    dataset_hash: str | None
-    params_hash: str
-    rank_id: Count | None
 
 
 class StoredTable(msgspec.Struct, forbid_unknown_fields=True):
@@ -60,50 +38,70 @@ class StoredTable(msgspec.Struct, forbid_unknown_fields=True):
 class Document(msgspec.Struct, forbid_unknown_fields=True):
     """`Contents` as bytes, behind a header."""
 
-    header: Header
+    header: msgspec.Raw
     images: memoryview
-    image_ids: bytes | None  # They are JSON, which has integers of any size.
+    image_ids: bytes | None  # JSON, which has integers of any size.
     duplicates_dropped: Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
     tables: dict[str, StoredTable]
 
 
-def _header(config: Config, rank_id: int | None) -> Header:
-    params = config.params
-    return Header(
-        iou_type=params.iou_type,
-        parity=config.parity,
-        retain_iou=params.retain_iou,
-        error_analysis=params.error_analysis,
-        grid=None if config.images is None else (len(config.categories or ()), len(params.areas), len(config.images)),
-        lanes=len(params.areas) * len(params.iou_thresholds),
-        size_classes=2 * len(area_edges(params)) + 1,
-        dataset_hash=dataset_hash(config),
-        params_hash=params_hash(config),
-        rank_id=rank_id,
-    )
+class PartialRules(ABC):
+    """A task's part of the format. Its checks raise ValueError.
+
+    Attributes:
+        version: The format version that it writes.
+        needs_ranks: Whether each partial of a merge must have a rank id of its own.
+        identifying_columns: For the table of each side, the columns in which two copies of an image are compared.
+        owned_rows: For each table without an `image` column, the table and column that count its rows.
+    """
+
+    version: int
+    needs_ranks: bool
+    identifying_columns: Mapping[str, Sequence[str]]
+    owned_rows: Mapping[str, tuple[str, str]]
+
+    @abstractmethod
+    def header(self, rank_id: int | None) -> Any:
+        """A `msgspec.Struct` of what must agree in a merge. It has `dataset_hash`, `params_hash` and `rank_id`."""
+
+    @abstractmethod
+    def schema_of(self, theirs: Any, ours: Any) -> Schema:
+        """The tables of a partial with the header `theirs`, unless it is of another kind of evaluation."""
+
+    @abstractmethod
+    def upgrade(self, version: int, tables: dict[str, StoredTable]) -> None:
+        """Adds the columns that an older version lacks."""
+
+    @abstractmethod
+    def check_rows(self, contents: Contents, theirs: Any, ours: Any) -> None:
+        """Checks that an evaluator could have made these values, before any kernel indexes with them."""
+
+    @abstractmethod
+    def other_params(self, theirs: Any, ours: Any) -> str:
+        """A clause that names the parameters in which two headers' hashes differ."""
 
 
-def _raw(array: NDArray[Any]) -> memoryview:
+def as_bytes(array: NDArray[Any]) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
 
 
 @stage("write partial")
-def write_partial(contents: Contents, config: Config, rank_id: int | None) -> bytes:
+def write_partial(contents: Contents, rules: PartialRules, rank_id: int | None) -> bytes:
     """The same contents always give the same bytes."""
     tables = {
-        table: StoredTable(_raw(contents.counts[table]), {name: _raw(column) for name, column in columns.items()})
+        table: StoredTable(
+            as_bytes(contents.counts[table]), {name: as_bytes(column) for name, column in columns.items()}
+        )
         for table, columns in contents.tables.items()
     }
     ids = None if contents.image_ids is None else bytes(to_json(contents.image_ids))
-    body = to_msgpack(
-        Document(_header(config, rank_id), _raw(contents.images), ids, contents.duplicates_dropped, tables)
-    )
-    version = VERSION if config.params.error_analysis else 1
-    return FRAME.pack(MAGIC, version, xxhash.xxh3_64_intdigest(body)) + body
+    header = msgspec.Raw(to_msgpack(rules.header(rank_id)))
+    body = to_msgpack(Document(header, as_bytes(contents.images), ids, contents.duplicates_dropped, tables))
+    return FRAME.pack(MAGIC, rules.version, xxhash.xxh3_64_intdigest(body)) + body
 
 
-def _open(partial: bytes | memoryview) -> Document:
-    """Raises ValueError or a msgspec error."""
+def _open(partial: bytes | memoryview) -> tuple[int, Document]:
+    """The version and the document. Raises ValueError or a msgspec error."""
     if not isinstance(partial, bytes | bytearray | memoryview):
         raise ValueError(f"it is a {type(partial).__name__}, not bytes")
     if len(partial) < FRAME.size:
@@ -117,63 +115,31 @@ def _open(partial: bytes | memoryview) -> Document:
         raise ValueError(f"it has format version {version}, and this gpucoco reads versions 1 to {VERSION}")
     if checksum != xxhash.xxh3_64_intdigest(body):
         raise ValueError("its checksum is wrong, so it was cut short or damaged")
-    document = msgspec.msgpack.decode(body, type=Document)
-    return _from_version_1(document) if version == 1 else document
-
-
-def _from_version_1(document: Document) -> Document:
-    """Adds `finder_score` as NaN, which stands for a score that was not recorded."""
-    for table in document.tables.values():
-        if "diagnosis" in table.columns:
-            table.columns["finder_score"] = _raw(np.full(len(table.columns["diagnosis"]), np.nan))
-    return document
+    return version, msgspec.msgpack.decode(body, type=Document)
 
 
 def rank_of(partial: bytes | memoryview) -> int | None:
     """The rank id of a partial that `read_partials` has accepted."""
-    return _open(partial).header.rank_id
+    rank_id: int | None = msgspec.msgpack.decode(_open(partial)[1].header)["rank_id"]
+    return rank_id
 
 
-def _check_same_kind(theirs: Header, ours: Header) -> None:
-    """Raises ValueError."""
-    compared = ["iou_type", "parity", "retain_iou", "error_analysis", "grid"]
-    if theirs.params_hash == ours.params_hash:
-        compared += ["lanes", "size_classes"]
-    for name in compared:
-        if getattr(theirs, name) != getattr(ours, name):
-            problem = f"its {name} is {getattr(theirs, name)!r}, and this evaluation's is {getattr(ours, name)!r}"
-            raise ValueError(problem + (f": {_grid_cause(theirs, ours)}" if name == "grid" else ""))
+def require(condition: Any, what: str) -> None:
+    if not condition:
+        raise ValueError(f"its {what} are out of range")
 
 
-def _grid_cause(theirs: Header, ours: Header) -> str:
-    if theirs.grid is None or ours.grid is None:
-        return "only one of them has a dataset"
-    if theirs.dataset_hash != ours.dataset_hash:
-        return "it was made with other ground truth"
-    axes = zip(("category_ids", "area_ranges", "image_ids"), theirs.grid, ours.grid, strict=True)
-    return f"its {' and '.join(name for name, their_size, our_size in axes if their_size != our_size)} differ"
+def between(values: NDArray[Any], low: float, end: float) -> bool:
+    """False for NaN too."""
+    return not values.size or bool(low <= values.min() and values.max() < end)
 
 
-def _other_params(theirs: Header, ours: Header, config: Config) -> str:
-    difference = describe_other_params(
-        config, theirs.params_hash, theirs.size_classes == ours.size_classes, theirs.lanes
-    )
-    return f"other parameters: {difference}"
-
-
-def _contents(document: Document, config: Config) -> Contents:
-    """The document's arrays, in place. Raises ValueError or a msgspec error."""
-    header = document.header
-    schema = store_schema(
-        criteria=header.lanes,
-        retain_iou=header.retain_iou,
-        error_analysis=header.error_analysis,
-        own_ground_truth=header.grid is None,
-    )
+def _contents(document: Document, schema: Schema, rank_id: int | None) -> Contents:
+    """The document's arrays, in place."""
     stored = {table: {"image", *entry.columns} for table, entry in document.tables.items()}
-    if stored != {table: {"image", *columns} for table, columns in schema.items()} or not header.lanes:
+    if stored != {table: {"image", *columns} for table, columns in schema.items()}:
         raise ValueError("it does not have the expected tables and columns")
-    contents = Contents(
+    return Contents(
         images=np.frombuffer(document.images, "<i4"),
         image_ids=None if document.image_ids is None else msgspec.json.decode(document.image_ids, type=list[Id]),
         counts={table: np.frombuffer(document.tables[table].counts, "<i8") for table in schema},
@@ -186,44 +152,59 @@ def _contents(document: Document, config: Config) -> Contents:
             for table, columns in schema.items()
         },
         duplicates_dropped=document.duplicates_dropped,
-        rank_id=header.rank_id,
+        rank_id=rank_id,
     )
-    check_ranges(
-        contents, config, header.lanes, header.size_classes, same_params=header.params_hash == params_hash(config)
-    )
-    return contents
+
+
+def _check_counts(contents: Contents, rules: ImageRules) -> None:
+    images = contents.images
+    ids = contents.image_ids
+    image_count = len(images if rules.listed is None else rules.listed)
+    require(between(images, 0, image_count) and (images[1:] > images[:-1]).all(), "images")
+    require(ids is None or (rules.listed is None and len(ids) == len(set(ids)) == len(images)), "image ids")
+    for table, columns in contents.tables.items():
+        counts = contents.counts[table]
+        rows = len(next(iter(columns.values())))
+        require(len(counts) == len(images) and between(counts, 0, rows + 1) and counts.sum() == rows, f"{table} counts")
+        require(all(len(column) == rows for column in columns.values()), f"{table} column lengths")
 
 
 @stage("read partials")
 def read_partials(
-    partials: Iterable[bytes | memoryview], config: Config, *, check_ranks: bool = True
+    partials: Iterable[bytes | memoryview], rules: PartialRules, images: ImageRules, check_ranks: bool
 ) -> list[Contents]:
     """Opens partials for a merge. Each kind of mismatch is looked for in all of them before the next."""
-    ours = _header(config, None)
+    ours = rules.header(None)
     headers = []
     parts = []
     for number, partial in enumerate(partials):
         try:
-            document = _open(partial)
-            _check_same_kind(document.header, ours)
-            parts.append(_contents(document, config))
+            version, document = _open(partial)
+            header = msgspec.msgpack.decode(document.header, type=type(ours))
+            rules.upgrade(version, document.tables)
+            contents = _contents(document, rules.schema_of(header, ours), header.rank_id)
+            _check_counts(contents, images)
+            rules.check_rows(contents, header, ours)
         except (ValueError, msgspec.MsgspecError) as error:
             raise PartialFormatMismatch(f"partial {number} cannot be used: {error}") from None
-        headers.append(document.header)
+        headers.append(header)
+        parts.append(contents)
     for number, header in enumerate(headers):
         if header.dataset_hash != ours.dataset_hash:
             # The protocol and honor_ignore change what is read from the ground truth, so they may be the cause.
-            also = "" if header.params_hash == ours.params_hash else f", or just {_other_params(header, ours, config)}"
+            same_params = header.params_hash == ours.params_hash
+            also = "" if same_params else f", or just other parameters: {rules.other_params(header, ours)}"
             raise PartialDatasetMismatch(
                 f"partial {number} was made with other ground truth{also}. Use the same on every rank"
             )
     for number, header in enumerate(headers):
         if header.params_hash != ours.params_hash:
             raise PartialParamsMismatch(
-                f"partial {number} was made with {_other_params(header, ours, config)}. Use the same on every rank"
+                f"partial {number} was made with other parameters: {rules.other_params(header, ours)}. Use the same "
+                "on every rank"
             )
     ranks = [header.rank_id for header in headers]
-    for number, rank in enumerate(ranks if config.strict and check_ranks else ()):
+    for number, rank in enumerate(ranks if rules.needs_ranks and check_ranks else ()):
         if rank is None or ranks.index(rank) != number:
             problem = "has no rank id" if rank is None else f"repeats rank id {rank}"
             raise PartialRankCollision(f"partial {number} {problem}; in strict mode give each its own with with_rank")

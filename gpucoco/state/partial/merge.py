@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,12 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucoco.config import Config
-from gpucoco.data.ids import Id
+from gpucoco.atomic import cached_property
+from gpucoco.data.ids import Id, Ids
 from gpucoco.errors import PartialFormatMismatch, PartialPartitionOverlap
 from gpucoco.profiling import stage
+from gpucoco.state.images import ImageRules
 
-Columns = dict[str, NDArray[Any]]
+HostTable = dict[str, NDArray[Any]]
 _OWN_IDS = "If each rank numbers its own images, give ids that are unique across the ranks"
 
 
@@ -27,11 +27,11 @@ class Contents:
     images: NDArray[np.int32]  # These are the indices of the images given.
     image_ids: Sequence[Id] | None  # If ids came with the batches, these are they, by index.
     counts: dict[str, NDArray[np.int64]]  # For each table, this is each image's number of rows.
-    tables: dict[str, Columns]
+    tables: dict[str, HostTable]
     duplicates_dropped: int
     rank_id: int | None = None
 
-    @functools.cached_property
+    @cached_property
     def row_starts(self) -> dict[str, NDArray[np.int64]]:
         """For each table, the first row of each image, and then the number of rows."""
         return {table: np.append(0, np.cumsum(counts)) for table, counts in self.counts.items()}
@@ -60,12 +60,13 @@ def _extents(image: NDArray[np.int32], images: NDArray[np.int32]) -> NDArray[np.
 
 
 def group_by_image(
-    tables: dict[str, Columns], images: NDArray[np.int32]
-) -> tuple[dict[str, NDArray[np.int64]], dict[str, Columns]]:
+    tables: dict[str, HostTable], images: NDArray[np.int32], owned_rows: Mapping[str, tuple[str, str]]
+) -> tuple[dict[str, NDArray[np.int64]], dict[str, HostTable]]:
     """`counts` and `tables` of `Contents`, given that each image's rows are together and that `images` ascends."""
     extents = {table: _extents(columns["image"], images) for table, columns in tables.items() if "image" in columns}
-    if "ious" in tables:
-        extents["ious"] = np.append(0, np.cumsum(tables["detections"]["pairs"], dtype=np.int64))[extents["detections"]]
+    for table in owned_rows.keys() & tables.keys():
+        owner, column = owned_rows[table]
+        extents[table] = np.append(0, np.cumsum(tables[owner][column], dtype=np.int64))[extents[owner]]
     counts = {}
     grouped = {}
     for table, (starts, ends) in extents.items():
@@ -76,10 +77,12 @@ def group_by_image(
     return counts, grouped
 
 
-def _shared_indices(parts: Sequence[Contents], config: Config) -> tuple[list[NDArray[Any]], Sequence[Id] | None, int]:
+def _shared_indices(
+    parts: Sequence[Contents], listed: Ids | None
+) -> tuple[list[NDArray[Any]], Sequence[Id] | None, int]:
     """Each part's images in one numbering, the ids that it stands for if the parts brought any, and its size."""
-    if config.images is not None:
-        return [part.images for part in parts], None, len(config.images)
+    if listed is not None:
+        return [part.images for part in parts], None, len(listed)
     with_ids = {part.image_ids is not None for part in parts if len(part.images)}
     if len(with_ids) > 1:
         raise PartialFormatMismatch("some partials have image ids and some do not; give ids on every rank or on none")
@@ -118,7 +121,7 @@ class Merge:
         )
         return Contents(self.images, self.image_ids, self.counts(), tables, dropped)
 
-    def _table(self, table: str, names: Mapping[str, object]) -> Columns:
+    def _table(self, table: str, names: Mapping[str, object]) -> HostTable:
         kept_runs: dict[str, list[NDArray[Any]]] = {name: [] for name in names}
         last_id = 0
         for part, kept in zip(self.parts, self.kept, strict=True):
@@ -133,14 +136,18 @@ class Merge:
         return {name: np.concatenate(columns) for name, columns in kept_runs.items()}
 
 
-def plan_merge(parts: Sequence[Contents], config: Config, only_padding: bool = False) -> Merge:
-    """Lowest rank first. An image in two parts is an error, unless the config keeps its first copy.
+def plan_merge(
+    parts: Sequence[Contents], rules: ImageRules, identifying: Mapping[str, Sequence[str]], only_padding: bool
+) -> Merge:
+    """Lowest rank first. An image in two parts is an error, unless the rules keep its first copy.
 
     Even then the copies must have the same ground truth. With `only_padding`, few may have other detections: a sampler
     repeats fewer images than there are ranks, or else a small part of a set. Exact copies lose nothing, however many.
+    `identifying` has the table of each side, and the columns in which copies are compared.
     """
+    predictions, ground_truth = identifying
     parts = sorted(parts, key=lambda part: (part.rank_id is None, part.rank_id or 0))
-    indices, ids, count = _shared_indices(parts, config)
+    indices, ids, count = _shared_indices(parts, rules.listed)
     owner = np.full(count, -1)  # This is the part that has each image's first copy.
     position = np.zeros(count, np.int64)  # This is that copy's position in its part.
     kept = []
@@ -151,14 +158,14 @@ def plan_merge(parts: Sequence[Contents], config: Config, only_padding: bool = F
             image = images[repeat]
             first = parts[owner[image]]
             copies = (first, int(position[image])), (part, repeat)
-            if config.duplicates != "first":
+            if not rules.keep_first:
                 advice = '. Shard the images without repeats, or pass duplicates="first"'
-            elif "objects" in part.tables and _differ(copies, "objects", ("category", "size")):
+            elif ground_truth in part.tables and _differ(copies, ground_truth, identifying[ground_truth]):
                 advice = f", with other ground truth in each. {_OWN_IDS}"
             else:
-                other_detections += only_padding and _differ(copies, "detections", ("score",))
+                other_detections += only_padding and _differ(copies, predictions, identifying[predictions])
                 continue
-            id = (ids or (config.images.values if config.images else ()))[image]
+            id = (ids or (rules.listed.values if rules.listed else ()))[image]
             raise PartialPartitionOverlap(
                 f"image {id!r} is in the partials of both rank {first.rank_id} and rank {part.rank_id}{advice}"
             )
@@ -168,7 +175,7 @@ def plan_merge(parts: Sequence[Contents], config: Config, only_padding: bool = F
     if other_detections >= len(parts) and not could_be_padding(other_detections, given):
         raise PartialPartitionOverlap(
             f"{other_detections:,} of the ranks' {given:,} images repeat the id of another rank's image but have other "
-            f"detections, which is more than a sampler's padding explains. {_OWN_IDS}"
+            f"{predictions}, which is more than a sampler's padding explains. {_OWN_IDS}"
         )
     images = np.concatenate([images[mask] for images, mask in zip(indices, kept, strict=True)]).astype(np.int32)
     return Merge(parts, kept, images, ids)

@@ -7,10 +7,14 @@ from typing import Any
 
 import numpy as np
 
-Schema = dict[str, dict[str, np.dtype[Any]]]  # A dtype's shape is that of one row.
+from gpucoco.state.store import Schema
 
 # The columns that hold categories: as indices, or as labels while the classes are not yet fixed.
 CATEGORY_COLUMNS = ("category", "blamed_category", "paired_category")
+
+# What the intake writes for detections and for targets that are only boxes.
+_PENDING = {"image": np.dtype("i4"), "category": np.dtype("i4"), "area": np.dtype("f8"), "box": np.dtype(("f8", (4,)))}
+PENDING_COLUMNS = _PENDING | {"score": np.dtype("f8")}, _PENDING | {"facts": np.dtype("u1")}
 
 
 @functools.cache

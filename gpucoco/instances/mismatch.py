@@ -10,9 +10,9 @@ import numpy as np
 
 from gpucoco.config import Config
 from gpucoco.errors import InvalidAnnotation, InvalidConfig
+from gpucoco.instances.hashes import params_hash
 from gpucoco.params import Params
 from gpucoco.protocols import PROTOCOLS
-from gpucoco.state.partial.hashes import params_hash
 
 # The header states the other parameters, so they are known to agree.
 _HASHED = [

@@ -1,0 +1,165 @@
+"""The way of a batch of detections into the store, and from there to the `Matches` that all results are made of."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpucoco.atomic import cached_property
+from gpucoco.backend import Array, Backend, Table
+from gpucoco.backend.status import Note
+from gpucoco.config import Config, make_grid
+from gpucoco.data.ids import Ids, id_array
+from gpucoco.geometry.base import DeviceBatch, GroundTruth
+from gpucoco.instances.partials import InstancePartials
+from gpucoco.instances.schema import CATEGORY_COLUMNS, PENDING_COLUMNS, store_schema
+from gpucoco.mistakes import Evidence
+from gpucoco.stages.error_types import ErrorTyper
+from gpucoco.stages.ground_truth import GroundTruthSorter
+from gpucoco.stages.intake import BatchReader, Intake, image_lookup
+from gpucoco.stages.match import Matches, match
+from gpucoco.state.images import ImageRules
+from gpucoco.state.labels import distinct_labels, relabel
+from gpucoco.state.manager import State
+from gpucoco.state.partial.merge import Contents
+from gpucoco.state.task import Task
+
+
+class Progress(NamedTuple):
+    evidence: Evidence  # Shared by an epoch's states, and added to by every match.
+    next_ids: tuple[int, ...]  # The numbers of the next detection and of the next annotation.
+
+
+class Instances(Task):
+    side_tables = "detections", "objects"
+    headings: Mapping[str | None, str] = {
+        None: "cells",
+        "score": "scores",
+        "matched": "match_flags",
+        "ignored": "match_flags",
+    }
+
+    def __init__(self, backend: Backend, config: Config) -> None:
+        self.backend = backend
+        self.config = config
+        params = config.params
+        self._grid = grid = config.shared(backend, "grid", lambda: make_grid(backend, params))
+        self._geometry = config.geometry(backend, config, 0.0 if params.retain_iou else grid.lowest_threshold)
+        self._intake = Intake(backend, config, self._geometry)
+        self._error_typer = ErrorTyper(backend, config, grid) if params.error_analysis else None
+        geometries = [self._geometry, self._error_typer.geometry] if self._error_typer else [self._geometry]
+        self._sorter = GroundTruthSorter(backend, config, grid, geometries)
+
+        self.schema = store_schema(
+            criteria=grid.criterion_count,
+            retain_iou=params.retain_iou,
+            error_analysis=params.error_analysis,
+            own_ground_truth=config.dataset is None,
+        )
+        if self._geometry.reads_only_boxes and not params.retain_iou:  # Retained IoUs are reserved as they are found.
+            self.pending_columns = PENDING_COLUMNS
+        self.allows_non_finite = config.non_finite == "false_positive"
+        self.images = ImageRules(
+            listed=config.images,
+            lookup=None if config.images is None else image_lookup(backend, config),
+            wanted=params.image_ids,
+            keep_first=config.duplicates == "first",
+            read_labels=_read_labels,
+        )
+        self.partials = InstancePartials(config)
+
+    @cached_property
+    def _dataset_truth(self) -> GroundTruth | None:
+        """Prepared at first use, by when `device="auto"` has settled where."""
+        dataset = self.config.dataset
+        if dataset is None:
+            return None
+        return self.config.shared(self.backend, "ground truth", lambda: self._sorter.of_dataset(self._intake, dataset))
+
+    def constant_arrays(self) -> Iterable[tuple[str, Array]]:
+        return () if self._dataset_truth is None else self._dataset_truth.arrays()
+
+    def start(self, contents: Contents | None) -> tuple[Progress, int]:
+        evidence = Evidence(self.backend, self.config)
+        if contents is None:
+            return Progress(evidence, (1, 1)), 0
+        ids = [contents.tables.get(table, {}).get("id", np.empty(0)) for table in self.side_tables]
+        score_bits = int(np.bitwise_or.reduce(contents.tables["detections"]["score"].view(np.uint64)))
+        notes = Note.WIDE_SCORES if score_bits % 2**29 else 0  # A float32 leaves that many low bits at 0.
+        return Progress(evidence, tuple(int(own.max(initial=0)) + 1 for own in ids)), notes
+
+    def read(
+        self,
+        progress: Progress,
+        sides: Sequence[BatchReader],
+        slot_images: Sequence[Array],
+        destinations: Sequence[DeviceBatch] | None,
+    ) -> list[DeviceBatch]:
+        progress.evidence.box_formats = sides[0].batch.box_format, sides[1].batch.box_format if sides[1:] else None
+        return self._intake.read(sides, slot_images, destinations, self._dataset_truth)
+
+    def demote_non_finite(self, predictions: DeviceBatch, rows: int) -> int:
+        return self._intake.demote_non_finite(predictions, rows)
+
+    def score(
+        self,
+        progress: Progress,
+        sides: Sequence[DeviceBatch],
+        *,
+        image_count: int,
+        notes: int,
+        reserve: Callable[[Mapping[str, int]], None],
+    ) -> tuple[Mapping[str, Table], Progress]:
+        detections, *targets = sides
+        first_detection, first_target = progress.next_ids
+        ground_truth = self._dataset_truth or self._sorter.sort(targets[0], image_count, first_target)
+        matched = match(
+            self._geometry,
+            self._grid,
+            detections,
+            ground_truth,
+            image_count=image_count,
+            wide_scores=bool(notes & Note.WIDE_SCORES),
+            first_id=first_detection,
+            reserve_pairs=lambda pairs: reserve({"ious": pairs} if "ious" in self.schema else {}),
+        )
+        if self._error_typer:
+            matched.tables["detections"] |= self._error_typer.columns(detections, ground_truth, matched)
+        progress.evidence.inspect(detections, matched, ground_truth)
+        target_rows = sum(len(side.columns["image"]) for side in targets)
+        next_ids = first_detection + len(detections.columns["image"]), first_target + target_rows
+        return {**matched.tables, "objects": ground_truth.columns}, progress._replace(next_ids=next_ids)
+
+    def matches(self, state: State) -> Matches:
+        """The state must be all in the store, and joined."""
+        backend = self.backend
+        config = self.config
+        tables = state.store.tables()
+        if self._dataset_truth is not None:
+            tables["objects"] = self._dataset_truth.columns
+        images = config.images
+        if images is None:
+            ids = state.images.ids(state.image_mark)
+            images = Ids(ids or range(state.image_mark))
+            if ids:  # Ties are broken in the order of the ids, so the rows are renumbered from the order of arrival.
+                indexed = [(tables[table], "image") for table in self.side_tables]
+                relabel(backend, indexed, np.arange(len(ids)), images.find(id_array(ids)))
+        categories = config.categories
+        if categories is None:
+            labelled = [(table, name) for table in tables.values() for name in CATEGORY_COLUMNS if name in table]
+            labels = distinct_labels(backend, [table[name] for table, name in labelled])
+            categories = Ids(labels.tolist())
+            relabel(backend, labelled, labels, np.arange(len(labels)))
+        wide_scores = bool(state.totals.notes & Note.WIDE_SCORES)
+        ious = tables.get("ious", {})
+        return Matches(
+            backend, config, self._grid, images, categories, tables["detections"], tables["objects"], ious, wide_scores
+        )
+
+
+def _read_labels(targets: BatchReader) -> list[Any]:
+    reader = BatchReader(targets.backend, targets.batch)  # It has a status of its own, which is not read.
+    read = reader.read_slots()
+    return reader.backend.download_all([read["image"], read["category"]])

@@ -1,0 +1,62 @@
+"""Batches that have been read into the device, and whose statuses the host has not yet seen."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpucoco.backend import Array, Backend
+from gpucoco.errors import InvalidAnnotation
+from gpucoco.geometry.base import DeviceBatch
+from gpucoco.stages.intake import BatchReader
+
+_MOST_NAMED = 5  # bad batches in one error
+
+
+class Statuses:
+    """Zeroed statuses in one array, so that one download serves many batches.
+
+    None is handed out twice, since a failed update may have written to it.
+    """
+
+    def __init__(self, backend: Backend, count: int) -> None:
+        self.array = backend.new_statuses(count)
+        self.used = 0
+
+    def take(self, count: int) -> range:
+        self.used += count
+        return range(self.used - count, self.used)
+
+
+class Queued(NamedTuple):
+    """One batch. They form a linked list, so that each state shares the earlier ones with the last."""
+
+    earlier: Queued | None
+    number: int  # Updates are numbered from 0.
+    statuses: Statuses
+    status_rows: range
+    readers: Sequence[BatchReader]  # Those of a deferred batch are detached from the caller's arrays.
+    sides: Sequence[DeviceBatch]
+    is_pending: bool  # The sides lie in the pending buffers, and not in columns of their own.
+    marks: tuple[int, int]  # The image marks before the batch and after it.
+    new_images: int  # As far as the host has counted them. The device's counts are in the statuses.
+    repeated_images: int
+
+
+def with_statuses(backend: Backend, last: Queued | None) -> list[tuple[Queued, list[list[int]]]]:
+    """Each batch, oldest first, and the words of its readers' statuses. It waits once."""
+    batches = []
+    while last is not None:
+        batches.append(last)
+        last = last.earlier
+    arrays: list[Array] = list({batch.statuses.array: None for batch in batches})
+    words = {array: values.tolist() for array, values in zip(arrays, backend.download_all(arrays), strict=True)}
+    return [(batch, [words[batch.statuses.array][row] for row in batch.status_rows]) for batch in reversed(batches)]
+
+
+def error_for(faults: Sequence[tuple[int, str]]) -> InvalidAnnotation:
+    """`faults` has each bad batch's number and what is wrong with it."""
+    lines = [f"batch {number} was left out: {problem}" for number, problem in faults[:_MOST_NAMED]]
+    if len(faults) > _MOST_NAMED:
+        lines.append(f"{len(faults) - _MOST_NAMED:,} more were left out too")
+    return InvalidAnnotation("\n".join(lines))

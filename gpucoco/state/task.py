@@ -1,0 +1,77 @@
+"""What the state manager asks of a task: the part of an evaluation that knows what is scored, and how."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from gpucoco.backend import Array, Backend, Table
+from gpucoco.geometry.base import DeviceBatch
+from gpucoco.stages.intake import BatchReader
+from gpucoco.state.images import ImageRules
+from gpucoco.state.partial.format import PartialRules
+from gpucoco.state.partial.merge import Contents
+from gpucoco.state.store import Columns, Schema
+
+
+class Task(ABC):
+    """Turns batches into rows for the store, on one device. It holds only constants.
+
+    A batch has one or two *sides*: the predictions, and their ground truth if that comes with the batch. Whatever a
+    task must remember between batches is its *progress*, which the state carries and never looks into.
+
+    Attributes:
+        schema: The tables of the store.
+        side_tables: The table that gets a row for each row of each side.
+        pending_columns: What `read` writes for each side, if that is all it writes and its rows may wait to be scored
+            with those of later batches. Only then can a batch be deferred.
+        headings: The heading in a memory breakdown of each column. That of None is for all the others.
+        allows_non_finite: Whether predictions that are not finite are demoted, and not refused.
+    """
+
+    backend: Backend
+    schema: Schema
+    side_tables: tuple[str, ...]
+    pending_columns: Sequence[Columns] = ()
+    headings: Mapping[str | None, str]
+    allows_non_finite: bool
+    images: ImageRules
+    partials: PartialRules
+
+    @abstractmethod
+    def constant_arrays(self) -> Iterable[tuple[str, Array]]:
+        """What the task keeps on the device, by column name. It counts towards the budget."""
+
+    @abstractmethod
+    def start(self, contents: Contents | None) -> tuple[Any, int]:
+        """The progress, and the bits of `Note`, of a state that is empty or holds these contents."""
+
+    @abstractmethod
+    def read(
+        self,
+        progress: Any,
+        sides: Sequence[BatchReader],
+        slot_images: Sequence[Array],
+        destinations: Sequence[DeviceBatch] | None,
+    ) -> list[DeviceBatch]:
+        """Copies each side out of the caller's arrays, to its destination if it has one. Faults go to its status."""
+
+    @abstractmethod
+    def demote_non_finite(self, predictions: DeviceBatch, rows: int) -> int:
+        """Makes a wrong prediction of each row that is not finite, and says how many there are."""
+
+    @abstractmethod
+    def score(
+        self,
+        progress: Any,
+        sides: Sequence[DeviceBatch],
+        *,
+        image_count: int,
+        notes: int,
+        reserve: Callable[[Mapping[str, int]], None],
+    ) -> tuple[Mapping[str, Table], Any]:
+        """The store's new rows for sides that have been checked, and the new progress.
+
+        `reserve` must be told the rows of any table beyond `side_tables` before they are allocated, and may raise.
+        """
