@@ -53,6 +53,23 @@ def _selected(listed: Ids | None, wanted: Sequence[Id] | None, keep_order: bool 
     return Ids(wanted, keep_order=keep_order, names=None if listed is None else listed.names)
 
 
+def _check_names_fit(dataset: Dataset, given: dict[Id, str]) -> None:
+    """A model's list of names counts from 0, and would shift those of a dataset whose ids do not.
+
+    A list that has a name for every id, as one that begins with "background" does, shifts nothing unless its names
+    say so.
+    """
+    own = dict(zip(dataset.category_ids, dataset.category_names, strict=True))
+    unlisted = next((label for label in given if label not in own), None)
+    id_named = {name: id for id, name in own.items()}
+    moves_a_name = any(name != own.get(label) and name in id_named for label, name in given.items() if label in own)
+    if unlisted is not None and (moves_a_name or not own.keys() <= given.keys()):
+        raise InvalidConfig(
+            f"class_names gives {given[unlisted]!r} to category {unlisted!r}, which {dataset.source} does not list, so "
+            f"the others may be shifted too. Give each name with its category id; the first is {next(iter(own), 1)!r}"
+        )
+
+
 @dataclass(eq=False)
 class Config:
     """An evaluator's arguments, checked, and what follows from them.
@@ -117,6 +134,8 @@ class Config:
         dataset = self.dataset
         if self.params.class_names is None:
             return dataset.categories if dataset else None
+        if dataset is not None:
+            _check_names_fit(dataset, dict(self.params.class_names))  # type: ignore[arg-type]
         names = self.category_names
         return Ids(dataset.category_ids if dataset else names, names=Names(list(names), list(names.values())))
 

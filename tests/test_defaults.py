@@ -115,6 +115,7 @@ def test_difficult_objects_are_honoured_under_every_protocol(voc, protocol):
     assert gpucoco.evaluate(voc, BUS, Params(protocol=protocol)).metrics["AP50"] > 0.99
 
 
+@pytest.mark.filterwarnings("ignore:.*have ignore set")
 def test_a_partial_in_which_difficult_objects_count_still_opens(voc):
     """Release 0.2.0 wrote such partials by default."""
     counting = StreamingEvaluator(voc, Params(honor_ignore=False))
@@ -140,3 +141,23 @@ def test_warnings_survive_a_pickle_and_a_move(device):
     said = " ".join(str(each.message) for each in caught)
     assert "max_dets" in said
     assert "not finite" in said
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        (["cat", "dog"], None),
+        (["Katze", "Hund"], None),
+        (["cat", "dog", "cow"], None),
+        (["background", "Katze", "Hund"], ["Katze", "Hund"]),
+        ({2: "Hund"}, ["cat", "Hund"]),
+    ],
+)
+def test_class_names_never_shift_a_datasets_categories(names, expected):
+    truth = {"images": [], "categories": [{"id": 1, "name": "cat"}, {"id": 2, "name": "dog"}], "annotations": []}
+    if expected is None:
+        with pytest.raises(gpucoco.InvalidConfig, match="category 0"):
+            StreamingEvaluator(truth, Params(class_names=names))
+    else:
+        table = StreamingEvaluator(truth, Params(class_names=names)).tables(["per_class"]).per_class
+        assert table["category_name"].to_pylist() == expected
