@@ -23,7 +23,7 @@ def _shape_of(name: str, column: Any) -> Shape | None:
     with contextlib.suppress(TypeError, ValueError):
         if name == "masks":  # A list holds one mask, or one stack of them, in each entry.
             return sum(part.shape[0] if getattr(part, "ndim", 0) > 2 else 1 for part in column), 0, 0
-        return np.shape(column)
+        return tuple(np.shape(column))
     return None
 
 
