@@ -325,7 +325,7 @@ def _ignoring_findings(config: Config, dataset: Dataset) -> Findings:
     facts = dataset_facts(config, dataset)
     ignored, ignored_if_honoured = (
         config.protocol.treatments(honours)[facts] & enum("Treatment")["IGNORED"] > 0
-        for honours in (config.honors_ignore, True)
+        for honours in (config.honors_ignore or dataset.honors_ignore, True)
     )
     if len(facts) > 1 and ignored.all():
         having = {fact: np.count_nonzero(facts & enum("Fact")[fact]) for fact in _ALL_IGNORED}
