@@ -9,10 +9,14 @@ KERNEL(set_aside_invisible, const i32* __restrict__ image,     // [N]
        f64* __restrict__ score, const f64* __restrict__ area,  // [N]
        f64* __restrict__ scored_area) {                        // [N]
   FOR_EACH(row) {
-    bool takes_part = image[row] < 0;
+    scored_area[row] = not_a_number();
+    if (image[row] < 0) continue;  // The intake has written no area for it.
+    bool takes_part = false;
     for (i64 joint = 0; joint < joints && !takes_part; ++joint) takes_part = labelled[row * joints + joint];
-    scored_area[row] = takes_part ? area[row] : not_a_number();
-    if (takes_part) continue;
+    if (takes_part) {
+      scored_area[row] = area[row];
+      continue;
+    }
     for (i64 value = 0; value < 2 * joints; ++value) points[2 * joints * row + value] = far_away;
     score[row] = LAST_SCORE;
   }
