@@ -36,11 +36,66 @@ def test_integers(device, dtype):
     low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
     values = np.array([n for n in (low, low + 1, -3, -2, -1, 0, 1, 100, 101, high // 2 + 1, high) if n >= low], dtype)
     masks = one_value_each(values, high)
-    assert exact_matches(device, masks, masks != 0).all()
+    binary = np.where(np.indices(masks.shape).sum(0) % 7, masks, 0).astype(dtype)[values != 0, 1:]
+    assert exact_matches(device, binary, binary != 0).all()
     for threshold in (-np.inf, float(low), -2.5, -1, 0, 0.5, 100, 0.75 * high):
         expected = one_value_each(np.array([value > threshold for value in values.tolist()]), True)
         assert exact_matches(device, masks, expected, mask_threshold=threshold).all(), threshold
     assert not exact_matches(device, masks, masks == high, mask_threshold=np.inf).any()
+
+
+LAYOUTS = {
+    "aligned rows": lambda pixels: pixels[:, :, :64].copy(),
+    "rows": lambda pixels: pixels[:, :, :69].copy(),
+    "columns": lambda pixels: pixels.swapaxes(1, 2).copy().swapaxes(1, 2),
+    "neither": lambda pixels: np.asfortranarray(pixels),
+}
+
+
+@pytest.mark.parametrize("dtype", INTEGERS)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_an_integer_mask_has_one_value_besides_zero(device, dtype, layout):
+    """The odd pixel differs in its lowest or its highest bit. It lies among the others, or in a tile of its own."""
+    masks = np.zeros((3, 70, 70), dtype)
+    masks[:, 3:40, 5:30] = np.array([1, 3, 100], dtype)[:, None, None]
+    masks = LAYOUTS[layout](masks)
+    assert exact_matches(device, masks, masks != 0).all()
+    highest_bit = np.array(1, dtype) << np.array(8 * masks.itemsize - 1, dtype)
+    for row, column, value in (
+        (3, 5, 2),
+        (31, 15, highest_bit | 3),
+        (39, 29, 7),
+        (69, -1, 1),
+        (0, 40, highest_bit | 3),
+    ):
+        odd = masks.copy("K")
+        odd[1, row, column] = value
+        with pytest.raises(InvalidAnnotation, match=r"detections: .*record 1: masks .*several values.*mask_threshold"):
+            exact_matches(device, odd, odd != 0)
+
+
+def test_bytes_of_probabilities_need_a_threshold(device):
+    truth = np.zeros((1, 40, 40), np.uint8)
+    truth[:, :10, :10] = 1
+    probabilities = truth * 240 + 3
+    assert exact_matches(device, probabilities, truth, mask_threshold=127).all()
+    with pytest.raises(InvalidAnnotation, match=r"detections: .*masks > 127.*mask_threshold"):
+        exact_matches(device, probabilities, truth, put=np.asarray)
+    with pytest.raises(InvalidAnnotation, match=r"targets: .*masks > 127.*mask_threshold"):
+        exact_matches(device, truth, probabilities)
+    with pytest.raises(InvalidAnnotation, match=r"mask 0 .*several values"):
+        mask.encode(probabilities[0])
+
+
+def test_values_beside_a_view_or_in_the_bytes_of_booleans_do_not_count(device):
+    whole = np.full((2, 40, 48), 9, np.uint8)
+    whole[:, 1:-1, 3:-3] = 255
+    inner = device.put(whole)[:, 1:-1, 3:-3]
+    full = np.ones(inner.shape, np.bool_)
+    assert exact_matches(
+        device, inner, full, put=lambda values: values if values is inner else device.put(values)
+    ).all()
+    assert exact_matches(device, whole.view(np.bool_), whole != 0).all()
 
 
 def test_booleans_need_no_threshold_and_ignore_one(device):

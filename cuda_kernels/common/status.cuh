@@ -38,6 +38,7 @@ enum Fault {
   BAD_RLE_TEXT,
   BAD_RLE_SUM,
   PIXEL_OUT_OF_RANGE,
+  SEVERAL_PIXEL_VALUES,
   BAD_SCORE,  // From here on, the fault is a number that is not finite.
   BAD_AREA,
   BAD_BOX,

@@ -31,6 +31,7 @@ struct Tiles {
   u8* filled;                // [T] zeroed
   u32* words;                // [T, STRIP_COLUMNS] Those of a tile that is not filled mean nothing.
   Mask* masks;               // [N]
+  OPTIONAL u64* set_value;   // [N] zeroed. With it, all the set pixels of a mask must have one value, which goes here.
 };
 
 DEVICE u32 strips_across(const DenseStack& stack) { return (u32)(stack.width - 1) / STRIP_COLUMNS + 1; }
@@ -181,10 +182,57 @@ DEVICE Verdict scan_pixels(const DenseStack& dense, i64 corner, int rows, int co
   return scan_blocks(corner, stride, lines, blocks, test);
 }
 
-// Bit r of words[c] becomes the pixel in row r and column c. Unrolling the rows would take NVRTC seconds.
-template <typename Test>
-DEVICE void pack_pixels(const DenseStack& dense, i64 corner, int rows, int columns, const Test& test, u32* words) {
+// A GPU can load 16 bytes at once only from an address that is aligned to them. A CPU does not mind.
+template <typename Bits>
+DEVICE PixelBlock<Bits> load_block(const char* address) {
+  if (LANES == 1 || (i64)address % 16 == 0) return load<PixelBlock<Bits>>(address);
+  PixelBlock<Bits> block;
+  SIDE_BY_SIDE
+  for (u32 unit = 0; unit < 16 / sizeof(Bits); ++unit) block.units[unit] = load<Bits>(address + unit * sizeof(Bits));
+  return block;
+}
+
+// The bits that some nonzero pixel has, and those that all have. The two are equal if those pixels have one value.
+// A CPU keeps them for each position of a block, so that it can work on a block side by side.
+template <typename Bits>
+struct SetBits {
+  static const int KEPT = LANES == 1 ? 16 / sizeof(Bits) : 1;
+  Bits of_some[KEPT];
+  Bits of_all[KEPT];
+
+  DEVICE SetBits() {
+    for (int n = 0; n < KEPT; ++n) {
+      of_some[n] = 0;
+      of_all[n] = (Bits)-1;
+    }
+  }
+
+  DEVICE void add(int position, Bits pixel) {
+    of_some[position % KEPT] |= pixel;
+    of_all[position % KEPT] &= pixel | -(Bits)(pixel == 0);
+  }
+
+  // Returns that one value, or 0 if there are several.
+  DEVICE Bits only_value() const {
+    Bits some = 0;
+    Bits all = (Bits)-1;
+    SIDE_BY_SIDE
+    for (int n = 0; n < KEPT; ++n) {
+      some |= of_some[n];
+      all &= of_all[n];
+    }
+    return some == all ? some : 0;
+  }
+};
+
+// Bit r of words[c] becomes the pixel in row r and column c. WITH_VALUES is for integers without a threshold, which are
+// also added to `set_bits`. Unrolling the rows would take NVRTC seconds.
+template <bool WITH_VALUES, typename Test>
+DEVICE void pack_pixels(const DenseStack& dense, i64 corner, int rows, int columns, const Test& test, u32* words,
+                        SetBits<typename Test::Bits>& set_bits) {
   typedef typename Test::Bits Bits;
+  const int BLOCK_PIXELS = 16 / sizeof(Bits);
+  const auto is_set = [&](Bits pixel) { return WITH_VALUES ? pixel != 0 : test.exceeds_blank(pixel); };
   for (int column = 0; column < STRIP_COLUMNS; ++column) words[column] = 0;
   if (columns == STRIP_COLUMNS && dense.column_stride == sizeof(Bits)) {
     // Rows are gathered in words as wide as a pixel, which the CPU can fill side by side with one instruction.
@@ -194,9 +242,15 @@ DEVICE void pack_pixels(const DenseStack& dense, i64 corner, int rows, int colum
 #pragma unroll 1
       for (int row = minimum<int>(rows, top + 8 * sizeof(Bits)); row-- > top;) {
         const char* line = (const char*)(corner + row * dense.row_stride);
-        SIDE_BY_SIDE
-        for (int column = 0; column < STRIP_COLUMNS; ++column)
-          gathered[column] = 2 * gathered[column] + test.exceeds_blank(load<Bits>(line + column * sizeof(Bits)));
+#pragma unroll
+        for (int left = 0; left < STRIP_COLUMNS; left += BLOCK_PIXELS) {
+          const PixelBlock<Bits> block = load_block<Bits>(line + left * sizeof(Bits));
+          SIDE_BY_SIDE
+          for (int n = 0; n < BLOCK_PIXELS; ++n) {
+            gathered[left + n] = 2 * gathered[left + n] + is_set(block.units[n]);
+            if (WITH_VALUES) set_bits.add(n, block.units[n]);
+          }
+        }
       }
       SIDE_BY_SIDE
       for (int column = 0; column < STRIP_COLUMNS; ++column) words[column] |= (u32)gathered[column] << top;
@@ -205,10 +259,16 @@ DEVICE void pack_pixels(const DenseStack& dense, i64 corner, int rows, int colum
     SIDE_BY_SIDE
     for (int column = 0; column < STRIP_COLUMNS; ++column) {
       u32 word = 0;
+      Bits previous = 0;
+      u32 bit = 0;
 #pragma unroll 1
       for (int row = column < columns ? rows : 0; row--;) {
         const Bits pixel = load<Bits>((const char*)(corner + column * dense.column_stride + row * dense.row_stride));
-        word = 2 * word + test.exceeds_blank(pixel);
+        if (!WITH_VALUES || pixel != previous) {  // Most pixels repeat their neighbour, and so add no value.
+          bit = is_set(previous = pixel);
+          if (WITH_VALUES) set_bits.add(0, pixel);
+        }
+        word = 2 * word + bit;
       }
       words[column] = word;
     }
@@ -239,14 +299,23 @@ DEVICE void check_pixels(const DenseStack& dense, i64 corner, int rows, int colu
   }
 }
 
+// Says whether the set pixels of a tile have one value, and the same as the mask's other tiles so far.
+DEVICE bool agrees(u64* of_mask, u64 of_tile) {
+  u64 known = atomic_load(of_mask);
+  if (!known) known = atomic_swap_if(of_mask, 0ull, of_tile);
+  return of_tile && (!known || known == of_tile);
+}
+
 // Packs the tile that comes at `position` in the memory of a stack's mask `number`, which lies at `dense.address`.
 // Returns how many tiles from that one on are dealt with.
 template <typename Test>
 DEVICE u32 pack_tile(const DenseStack& dense, u32 number, u32 position, const Test& test, const Tiles& tiles,
                      u32* run_counts, Status* status) {
+  typedef typename Test::Bits Bits;
+  const i64 record = dense.first_row + number;
   const u32 across = strips_across(dense);
   const u32 down = tiles_down(dense);
-  const bool by_rows = dense.row_stride != sizeof(typename Test::Bits);
+  const bool by_rows = dense.row_stride != sizeof(Bits);
   const u32 line_tiles = by_rows ? across : down;
   const u32 along = position % line_tiles;
   const u32 strip = by_rows ? along : position / line_tiles;
@@ -264,17 +333,23 @@ DEVICE u32 pack_tile(const DenseStack& dense, u32 number, u32 position, const Te
   }
   const Verdict verdict = scan_pixels(dense, corner, rows, columns, test);
   if (verdict == ALL_BLANK) return 1;
-  if (sizeof(typename Test::Bits) > 1 && verdict == UNDECIDED && test.rule.infinity)
-    check_pixels(dense, corner, rows, columns, test, status, tiles.masks, dense.first_row + number);
+  if (sizeof(Bits) > 1 && verdict == UNDECIDED && test.rule.infinity)
+    check_pixels(dense, corner, rows, columns, test, status, tiles.masks, record);
 
   u32 words[STRIP_COLUMNS];
   u32 any = 0;
-  pack_pixels(dense, corner, rows, columns, test, words);
+  SetBits<Bits> set_bits;
+  if (tiles.set_value)
+    pack_pixels<true>(dense, corner, rows, columns, test, words, set_bits);
+  else
+    pack_pixels<false>(dense, corner, rows, columns, test, words, set_bits);
   for (int column = 0; column < STRIP_COLUMNS; ++column) any |= words[column];
   if (!any) return 1;
+  if (tiles.set_value && !agrees(&tiles.set_value[record], set_bits.only_value()))
+    report_fault(status, record, SEVERAL_PIXEL_VALUES);
   u32 above[STRIP_COLUMNS];
   u32 starts = 0;
-  pack_pixels(dense, corner - dense.row_stride, band ? 1 : 0, columns, test, above);
+  pack_pixels<false>(dense, corner - dense.row_stride, band ? 1 : 0, columns, test, above, set_bits);
   const i64 tile = dense.first_tile + (number * down + band) * across + strip;
   for (int column = 0; column < STRIP_COLUMNS; ++column) {
     tiles.words[tile * STRIP_COLUMNS + column] = words[column];

@@ -26,6 +26,11 @@ PIXEL_FAULTS = {
         "has a floating-point pixel outside 0 to 1, so it does not hold probabilities. Threshold it first "
         "(masks > 0 for logits), or give Detections or Targets a mask_threshold"
     ),
+    "SEVERAL_PIXEL_VALUES": (
+        "has integer pixels of several values other than 0, so it is no binary mask. Threshold it first (masks > 127 "
+        "for probabilities scaled to 255, masks == id for a map of ids), or give Detections or Targets a "
+        "mask_threshold (0 sets every positive pixel)"
+    ),
 }
 
 
@@ -160,6 +165,7 @@ def add_dense(builder: Builder, stacks: Sequence[Stack], image: Array, threshold
         by_dtype.setdefault(view.dtype, []).append((view, stack.first_row))
     for dtype, views in by_dtype.items():
         rule = _pixel_rule(backend, dtype, threshold)
+        set_value = backend.zeros(len(image), np.uint64) if threshold is None and "int" in dtype else None
         for members, strip_count, tile_count in _launches(views, backend.tiles_at_once):
             totals = dict.fromkeys(_STACK_MEMBERS, 0) | {"first_strip": strip_count, "first_tile": tile_count}
             tiles = backend.pack(
@@ -169,6 +175,7 @@ def add_dense(builder: Builder, stacks: Sequence[Stack], image: Array, threshold
                 filled=backend.zeros(tile_count, np.uint8),
                 words=backend.empty((tile_count, STRIP_COLUMNS), np.uint32),
                 masks=builder.table,
+                set_value=set_value,
             )
             run_counts = backend.zeros(strip_count, np.uint32)
             backend.launch(
