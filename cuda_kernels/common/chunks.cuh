@@ -30,3 +30,11 @@ DEVICE void seek_chunk(const Chunks& chunks, i64 index, Chunk& chunk) {
   chunk.begin = maximum<i64>(cut, chunks.starts[category]);
   chunk.end = minimum<i64>(cut + (1ll << chunks.shift), chunks.starts[category + 1]);
 }
+
+// Returns the rows of a chunk that lie ahead of `part`. That is a chunk of `parts`, which cut the same rows as finely
+// or more so.
+DEVICE Chunk chunk_ahead_of(const Chunks& chunks, const Chunks& parts, const Chunk& part) {
+  const i64 cuts = (part.index - part.category) >> (chunks.shift - parts.shift);
+  const i64 begin = maximum<i64>(cuts << chunks.shift, chunks.starts[part.category]);
+  return {cuts + part.category, part.category, begin, minimum(part.begin, part.end)};
+}

@@ -17,29 +17,39 @@ DEVICE T broadcast(T value, int source_lane = 0) {
 // Counts the votes of a ballot that came from the lanes before this one.
 DEVICE int votes_before(u32 votes) { return count_bits(votes & ((1u << lane()) - 1)); }
 
-// Gives every lane the values of all, combined in a tree: neighbours first, then neighbouring pairs, and so on.
-// `combine` must not depend on the order of its two arguments.
-template <typename T, typename Combine>
+// Where each lane holds VECTOR neighbouring values, a group holds this many, and so many lanes hold eight.
+const int GROUP_VALUES = LANES * VECTOR;
+const int LANES_OF_EIGHT = 8 / VECTOR;
+
+// Gives each WIDTH neighbouring lanes their values, combined in a tree: neighbours first, then neighbouring pairs, and
+// so on. `combine` must not depend on the order of its two arguments.
+template <int WIDTH = LANES, typename T, typename Combine>
 DEVICE T group_reduce(T value, Combine combine) {
-  for (int distance = 1; distance < LANES; distance *= 2) value = combine(value, shuffle(value, lane() ^ distance));
+  for (int distance = 1; distance < WIDTH; distance *= 2) value = combine(value, shuffle(value, lane() ^ distance));
   return value;
 }
 
-template <typename T>
+template <int WIDTH = LANES, typename T>
 DEVICE T group_sum(T value) {
-  return group_reduce(value, [](T a, T b) { return a + b; });
+  return group_reduce<WIDTH>(value, [](T a, T b) { return a + b; });
 }
 
-DEVICE u32 group_or(u32 bits) {
-  return group_reduce(bits, [](u32 a, u32 b) { return a | b; });
+template <int WIDTH = LANES, typename T>
+DEVICE T group_or(T bits) {
+  return group_reduce<WIDTH>(bits, [](T a, T b) { return a | b; });
 }
 
-// Gives each lane the sum of its own value and those of the lanes before it.
-template <typename T>
-DEVICE T group_scan(T value) {
+// Gives each lane its own value combined with those of the lanes before it.
+template <typename T, typename Combine>
+DEVICE T group_scan(T value, Combine combine) {
   for (int distance = 1; distance < LANES; distance *= 2) {
     const T earlier = shuffle(value, maximum(lane() - distance, 0));
-    if (lane() >= distance) value += earlier;
+    if (lane() >= distance) value = combine(value, earlier);
   }
   return value;
+}
+
+template <typename T>
+DEVICE T group_scan(T value) {
+  return group_scan(value, [](T a, T b) { return a + b; });
 }

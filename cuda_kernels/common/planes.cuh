@@ -2,6 +2,7 @@
 // So one load reads a flag of 64 rows, and one instruction counts them.
 #pragma once
 #include "common/chunks.cuh"
+#include "common/groups.cuh"
 
 struct Planes {
   i64 count;   // This is a multiple of 8.
@@ -11,7 +12,10 @@ struct Planes {
 DEVICE u64 plane_at(const Planes& planes, i64 block, i64 plane) { return planes.words[block * planes.count + plane]; }
 
 // Writes eight planes, from `8 * byte` on, for the eight rows from `8 * eight` on. Byte n of `flags` is of row n.
+// The rows may be spread over SHARERS neighbouring lanes, each of which gives 0 for the rows of the others.
+template <int SHARERS = 1>
 DEVICE void store_transposed(const Planes& planes, i64 eight, i64 byte, u64 flags) {
+  flags = group_or<SHARERS>(flags);
   // Each step swaps the two off-diagonal quarters of every square: first of those with a side of 2, then 4, then 8.
   const auto swap_quarters = [&](int distance, u64 quarter) {
     const u64 differing = (flags ^ flags >> distance) & quarter;
@@ -21,7 +25,10 @@ DEVICE void store_transposed(const Planes& planes, i64 eight, i64 byte, u64 flag
   swap_quarters(14, 0x0000cccc0000ccccull);
   swap_quarters(28, 0x00000000f0f0f0f0ull);
   u8* bytes = (u8*)&planes.words[(eight >> 3) * planes.count + 8 * byte] + (eight & 7);
-  for (int plane = 0; plane < 8; ++plane) bytes[8 * plane] = flags >> 8 * plane;
+  for (int n = 0; n < 8 / SHARERS; ++n) {
+    const int plane = n * SHARERS + lane() % SHARERS;
+    bytes[8 * plane] = flags >> 8 * plane;
+  }
 }
 
 // Calls `visit(block, rows)` for each block that meets the chunk. `rows` has the bits of the chunk's own.

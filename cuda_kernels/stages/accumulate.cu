@@ -61,31 +61,42 @@ DEVICE u64 rows_of_counter(const RankedRows& rows, i64 block, u32 counter) {
   return plain_false_positives(rows, block, counter / (u32)rows.caps, counter % (u32)rows.caps);
 }
 
+DEVICE u32 count_in(const RankedRows& rows, const Chunk& chunk, u32 counter) {
+  u32 count = 0;
+  each_block(chunk, [&](i64 block, u64 own) { count += count_bits(own & rows_of_counter(rows, block, counter)); });
+  return count;
+}
+
 // There is one item per (chunk, counter).
 KERNEL(count_rows, RankedRows rows, u32* __restrict__ counts) {
   const i64 counters = rows.scopes + FURTHER_COUNTERS;
   Chunk chunk = {-1};
   FOR_EACH(item) {
     seek_chunk(rows.chunks, item / counters, chunk);
-    u32 count = 0;
-    each_block(chunk,
-               [&](i64 block, u64 own) { count += count_bits(own & rows_of_counter(rows, block, item % counters)); });
-    counts[item] = count;
+    counts[item] = count_in(rows, chunk, item % counters);
   }
 }
+
+// A lane takes this many consecutive rows at a time. On a GPU their loads then overlap, and few rounds are needed.
+const int SCANNED_AT_ONCE = LANES == 1 ? 1 : 16;
 
 // Replaces each count by the sum of those above it in its column, and fills a further row with the totals. Sums may
 // wrap, since only their differences are used. There is one item per column.
 GROUP_KERNEL(scan_columns, u32* counts, i64 rows, i64 columns) {  // [rows + 1, columns]
   FOR_EACH_GROUP(column) {
-    const auto count_at = [&](i64 row) { return row < rows ? counts[row * columns + column] : 0; };
     u32 above = 0;
-    u32 next = count_at(lane());
-    for (i64 row = lane(); row - lane() <= rows; row += LANES) {
-      const u32 count = next;
-      next = count_at(row + LANES);  // This load is under way during the scan.
-      const u32 through = above + group_scan(count);
-      if (row <= rows) counts[row * columns + column] = through - count;
+    for (i64 top = 0; top <= rows; top += LANES * SCANNED_AT_ONCE) {
+      const i64 first = top + lane() * SCANNED_AT_ONCE;
+      u32 own[SCANNED_AT_ONCE];
+      u32 sum = 0;
+      for (int n = 0; n < SCANNED_AT_ONCE; ++n) own[n] = first + n < rows ? counts[(first + n) * columns + column] : 0;
+      for (const u32 count : own) sum += count;
+      const u32 through = above + group_scan(sum);
+      u32 running = through - sum;
+      for (int n = 0; n < SCANNED_AT_ONCE; ++n) {
+        if (first + n <= rows) counts[(first + n) * columns + column] = running;
+        running += own[n];
+      }
       above = broadcast(through, LANES - 1);
     }
   }
@@ -101,38 +112,43 @@ struct HitList {
   f64* top_score;  // [K]
 };
 
-// There is one item per (chunk, counter).
-KERNEL(list_hits, RankedRows rows,
+// There is one item per (part, counter). Parts may be shorter than chunks, which makes the items short and the scan no
+// longer.
+KERNEL(list_hits, RankedRows rows, Chunks parts,
        const u32* __restrict__ before,  // [chunks + 1, counters] the scanned counts
        const i32* __restrict__ order, const f64* __restrict__ score, HitList list) {
   const i64 counters = rows.scopes + FURTHER_COUNTERS;
   const auto hits_before = [&](i64 chunk) { return (i64)before[chunk * counters + rows.scopes + HITS_COUNTER]; };
-  Chunk chunk = {-1};
+  Chunk part = {-1};
   FOR_EACH(item) {
     const i64 counter = item % counters;
-    seek_chunk(rows.chunks, item / counters, chunk);
-    const i64 first = first_chunk(rows.chunks, chunk.category);
-    const i64 end = first_chunk(rows.chunks, chunk.category + 1);
-    u32 counted = before[item] - before[first * counters + counter];
-    if (counter == rows.scopes + SCORED_COUNTER) {
-      if (chunk.index == first) {
-        list.starts[chunk.category] = minimum(hits_before(first), list.capacity);
-        if (before[end * counters + counter] == before[item]) list.top_score[chunk.category] = 0;
+    seek_chunk(parts, item / counters, part);
+    const Chunk ahead = chunk_ahead_of(rows.chunks, parts, part);
+    const bool lists_scores = counter == rows.scopes + SCORED_COUNTER;
+    if (!lists_scores && hits_before(ahead.index) == hits_before(ahead.index + 1)) continue;
+    const i64 first = first_chunk(rows.chunks, part.category);
+    const auto counted_before = [&](i64 chunk) {
+      return before[chunk * counters + counter] - before[first * counters + counter];
+    };
+    u32 counted = counted_before(ahead.index) + count_in(rows, ahead, counter);
+    if (lists_scores) {
+      if (part.index == first_chunk(parts, part.category)) {
+        list.starts[part.category] = minimum(hits_before(first), list.capacity);
+        if (!counted_before(first_chunk(rows.chunks, part.category + 1))) list.top_score[part.category] = 0;
       }
-      if (chunk.index == 0) {
+      if (part.index == 0) {
         *list.total = hits_before(first_chunk(rows.chunks, rows.chunks.categories));
         list.starts[rows.chunks.categories] = minimum(*list.total, list.capacity);
       }
-      each_block(chunk, [&](i64 block, u64 own) {
+      each_block(part, [&](i64 block, u64 own) {
         const u64 scored = counted ? 0 : own & rows_of_counter(rows, block, counter);
-        if (scored) list.top_score[chunk.category] = score[order[64 * block + lowest_bit(scored)]];
+        if (scored) list.top_score[part.category] = score[order[64 * block + lowest_bit(scored)]];
         counted += scored != 0;
       });
       continue;
     }
-    i64 hit = hits_before(chunk.index);
-    if (hit == hits_before(chunk.index + 1)) continue;
-    each_block(chunk, [&](i64 block, u64 own) {
+    i64 hit = hits_before(ahead.index) + count_in(rows, ahead, rows.scopes + HITS_COUNTER);
+    each_block(part, [&](i64 block, u64 own) {
       const u64 of_counter = own & rows_of_counter(rows, block, counter);
       for (u64 rest = own & plane_at(rows.tags, block, HIT_BIT); rest && hit < list.capacity; rest &= rest - 1) {
         if (counter < rows.scopes)
@@ -146,35 +162,37 @@ KERNEL(list_hits, RankedRows rows,
   }
 }
 
-// There is one item per eight hits that there is capacity for, up to the end of the last block.
-KERNEL(pack_hits, const i32* __restrict__ position, const i32* __restrict__ order, const u8* __restrict__ tags,
-       Stored rows, Grid grid, Hits hits) {
+// There is one item per GROUP_VALUES hits that there is capacity for, up to the end of the last block.
+GROUP_KERNEL(pack_hits, const i32* __restrict__ position, const i32* __restrict__ order, const u8* __restrict__ tags,
+             Stored rows, Grid grid, Hits hits) {
   const i64 tag_bytes = hits.first_found_plane / 8;
-  FOR_EACH(eight) {
-    const i64 count = hits.chunks.starts[hits.chunks.categories];
-    if (eight / 8 * 64 >= count) continue;
-    i64 row[8];
-    for (int n = 0; n < 8; ++n) {
-      row[n] = order[position[minimum(8 * eight + n, count - 1)]];
-      if (8 * eight + n < count) hits.score[8 * eight + n] = rows.score[row[n]];
+  const i64 count = hits.chunks.starts[hits.chunks.categories];
+  FOR_EACH_GROUP(item) {
+    if ((item * GROUP_VALUES & -64) >= count) continue;
+    const i64 first = item * GROUP_VALUES + lane() * VECTOR;
+    i64 row[VECTOR];
+    for (int n = 0; n < VECTOR; ++n) {
+      row[n] = order[position[minimum(first + n, count - 1)]];
+      if (first + n < count) hits.score[first + n] = rows.score[row[n]];
     }
     const auto gather = [&](auto byte_of) {
       u64 flags = 0;
-      for (int n = 0; n < 8; ++n) flags |= (u64)byte_of(row[n]) << 8 * n;
+      for (int n = 0; n < VECTOR; ++n) flags |= (u64)byte_of(row[n]) << 8 * n;
       return flags;
     };
+    const auto store = [&](i64 byte, u64 flags) {
+      store_transposed<LANES_OF_EIGHT>(hits.planes, first >> 3, byte, flags << 8 * (first & 7));
+    };
 #pragma unroll 1
-    for (i64 byte = 0; byte < tag_bytes; ++byte)
-      store_transposed(hits.planes, eight, byte, gather([&](i64 r) { return tags[r * tag_bytes + byte]; }));
+    for (i64 byte = 0; byte < tag_bytes; ++byte) store(byte, gather([&](i64 r) { return tags[r * tag_bytes + byte]; }));
 #pragma unroll 1
     for (i64 byte = 0; byte < grid.flag_bytes; ++byte) {
       const u64 matched = gather([&](i64 r) { return rows.matched[r * grid.flag_bytes + byte]; });
       const u64 ignored = gather([&](i64 r) { return rows.ignored[r * grid.flag_bytes + byte]; });
       const u64 inside = gather([&](i64 r) { return ((const u8*)&grid.inside[rows.size[r] * grid.words])[byte]; });
       const u64 found = true_positives(matched, ignored);
-      store_transposed(hits.planes, eight, hits.first_found_plane / 8 + byte, found);
-      store_transposed(hits.planes, eight, hits.first_counted_plane / 8 + byte,
-                       found | false_positives(matched, inside));
+      store(hits.first_found_plane / 8 + byte, found);
+      store(hits.first_counted_plane / 8 + byte, found | false_positives(matched, inside));
     }
   }
 }
@@ -352,13 +370,20 @@ KERNEL(trace_curves, Hits hits, Columns columns, const u32* __restrict__ before,
   }
 }
 
+// Gives each lane the highest precision of the lanes up to it. Most GPUs compare integers much faster than doubles.
+DEVICE f64 running_maximum(f64 precision) {
+  return from_bits(group_scan(bits_of(precision), [](u64 a, u64 b) { return maximum(a, b); }));
+}
+
 // Takes the envelope, which is each curve's maximum from a point on. A curve without GTs is -1 throughout. At recall 0
 // pycocotools gives the score of the category's best detection, even if that is no true positive.
-// There is one item per threshold and VECTOR neighbouring entries of [K, traced columns].
-KERNEL(finish_curves, Hits hits, Columns columns, const f64* __restrict__ recall, RecallPoints points, Traced out) {
+// There is one item per threshold and VECTOR neighbouring entries of [K, traced columns]. Its lanes take the points,
+// from the last one down.
+GROUP_KERNEL(finish_curves, Hits hits, Columns columns, const f64* __restrict__ recall, RecallPoints points,
+             Traced out) {
   const i64 stride = hits.chunks.categories * out.count;
   const i64 vectors = (stride + VECTOR - 1) / VECTOR;
-  FOR_EACH(item) {
+  FOR_EACH_GROUP(item) {
     const i64 threshold = item / vectors;
     const u32 first = item % vectors * VECTOR;
     const int width = minimum<i64>(VECTOR, stride - first);
@@ -370,16 +395,22 @@ KERNEL(finish_curves, Hits hits, Columns columns, const f64* __restrict__ recall
       last_recall[n] = recall[(threshold * hits.chunks.categories + category) * columns.count + column];
       top_score[n] = hits.top_score[category];
     }
-    for (i64 point = points.count; point--;) {
+    for (i64 highest = points.count - 1; highest >= 0; highest -= LANES) {
+      const bool has_point = lane() <= highest;
+      const i64 point = has_point ? highest - lane() : 0;
       const i64 origin = (threshold * points.count + points.row[point]) * stride + first;
       const f64 cutoff = points.cutoff[point];
       const auto finish = [&](f64* __restrict__ values, auto value_of) {
         for (int n = 0; n < width; ++n) {
-          const f64 value = value_of(n, values[n]);
-          values[n] = last_recall[n] >= cutoff ? value : minimum(last_recall[n], 0.0);
+          const f64 value = value_of(n, has_point ? values[n] : 0);
+          if (has_point) values[n] = last_recall[n] >= cutoff ? value : minimum(last_recall[n], 0.0);
         }
       };
-      finish(out.precision + origin, [&](int n, f64 offered) { return best[n] = maximum(best[n], offered); });
+      finish(out.precision + origin, [&](int n, f64 offered) {
+        const f64 envelope = running_maximum(maximum(best[n], offered));
+        best[n] = broadcast(envelope, LANES - 1);
+        return envelope;
+      });
       if (!out.scores) continue;
       const bool is_zero = points.value[point] <= 0;
       finish(out.scores + origin, [&](int n, f64 score) { return is_zero ? top_score[n] : score; });

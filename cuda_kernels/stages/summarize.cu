@@ -57,12 +57,83 @@ GROUP_KERNEL(list_defined, Means means) {
   }
 }
 
+const int LEAF_TERMS = 128;
+
+// A lane reads this many terms before any is added. A GPU's group so has all the loads of a leaf under way together.
+const int READ_AT_ONCE = LANES == 1 ? 8 : LEAF_TERMS / LANES;
+
+// A figure's terms in one weighting: term r * width + c is `values[rows[r] * row_stride + categories[c] * stride]`.
+struct Terms {
+  const f64* values;
+  const i32* rows;
+  i64 row_stride;
+  const i32* categories;
+  i64 stride;
+  i64 width;
+};
+
+// Reads a lane's share of the terms from `first` on, which the lanes take in turn.
+class TermReader {
+ public:
+  DEVICE TermReader(const Terms& terms, i64 first)
+      : terms(terms), row_index(first / terms.width - 1), position(first % terms.width + terms.width + lane()) {}
+
+  DEVICE f64 next() {
+    if (position >= terms.width) {
+      do {
+        position -= terms.width;
+        ++row_index;
+      } while (LANES > 1 && position >= terms.width);  // Only a step of several terms can pass a whole row.
+      row = terms.values + terms.rows[row_index] * terms.row_stride;
+    }
+    const i64 category = terms.categories[position];
+    position += LANES;
+    return row[category * terms.stride];
+  }
+
+ private:
+  const Terms terms;
+  i64 row_index;
+  i64 position;  // This counts from the start of that row, and may lie beyond its end.
+  const f64* row = nullptr;
+};
+
+// NumPy adds eight strided sums in pairs, and then the leftovers in order. A lane without a term gives 0.
+DEVICE f64 sum_leaf(const Terms& terms, i64 first, int count) {
+  const int in_eights = count & -8;
+  f64 sums[VECTOR] = {};
+  TermReader reader(terms, first);
+#pragma unroll 1
+  for (int left = in_eights; left > 0; left -= LANES * READ_AT_ONCE) {
+    f64 own[READ_AT_ONCE];
+#pragma unroll
+    for (int n = 0; n < READ_AT_ONCE; ++n) own[n] = (n * LANES + lane()) / 8 * 8 < left ? reader.next() : 0;
+#pragma unroll
+    for (int term = 0; term < LANES * READ_AT_ONCE; term += 8)
+      for (int n = 0; n < VECTOR; ++n) sums[n] += shuffle(own[term / LANES + n], term % LANES + lane() % 8);
+  }
+  for (int distance = 1; distance < VECTOR; distance *= 2)
+    for (int n = 0; n < VECTOR; n += 2 * distance) sums[n] += sums[n + distance];
+  f64 sum = group_sum<LANES_OF_EIGHT>(sums[0]);
+  if (in_eights == count) return sum;
+  TermReader leftovers(terms, first + in_eights);
+#pragma unroll 1
+  for (int left = count - in_eights; left > 0; left -= LANES) {
+    const f64 own = lane() < left ? leftovers.next() : 0;
+#pragma unroll 1
+    for (int source = 0; source < minimum(left, LANES); ++source) sum += broadcast(own, source);
+  }
+  return sum;
+}
+
 // There is one item per (leaf, weighting).
-KERNEL(sum_leaves, Means means) {
-  FOR_EACH(item) {
+GROUP_KERNEL(sum_leaves, Means means) {
+  i64 figure = 0;
+  FOR_EACH_GROUP(item) {
     const i64 weighting = item % means.weightings;
-    const auto has_begun = [&](i64 figure) { return means.each[figure].first_leaf * means.weightings <= item; };
-    const i64 figure = partition_point(1, means.count, has_begun) - 1;
+    const auto has_begun = [&](i64 later) { return means.each[later].first_leaf * means.weightings <= item; };
+    if (figure + 1 < means.count && has_begun(figure + 1))
+      figure = partition_point(figure + 2, means.count, has_begun) - 1;
     const Mean mean = means.each[figure];
     const i64 leaf = item / means.weightings - mean.first_leaf;
     const i32* defined = defined_of(means, figure, weighting);
@@ -70,7 +141,7 @@ KERNEL(sum_leaves, Means means) {
     i64 first = (leaf >> mean.depth) * means.block_terms;
     i64 count = minimum(means.block_terms, mean.rows * width - first);
     for (i64 level = mean.depth; level--;) {
-      const i64 left = count > 128 ? count / 16 * 8 : count;
+      const i64 left = count > LEAF_TERMS ? count / 16 * 8 : count;
       const bool goes_right = leaf >> level & 1;
       first += goes_right ? left : 0;
       count = goes_right ? count - left : left;
@@ -79,26 +150,10 @@ KERNEL(sum_leaves, Means means) {
     if (count > 0) {
       const i64 columns = mean.of_recall ? means.recall_columns : means.precision_columns;
       const f64* values = (mean.of_recall ? means.recall : means.precision) + mean.column + weighting;
-      const i32* next_row = means.lists + mean.first_row + first / width;
-      const f64* row = values + *next_row++ * means.categories * columns;
-      i64 position = first % width;
-      const auto next_term = [&] {
-        if (position == width) {
-          row = values + *next_row++ * means.categories * columns;
-          position = 0;
-        }
-        return row[defined[position++] * columns];
-      };
-      // NumPy adds eight strided sums in pairs, and then the leftovers in order.
-      f64 sums[8] = {};
-#pragma unroll 1
-      for (i64 round = 0; round < count / 8; ++round)
-        for (f64& partial : sums) partial += next_term();
-      sum = ((sums[0] + sums[1]) + (sums[2] + sums[3])) + ((sums[4] + sums[5]) + (sums[6] + sums[7]));
-#pragma unroll 1
-      for (i64 leftover = 0; leftover < count % 8; ++leftover) sum += next_term();
+      const Terms terms = {values, means.lists + mean.first_row, means.categories * columns, defined, columns, width};
+      sum = sum_leaf(terms, first, count);
     }
-    means.leaves[item] = sum;
+    if (lane() == 0) means.leaves[item] = sum;
   }
 }
 

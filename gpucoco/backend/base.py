@@ -53,9 +53,12 @@ class Backend(ABC):
     # Each device sets the sizes that suit it. A GPU wants many small work items, and a CPU a few large ones.
     allocation_unit: int  # Memory is handed out in multiples of this many bytes.
     chunk_rows: int  # This many rows of a running count make one work item.
+    chunk_parts: int  # A chunk's hits are listed in this many parts, each a work item.
+    chunk_hits: int  # This many hits of a curve make one work item.
     spare_pairs: int  # Up to this many pairs are allocated by a bound, instead of waiting for their number.
     tiles_at_once: int  # This many tiles of dense masks are packed in one launch.
     vector: int  # This is the kernels' VECTOR.
+    group_values: int  # This is their GROUP_VALUES.
     bootstrap_bytes: int  # The bootstrap takes as many draws at once as fit this much scratch.
 
     def selected(self) -> AbstractContextManager[object]:

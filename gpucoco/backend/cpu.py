@@ -81,9 +81,12 @@ class CpuBackend(Backend):
     device = "cpu"
     allocation_unit = 1
     chunk_rows = 8192
+    chunk_parts = 1
+    chunk_hits = 4096
     spare_pairs = 0
     tiles_at_once = 1 << 18  # So many stay in the cache.
     vector = source.enum("Vector")["CPU_VECTOR"]
+    group_values = vector
     bootstrap_bytes = 4 << 20  # So much stays in the cache.
 
     def active(self) -> AbstractContextManager[object]:

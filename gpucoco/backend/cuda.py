@@ -80,7 +80,10 @@ def _cupy_view(array: Any, field: str) -> View:
 class CudaBackend(Backend):
     allocation_unit = 512
     chunk_rows = 256
+    chunk_parts = 8
+    chunk_hits = 64
     vector = source.enum("Vector")["GPU_VECTOR"]
+    group_values = _LANES * vector
     spare_pairs = 1 << 18  # They take 4 MiB.
     tiles_at_once = 1 << 21  # Each such launch costs a wait.
     bootstrap_bytes = 256 << 20  # It takes many draws at once to fill a GPU.

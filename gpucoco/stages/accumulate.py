@@ -176,7 +176,8 @@ def list_hits(ranking: Ranking, image_weight: Array | None, capacity: int) -> Li
     )
     # A chunk is at least as long as it has counters, so that those never take more memory than the rows.
     counters = scopes + _FURTHER_COUNTERS
-    chunks, chunk_count = make_chunks(ranking.starts, count, max(2 * backend.chunk_rows, counters))
+    chunk_length = max(2 * backend.chunk_rows, counters)
+    chunks, chunk_count = make_chunks(ranking.starts, count, chunk_length)
     rows = backend.pack("RankedRows", chunks=chunks, tags=tags, caps=caps, scopes=scopes, chunk_count=chunk_count)
     before = backend.empty((chunk_count + 1, counters), np.uint32)
     cost = 2 + count // (32 * chunk_count + 1)
@@ -191,10 +192,12 @@ def list_hits(ranking: Ranking, image_weight: Array | None, capacity: int) -> Li
         "ahead": backend.empty((capacity, scopes), np.uint32),
         "top_score": backend.empty(len(ranking.category_ids), np.float64),
     }
+    parts, part_count = make_chunks(ranking.starts, count, -(-chunk_length // backend.chunk_parts))
     backend.launch(
         "list_hits",
-        chunk_count * counters,
+        part_count * counters,
         rows=rows,
+        parts=parts,
         before=before,
         order=order,
         score=stored["score"],
@@ -203,7 +206,7 @@ def list_hits(ranking: Ranking, image_weight: Array | None, capacity: int) -> Li
     )
     planes = tag_planes + 16 * grid.flag_bytes
     words = backend.empty((-(-capacity // 64), planes), np.uint64)
-    chunks, chunk_count = make_chunks(listed["starts"], capacity, max(backend.chunk_rows // 2, grid.criterion_count))
+    chunks, chunk_count = make_chunks(listed["starts"], capacity, max(backend.chunk_hits, grid.criterion_count))
     hits = backend.pack(
         "Hits",
         chunks=chunks,
@@ -218,7 +221,7 @@ def list_hits(ranking: Ranking, image_weight: Array | None, capacity: int) -> Li
     )
     backend.launch(
         "pack_hits",
-        8 * len(words),
+        64 * len(words) // backend.group_values,
         position=listed["position"],
         order=order,
         tags=ranking.tags,
