@@ -23,7 +23,18 @@ from tests import emulated_gpu
 from tests.device_arrays import as_cuda_tensor
 from tests.emulated_gpu.costs import CostRuntime, ReplayError
 
-COUNTS = ("waits", "uploads", "launches", "allocations", "memsets", "uploaded", "downloaded")
+COUNTS = (
+    "waits",
+    "operations",
+    "uploads",
+    "launches",
+    "sorts",
+    "sort_passes",
+    "allocations",
+    "memsets",
+    "uploaded",
+    "downloaded",
+)
 WITH_TENSORS = ("metric/", "coco-evaluator/")
 STREAMING = ("stream-", "masks/dense", *WITH_TENSORS)
 FEWEST_REPLAYS = 5
@@ -87,7 +98,7 @@ def watch_updates(name, runtime, updates):
     """A context in which each update of a streaming case adds its counts and its `python_us` to `updates`."""
 
     def read_counts():
-        return [runtime.counts[key] for key in COUNTS]
+        return [runtime.count_of(key) for key in COUNTS]
 
     def watched(update):
         def call(*arguments, **options):
@@ -112,7 +123,7 @@ def watch_updates(name, runtime, updates):
 
 
 def kernel_costs(launches):
-    """For each kernel, the worst first. `blocks` and `longest_thread` are the most in any one of its launches."""
+    """For each kernel, the worst first. `blocks` and those of a thread are the most in any one of its launches."""
     by_kernel = collections.defaultdict(list)
     for _, name, blocks, tally in launches:
         by_kernel[name].append((blocks, tally))
@@ -125,7 +136,9 @@ def kernel_costs(launches):
         costs[name] = {
             "launches": len(own),
             "blocks": max(blocks for blocks, _ in own),
-            "longest_thread": max(tally.longest_thread for tally in tallies),
+            "longest_thread": max(tally.most_instructions for tally in tallies),
+            "most_accesses": max(tally.most_accesses for tally in tallies),
+            "warp_instructions": sum(tally.warp_instructions for tally in tallies),
             "accesses": sum(tally.accesses for tally in tallies),
             "sectors_per_access": round(statistics.fmean(sectors, weights), 1) if sampled else None,
         }
@@ -167,7 +180,7 @@ def measure(name, run, runtime, with_compile=False):
         updates.clear()
         with runtime.recording():
             expected = run()
-        cost = {key: runtime.counts[key] for key in COUNTS}
+        cost = {key: runtime.count_of(key) for key in COUNTS}
         kernels = kernel_costs(runtime.launches)
         counted = updates.copy()
         gc.collect()

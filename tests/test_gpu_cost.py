@@ -18,6 +18,14 @@ KERNEL(scatter, const i32* given, i32* values) { FOR_EACH(item) values[8 * item]
 KERNEL(one_long_item, const i32* given, i32* values) {
   FOR_EACH(item) if (item == 40) for (int step = 0; step < 500; ++step) atomic_add(values, given[step]);
 }
+KERNEL(long_arithmetic, const i32* given, i32* values) {
+  FOR_EACH(item) {
+    f64 x = given[item];
+    for (int step = 0; step < (item == 40 ? 500 : 0); ++step)
+      x = (((x * 0.3 + 0.1) * x + 0.2) * x + 0.4) / (x * x * x + 9);
+    values[item] = x;
+  }
+}
 GROUP_KERNEL(in_groups, const i32* given, i32* values) {
   FOR_EACH_GROUP(item) {
     const i64 total = group_sum((i64)given[lane()]);
@@ -48,7 +56,13 @@ def measure_known_work():
         cuda.memcpyAsync(given.ptr, pinned, 4096, cuda.memcpyHostToDevice, stream.ptr)
         assert stream.record().done
         cuda.memsetAsync(values.ptr, 0, 8192, stream.ptr)
-        for kernel, blocks in (("copy", 2), ("scatter", 1), ("one_long_item", 2), ("in_groups", 8)):
+        for kernel, blocks in (
+            ("copy", 2),
+            ("scatter", 1),
+            ("one_long_item", 2),
+            ("long_arithmetic", 2),
+            ("in_groups", 8),
+        ):
             module.get_function(kernel)((blocks,), (128,), (256, given.ptr, values.ptr), stream=stream)
         cuda.memcpyAsync(pinned, values.ptr, 16, cuda.memcpyDeviceToHost, stream.ptr)
         cuda.streamSynchronize(stream.ptr)
@@ -56,7 +70,9 @@ def measure_known_work():
         return on_host[:4].copy()
 
     gpu_cost.REPLAY_SECONDS = 0
-    print(json.dumps(gpu_cost.measure("known", run, runtime, with_compile=True)))
+    keys = cupy.zeros(100, np.uint64)
+    sort = gpu_cost.measure("sort", lambda: len(keys.argsort()), runtime)
+    print(json.dumps([gpu_cost.measure("known", run, runtime, with_compile=True), sort]))
 
 
 def python(*arguments):
@@ -66,16 +82,25 @@ def python(*arguments):
 
 
 def test_known_counts():
-    cost = json.loads(python("-c", f"import tests.{Path(__file__).stem} as test; test.measure_known_work()"))
-    expected = {"waits": 1, "uploads": 1, "launches": 4, "allocations": 2, "memsets": 1, "downloaded": 16}
+    cost, sort = json.loads(python("-c", f"import tests.{Path(__file__).stem} as test; test.measure_known_work()"))
+    expected = {"waits": 1, "uploads": 1, "launches": 5, "allocations": 2, "memsets": 1, "downloaded": 16}
     assert {key: cost[key] for key in expected} == expected
-    assert cost["longest_thread"] == {"copy": 2, "scatter": 2, "one_long_item": 1000, "in_groups": 16}
+    assert (cost["operations"], cost["sorts"]) == (8, 0)
+    assert [sort[key] for key in ("operations", "sorts", "sort_passes", "launches", "waits")] == [22, 1, 8, 0, 0]
+    most_accesses = {name: own["most_accesses"] for name, own in cost["kernels"].items()}
+    assert most_accesses == {"copy": 2, "scatter": 2, "one_long_item": 1000, "long_arithmetic": 2, "in_groups": 16}
+    # Each of the 500 steps is ten operations in one basic block. The compiler adds a few to count and to move.
+    longest = cost["longest_thread"]
+    assert longest["copy"] < 200
+    assert 500 * 10 < longest["long_arithmetic"] < 500 * 30
+    assert cost["kernels"]["copy"]["warp_instructions"] == 8 * longest["copy"]
     assert {
         name: (own["blocks"], own["accesses"], own["sectors_per_access"]) for name, own in cost["kernels"].items()
     } == {
         "copy": (2, 512, 4),
         "scatter": (1, 256, 32),
         "one_long_item": (2, 1000, None),  # Its one busy warp is not sampled.
+        "long_arithmetic": (2, 512, 4),
         "in_groups": (8, 256 * 33, 2.5),
     }
     assert {"python_us", "compile_s"} <= cost.keys()

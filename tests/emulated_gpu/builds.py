@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import inspect
 import os
 import subprocess
 import tempfile
@@ -11,18 +12,22 @@ HERE = Path(__file__).parent
 CACHE = HERE.parents[1] / "build" / "emulated-gpu"
 
 
-def build(source, *flags, link_with=()):
-    """The path of a library made from C++ source. It is linked apart, so that no sanitizer brings its own runtime."""
-    digest = hashlib.sha256(repr((source, flags, link_with)).encode()).hexdigest()
-    library = CACHE / f"{digest[:24]}.so"
+def build(source, *flags, link_with=(), rewrite=None):
+    """The path of a library made from C++ source. It is linked apart, so that no sanitizer brings its own runtime.
+
+    `rewrite` is a function that changes the assembly on the way.
+    """
+    link_with = *link_with, "-lstdc++"  # For assembly, g++ does not add it.
+    recipe = source, flags, link_with, rewrite and inspect.getsource(rewrite)
+    library = CACHE / f"{hashlib.sha256(repr(recipe).encode()).hexdigest()[:24]}.so"
     if not library.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=CACHE) as folder:
-            compiled = f"{folder}/code.o"
             linked = f"{folder}/code.so"
-            command = ["g++", "-std=c++17", "-fPIC", *flags, "-c", "-xc++", "-", "-o", compiled]
-            subprocess.run(command, input=source.encode(), check=True)
-            subprocess.run(["g++", "-shared", compiled, *link_with, "-o", linked], check=True)
+            command = ["g++", "-std=c++17", "-fPIC", *flags, "-S", "-xc++", "-", "-o", "-"]
+            assembly = subprocess.check_output(command, input=source, text=True)
+            command = ["g++", "-shared", "-xassembler", "-", "-xnone", *link_with, "-o", linked]
+            subprocess.run(command, input=rewrite(assembly) if rewrite else assembly, text=True, check=True)
             os.replace(linked, library)
     return str(library)
 

@@ -1,7 +1,8 @@
 // Runs a kernel's threads one after another, or a group's in lock step, and judges or counts their loads and stores.
 //
 // The kernels are compiled with GCC's thread and undefined-behaviour sanitizers, which put a call before every access.
-// The functions below take those calls in place of the sanitizers' own runtime.
+// The functions below take those calls in place of the sanitizers' own runtime. A counting build also has a call
+// at the start of each basic block, and a table of the blocks' lengths.
 #include <ucontext.h>
 
 #include <algorithm>
@@ -33,7 +34,9 @@ const int LANES = 32;
 
 struct Tally {
   uint64_t accesses;
-  uint64_t longest_thread;
+  uint64_t most_accesses;
+  uint64_t warp_instructions;
+  uint64_t most_instructions;
   uint64_t sampled_warp_accesses;
   uint64_t sampled_sectors;
 };
@@ -101,6 +104,8 @@ const uint64_t SECTOR_BYTES = 32;
 const uint64_t MOST_SAMPLES = 1024;  // This many of a lane's accesses are kept between two collectives.
 
 static uint64_t accesses_of_lane[LANES];
+static uint64_t instructions_of_lane[LANES];
+static std::unordered_map<const void*, uint64_t> block_lengths;  // by the address after the block's hook
 static std::vector<Access> samples_of_lane[LANES];
 static bool warp_is_sampled;
 
@@ -223,6 +228,7 @@ static void count_warps() {
   for (uint64_t first = 0; first < threads; first += LANES) {
     warp_is_sampled = first / LANES % step == 0;
     std::fill_n(accesses_of_lane, LANES, 0);
+    std::fill_n(instructions_of_lane, LANES, 0);
     if (launch.in_groups)
       run_group(first);
     else
@@ -230,8 +236,11 @@ static void count_warps() {
     if (warp_is_sampled) count_sectors();
     for (const uint64_t accesses : accesses_of_lane) {
       launch.tally->accesses += accesses;
-      launch.tally->longest_thread = std::max(launch.tally->longest_thread, accesses);
+      launch.tally->most_accesses = std::max(launch.tally->most_accesses, accesses);
     }
+    const uint64_t slowest = *std::max_element(instructions_of_lane, instructions_of_lane + LANES);
+    launch.tally->warp_instructions += slowest;
+    launch.tally->most_instructions = std::max(launch.tally->most_instructions, slowest);
   }
 }
 
@@ -255,6 +264,15 @@ void check_atomic(void* address, unsigned long size) {
 }
 void __ubsan_handle_type_mismatch_v1(void*, void*) { fail("a misaligned access"); }
 void __ubsan_handle_out_of_bounds(void*, void*) { fail("an index out of the bounds of a fixed array"); }
+
+struct BasicBlock {
+  const void* after_hook;
+  uint64_t instructions;
+};
+void add_basic_blocks(const BasicBlock* block) {
+  for (; block->after_hook; ++block) block_lengths[block->after_hook] = block->instructions;
+}
+void __sanitizer_cov_trace_pc() { instructions_of_lane[thread % LANES] += block_lengths[__builtin_return_address(0)]; }
 
 Dimension block_index() { return {(unsigned)(thread / launch.block_threads)}; }
 Dimension thread_index() { return {(unsigned)(thread % launch.block_threads)}; }

@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import time
 import timeit
+from unittest import mock
 
 import numpy as np
 
@@ -26,6 +27,10 @@ FREE_CALLS = (
     "eventQuery",
     "eventSynchronize",
 )
+# Thrust's radix sort makes a pass for each byte of its keys, and each pass is a memset and a kernel. Before them come
+# CuPy's copy of the keys, the numbering of the rows, two memsets, a histogram and its scan.
+OPERATIONS_PER_PASS = 2
+OPERATIONS_BEFORE_PASSES = 6
 
 
 class ReplayError(RuntimeError):
@@ -64,21 +69,26 @@ class CostRuntime(Runtime):
         """A clock that stands still in the mocks."""
         return time.perf_counter_ns() - self.excluded_ns
 
+    def count_of(self, what):
+        """One of the counts. "operations" is all that was queued on the device: kernels, memsets and copies."""
+        parts = ("launches", "memsets", "copies", "in_sorts") if what == "operations" else (what,)
+        return sum(self.counts[part] for part in parts)
+
     def as_mock(self, function, in_replay=None):
         clock = time.perf_counter_ns
 
-        def mock(*arguments, **options):
+        def timed(*arguments, **options):
             start = clock() - self.excluded_ns  # This way a mock within a mock is not taken off twice.
             result = (in_replay if in_replay and self._replayed else function)(*arguments, **options)
             self.excluded_ns = clock() - start + self._unseen_ns
             return result
 
-        return mock
+        return timed
 
     def _calibrate(self):
         self._unseen_ns = 0
-        mock = self.as_mock(lambda *arguments: 0)
-        self._unseen_ns = min(timeit.repeat(lambda: mock(0, 0), timer=self.host_ns, number=100, repeat=20)) // 100
+        idle = self.as_mock(lambda *arguments: 0)
+        self._unseen_ns = min(timeit.repeat(lambda: idle(0, 0), timer=self.host_ns, number=100, repeat=20)) // 100
 
     def queue(self, handle, work):
         if not self._replayed:
@@ -96,6 +106,7 @@ class CostRuntime(Runtime):
 
     def _copy_later(self, target, source, size, kind, handle):
         super()._copy_later(target, source, size, kind, handle)
+        self.counts["copies"] += 1
         if self.memory_of(target) is None:
             self._downloads.append(ctypes.string_at(target, size))
 
@@ -114,7 +125,7 @@ class CostRuntime(Runtime):
 
     @contextlib.contextmanager
     def recording(self):
-        """Starts the counts, the launches and the downloads afresh, and counts what the pools hand out."""
+        """Starts the counts, the launches and the downloads afresh, and counts sorts and what the pools hand out."""
         import cupy
 
         counts = self.counts
@@ -123,10 +134,20 @@ class CostRuntime(Runtime):
             def malloc_preprocess(self, device_id, size, mem_size):
                 counts["allocations"] += size > 0
 
+        argsort = cupy.cuda.thrust.argsort
+
+        def count_sort(dtype, *rest, **options):
+            """CuPy's copy of the keys and the mock of the sort each count as a launch, which is taken back."""
+            passes = np.dtype(dtype).itemsize
+            counts.update(sorts=1, sort_passes=passes)
+            counts["launches"] -= 2
+            counts["in_sorts"] += OPERATIONS_BEFORE_PASSES + OPERATIONS_PER_PASS * passes
+            return argsort(dtype, *rest, **options)
+
         counts.clear()
         self.launches.clear()
         self._downloads.clear()
-        with CountAllocations():
+        with CountAllocations(), mock.patch.object(cupy.cuda.thrust, "argsort", count_sort):
             yield
 
     @contextlib.contextmanager
