@@ -35,7 +35,7 @@ def check_indices(detections: Detections, dataset: Dataset) -> None:
     if not has_class_indices(dataset):
         listed = ", ".join(map(repr, dataset.category_ids[:3])) + ", ..." * (len(dataset.categories) > 3)
         raise detections.error(
-            f"YOLO's classes are positions in the model's list, but the ids of {dataset.source} are {listed}, which "
+            f"its classes are positions in a model's list, but the ids of {dataset.source} are {listed}, which "
             "need not be. Pass as label_map the names or ids of the model's classes, in the model's order"
         )
 

@@ -5,7 +5,7 @@ import re
 _XML_START = rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?"
 _LABEL_FORMATS = {
     _XML_START + rb"<annotations>\s*<(version|meta|image|track)\b": "CVAT's own XML, which CVAT also exports as COCO",
-    _XML_START + rb"<annotation\b.*<pt>": "LabelMe's XML",
+    _XML_START + rb"<annotation\b.*<pt\b": "LabelMe's XML",
     _XML_START + rb"<annotation\b": "one image's Pascal VOC XML",
 }
 _FORMATS = {

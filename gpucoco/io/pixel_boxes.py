@@ -73,4 +73,5 @@ def read_results(
         box_format="xywh",
         source=source,
         lines=lines,
+        has_class_indices=dataset.categories.numeric and all(map(str.isdigit, set(names))),
     )

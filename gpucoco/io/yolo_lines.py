@@ -24,7 +24,7 @@ _LARGEST_FRACTION = 2  # A label may stick out of its image, but larger numbers 
 _NO_KEYPOINT = -1
 _IN_PIXELS = (
     "seems to be in pixels, but YOLO's numbers are fractions of the image's size. For boxes in pixels, name their "
-    "box_format"
+    "box_format: in Dataset.load for a folder of labels, or with gpucoco.io.BoxFolder for results"
 )
 _SAVE_CONF = "a confidence, which Ultralytics writes with save_conf=True"
 _TRACK_ID = "Save predictions with save_conf=True and without track ids"
@@ -181,7 +181,7 @@ class Shapes:
             return float((across & (np.abs(y - table[:, 1:2]) <= 0.6 * table[:, 3:4])).mean())
 
         for width in (2, 3):
-            if (joints := (table.shape[1] - 4) // width) >= 3 and share_in_box(table[:, 2:3], table[:, 3:4]) < 0.5:
+            if (joints := table[:, 5::width].shape[1]) >= 3 and share_in_box(table[:, 2:3], table[:, 3:4]) < 0.5:
                 x, y = (table[:, 4 + axis :: width][:, :joints] for axis in (0, 1))
                 is_pose = np.bool_(share_in_box(x, y) > 0.8)
                 self._lines.refuse(is_pose, f"seems to be a box and keypoints, for which {_KPT_SHAPE}")
