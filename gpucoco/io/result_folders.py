@@ -121,15 +121,15 @@ def _with_empty_images(detections: TextDetections, ids: Any, params: Params, dat
         joints = len(params.sigmas or params.geometry.default_sigmas or ())
         columns["keypoints"] = np.empty((0, 3 * joints)) if joints else None
         columns["corners"] = np.empty((0, 8)) if dataset.is_oriented or params.geometry.column == "corners" else None
-    padded = {
+    padded: dict[str, Any] = {
         name: np.concatenate([column, np.zeros((len(ids), *column.shape[1:]), column.dtype)])
         for name, column in columns.items()
         if column is not None
     }
+    padded["valid"] = np.arange(rows + len(ids)) < rows
     return dataclasses.replace(
         detections,
         image_ids=np.concatenate([np.asarray(detections.image_ids), ids]),
         masks=masks and masks + [None] * len(ids),
-        valid=np.arange(rows + len(ids)) < rows,
         **padded,
     )

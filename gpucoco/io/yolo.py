@@ -254,7 +254,7 @@ def read_results(
     sizes = dataset.image_sizes[images]
     shapes = Shapes(lines, sizes, lambda: _poses_of(dataset), has_scores=True)
     if not dataset.yolo:
-        is_unsized = (sizes <= 0).any(axis=1)[lines.file]
+        is_unsized = sizes.min(axis=1)[lines.file] <= 0
         lines.refuse(is_unsized, "is in fractions of the image's size, which the ground truth does not give")
     if params.geometry.column == "corners" and (problem := shapes.lacks_corners()):
         raise InvalidAnnotation(problem)

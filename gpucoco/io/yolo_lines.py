@@ -79,7 +79,7 @@ class Shapes:
 
     def _columns(self, rows: Any, count: int) -> NDArray[np.float64]:
         """[rows, count]: the first coordinates of some lines."""
-        return self.numbers[self._first[rows, None] + np.arange(count)]
+        return np.asarray(self.numbers[self._first[rows, None] + np.arange(count)])
 
     def _table(self) -> NDArray[np.float64] | None:
         """[N, W]: the lines' numbers after the class, if they all have equally many."""
