@@ -51,6 +51,13 @@ TRAINING_TESTS = ("tests/test_examples.py", "tests/test_distributed.py", "tests/
 REAL_DATA_TESTS = "tests/test_real_data.py"
 # It has the emulated GPU's mark for the sake of GCC, but checks the CPU's kernels, for minutes.
 CPU_SANITIZERS = "tests/test_kernel_builds.py::test_kernels_under_the_sanitizers"
+SMALL_CASES = {
+    "evaluate/rfdetr": "evaluate/small",
+    "stream-16/rfdetr": "stream-16/small",
+    "stream-16-deferred/rfdetr": "stream-16/small",
+    "compare/coco": "compare/small",
+    "from-host/*": "from-host/small",
+}
 NO_TESTS = 5  # pytest's exit status when it has nothing to run.
 
 
@@ -127,6 +134,8 @@ def checks(folder, emulated):
         return [*pytest, "-m", f"{marker} and {selection}", *rest]
 
     def benchmark(*arguments):
+        if emulated:  # A case of full size would take minutes there.
+            arguments = [SMALL_CASES.get(argument, argument) for argument in arguments]
         return ["-m", "bench", f"--repeats={1 if emulated else 5}", "--patience=2", *arguments]
 
     def sanitized(tool):
@@ -156,7 +165,7 @@ def checks(folder, emulated):
     for name in ("first call cold", "first call cached"):
         yield [Step(name, ["-c", TIME_THE_FIRST_CALL, folder / "first call"])]
     yield [Step("metric", benchmark("--device=cuda", "metric/rfdetr"), needs_card=True)]
-    yield [Step("bootstrap", benchmark("--device=cuda", "compare/small" if emulated else "compare/coco"))]
+    yield [Step("bootstrap", benchmark("--device=cuda", "compare/coco"))]
     yield [Step("host input", benchmark("from-host/*"))]
 
 

@@ -1,5 +1,6 @@
 """bench/validate_gpu.py: what it fetches, what it calls passed, and the suite on a machine with nothing optional."""
 
+import fnmatch
 import importlib.metadata
 import os
 import subprocess
@@ -9,7 +10,9 @@ import zipfile
 import pytest
 from packaging.requirements import Requirement
 
+from bench import __main__ as command
 from bench import validate_gpu
+from bench.cases import all_cases
 from bench.validate_gpu import ROOT, Runner, Step, package_name
 
 tomllib = pytest.importorskip("tomllib")
@@ -82,6 +85,19 @@ def test_a_step_that_could_not_run_fails_the_run(verdict):
     assert verdict("-c", "import time; time.sleep(60)", seconds=0.1) == "TIMED OUT"
     assert verdict("-c", validate_gpu.FIND_THE_PACKAGES, "numpy", "no-such-package") == "FAILED"
     assert verdict("-c", validate_gpu.FIND_THE_PACKAGES, "numpy") == "passed"
+
+
+@pytest.mark.parametrize("emulated", [False, True])
+def test_the_steps_name_cases_and_files_that_exist(tmp_path, emulated):
+    """A rehearsal takes smaller cases, so it would not notice that one for a card was renamed."""
+    steps = [step for group in validate_gpu.checks(tmp_path, emulated) for step in group]
+    benchmarks = [command.make_parser().parse_args(step.arguments[2:]) for step in steps if "bench" in step.arguments]
+    assert benchmarks
+    for pattern in (pattern for arguments in benchmarks for pattern in arguments.patterns):
+        assert fnmatch.filter(all_cases(), pattern), pattern
+    file, _, test = validate_gpu.CPU_SANITIZERS.partition("::")
+    assert f"def {test}(" in (ROOT / file).read_text(encoding="utf-8")
+    assert all((ROOT / file).is_file() for file in (*validate_gpu.TRAINING_TESTS, validate_gpu.REAL_DATA_TESTS))
 
 
 def with_their_needs(lines):
