@@ -87,10 +87,10 @@ def test_a_step_that_could_not_run_fails_the_run(verdict):
     assert verdict("-c", validate_gpu.FIND_THE_PACKAGES, "numpy") == "passed"
 
 
-@pytest.mark.parametrize("emulated", [False, True])
-def test_the_steps_name_cases_and_files_that_exist(tmp_path, emulated):
+@pytest.mark.parametrize("is_rehearsal", [False, True])
+def test_the_steps_name_cases_and_files_that_exist(tmp_path, is_rehearsal):
     """A rehearsal takes smaller cases, so it would not notice that one for a card was renamed."""
-    steps = [step for group in validate_gpu.checks(tmp_path, emulated) for step in group]
+    steps = [step for group in validate_gpu.checks(tmp_path, is_rehearsal) for step in group]
     benchmarks = [command.make_parser().parse_args(step.arguments[2:]) for step in steps if "bench" in step.arguments]
     assert benchmarks
     for pattern in (pattern for arguments in benchmarks for pattern in arguments.patterns):
