@@ -193,7 +193,7 @@ class MeanAveragePrecision(BaseMetric):
             twin.warn_on_many_detections = False
             twin.keep_inputs = False
             twin.update(*args, **kwargs)
-            self._forward_cache = twin.compute()
+            self._forward_cache: Any = twin.compute()
             del twin  # What it frees stays cached only within this block.
             return self._forward_cache
 

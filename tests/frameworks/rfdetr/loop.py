@@ -3,6 +3,7 @@
 import collections
 import json
 import os
+import re
 import sys
 from pathlib import Path
 from unittest import mock
@@ -99,7 +100,8 @@ def figures(folder, ours, stage, with_masks=False, devices=1, **options):
         )
         assert any(isinstance(each, rfdetr.COCOEvalCallback) for each in loop.callbacks) == ours
         getattr(loop, stage)(module, RFDETRDataModule(model_config, train_config))
-    logged = {key: float(value) for key, value in loop.callback_metrics.items() if "loss" not in key}
+    is_loss = re.compile("loss|mask_ce|mask_dice").search
+    logged = {key: float(value) for key, value in loop.callback_metrics.items() if not is_loss(key)}
     return logged, [call.args[1:] for call in tables.call_args_list], sweeps
 
 
