@@ -279,7 +279,7 @@ def test_records_keep_their_corners_when_boxes_are_scored():
 @pytest.mark.parametrize(
     ("box_format", "box"), [("xyxy", "0 20 110 90"), ("xywh", "0 20 110 70"), ("cxcywh", "55 55 110 70")]
 )
-@pytest.mark.parametrize("line", ["traffic light 0.9 {}", "traffic light {} 0.9"])
+@pytest.mark.parametrize("line", ["traffic light 0.9 {}", "traffic\xa0light {} 0.9"])
 def test_boxes_in_pixels(box_format, box, line):
     write({"d/a.txt": f"traffic light {box}\nbus {box} difficult", "p/a.txt": line.format(box)})
     refused(r"a\.txt: line 1: .* box_format")

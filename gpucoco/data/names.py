@@ -38,7 +38,7 @@ def file_stem(file_name: str) -> str:
 
 
 class Names:
-    """Finds a category's id by its name. An exact name comes before one that differs in case."""
+    """Finds a category's id by its name. An exact name comes before one that differs in case or spacing."""
 
     REMEDY = "Give the category's id instead"
 
@@ -49,7 +49,7 @@ class Names:
     def _forms(self, name: str) -> Iterator[Id]:
         """The forms under which a name is compared, from the most exact to the least."""
         yield name
-        yield name.strip().casefold()
+        yield " ".join(name.split()).casefold()
 
     def _keys(self, name: str) -> Iterator[tuple[int, Id]]:
         return enumerate(self._forms(composed(name)))

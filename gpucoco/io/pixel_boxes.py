@@ -25,7 +25,7 @@ def _names_and_numbers(lines: Lines, rows: list[str], count: int, wanted: str) -
     bad = {name for name in set(names) if not name or any(map(is_number, name.split()[1:]))}
     lines.refuse(np.array([name in bad for name in names], np.bool_), wanted)
     numbers, _ = lines.numbers([row[len(name) :] for row, name in zip(rows, names, strict=True)])
-    return names, numbers.reshape(-1, count)
+    return [" ".join(name.split()) for name in names], numbers.reshape(-1, count)
 
 
 def _as_xywh(lines: Lines, boxes: NDArray[np.float64], box_format: str) -> NDArray[np.float64]:
