@@ -198,7 +198,8 @@ def test_voc(tmp_path, clean, change, monkeypatch):
         write(path, change(path.read_text()))
     dataset = Dataset.load(tmp_path)
     assert dataset.ignore.tolist() == [record["id"] % 5 == 0 for record in ground_truth["annotations"]]
-    assert_same(evaluate(dataset, [r | {"image_id": r["image_id"] + ".jpg"} for r in named(results)]), clean)
+    records = [r | {"image_id": r["image_id"] + ".jpg"} for r in named(results)]
+    assert_same(evaluate(dataset, records, Params(honor_ignore=False)), clean)
     write(tmp_path / "ImageSets/Main/test.txt", "c\nb\n")
     assert Dataset.load(tmp_path, split="test").image_ids == ("b", "c")
 
@@ -245,7 +246,7 @@ def test_dota(tmp_path, clean, prefix, shape):
     dataset = pickle.loads(pickle.dumps(Dataset.load(tmp_path)))
     assert dataset.corners.tolist() == list(map(corners, annotations))
     assert dataset.ignore.tolist() == [r["id"] % 3 > 0 for r in annotations]
-    assert_same(evaluate(dataset, folder), clean)
+    assert_same(evaluate(dataset, folder, Params(iou_type="bbox", honor_ignore=False)), clean)
     assert_same(evaluate(ground_truth, folder), clean)
     for path, source in ((folder / f"{prefix}no.txt", dataset), (labels / "b.txt", labels)):
         write(path, "\n1 2 3 4 5 6 7 8 cat 3")

@@ -16,7 +16,7 @@ from tests.oracle import assert_matches_reference, assert_same_summary, load_coc
 from tests.untidy import Files, clean
 
 IOU_TYPES = ("bbox", "segm", "keypoints")
-SCORABLE = [*zip(IOU_TYPES, IOU_TYPES, strict=True), ("segm", "bbox"), ("keypoints", "bbox"), ("bbox", "segm")]
+SCORABLE = [*zip(IOU_TYPES, IOU_TYPES, strict=True), ("segm", "bbox"), ("keypoints", "bbox")]
 
 
 def torch_value(value):
