@@ -146,3 +146,45 @@ def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
         assert main(["eval", "gt.json", "dt.json", "--partial", "pipe"]) == 0
     assert pipe.is_fifo()
     assert received.result().startswith(b"\x89GPUCOCO")
+
+
+def test_each_side_names_its_box_format_as_advised(capsys):
+    for folder, line in {"labels": "bus 10 20 50 80", "found": "bus 0.9 10 20 40 60"}.items():
+        Path(folder).mkdir()
+        Path(folder, "a.txt").write_text(line)
+    command = ["eval", "labels", "found", "--json"]
+    for advice in (["--gt-box-format", "xyxy"], ["--box-format", "xywh"]):
+        assert main(command) == 1
+        assert capsys.readouterr().err.endswith(f"Name its format with {advice[0]}\n")
+        command += advice
+    assert main(command) == 0
+    assert json.loads(capsys.readouterr().out)["metrics"]["AP"] == pytest.approx(1)
+    for flag in ("--box-format", "--gt-box-format"):
+        assert main(["eval", "gt.json", "dt.json", flag, "xyxy"]) == 1
+        assert f" {flag} is " in capsys.readouterr().err
+
+
+def test_oriented_boxes_and_difficult_objects_need_no_flag(capsys):
+    ship = "0 10 10 0 110 100 100 110"
+    for path, text in {
+        "labelTxt/a.txt": f"{ship} ship 0\n200 0 210 0 210 10 200 10 ship 1",
+        "along/Task1_ship.txt": f"a 0.9 {ship}",
+        "across/Task1_ship.txt": "a 0.9 100 0 110 10 10 110 0 100",
+    }.items():
+        Path(path).parent.mkdir()
+        Path(path).write_text(text)
+
+    def printed(line):
+        assert main([*line.split(), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    assert main(["eval", "labelTxt", "across", "--partial", "shard"]) == 0
+    for line in ("eval labelTxt across", "merge labelTxt shard"):
+        assert (printed(line)["iou_type"], printed(line)["metrics"]["AP50"]) == ("obb", 0)
+    assert printed("compare labelTxt along across --n-bootstrap 8")["iou_type"] == "obb"
+    assert printed("eval labelTxt along --report out.html")["metrics"]["AP50"] == pytest.approx(1)
+    assert printed("eval labelTxt along --no-honor-ignore")["metrics"]["AP50"] == pytest.approx(0.5, abs=0.01)
+    upright = printed("eval labelTxt across --iou-type bbox")
+    assert ("iou_type" in upright, upright["metrics"]["AP50"]) == (False, pytest.approx(1))
+    assert main(["eval", "labelTxt", "along"]) == 0
+    assert "--iou-type obb" in capsys.readouterr().out

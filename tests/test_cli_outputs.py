@@ -17,6 +17,7 @@ from gpucoco.cli.advice import in_flags
 from gpucoco.cli.explaining import add_explaining_options
 from gpucoco.cli.options import add_evaluation_options
 from tests.oracle import reference
+from tests.picture_scenes import picture_scene
 from tests.scenes import on_images
 from tests.untidy import SECOND, Files, clean
 
@@ -248,7 +249,18 @@ def test_no_name_steers_the_terminal_or_stops_the_command(capsys, odd):
     for command, status in commands.items():
         assert main(command.split()) == status, command
     for command in (f"eval {gt_and_dt} --partial p", f"compare {gt_and_dt} {odd}/none.json"):
-        assert main(command.split()) in (0, 1)
+        assert main(command.split()) == 0
     with pytest.raises(SystemExit):
         main(["eval", "gt.json", "dt.json", odd])
     assert "".join(capsys.readouterr()).replace("\n", "").isprintable()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no /dev/stdin")
+def test_masks_from_a_pipe_are_drawn_as_those_from_a_file():
+    pytest.importorskip("matplotlib")
+    for name, content in zip(("gt.json", "stdin"), picture_scene("images", "segm", images=2), strict=True):
+        Path(name).write_text(json.dumps(content))
+    command = "eval gt.json {} --iou-type segm --report {}"
+    assert main(command.format("stdin", "file.html").split()) == 0
+    assert run(command.format("/dev/stdin", "pipe.html"), input=Path("stdin").read_bytes()).returncode == 0
+    assert Path("pipe.html").read_bytes() == Path("file.html").read_bytes()

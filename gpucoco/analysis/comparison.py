@@ -258,7 +258,8 @@ def _chance_of_fall(
     gains = np.ma.masked_invalid(draws[..., 1] - draws[..., 0])
     variance = gains.var(axis=0).filled(0) + difference**2 * (1 / images + 1 / np.maximum(gains.count(axis=0), 1))
     z = np.nan_to_num(ratio(difference, np.sqrt(variance)))
-    return np.maximum([math.erfc(-value / math.sqrt(2)) / 2 for value in z.tolist()], 0.5**images)
+    tails = [math.erfc(-value / math.sqrt(2)) / 2 for value in z.tolist()]
+    return np.asarray(np.maximum(tails, 0.5**images))
 
 
 def _differences(

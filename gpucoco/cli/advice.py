@@ -17,10 +17,13 @@ _PHRASES = {
     r"use_cats(=True)?": "categories (no --no-cats)",
     r'snapshot\(image_ids="submitted"\)|image_ids="submitted"': "--image-ids",
     r"raise per_pair_min_iou or per_pair_max_rows, or ask only for the other tables": "choose others with --table",
-    # A results file has only one box format, so there is no flag to choose it.
+    r"box_format with gpucoco\.io\.BoxFolder": "format with --box-format",
+    r'box_format, "xyxy", "xywh" or "cxcywh", in Dataset\.load': "format with --gt-box-format",
+    r"box_format(?= is ')": "--gt-box-format",
+    # Only a folder of text has a choice of box formats.
     r'box_format="xywh"': "boxes as x, y, width, height",
     r'box_format="\w+"': "boxes converted to x, y, width, height",
-    r"box_format": "box format (x, y, width, height in a file)",
+    r"box_format": "box format (x, y, width, height in a file; --box-format or --gt-box-format for a folder of text)",
 }
 _VALUE = r'"[^"]*"|\[[^\]]*\]|\.\.\.|[\w+-]+(?:\.[\w+-]+)?'
 _QUOTED = r"""b?'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
@@ -56,7 +59,7 @@ def in_flags(message: str, arguments: argparse.Namespace, paths: Iterable[str]) 
         if found["kept"]:
             return found[0]
         if found["phrase"]:
-            return next(words for phrase, words in _PHRASES.items() if re.fullmatch(phrase, found[0]))
+            return next(words for phrase, words in _PHRASES.items() if re.compile(phrase).match(message, found.start()))
         if found["settings"]:
             return " ".join(_flag(*pair) for pair in re.findall(setting, found[0])).replace(
                 "no --use-cats", "--no-cats"

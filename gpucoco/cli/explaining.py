@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +12,19 @@ from gpucoco.analysis.operating_points import pooled_point_at, pooled_points
 from gpucoco.analysis.outcomes import iou_of
 from gpucoco.analysis.tables import RETAINED_TABLES, TABLE_NAMES
 from gpucoco.cli.gates import RATES, check_names, drops, requirement, unmet
-from gpucoco.cli.options import GT_HELP, add_evaluation_options, dataset_from, evaluator_options, params_from, score
+from gpucoco.cli.options import (
+    GT_HELP,
+    add_evaluation_options,
+    dataset_from,
+    evaluator_options,
+    iou_type_chosen_by_data,
+    params_from,
+    score,
+)
 from gpucoco.cli.outputs import print_json, print_note, print_result, printable
 from gpucoco.cli.reporting import add_report_options, draws_pictures, report_options, update_for_report
-from gpucoco.data.batches import Detections
 from gpucoco.evaluator import StreamingEvaluator
+from gpucoco.io.results import ResultsSource
 from gpucoco.params import Params
 
 _WORSE_ROWS = 10
@@ -46,15 +53,15 @@ def params_to_explain(arguments: argparse.Namespace) -> Params:
     params = params_from(arguments)
     check_names(arguments.require, params, arguments.parity)
     needs_ious = arguments.tables is not None and set(arguments.table or TABLE_NAMES) & set(RETAINED_TABLES)
-    return dataclasses.replace(
-        params,
+    return params_from(
+        arguments,
         retain_iou=draws_pictures(arguments) or params.retain_iou or bool(needs_ious),
         error_analysis=params.error_analysis or (arguments.report is not None and params.use_cats),
     )
 
 
 def print_and_explain(
-    evaluator: StreamingEvaluator, arguments: argparse.Namespace, title: str, results: Detections | None = None
+    evaluator: StreamingEvaluator, arguments: argparse.Namespace, title: str, results: ResultsSource | None = None
 ) -> list[str]:
     """Returns the requirements that failed. Files come first, so that an error leaves stdout empty."""
     check_names(arguments.require, evaluator.params, arguments.parity)
@@ -78,15 +85,20 @@ def print_and_explain(
         tables["worst_images"] = evaluator.worst_images(arguments.worst_images, min_score=threshold)
     errors = evaluator.error_types(min_score=min_score) if arguments.error_analysis else None
     failures = unmet(arguments.require or (), summary.metrics, point, is_chosen=min_score is not None)
+    iou_type = iou_type_chosen_by_data(evaluator, arguments)
     if not arguments.json:
         points = _point_line(f"Best F1 at IoU {iou:g}", best)
         if point is not best:
             points += "\n" + _point_line("At --min-score", point)
         if arguments.min_precision is not None:
             points += "\n" + _point_line(f"Lowest threshold with precision {arguments.min_precision:g}", precise)
-        print_result(summary, points, *map(_aligned, tables.values()), *([errors] if errors else []))
+        print_result(
+            summary, *_scored_as(iou_type), points, *map(_aligned, tables.values()), *([errors] if errors else [])
+        )
         return failures
     printed = {"stats": summary.stats.tolist(), "metrics": summary.metrics, "best": {"iou": iou, **best}}
+    if iou_type:
+        printed["iou_type"] = iou_type
     if point is not best:
         printed["at_min_score"] = {"iou": iou, **point}
     if arguments.min_precision is not None:
@@ -96,6 +108,10 @@ def print_and_explain(
         printed["errors"] = {"delta_ap": errors.delta_ap, "counts": errors.counts}
     print_json(printed | ({"failed": failures} if arguments.require else {}))
     return failures
+
+
+def _scored_as(iou_type: str | None) -> list[str]:
+    return [f"Scored with --iou-type {iou_type}, which the ground truth and the results both have"] if iou_type else []
 
 
 def _point_line(heading: str, point: dict[str, Any] | None) -> str:
@@ -135,7 +151,7 @@ def add_compare_command(commands: Any) -> None:
 
 def _compare(arguments: argparse.Namespace) -> list[str]:
     dataset = dataset_from(arguments)
-    params = dataclasses.replace(params_from(arguments), retain_iou=draws_pictures(arguments))
+    params = params_from(arguments, retain_iou=draws_pictures(arguments))
     a, b = (StreamingEvaluator(dataset, params, **evaluator_options(arguments)) for _ in range(2))
     results = update_for_report(a, arguments.a, arguments), update_for_report(b, arguments.b, arguments)
     comparison = compare(
@@ -147,17 +163,20 @@ def _compare(arguments: argparse.Namespace) -> list[str]:
         print_note(f"wrote {arguments.report}")
     failures = drops(comparison) if arguments.fail_on_drop else []
     tables = {"per_class": comparison.per_class} if arguments.per_class else {}
+    iou_type = iou_type_chosen_by_data(a, arguments)
     if arguments.json:
         metrics = {row.pop("metric"): row for row in comparison.metrics.to_pylist()}
         tables |= {"worse_classes": comparison.worse_classes, "worse_images": comparison.worse_images}
-        printed = {"metrics": metrics, "min_scores": comparison.min_scores}
+        printed = {"metrics": metrics, "min_scores": comparison.min_scores} | (
+            {"iou_type": iou_type} if iou_type else {}
+        )
         printed |= {name: table.to_pylist() for name, table in tables.items()}
         print_json(printed | ({"failed": failures} if arguments.fail_on_drop else {}))
     else:
         kept = ("all scores" if low is None else f"scores from {low:.3g}" for low in comparison.min_scores)
         classes = _worse("Classes that got worse", comparison.worse_classes)
         images = _worse("Images with more errors (a with {}, b with {})".format(*kept), comparison.worse_images)
-        print_result(comparison, *map(_aligned, tables.values()), classes, images)
+        print_result(comparison, *_scored_as(iou_type), *map(_aligned, tables.values()), classes, images)
     return failures
 
 

@@ -8,8 +8,10 @@ from typing import Any
 
 from gpucoco import MemoryBudget
 from gpucoco.analysis.operating_points import MinScore
+from gpucoco.data.batches import BOX_FORMATS
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import Id
+from gpucoco.evaluator import StreamingEvaluator
 from gpucoco.geometry import GEOMETRIES
 from gpucoco.params import Params
 from gpucoco.protocols import PROTOCOLS
@@ -54,7 +56,7 @@ def _with_numbered_labels(by_label: dict[str, str]) -> dict[Id, str]:
 def add_evaluation_options(parser: argparse.ArgumentParser) -> None:
     """Adds the flags that `params_from` and `evaluator_options` read."""
     group = parser.add_argument_group("what to evaluate")
-    group.add_argument("--iou-type", choices=GEOMETRIES, help="default: bbox, or keypoints for a pose protocol")
+    group.add_argument("--iou-type", choices=GEOMETRIES, help="default: bbox; obb or keypoints where called for")
     group.add_argument(
         "--protocol",
         choices=PROTOCOLS,
@@ -62,6 +64,8 @@ def add_evaluation_options(parser: argparse.ArgumentParser) -> None:
         help=f"{', '.join(PROTOCOLS)}; default: coco, or lvis for an LVIS file",
     )
     group.add_argument("--split", help="an entry of a data.yaml (default: val), or a list in VOC's ImageSets/Main")
+    group.add_argument("--box-format", choices=BOX_FORMATS, help="for results that are text files with boxes in pixels")
+    group.add_argument("--gt-box-format", choices=BOX_FORMATS, help="the same for the ground truth")
     group.add_argument(
         "--class-names", type=class_names, metavar="NAME,NAME", help="the names of labels 0, 1, ...; or LABEL=NAME,..."
     )
@@ -73,7 +77,11 @@ def add_evaluation_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--sigmas", type=numbers, metavar="S,S", help="one per keypoint; default: COCO's 17")
     group.add_argument("--dilation-ratio", type=float, help="for boundary IoU; default: 0.02")
     group.add_argument("--detection-area", choices=("box", "mask"), help="default: the box if the results have one")
-    group.add_argument("--honor-ignore", action="store_true", help="ignore objects whose ignore field is set")
+    group.add_argument(
+        "--honor-ignore",
+        action=argparse.BooleanOptionalAction,
+        help="ignore objects whose ignore field is set; default: only the difficult ones of VOC and DOTA",
+    )
     group.add_argument("--label-map", type=label_map, metavar="LABEL=ID,...", help="renumber the results' categories")
     group.add_argument("--unknown-categories", choices=("error", "ignore"), default="error")
     group.add_argument("--non-finite", choices=("error", "false_positive"), default="error", help="for NaN or infinity")
@@ -83,17 +91,22 @@ def add_evaluation_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
-def params_from(arguments: argparse.Namespace) -> Params:
-    """Each field of `Params` is read from the flag of the same name."""
+def params_from(arguments: argparse.Namespace, **switches: bool) -> Params:
+    """Each field of `Params` is read from the flag of the same name. What was not given is left to the evaluator."""
     given = {field.name: getattr(arguments, field.name, None) for field in dataclasses.fields(Params)}
     settings: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-    settings.setdefault("iou_type", PROTOCOLS[arguments.protocol or "coco"].default_iou_type)
-    return Params(**settings)
+    return Params(**settings | switches)
+
+
+def iou_type_chosen_by_data(evaluator: StreamingEvaluator, arguments: argparse.Namespace) -> str | None:
+    """The IoU type after the update, unless the flags alone would have given it."""
+    by_flags = params_from(arguments).resolved("coco").iou_type
+    return None if evaluator.params.iou_type == by_flags else evaluator.params.iou_type
 
 
 def dataset_from(arguments: argparse.Namespace) -> Dataset:
     """The ground truth that the command names."""
-    return Dataset.load(arguments.ground_truth, split=arguments.split)
+    return Dataset.load(arguments.ground_truth, split=arguments.split, box_format=arguments.gt_box_format)
 
 
 def evaluator_options(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -6,10 +6,11 @@ import argparse
 import os
 from typing import Any
 
-from gpucoco.data.batches import Detections
 from gpucoco.errors import InvalidConfig
 from gpucoco.evaluator import StreamingEvaluator
-from gpucoco.io.results import as_detections
+from gpucoco.io import BoxFolder
+from gpucoco.io.results import ResultsSource
+from gpucoco.io.sources import opened
 
 
 def add_report_options(parser: argparse.ArgumentParser) -> None:
@@ -35,8 +36,15 @@ def report_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {"images": arguments.images, "pictures": arguments.pictures, "max_mb": arguments.report_mb}
 
 
-def update_for_report(evaluator: StreamingEvaluator, path: str, arguments: argparse.Namespace) -> Detections | None:
-    """Gives the evaluator a results file, and keeps it if pictures need it. A pipe could not be read again."""
-    detections = as_detections(path, evaluator.params, evaluator.dataset)
-    evaluator.update(detections)
-    return detections if draws_pictures(arguments) else None
+def update_for_report(evaluator: StreamingEvaluator, path: str, arguments: argparse.Namespace) -> ResultsSource:
+    """Gives the evaluator some results, and returns them in a form that the pictures can read again."""
+    results: ResultsSource = path
+    if arguments.box_format is not None:
+        if os.path.exists(path) and not os.path.isdir(path):
+            raise InvalidConfig(f"{path}: --box-format is for a folder of text files. A file has x, y, width, height")
+        results = BoxFolder(path, arguments.box_format)
+    elif draws_pictures(arguments) and not (os.path.isfile(path) or os.path.isdir(path)):
+        with opened(path, "results") as (content, _):  # A pipe can be read only once, and is then held in memory.
+            results = content
+    evaluator.update(results)
+    return results

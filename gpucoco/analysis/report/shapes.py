@@ -18,7 +18,7 @@ from gpucoco.data.batches import Detections
 from gpucoco.data.ids import id_array
 from gpucoco.errors import InvalidConfig
 from gpucoco.io.export import record_fields
-from gpucoco.io.results import ResultsSource, as_detections
+from gpucoco.io.results import ResultsSource, read_results
 from gpucoco.stages.match import Matches
 
 Results: TypeAlias = ResultsSource | Sequence[Detections]
@@ -35,11 +35,15 @@ class _GivenShapes:
         sources: Any = results if is_batches else [results]
         self._batches = []
         for source in sources:
-            image_ids, labels, scores, shapes = self._columns(
-                as_detections(source, config.params, config.dataset), matches
+            batch = read_results(
+                source, config.params, config.dataset, has_label_map=config.label_map is not None, strict=config.strict
             )
+            image_ids, labels, scores, shapes = self._columns(batch, matches)
             if shapes is not None:
-                self._batches.append((matches.images.find(image_ids), labels, scores, shapes))
+                images = matches.images.find(image_ids)
+                if batch.source and batch.valid is not None:  # A reader pads with rows that were never results.
+                    images = np.where(np.asarray(batch.valid), images, -1)
+                self._batches.append((images, labels, scores, shapes))
         self._matches = matches
 
     @staticmethod
