@@ -91,7 +91,7 @@ def add_evaluation_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
-def params_from(arguments: argparse.Namespace, **switches: bool) -> Params:
+def params_from(arguments: argparse.Namespace, **switches: Any) -> Params:
     """Each field of `Params` is read from the flag of the same name. What was not given is left to the evaluator."""
     given = {field.name: getattr(arguments, field.name, None) for field in dataclasses.fields(Params)}
     settings: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
