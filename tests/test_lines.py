@@ -46,3 +46,7 @@ def test_an_odd_word_is_declined_or_read_alike(tmp_path, named, word):
     for text in (f"{word} 5 6\n", f"{word}4 5 6\n", f"4 {word} 6\n", f"4 5 {word}", f"4 5 6{word}7 8 9\n", word):
         assert_routes_agree(lines_of(tmp_path, ["1 2 3\n", text]), named)
         assert_routes_agree(lines_of(tmp_path, [text, "1 2 3"]), named)
+
+
+def test_a_very_wide_line_is_declined_since_each_column_costs_kilobytes(tmp_path):
+    assert not assert_routes_agree(lines_of(tmp_path, ["0.5 " * 100_000 + "1\n"]), named=False)

@@ -77,7 +77,7 @@ def settled_classes(detections: Detections, dataset: Dataset, *, is_ultralytics:
                 "{1: the model's first class, 2: its second, ...}"
             )
         return labels
-    readings = {"from 1": labels - 1}
+    readings: dict[str, NDArray[Any]] = {"from 1": labels - 1}
     if len(dataset.categories) == len(_COCO_IDS) and np.isin(labels, _COCO_IDS).all():
         readings["as COCO's ids"] = np.searchsorted(_COCO_IDS, labels)
     readings = (

@@ -39,7 +39,7 @@ def _as_xywh(lines: Lines, boxes: NDArray[np.float64], box_format: str) -> NDArr
         sides = second - first if box_format == "xyxy" else second
         boxes = np.c_[first - sides / 2 if box_format == "cxcywh" else first, sides]
     lines.refuse((sides < 0).any(axis=1), f"has a negative width or height as {box_format}; check the box_format")
-    return boxes
+    return np.asarray(boxes)
 
 
 def load(source: str, files: Mapping[str, str], box_format: str) -> Dataset:
