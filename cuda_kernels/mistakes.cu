@@ -182,7 +182,7 @@ GROUP_KERNEL(try_other_readings, Sample sample, GroundTruth ground_truth, i64 us
 GROUP_KERNEL(try_confidence_second, Sample sample, GroundTruth ground_truth, i64 use_cats,
              const f64* __restrict__ image_sizes,  // [I, 2] height and width, or 0
              u64* __restrict__ counts) {
-  if (8 * counts[CLUES + TRIALS * AS_GIVEN + FOUND] > counts[SAMPLED]) return;  // The boxes match as they are.
+  if (8 * counts[CLUES + TRIALS * (int)AS_GIVEN + FOUND] > counts[SAMPLED]) return;  // The boxes match as they are.
   const auto centre_x = [&](i64 row) {
     const Box box = box_at(sample.box, sample.order[row]);
     return box.x + box.width / 2;

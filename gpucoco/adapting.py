@@ -1,17 +1,14 @@
 """All that `compat`, `torch` and `cli` may take from below the evaluator, beside the analyses."""
 
-import dataclasses
 import sys
 
 from gpucoco.backend import backend_for
 from gpucoco.backend.arrays import host_array, never_compiled, plain_tensor
 from gpucoco.backend.base import staying_warm
-from gpucoco.config import Config
 from gpucoco.data.reach import why_unreachable
 from gpucoco.errors import InvalidConfig
+from gpucoco.instances.figures import list_figures
 from gpucoco.params import Params
-from gpucoco.protocols import PROTOCOLS
-from gpucoco.stages.summarize import list_figures
 from gpucoco.state.partial.format import rank_of
 from gpucoco.state.partial.merge import could_be_padding
 
@@ -37,11 +34,10 @@ def can_reach(device: object) -> bool:
 def figure_names(params: Params, protocol: str, parity: str) -> list[str]:
     """The keys that `Summary.metrics` will have under a protocol. There are none if it refuses the parameters."""
     try:
-        config = Config(None, dataclasses.replace(params.resolved(protocol), protocol="coco"), parity)
+        params = params.resolved(protocol)
     except InvalidConfig:
         return []
-    config.protocol = PROTOCOLS[protocol]  # The constructor would have asked for the protocol's dataset.
-    return [figure.name for listed in list_figures(config, config.caps) for figure in listed]
+    return [figure.name for listed in list_figures(params, params.caps, parity == "strict") for figure in listed]
 
 
 def release_memory(device: str) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ from gpucoco.data.ids import Id, Ids, plain_id
 from gpucoco.data.names import Names
 from gpucoco.errors import InvalidConfig
 from gpucoco.geometry import open_iou_types
+from gpucoco.geometry.base import Settings
 from gpucoco.params import Params, check_choice
 from gpucoco.protocols import PROTOCOLS
 
@@ -31,16 +32,6 @@ def read_label_map(label_map: Any) -> dict[Id, Id] | None:
         return {plain_id(label): plain_id(id) for label, id in label_map.items()}
     except (TypeError, ValueError) as error:
         raise InvalidConfig(f"label_map must map labels to category ids: {error}") from None
-
-
-def derived(dataset: Dataset, slot: Hashable, key: object, build: Callable[[], T]) -> T:
-    """`build()`, which the dataset keeps for later evaluators. Each slot holds one value, for the latest `key`."""
-    kept: tuple[object, T] | None = dataset.cache.get(slot)
-    if kept is None or kept[0] != key:
-        dataset.cache.pop(slot, None)
-        del kept  # The old value may be large, so it goes before the new one is built.
-        kept = dataset.cache[slot] = key, build()
-    return kept[1]
 
 
 def _selected(listed: Ids | None, wanted: Sequence[Id] | None, keep_order: bool = False) -> Ids | None:
@@ -81,8 +72,8 @@ class Config:
         categories: The categories that are evaluated, or None if they are whichever labels turn up.
         category_count: How many category indices rows may have, those of the protocol's own included.
         cell_cap: The most detections that are scored in a cell.
-        derives_areas: Whether each GT's area is the geometry's share of its box, whatever area it is given.
-        estimates_areas: Whether that share only stands in for a missing area, which is then worth a warning.
+        set_aside: The category index of the detections that a federated protocol does not score, or else None.
+        image_subsets: [I] each: the sets of evaluated images that have figures of their own.
         main_criterion: The one whose matched GTs are recorded: area "all" at IoU 0.5, or else the first of each.
     """
 
@@ -109,9 +100,7 @@ class Config:
         self.geometry = params.geometry
         self.caps = params.caps
         self.honors_ignore = params.honor_ignore or self.protocol.always_honors_ignore
-        self.derives_areas = self.geometry.area_share != 1 and not self.protocol.reads_pose_areas
-        self.estimates_areas = self.geometry.area_share != 1 and self.protocol.reads_pose_areas
-        self.cell_cap = min(self.caps[-1], MOST_ROWS) if self.protocol.caps_cells else MOST_ROWS
+        self.cell_cap = min(self.caps[-1], MOST_ROWS) if self.protocol.cap_scope == "cell" else MOST_ROWS
         if dataset is not None:
             dataset.check_fields([*self.protocol.dataset_fields, *params.dataset_fields])
             self._check_listed("image_ids", params.image_ids, dataset.images)
@@ -121,9 +110,23 @@ class Config:
         self.image_count = len(self.images or ())
         # Without `use_cats` the categories stay in the caller's order, which decides ties as in the reference.
         self.categories = _selected(self._listed_categories(), params.category_ids, not params.use_cats)
-        self.category_count = None if self.categories is None else len(self.categories) + self.protocol.extra_categories
+        self.category_count = None if self.categories is None else len(self.categories) + self.protocol.is_federated
+        self.set_aside = len(self.categories or ()) if self.protocol.is_federated else None
 
-        self.image_subsets = self.protocol.image_subsets(self)
+        self.image_subsets: dict[str, NDArray[np.bool_]] = {}
+        if self.protocol.crowd_levels and dataset and self.images is not None:
+            levels = self.protocol.levels_of(dataset)[dataset.images.find(self.images.array)]
+            self.image_subsets = {name: levels == level for level, name in enumerate(self.protocol.crowd_levels)}
+        self.for_geometry = Settings(
+            dataset=dataset,
+            images=self.images,
+            protocol=self.protocol,
+            strict=self.strict,
+            use_cats=params.use_cats,
+            sigmas=params.sigmas or (),
+            dilation_ratio=params.dilation_ratio,
+            detection_area=params.detection_area,
+        )
 
         thresholds = list(params.iou_thresholds)
         self.main_area = list(params.areas).index("all") if "all" in params.areas else 0
@@ -178,13 +181,13 @@ class Config:
         """
         if self.dataset is None:
             return build()
-        return derived(self.dataset, (name, backend, self.params.iou_type), (self.params, self.parity, also), build)
+        return self.dataset._derived((name, backend, self.params.iou_type), (self.params, self.parity, also), build)
 
 
 def make_config(dataset: Dataset | None, params: Params, **choices: Any) -> Config:
     """Fills in the defaults, some of which the dataset sets."""
     protocol = PROTOCOLS[params.protocol or (dataset.protocol if dataset else "coco")]
-    is_settled = params._is_given("iou_type") or "iou_type" in protocol.defaults()
+    is_settled = params._is_given("iou_type") or "iou_type" in protocol.defaults
     iou_types = () if is_settled else open_iou_types(dataset)
     defaults: dict[str, Any] = {"iou_type": iou_types[0]} if iou_types else {}
     if dataset is not None:

@@ -30,18 +30,18 @@ from gpucoco.data.ids import Id, LabelMap
 from gpucoco.data.reach import within_reach
 from gpucoco.errors import InvalidAnnotation, InvalidConfig, OutOfBudget, PartialError
 from gpucoco.geometry import DEFAULT_IOU_TYPE, iou_type_for
+from gpucoco.instances.curves import Curves
 from gpucoco.instances.task import Instances
 from gpucoco.io.results import ResultsSource, as_detections
 from gpucoco.mistakes import (
     Findings,
     WarnOnce,
     coverage_findings,
-    estimated_areas,
     ground_truth_findings,
     warn_of_corrections,
 )
 from gpucoco.params import Params
-from gpucoco.stages.accumulate import Curves, Ranking
+from gpucoco.stages.accumulate import Ranking
 from gpucoco.stages.match import ImageIds, Matches
 from gpucoco.stages.summarize import Summary
 from gpucoco.state.budget import MemoryBudget
@@ -230,8 +230,8 @@ class StreamingEvaluator(Analyses):
         finally:
             manager.backend.hand_back(is_unread=config.checks == "deferred")
 
-        if after.totals.notes & Note.MISSING_AREA and config.estimates_areas:
-            self.warn_once([estimated_areas(config, "targets: some")])
+        if after.totals.notes & Note.MISSING_AREA:
+            self.warn_once(config.geometry.missing_area_findings(config.for_geometry, lambda: "targets: some"))
         if after.queue is None:
             rows, images = after.totals.rows[0] - before.totals.rows[0], after.totals.images - before.totals.images
         else:
@@ -485,7 +485,7 @@ class StreamingEvaluator(Analyses):
             return Summary(self._config, curves, self.device), made
 
     @in_turn
-    def finalize_with_tables(self, tables: Iterable[str] | None = None, **options: Any) -> tuple[Summary, Tables]:
+    def finalize_with_tables(self, /, tables: Iterable[str] | None = None, **options: Any) -> tuple[Summary, Tables]:
         """`snapshot_with_tables`, and then give the memory back. The `options` are those of `tables`."""
         summary, made = self.snapshot_with_tables(tables, **options)
         self._close(summary, options.get("image_ids"))
@@ -571,11 +571,11 @@ class StreamingEvaluator(Analyses):
         """A checkpoint may be loaded on another GPU or on none, so the copy takes the device of its next batch."""
         self.check()
         state = self._state if self._state.finalized else self._stored()
-        is_open = self._follows_the_data() and self._config is self._first_config
+        is_open = self._follows_the_data() and self._config is self._first_config  # The IoU type then stays open.
         with state.manager.backend.active():
             saved = {
                 "dataset": self.dataset,
-                "params": replace(self.params, iou_type=None) if is_open else self.params,
+                "params": self._given_params if is_open else self.params,
                 "options": {**self.options, "device": "cpu" if self._given_device == "cpu" else "auto"},
                 "partial": None if state.finalized else state.manager.to_partial(state, self._rank_id),
                 "rank_id": self._rank_id,

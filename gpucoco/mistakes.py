@@ -13,12 +13,13 @@ from numpy.typing import NDArray
 from gpucoco.backend import MOST_ROWS, Array, Backend, Packed
 from gpucoco.backend.source import enum
 from gpucoco.backend.status import Note
-from gpucoco.config import Config, derived
+from gpucoco.config import Config
 from gpucoco.data.batches import BOX_FORMATS
 from gpucoco.data.dataset import ALL_AREAS_ZERO, Dataset
-from gpucoco.data.ids import Ids
+from gpucoco.data.reader import DeviceBatch
 from gpucoco.errors import warn
-from gpucoco.geometry.base import DeviceBatch, GroundTruth
+from gpucoco.geometry.base import Geometry, GroundTruth
+from gpucoco.instances.figures import list_figures
 from gpucoco.stages.ground_truth import dataset_facts, evaluated_cells
 from gpucoco.stages.match import MatchedBatch
 
@@ -69,7 +70,9 @@ class Evidence:
         self._rows_left = _SAMPLE_ROWS
         self.box_formats: tuple[str | None, str | None] = None, None  # These are the last batch's, on both sides.
 
-    def inspect(self, detections: DeviceBatch, matched: MatchedBatch, ground_truth: GroundTruth) -> None:
+    def inspect(
+        self, geometry: Geometry, detections: DeviceBatch, matched: MatchedBatch, ground_truth: GroundTruth
+    ) -> None:
         backend = self._backend
         config = self._config
         rows = detections.kept
@@ -86,6 +89,7 @@ class Evidence:
                 **{name: detections.columns[name] for name in ("category", "box")},
             )
             self._try_readings(sampled, sample=sample, **shared, cost=0)
+            geometry.try_column_orders(sampled, sample=sample, **shared, cost=0)
             self._rows_left -= sampled
         if self._cap < min(rows, ground_truth.struct.count):
             cells = {name: ranked[name] for name in ("image", "category", "rank")}
@@ -99,10 +103,10 @@ class Evidence:
     def _cap(self) -> int:
         """The lowest cap at which an AP is reported, which need not be the largest one evaluated."""
         config = self._config
-        figures = config.protocol.figures(config.params, config.caps, config.strict)
+        figures = list_figures(config.params, config.caps, config.strict)[0]
         caps = {figure.cap for figure in figures if figure.kind == "AP" and figure.cap in config.caps}
         meant_to_hold_all = [cap for cap in (*caps, config.cell_cap) if cap >= _LOWEST_DEFAULT_CAP]
-        return min(meant_to_hold_all, default=MOST_ROWS) if config.protocol.caps_cells else MOST_ROWS
+        return min(meant_to_hold_all, default=MOST_ROWS) if config.protocol.cap_scope == "cell" else MOST_ROWS
 
     def _try_readings(self, rows: int, **shared: Any) -> None:
         backend = self._backend
@@ -111,9 +115,6 @@ class Evidence:
         codes = [BOX_FORMATS[name or "xywh"] for name in self.box_formats]
         formats = {"detection_format": codes[0], "ground_truth_format": codes[1]}
         backend.launch("try_other_readings", rows, numbering=numbering, **formats, **shared)
-        if (dataset := config.dataset) and (images := config.images) and config.geometry.is_box_iou:
-            sizes = config.shared(backend, "sizes of images", lambda: _image_sizes(backend, dataset, images))
-            backend.launch("try_confidence_second", rows, image_sizes=sizes, **shared)
 
     def saved(self) -> dict[str, Any]:
         """Plain data for `restore`. It waits for the device."""
@@ -170,14 +171,9 @@ def _numbering(backend: Backend, config: Config) -> Packed:
     return backend.pack("Numbering", count=len(ids), ids_and_positions=backend.upload(np.stack([ids, positions], 1)))
 
 
-def _image_sizes(backend: Backend, dataset: Dataset, images: Ids) -> Array:
-    sizes = dataset.image_sizes if images is dataset.images else dataset.image_sizes[dataset.images.find(images.array)]
-    return backend.upload(sizes.astype(np.float64))
-
-
 def _cap_message(config: Config, cap: int, most_detections: int) -> str:
     """Further caps beside the default one would leave AP at that one, so the advice is a whole list."""
-    caps = [*config.protocol.default_caps(config.geometry)[:-1], most_detections]
+    caps = [*(config.protocol.caps or config.geometry.default_caps)[:-1], most_detections]
     return (
         f"some images have more than {cap} annotations of one category, but AP counts only that many detections for "
         f"each, so recall is cut short. Raise max_dets, with no {cap} left in the list: max_dets={caps}"
@@ -246,14 +242,12 @@ def _label_message(config: Config, counts: Counter[str]) -> str | None:
 
 def _box_message(config: Config, counts: Counter[str], detected: str, true: str) -> str | None:
     """`detected` and `true` are the two sides' declared formats."""
-    if not config.geometry.is_box_iou:
-        return None
-    names = list(BOX_FORMATS)
+    names = config.geometry.box_formats
     sides = ("DETECTION", "detections'", detected), ("GROUND_TRUTH", "ground truth's", true)
     readings = {
         f"{prefix}_FORMAT_{step}": (side, declared, names[(names.index(declared) + step) % 3])
         for prefix, side, declared in sides
-        for step in (1, 2)
+        for step in range(1, len(names))
     }
     best = _best_reading(counts, readings, lambda each: counts[f"{each} TRIED"] / 10)
     rivals = max(4 * counts["AS_GIVEN FOUND"], counts[f"{best} FOUND"])
@@ -278,28 +272,26 @@ def _box_message(config: Config, counts: Counter[str], detected: str, true: str)
     return f"either {told[0]}, or {told[1]}. The matches cannot tell which, so check the box_format of both"
 
 
-def estimated_areas(config: Config, subject: str) -> tuple[str, str]:
-    return (
-        "estimated areas",
-        f"{subject} object(s) have no area, which scales keypoint distances. {config.geometry.area_share} of the box "
-        "is used, as in xtcocotools. Give areas to choose another scale",
-    )
-
-
 def warn_of_corrections(config: Config) -> None:
     """Says where the default parity departs from a figure that pycocotools would give. A dataset says so once."""
     if config.strict:
         return
-    WarnOnce()(config.geometry.corrections(config))
+    WarnOnce()(config.geometry.corrections(config.for_geometry))
     if (dataset := config.dataset) is not None:
-        if config.estimates_areas:
-            derived(dataset, "area warning", None, lambda: _warn_of_areas(config, dataset))
-        derived(dataset, "id warning", None, lambda: _warn_of_ids(dataset))
+        dataset._derived(
+            ("area warning", config.geometry, config.protocol.reads_pose_areas),
+            None,
+            lambda: _warn_of_areas(config, dataset),
+        )
+        dataset._derived("id warning", None, lambda: _warn_of_ids(dataset))
 
 
 def _warn_of_areas(config: Config, dataset: Dataset) -> None:
-    if count := np.count_nonzero(np.isnan(dataset.areas) & (evaluated_cells(config, dataset)[:, 0] >= 0)):
-        warn(estimated_areas(config, f"{dataset.source}: {count}")[1])
+    def subject() -> str | None:
+        count = np.count_nonzero(np.isnan(dataset.areas) & (evaluated_cells(config, dataset)[:, 0] >= 0))
+        return f"{dataset.source}: {count}" if count else None
+
+    WarnOnce()(config.geometry.missing_area_findings(config.for_geometry, subject))
 
 
 def _warn_of_ids(dataset: Dataset) -> None:
@@ -324,8 +316,8 @@ def _ignoring_findings(config: Config, dataset: Dataset) -> Findings:
         return
     facts = dataset_facts(config, dataset)
     ignored, ignored_if_honoured = (
-        config.protocol.treatments(honours)[facts] & enum("Treatment")["IGNORED"] > 0
-        for honours in (config.honors_ignore or dataset.honors_ignore, True)
+        config.protocol.gt_flags(honours)[facts] & enum("Treatment")["IGNORED"] > 0
+        for honours in (config.honors_ignore, True)
     )
     if len(facts) > 1 and ignored.all():
         having = {fact: np.count_nonzero(facts & enum("Fact")[fact]) for fact in _ALL_IGNORED}

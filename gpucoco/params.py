@@ -17,7 +17,7 @@ from gpucoco.data.ids import Id, plain_ids
 from gpucoco.errors import InvalidConfig
 from gpucoco.geometry import DEFAULT_IOU_TYPE, GEOMETRIES, geometry_for
 from gpucoco.geometry.base import Geometry
-from gpucoco.protocols import PROTOCOLS
+from gpucoco.protocols import PROTOCOLS, Protocol
 
 T = TypeVar("T")
 
@@ -157,7 +157,9 @@ class Params(pickling.PickledByFields):
         protocol = PROTOCOLS[self.protocol or "coco"]
         values = vars(self)
         values |= {name: None for name, default in (_filled or {}).items() if values[name] is default}
-        filled = {name: value for name, value in (_COCO_DEFAULTS | protocol.defaults()).items() if values[name] is None}
+        filled = {
+            name: value for name, value in {**_COCO_DEFAULTS, **protocol.defaults}.items() if values[name] is None
+        }
         values |= filled
         check_choice("iou_type", self.iou_type, [*GEOMETRIES])
         check_choice("detection_area", self.detection_area, ("box", "mask", None))
@@ -187,7 +189,24 @@ class Params(pickling.PickledByFields):
             tidy["class_names"] = dict(_entries("class_names", self.class_names, _named_labels, "names"))
         values |= tidy
         values["_filled"] = {name: values[name] for name in filled}
-        protocol.check_params(self)
+        self._check_fit(protocol)
+
+    def _check_fit(self, protocol: Protocol) -> None:
+        """Refuses parameters that the protocol has no rules for."""
+        if protocol.is_federated and (len(self.caps) != 1 or not self.use_cats or not self.geometry.fits(protocol)):
+            raise InvalidConfig(
+                "the LVIS protocol takes one cap in max_dets, categories, and boxes or masks; "
+                'pass protocol="coco" to score this dataset by COCO\'s rules'
+            )
+        if not self.geometry.fits(protocol):
+            raise InvalidConfig(f'protocol="{protocol.name}" scores poses, so pass iou_type="keypoints"')
+        if protocol.pose_parts and len(self.sigmas or ()) != (joints := len(protocol.defaults["sigmas"])):
+            raise InvalidConfig(f'protocol="{protocol.name}" has {joints} keypoints, and needs as many sigmas')
+        if protocol.figures == "best f1" and (0.5 not in self.iou_thresholds or "all" not in self.areas):
+            raise InvalidConfig(
+                'the ultralytics protocol takes precision and recall at IoU 0.5 in the area range "all", so '
+                "iou_thresholds and area_ranges must include those"
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | dict.fromkeys(vars(self)["_filled"])
@@ -225,19 +244,25 @@ class Params(pickling.PickledByFields):
     @property
     def caps(self) -> tuple[int, ...]:
         """The caps in force, ascending."""
-        return tuple(self.max_dets or PROTOCOLS[self.protocol or "coco"].default_caps(self.geometry))
+        return tuple(self.max_dets or PROTOCOLS[self.protocol or "coco"].caps or self.geometry.default_caps)
 
     def resolved(self, protocol: str, **of_dataset: Any) -> "Params":
         """These parameters with every default filled in, given a dataset's protocol and the defaults that it sets."""
         key = protocol, *of_dataset.items()
         if key not in self._resolved:
             protocol = self.protocol or protocol
-            open_to_dataset = of_dataset.keys() - PROTOCOLS[protocol].defaults()
+            open_to_dataset = of_dataset.keys() - PROTOCOLS[protocol].defaults
             taken = {name: of_dataset[name] for name in open_to_dataset if not self._is_given(name)}
             chosen = dataclasses.replace(self, protocol=protocol, **taken)
             sigmas = chosen.geometry.default_sigmas and (chosen.sigmas or chosen.geometry.default_sigmas)
-            rest = {"area_ranges": chosen.areas, "max_dets": chosen.caps, "honor_ignore": bool(chosen.honor_ignore)}
-            self._resolved[key] = dataclasses.replace(chosen, sigmas=sigmas, _filled=None, **rest)
+            self._resolved[key] = dataclasses.replace(
+                chosen,
+                area_ranges=chosen.areas,
+                max_dets=chosen.caps,
+                sigmas=sigmas,
+                honor_ignore=bool(chosen.honor_ignore),
+                _filled=None,
+            )
         return self._resolved[key]
 
     @cached_property

@@ -35,12 +35,12 @@ DEVICE void keep_nearest(const RowSpans& spans, const GroundTruth& ground_truth,
   nearest.span_length[row] = span.end > span.first;
 }
 
-KERNEL(keep_nearest_box, RowSpans spans, GroundTruth ground_truth, f64 threshold, BoxIous similarities,
+KERNEL(keep_nearest_boxes, RowSpans spans, GroundTruth ground_truth, f64 threshold, BoxIous similarities,
        RowSpans nearest) {
   FOR_EACH(row) keep_nearest(spans, ground_truth, threshold, similarities, nearest, row);
 }
 
-KERNEL(keep_nearest_pair, RowSpans spans, GroundTruth ground_truth, f64 threshold, Pairs similarities,
+KERNEL(keep_nearest_pairs, RowSpans spans, GroundTruth ground_truth, f64 threshold, Pairs similarities,
        RowSpans nearest) {
   FOR_EACH(row) keep_nearest(spans, ground_truth, threshold, similarities, nearest, row);
 }

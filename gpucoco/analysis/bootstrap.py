@@ -12,10 +12,13 @@ from numpy.typing import NDArray
 from gpucoco.analysis.outcomes import select
 from gpucoco.analysis.reweighting import Reweighted, mean_per_category, padded_weightings, sum_weights
 from gpucoco.backend import Array, Table, index_key
+from gpucoco.instances.ap_rules import ap_terms
+from gpucoco.instances.curves import Curves
+from gpucoco.instances.figures import place_of
 from gpucoco.protocols import Figure
-from gpucoco.stages.accumulate import Curves, Ranking, list_hits
+from gpucoco.stages.accumulate import Ranking, list_hits
 from gpucoco.stages.match import Matches
-from gpucoco.stages.summarize import MeanTable, place_of
+from gpucoco.stages.summarize import MeanTable
 
 
 class _Scope(NamedTuple):
@@ -111,7 +114,7 @@ class Resampler:
         gt_counts = backend.empty((self._classes, weightings), np.uint32)
         sum_weights(backend, scope.gts_by_class, weights, gt_counts)
         tracer = scope.reweighted.tracer(weights, gt_counts)
-        precision = config.protocol.ap_terms(tracer, range(weightings), config.params) if scope.with_precision else None
+        precision = ap_terms(config, tracer, range(weightings)) if scope.with_precision else None
         parts: list[tuple[list[int] | slice, Array]] = []
         if scope.table:
             parts.append((scope.figure_numbers, scope.table.means(tracer, precision, weightings)))

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from gpucoco.analysis.outcomes import OUTCOMES, classes_of, judged_rows, list_outcomes
 from gpucoco.backend import Array, Table, index_key
 from gpucoco.data.ids import Id
+from gpucoco.geometry.base import Similarities
 from gpucoco.stages.match import Matches, match_greedily
 
 
@@ -157,9 +158,10 @@ class ByCell:
         spans = {"span_first": first_gt, "span_length": stored["pairs"]}
         pairs = backend.pack("Pairs", first=first_gt, offsets=self.retained["offsets"], similarity=backend.upload(ious))
         ground_truth = backend.pack("GroundTruth", count=len(self.gt_order), **self.matches.ground_truth)
+        similarities = Similarities("pairs", pairs, spans, pairs.similarity)
         partners = np.empty((grid.criterion_count, len(self.scored)), np.int32)
         for criterion in range(grid.criterion_count):
-            results = match_greedily(backend, grid, spans, ground_truth, pairs, criterion, with_partners=True)
+            results = match_greedily(backend, grid, ground_truth, similarities, criterion, with_partners=True)
             partners[criterion] = backend.download(results["partner"]).take(self.scored) - 1
         ignored = self.ignored({name: results[name] for name in ("matched", "ignored")})
         return partners.reshape(ignored.shape), ignored

@@ -24,13 +24,15 @@ from gpucoco.analysis.outcomes import (
 )
 from gpucoco.analysis.tables import class_means, greatest_rows, image_outcomes
 from gpucoco.errors import InvalidConfig
+from gpucoco.instances.curves import Curves
+from gpucoco.instances.figures import list_figures
 from gpucoco.instances.hashes import dataset_hash, scoring_hash
 from gpucoco.io.results import ResultsSource
 from gpucoco.profiling import stage
 from gpucoco.showing import Shown
-from gpucoco.stages.accumulate import Curves, Ranking
+from gpucoco.stages.accumulate import Ranking
 from gpucoco.stages.match import ImageIds, Matches
-from gpucoco.stages.summarize import Summary, list_figures
+from gpucoco.stages.summarize import Summary
 
 _MOST_DRAWS = 1_000_000
 
@@ -132,7 +134,11 @@ class _Model:
             self.matches, config, ranking = matches, matches.config, Ranking(matches)
             curves, area = Curves(ranking, matches.chosen_weights), main_area(config)
             self.summary = Summary(config, curves, matches.backend.device)
-            figures = {figure.name: figure for listed in list_figures(config, curves.caps) for figure in listed}
+            figures = {
+                figure.name: figure
+                for listed in list_figures(config.params, curves.caps, config.strict)
+                for figure in listed
+            }
             figures = {name: figure for name, figure in figures.items() if figure.kind in ("AP", "AR")}
             self.names = list(figures)
             self.resampler = Resampler(ranking, curves, list(figures.values()))

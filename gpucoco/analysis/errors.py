@@ -15,6 +15,7 @@ from gpucoco.backend import Array
 from gpucoco.backend.source import enum
 from gpucoco.config import make_grid
 from gpucoco.errors import InvalidConfig, warn
+from gpucoco.instances.ap_rules import ap_terms
 from gpucoco.profiling import stage
 from gpucoco.showing import Shown
 from gpucoco.stages.accumulate import Ranking, list_hits, make_chunks
@@ -199,7 +200,7 @@ def weigh_errors(matches: Matches, min_score: float | None = None) -> ErrorTypes
         remaining[:, place] = objects - counts[fix] if fix in ("Miss", "FalseNeg") else objects
 
     tracer = reweighted.tracer(*backend.upload_all([weights, remaining]))
-    precision = matches.config.protocol.ap_terms(tracer, range(weights.shape[1]), matches.config.params)
+    precision = ap_terms(matches.config, tracer, range(weights.shape[1]))
     ap = backend.download(mean_per_category(backend, precision))[:, : len(_FIXES)].copy()
     # As in TIDE, a class whose objects a fix has all dropped stays in the mean, at 0, if it has false positives.
     ap[np.isnan(ap) & ((objects > 0) & (counts["FalsePos"] > 0))[:, None]] = 0

@@ -24,8 +24,9 @@ from gpucoco.analysis.tables import Tables, flat_figures, greatest_rows, image_o
 from gpucoco.backend import MOST_ROWS
 from gpucoco.data.batches import Detections
 from gpucoco.data.ids import Id
+from gpucoco.instances.curves import Curves
 from gpucoco.io.results import ResultsSource
-from gpucoco.stages.accumulate import Curves, Ranking
+from gpucoco.stages.accumulate import Ranking
 from gpucoco.stages.match import ImageIds, Matches
 
 

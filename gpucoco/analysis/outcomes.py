@@ -24,7 +24,7 @@ def judged_rows(matches: Matches, *, cap: int | None = None, min_score: float | 
     return {
         **matches.detections,
         "image_weight": matches.chosen_weights,
-        "cap": config.cell_cap if cap is None or not config.protocol.caps_cells else min(cap, config.cell_cap),
+        "cap": config.cell_cap if cap is None or config.protocol.cap_scope == "image" else min(cap, config.cell_cap),
         "categories": len(matches.categories),
         "use_cats": config.params.use_cats,
         "min_score": -math.inf if min_score is None else checked_number("min_score", min_score),

@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 from gpucoco.backend import Backend, Table, index_key
 from gpucoco.data.ids import Id
 from gpucoco.errors import InvalidConfig
+from gpucoco.instances.curves import Curves
 from gpucoco.profiling import stage
 from gpucoco.showing import Shown
-from gpucoco.stages.accumulate import Curves, Ranking
+from gpucoco.stages.accumulate import Ranking
 from gpucoco.stages.match import Matches
 from gpucoco.stages.summarize import Summary
 

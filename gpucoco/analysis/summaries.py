@@ -17,10 +17,13 @@ from gpucoco.config import Config, make_grid, sizes_in_areas
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import Id, Ids
 from gpucoco.errors import InvalidConfig
+from gpucoco.instances.ap_rules import score_curves
+from gpucoco.instances.curves import Curves
+from gpucoco.instances.figures import list_figures, place_of
 from gpucoco.params import Params
-from gpucoco.stages.accumulate import Curves, Ranking, Tracer, make_axes
+from gpucoco.stages.accumulate import Ranking, Tracer, make_axes
 from gpucoco.stages.match import Matches
-from gpucoco.stages.summarize import Summary, list_figures, mean_or_undefined, place_of
+from gpucoco.stages.summarize import Summary, mean_or_undefined
 
 
 def _summarize(matches: Matches, image_weight: Array | None, category_ids: Iterable[Id] | None = None) -> Summary:
@@ -89,7 +92,7 @@ def class_curves(matches: Matches, recall_points: Sequence[float]) -> ClassCurve
     points = make_axes(dataclasses.replace(matches, config=finer), curves.caps, None).points
 
     gt_counts = matches.backend.upload(curves.gt_counts)
-    by_score = matches.config.protocol.score_curves(ranking, matches.chosen_weights, gt_counts)
+    by_score = score_curves(ranking, matches.chosen_weights, gt_counts) if curves.further else {}
 
     def queue(tracer: Tracer) -> list[Array]:
         at_points = copy.copy(tracer)
@@ -169,7 +172,7 @@ class SummaryOfArrays(Summary):
         if arrays["recall"].shape != shape:
             raise InvalidConfig("eval does not have the shape that params describe; call accumulate() again")
         self.params = params
-        self.figures = list_figures(config, params.caps)[0]
+        self.figures = list_figures(params, params.caps, config.strict)[0]
         means = {}
         for figure in self.figures:
             values = np.empty(0)

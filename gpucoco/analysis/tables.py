@@ -38,12 +38,12 @@ from gpucoco.analysis.outcomes import (
 from gpucoco.backend import MOST_ROWS, Array, index_key
 from gpucoco.config import Config
 from gpucoco.errors import InvalidConfig, PerPairOverflow
+from gpucoco.instances.curves import Curves
 from gpucoco.io.output import Replacement
 from gpucoco.params import COCO_AREAS, check_choice
 from gpucoco.profiling import stage
 from gpucoco.protocols import cap_label
 from gpucoco.showing import Shown
-from gpucoco.stages.accumulate import Curves
 from gpucoco.stages.match import Matches
 
 TABLE_NAMES = ("per_image", "per_class", "per_detection", "per_pair", "missed")

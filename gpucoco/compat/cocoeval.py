@@ -140,7 +140,7 @@ class COCOeval:
 
     @functools.cached_property
     def _cells(self) -> Cells:
-        if self._inputs is None or self._evaluator is None or not PROTOCOLS[self._protocol].caps_cells:
+        if self._inputs is None or self._evaluator is None or PROTOCOLS[self._protocol].cap_scope == "image":
             raise InvalidConfig(
                 "evalImgs and ious are kept only by COCOeval.evaluate(), and not for LVIS. To evaluate batch by batch "
                 "use gpucoco.torch.CocoEvaluator; for the matches, StreamingEvaluator with Params(retain_iou=True)"
@@ -170,7 +170,7 @@ class COCOeval:
         p = self.params
         categories = _category_axis(self.params)
         self._prepare()
-        measure = self.computeOks if "sigmas" in geometry_of(p).parameters else self.computeIoU
+        measure = self.computeOks if geometry_of(p).default_sigmas else self.computeIoU
         self.ious = {(i, k): measure(i, k) for i in p.imgIds for k in categories}
         cap = p.maxDets[-1]
         self.evalImgs = [self.evaluateImg(i, k, area, cap) for k in categories for area in p.areaRng for i in p.imgIds]
@@ -209,7 +209,7 @@ class COCOeval:
     def _all_cells(self) -> PerCell:
         cells = self._per_cell
         if cells is None or cells.gts is not self._gts or cells.dts is not self._dts:
-            if not PROTOCOLS[self._protocol].caps_cells:
+            if PROTOCOLS[self._protocol].cap_scope == "image":
                 raise InvalidConfig("LVIS cannot be evaluated cell by cell; use gpucoco.StreamingEvaluator")
             params = grid_of(self.params, "coco", category_ids=self.params.catIds)  # The caller's order stays.
             cells = self._per_cell = PerCell(self.cocoGt, self._gts, self._dts, self.params, params, self._options)

@@ -98,7 +98,7 @@ class COCOeval_faster(COCOeval):
         summary = self._figures()
         caps = summary.params.caps
         ordinals = dict(zip(caps, ("all", "second", "third"), strict=False))
-        by_ordinal = caps == (1, 10, 100) or not PROTOCOLS[self._protocol].caps_cells
+        by_ordinal = caps == (1, 10, 100) or PROTOCOLS[self._protocol].cap_scope == "image"
         named = {}
         for figure, value in zip(summary.figures, summary.stats.tolist(), strict=True):
             if figure.frequency:

@@ -77,7 +77,7 @@ def grid_of(
         max_dets=p.maxDets,
         use_cats=p.useCats,
         protocol=protocol,
-        sigmas=getattr(p, "kpt_oks_sigmas", None) if "sigmas" in geometry_of(p).parameters else None,
+        sigmas=getattr(p, "kpt_oks_sigmas", None) if geometry_of(p).default_sigmas else None,
         category_ids=category_ids,
         image_ids=image_ids,
     )

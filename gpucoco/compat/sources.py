@@ -154,7 +154,7 @@ class Results:
 
     def detections(self, params: Params, dataset: Dataset) -> Detections | None:
         """None if only the dicts that `expand` makes have what is scored."""
-        if params.geometry.reads_only_boxes:
+        if params.iou_type == "bbox" and params.detection_area != "mask":
             return self._boxes or self._read(params, dataset)
         return None if isinstance(self._content, np.ndarray) else self._read(params, dataset)
 

@@ -2,9 +2,9 @@
 
 import functools
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypedDict
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypedDict, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,8 @@ from gpucoco import pickling
 from gpucoco.data.ids import Id, Ids
 from gpucoco.data.names import FileNames, Names, StemNames, safe_text
 from gpucoco.errors import InvalidAnnotation
+
+T = TypeVar("T")
 
 WHOLE_BODY_JOINTS = 133
 EVERY_FIELD = "*"  # What is unreadable under this name blocks every evaluation.
@@ -151,9 +153,20 @@ class Dataset:
         """The dataset as the loader of a `protocol` reads it, or else itself. One warning names any drops."""
         if protocol != "ultralytics" or self.yolo is None:
             return self
-        if "as read by ultralytics" not in self.cache:
-            self.cache["as read by ultralytics"] = _reader().as_read_by_ultralytics(self)
-        return self.cache["as read by ultralytics"] or self
+        return self._derived("as read", protocol, lambda: _reader().as_read_by_ultralytics(self)) or self
+
+    def _derived(self, slot: Hashable, key: object, build: Callable[[], T]) -> T:
+        """`build()`, which the dataset keeps for later evaluators. Each slot holds one value, for the latest `key`."""
+        kept: tuple[object, T] | None = self.cache.get(slot)
+        if kept is None or kept[0] != key:
+            self.cache.pop(slot, None)
+            del kept  # The old value may be large, so it goes before the new one is built.
+            kept = self.cache[slot] = key, build()
+        return kept[1]
+
+    def _sizes_of(self, images: Ids) -> NDArray[np.int64]:
+        """The `image_sizes` of a selection of the images."""
+        return self.image_sizes if images is self.images else self.image_sizes[self.images.find(images.array)]
 
     def position_of_file(self, name: str) -> int:
         """The position in `images` of the image with this file name or stem, or else with this id; or -1."""
@@ -192,9 +205,7 @@ class Dataset:
 
     def poses(self, parts: tuple[PosePart, ...]) -> NDArray[np.float64]:
         """[G, 3J]: these parts of each annotation, joined. They are NaN where they are not given."""
-        if parts not in self.cache:
-            self.cache[parts] = _reader().poses(self, parts)
-        return np.asarray(self.cache[parts])
+        return np.asarray(self._derived(parts, None, lambda: _reader().poses(self, parts)))
 
     @property
     def scored_boxes(self) -> NDArray[np.float64]:

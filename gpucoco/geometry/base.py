@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,25 +13,32 @@ from numpy.typing import NDArray
 from gpucoco.backend import Array, Backend, Packed, Table
 from gpucoco.data.batches import Batch
 from gpucoco.data.dataset import Dataset
+from gpucoco.data.ids import Ids
+from gpucoco.data.reader import BatchReader, DeviceBatch
+from gpucoco.profiling import stage
+from gpucoco.protocols import Figure, Protocol
 
-if TYPE_CHECKING:
-    from gpucoco.config import Config
-    from gpucoco.stages.intake import BatchReader
+
+class Settings(NamedTuple):
+    """The part of an evaluation's `Config` that a geometry reads."""
+
+    dataset: Dataset | None
+    images: Ids | None
+    protocol: Protocol
+    strict: bool
+    use_cats: bool
+    sigmas: Sequence[float]
+    dilation_ratio: float
+    detection_area: str | None
 
 
-@dataclass(slots=True)
-class DeviceBatch:
-    """Detections or ground truth, checked and on a device.
+class Similarities(NamedTuple):
+    """Where matching finds the similarity of each detection to the GTs of its span."""
 
-    Every row has `image` and `category` (int32), `box` (float64 xywh) and `area`. Detections add `score`, ground truth
-    adds `facts`, and a geometry may add more. A row whose image is -1 is left out, and its other values mean nothing.
-    """
-
-    columns: Table
-    first: int = 0  # In columns that several batches share, this one is written from this row on.
-    kept: int = 0  # So many rows are not left out.
-    pools: Table = field(default_factory=dict)  # These hold data of varying length, which columns point into.
-    image_sizes: Any = None  # A geometry may note here, on the host, what GTs say of their images.
+    form: str  # The kernels that take `struct` have names that end in this.
+    struct: Packed
+    spans: Table  # `span_first` and `span_length` of each ranked row
+    values: Array | None  # float64 [pairs], if they were listed
 
 
 @dataclass(slots=True)
@@ -45,7 +52,7 @@ class GroundTruth:
     pools: Table
     struct: Packed  # This is the `GroundTruth` that kernels take.
     indexes: list[Packed]  # These are spatial indexes: one within cells, and for error analysis one within images.
-    for_protocol: Table = field(default_factory=dict)
+    judged_cells: Table = field(default_factory=dict)
     image_sizes: Any = None
 
     def arrays(self) -> Iterator[tuple[str, Array]]:
@@ -55,38 +62,64 @@ class GroundTruth:
             self.columns,
             by_image,
             self.pools,
-            self.for_protocol,
+            self.judged_cells,
             *(index.members for index in self.indexes),
         ):
             yield from ((name, member) for name, member in members.items() if isinstance(member, Array))
 
 
-Side = tuple["BatchReader", DeviceBatch]
+Side = tuple[BatchReader, DeviceBatch]
 
 
 class Geometry(ABC):
     """The class holds an IoU type's fields and defaults. An instance reads and measures on one device."""
 
     name: ClassVar[str]
-    column: ClassVar[str]  # This is the attribute of `Detections` and `Targets` that is scored.
-    record_field: ClassVar[str]  # This is the same in a COCO file.
-    dataset_fields: ClassVar[tuple[str, ...]]  # These optional fields of an annotation file are read.
-    parameters: ClassVar[tuple[str, ...]] = ()  # These attributes of `Params` count for this IoU type alone.
+    column: ClassVar[str]  # The attribute of `Detections` and `Targets` that is scored.
+    record_field: ClassVar[str]  # The same in a COCO file.
+    dataset_fields: ClassVar[tuple[str, ...]]  # The optional fields of an annotation file that are read.
     default_sigmas: ClassVar[tuple[float, ...] | None] = None
     default_caps: ClassVar[tuple[int, ...]] = (1, 10, 100)
     area_labels: ClassVar[tuple[str, ...]] = ("all", "small", "medium", "large")
-    reports_recall_by_iou: ClassVar[bool] = False  # Otherwise the summary reports it by cap.
-    area_share: ClassVar[float] = 1.0  # A GT without an area gets this share of its geometry's.
+    area_share: ClassVar[float] = 1.0  # A GT without an area gets this share of its box's, or of its own.
+    box_formats: ClassVar[tuple[str, ...]] = ()  # The formats that the scored shapes could have been mistaken for.
     # A detection matches nothing once its 64-bit columns have been filled with these values.
     matching_nothing: ClassVar[dict[str, float]] = {"box": 0.0}
 
-    is_box_iou = False  # Matching can then take IoUs on the spot, with no list of pairs and no wait for the device.
-    reads_only_boxes = False  # A batch can then wait in the pending buffers.
-
-    def __init__(self, backend: Backend, config: Config, threshold: float) -> None:
+    def __init__(self, backend: Backend, settings: Settings, threshold: float) -> None:
         self.backend = backend
-        self.config = config
+        self.settings = settings
         self.threshold = threshold  # `measure` may give 0 for a similarity below this.
+
+    # Parameters and figures
+
+    @classmethod
+    def fits(cls, protocol: Protocol) -> bool:
+        return bool(protocol.defaults.get("iou_type", cls.name) == cls.name)
+
+    @classmethod
+    def own_parameters(cls, settings: Settings) -> dict[str, Any]:
+        """The fields of `Params` that count for this IoU type alone, and their values."""
+        return {}
+
+    @classmethod
+    def coco_figures(cls, caps: tuple[int, ...], strict: bool) -> tuple[list[Figure], list[Figure]]:
+        """pycocotools' figures of precision, and of recall. Its AP is -1 unless the default cap is evaluated."""
+        literal = cls.default_caps[-1]
+        cap = caps[:3][-1]
+        precision = cls._block("AP", literal if len(caps) >= 3 and (literal in caps or strict) else cap, cap)
+        return precision, [Figure(f"AR{each}", "AR", each) for each in caps[:3]] + cls._block("AR", cap, cap)[3:]
+
+    @classmethod
+    def _block(cls, kind: str, headline_cap: int, cap: int) -> list[Figure]:
+        by_iou = [Figure(f"{kind}50", kind, cap, iou=0.5), Figure(f"{kind}75", kind, cap, iou=0.75)]
+        by_size = [Figure(kind + size[0], kind, cap, size) for size in cls.area_labels[1:]]
+        return [Figure(kind, kind, headline_cap), *by_iou, *by_size]
+
+    @classmethod
+    def further_caps(cls, caps: tuple[int, ...], main_cap: int) -> tuple[int, ...]:
+        """The caps at which `coco_figures` has no recall."""
+        return caps[3:]
 
     # A dataset's ground truth
 
@@ -106,8 +139,13 @@ class Geometry(ABC):
         yield dataset.boxes[rows]
 
     @classmethod
-    def corrections(cls, config: Config) -> Iterator[tuple[str, str]]:
+    def corrections(cls, settings: Settings) -> Iterator[tuple[str, str]]:
         """The kind and the message of each way in which the default parity departs from pycocotools' figures here."""
+        yield from ()
+
+    @classmethod
+    def missing_area_findings(cls, settings: Settings, subject: Callable[[], str | None]) -> Iterator[tuple[str, str]]:
+        """Likewise, if the geometry can only estimate an area. `subject` names the GTs that have none, if any."""
         yield from ()
 
     # Reading
@@ -123,11 +161,79 @@ class Geometry(ABC):
         The sides are a batch's detections and then its targets if it has any, or else a dataset's annotations alone.
         """
 
+    def read_areas(self, reader: BatchReader, out: DeviceBatch) -> None:
+        """Puts the areas that were given in the place of the geometry's own."""
+        if reader.batch.areas is not None and (reader.is_ground_truth or self.settings.detection_area is None):
+            self._take_areas(reader, out, reader.optional_column("areas"), 1.0)
+
+    def _take_areas(self, reader: BatchReader, out: DeviceBatch, areas: Packed, share: float) -> None:
+        """A row without an area gets this `share` of its geometry's, or is refused if that is NaN."""
+        # A dataset has settled for all its annotations at once whether -1 is a placeholder.
+        placeholder = -1.0 if reader.is_ground_truth and self.settings.dataset is None else np.nan
+        given = {"areas": areas, "placeholder": placeholder, "share": share}
+        self.backend.launch(
+            "intake_areas", reader.rows, **given, out=out.columns, first=out.first, status=reader.status
+        )
+
+    def pending_columns(self) -> Sequence[dict[str, np.dtype[Any]]]:
+        """What is read for detections and for targets, if it can be written into the buffers that batches share."""
+        return ()
+
+    def try_column_orders(self, rows: int, **sample: Any) -> None:  # noqa: B027
+        """Adds to the evidence of mistakes whether a sample would match with its columns in another order."""
+
     # Measuring
+
+    def screen(self, detections: Table) -> Table:
+        """The detections, with the area under which they are to be ranked."""
+        return detections
+
+    def scored_boxes(self, boxes: Array) -> Array:
+        """The boxes of either side, float64 [N, 4] xywh, as their overlap is measured."""
+        return boxes
 
     @abstractmethod
     def box_threshold(self) -> float:
         """A box IoU below which the similarity is certainly below `threshold`. 0 keeps every pair of a cell."""
+
+    def diagnosing_threshold(self) -> float:
+        """`box_threshold` for the error analysis, which looks at the GTs of all categories."""
+        return self.box_threshold()
+
+    @stage("similarity")
+    def similarities(
+        self,
+        detections: DeviceBatch,
+        ground_truth: GroundTruth,
+        ious: Packed,
+        spans: Table,
+        reserve_pairs: Callable[[int], object] | None = None,
+    ) -> Similarities:
+        """Lists the pairs within the spans that may reach `threshold`, and measures them.
+
+        `ious` is the `BoxIous` of the ranked rows. `reserve_pairs` is given if the similarities are to be kept. It is
+        told the number of pairs before they are allocated, and may raise.
+        """
+        backend = self.backend
+        listed = {"order": ious.order, **spans, "counts": spans["span_length"]}
+        if self.threshold > 0:  # Otherwise every GT of a span makes a pair.
+            listed["counts"] = backend.empty(len(ious.order), np.int32)
+            self.list_pairs(backend.pack("PairList", **listed), ious, detections, ground_truth)
+        # A small bound spares the wait for the number of pairs. Retained IoUs, at threshold 0, need the exact one.
+        total = self.most_pairs(ground_truth, len(ious.order)) if self.threshold > 0 else None
+        if total is not None and total <= backend.spare_pairs:
+            listed["offsets"] = backend.offsets(listed["counts"])
+        else:
+            listed["offsets"], total = backend.offsets_and_total(listed["counts"])
+        if reserve_pairs:
+            reserve_pairs(total)
+        listed |= {"detection": backend.empty(total, np.int32), "gt": backend.empty(total, np.int32)}
+        self.list_pairs(backend.pack("PairList", **listed), ious, detections, ground_truth)
+        similarity = self.measure(backend.pack("PairList", **listed, total=total), ious, detections, ground_truth)
+        pairs = backend.pack(
+            "Pairs", first=spans["span_first"], offsets=listed["offsets"], gt=listed["gt"], similarity=similarity
+        )
+        return Similarities("pairs", pairs, spans | {"span_length": listed["counts"]}, similarity)
 
     def bounds(self, ground_truth: Table) -> Array:
         """float64 [G, 4] xywh: the boxes under which `list_pairs` looks the GTs up in the spatial index."""

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco.backend import Array, Packed, Table
+from gpucoco.backend.arrays import ABSENT
 from gpucoco.data.batches import BOX_FORMATS
 from gpucoco.data.dataset import Dataset
-from gpucoco.geometry.base import DeviceBatch, Geometry, GroundTruth, Side
+from gpucoco.data.reader import BatchReader, DeviceBatch
+from gpucoco.geometry.base import Geometry, GroundTruth, Side, Similarities
 
-if TYPE_CHECKING:
-    from gpucoco.stages.intake import BatchReader
+NO_BOXES = {"column": ABSENT, "format": 0, "is_ground_truth": 0, "refuse_negative": 0}  # a `BoxInput`
+_COLUMNS = {"area": np.dtype("f8"), "box": np.dtype(("f8", (4,)))}
 
 
 def box_input(reader: BatchReader, strict: bool = False) -> dict[str, Any]:
@@ -36,25 +38,62 @@ def read_boxes(reader: BatchReader, image: Array, strict: bool = False) -> Table
 
 
 class Boxes(Geometry):
+    """Matching takes box IoUs on the spot, with no list of pairs, and so with no wait for the device."""
+
     name = "bbox"
     column = "boxes"
     record_field = "bbox"
     dataset_fields = ("bbox",)
-    is_box_iou = True
-    reads_only_boxes = True
+    box_formats = tuple(BOX_FORMATS)
 
     @classmethod
     def dataset_columns(cls, dataset: Dataset) -> dict[str, Any]:
         return {}
 
     def box_input(self, reader: BatchReader) -> dict[str, Any]:
-        return box_input(reader, self.config.strict)
+        return box_input(reader, self.settings.strict)
 
     def read(self, sides: Sequence[Side], dataset_truth: GroundTruth | None) -> None:
         """The intake has read the boxes already."""
 
+    def pending_columns(self) -> Sequence[dict[str, np.dtype[Any]]]:
+        return _COLUMNS, _COLUMNS
+
+    def try_column_orders(self, rows: int, **sample: Any) -> None:
+        dataset, images = self.settings.dataset, self.settings.images
+        if dataset and images:
+            upload = lambda: self.backend.upload(dataset._sizes_of(images).astype(np.float64))  # noqa: E731
+            sizes = dataset._derived(("image sizes", self.backend), images, upload)
+            self.backend.launch("try_confidence_second", rows, image_sizes=sizes, **sample)
+
+    def scored_boxes(self, boxes: Array) -> Array:
+        if not self.settings.protocol.counts_last_pixels:
+            return boxes
+        inclusive = self.backend.empty(boxes.shape, np.float64)
+        self.backend.launch("include_last_pixels", len(boxes), boxes=boxes, inclusive=inclusive)
+        return inclusive
+
     def box_threshold(self) -> float:
         return self.threshold
+
+    def diagnosing_threshold(self) -> float:
+        return 0.0  # A wide span costs nothing, since its pairs are never listed.
+
+    def similarities(
+        self,
+        detections: DeviceBatch,
+        ground_truth: GroundTruth,
+        ious: Packed,
+        spans: Table,
+        reserve_pairs: Callable[[int], object] | None = None,
+    ) -> Similarities:
+        if reserve_pairs is None:
+            return Similarities("boxes", ious, spans, None)
+        offsets, total = self.backend.offsets_and_total(spans["span_length"])  # Every GT of a span makes a pair.
+        reserve_pairs(total)
+        listed = {"order": ious.order, **spans, "counts": spans["span_length"], "offsets": offsets, "total": total}
+        values = self.measure(self.backend.pack("PairList", **listed), ious, detections, ground_truth)
+        return Similarities("boxes", ious, spans, values)
 
     def measure(self, pairs: Packed, ious: Packed, detections: DeviceBatch, ground_truth: GroundTruth) -> Array:
         rows = len(ious.order)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,13 +14,11 @@ from gpucoco.backend import Array, Packed, Table
 from gpucoco.backend.arrays import ABSENT
 from gpucoco.backend.source import enum
 from gpucoco.data.dataset import Dataset
+from gpucoco.data.reader import BatchReader, DeviceBatch
 from gpucoco.errors import InvalidAnnotation
-from gpucoco.geometry.base import DeviceBatch, Geometry, GroundTruth, Side
-from gpucoco.geometry.boxes import box_input, read_boxes
-
-if TYPE_CHECKING:
-    from gpucoco.config import Config
-    from gpucoco.stages.intake import BatchReader
+from gpucoco.geometry.base import Geometry, GroundTruth, Settings, Side
+from gpucoco.geometry.boxes import NO_BOXES, box_input, read_boxes
+from gpucoco.protocols import Figure, Protocol
 
 _PERSON_SIGMAS = (0.26, 0.25, 0.25, 0.35, 0.35, 0.79, 0.79, 0.72, 0.72, 0.62, 0.62, 1.07, 1.07, 0.87, 0.87, 0.89, 0.89)
 
@@ -32,13 +30,28 @@ class Keypoints(Geometry):
     column = "keypoints"
     record_field = "keypoints"
     dataset_fields = ("num_keypoints",)
-    parameters = ("sigmas",)
     default_sigmas = tuple(sigma / 10 for sigma in _PERSON_SIGMAS)
     default_caps = (20,)
     area_labels = ("all", "medium", "large")
-    reports_recall_by_iou = True
     area_share = 0.53  # xtcocotools takes this share for pose sets that have no areas, such as CrowdPose.
     matching_nothing: ClassVar[dict[str, float]] = {"box": 0.0, "points": 1e30}
+
+    @classmethod
+    def fits(cls, protocol: Protocol) -> bool:
+        return not protocol.is_federated
+
+    @classmethod
+    def own_parameters(cls, settings: Settings) -> dict[str, Any]:
+        return {"sigmas": settings.sigmas}
+
+    @classmethod
+    def coco_figures(cls, caps: tuple[int, ...], strict: bool) -> tuple[list[Figure], list[Figure]]:
+        cap = cls.default_caps[-1] if cls.default_caps[-1] in caps or strict else caps[-1]
+        return cls._block("AP", cap, cap), cls._block("AR", cap, cap)
+
+    @classmethod
+    def further_caps(cls, caps: tuple[int, ...], main_cap: int) -> tuple[int, ...]:
+        return tuple(cap for cap in caps if cap != main_cap)
 
     @classmethod
     def dataset_columns(cls, dataset: Dataset) -> dict[str, Any]:
@@ -56,17 +69,26 @@ class Keypoints(Geometry):
         yield [dataset.keypoints[row] for row in rows]
 
     @classmethod
-    def corrections(cls, config: Config) -> Iterator[tuple[str, str]]:
-        if not config.params.use_cats:
+    def corrections(cls, settings: Settings) -> Iterator[tuple[str, str]]:
+        if not settings.use_cats:
             yield (
                 "use_cats",
                 'without categories pycocotools matches no keypoints; gpucoco does. parity="strict" copies its zeros',
             )
 
+    @classmethod
+    def missing_area_findings(cls, settings: Settings, subject: Callable[[], str | None]) -> Iterator[tuple[str, str]]:
+        if settings.protocol.reads_pose_areas and (named := subject()):
+            yield (
+                "estimated areas",
+                f"{named} object(s) have no area, which scales keypoint distances. {cls.area_share} of the box is "
+                "used, as in xtcocotools. Give areas to choose another scale",
+            )
+
     @functools.cached_property
     def _variances(self) -> NDArray[np.float64]:
         """[J]: the square of twice each sigma."""
-        return np.asarray((np.array(self.config.params.sigmas) * 2) ** 2)
+        return np.asarray((np.array(self.settings.sigmas) * 2) ** 2)
 
     @functools.cached_property
     def _variances_on_device(self) -> Array:
@@ -82,21 +104,21 @@ class Keypoints(Geometry):
             columns["points"] = backend.empty((rows, joints, 2), np.float64)
             columns["box"] = backend.empty((rows, 4), np.float64)
             columns["area"] = backend.empty(rows, np.float64)
-            if reader.is_ground_truth or self.config.protocol.reads_detected_visibility:
+            if reader.is_ground_truth or self.settings.protocol.reads_detected_visibility:
                 columns["labelled"] = backend.empty((rows, joints), np.uint8)
             given = self._keypoint_input(reader)
             backend.launch("intake_keypoints", rows, given=given, out=columns, status=reader.status, cost=joints)
-            if reader.is_ground_truth and reader.batch.areas is not None and not self.config.derives_areas:
+            if reader.is_ground_truth and reader.batch.areas is not None and self.settings.protocol.reads_pose_areas:
                 self._read_needed_boxes(reader, columns)
-            elif reader.is_ground_truth or self.config.params.detection_area == "box":
-                columns |= read_boxes(reader, columns["image"], self.config.strict)
+            elif reader.is_ground_truth or self.settings.detection_area == "box":
+                columns |= read_boxes(reader, columns["image"], self.settings.strict)
 
     def _read_needed_boxes(self, reader: BatchReader, columns: Table) -> None:
         """For ground truth with areas. Malformed boxes count as absent, which only a pose that needs one refuses."""
         try:
-            boxes = box_input(reader, self.config.strict)
+            boxes = box_input(reader, self.settings.strict)
         except InvalidAnnotation:
-            boxes = {"column": ABSENT, "format": 0, "is_ground_truth": 1, "refuse_negative": 0}
+            boxes = NO_BOXES | {"is_ground_truth": 1}
         given = {"boxes": boxes, "areas": reader.column("areas"), "joints": len(self._variances)}
         self.backend.launch("intake_pose_boxes", reader.rows, **given, out=columns, status=reader.status)
 
@@ -119,6 +141,31 @@ class Keypoints(Geometry):
                 f"{[*reader.shape, joints, 3]}. For another skeleton, pass sigmas, one per keypoint"
             )
         return {"column": view.column(len(reader.shape)), "joints": joints, "value_stride": value_stride}
+
+    def read_areas(self, reader: BatchReader, out: DeviceBatch) -> None:
+        if not reader.is_ground_truth:
+            super().read_areas(reader, out)
+        elif self.settings.protocol.reads_pose_areas:
+            self._take_areas(
+                reader, out, reader.optional_column("areas"), np.nan if self.settings.strict else self.area_share
+            )
+        else:
+            self._take_areas(reader, out, ABSENT, self.area_share)
+
+    def screen(self, detections: Table) -> Table:
+        if not self.settings.protocol.reads_detected_visibility:
+            return detections
+        scored_area = self.backend.empty(len(detections["area"]), np.float64)
+        self.backend.launch(
+            "set_aside_invisible",
+            len(scored_area),
+            **{name: detections[name] for name in ("image", "labelled", "points", "score", "area")},
+            joints=len(self._variances),
+            far_away=self.matching_nothing["points"],
+            scored_area=scored_area,
+            cost=4,
+        )
+        return detections | {"area": scored_area}
 
     def box_threshold(self) -> float:
         """Skeletons that match may have boxes that do not overlap."""
@@ -154,7 +201,7 @@ class Keypoints(Geometry):
 
     def measure(self, pairs: Packed, ious: Packed, detections: DeviceBatch, ground_truth: GroundTruth) -> Array:
         backend = self.backend
-        if self.config.strict and not self.config.params.use_cats:
+        if self.settings.strict and not self.settings.use_cats:
             # The reference looks in a category that is not there.
             return backend.zeros(pairs.total, np.float64)
         oks = backend.empty(pairs.total, np.float64)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,11 +11,9 @@ from numpy.typing import NDArray
 from gpucoco.backend import Array, Backend, Packed, Table
 from gpucoco.data.batches import Batch
 from gpucoco.data.dataset import Dataset
-from gpucoco.geometry.base import DeviceBatch, Geometry, GroundTruth, Side
+from gpucoco.data.reader import BatchReader, DeviceBatch
+from gpucoco.geometry.base import Geometry, GroundTruth, Side
 from gpucoco.geometry.boxes import read_boxes
-
-if TYPE_CHECKING:
-    from gpucoco.stages.intake import BatchReader
 
 
 def _read_corners(reader: BatchReader, image: Array) -> Array:
@@ -101,7 +99,7 @@ class OrientedBoxes(Geometry):
     def read(self, sides: Sequence[Side], dataset_truth: GroundTruth | None) -> None:
         for reader, batch in sides:
             image = batch.columns["image"]
-            area_of_box = not reader.is_ground_truth and self.config.params.detection_area == "box"
+            area_of_box = not reader.is_ground_truth and self.settings.detection_area == "box"
             batch.columns |= describe_quads(self.backend, _read_corners(reader, image), area_of_box)
             if area_of_box and reader.batch.boxes is not None:
                 batch.columns["area"] = read_boxes(reader, image)["area"]

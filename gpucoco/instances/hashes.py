@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from gpucoco.backend.source import enum
-from gpucoco.config import Config, derived
+from gpucoco.config import Config
 from gpucoco.data.dataset import Dataset
 from gpucoco.io.encoding import to_json
 from gpucoco.stages.ground_truth import annotation_rows, dataset_facts
@@ -42,7 +42,7 @@ def scoring_hash(config: Config) -> str:
     return _digest(
         [params.iou_thresholds, params.recall_thresholds, list(params.areas.items()), params.caps],
         [params.use_cats, params.protocol, params.sigmas, params.honor_ignore, params.detection_area],
-        params.dilation_ratio if "dilation_ratio" in config.geometry.parameters else None,
+        config.geometry.own_parameters(config.for_geometry).get("dilation_ratio"),
         None if params.image_ids is None else sorted(map(str, params.image_ids)),
         config.categories.values if config.categories is not None and lists_categories else None,
     )
@@ -54,7 +54,7 @@ def dataset_hash(config: Config) -> str | None:
     if dataset is None:
         return None
     key = config.protocol, config.params.honor_ignore, config.parity
-    return derived(dataset, ("hash", config.geometry), key, lambda: _digest(*_scored_content(config, dataset)))
+    return dataset._derived(("hash", config.geometry), key, lambda: _digest(*_scored_content(config, dataset)))
 
 
 def _scored_content(config: Config, dataset: Dataset) -> Iterator[Any]:
@@ -63,7 +63,7 @@ def _scored_content(config: Config, dataset: Dataset) -> Iterator[Any]:
     rows = np.flatnonzero(listed) if rows is None else rows
     rows = rows[np.lexsort((dataset.category[rows], dataset.image[rows]))]  # Order counts only within a cell.
     facts = dataset_facts(config, dataset)
-    flags = config.protocol.treatments(config.params.honor_ignore)[facts] & _HASHED_TREATMENTS | facts & _HASHED_FACTS
+    flags = config.protocol.gt_flags(config.honors_ignore)[facts] & _HASHED_TREATMENTS | facts & _HASHED_FACTS
     yield [dataset.image_ids, dataset.category_ids]
     yield from (column[rows] for column in (dataset.image, dataset.category, dataset.areas, flags))
     yield from config.geometry.hashed(dataset, rows)

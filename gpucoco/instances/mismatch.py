@@ -14,10 +14,9 @@ from gpucoco.instances.hashes import params_hash
 from gpucoco.params import Params
 from gpucoco.protocols import PROTOCOLS
 
-# The header states the other parameters, so they are known to agree.
-_HASHED = [
-    field.name for field in dataclasses.fields(Params) if field.name not in ("iou_type", "retain_iou", "error_analysis")
-]
+# The header states three parameters, so those are known to agree. Two more count only for a geometry that owns them.
+_NOT_HASHED = "iou_type", "retain_iou", "error_analysis", "sigmas", "dilation_ratio"
+_HASHED = [field.name for field in dataclasses.fields(Params) if field.name not in _NOT_HASHED]
 _USUAL_CAPS = 1, 5, 10, 20, 30, 50, 100, 150, 200, 250, 300, 400, 500, 900, 1000, 1500, 2000, 3000, 5000, 10_000
 
 
@@ -40,10 +39,11 @@ def _usual_values(params: Params) -> dict[str, list[Any]]:
     }
 
 
-def _guesses(params: Params) -> Iterator[dict[str, Any]]:
+def _guesses(config: Config) -> Iterator[dict[str, Any]]:
     """Changes to the parameters: one at its default or at a usual value, and then the same with the rest at default."""
-    defaults = {name: getattr(Params, name) for name in _HASHED}
-    usual = _usual_values(params)
+    own = config.geometry.own_parameters(config.for_geometry)
+    defaults = {name: getattr(Params, name) for name in (*_HASHED, *own)}
+    usual = _usual_values(config.params)
     for rest in ({}, defaults):
         for name, default in defaults.items():
             for value in (default, *usual.get(name, ())):
@@ -53,7 +53,7 @@ def _guesses(params: Params) -> Iterator[dict[str, Any]]:
 
 
 def _recovered(config: Config, their_hash: str) -> Params | None:
-    for changes in _guesses(config.params):
+    for changes in _guesses(config):
         try:
             guess = dataclasses.replace(config.params, **changes).resolved(
                 config.dataset.protocol if config.dataset else "coco"
@@ -79,15 +79,14 @@ def _shown(params: Params, names: list[str]) -> str:
 def describe_other_params(config: Config, their_hash: str, same_size_classes: bool, their_criteria: int) -> str:
     """A clause that names the parameters in which a partial differs from `config`, or else those that it may."""
     ours = config.params
+    own = config.geometry.own_parameters(config.for_geometry)
     if theirs := _recovered(config, their_hash):
-        # A guess of all the defaults resets the ratio even for the IoU types that it does not count for.
-        counted = [name for name in _HASHED if name != "dilation_ratio" or name in config.geometry.parameters]
-        names = [name for name in counted if getattr(theirs, name) != getattr(ours, name)]
+        names = [name for name in (*_HASHED, *own) if getattr(theirs, name) != getattr(ours, name)]
         return f"it has {_shown(theirs, names)}, and this evaluation has {_shown(ours, names)}"
     if not same_size_classes:
         return "its area_ranges differ"
     if their_criteria != len(ours.areas) * len(ours.iou_thresholds):
         return f"it has another number of {'iou_thresholds' if config.dataset else 'iou_thresholds or area_ranges'}"
     candidates = ["max_dets", "iou_thresholds", "recall_thresholds", "area_ranges", "image_ids", "category_ids"]
-    candidates += config.geometry.parameters
+    candidates += own
     return f"compare its {', '.join(candidates)}"

@@ -17,7 +17,7 @@ from gpucoco.state.partial.format import Count, PartialRules, StoredTable, as_by
 from gpucoco.state.partial.merge import Contents, HostTable
 from gpucoco.state.store import Schema
 
-_FINITE = (np.finfo(np.float64).min, np.inf)
+_FINITE = (float(np.finfo(np.float64).min), np.inf)
 
 
 class Header(msgspec.Struct, forbid_unknown_fields=True):
@@ -83,7 +83,11 @@ class InstancePartials(PartialRules):
                 table.columns["finder_score"] = as_bytes(np.full(len(table.columns["diagnosis"]), np.nan))
 
     def check_rows(self, contents: Contents, theirs: Header, ours: Header) -> None:
-        limits = {"size": (0, theirs.size_classes), "id": (1, 2**48), "iou": (0, np.inf)}
+        limits: dict[str, tuple[float, float]] = {
+            "size": (0, theirs.size_classes),
+            "id": (1, 2**48),
+            "iou": (0, np.inf),
+        }
         limits |= {"score": _FINITE, "area": _FINITE}
         # Other parameters may select other categories. Such a partial is refused later, with a better cause.
         if theirs.params_hash == ours.params_hash and self._config.category_count is not None:

@@ -12,9 +12,9 @@ from gpucoco.state.store import Schema
 # The columns that hold categories: as indices, or as labels while the classes are not yet fixed.
 CATEGORY_COLUMNS = ("category", "blamed_category", "paired_category")
 
-# What the intake writes for detections and for targets that are only boxes.
-_PENDING = {"image": np.dtype("i4"), "category": np.dtype("i4"), "area": np.dtype("f8"), "box": np.dtype(("f8", (4,)))}
-PENDING_COLUMNS = _PENDING | {"score": np.dtype("f8")}, _PENDING | {"facts": np.dtype("u1")}
+# What the intake writes for detections and for targets, whatever their geometry.
+_CELL = {"image": np.dtype("i4"), "category": np.dtype("i4")}
+LABEL_COLUMNS = _CELL | {"score": np.dtype("f8")}, _CELL | {"facts": np.dtype("u1")}
 
 
 @functools.cache

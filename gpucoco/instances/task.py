@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,13 +13,14 @@ from gpucoco.backend import Array, Backend, Table
 from gpucoco.backend.status import Note
 from gpucoco.config import Config, make_grid
 from gpucoco.data.ids import Ids, id_array
-from gpucoco.geometry.base import DeviceBatch, GroundTruth
+from gpucoco.data.reader import BatchReader, DeviceBatch
+from gpucoco.geometry.base import GroundTruth
 from gpucoco.instances.partials import InstancePartials
-from gpucoco.instances.schema import CATEGORY_COLUMNS, PENDING_COLUMNS, store_schema
+from gpucoco.instances.schema import CATEGORY_COLUMNS, LABEL_COLUMNS, store_schema
 from gpucoco.mistakes import Evidence
 from gpucoco.stages.error_types import ErrorTyper
 from gpucoco.stages.ground_truth import GroundTruthSorter
-from gpucoco.stages.intake import BatchReader, Intake, image_lookup
+from gpucoco.stages.intake import Intake, image_lookup, read_slots
 from gpucoco.stages.match import Matches, match
 from gpucoco.state.images import ImageRules
 from gpucoco.state.labels import distinct_labels, relabel
@@ -46,7 +48,9 @@ class Instances(Task):
         self.config = config
         params = config.params
         self._grid = grid = config.shared(backend, "grid", lambda: make_grid(backend, params))
-        self._geometry = config.geometry(backend, config, 0.0 if params.retain_iou else grid.lowest_threshold)
+        self._geometry = config.geometry(
+            backend, config.for_geometry, 0.0 if params.retain_iou else grid.lowest_threshold
+        )
         self._intake = Intake(backend, config, self._geometry)
         self._error_typer = ErrorTyper(backend, config, grid) if params.error_analysis else None
         geometries = [self._geometry, self._error_typer.geometry] if self._error_typer else [self._geometry]
@@ -58,8 +62,8 @@ class Instances(Task):
             error_analysis=params.error_analysis,
             own_ground_truth=config.dataset is None,
         )
-        if self._geometry.reads_only_boxes and not params.retain_iou:  # Retained IoUs are reserved as they are found.
-            self.pending_columns = PENDING_COLUMNS
+        if not params.retain_iou:  # Retained IoUs must be reserved by the update that brings them.
+            self.pending_columns = [*map(operator.or_, LABEL_COLUMNS, self._geometry.pending_columns())]
         self.allows_non_finite = config.non_finite == "false_positive"
         self.images = ImageRules(
             listed=config.images,
@@ -116,6 +120,7 @@ class Instances(Task):
         first_detection, first_target = progress.next_ids
         ground_truth = self._dataset_truth or self._sorter.sort(targets[0], image_count, first_target)
         matched = match(
+            self.config,
             self._geometry,
             self._grid,
             detections,
@@ -123,11 +128,11 @@ class Instances(Task):
             image_count=image_count,
             wide_scores=bool(notes & Note.WIDE_SCORES),
             first_id=first_detection,
-            reserve_pairs=lambda pairs: reserve({"ious": pairs} if "ious" in self.schema else {}),
+            reserve_pairs=lambda pairs: reserve({"ious": pairs}),
         )
         if self._error_typer:
             matched.tables["detections"] |= self._error_typer.columns(detections, ground_truth, matched)
-        progress.evidence.inspect(detections, matched, ground_truth)
+        progress.evidence.inspect(self._geometry, detections, matched, ground_truth)
         target_rows = sum(len(side.columns["image"]) for side in targets)
         next_ids = first_detection + len(detections.columns["image"]), first_target + target_rows
         return {**matched.tables, "objects": ground_truth.columns}, progress._replace(next_ids=next_ids)
@@ -161,5 +166,5 @@ class Instances(Task):
 
 def _read_labels(targets: BatchReader) -> list[Any]:
     reader = BatchReader(targets.backend, targets.batch)  # It has a status of its own, which is not read.
-    read = reader.read_slots()
+    read = read_slots(reader)
     return reader.backend.download_all([read["image"], read["category"]])

@@ -14,11 +14,12 @@ from gpucoco.config import read_label_map
 from gpucoco.data.batches import Detections
 from gpucoco.data.ids import Id, LabelMap, plain_id
 from gpucoco.data.reach import within_reach
+from gpucoco.data.reader import BatchReader
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.geometry import GEOMETRIES
 from gpucoco.io.encoding import to_json
 from gpucoco.io.output import replacing
-from gpucoco.stages.intake import BatchReader
+from gpucoco.stages.intake import read_slots
 
 
 def export(
@@ -68,7 +69,7 @@ def record_fields(backend: Backend, batch: Detections, label_map: Mapping[Id, Id
         raise batch.error("image_ids must be given, since each record of a results file names its image")
     if not any(geometry.is_given(batch) for geometry in GEOMETRIES.values()):
         raise batch.error("boxes, masks, keypoints, corners or rotated_boxes must be given")
-    read = reader.read_slots(any_category=0)  # Every whole number is a category here.
+    read = read_slots(reader, any_category=0)  # Every whole number is a category here.
     slot = backend.download(read["image"])
     reader.wait_and_check()
     rows = np.flatnonzero(slot >= 0)

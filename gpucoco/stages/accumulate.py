@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import copy
-import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +17,6 @@ from gpucoco.params import distinct_ids, sorted_caps
 from gpucoco.profiling import stage
 from gpucoco.stages.match import Matches
 
-Floats = NDArray[np.float64]
 MOST_RESULT_ENTRIES = 2**30  # `precision` then takes 8 GiB.
 _FIRST_CAP_BIT = enum("TagBit")["FIRST_CAP_BIT"]
 _FURTHER_COUNTERS = enum("RowCounter")["FURTHER_COUNTERS"]
@@ -36,7 +33,7 @@ class Axes(NamedTuple):
 
 def _lower_caps(config: Config, max_dets: Iterable[int]) -> tuple[int, ...]:
     caps = sorted_caps(max_dets)
-    if caps[-1] > config.caps[-1] or (not config.protocol.caps_cells and caps != config.caps):
+    if caps[-1] > config.caps[-1] or (config.protocol.cap_scope == "image" and caps != config.caps):
         raise InvalidConfig(
             f"max_dets={list(caps)} needs new matching, since this evaluator matched with {list(config.caps)}"
         )
@@ -64,7 +61,9 @@ def _category_axis(matches: Matches, wanted: Iterable[Id] | None) -> tuple[tuple
 def make_axes(matches: Matches, caps: tuple[int, ...], wanted: Iterable[Id] | None) -> Axes:
     config = matches.config
     category_ids, category_axis = _category_axis(matches, wanted)
-    points = config.protocol.recall_points(config.params)
+    points = np.array(config.params.recall_thresholds)
+    if config.protocol.ap_rule == "trapezoid":
+        points = np.nextafter(points, np.inf)
     entries = matches.grid.criterion_count * len(points) * len(category_ids) * len(caps)
     if entries > MOST_RESULT_ENTRIES:
         raise InvalidConfig(f"the grid has {entries:,} entries, over the limit of {MOST_RESULT_ENTRIES:,}")
@@ -78,7 +77,7 @@ def make_axes(matches: Matches, caps: tuple[int, ...], wanted: Iterable[Id] | No
     # The reference stops at the first point, in the caller's order, that is not reached, and leaves the rest at 0.
     cutoffs = np.maximum.accumulate(points) if config.strict else points
     tables: dict[str, NDArray[Any]] = {
-        "caps": np.array(caps if config.protocol.caps_cells else [MOST_ROWS], np.int64),
+        "caps": np.array(caps if config.protocol.cap_scope == "cell" else [MOST_ROWS], np.int64),
         "cap_tags": as_tags(_FIRST_CAP_BIT, np.arange(len(caps) + 1)[:, None] <= np.arange(len(caps))),
         "size_tags": as_tags(_FIRST_CAP_BIT + len(caps), matches.grid.sizes_in_areas),
         "category_axis": category_axis,
@@ -283,136 +282,3 @@ class Tracer:
         items = hits.thresholds * -(-self.categories * len(traced) // backend.vector)
         backend.launch("finish_curves", items, **shared, recall=self.recall, cost=1 + self.points.count * len(arrays))
         return arrays
-
-
-def _count_ground_truth(ranking: Ranking, image_weight: Array | None) -> Array:
-    """uint32 [K, A]: the GTs that are not ignored."""
-    matches = ranking.matches
-    columns = {name: matches.ground_truth[name] for name in ("image", "category", "size")}
-    counts = matches.backend.zeros((len(ranking.category_ids), matches.grid.area_count), np.uint32)
-    matches.backend.launch(
-        "count_ground_truth",
-        len(columns["size"]),
-        **columns,
-        image_weight=image_weight,
-        category_axis=ranking.axes.for_tags["category_axis"],
-        grid=matches.grid,
-        counts=counts,
-        cost=0,  # Several CPU threads would fight over the common categories' counters.
-    )
-    return counts
-
-
-class Curves:
-    """The curves of a ranking, on the images whose `image_weight` (uint32 [I]) is not 0; by default on all.
-
-    Making it waits for nothing. Its first result does, and from then on it keeps only the hits, and not the store.
-    """
-
-    @stage("accumulate")
-    def __init__(self, ranking: Ranking, image_weight: Array | None = None, *, with_subsets: bool = True) -> None:
-        matches = ranking.matches
-        subsets = matches.subset_weights(image_weight) if with_subsets else {}
-        self.of_subsets = {name: Curves(ranking, weights, with_subsets=False) for name, weights in subsets.items()}
-        self.backend = matches.backend
-        self.axes = ranking.axes
-        self.caps = ranking.caps
-        self.category_ids = ranking.category_ids
-        self._areas = matches.grid.area_count
-        count = functools.partial(_count_ground_truth, ranking, image_weight)
-        sizes = matches.ground_truth["size"]
-        self._gt_counts = (
-            count()
-            if image_weight is not None
-            else matches.config.shared(self.backend, "gt counts", count, sizes, self.axes)
-        )
-        self._protocol = matches.config.protocol
-        self._params = matches.config.params
-        self.further = self._protocol.class_figures(ranking, image_weight, self._gt_counts)
-        self._source: tuple[Ranking, Array | None] | None = ranking, image_weight
-        # Few GTs are matched by more than two detections over all the criteria, and few detections match crowds.
-        self._find_hits(min(len(ranking.order), 2 * len(sizes) + len(ranking.order) // 16 + 1024))
-
-    def _find_hits(self, capacity: int) -> None:
-        assert self._source is not None
-        hits, _, arrays = list_hits(*self._source, capacity)
-        columns = self.backend.pack(
-            "Columns", count=self._areas * len(self.caps), gt_counts=self._gt_counts, ahead=arrays["ahead"], scope=0
-        )
-        self.tracer = Tracer(self.backend, hits, columns, self.axes.points)
-        self._total = arrays["total"]
-
-    def compute(self, queue: Callable[[Tracer], list[Array]]) -> list[NDArray[Any]]:
-        """Downloads the arrays that `queue` makes of the curves, in one wait unless the hits outran the guess."""
-        with self.backend.active():
-            total, *results = self.backend.download_all([self._total, *queue(self.tracer)])
-            self.hit_count = int(total[0])
-            if self.hit_count > len(self.tracer.hits.score):
-                self._find_hits(self.hit_count)
-                return self.compute(queue)
-        self._source = None
-        return results
-
-    def shaped(self, values: Floats) -> Floats:
-        """Splits the last axis, of scopes, into area ranges and caps."""
-        return values.reshape(*values.shape[:-1], self._areas, len(self.caps))
-
-    @functools.cached_property
-    def gt_counts(self) -> NDArray[np.uint32]:
-        """[K, A]: the GTs that are not ignored."""
-        return self.compute(lambda _: [self._gt_counts])[0]
-
-    @functools.cached_property
-    def recall(self) -> Floats:
-        """[T, K, A, M]"""
-        return self.shaped(self.compute(lambda tracer: [tracer.recall])[0])
-
-    def columns_of_cap(self, cap: int) -> range:
-        return range(cap % len(self.caps), self._areas * len(self.caps), len(self.caps))
-
-    def precision(self) -> list[Floats]:
-        """At the largest cap, for each area range: [T, R, its categories that have GTs]."""
-        return self._by_area(lambda tracer: [tracer.trace(self.columns_of_cap(-1))["precision"]])
-
-    def ap_terms(self) -> list[Floats]:
-        """Like `precision`, with the values whose mean is the protocol's AP along the second axis."""
-        return self._by_area(lambda tracer: [self._protocol.ap_terms(tracer, self.columns_of_cap(-1), self._params)])
-
-    def class_figures(self) -> dict[str, Floats]:
-        """The protocol's further figures of each class."""
-        downloaded = self.compute(lambda _: [*self.further.values()]) if self.further else []
-        return dict(zip(self.further, downloaded, strict=True))
-
-    def _by_area(self, queue: Callable[[Tracer], list[Array]]) -> list[Floats]:
-        (traced,) = self.compute(queue)
-        return [traced[..., area].compress(self.gt_counts[:, area] > 0, axis=-1) for area in range(self._areas)]
-
-    def full_arrays(self) -> list[Floats]:
-        """Precision and scores as the reference has them: [T, R, K, A, M], with -1 where there are no GTs."""
-        every_column = range(self._areas * len(self.caps))
-        return [
-            *map(self.shaped, self.compute(lambda tracer: [*tracer.trace(every_column, with_scores=True).values()]))
-        ]
-
-    def moved_to(self, backend: Backend) -> Curves:
-        """A copy on another device. Only the part of each array that holds hits is moved."""
-        self.compute(lambda _: [])
-        hits = self.tracer.hits.members
-        count = self.hit_count
-        planes = hits["planes"] | {"words": hits["planes"]["words"][: -(-count // 64)]}
-        trimmed = {
-            "hits": self.backend.pack("Hits", **hits | {"planes": planes, "score": hits["score"][:count]}),
-            "columns": self.backend.pack(
-                "Columns", **self.tracer.columns.members | {"ahead": self.tracer.columns.ahead[:count]}
-            ),
-        }
-        moved = copy.copy(self)
-        moved.tracer = copy.copy(self.tracer)
-        vars(moved.tracer).update(backend.adopt(vars(self.tracer) | trimmed, self.backend), backend=backend)
-        moved.backend = backend
-        moved.of_subsets = {}
-        moved.further = {}
-        moved.axes = self.axes._replace(for_tags={}, points=moved.tracer.points)
-        moved._gt_counts = moved.tracer.columns.gt_counts
-        moved._total = backend.upload(np.array([count]))
-        return moved

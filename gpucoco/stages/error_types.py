@@ -6,9 +6,10 @@ import numpy as np
 
 from gpucoco.backend import MOST_ROWS, Backend, Packed, Table
 from gpucoco.config import Config, make_grid
-from gpucoco.geometry.base import DeviceBatch, GroundTruth
+from gpucoco.data.reader import DeviceBatch
+from gpucoco.geometry.base import GroundTruth
 from gpucoco.profiling import stage
-from gpucoco.stages.match import MatchedBatch, find_spans, match_greedily, measure_pairs
+from gpucoco.stages.match import MatchedBatch, find_spans, match_greedily
 
 BACKGROUND_IOU = 0.1  # In TIDE, a detection that overlaps no GT more than this is on the background.
 _COLUMNS = {"diagnosis": np.uint8, "blamed_category": np.int32, "paired_category": np.int32, "finder_score": np.float64}
@@ -24,7 +25,9 @@ class ErrorTyper:
         self._main_only = config.shared(
             backend, "main grid", lambda: make_grid(backend, config.params, config.main_criterion)
         )
-        self.geometry = config.geometry(backend, config, min(BACKGROUND_IOU, self._main_only.lowest_threshold))
+        self.geometry = config.geometry(
+            backend, config.for_geometry, min(BACKGROUND_IOU, self._main_only.lowest_threshold)
+        )
 
     @stage("diagnose")
     def columns(self, detections: DeviceBatch, ground_truth: GroundTruth, matched: MatchedBatch) -> Table:
@@ -36,13 +39,13 @@ class ErrorTyper:
         count = detections.kept
         given_rows = len(detections.columns["image"])
         by_score = backend.order(matched.across_categories, given_rows)[:count]
-        boxes = config.protocol.scored_boxes(backend, config, detections.columns["box"])
+        boxes = geometry.scored_boxes(detections.columns["box"])
         ious = backend.pack("BoxIous", order=by_score, boxes=boxes, index=ground_truth.indexes[1])
-        threshold = 0.0 if geometry.is_box_iou else geometry.box_threshold()  # For boxes a wide span costs nothing.
+        threshold = geometry.diagnosing_threshold()
         spans = find_spans(backend, ranked, ious, ground_truth, use_cats=False, cap=MOST_ROWS, threshold=threshold)
         row = backend.empty(count, np.int32)
         ranked_row = backend.empty(given_rows, np.int32)
-        set_aside = len(config.categories or ()) if config.protocol.extra_categories else 2**32  # No label is that.
+        set_aside = 2**32 if config.set_aside is None else config.set_aside  # No label is that.
         listed = {"ranked": ranked, "row": row, "cap": config.cell_cap, "set_aside": set_aside}
         backend.launch("invert_order", count, order=matched.order, inverse=ranked_row)
         backend.launch(
@@ -53,9 +56,8 @@ class ErrorTyper:
             ranked_row=ranked_row,
         )
 
-        similarities = ious
-        if not geometry.is_box_iou:
-            similarities, spans = measure_pairs(geometry, detections, ground_truth, ious, spans)
+        similarities = geometry.similarities(detections, ground_truth, ious, spans)
+        spans = similarities.spans
         columns = {name: backend.empty(count, dtype) for name, dtype in _COLUMNS.items()}
         out = columns | {name: backend.empty(count, np.int32) for name in ("blamed", "narrowed_first")}
         out["first_claim"] = backend.zeros(ground_truth.struct.count, np.uint64)
@@ -72,17 +74,9 @@ class ErrorTyper:
             "grid": self._grid,
             "out": out,
         }
-        backend.launch(
-            "diagnose_boxes" if geometry.is_box_iou else "diagnose_pairs",
-            count,
-            **shared,
-            similarities=similarities,
-            cost=4,
-        )
-        narrowed = spans | {"span_first": out["narrowed_first"]}
-        across = match_greedily(
-            backend, self._main_only, narrowed, ground_truth.struct, similarities, 0, with_partners=True
-        )
+        backend.launch(f"diagnose_{similarities.form}", count, **shared, similarities=similarities.struct, cost=4)
+        narrowed = similarities._replace(spans=spans | {"span_first": out["narrowed_first"]})
+        across = match_greedily(backend, self._main_only, ground_truth.struct, narrowed, 0, with_partners=True)
         backend.launch("name_categories", count, **shared, partner=across["partner"])
         backend.launch(
             "mark_fixable", ground_truth.struct.count, row=row, finder=matched.finder, score=ranked["score"], out=out

@@ -14,10 +14,12 @@ from gpucoco.backend.source import enum
 from gpucoco.config import Config
 from gpucoco.data.batches import Targets
 from gpucoco.data.dataset import Dataset
+from gpucoco.data.reader import BatchReader, DeviceBatch
 from gpucoco.errors import InvalidAnnotation
-from gpucoco.geometry.base import DeviceBatch, Geometry, GroundTruth
+from gpucoco.geometry.base import Geometry, GroundTruth
+from gpucoco.instances.rules import judged_cells
 from gpucoco.profiling import stage
-from gpucoco.stages.intake import BatchReader, Intake
+from gpucoco.stages.intake import Intake
 
 _FACTS = enum("Fact")
 _INDEX_SIZES = enum("IndexSize")
@@ -26,7 +28,7 @@ _INDEX_SIZES = enum("IndexSize")
 def evaluated_cells(config: Config, dataset: Dataset) -> NDArray[np.int32]:
     """[G, 2]: each annotation's image and category index. The image is -1 for one that is not evaluated."""
     image, category = config.indices_of(dataset.image, dataset.category)
-    is_evaluated = (category >= 0) & config.protocol.is_evaluated(dataset)
+    is_evaluated = (category >= 0) & ~(config.protocol.is_federated & (dataset.areas <= 0))
     return np.stack([np.where(is_evaluated, image, np.int32(-1)), np.maximum(category, 0)], axis=1)
 
 
@@ -119,7 +121,7 @@ class GroundTruthSorter:
         ]
         order = backend.order(keys, len(given.columns["image"]))[:count]
         columns = {name: backend.take(column, order) for name, column in given.columns.items()}
-        columns["box"] = config.protocol.scored_boxes(backend, config, columns["box"])
+        columns["box"] = self._geometries[0].scored_boxes(columns["box"])
         columns["id"] = number_rows(backend, order, first_id)
         columns["flags"] = backend.empty(count, np.uint8)
         columns["size"] = backend.empty(count, np.uint16)
@@ -128,7 +130,7 @@ class GroundTruthSorter:
             count,
             facts=columns.pop("facts"),
             area=columns["area"],
-            treatments=backend.upload(config.protocol.treatments(config.params.honor_ignore)),
+            treatments=backend.upload(config.protocol.gt_flags(config.honors_ignore)),
             grid=self._grid,
             flags=columns["flags"],
             size=columns["size"],
@@ -175,5 +177,6 @@ class GroundTruthSorter:
             ground_truth.columns["id"] = backend.upload(
                 rows.astype(np.int64)[backend.download(ground_truth.columns["id"])]
             )
-        ground_truth.for_protocol = config.protocol.prepare(backend, config, cells)
+        if config.protocol.is_federated:
+            ground_truth.judged_cells = judged_cells(backend, config, cells)
         return ground_truth

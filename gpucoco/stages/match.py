@@ -14,8 +14,10 @@ from gpucoco.backend import Array, Backend, Key, Packed, Table, index_key, score
 from gpucoco.backend.source import enum
 from gpucoco.config import Config
 from gpucoco.data.ids import Id, Ids
+from gpucoco.data.reader import DeviceBatch
 from gpucoco.errors import InvalidConfig
-from gpucoco.geometry.base import DeviceBatch, Geometry, GroundTruth
+from gpucoco.geometry.base import Geometry, GroundTruth, Similarities
+from gpucoco.instances.rules import federate, keep_nearest
 from gpucoco.params import distinct_ids
 from gpucoco.profiling import stage
 from gpucoco.stages.ground_truth import number_rows
@@ -55,59 +57,23 @@ def find_spans(
     return spans
 
 
-@stage("similarity")
-def measure_pairs(
-    geometry: Geometry,
-    detections: DeviceBatch,
-    ground_truth: GroundTruth,
-    ious: Packed,
-    spans: Table,
-    reserve_pairs: Callable[[int], object] | None = None,
-) -> tuple[Packed, Table]:
-    """The `Pairs` that the geometry finds within the spans, and each row's span among those pairs.
-
-    `reserve_pairs` is told the number of pairs before they are allocated, and may raise.
-    """
-    backend = geometry.backend
-    listed = {"order": ious.order, **spans, "counts": spans["span_length"]}
-    if geometry.threshold > 0:  # Otherwise every GT of a span makes a pair.
-        listed["counts"] = backend.empty(len(ious.order), np.int32)
-        geometry.list_pairs(backend.pack("PairList", **listed), ious, detections, ground_truth)
-    # A small bound spares the wait for the number of pairs. Retained IoUs, whose threshold is 0, need the exact one.
-    total = geometry.most_pairs(ground_truth, len(ious.order)) if geometry.threshold > 0 else None
-    if total is not None and total <= backend.spare_pairs:
-        listed["offsets"] = backend.offsets(listed["counts"])
-    else:
-        listed["offsets"], total = backend.offsets_and_total(listed["counts"])
-    if reserve_pairs:
-        reserve_pairs(total)
-    if not geometry.is_box_iou:
-        listed |= {"detection": backend.empty(total, np.int32), "gt": backend.empty(total, np.int32)}
-        geometry.list_pairs(backend.pack("PairList", **listed), ious, detections, ground_truth)
-    similarity = geometry.measure(backend.pack("PairList", **listed, total=total), ious, detections, ground_truth)
-    pairs = backend.pack(
-        "Pairs", first=spans["span_first"], offsets=listed["offsets"], gt=listed.get("gt"), similarity=similarity
-    )
-    return pairs, spans | {"span_length": listed["counts"]}
-
-
 def match_greedily(
     backend: Backend,
     grid: Packed,
-    spans: Table,
     ground_truth: Packed,
-    similarities: Packed,
+    similarities: Similarities,
     recorded_criterion: int,
     *,
     with_partners: bool,
     with_finders: bool = False,
     earlier_gt_wins: bool = False,
 ) -> Table:
-    """`matched` and `ignored`, as in `struct Matching`, from `BoxIous` or from `Pairs`.
+    """`matched` and `ignored`, as in `struct Matching`.
 
     `with_partners` adds `partner`: 1 + the GT that each detection takes at the `recorded_criterion`, or 0.
     `with_finders` adds `finder`: 1 + the row that uses up each GT there, or 0.
     """
+    spans = similarities.spans
     count = len(spans["span_length"])
     results = {name: backend.zeros((count, grid.flag_bytes), np.uint8) for name in ("matched", "ignored")}
     gts = ground_truth.count
@@ -127,11 +93,10 @@ def match_greedily(
         recorded_criterion=recorded_criterion,
         earlier_gt_wins=earlier_gt_wins,
     )
-    shared = {"matching": matching, "ground_truth": ground_truth, "similarities": similarities}
-    kind = "boxes" if similarities.struct == "BoxIous" else "pairs"
-    backend.launch(f"link_{kind}", count, **shared, threshold=grid.lowest_threshold)
+    shared = {"matching": matching, "ground_truth": ground_truth, "similarities": similarities.struct}
+    backend.launch(f"link_{similarities.form}", count, **shared, threshold=grid.lowest_threshold)
     backend.launch("join_lists", gts, matching=matching)
-    backend.launch(f"match_{kind}", components, **shared, grid=grid, cost=16)
+    backend.launch(f"match_{similarities.form}", components, **shared, grid=grid, cost=16)
     return results
 
 
@@ -146,6 +111,7 @@ class MatchedBatch(NamedTuple):
 
 @stage("match")
 def match(
+    config: Config,
     geometry: Geometry,
     grid: Packed,
     detections: DeviceBatch,
@@ -157,20 +123,20 @@ def match(
     reserve_pairs: Callable[[int], object],
 ) -> MatchedBatch:
     backend = geometry.backend
-    config = geometry.config
     params = config.params
     protocol = config.protocol
     given = detections.columns
     count = detections.kept
     image = index_key(given["image"], image_count)
     score = score_key(given["score"], wide_scores)
-    scored = protocol.screen(backend, config, given, [image, score], ground_truth.for_protocol)
+    scored = geometry.screen(given)
+    if protocol.is_federated:
+        scored = federate(backend, config, scored, [image, score], ground_truth.judged_cells)
     category = index_key(scored["category"], config.category_count)
     # Without categories, the reference lists an image's detections category by category, which decides ties.
     across_categories = [image, score, category]
-    order = backend.order([image, category, score] if params.use_cats else across_categories, len(given["image"]))[
-        :count
-    ]
+    keys = [image, category, score] if params.use_cats else across_categories
+    order = backend.order(keys, len(given["image"]))[:count]
     ranked = {name: backend.empty(count, dtype) for name, dtype in _RANKED_COLUMNS.items()}
     backend.launch(
         "rank_detections",
@@ -184,23 +150,21 @@ def match(
         cost=_ROWS_PER_RANKING,
     )
 
-    boxes = protocol.scored_boxes(backend, config, given["box"])
+    boxes = geometry.scored_boxes(given["box"])
     ious = backend.pack("BoxIous", order=order, boxes=boxes, index=ground_truth.indexes[0])
     threshold = geometry.box_threshold()
     spans = find_spans(
         backend, ranked, ious, ground_truth, use_cats=params.use_cats, cap=config.cell_cap, threshold=threshold
     )
-    pairs = ious
-    if params.retain_iou or not geometry.is_box_iou:
-        pairs, spans = measure_pairs(geometry, detections, ground_truth, ious, spans, reserve_pairs)
-    similarities = ious if geometry.is_box_iou else pairs
-    eligible = protocol.eligible(backend, grid, spans, ground_truth.struct, similarities)
+    measured = geometry.similarities(
+        detections, ground_truth, ious, spans, reserve_pairs if params.retain_iou else None
+    )
+    is_narrowed = protocol.match_rule == "nearest"
     ranked |= match_greedily(
         backend,
         grid,
-        eligible,
         ground_truth.struct,
-        similarities,
+        keep_nearest(backend, grid, ground_truth.struct, measured) if is_narrowed else measured,
         config.main_criterion,
         with_partners=params.retain_iou,
         with_finders=params.error_analysis,
@@ -208,12 +172,13 @@ def match(
     )
     tables = {"detections": ranked}
     if params.retain_iou:
+        assert measured.values is not None
         backend.launch("number_partners_in_cells", count, cell_first=spans["span_first"], partner=ranked["partner"])
         ranked["id"] = number_rows(backend, order, first_id)
         ranked["area"] = backend.take(given["area"], order)
         ranked["box"] = backend.take(given["box"], order)
         ranked["pairs"] = spans["span_length"]
-        tables["ious"] = {"iou": pairs.similarity}
+        tables["ious"] = {"iou": measured.values}
     return MatchedBatch(tables, order, ranked.pop("finder", None), across_categories)
 
 

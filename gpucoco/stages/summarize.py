@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,67 +14,17 @@ from gpucoco import pickling
 from gpucoco.backend import Array, backend_for
 from gpucoco.backend.source import struct
 from gpucoco.config import Config
-from gpucoco.data.ids import Id
-from gpucoco.params import COCO_AREAS, Params
+from gpucoco.instances.ap_rules import ap_terms
+from gpucoco.instances.curves import Curves
+from gpucoco.instances.figures import list_figures, place_of
+from gpucoco.params import Params
 from gpucoco.profiling import stage
 from gpucoco.protocols import PROTOCOLS, Figure
 from gpucoco.showing import Shown
-from gpucoco.stages.accumulate import Curves, Tracer
+from gpucoco.stages.accumulate import Tracer
 
 # np.mean adds this many terms pairwise, and then such blocks one after another.
 _SUM_BLOCK = 8192 if np.lib.NumpyVersion(np.__version__) < "2.3.0" else 2**40
-
-
-def list_figures(config: Config, caps: tuple[int, ...]) -> tuple[list[Figure], list[Figure]]:
-    """The figures of `stats`, in the reference's order, and the further ones that `metrics` adds.
-
-    Two figures have the same name only if they are the same figure, as when a cap is repeated.
-    """
-    stats = config.protocol.figures(config.params, caps, config.strict)
-    main_cap = stats[:2][-1].cap
-    further = config.protocol.further_caps(config.geometry, caps, main_cap)
-    taken = {figure.name for figure in stats if figure.iou}  # For keypoints, AR50 is the recall at OKS 0.5.
-    by_cap = [Figure(f"AP_at_{cap}", "AP", cap) for cap in further]
-    by_cap += [Figure(f"AR_at_{cap}" if f"AR{cap}" in taken else f"AR{cap}", "AR", cap) for cap in further]
-    suffixes = _area_suffixes([area for area in config.params.areas if area not in COCO_AREAS], further)
-    by_area = [Figure(f"{kind}_{suffixes[area]}", kind, main_cap, area) for kind in ("AP", "AR") for area in suffixes]
-    return stats, [*by_area, *by_cap]
-
-
-def _area_suffixes(labels: list[str], further_caps: tuple[int, ...]) -> dict[str, str]:
-    """Each label's part of its figures' names. That is the label, unless it reads like a further cap's "at_300"."""
-    suffixes = {label: label for label in labels}
-    for label in suffixes.keys() & {f"at_{cap}" for cap in further_caps}:
-        while suffixes[label] in labels:
-            suffixes[label] += "_area"
-    return suffixes
-
-
-class Place(NamedTuple):
-    """Where a figure's values lie, as indices along the axes of the results."""
-
-    cap: int
-    area: int
-    thresholds: slice | list[int]
-    categories: NDArray[np.bool_] | None  # None stands for all.
-
-
-def place_of(figure: Figure, config: Config, caps: tuple[int, ...], category_ids: Sequence[Id]) -> Place | None:
-    """None if the grid lacks the figure, or if it is no mean of precision or recall."""
-    params = config.params
-    if figure.kind not in ("AP", "AR") or figure.images not in (None, *config.image_subsets):
-        return None
-    if figure.cap not in caps or figure.area not in params.areas:
-        return None
-    thresholds: slice | list[int] = slice(None)
-    if figure.iou is not None:
-        equal = [place for place, iou in enumerate(params.iou_thresholds) if iou == figure.iou]
-        thresholds = slice(equal[0], equal[0] + 1) if len(equal) == 1 else equal  # A slice takes no copy.
-    categories = None
-    if figure.frequency and (dataset := config.dataset):
-        listed = dict(zip(dataset.category_ids, dataset.frequencies, strict=True))
-        categories = np.array([listed.get(id) == figure.frequency for id in category_ids], np.bool_)
-    return Place(caps.index(figure.cap), [*params.areas].index(figure.area), thresholds, categories)
 
 
 def mean_or_undefined(values: NDArray[np.float64]) -> float:
@@ -91,7 +41,7 @@ class MeanTable:
 
     def __init__(self, config: Config, curves: Curves, figures: Sequence[Figure], *, weighted: bool = False) -> None:
         caps = curves.caps
-        points = len(config.params.recall_thresholds) if config.protocol.averages_points else 1
+        points = len(config.params.recall_thresholds) if config.protocol.ap_rule == "points" else 1
         places = [place_of(figure, config, caps, curves.category_ids) for figure in figures]
         traced_caps = {
             place.cap for figure, place in zip(figures, places, strict=True) if place and figure.kind == "AP"
@@ -176,7 +126,7 @@ def _tree_shape(terms: int) -> tuple[int, int]:
 
 
 def _plan_summary(config: Config, curves: Curves) -> tuple[list[Figure], list[Figure], MeanTable]:
-    stats, further = list_figures(config, curves.caps)
+    stats, further = list_figures(config.params, curves.caps, config.strict)
     return stats, [*stats, *further], MeanTable(config, curves, [*stats, *further])
 
 
@@ -186,7 +136,7 @@ def _take_figures(
     """The value of each figure of the table, and the curves' recall, in one wait."""
 
     def queue(tracer: Tracer) -> list[Array]:
-        terms = None if table.traced is None else config.protocol.ap_terms(tracer, table.traced, config.params)
+        terms = None if table.traced is None else ap_terms(config, tracer, table.traced)
         return [table.means(tracer, terms), tracer.recall, *curves.further.values()]
 
     means, recall, *further = curves.compute(queue)
@@ -229,7 +179,7 @@ class Summary(Shown):
             with curves.backend.active():
                 table = MeanTable(config, of_subset, own)
             values |= _take_figures(config, of_subset, own, table)[0]
-        self.recall = curves.shaped(recall) if config.protocol.caps_cells else recall
+        self.recall = curves.shaped(recall) if config.protocol.cap_scope == "cell" else recall
         self.figures = list(stats)
         self._set_values(values)
         self._curves: Curves | None = curves
@@ -241,8 +191,10 @@ class Summary(Shown):
     @functools.cached_property
     def _arrays(self) -> list[NDArray[np.float64]]:
         assert self._curves is not None
+        backend = self._curves.backend
         arrays = self._curves.full_arrays()
         self._curves = None
+        backend.release_scratch()
         return arrays if self.recall.ndim == 4 else [array[..., 0] for array in arrays]
 
     @property

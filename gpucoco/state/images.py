@@ -19,8 +19,9 @@ from gpucoco.atomic import cached_property
 from gpucoco.backend import Array, Backend, Table
 from gpucoco.data.float_ids import exact_below
 from gpucoco.data.ids import Id, Ids, id_array, plain_id, spelled_number
+from gpucoco.data.lookup import Lookup
+from gpucoco.data.reader import BatchReader
 from gpucoco.errors import InvalidAnnotation
-from gpucoco.stages.intake import BatchReader, Lookup
 
 
 class ImageRules(NamedTuple):

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco.backend import Array, Backend, Table
-from gpucoco.stages.intake import REFUSE, make_id_map
+from gpucoco.data.lookup import REFUSE, make_id_map
 
 _USUAL_LABELS = 1 << 15  # Labels from 0 up to this are found on the device.
 

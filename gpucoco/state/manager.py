@@ -19,10 +19,9 @@ import numpy as np
 
 from gpucoco.backend import MOST_ROWS, Backend
 from gpucoco.data.batches import Batch
+from gpucoco.data.reader import BatchReader, DeviceBatch
 from gpucoco.errors import InvalidAnnotation, OutOfBudget
-from gpucoco.geometry.base import DeviceBatch
 from gpucoco.profiling import stage
-from gpucoco.stages.intake import BatchReader
 from gpucoco.state.budget import MemoryBudget
 from gpucoco.state.images import ArrivingImages, ListedImages
 from gpucoco.state.labels import relabel
@@ -226,8 +225,8 @@ class StateManager:
         if batch.is_pending:
             pending = (side._replace(kept=side.kept + more) for side, more in zip(state.pending, kept, strict=True))
             return state._replace(totals=totals, pending=tuple(pending))
-        for side, count in zip(batch.sides, kept, strict=False):
-            side.kept = count
+        for rows, count in zip(batch.sides, kept, strict=False):
+            rows.kept = count
         state = state._replace(totals=totals)
         has_rows = any(reader.rows for reader in batch.readers)
         return self._score(state, batch.sides) if has_rows else state

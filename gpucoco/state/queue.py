@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpucoco.backend import Array, Backend
+from gpucoco.data.reader import BatchReader, DeviceBatch
 from gpucoco.errors import InvalidAnnotation
-from gpucoco.geometry.base import DeviceBatch
-from gpucoco.stages.intake import BatchReader
 
 _MOST_NAMED = 5  # bad batches in one error
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpucoco.backend import Array, Backend, Table
-from gpucoco.geometry.base import DeviceBatch
+from gpucoco.data.reader import DeviceBatch
 
 Columns = dict[str, np.dtype[Any]]  # A column of several numbers a row has a dtype with a shape.
 Schema = dict[str, Columns]

@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from gpucoco.backend import Array, Backend, Table
-from gpucoco.geometry.base import DeviceBatch
-from gpucoco.stages.intake import BatchReader
+from gpucoco.data.reader import BatchReader, DeviceBatch
 from gpucoco.state.images import ImageRules
 from gpucoco.state.partial.format import PartialRules
 from gpucoco.state.partial.merge import Contents

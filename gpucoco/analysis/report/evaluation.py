@@ -23,8 +23,9 @@ from gpucoco.analysis.report.galleries import Album, Crops, Gallery, can_draw, w
 from gpucoco.analysis.report.page import Markup, card, slider, table, write_page
 from gpucoco.analysis.report.shapes import Results, Shapes
 from gpucoco.analysis.tables import image_outcomes, per_class
+from gpucoco.instances.curves import Curves
 from gpucoco.profiling import stage
-from gpucoco.stages.accumulate import Curves, Ranking
+from gpucoco.stages.accumulate import Ranking
 from gpucoco.stages.match import Matches
 from gpucoco.stages.summarize import Summary
 

@@ -19,20 +19,6 @@ from gpucoco.geometry.masks.runs import LONGEST_SIDE, STRIP_COLUMNS, Builder
 _TILE_ROWS = enum("MaskTile")["TILE_ROWS"]
 _STACK_MEMBERS = [field.name for field in struct("DenseStack")]
 _in_stack_order = operator.itemgetter(*_STACK_MEMBERS)
-# The user is told this for the members of `enum Fault` that `pack_tiles` reports.
-PIXEL_FAULTS = {
-    "NAN_PIXEL": "has a pixel that is NaN, which no mask_threshold can decide. Replace it with a number",
-    "PIXEL_OUT_OF_RANGE": (
-        "has a floating-point pixel outside 0 to 1, so it does not hold probabilities. Threshold it first "
-        "(masks > 0 for logits), or give Detections or Targets a mask_threshold"
-    ),
-    "SEVERAL_PIXEL_VALUES": (
-        "has integer pixels of several values other than 0, so it is no binary mask. Threshold it first (masks > 127 "
-        "for probabilities scaled to 255, masks == id for a map of ids), or give Detections or Targets a "
-        "mask_threshold (0 sets every positive pixel)"
-    ),
-}
-
 
 Steps = Generator[Array, NDArray[Any], None]  # A task yields an array, and is sent its values.
 

@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from gpucoco.backend import Array, Backend, Table, backend_for
 from gpucoco.backend.status import first_fault
 from gpucoco.data.batches import as_array
+from gpucoco.data.faults import FAULTS
 from gpucoco.geometry.masks import rle
-from gpucoco.geometry.masks.dense import PIXEL_FAULTS, Stack, add_dense, as_stack, run_together
+from gpucoco.geometry.masks.dense import Stack, add_dense, as_stack, run_together
 from gpucoco.geometry.masks.polygons import add_polygons, read_outlines
 from gpucoco.geometry.masks.runs import LONGEST_SIDE, BadMask, Builder, Integers, Masks, new_table, refuse_any
 
@@ -200,7 +201,7 @@ class Forms:
         status = cpu.new_statuses()
         masks = self.to_runs(cpu, status, threshold)
         if fault := first_fault(cpu.download(status).reshape(-1).tolist()):
-            raise BadMask(fault[1], PIXEL_FAULTS[fault[0]])
+            raise BadMask(fault[1], FAULTS[fault[0]].problem)
         return masks
 
     def to_runs(self, backend: Backend, status: Array, threshold: float | None = None) -> Masks:

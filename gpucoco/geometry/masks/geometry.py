@@ -6,14 +6,15 @@ import functools
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco.backend import Array, Packed
 from gpucoco.data.dataset import Dataset
-from gpucoco.geometry.base import DeviceBatch, Geometry, GroundTruth, Side
+from gpucoco.data.reader import BatchReader, DeviceBatch
+from gpucoco.geometry.base import Geometry, GroundTruth, Settings, Side
 from gpucoco.geometry.boxes import read_boxes
 from gpucoco.geometry.masks.codec import encode_masks
 from gpucoco.geometry.masks.dense import Stack, add_dense, run_together
@@ -21,9 +22,6 @@ from gpucoco.geometry.masks.forms import BadLayout, Forms, spread
 from gpucoco.geometry.masks.iou import boundary_iou, mask_iou, mask_pairs, read_needed_runs, tight_boxes
 from gpucoco.geometry.masks.polygons import box_outlines, tidy_parts
 from gpucoco.geometry.masks.runs import FIELDS, LONGEST_SIDE, BadMask, Builder, Integers, Masks, refuse_any
-
-if TYPE_CHECKING:
-    from gpucoco.stages.intake import BatchReader
 
 
 @contextmanager
@@ -179,13 +177,11 @@ class Segmentations(Geometry):
     @functools.cached_property
     def _listed_sizes(self) -> Integers:
         """[I, 2]: the evaluated images' sizes, or 0 where the dataset does not give both sides."""
-        dataset = self.config.dataset
-        images = self.config.images
+        dataset = self.settings.dataset
+        images = self.settings.images
         assert dataset is not None
         assert images is not None
-        sizes = (
-            dataset.image_sizes if images is dataset.images else dataset.image_sizes[dataset.images.find(images.array)]
-        )
+        sizes = dataset._sizes_of(images)
         return sizes * (sizes > 0).all(axis=1, keepdims=True)
 
     @functools.cached_property
@@ -233,7 +229,7 @@ class Segmentations(Geometry):
         forms = side.forms
         drawn_on = side.image[forms.polygon_rows]
         canvas = image_sizes[drawn_on - first_image]
-        if self.config.dataset is not None:  # A polygon is drawn at its record's size, even one that RLEs overrule.
+        if self.settings.dataset is not None:  # A polygon is drawn at its record's size, even one that RLEs overrule.
             np.copyto(canvas, self._listed_sizes[drawn_on], where=self._listed_sizes[drawn_on] > 0)
         forms.sizes[forms.polygon_rows] = canvas
         kept = np.flatnonzero(side.image >= 0)
@@ -258,7 +254,7 @@ class Segmentations(Geometry):
                     masks = forms.to_runs(backend, reader.status, threshold)
                 else:
                     masks, rows.pools = forms.measure(backend, reader.status, threshold)
-        area_of_box = not reader.is_ground_truth and self.config.params.detection_area == "box"
+        area_of_box = not reader.is_ground_truth and self.settings.detection_area == "box"
         area = backend.empty(reader.rows, np.float64)
         rows.columns |= {"area": area, "mask": masks.table, "box": tight_boxes(backend, masks, area, area_of_box)}
         rows.pools["runs"] = masks.runs
@@ -321,7 +317,10 @@ class Boundaries(Segmentations):
     """Detections also get `reach`, the width of a boundary in their image."""
 
     name = "boundary"
-    parameters = ("dilation_ratio",)
+
+    @classmethod
+    def own_parameters(cls, settings: Settings) -> dict[str, Any]:
+        return {"dilation_ratio": settings.dilation_ratio}
 
     def _check_unsized(self, detections: _Side, unsized: NDArray[np.bool_], first_image: int) -> None:
         rows = detections.forms.polygon_rows
@@ -337,7 +336,7 @@ class Boundaries(Segmentations):
         super()._add_columns(side)
         if not side.reader.is_ground_truth:
             heights, widths = side.forms.sizes.T
-            reach = np.rint(self.config.params.dilation_ratio * np.sqrt(heights**2 + widths**2))
+            reach = np.rint(self.settings.dilation_ratio * np.sqrt(heights**2 + widths**2))
             side.rows.columns["reach"] = self.backend.upload(np.maximum(reach, 1).astype(np.int32))
 
     def measure(self, pairs: Packed, ious: Packed, detections: DeviceBatch, ground_truth: GroundTruth) -> Array:
@@ -351,13 +350,14 @@ def sized_by_mask(scored: type[Geometry]) -> type[Geometry]:
     """The same geometry, except that its detections get the areas of their masks."""
 
     class SizedByMask(scored):  # type: ignore[valid-type, misc]
-        reads_only_boxes = False
+        def pending_columns(self) -> tuple[()]:
+            return ()
 
         def read(self, sides: Sequence[Side], dataset_truth: GroundTruth | None) -> None:
             super().read(sides, dataset_truth)
             reader, rows = sides[0]
             if not reader.is_ground_truth:
-                masks = Segmentations(self.backend, self.config, self.threshold)
+                masks = Segmentations(self.backend, self.settings, self.threshold)
                 rows.columns["area"] = masks.areas(reader, rows.columns["image"], dataset_truth)
 
     return scored if issubclass(scored, Segmentations) else SizedByMask

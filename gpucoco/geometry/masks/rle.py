@@ -13,10 +13,9 @@ from numpy.typing import NDArray
 from gpucoco.backend import Array, Backend, Table, starts
 from gpucoco.backend.source import struct
 from gpucoco.backend.status import decode_fault
+from gpucoco.data.faults import FAULTS
 from gpucoco.geometry.masks.runs import LONGEST_SIDE, BadMask, Builder, Integers, mask_group
 
-BAD_TEXT = "has counts that are not a COCO run-length string. Write them as mask.encode gives them, decoded as ASCII"
-BAD_SUM = "has run lengths that do not add up to its size, height times width. Encode the mask again"
 _BLOCK = 512  # The Python objects of so many RLEs stay in the cache over the several passes.
 
 
@@ -159,7 +158,7 @@ def _checked_counts(row: int, counts: Any, pixels: int) -> Integers:
             row, "has counts that are neither a run-length string nor a list of whole numbers that fit its size"
         )
     if numbers.sum() != pixels:
-        raise BadMask(row, BAD_SUM)
+        raise BadMask(row, FAULTS["BAD_RLE_SUM"].problem)
     return numbers.astype(np.int64)
 
 
@@ -167,7 +166,7 @@ def raise_fault(status: NDArray[np.uint64]) -> None:
     """Raises any fault in downloaded status words that only the codec has written to."""
     if word := int(status.flat[0]):
         fault, row = decode_fault(word)
-        raise BadMask(row, BAD_TEXT if fault == "BAD_RLE_TEXT" else BAD_SUM)
+        raise BadMask(row, FAULTS[fault].problem)
 
 
 def add_counts(builder: Builder, rows: Integers, sizes: Integers, count_lists: Sequence[Any]) -> None:
