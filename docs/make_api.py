@@ -39,8 +39,8 @@ INTERNAL = {
     "poses position_of_file scored_boxes unreadable",
     "Detections": "COLUMNS DICT_KEYS KIND",
     "Params": "dataset_fields geometry resolved",
-    "StreamingEvaluator": "matches prepare_update warn_once",
-    "Summary": "figures leave_device",
+    "StreamingEvaluator": "matches _prepare_update warn_once",
+    "Summary": "figures _leave_device",
     "Targets": "COLUMNS DICT_KEYS KIND",
 }
 

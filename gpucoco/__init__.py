@@ -26,9 +26,9 @@ from gpucoco.errors import (
     RankFailed,
 )
 from gpucoco.evaluator import GridMeta, StreamingEvaluator, UpdateReport, evaluate
+from gpucoco.instances.summary import Summary
 from gpucoco.io.export import export
 from gpucoco.params import Params
-from gpucoco.stages.summarize import Summary
 from gpucoco.state.budget import MemoryBudget
 
 __version__ = "0.3.0"

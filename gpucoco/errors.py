@@ -6,7 +6,7 @@ import os
 import sys
 import traceback
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 
@@ -86,3 +86,21 @@ def warn(message: str) -> None:
     files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())]
     outermost = max(level for level, file in enumerate(files, 1) if file.startswith(os.path.dirname(__file__) + os.sep))
     warnings.warn(message, EvalWarning, stacklevel=outermost + 1)
+
+
+class WarnOnce:
+    """Gives each kind of warning once. One that is raised as an error does not count as given."""
+
+    def __init__(self) -> None:
+        self.given: set[str] = set()
+
+    def __call__(self, findings: Iterable[tuple[str, str]]) -> None:
+        """Each finding is a kind and its message."""
+        for kind, message in findings:
+            if kind not in self.given:
+                warn(message)
+                self.given.add(kind)
+
+    def start_epoch(self) -> None:
+        """Lets the warnings that describe one epoch's data, and no lasting mistake, be given again."""
+        self.given -= {"budget", "non-finite"}

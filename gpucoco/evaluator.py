@@ -23,27 +23,26 @@ from gpucoco.backend import Backend, Device, backend_at, backend_for
 from gpucoco.backend.arrays import copied_to_host, device_of, never_compiled
 from gpucoco.backend.base import staying_warm
 from gpucoco.backend.status import Note
-from gpucoco.config import Config, configs_of_partials, make_config, read_label_map
 from gpucoco.data.batches import ArrayLike, Batch, Targets
 from gpucoco.data.dataset import Dataset, DatasetSource
 from gpucoco.data.ids import Id, LabelMap
 from gpucoco.data.reach import within_reach
-from gpucoco.errors import InvalidAnnotation, InvalidConfig, OutOfBudget, PartialError
+from gpucoco.errors import InvalidAnnotation, InvalidConfig, OutOfBudget, PartialError, WarnOnce
 from gpucoco.geometry import DEFAULT_IOU_TYPE, iou_type_for
+from gpucoco.instances.accumulate import Ranking
 from gpucoco.instances.curves import Curves
-from gpucoco.instances.task import Instances
-from gpucoco.io.results import ResultsSource, as_detections
-from gpucoco.mistakes import (
+from gpucoco.instances.match import ImageIds, Matches
+from gpucoco.instances.mistakes import (
     Findings,
-    WarnOnce,
     coverage_findings,
     ground_truth_findings,
     warn_of_corrections,
 )
+from gpucoco.instances.summary import Summary
+from gpucoco.instances.task import Instances
+from gpucoco.io.results import ResultsSource, read_results
 from gpucoco.params import Params
-from gpucoco.stages.accumulate import Ranking
-from gpucoco.stages.match import ImageIds, Matches
-from gpucoco.stages.summarize import Summary
+from gpucoco.spec import Spec, make_spec, read_label_map, specs_of_partials
 from gpucoco.state.budget import MemoryBudget
 from gpucoco.state.manager import State, StateManager
 from gpucoco.state.queue import error_for
@@ -161,7 +160,7 @@ class StreamingEvaluator(Analyses):
     ) -> None:
         choices = {"unknown_categories": unknown_categories, "duplicates": duplicates, "non_finite": non_finite}
         self._set_up(dataset, params, device, budget, label_map, parity=parity, checks=checks, **choices)
-        self._config.check_selected_categories()
+        self._spec.check_selected_categories()
 
     def _set_up(
         self,
@@ -177,19 +176,19 @@ class StreamingEvaluator(Analyses):
         if not isinstance(params, Params | None) or not isinstance(budget, MemoryBudget | None):
             raise InvalidConfig("params must be a gpucoco.Params, and budget a gpucoco.MemoryBudget")
         self._given_params = params or _DEFAULT_PARAMS
-        self._first_config = make_config(loaded, self._given_params, label_map=read_label_map(label_map), **choices)
+        self._first_spec = make_spec(loaded, self._given_params, label_map=read_label_map(label_map), **choices)
         self._given_device = str(device)
         self._given_budget = budget or MemoryBudget()
         self._rank_id: int | None = None
         self._retained: tuple[object, RetainedIous] | None = None
         self._lock = Lock()
-        self.warn_once = WarnOnce()
+        self._warn_once = WarnOnce()
         # Under "auto" the first update makes the state where its batch lies. A device or a label map may be refused,
         # which should happen now.
         self._published: State | None = None
         if self._given_device != "auto" or label_map is not None:
-            self._published = self._empty_state(_backend_to_start_on(device), self._config)
-        warn_of_corrections(self._config)
+            self._published = self._empty_state(_backend_to_start_on(device), self._spec)
+        warn_of_corrections(self._spec)
 
     # Updates
 
@@ -214,11 +213,11 @@ class StreamingEvaluator(Analyses):
         batches, device = self._as_batches(detections, targets, image_ids)
         before = self._state_for(batches[: 1 + (targets is not None)], device)
         manager = before.manager
-        config = _task(before).config
+        spec = _task(before).spec
         after = None
         try:
             with manager.backend.active():
-                if config.checks == "deferred" and manager.can_defer(batches):
+                if spec.checks == "deferred" and manager.can_defer(batches):
                     # An earlier batch that is to be left out may be the cause. If not, the next step raises it again.
                     with suppress(InvalidAnnotation, OutOfBudget):
                         after = manager.enqueue(before, batches, defer=True)
@@ -228,10 +227,10 @@ class StreamingEvaluator(Analyses):
                     assert queued is not None
                     after = manager.settle(queued)
         finally:
-            manager.backend.hand_back(is_unread=config.checks == "deferred")
+            manager.backend.hand_back(is_unread=spec.checks == "deferred")
 
         if after.totals.notes & Note.MISSING_AREA:
-            self.warn_once(config.geometry.missing_area_findings(config.for_geometry, lambda: "targets: some"))
+            self._warn_once(spec.geometry.missing_area_findings(spec.for_geometry, lambda: "targets: some"))
         if after.queue is None:
             rows, images = after.totals.rows[0] - before.totals.rows[0], after.totals.images - before.totals.images
         else:
@@ -243,16 +242,19 @@ class StreamingEvaluator(Analyses):
         self, detections: ResultsSource, targets: Targets | None, image_ids: Any
     ) -> tuple[list[Batch], str]:
         """An update's arguments as batches that the kernels can reach, and the GPU that any of them lies on."""
-        config = self._config
-        if not isinstance(targets, type(None) if config.dataset else Targets):
+        spec = self._spec
+        if not isinstance(targets, type(None) if spec.dataset else Targets):
             raise InvalidConfig(
                 "update takes gpucoco.Targets if, and only if, the evaluator was made without a dataset"
             )
-        params = replace(config.params, iou_type=DEFAULT_IOU_TYPE) if self._follows_the_data() else config.params
+        params = replace(spec.params, iou_type=DEFAULT_IOU_TYPE) if self._follows_the_data() else spec.params
+        found = read_results(
+            detections, params, spec.dataset, has_label_map=spec.label_map is not None, strict=spec.strict
+        )
         batches: list[Batch] = []
         device = "cpu"
-        for given in filter(None, (as_detections(detections, params, config.dataset), targets)):
-            batch, own = within_reach(given, self._given_device, self.warn_once)
+        for given in filter(None, (found, targets)):
+            batch, own = within_reach(given, self._given_device, self._warn_once)
             if "cpu" not in (own, device) and own != device:
                 raise InvalidAnnotation(f"the targets are on {own}, but the detections are on {device}; move either")
             batches.append(batch)
@@ -269,15 +271,15 @@ class StreamingEvaluator(Analyses):
         state = self._published
         if state and (any(state.totals.rows) or state.pending_rows):
             return False
-        return len(self._first_config.possible_iou_types) > 1
+        return len(self._first_spec.possible_iou_types) > 1
 
     def _state_for(self, sides: Sequence[Batch], device: str) -> State:
         """The state on a batch's device, for the IoU type that the batch calls for. Host arrays suit any device."""
-        config = self._config
-        if self._follows_the_data() and (iou_type := iou_type_for(config.dataset, sides)) != config.params.iou_type:
-            config = replace(config, params=replace(config.params, iou_type=iou_type))
+        spec = self._spec
+        if self._follows_the_data() and (iou_type := iou_type_for(spec.dataset, sides)) != spec.params.iou_type:
+            spec = replace(spec, params=replace(spec.params, iou_type=iou_type))
         if self._published is None:
-            return self._empty_state(backend_at(device), config)
+            return self._empty_state(backend_at(device), spec)
         backend = self._live_state().manager.backend
         if device not in ("cpu", backend.device):
             if self._given_device != "auto" or backend.device != "cpu":
@@ -285,19 +287,19 @@ class StreamingEvaluator(Analyses):
                     f"the arrays are on {device}, but this evaluator runs on {self.device}; move either"
                 )
             backend = backend_at(device)
-        return self._moved(backend, config)
+        return self._moved(backend, spec)
 
     def _warn_if_near_budget(self, state: State) -> bool:
         used = state.manager.memory_used(state)
         limit = state.manager.budget_bytes
-        if used < self._given_budget.soft_warn_fraction * limit or "budget" in self.warn_once.given:
+        if used < self._given_budget.soft_warn_fraction * limit or "budget" in self._warn_once.given:
             return False
-        self.warn_once([("budget", f"the evaluator holds {used:,} bytes of its budget of {limit:,}")])
+        self._warn_once([("budget", f"the evaluator holds {used:,} bytes of its budget of {limit:,}")])
         return True
 
     @in_turn
-    def prepare_update(self, detections: ResultsSource, targets: Targets | None = None) -> PreparedUpdate:
-        """`update` in two steps, for a class that feeds several evaluators at once. Not a stable interface."""
+    def _prepare_update(self, detections: ResultsSource, targets: Targets | None = None) -> PreparedUpdate:
+        """`update` in two steps, for a class that feeds several evaluators at once."""
         report, state = self._after_update(detections, targets, None)
         return PreparedUpdate(report, assignment(self, "_published", state))
 
@@ -313,7 +315,7 @@ class StreamingEvaluator(Analyses):
     def to(self, device: Device) -> Self:
         """Move to another `device`, with everything given so far, and return this evaluator."""
         previous = self._state.manager.backend
-        self._published = self._moved(_backend_to_start_on(device), self._config)
+        self._published = self._moved(_backend_to_start_on(device), self._spec)
         self._given_device = str(device)
         if previous is not self._state.manager.backend:
             self._retained = None
@@ -330,19 +332,19 @@ class StreamingEvaluator(Analyses):
     @property
     def _state(self) -> State:
         if self._published is None:
-            self._published = self._empty_state(backend_for("cpu"), self._first_config)
+            self._published = self._empty_state(backend_for("cpu"), self._first_spec)
         return self._published
 
     @property
-    def _config(self) -> Config:
-        return self._first_config if self._published is None else _task(self._published).config
+    def _spec(self) -> Spec:
+        return self._first_spec if self._published is None else _task(self._published).spec
 
-    def _manager(self, backend: Backend, config: Config) -> StateManager:
-        return StateManager(Instances(backend, config), self._given_budget)
+    def _manager(self, backend: Backend, spec: Spec) -> StateManager:
+        return StateManager(Instances(backend, spec), self._given_budget)
 
-    def _empty_state(self, backend: Backend, config: Config) -> State:
+    def _empty_state(self, backend: Backend, spec: Spec) -> State:
         with backend.active():
-            return self._manager(backend, config).empty_state()
+            return self._manager(backend, spec).empty_state()
 
     def _live_state(self) -> State:
         if self._state.finalized:
@@ -366,17 +368,17 @@ class StreamingEvaluator(Analyses):
                 self._published = self._state._replace(store=self._state.store.with_column_joined(table, name))
         return self._state
 
-    def _moved(self, backend: Backend, config: Config) -> State:
+    def _moved(self, backend: Backend, spec: Spec) -> State:
         """The state on another device. While it has no rows, it may take another IoU type too."""
         state = self._state
-        if backend is state.manager.backend and config is _task(state).config:
+        if backend is state.manager.backend and spec is _task(state).spec:
             return state
         state = self._stored() if self._settled().totals.images else self._state
         with state.manager.backend.active():
             parts = [state.manager.export(state)] if state.totals.images else []
             evidence = state.progress.evidence.saved()
         with backend.active():
-            moved = self._manager(backend, config).load(parts)
+            moved = self._manager(backend, spec).load(parts)
         moved.progress.evidence.restore(evidence)
         return moved._replace(totals=state.totals, finalized=state.finalized)
 
@@ -385,7 +387,7 @@ class StreamingEvaluator(Analyses):
         with manager.backend.active():
             self._published = manager.empty_state()._replace(finalized=finalized)
         self._retained = None
-        self.warn_once.start_epoch()
+        self._warn_once.start_epoch()
         manager.backend.release_memory()
 
     def __del__(self) -> None:
@@ -410,21 +412,21 @@ class StreamingEvaluator(Analyses):
         """Warn if many of the dataset's images have not been given. `finalize` and `evaluate` call it."""
         self._live_state()
         state = self._settled()
-        if state.totals.images < self._config.image_count:
+        if state.totals.images < self._spec.image_count:
             with state.manager.backend.active():
-                self.warn_once(coverage_findings(self._config, state.images.given(state.image_mark)))
+                self._warn_once(coverage_findings(self._spec, state.images.given(state.image_mark)))
 
     @in_turn
-    def _matches(self, image_ids: ImageIds) -> tuple[State, Matches]:
+    def _stored_matches(self, image_ids: ImageIds) -> tuple[State, Matches]:
         self.check()
         state = self._stored()
         with state.manager.backend.active():
             return state, _task(state).matches(state).on_images(image_ids, lambda: state.images.given(state.image_mark))
 
     @contextmanager
-    def matches(self, image_ids: ImageIds = None) -> Iterator[Matches]:
-        """The stored matches, with their device active. For building analyses; not a stable interface."""
-        state, matches = self._matches(image_ids)
+    def _open_matches(self, image_ids: ImageIds = None) -> Iterator[Matches]:
+        """The stored matches, with their device active."""
+        state, matches = self._stored_matches(image_ids)
         with matches.backend.active():
             evidence = state.progress.evidence.findings()  # It arrives during whatever the caller waits for.
             yield matches
@@ -449,9 +451,9 @@ class StreamingEvaluator(Analyses):
             image_ids: Score only these images. "submitted" means those given so far.
             category_ids: Score only these categories.
         """
-        with self.matches(image_ids) as matches:
+        with self._open_matches(image_ids) as matches:
             curves = Curves(Ranking(matches, max_dets, category_ids), matches.chosen_weights)
-            return Summary(self._config, curves, matches.backend.device)
+            return Summary(self._spec, curves, matches.backend.device)
 
     @in_turn
     def finalize(
@@ -478,11 +480,11 @@ class StreamingEvaluator(Analyses):
         image_ids: ImageIds = None,
     ) -> tuple[Summary, Tables]:
         """`snapshot`, and `tables`. Both leave out the detections below `min_score`."""
-        with self.matches(image_ids) as everything:
+        with self._open_matches(image_ids) as everything:
             matches = from_score(everything, min_score)
             curves = Curves(Ranking(matches), matches.chosen_weights)
             made = make_tables(matches, curves, tables, with_boxes, per_pair_min_iou, per_pair_max_rows)
-            return Summary(self._config, curves, self.device), made
+            return Summary(self._spec, curves, self.device), made
 
     @in_turn
     def finalize_with_tables(self, /, tables: Iterable[str] | None = None, **options: Any) -> tuple[Summary, Tables]:
@@ -494,25 +496,25 @@ class StreamingEvaluator(Analyses):
     @in_turn
     def snapshot_with_cells(self, *, image_ids: ImageIds = None) -> tuple[Summary, Cells]:
         """`snapshot`, and the matches behind it as `Cells`, which outlast later updates and `reset`."""
-        with self.matches(image_ids) as matches:
+        with self._open_matches(image_ids) as matches:
             curves = Curves(Ranking(matches), matches.chosen_weights)
             given = self._state.images.given(self._state.image_mark)
-            return Summary(self._config, curves, self.device), Cells(matches, given)
+            return Summary(self._spec, curves, self.device), Cells(matches, given)
 
     def _close(self, summary: Summary, image_ids: ImageIds) -> None:
         if image_ids is None:
             self.warn_of_missing_images()
-        summary.leave_device()
+        summary._leave_device()
         self._clear(finalized=True)
 
     def _warn_of_mistakes(self, state: State, evidence: Findings) -> None:
         totals = state.totals
         if totals.non_finite:
             message = f"{totals.non_finite:,} detection(s) were not finite, and count as false positives"
-            self.warn_once([("non-finite", message)])
-        self.warn_once(evidence)
+            self._warn_once([("non-finite", message)])
+        self._warn_once(evidence)
         box_format = state.progress.evidence.box_formats[1]
-        self.warn_once(ground_truth_findings(self._config, totals.notes, totals.rows[1], box_format))
+        self._warn_once(ground_truth_findings(self._spec, totals.notes, totals.rows[1], box_format))
 
     # Partials and pickles
 
@@ -554,9 +556,9 @@ class StreamingEvaluator(Analyses):
         partials = list(partials)
         errors = []
         with backend.active():
-            for config in configs_of_partials(merged._config, loaded, merged._given_params):
+            for spec in specs_of_partials(merged._spec, loaded, merged._given_params):
                 try:
-                    merged._published = merged._manager(backend, config).from_partials(
+                    merged._published = merged._manager(backend, spec).from_partials(
                         partials, only_padding=only_padding
                     )
                 except PartialError as error:
@@ -571,7 +573,7 @@ class StreamingEvaluator(Analyses):
         """A checkpoint may be loaded on another GPU or on none, so the copy takes the device of its next batch."""
         self.check()
         state = self._state if self._state.finalized else self._stored()
-        is_open = self._follows_the_data() and self._config is self._first_config  # The IoU type then stays open.
+        is_open = self._follows_the_data() and self._spec is self._first_spec  # The IoU type then stays open.
         with state.manager.backend.active():
             saved = {
                 "dataset": self.dataset,
@@ -616,7 +618,7 @@ class StreamingEvaluator(Analyses):
     def options(self) -> dict[str, Any]:
         """The keyword options that this evaluator was made with."""
         names = ("parity", "label_map", "unknown_categories", "duplicates", "non_finite", "checks")
-        choices = {name: getattr(self._config, name) for name in names}
+        choices = {name: getattr(self._spec, name) for name in names}
         return {"device": self._given_device, "budget": self._given_budget, **choices}
 
     @property
@@ -627,12 +629,12 @@ class StreamingEvaluator(Analyses):
     @property
     def dataset(self) -> Dataset | None:
         """The ground truth, or None if it comes with the batches."""
-        return self._config.dataset
+        return self._spec.dataset
 
     @property
     def params(self) -> Params:
         """The parameters, with their defaults filled in."""
-        return self._config.params
+        return self._spec.params
 
     @property
     def device(self) -> str:
@@ -669,7 +671,7 @@ class StreamingEvaluator(Analyses):
     @property
     def images_pending(self) -> int:
         """How many of the dataset's images have no detection yet."""
-        return 0 if self._config.images is None else len(self._config.images) - self.images_seen
+        return 0 if self._spec.images is None else len(self._spec.images) - self.images_seen
 
     @property
     def memory_breakdown(self) -> dict[str, int]:
@@ -688,9 +690,9 @@ class StreamingEvaluator(Analyses):
     @property
     def grid_meta(self) -> GridMeta:
         """The axes, as a `GridMeta`. Without a dataset, it describes the images and labels given so far."""
-        images, categories = self._config.images, self._config.categories
+        images, categories = self._spec.images, self._spec.categories
         if images is None or categories is None:
-            with self.matches() as matches:
+            with self._open_matches() as matches:
                 images, categories = matches.images, matches.categories
         category_index: dict[Id, int] = dict(categories.positions) if self.params.use_cats else {-1: 0}
         return GridMeta(
@@ -704,7 +706,7 @@ class StreamingEvaluator(Analyses):
             return None
         with self._lock:
             if self._retained is None or self._retained[0] is not self._state.totals:
-                with self.matches() as matches:
+                with self._open_matches() as matches:
                     self._retained = self._state.totals, RetainedIous(matches)
             return self._retained[1]
 
@@ -713,7 +715,7 @@ class StreamingEvaluator(Analyses):
         if not self._state.finalized:
             state = f"{self.images_seen:,} images, {self.detections_seen:,} detections"
         rank = "" if self._rank_id is None else f", rank {self._rank_id}"
-        return f"StreamingEvaluator({self.params.iou_type}, {self._config.parity}, on {self.device}{rank}: {state})"
+        return f"StreamingEvaluator({self.params.iou_type}, {self._spec.parity}, on {self.device}{rank}: {state})"
 
 
 def _task(state: State) -> Instances:

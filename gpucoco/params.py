@@ -246,16 +246,16 @@ class Params(pickling.PickledByFields):
         """The caps in force, ascending."""
         return tuple(self.max_dets or PROTOCOLS[self.protocol or "coco"].caps or self.geometry.default_caps)
 
-    def resolved(self, protocol: str, **of_dataset: Any) -> "Params":
+    def _resolved(self, protocol: str, **of_dataset: Any) -> "Params":
         """These parameters with every default filled in, given a dataset's protocol and the defaults that it sets."""
         key = protocol, *of_dataset.items()
-        if key not in self._resolved:
+        if key not in self._resolutions:
             protocol = self.protocol or protocol
             open_to_dataset = of_dataset.keys() - PROTOCOLS[protocol].defaults
             taken = {name: of_dataset[name] for name in open_to_dataset if not self._is_given(name)}
             chosen = dataclasses.replace(self, protocol=protocol, **taken)
             sigmas = chosen.geometry.default_sigmas and (chosen.sigmas or chosen.geometry.default_sigmas)
-            self._resolved[key] = dataclasses.replace(
+            self._resolutions[key] = dataclasses.replace(
                 chosen,
                 area_ranges=chosen.areas,
                 max_dets=chosen.caps,
@@ -263,8 +263,8 @@ class Params(pickling.PickledByFields):
                 honor_ignore=bool(chosen.honor_ignore),
                 _filled=None,
             )
-        return self._resolved[key]
+        return self._resolutions[key]
 
     @cached_property
-    def _resolved(self) -> dict[object, "Params"]:
+    def _resolutions(self) -> dict[object, "Params"]:
         return {}

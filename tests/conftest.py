@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from gpucoco.backend import backend_for
-from gpucoco.stages import summarize
+from gpucoco.instances import summary
 from tests import emulated_gpu
 from tests.device_arrays import to_device
 from tests.optional import missing_for_drawing
@@ -101,6 +101,7 @@ def emulated(monkeypatch):
     runtime.random.seed(0)
     runtime.counts.clear()
     monkeypatch.setattr(backend_for("cuda:0"), "chunk_rows", 16)
+    monkeypatch.setattr(backend_for("cuda:0"), "chunk_hits", 8)
     yield runtime
     runtime.streams.drain()  # Work that nobody waited for may still have a fault in it.
 
@@ -144,7 +145,7 @@ cuda = pytest.fixture(_device, name="cuda", params=GPUS)
 @pytest.fixture
 def as_recorded(monkeypatch):
     """Recorded figures were summed by NumPy 2.3 or later. Beside an older one, gpucoco would sum as that does."""
-    monkeypatch.setattr(summarize, "_SUM_BLOCK", 2**40)
+    monkeypatch.setattr(summary, "_SUM_BLOCK", 2**40)
 
 
 @pytest.fixture

@@ -113,5 +113,5 @@ def score(truth, results, params=None, **options):
     dataset = gpucoco.Dataset.load(truth).as_read_by(params.protocol)
     facts = {"has_label_map": "label_map" in options, "strict": options.get("parity") == "strict"}
     return gpucoco.evaluate(
-        dataset, read_results(results, params.resolved("coco"), dataset, **facts), params, **options
+        dataset, read_results(results, params._resolved("coco"), dataset, **facts), params, **options
     )

@@ -78,5 +78,5 @@ def test_metric(average):
 
 def test_images_that_are_left_out_take_no_part(device):
     evaluator = fed(TRUTH, RESULTS, Params(retain_iou=True, error_analysis=True), device=device)
-    with evaluator.matches() as matches:
+    with evaluator._open_matches() as matches:
         assert_analyses(cells_in_order(matches, {id: matches.images.positions[id] for id in sorted(IDS)}))

@@ -115,7 +115,7 @@ def test_boxes_become_xywh_in_their_own_dtype(device, dtype, box_format):
     evaluator.update(
         Detections(image_ids=ids, category_ids=put(labels), scores=put(scores), boxes=put(boxes), box_format=box_format)
     )
-    with evaluator.matches() as matches:
+    with evaluator._open_matches() as matches:
         stored = matches.backend.download(matches.detections["box"])
     np.testing.assert_array_equal(stored, np.hstack(xywh[box_format]).astype(np.float64))
 

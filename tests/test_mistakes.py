@@ -12,7 +12,7 @@ import gpucoco
 from gpucoco import Detections, EvalWarning, InvalidConfig, Params, StreamingEvaluator, Targets, compat, synthetic
 from gpucoco.cli import main
 from gpucoco.compat import xtcoco
-from gpucoco.mistakes import Evidence
+from gpucoco.instances.mistakes import Evidence
 from tests.compat_calls import finished, opened
 from tests.oracle import assert_matches_reference, reference
 

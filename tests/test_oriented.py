@@ -272,7 +272,7 @@ def test_a_detections_area(device, options, boxes, area):
     labels = {"image_ids": [1], "category_ids": [1], "corners": [[2, 0, 4, 2, 0, 2, 2, 4]]}  # Two sides cross.
     evaluator = StreamingEvaluator(None, Params(iou_type="obb", retain_iou=True, **options), device=device)
     evaluator.update(Detections(**labels, scores=[1], boxes=boxes, box_format="xywh"), Targets(**labels))
-    with evaluator.matches() as matches:
+    with evaluator._open_matches() as matches:
         assert matches.backend.download(matches.detections["area"]).tolist() == [area]
     assert (
         gpucoco.Dataset.load(

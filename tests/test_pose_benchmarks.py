@@ -173,7 +173,7 @@ def test_the_command_knows_that_poses_are_meant(tmp_path, capsys):
 
 def test_what_is_missing_is_named():
     with pytest.raises(InvalidConfig, match='iou_type="keypoints"'):
-        Params(protocol="crowdpose")
+        Params(protocol="crowdpose", iou_type="bbox")
     with pytest.raises(InvalidAnnotation, match="crowdIndex is missing"):
         gpucoco.evaluate(*figures(0, 14), CROWDPOSE)
     with pytest.raises(InvalidConfig, match="face_kpts"):

@@ -10,7 +10,7 @@ import pytest
 
 from gpucoco import Dataset, Detections, EvalError, Params, StreamingEvaluator
 from gpucoco.compat import COCO
-from gpucoco.mistakes import WarnOnce
+from gpucoco.errors import WarnOnce
 from tests.compat_calls import masked
 from tests.oracle import assert_same_bits
 from tests.scenes import image_ids

@@ -2,7 +2,7 @@
 #include "common/chunks.cuh"
 #include "common/groups.cuh"
 #include "common/outcomes.cuh"
-#include "stages/error_types.cuh"
+#include "instances/error_types.cuh"
 
 // A row's kind is its error type if it is a false positive, and NO_ERROR if a true one. The others are these plus the
 // error type: a detection that is ignored, and the true positive that a fixable error would become.

@@ -3,7 +3,7 @@
 // Each detection belongs to a group, and counts as often as its group's weight says. The weighting is the innermost
 // axis of every array, so neighbouring GPU threads take the same branches and read neighbouring words.
 #include "common/outcomes.cuh"
-#include "stages/hits.cuh"
+#include "instances/hits.cuh"
 
 // The number of weightings is a multiple of this.
 enum Reweighting { WEIGHTINGS_PER_SUM = 8 };

@@ -1,7 +1,7 @@
 // Boxes: their intake beside another geometry, and the IoU of each detection with the GTs of its cell.
 #include "common/given_boxes.cuh"
-#include "stages/pair_list.cuh"
-#include "stages/similarities.cuh"
+#include "instances/pair_list.cuh"
+#include "instances/similarities.cuh"
 
 KERNEL(intake_boxes, BoxInput boxes,
        const i32* __restrict__ image,  // [N]

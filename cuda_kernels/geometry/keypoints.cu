@@ -4,8 +4,8 @@
 #include "common/given_boxes.cuh"
 #include "common/grid.cuh"
 #include "common/status.cuh"
-#include "stages/pair_list.cuh"
-#include "stages/spatial_index.cuh"
+#include "instances/pair_list.cuh"
+#include "instances/spatial_index.cuh"
 
 // The column's parts are joints. Each has an x, a y and a visibility, which are `value_stride` bytes apart.
 struct KeypointInput {

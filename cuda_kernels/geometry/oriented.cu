@@ -2,8 +2,8 @@
 #include "common/columns.cuh"
 #include "common/grid.cuh"
 #include "common/status.cuh"
-#include "stages/pair_list.cuh"
-#include "stages/spatial_index.cuh"
+#include "instances/pair_list.cuh"
+#include "instances/spatial_index.cuh"
 
 struct Corner {
   f64 x, y;

@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from gpucoco.analysis.outcomes import select
 from gpucoco.analysis.reweighting import Reweighted, mean_per_category, padded_weightings, sum_weights
 from gpucoco.backend import Array, Table, index_key
+from gpucoco.instances.accumulate import Ranking, list_hits
 from gpucoco.instances.ap_rules import ap_terms
 from gpucoco.instances.curves import Curves
 from gpucoco.instances.figures import place_of
+from gpucoco.instances.match import Matches
+from gpucoco.instances.summary import MeanTable
 from gpucoco.protocols import Figure
-from gpucoco.stages.accumulate import Ranking, list_hits
-from gpucoco.stages.match import Matches
-from gpucoco.stages.summarize import MeanTable
 
 
 class _Scope(NamedTuple):
@@ -36,7 +36,7 @@ def _gts_by_class(matches: Matches, area: int, classes: int) -> Table:
     backend = matches.backend
     gts = matches.ground_truth
     count = len(gts["image"])
-    key = index_key(gts["category"] if matches.config.params.use_cats else backend.zeros(count, np.int32), classes)
+    key = index_key(gts["category"] if matches.spec.params.use_cats else backend.zeros(count, np.int32), classes)
     order = backend.order([key], count)
     regular = backend.empty(count, np.uint8)
     backend.launch(
@@ -56,15 +56,15 @@ class Resampler:
 
     def __init__(self, ranking: Ranking, curves: Curves, figures: Sequence[Figure]) -> None:
         matches = ranking.matches
-        config = matches.config
+        spec = matches.spec
         self._backend = backend = matches.backend
-        self._config = config
+        self._spec = spec
         self._figure_count = len(figures)
         self._classes = len(curves.category_ids)
-        self._main = config.main_area, curves.caps.index(curves.caps[-1]), None
+        self._main = spec.main_area, curves.caps.index(curves.caps[-1]), None
         wanted: dict[tuple[int, int, str | None], list[int]] = defaultdict(list, {self._main: []})
         for number, figure in enumerate(figures):
-            if place := place_of(figure, config, curves.caps, curves.category_ids):
+            if place := place_of(figure, spec, curves.caps, curves.category_ids):
                 wanted[place.area, place.cap, figure.images].append(number)
 
         listed = list_hits(ranking, matches.chosen_weights, curves.hit_count)
@@ -78,11 +78,11 @@ class Resampler:
                 _gts_by_class(matches, area, self._classes),
                 with_precision,
                 numbers,
-                MeanTable(config, curves, own, weighted=True) if own else None,
+                MeanTable(spec, curves, own, weighted=True) if own else None,
             )
 
         thresholds = matches.grid.threshold_count
-        entries = thresholds * (len(config.params.recall_thresholds) * self._classes + listed.hits.chunk_count)
+        entries = thresholds * (len(spec.params.recall_thresholds) * self._classes + listed.hits.chunk_count)
         bytes_per_draw = 8 * entries + 4 * (curves.hit_count + len(matches.images)) + 1
         self.draws_at_once = padded_weightings(1 + backend.bootstrap_bytes // bytes_per_draw)
 
@@ -94,7 +94,7 @@ class Resampler:
         padded[:, :draws] = counts.T
         weights: dict[str | None, Array] = {None: backend.upload(padded)}
         weights |= {
-            name: backend.upload(padded * members[:, None]) for name, members in self._config.image_subsets.items()
+            name: backend.upload(padded * members[:, None]) for name, members in self._spec.image_subsets.items()
         }
         parts = [
             part
@@ -109,12 +109,12 @@ class Resampler:
     def _means(self, scope: _Scope, weights: Array, with_classes: bool) -> list[tuple[list[int] | slice, Array]]:
         """Some rows of the results, and their values."""
         backend = self._backend
-        config = self._config
+        spec = self._spec
         weightings = weights.shape[1]
         gt_counts = backend.empty((self._classes, weightings), np.uint32)
         sum_weights(backend, scope.gts_by_class, weights, gt_counts)
         tracer = scope.reweighted.tracer(weights, gt_counts)
-        precision = ap_terms(config, tracer, range(weightings)) if scope.with_precision else None
+        precision = ap_terms(spec, tracer, range(weightings)) if scope.with_precision else None
         parts: list[tuple[list[int] | slice, Array]] = []
         if scope.table:
             parts.append((scope.figure_numbers, scope.table.means(tracer, precision, weightings)))

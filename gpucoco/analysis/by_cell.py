@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco.analysis.outcomes import OUTCOMES, classes_of, judged_rows, list_outcomes
+from gpucoco.atomic import cached_property
 from gpucoco.backend import Array, Table, index_key
 from gpucoco.data.ids import Id
 from gpucoco.geometry.base import Similarities
-from gpucoco.stages.match import Matches, match_greedily
+from gpucoco.instances.match import Matches, match_greedily
 
 
 class CellRuns(NamedTuple):
@@ -40,17 +40,17 @@ class ByCell:
         self.row_class = self._backend.empty(self._count, np.int32)  # This is -1 for a row that is not scored.
         self._backend.launch("list_classes", self._count, rows=judged_rows(matches), row_class=self.row_class)
 
-    @functools.cached_property
+    @cached_property
     def scored(self) -> NDArray[np.int32]:
         """[D]: the rows that are scored, as the store has them: cell after cell, and best first."""
         return np.flatnonzero(self._backend.download(self.row_class) >= 0).astype(np.int32)
 
-    @functools.cached_property
+    @cached_property
     def gt_order(self) -> Array:
         """int32 [G]: the GTs by image and class. Those that came with batches are stored in no order of images."""
         matches = self.matches
         keys = [index_key(matches.ground_truth["image"], len(matches.images))]
-        if matches.config.params.use_cats:
+        if matches.spec.params.use_cats:
             keys.append(index_key(matches.ground_truth["category"], len(matches.categories)))
         return self._backend.order(keys, len(matches.ground_truth["image"]))
 
@@ -64,7 +64,7 @@ class ByCell:
 
     def gt_ids(self) -> NDArray[Any]:
         """[G]: the annotations' ids, or without a dataset their numbers. It needs `retain_iou`."""
-        dataset = self.matches.config.dataset
+        dataset = self.matches.spec.dataset
         return self.gt_column("id") if dataset is None else dataset.annotation_ids[self.gt_column("id")]
 
     def gt_ignored(self) -> NDArray[np.bool_]:
@@ -79,7 +79,7 @@ class ByCell:
         ignored: NDArray[np.bool_] = self._backend.download(outcome) == OUTCOMES["NOT_COUNTED"]
         return ignored.reshape(grid.area_count, grid.threshold_count, len(self.scored))
 
-    @functools.cached_property
+    @cached_property
     def _heads(self) -> tuple[NDArray[np.intp], NDArray[np.int32], NDArray[np.int32]]:
         """The first row, the class and the image of each cell that has a scored detection, in the store's order."""
         row_class = self._backend.download(self.row_class)
@@ -91,13 +91,13 @@ class ByCell:
         category_ids = classes_of(self.matches).ids[category].tolist()
         return list(zip(category_ids, self.matches.images.array[image].tolist(), strict=True))
 
-    @functools.cached_property
+    @cached_property
     def runs(self) -> CellRuns:
         """Where each cell's detections and GTs lie. A cell's key, by which they are sorted, is class * I + image."""
         matches = self.matches
         images = np.int64(max(1, len(matches.images)))
         heads, category, image = self._heads
-        gt_keys = self.gt_column("category") * (images * matches.config.params.use_cats) + self.gt_column("image")
+        gt_keys = self.gt_column("category") * (images * matches.spec.params.use_cats) + self.gt_column("image")
         gt_heads = np.flatnonzero(np.diff(gt_keys, prepend=-1))
         keys, cell = np.unique(np.append(category * images + image, gt_keys[gt_heads]), return_inverse=True)
         runs = np.zeros((2, len(keys), 2), np.int64)
@@ -124,7 +124,7 @@ class ByCell:
         """[P]: a copy of the retained IoUs."""
         return self._backend.download(self.matches.ious["iou"]).copy()
 
-    @functools.cached_property
+    @cached_property
     def retained(self) -> Table:
         """The members of `Retained` in tables.cu."""
         backend = self._backend

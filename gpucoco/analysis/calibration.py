@@ -13,10 +13,10 @@ from gpucoco.analysis.arrow import ArrowTable, make_table
 from gpucoco.analysis.outcomes import checked_count, classes_of, criterion_at, iou_of, ratio
 from gpucoco.analysis.sweeps import Sweep
 from gpucoco.errors import InvalidConfig
+from gpucoco.instances.match import Matches
 from gpucoco.params import check_choice
 from gpucoco.profiling import stage
 from gpucoco.showing import Shown
-from gpucoco.stages.match import Matches
 
 _Z = 1.959963984540054  # A 95% interval reaches this many standard deviations to each side.
 _MOST_BINS = 10_000
@@ -62,7 +62,7 @@ def calibrate(
 ) -> Calibration:
     """See `Analyses.calibration`."""
     check_choice("binning", binning, ("quantile", "equal_width"))
-    criterion = criterion_at(matches.config, iou)
+    criterion = criterion_at(matches.spec, iou)
     n_bins = checked_count("n_bins", n_bins, _MOST_BINS)
     sweep = Sweep.overall(matches, criterion, min_score)
     edges = _edges(sweep, n_bins, binning)
@@ -79,7 +79,7 @@ def calibrate(
         ]
     ece, mce, count = (figures[name].item() for name in ("ece", "mce", "n"))
     return Calibration(
-        ece, mce, count, len(bins["count"]), iou_of(matches.config, criterion), make_table(bins), *class_tables
+        ece, mce, count, len(bins["count"]), iou_of(matches.spec, criterion), make_table(bins), *class_tables
     )
 
 

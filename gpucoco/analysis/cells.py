@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple, NoReturn
@@ -12,8 +11,9 @@ from numpy.typing import NDArray
 
 from gpucoco.analysis.by_cell import ByCell
 from gpucoco.analysis.methods import Analyses
+from gpucoco.atomic import cached_property
 from gpucoco.data.ids import Id
-from gpucoco.stages.match import ImageIds, Matches
+from gpucoco.instances.match import ImageIds, Matches
 
 
 class Cell(NamedTuple):
@@ -55,14 +55,15 @@ class Cells(Analyses, Mapping[tuple[Id, Id], Cell]):
         self._matches = matches  # The store's arrays never change, so sharing them is as good as a copy.
 
     @contextmanager
-    def matches(self, image_ids: ImageIds = None) -> Iterator[Matches]:
-        """The matches, with their device active. For building analyses; not a stable interface."""
+    def _open_matches(self, image_ids: ImageIds = None) -> Iterator[Matches]:
+        """The matches, with their device active."""
         with self._matches.backend.active():
             yield self._matches.on_images(image_ids, lambda: self._submitted)
+        self._matches.backend.release_scratch()
 
-    @functools.cached_property
+    @cached_property
     def _host(self) -> _HostCopy:
-        with self.matches() as matches:
+        with self._open_matches() as matches:
             return _HostCopy(ByCell(matches))
 
     def __getitem__(self, cell: tuple[Id, Id]) -> Cell:

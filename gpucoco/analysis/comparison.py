@@ -24,15 +24,15 @@ from gpucoco.analysis.outcomes import (
 )
 from gpucoco.analysis.tables import class_means, greatest_rows, image_outcomes
 from gpucoco.errors import InvalidConfig
+from gpucoco.instances.accumulate import Ranking
 from gpucoco.instances.curves import Curves
 from gpucoco.instances.figures import list_figures
 from gpucoco.instances.hashes import dataset_hash, scoring_hash
+from gpucoco.instances.match import ImageIds, Matches
+from gpucoco.instances.summary import Summary
 from gpucoco.io.results import ResultsSource
 from gpucoco.profiling import stage
 from gpucoco.showing import Shown
-from gpucoco.stages.accumulate import Ranking
-from gpucoco.stages.match import ImageIds, Matches
-from gpucoco.stages.summarize import Summary
 
 _MOST_DRAWS = 1_000_000
 
@@ -130,13 +130,13 @@ class _Model:
             raise InvalidConfig(
                 f"compare takes two StreamingEvaluators, or cells from snapshot_with_cells, not {type(source).__name__}"
             )
-        with source.matches(image_ids) as matches:
-            self.matches, config, ranking = matches, matches.config, Ranking(matches)
-            curves, area = Curves(ranking, matches.chosen_weights), main_area(config)
-            self.summary = Summary(config, curves, matches.backend.device)
+        with source._open_matches(image_ids) as matches:
+            self.matches, spec, ranking = matches, matches.spec, Ranking(matches)
+            curves, area = Curves(ranking, matches.chosen_weights), main_area(spec)
+            self.summary = Summary(spec, curves, matches.backend.device)
             figures = {
                 figure.name: figure
-                for listed in list_figures(config.params, curves.caps, config.strict)
+                for listed in list_figures(spec.params, curves.caps, spec.strict)
                 for figure in listed
             }
             figures = {name: figure for name, figure in figures.items() if figure.kind in ("AP", "AR")}
@@ -152,10 +152,10 @@ class _Model:
             self.min_score = score_threshold(matches, min_score)
             self.outcomes = image_outcomes(from_score(matches, self.min_score))
             self.setup = {
-                "IoU types, parity or parameters": (config.params.iou_type, config.parity, scoring_hash(config)),
+                "IoU types, parity or parameters": (spec.params.iou_type, spec.parity, scoring_hash(spec)),
                 "images": matches.images.array[matches.scored_images].tolist(),
                 "ground truth": (
-                    dataset_hash(config),
+                    dataset_hash(spec),
                     self.classes["category_id"].tolist(),
                     curves.gt_counts[present].tolist(),
                     self.outcomes["n_gt"].tolist(),
@@ -173,8 +173,8 @@ def _images_per_class(matches: Matches) -> NDArray[np.int64]:
     """[K]: on how many of the chosen images each class has a GT that counts."""
     store = ByCell(matches)
     image = store.gt_column("image")
-    category = store.gt_column("category") * matches.config.params.use_cats
-    counts = ~store.gt_ignored()[matches.config.main_area] & np.isin(image, matches.scored_images)
+    category = store.gt_column("category") * matches.spec.params.use_cats
+    counts = ~store.gt_ignored()[matches.spec.main_area] & np.isin(image, matches.scored_images)
     cells = np.unique(np.stack([category[counts], image[counts]]), axis=1)
     return np.bincount(cells[0], minlength=len(classes_of(matches).ids))
 

@@ -13,13 +13,13 @@ from gpucoco.analysis.outcomes import Classes, classes_of, count_objects, iou_of
 from gpucoco.analysis.reweighting import Reweighted, mean_per_category, padded_weightings
 from gpucoco.backend import Array
 from gpucoco.backend.source import enum
-from gpucoco.config import make_grid
 from gpucoco.errors import InvalidConfig, warn
+from gpucoco.instances.accumulate import Ranking, list_hits, make_chunks
 from gpucoco.instances.ap_rules import ap_terms
+from gpucoco.instances.match import Matches
 from gpucoco.profiling import stage
 from gpucoco.showing import Shown
-from gpucoco.stages.accumulate import Ranking, list_hits, make_chunks
-from gpucoco.stages.match import Matches
+from gpucoco.spec import make_grid
 
 # TIDE's names. Its six types come first; the last two are its other view of the same errors.
 _DETECTION_ERRORS = {
@@ -97,7 +97,7 @@ class ConfusionMatrix(Shown):
 
 
 def _diagnoses(matches: Matches) -> Array:
-    if not matches.config.params.error_analysis:
+    if not matches.spec.params.error_analysis:
         raise InvalidConfig("this needs matches across classes: evaluate with Params(error_analysis=True)")
     return matches.detections["diagnosis"]
 
@@ -105,7 +105,7 @@ def _diagnoses(matches: Matches) -> Array:
 @stage("confusion matrix")
 def count_confusions(matches: Matches, min_score: float | None = None) -> ConfusionMatrix:
     backend = matches.backend
-    criterion = matches.config.main_criterion
+    criterion = matches.spec.main_criterion
     diagnosis = _diagnoses(matches)
     found = backend.zeros((len(matches.categories) + 1,) * 2, np.uint32)
     backend.launch(
@@ -121,13 +121,13 @@ def count_confusions(matches: Matches, min_score: float | None = None) -> Confus
     )
     counts = backend.download(found).astype(np.int64)
     counts[:-1, -1] = count_objects(matches, "category") - counts[:-1].sum(axis=1)
-    return ConfusionMatrix(iou_of(matches.config, criterion), counts, classes_of(matches))
+    return ConfusionMatrix(iou_of(matches.spec, criterion), counts, classes_of(matches))
 
 
 def _rank_with_fixes(matches: Matches, min_score: float | None) -> tuple[Reweighted, NDArray[np.int64]]:
     """The detections and the true positives that fixes would add, grouped by kind; and the counts [K, kinds]."""
     backend = matches.backend
-    config = matches.config
+    spec = matches.spec
     stored = len(_diagnoses(matches))
     shared = {
         "rows": judged_rows(matches, min_score=min_score),
@@ -144,21 +144,21 @@ def _rank_with_fixes(matches: Matches, min_score: float | None) -> tuple[Reweigh
         )
     fixable, _ = select(backend, flags)
     count = stored + len(fixable)
-    grid = config.shared(backend, "main grid", lambda: make_grid(backend, config.params, config.main_criterion))
+    grid = spec.shared(backend, "main grid", lambda: make_grid(backend, spec.params, spec.main_criterion))
     rows = {name: backend.empty(count, dtype) for name, dtype in _ERROR_ROWS.items()}
     backend.launch(
         "list_error_rows",
         count,
         **shared,
         grid=matches.grid,
-        criterion=config.main_criterion,
+        criterion=spec.main_criterion,
         stored=stored,
         fixable=fixable,
         size_inside=int(grid.sizes_in_areas.argmax()),
         out=rows,
     )
     rows |= {"rank": backend.zeros(count, np.int32), "ignored": backend.zeros(count, np.uint8)}
-    ranking = Ranking(replace(matches, grid=grid, detections=rows), max_dets=config.caps[-1:])
+    ranking = Ranking(replace(matches, grid=grid, detections=rows), max_dets=spec.caps[-1:])
     ranked_kind = backend.take(rows["kind"], ranking.order)
     counts = backend.zeros((len(matches.categories), enum("ErrorKind")["ERROR_KINDS"]), np.uint32)
     chunks, chunk_count = make_chunks(ranking.starts, count, 8 * backend.chunk_rows)
@@ -200,7 +200,7 @@ def weigh_errors(matches: Matches, min_score: float | None = None) -> ErrorTypes
         remaining[:, place] = objects - counts[fix] if fix in ("Miss", "FalseNeg") else objects
 
     tracer = reweighted.tracer(*backend.upload_all([weights, remaining]))
-    precision = ap_terms(matches.config, tracer, range(weights.shape[1]))
+    precision = ap_terms(matches.spec, tracer, range(weights.shape[1]))
     ap = backend.download(mean_per_category(backend, precision))[:, : len(_FIXES)].copy()
     # As in TIDE, a class whose objects a fix has all dropped stays in the mean, at 0, if it has false positives.
     ap[np.isnan(ap) & ((objects > 0) & (counts["FalsePos"] > 0))[:, None]] = 0
@@ -211,7 +211,7 @@ def weigh_errors(matches: Matches, min_score: float | None = None) -> ErrorTypes
     columns |= {f"delta_ap_{name.lower()}": nan_as_null(gain) for name, gain in gains.items()}
     columns |= {f"n_{name.lower()}": count for name, count in counts.items()}
     return ErrorTypes(
-        iou=iou_of(matches.config, matches.config.main_criterion),
+        iou=iou_of(matches.spec, matches.spec.main_criterion),
         ap=float(overall[0]),
         delta_ap=dict(zip(counts, (overall[1:] - overall[0]).tolist(), strict=True)),
         counts={name: int(count.sum()) for name, count in counts.items()},

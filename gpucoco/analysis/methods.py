@@ -24,10 +24,10 @@ from gpucoco.analysis.tables import Tables, flat_figures, greatest_rows, image_o
 from gpucoco.backend import MOST_ROWS
 from gpucoco.data.batches import Detections
 from gpucoco.data.ids import Id
+from gpucoco.instances.accumulate import Ranking
 from gpucoco.instances.curves import Curves
+from gpucoco.instances.match import ImageIds, Matches
 from gpucoco.io.results import ResultsSource
-from gpucoco.stages.accumulate import Ranking
-from gpucoco.stages.match import ImageIds, Matches
 
 
 class Analyses(ABC):
@@ -38,7 +38,7 @@ class Analyses(ABC):
     """
 
     @abstractmethod
-    def matches(self, image_ids: ImageIds = None) -> AbstractContextManager[Matches]:
+    def _open_matches(self, image_ids: ImageIds = None) -> AbstractContextManager[Matches]:
         """The stored matches, with their device active."""
 
     def tables(
@@ -59,7 +59,7 @@ class Analyses(ABC):
             per_pair_min_iou: Pairs with a lower IoU are left out of "per_pair".
             per_pair_max_rows: More rows than this in "per_pair" raise `PerPairOverflow`.
         """
-        with self.matches(image_ids) as matches:
+        with self._open_matches(image_ids) as matches:
             kept = from_score(matches, min_score)
             curves = Curves(Ranking(kept), kept.chosen_weights)
             return make_tables(kept, curves, tables, with_boxes, per_pair_min_iou, per_pair_max_rows)
@@ -71,7 +71,7 @@ class Analyses(ABC):
     def worst_images(self, n: int = 10, *, min_score: MinScore = "best", image_ids: ImageIds = None) -> ArrowTable:
         """The `n` images with the most false positives and misses, worst first. Those with neither are left out."""
         n = checked_count("n", n, MOST_ROWS)
-        with self.matches(image_ids) as matches:
+        with self._open_matches(image_ids) as matches:
             columns = image_outcomes(from_score(matches, min_score))
         return greatest_rows(columns, columns["fp"] + columns["fn"], n)
 
@@ -92,7 +92,7 @@ class Analyses(ABC):
             binning: "quantile" for bins of equal count, or "equal_width".
             per_class: Give each class's figures too.
         """
-        with self.matches(image_ids) as matches:
+        with self._open_matches(image_ids) as matches:
             return calibrate(matches, iou, n_bins, binning, min_score, per_class)
 
     def operating_points(
@@ -109,24 +109,24 @@ class Analyses(ABC):
             thresholds: The scores at which to trace the curves. Default: 101 even steps.
             min_precision: Also find the lowest threshold that reaches this precision.
         """
-        with self.matches(image_ids) as matches:
+        with self._open_matches(image_ids) as matches:
             return find_operating_points(matches, iou, thresholds, min_precision)
 
     def slice_by(
         self, slices: str | Mapping[Any, Iterable[Id]], *, min_score: MinScore = None, image_ids: ImageIds = None
     ) -> Slices:
         """`Slices`: a summary for each set of images. `slices` is {name: image ids}, or a field of the images."""
-        with self.matches(image_ids) as matches:
+        with self._open_matches(image_ids) as matches:
             return summarize_slices(from_score(matches, min_score), slices)
 
     def error_types(self, *, min_score: MinScore = None, image_ids: ImageIds = None) -> ErrorTypes:
         """TIDE's six `ErrorTypes`, and the AP that each costs. Needs `Params(error_analysis=True)`."""
-        with self.matches(image_ids) as matches:
+        with self._open_matches(image_ids) as matches:
             return weigh_errors(matches, score_threshold(matches, min_score))
 
     def confusion_matrix(self, *, min_score: MinScore = None, image_ids: ImageIds = None) -> ConfusionMatrix:
         """The `ConfusionMatrix`: what each class was detected as. Needs `Params(error_analysis=True)`."""
-        with self.matches(image_ids) as matches:
+        with self._open_matches(image_ids) as matches:
             return count_confusions(matches, score_threshold(matches, min_score))
 
     def write_report(
@@ -155,7 +155,7 @@ class Analyses(ABC):
         """
         from gpucoco.analysis.report.evaluation import write_report
 
-        with self.matches(image_ids) as matches:
+        with self._open_matches(image_ids) as matches:
             write_report(
                 matches,
                 path,

@@ -14,7 +14,7 @@ from gpucoco.analysis.errors import ConfusionMatrix, ErrorTypes
 from gpucoco.analysis.operating_points import OperatingPoints
 from gpucoco.analysis.slices import Slices
 from gpucoco.analysis.tables import Tables
-from gpucoco.stages.summarize import Summary
+from gpucoco.instances.summary import Summary
 
 _MOST_ROWS = 20
 

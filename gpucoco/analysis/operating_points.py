@@ -21,9 +21,9 @@ from gpucoco.analysis.outcomes import (
 )
 from gpucoco.analysis.sweeps import Sweep
 from gpucoco.errors import InvalidConfig
+from gpucoco.instances.match import Matches
 from gpucoco.profiling import stage
 from gpucoco.showing import Shown
-from gpucoco.stages.match import Matches
 
 MinScore: TypeAlias = float | Literal["best"] | None
 
@@ -60,7 +60,7 @@ def find_operating_points(
     min_precision: float | None = None,
 ) -> OperatingPoints:
     """See `Analyses.operating_points`."""
-    criterion = criterion_at(matches.config, iou)
+    criterion = criterion_at(matches.spec, iou)
     classes = classes_of(matches)
     gt_counts = count_objects(matches, "category")
     overall = Sweep.overall(matches, criterion)
@@ -73,7 +73,7 @@ def find_operating_points(
     by_class = overall.by_class()
     class_curve = _columns(by_class, gt_counts, grid, by_class.cuts(grid))
     return OperatingPoints(
-        iou_of(matches.config, criterion),
+        iou_of(matches.spec, criterion),
         _row(_best(overall, total)),
         make_table(_columns(overall, total, grid, overall.cuts(grid))),
         make_table(classes.columns() | _best(by_class, gt_counts)),
@@ -85,7 +85,7 @@ def find_operating_points(
 @stage("operating points")
 def pooled_points(matches: Matches, min_precision: float | None = None) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """Only `best` and `at_precision` of `OperatingPoints`, at the main criterion, which take no tables."""
-    sweep = Sweep.overall(matches, matches.config.main_criterion)
+    sweep = Sweep.overall(matches, matches.spec.main_criterion)
     total = count_objects(matches, "category").sum(keepdims=True)
     return _row(_best(sweep, total)), _at_precision(sweep, total, min_precision)
 
@@ -93,7 +93,7 @@ def pooled_points(matches: Matches, min_precision: float | None = None) -> tuple
 @stage("operating points")
 def pooled_point_at(matches: Matches, threshold: float) -> dict[str, Any]:
     """The row that `OperatingPoints.curve` has for one threshold, at the main criterion."""
-    sweep = Sweep.overall(matches, matches.config.main_criterion)
+    sweep = Sweep.overall(matches, matches.spec.main_criterion)
     total = count_objects(matches, "category").sum(keepdims=True)
     grid = np.array([checked_number("min_score", threshold)])
     return _row(_columns(sweep, total, grid, sweep.cuts(grid)))

@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from gpucoco.backend import Array, Backend
 from gpucoco.backend.source import enum
-from gpucoco.config import Config
 from gpucoco.errors import InvalidConfig
-from gpucoco.stages.match import Matches
+from gpucoco.instances.match import Matches
+from gpucoco.spec import Spec
 
 OUTCOMES = enum("Outcome")
 _TALLY_ROWS = 512  # A group of lanes counts this many consecutive rows.
@@ -20,13 +20,13 @@ _TALLY_ROWS = 512  # A group of lanes counts this many consecutive rows.
 
 def judged_rows(matches: Matches, *, cap: int | None = None, min_score: float | None = None) -> dict[str, Any]:
     """The members of `Judged`: the chosen images' detections, within the cap (default: the largest)."""
-    config = matches.config
+    spec = matches.spec
     return {
         **matches.detections,
         "image_weight": matches.chosen_weights,
-        "cap": config.cell_cap if cap is None or config.protocol.cap_scope == "image" else min(cap, config.cell_cap),
+        "cap": spec.cell_cap if cap is None or spec.protocol.cap_scope == "image" else min(cap, spec.cell_cap),
         "categories": len(matches.categories),
-        "use_cats": config.params.use_cats,
+        "use_cats": spec.params.use_cats,
         "min_score": -math.inf if min_score is None else checked_number("min_score", min_score),
     }
 
@@ -45,26 +45,26 @@ def checked_count(name: str, value: object, most: int) -> int:
     return int(value)
 
 
-def main_area(config: Config) -> int:
+def main_area(spec: Spec) -> int:
     """The position of the area range that the analyses report on."""
-    return config.main_area
+    return spec.main_area
 
 
-def iou_of(config: Config, criterion: int) -> float:
+def iou_of(spec: Spec, criterion: int) -> float:
     """The IoU threshold of a criterion."""
-    return config.params.iou_thresholds[criterion % len(config.params.iou_thresholds)]
+    return spec.params.iou_thresholds[criterion % len(spec.params.iou_thresholds)]
 
 
-def criterion_at(config: Config, iou: float | None) -> int:
+def criterion_at(spec: Spec, iou: float | None) -> int:
     """The main area range's criterion at this threshold; without one, the main criterion."""
     if iou is None:
-        return config.main_criterion
-    thresholds = config.params.iou_thresholds
+        return spec.main_criterion
+    thresholds = spec.params.iou_thresholds
     distance = np.abs(np.subtract(thresholds, checked_number("iou", iou)))
     if distance.min() > 1e-7:  # The default grid's 0.9 is 0.8999999999999999, and torchmetrics' grid is float32.
         evaluated = ", ".join(f"{threshold:g}" for threshold in thresholds)
         raise InvalidConfig(f"iou is {iou!r}, but the thresholds evaluated are {evaluated}; add it to iou_thresholds")
-    return main_area(config) * len(thresholds) + int(distance.argmin())
+    return main_area(spec) * len(thresholds) + int(distance.argmin())
 
 
 class Classes(NamedTuple):
@@ -80,9 +80,9 @@ class Classes(NamedTuple):
 
 def classes_of(matches: Matches) -> Classes:
     """Without `use_cats` there is one class, whose id is -1. A class without a name is named by its id."""
-    if not matches.config.params.use_cats:
+    if not matches.spec.params.use_cats:
         return Classes(np.array([-1]), np.array(["all"], object))
-    names = matches.config.category_names
+    names = matches.spec.category_names
     return Classes(
         matches.categories.array, np.array([names.get(id, str(id)) for id in matches.categories.values], object)
     )
@@ -122,7 +122,7 @@ def list_outcomes(matches: Matches, judged: dict[str, Any], rows: Array, criteri
 
 
 def _class_count(matches: Matches) -> int:
-    return len(matches.categories) if matches.config.params.use_cats else 1
+    return len(matches.categories) if matches.spec.params.use_cats else 1
 
 
 def count_objects(matches: Matches, by: str) -> NDArray[np.int64]:
@@ -137,8 +137,8 @@ def count_objects(matches: Matches, by: str) -> NDArray[np.int64]:
         size=ground_truth["size"],
         image_weight=matches.chosen_weights,
         grid=matches.grid,
-        criterion=matches.config.main_criterion,
-        counter=ground_truth[by] if by == "image" or matches.config.params.use_cats else None,
+        criterion=matches.spec.main_criterion,
+        counter=ground_truth[by] if by == "image" or matches.spec.params.use_cats else None,
         counts=counts,
         cost=0,  # CPU threads would fight over the common categories' counters.
     )
@@ -168,7 +168,7 @@ def tally_images(matches: Matches, other_criterion: int, min_score: float | None
         count=count,
         chunk_rows=_TALLY_ROWS,
         grid=matches.grid,
-        criterion=matches.config.main_criterion,
+        criterion=matches.spec.main_criterion,
         other_criterion=other_criterion,
         counts=counts,
         cost=2 * _TALLY_ROWS,

@@ -17,7 +17,7 @@ from gpucoco.analysis.operating_points import OperatingPoints
 from gpucoco.analysis.slices import Slices
 from gpucoco.analysis.tables import Tables
 from gpucoco.errors import InvalidConfig
-from gpucoco.stages.summarize import Summary
+from gpucoco.instances.summary import Summary
 
 try:
     from matplotlib.axes import Axes

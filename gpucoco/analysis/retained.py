@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from gpucoco.analysis.by_cell import ByCell
 from gpucoco.data.ids import Id
-from gpucoco.stages.match import Matches
+from gpucoco.instances.match import Matches
 
 
 class RetainedIous(Mapping[tuple[Id, Id], NDArray[np.float64]]):
@@ -23,7 +23,7 @@ class RetainedIous(Mapping[tuple[Id, Id], NDArray[np.float64]]):
         self._backend = matches.backend
         self._ious = matches.ious["iou"]
         self._image_ids = matches.images.positions
-        self._category_ids = matches.categories.positions if matches.config.params.use_cats else [-1]
+        self._category_ids = matches.categories.positions if matches.spec.params.use_cats else [-1]
         self._cells = ByCell(matches).iou_runs()
 
     def __getitem__(self, cell: tuple[Id, Id]) -> NDArray[np.float64]:

@@ -7,7 +7,7 @@ import numpy as np
 from gpucoco.analysis.outcomes import select
 from gpucoco.backend import Array, Backend, Table
 from gpucoco.backend.source import enum
-from gpucoco.stages.accumulate import ListedHits, Ranking, Tracer, scan_columns
+from gpucoco.instances.accumulate import ListedHits, Ranking, Tracer, scan_columns
 
 _WEIGHTINGS_PER_SUM = enum("Reweighting")["WEIGHTINGS_PER_SUM"]
 

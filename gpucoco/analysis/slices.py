@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 from gpucoco.backend import Backend, Table, index_key
 from gpucoco.data.ids import Id
 from gpucoco.errors import InvalidConfig
+from gpucoco.instances.accumulate import Ranking
 from gpucoco.instances.curves import Curves
+from gpucoco.instances.match import Matches
+from gpucoco.instances.summary import Summary
 from gpucoco.profiling import stage
 from gpucoco.showing import Shown
-from gpucoco.stages.accumulate import Ranking
-from gpucoco.stages.match import Matches
-from gpucoco.stages.summarize import Summary
 
 _LARGE_SHARE = 1 / 8  # From this share of the detections on, sifting one ranking of all is quicker than sorting anew.
 
@@ -52,7 +52,7 @@ def summarize_slices(matches: Matches, slices: str | Mapping[Any, Iterable[Id]])
         else:
             own = replace(matches, detections=detections.take(images), ground_truth=ground_truth.take(images))
             curves = Curves(Ranking(own), every_image)
-        summaries[name] = Summary(matches.config, curves, backend.device)
+        summaries[name] = Summary(matches.spec, curves, backend.device)
     return summaries
 
 
@@ -76,7 +76,7 @@ class _RowsByImage:
 
 def _by_field(matches: Matches, field: str) -> dict[Any, NDArray[np.int32]]:
     """An image is in the slice of its value, or of each of them if it has a list. Those without one are under None."""
-    dataset = matches.config.dataset
+    dataset = matches.spec.dataset
     if dataset is None:
         raise InvalidConfig("without a dataset images have no fields; pass slice_by {name: image ids}")
     values = dict(zip(dataset.image_ids, dataset.image_field(field), strict=True))

@@ -13,22 +13,22 @@ from numpy.typing import NDArray
 
 from gpucoco.analysis.cells import Cells
 from gpucoco.backend import Array, backend_for, starts
-from gpucoco.config import Config, make_grid, sizes_in_areas
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import Id, Ids
 from gpucoco.errors import InvalidConfig
+from gpucoco.instances.accumulate import Ranking, Tracer, make_axes
 from gpucoco.instances.ap_rules import score_curves
 from gpucoco.instances.curves import Curves
 from gpucoco.instances.figures import list_figures, place_of
+from gpucoco.instances.match import Matches
+from gpucoco.instances.summary import Summary, mean_or_undefined
 from gpucoco.params import Params
-from gpucoco.stages.accumulate import Ranking, Tracer, make_axes
-from gpucoco.stages.match import Matches
-from gpucoco.stages.summarize import Summary, mean_or_undefined
+from gpucoco.spec import Spec, make_grid, sizes_in_areas
 
 
 def _summarize(matches: Matches, image_weight: Array | None, category_ids: Iterable[Id] | None = None) -> Summary:
     curves = Curves(Ranking(matches, category_ids=category_ids), image_weight)
-    return Summary(matches.config, curves, matches.backend.device)
+    return Summary(matches.spec, curves, matches.backend.device)
 
 
 def summarize_under(
@@ -37,8 +37,8 @@ def summarize_under(
     """Accumulates some images and categories again. `params` may change the recall points and lower the caps."""
     everything = list(image_ids) == list(matches.images.values)
     weights = None if everything else matches.image_weights(matches.positions("image_ids", image_ids))
-    config = Config(matches.config.dataset, params, parity)
-    return _summarize(dataclasses.replace(matches, config=config), weights, category_ids)
+    spec = Spec(matches.spec.dataset, params, parity)
+    return _summarize(dataclasses.replace(matches, spec=spec), weights, category_ids)
 
 
 def summarize_in_order(matches: Matches, positions: Sequence[int]) -> Summary:
@@ -85,11 +85,11 @@ def class_curves(matches: Matches, recall_points: Sequence[float]) -> ClassCurve
     """Accumulates the chosen images once, under the largest cap. `recall_points` are only for `precision`."""
     ranking = Ranking(matches)
     curves = Curves(ranking, matches.chosen_weights)
-    area = matches.config.main_area
+    area = matches.spec.main_area
     ap = curves.ap_terms()[area].mean(axis=1).T
     has_gts = curves.gt_counts[:, area] > 0
-    finer = Config(matches.config.dataset, dataclasses.replace(matches.config.params, recall_thresholds=recall_points))
-    points = make_axes(dataclasses.replace(matches, config=finer), curves.caps, None).points
+    finer = Spec(matches.spec.dataset, dataclasses.replace(matches.spec.params, recall_thresholds=recall_points))
+    points = make_axes(dataclasses.replace(matches, spec=finer), curves.caps, None).points
 
     gt_counts = matches.backend.upload(curves.gt_counts)
     by_score = score_curves(ranking, matches.chosen_weights, gt_counts) if curves.further else {}
@@ -143,7 +143,7 @@ def summarize_cells(given: MatchedCells, params: Params, *, parity: str, device:
         )
         matches = Matches(
             backend=backend,
-            config=Config(None, params, parity),
+            spec=Spec(None, params, parity),
             grid=make_grid(backend, params),
             images=Ids(range(images)),
             categories=Ids(range(categories)),
@@ -167,16 +167,16 @@ class SummaryOfArrays(Summary):
         dataset: Dataset | None,
         category_ids: Sequence[Id],
     ) -> None:
-        config = Config(dataset, params, parity)
+        spec = Spec(dataset, params, parity)
         shape = len(params.iou_thresholds), len(category_ids), len(params.areas), len(params.caps)
         if arrays["recall"].shape != shape:
             raise InvalidConfig("eval does not have the shape that params describe; call accumulate() again")
         self.params = params
-        self.figures = list_figures(params, params.caps, config.strict)[0]
+        self.figures = list_figures(params, params.caps, spec.strict)[0]
         means = {}
         for figure in self.figures:
             values = np.empty(0)
-            if place := place_of(figure, config, params.caps, category_ids):
+            if place := place_of(figure, spec, params.caps, category_ids):
                 values = arrays["precision" if figure.kind == "AP" else "recall"][..., place.area, :][place.thresholds]
                 values = values[..., np.equal(params.caps, figure.cap)]
                 values = values if place.categories is None else values.compress(place.categories, axis=-2)

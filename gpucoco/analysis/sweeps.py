@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from gpucoco.analysis.outcomes import judged_rows, select
 from gpucoco.backend import Array, index_key, score_key
-from gpucoco.stages.match import Matches
+from gpucoco.instances.match import Matches
 
 
 class Sweep:
@@ -47,7 +47,7 @@ class Sweep:
         """The same samples, with a segment for each class."""
         backend = self._backend
         matches = self._matches
-        if not matches.config.params.use_cats:
+        if not matches.spec.params.use_cats:
             return self
         classes = len(matches.categories)
         key = index_key(backend.take(matches.detections["category"], self._rows), classes)

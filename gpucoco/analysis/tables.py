@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections import Counter
 from collections.abc import Iterable
@@ -35,16 +34,17 @@ from gpucoco.analysis.outcomes import (
     list_outcomes,
     tally_images,
 )
+from gpucoco.atomic import cached_property
 from gpucoco.backend import MOST_ROWS, Array, index_key
-from gpucoco.config import Config
 from gpucoco.errors import InvalidConfig, PerPairOverflow
 from gpucoco.instances.curves import Curves
+from gpucoco.instances.match import Matches
 from gpucoco.io.output import Replacement
 from gpucoco.params import COCO_AREAS, check_choice
 from gpucoco.profiling import stage
 from gpucoco.protocols import cap_label
 from gpucoco.showing import Shown
-from gpucoco.stages.match import Matches
+from gpucoco.spec import Spec
 
 TABLE_NAMES = ("per_image", "per_class", "per_detection", "per_pair", "missed")
 RETAINED_TABLES = TABLE_NAMES[2:]
@@ -85,7 +85,7 @@ def make_tables(
     per_pair_max_rows: int,
 ) -> Tables:
     """The named tables, or by default all that the matches allow."""
-    retained = matches.config.params.retain_iou
+    retained = matches.spec.params.retain_iou
     available = [name for name in TABLE_NAMES if retained or name not in RETAINED_TABLES]
     wanted = available if names is None else [names] if isinstance(names, str) else list(names)
     for name in wanted:
@@ -103,22 +103,22 @@ def make_tables(
     return Tables({name: make_table(makers[name]()) for name in wanted})
 
 
-def _reported_criteria(config: Config) -> dict[str, int]:
+def _reported_criteria(spec: Spec) -> dict[str, int]:
     """The main criterion and that of IoU 0.75, by their thresholds in percent."""
-    criteria = [config.main_criterion, *([criterion_at(config, 0.75)] if 0.75 in config.params.iou_thresholds else [])]
-    return {f"{100 * iou_of(config, criterion):g}": criterion for criterion in criteria}
+    criteria = [spec.main_criterion, *([criterion_at(spec, 0.75)] if 0.75 in spec.params.iou_thresholds else [])]
+    return {f"{100 * iou_of(spec, criterion):g}": criterion for criterion in criteria}
 
 
 def file_names(matches: Matches) -> NDArray[np.object_]:
     """[I]: each image's file name, or None."""
-    dataset = matches.config.dataset
+    dataset = matches.spec.dataset
     given = {} if dataset is None else dict(zip(dataset.image_ids, dataset.file_names, strict=True))
     return np.array([given.get(id) for id in matches.images.values], object)
 
 
 def per_image(matches: Matches, min_score: float | None = None) -> dict[str, Any]:
     """The columns of the per-image table, counting the detections from `min_score` up."""
-    criteria = _reported_criteria(matches.config)
+    criteria = _reported_criteria(matches.spec)
     gt_counts = count_objects(matches, "image")
     counts = tally_images(matches, [*criteria.values()][-1], min_score)
     columns = {"image_id": matches.images.array, "n_gt": gt_counts, "n_dt": counts["N_SCORED"]}
@@ -134,7 +134,7 @@ def per_image(matches: Matches, min_score: float | None = None) -> dict[str, Any
 def image_outcomes(matches: Matches) -> dict[str, NDArray[Any]]:
     """The columns `image_id`, `file_name`, `n_gt`, `tp`, `fp` and `fn` of the chosen images, at the main criterion."""
     gt_counts = count_objects(matches, "image")
-    counts = tally_images(matches, matches.config.main_criterion, None)
+    counts = tally_images(matches, matches.spec.main_criterion, None)
     columns = {"image_id": matches.images.array, "file_name": file_names(matches), "n_gt": gt_counts}
     columns |= {"tp": counts["N_TP"], "fp": counts["N_FP"], "fn": gt_counts - counts["N_TP"]}
     return {name: column[matches.scored_images] for name, column in columns.items()}
@@ -155,8 +155,8 @@ def class_means(values: NDArray[np.float64]) -> NDArray[np.float64]:
 
 def per_class(matches: Matches, curves: Curves) -> dict[str, Any]:
     """The columns of the per-class table. A figure is null where the class has no GT that counts."""
-    config = matches.config
-    main = config.main_area
+    spec = matches.spec
+    main = spec.main_area
     terms = curves.ap_terms()
     undefined = curves.gt_counts == 0
 
@@ -166,11 +166,11 @@ def per_class(matches: Matches, curves: Curves) -> dict[str, Any]:
         return Nullable(means, undefined[:, area])
 
     means = {"ap": average_precision(main)}
-    for percent, criterion in _reported_criteria(config).items():
+    for percent, criterion in _reported_criteria(spec).items():
         means[f"ap{percent}"] = average_precision(main, criterion % matches.grid.threshold_count)
-    for area, label in enumerate(config.params.areas):
+    for area, label in enumerate(spec.params.areas):
         if area != main:
-            shortened = label in COCO_AREAS and label[0] not in config.params.areas  # "s" may be a label of its own.
+            shortened = label in COCO_AREAS and label[0] not in spec.params.areas  # "s" may be a label of its own.
             means[f"ap_{label[0] if shortened else label}"] = average_precision(area)
     for position, cap in enumerate(curves.caps):
         means[f"ar_max_{cap_label(cap)}"] = Nullable(
@@ -228,13 +228,13 @@ class _Listing:
             "category_id": self._classes.ids.take(self._column(self._class, rows)),
         }
 
-    @functools.cached_property
+    @cached_property
     def _described(self) -> list[NDArray[Any]]:
         """[D] each: the outcome, the position in `gt_order` of a true positive's GT, and the best IoU; -1 for none."""
         matches = self._matches
         backend = matches.backend
         rows = self._rows
-        outcome = list_outcomes(matches, judged_rows(matches), rows, matches.config.main_criterion)
+        outcome = list_outcomes(matches, judged_rows(matches), rows, matches.spec.main_criterion)
         described = {"matched_gt": backend.empty(len(rows), np.int32), "best_iou": backend.empty(len(rows), np.float64)}
         backend.launch(
             "describe_detections", len(rows), listed=rows, outcome=outcome, retained=self._retained, **described, cost=4
@@ -244,7 +244,7 @@ class _Listing:
     def per_detection(self, with_boxes: bool) -> dict[str, Any]:
         stored = self._matches.detections
         rows = self._rows
-        percent = next(iter(_reported_criteria(self._matches.config)))
+        percent = next(iter(_reported_criteria(self._matches.spec)))
         outcome, matched_gt, best_iou = self._described
         columns = {
             **self._labels(rows),
@@ -261,13 +261,13 @@ class _Listing:
         """The GTs that count and that no true positive found, by image and class."""
         matches = self._matches
         store = self._store
-        dataset = matches.config.dataset
+        dataset = matches.spec.dataset
         _, matched_gt, _ = self._described
         image = store.gt_column("image")
-        is_missed = ~store.gt_ignored()[matches.config.main_area] & np.isin(image, matches.scored_images)
+        is_missed = ~store.gt_ignored()[matches.spec.main_area] & np.isin(image, matches.scored_images)
         is_missed[matched_gt[matched_gt >= 0]] = False
         gts = np.flatnonzero(is_missed)
-        classes = store.gt_column("category")[gts] * matches.config.params.use_cats
+        classes = store.gt_column("category")[gts] * matches.spec.params.use_cats
         columns: dict[str, Any] = {
             "ground_truth_id": self._gt_ids[gts],
             "image_id": matches.images.array[image[gts]],

@@ -66,8 +66,8 @@ def print_and_explain(
     """Returns the requirements that failed. Files come first, so that an error leaves stdout empty."""
     check_names(arguments.require, evaluator.params, arguments.parity)
     min_score = arguments.min_score
-    with evaluator.matches() as matches:
-        iou = iou_of(matches.config, matches.config.main_criterion)
+    with evaluator._open_matches() as matches:
+        iou = iou_of(matches.spec, matches.spec.main_criterion)
         best, precise = pooled_points(matches, arguments.min_precision)
         point = pooled_point_at(matches, min_score) if isinstance(min_score, float) else best
     if arguments.tables is not None:

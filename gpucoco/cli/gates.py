@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from gpucoco.adapting import figure_names
 from gpucoco.analysis.comparison import Comparison
+from gpucoco.instances.figures import figure_names
 from gpucoco.params import Params
 
 _RELATIONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}

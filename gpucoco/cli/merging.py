@@ -10,12 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
-from gpucoco.adapting import rank_of
 from gpucoco.analysis.outcomes import count_objects
 from gpucoco.cli.options import dataset_from, evaluator_options, params_from
 from gpucoco.cli.outputs import print_note
 from gpucoco.errors import PartialError
 from gpucoco.evaluator import StreamingEvaluator
+from gpucoco.state.partial.format import rank_of
 
 
 def merge_files(arguments: argparse.Namespace) -> StreamingEvaluator:
@@ -32,7 +32,7 @@ def merge_files(arguments: argparse.Namespace) -> StreamingEvaluator:
         _check_ranks(list(map(rank_of, partials)), arguments.shards)
         if arguments.shards is None:
             _check_coverage(merged)
-    with merged.matches("submitted") as matches:
+    with merged._open_matches("submitted") as matches:
         coverage = f"{len(matches.scored_images):,} of {len(matches.images):,} images"
     print_note(f"merged {len(partials):,} partial(s), which cover {coverage}")
     return merged
@@ -57,9 +57,9 @@ def _check_coverage(merged: StreamingEvaluator) -> None:
 
     So the images of a lost last shard, which may be a short one, cannot be told from those on which nothing was found.
     """
-    with merged.matches("submitted") as matches:
+    with merged._open_matches("submitted") as matches:
         covered = matches.scored_images
-    with merged.matches() as matches:
+    with merged._open_matches() as matches:
         annotated = np.flatnonzero(count_objects(matches, "image"))
     if len(absent := np.setdiff1d(annotated, covered)):
         raise PartialError(

@@ -100,7 +100,7 @@ def params_from(arguments: argparse.Namespace, **switches: Any) -> Params:
 
 def iou_type_chosen_by_data(evaluator: StreamingEvaluator, arguments: argparse.Namespace) -> str | None:
     """The IoU type after the update, unless the flags alone would have given it."""
-    by_flags = params_from(arguments).resolved("coco").iou_type
+    by_flags = params_from(arguments)._resolved("coco").iou_type
     return None if evaluator.params.iou_type == by_flags else evaluator.params.iou_type
 
 

@@ -10,8 +10,8 @@ import sys
 from typing import Any
 
 from gpucoco.analysis.tables import TABLE_NAMES, table_path
+from gpucoco.data.encoding import to_json
 from gpucoco.errors import InvalidConfig
-from gpucoco.io.encoding import to_json
 from gpucoco.io.output import naming
 
 STDOUT = "<stdout>"

@@ -9,6 +9,7 @@ from typing import Any
 
 from faster_coco_eval import core
 
+from gpucoco.atomic import cached_property
 from gpucoco.compat import coco, faster, params
 from gpucoco.params import COCO_AREAS
 
@@ -91,7 +92,7 @@ class COCOeval_faster(faster.InstalledCOCOeval):
         vars(self).pop("_original", None)
         super()._start_from(evaluator)
 
-    @functools.cached_property
+    @cached_property
     def _original(self) -> Any:
         """faster-coco-eval's evaluation of the same inputs, as far as this one has come."""
         p = self.params

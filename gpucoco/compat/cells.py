@@ -33,7 +33,7 @@ class Cells:
 
     def __init__(self, inputs: Inputs, evaluator: StreamingEvaluator) -> None:
         self._evaluator = evaluator
-        with evaluator.matches() as matches:
+        with evaluator._open_matches() as matches:
             store = self._store = ByCell(matches)
             self._runs = store.runs
             self._iou_runs = {(image, category): run for (category, image), run in store.iou_runs().items()}
@@ -65,7 +65,7 @@ class Cells:
 
     def entries(self, ious: Mapping[Cell, Any] | None = None) -> list[dict[Cell, Record]]:
         """Per area range, each cell's entry of `evalImgs`; optionally from matching on other similarities."""
-        with self._evaluator.matches():
+        with self._evaluator._open_matches():
             partners, ignored = self._store.match_again(self._ious if ious is None else self._replaced(ious))
         runs = self._runs
         slices = (itertools.starmap(slice, side.tolist()) for side in (runs.detections, runs.ground_truth))

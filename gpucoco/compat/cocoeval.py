@@ -15,6 +15,7 @@ import numpy as np
 import gpucoco.params
 from gpucoco import MemoryBudget, Summary
 from gpucoco.analysis.summaries import SummaryOfArrays, summarize_under
+from gpucoco.atomic import cached_property
 from gpucoco.compat import inputs
 from gpucoco.compat.accumulation import Arrays, accumulate_entries, arrays_of
 from gpucoco.compat.cells import Cell, Cells
@@ -138,7 +139,7 @@ class COCOeval:
             vars(self).pop(name, None)
         self._evaluator = evaluator
 
-    @functools.cached_property
+    @cached_property
     def _cells(self) -> Cells:
         if self._inputs is None or self._evaluator is None or PROTOCOLS[self._protocol].cap_scope == "image":
             raise InvalidConfig(
@@ -150,14 +151,14 @@ class COCOeval:
         evaluator = self._evaluator if retained else self._inputs.evaluate(retain_iou=True, **self._options)
         return Cells(self._inputs, evaluator)
 
-    @functools.cached_property
+    @cached_property
     def ious(self) -> dict[Cell, Any]:
         """{(image, category): [D, G]}, or an empty list where either is missing."""
         filled = self._cells.ious()
         categories = _category_axis(self._paramsEval)
         return {(image, category): [] for image in self._paramsEval.imgIds for category in categories} | filled
 
-    @functools.cached_property
+    @cached_property
     def evalImgs(self) -> Any:
         """An entry per (category, area range, image), or None where the cell is empty."""
         by_area = self._cells.entries()
@@ -194,11 +195,11 @@ class COCOeval:
                 cells[record["image_id"], record["category_id"]].append(record)
         return cells
 
-    @functools.cached_property
+    @cached_property
     def _gts(self) -> Grouped:
         return self._grouped(self.cocoGt, is_ground_truth=True)
 
-    @functools.cached_property
+    @cached_property
     def _dts(self) -> Grouped:
         return self._grouped(self.cocoDt, is_ground_truth=False)
 
@@ -264,7 +265,7 @@ class COCOeval:
     def _accumulate_matches(self, p: Any, params: gpucoco.params.Params) -> Summary:
         if self._evaluator is None:
             raise InvalidConfig("Please run evaluate() first")
-        with self._evaluator.matches() as matches:
+        with self._evaluator._open_matches() as matches:
             category_ids = p.catIds if p.useCats else None
             parity = self._options["parity"]
             return summarize_under(matches, params, parity=parity, image_ids=p.imgIds, category_ids=category_ids)
@@ -288,7 +289,7 @@ class COCOeval:
     def _as_eval(self, arrays: Arrays) -> Record:
         return {**self._accumulated, "counts": list(arrays["precision"].shape), **arrays}
 
-    @functools.cached_property
+    @cached_property
     def eval(self) -> Record:
         """`precision` and `scores` [T, R, K, A, M], `recall` [T, K, A, M], `params`, `counts` and `date`."""
         return self._as_eval(arrays_of(self._summary)) if self._summary else {}
@@ -325,7 +326,7 @@ class COCOeval:
         params = dataclasses.replace(params, error_analysis=error_analysis and params.use_cats)
         evaluator = dataclasses.replace(self._inputs, params=params).evaluate(retain_iou=retain_iou, **self._options)
         if self._evaluator is not None:
-            evaluator.warn_once = self._evaluator.warn_once
+            evaluator._warn_once = self._evaluator._warn_once
         return evaluator.snapshot_with_cells()[1]
 
     def __str__(self) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from gpucoco import MemoryBudget, Summary
 from gpucoco.analysis.summaries import SummaryOfArrays, mean_of_defined
+from gpucoco.atomic import cached_property
 from gpucoco.compat import coco
 from gpucoco.compat.cocoeval import COCOeval
 from gpucoco.params import Params
@@ -69,7 +69,7 @@ class COCOeval_faster(COCOeval):
             finally:
                 self.print_function = printing
 
-    @functools.cached_property
+    @cached_property
     def eval(self) -> dict[str, Any]:
         """As in `COCOeval`."""
         self._accumulate_if_due()

@@ -80,7 +80,7 @@ class Inputs:
         if evaluator.detections_seen < len(labels):
             given = set(labels.tolist()) if labels.dtype == object else np.unique(labels).tolist()
             unlisted = [label for label in given if self.dataset.categories.position(label) < 0]
-            evaluator.warn_once(unlisted_findings(unlisted))
+            evaluator._warn_once(unlisted_findings(unlisted))
 
 
 def annotations_on(coco: Any, image_ids: Iterable[Id]) -> list[Record]:

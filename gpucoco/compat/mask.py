@@ -22,7 +22,7 @@ from gpucoco.geometry.masks.forms import Forms
 from gpucoco.geometry.masks.iou import tight_boxes
 from gpucoco.geometry.masks.polygons import box_outlines
 from gpucoco.geometry.masks.runs import FIELDS, Masks
-from gpucoco.stages.ground_truth import index_boxes
+from gpucoco.instances.ground_truth import index_boxes
 
 __all__ = ["area", "decode", "encode", "frPyObjects", "iou", "merge", "toBbox"]
 

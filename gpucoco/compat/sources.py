@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import functools
 import itertools
 import json
 import os
@@ -14,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucoco.atomic import cached_property
 from gpucoco.compat import mask
 from gpucoco.data.batches import Detections
 from gpucoco.data.dataset import Dataset
@@ -76,7 +76,7 @@ class AnnotationFile:
         self._name = os.fspath(path)
         self._text = _read_json(path)
 
-    @functools.cached_property
+    @cached_property
     def columns(self) -> Dataset | None:
         """None if the file cannot be scored as a whole: it may hold captions, or a fault on an image not selected."""
         try:

@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 from gpucoco.compat import coco, cocoeval, inputs
 from gpucoco.compat.sources import Record, unread_source
 from gpucoco.errors import InvalidConfig
-from gpucoco.mistakes import WarnOnce, invisible_pose_findings
+from gpucoco.instances.mistakes import WarnOnce, invisible_pose_findings
 from gpucoco.params import Params
 
 __all__ = ["COCO", "COCOeval"]

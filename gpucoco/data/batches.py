@@ -127,7 +127,8 @@ class Batch:
         boxes: [N, 4] in `box_format`, which is "xyxy", "xywh" or "cxcywh".
         masks: Dense [N, H, W] or [N, 1, H, W], a list of such arrays (one per image), or N COCO segmentations.
         mask_threshold: A pixel of a floating-point or integer mask is set if it is greater than this. Without it, an
-            integer is set unless it is 0, and a float must be from 0 to 1 and is set above 0.5. NaN is always refused.
+            integer mask may hold 0 and one other value, which is set, and a float must be from 0 to 1 and is set above
+            0.5. NaN is always refused.
         keypoints: [N, J, 3] or [N, 3J]: x, y and visibility.
         corners: [N, 8] or [N, 4, 2]: x and y of each corner of an oriented box, in order around it.
         rotated_boxes: [N, 5]: an oriented box as its centre's x and y, its width, its height and its angle.
@@ -244,7 +245,7 @@ class Batch:
         if isinstance(dicts, Mapping):
             image_ids = list(dicts)
             dicts = list(dicts.values())
-        columns = cls.join_dicts(dicts, cls.DICT_KEYS.values())
+        columns = cls._join_dicts(dicts, cls.DICT_KEYS.values())
         if image_ids is None and dicts and all("image_id" in entry for entry in dicts):
             image_ids = [entry["image_id"] for entry in dicts]
         return cls(
@@ -257,7 +258,7 @@ class Batch:
         )
 
     @classmethod
-    def join_dicts(cls, dicts: Sequence[Mapping[str, Any]], keys: Collection[str]) -> dict[str, Any]:
+    def _join_dicts(cls, dicts: Sequence[Mapping[str, Any]], keys: Collection[str]) -> dict[str, Any]:
         """`counts` and the columns for these keys of per-image dicts, as arguments for the constructor."""
         for index, entry in enumerate(dicts):
             if not isinstance(entry, (dict, Mapping)) or ("labels" not in entry and entry):

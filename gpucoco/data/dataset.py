@@ -1,6 +1,5 @@
 """Ground truth that is known up front."""
 
-import functools
 import os
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco import pickling
+from gpucoco.atomic import cached_property
 from gpucoco.data.ids import Id, Ids
 from gpucoco.data.names import FileNames, Names, StemNames, safe_text
 from gpucoco.errors import InvalidAnnotation
@@ -193,12 +193,12 @@ class Dataset:
         """The field `name` of the image records, such as "license", in the order of `image_ids`. None where absent."""
         return list(_reader().image_field(self, name))
 
-    @functools.cached_property
+    @cached_property
     def segmentations(self) -> list[Any]:
         """Per annotation: polygons, an RLE or None."""
         return list(_reader().segmentations(self.given_segmentations, f"{self.source}: annotations"))
 
-    @functools.cached_property
+    @cached_property
     def keypoints(self) -> list[Sequence[float] | None]:
         """Per annotation: x, y and visibility of each point. One that has none, and claims none, gets zeros."""
         return list(_reader().keypoints(self))
@@ -217,7 +217,7 @@ class Dataset:
         empty = (self.boxes[:, 2] == -np.inf) & (self.boxes[:, 3] == -np.inf)
         return np.where(empty[:, None], 0.0, self.boxes) if empty.any() else self.boxes
 
-    @functools.cached_property
+    @cached_property
     def protocol(self) -> str:
         """The default protocol: "lvis" if the images and categories have LVIS' fields, and otherwise "coco"."""
         if self.negative_pairs is not None:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucoco.atomic import cached_property
 from gpucoco.data.float_ids import EXACT_FLOATS, exact_id
 
 if TYPE_CHECKING:
@@ -103,15 +104,15 @@ class Ids:
         """Whether kernels can look these ids up."""
         return self.array.dtype != object
 
-    @functools.cached_property
+    @cached_property
     def positions(self) -> dict[Id, int]:
         return dict(zip(self.values, range(len(self)), strict=True))
 
-    @functools.cached_property
+    @cached_property
     def _by_number(self) -> dict[Any, int]:
         return _unique_positions(map(spelled_number, self.values))
 
-    @functools.cached_property
+    @cached_property
     def _by_float(self) -> dict[Any, int]:
         numbers = map(spelled_number, self.values)
         return _unique_positions(float(number) if number and number.bit_length() < 1000 else None for number in numbers)

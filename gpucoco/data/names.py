@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import collections
-import functools
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 
+from gpucoco.atomic import cached_property
 from gpucoco.data.ids import Id, spelled_number
 from gpucoco.errors import InvalidAnnotation
 
@@ -54,7 +54,7 @@ class Names:
     def _keys(self, name: str) -> Iterator[tuple[int, Id]]:
         return enumerate(self._forms(composed(name)))
 
-    @functools.cached_property
+    @cached_property
     def _by_key(self) -> dict[tuple[int, Id], list[Id]]:
         by_key = collections.defaultdict(list)
         for id, name in zip(self._ids, self._names, strict=True):
@@ -67,7 +67,7 @@ class Names:
         """The ids of all the entries that have this name, in its most exact form that any has."""
         return next(filter(None, map(self._by_key.get, self._keys(name))), [])
 
-    @functools.cached_property
+    @cached_property
     def numbers_clash(self) -> bool:
         """Whether some name is a number that is also another entry's id."""
         by_number = {spelled_number(id): id for id in self._ids}
@@ -91,7 +91,7 @@ class Names:
             raise InvalidAnnotation(f"{name!r} is the name of both id {ids[0]!r} and id {ids[1]!r}. {self.REMEDY}")
         return ids[0] if ids else None
 
-    @functools.cached_property
+    @cached_property
     def _exact_numbers(self) -> set[Id]:
         return {form for _, form in self._by_key if spelled_number(form) is not None}
 
@@ -113,11 +113,11 @@ class FileNames(Names):
 class StemNames(FileNames):
     """For images whose ids are their stems. An id outranks a file name, which in Pascal VOC is often out of date."""
 
-    @functools.cached_property
+    @cached_property
     def _id_set(self) -> frozenset[Id]:
         return frozenset(self._ids)
 
-    @functools.cached_property
+    @cached_property
     def stems_repeat(self) -> bool:
         """Whether the ids begin with their folders, since only those tell the images apart."""
         return any("/" in str(id) for id in self._ids)

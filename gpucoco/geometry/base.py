@@ -20,7 +20,7 @@ from gpucoco.protocols import Figure, Protocol
 
 
 class Settings(NamedTuple):
-    """The part of an evaluation's `Config` that a geometry reads."""
+    """The part of an evaluation's `Spec` that a geometry reads."""
 
     dataset: Dataset | None
     images: Ids | None

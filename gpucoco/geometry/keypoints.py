@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
@@ -10,6 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucoco.atomic import cached_property
 from gpucoco.backend import Array, Packed, Table
 from gpucoco.backend.arrays import ABSENT
 from gpucoco.backend.source import enum
@@ -85,12 +85,12 @@ class Keypoints(Geometry):
                 "used, as in xtcocotools. Give areas to choose another scale",
             )
 
-    @functools.cached_property
+    @cached_property
     def _variances(self) -> NDArray[np.float64]:
         """[J]: the square of twice each sigma."""
         return np.asarray((np.array(self.settings.sigmas) * 2) ** 2)
 
-    @functools.cached_property
+    @cached_property
     def _variances_on_device(self) -> Array:
         """[2, J]: the variances and their reciprocals."""
         return self.backend.upload(np.stack([self._variances, 1 / self._variances]))

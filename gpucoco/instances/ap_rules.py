@@ -8,21 +8,21 @@ import numpy as np
 
 from gpucoco.backend import Array, Table
 from gpucoco.backend.source import enum
-from gpucoco.config import Config
-from gpucoco.stages.accumulate import Ranking, Tracer
+from gpucoco.instances.accumulate import Ranking, Tracer
+from gpucoco.spec import Spec
 
 _SCORE_SAMPLES = enum("ScoreSampling")["SCORE_SAMPLES"]
 
 
-def ap_terms(config: Config, tracer: Tracer, traced: range) -> Array:
+def ap_terms(spec: Spec, tracer: Tracer, traced: range) -> Array:
     """[T, terms, K, traced columns]: a curve's AP is the mean of its terms. They are negative without GTs."""
-    match config.protocol.ap_rule:
+    match spec.protocol.ap_rule:
         case "points":
             return tracer.trace(traced)["precision"]
         case "envelope":
             return _area_under_envelope(tracer, traced)
         case "trapezoid":
-            return _trapezoid(tracer, traced, config.params.recall_thresholds)
+            return _trapezoid(tracer, traced, spec.params.recall_thresholds)
 
 
 def _area_under_envelope(tracer: Tracer, traced: range) -> Array:
@@ -89,7 +89,7 @@ def score_curves(ranking: Ranking, image_weight: Array | None, gt_counts: Array)
         rows=matches.detections,
         image_weight=image_weight,
         grid=matches.grid,
-        criterion=matches.config.main_criterion,
+        criterion=matches.spec.main_criterion,
         **marks,
         **counts,
         cost=64,
@@ -105,7 +105,7 @@ def score_curves(ranking: Ranking, image_weight: Array | None, gt_counts: Array)
         **{name: {"words": marks[name], "before": backend.offsets(counts[f"{name}_count"])} for name in marks},
         gt_counts=gt_counts,
         area_count=matches.grid.area_count,
-        area=matches.config.main_area,
+        area=matches.spec.main_area,
         curves=curves,
         cost=32,
     )

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucoco.atomic import cached_property
 from gpucoco.backend import Array, Backend
+from gpucoco.instances.accumulate import Ranking, Tracer, list_hits
 from gpucoco.instances.ap_rules import ap_terms, at_best_f1
 from gpucoco.profiling import stage
-from gpucoco.stages.accumulate import Ranking, Tracer, list_hits
 
 Floats = NDArray[np.float64]
 
@@ -57,10 +58,10 @@ class Curves:
         self._gt_counts = (
             count()
             if image_weight is not None
-            else matches.config.shared(self.backend, "gt counts", count, sizes, self.axes)
+            else matches.spec.shared(self.backend, "gt counts", count, sizes, self.axes)
         )
-        self._config = matches.config
-        has_further = matches.config.protocol.figures == "best f1"
+        self._spec = matches.spec
+        has_further = matches.spec.protocol.figures == "best f1"
         self.further = at_best_f1(ranking, image_weight, self._gt_counts) if has_further else {}
         self._source: tuple[Ranking, Array | None] | None = ranking, image_weight
         # Few GTs are matched by more than two detections over all the criteria, and few detections match crowds.
@@ -90,12 +91,12 @@ class Curves:
         """Splits the last axis, of scopes, into area ranges and caps."""
         return values.reshape(*values.shape[:-1], self._areas, len(self.caps))
 
-    @functools.cached_property
+    @cached_property
     def gt_counts(self) -> NDArray[np.uint32]:
         """[K, A]: the GTs that are not ignored."""
         return self.compute(lambda _: [self._gt_counts])[0]
 
-    @functools.cached_property
+    @cached_property
     def recall(self) -> Floats:
         """[T, K, A, M]"""
         return self.shaped(self.compute(lambda tracer: [tracer.recall])[0])
@@ -109,7 +110,7 @@ class Curves:
 
     def ap_terms(self) -> list[Floats]:
         """Like `precision`, with the values whose mean is the protocol's AP along the second axis."""
-        return self._by_area(lambda tracer: [ap_terms(self._config, tracer, self.columns_of_cap(-1))])
+        return self._by_area(lambda tracer: [ap_terms(self._spec, tracer, self.columns_of_cap(-1))])
 
     def class_figures(self) -> dict[str, Floats]:
         """The protocol's further figures of each class."""

@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucoco.config import Config
 from gpucoco.data.ids import Id
+from gpucoco.errors import InvalidConfig
 from gpucoco.params import COCO_AREAS, Params
 from gpucoco.protocols import PROTOCOLS, Figure
+from gpucoco.spec import Spec
 
 
 def _stats(params: Params, caps: tuple[int, ...], strict: bool) -> list[Figure]:
@@ -53,6 +54,15 @@ def list_figures(params: Params, caps: tuple[int, ...], strict: bool) -> tuple[l
     return stats, [*by_area, *by_cap]
 
 
+def figure_names(params: Params, protocol: str, parity: str) -> list[str]:
+    """The keys that `Summary.metrics` will have under a protocol. There are none if it refuses the parameters."""
+    try:
+        params = params._resolved(protocol)
+    except InvalidConfig:
+        return []
+    return [figure.name for listed in list_figures(params, params.caps, parity == "strict") for figure in listed]
+
+
 def _area_suffixes(labels: list[str], further_caps: tuple[int, ...]) -> dict[str, str]:
     """Each label's part of its figures' names. That is the label, unless it reads like a further cap's "at_300"."""
     suffixes = {label: label for label in labels}
@@ -71,10 +81,10 @@ class Place(NamedTuple):
     categories: NDArray[np.bool_] | None  # None stands for all.
 
 
-def place_of(figure: Figure, config: Config, caps: tuple[int, ...], category_ids: Sequence[Id]) -> Place | None:
+def place_of(figure: Figure, spec: Spec, caps: tuple[int, ...], category_ids: Sequence[Id]) -> Place | None:
     """None if the grid lacks the figure, or if it is no mean of precision or recall."""
-    params = config.params
-    if figure.kind not in ("AP", "AR") or figure.images not in (None, *config.image_subsets):
+    params = spec.params
+    if figure.kind not in ("AP", "AR") or figure.images not in (None, *spec.image_subsets):
         return None
     if figure.cap not in caps or figure.area not in params.areas:
         return None
@@ -83,7 +93,7 @@ def place_of(figure: Figure, config: Config, caps: tuple[int, ...], category_ids
         equal = [place for place, iou in enumerate(params.iou_thresholds) if iou == figure.iou]
         thresholds = slice(equal[0], equal[0] + 1) if len(equal) == 1 else equal  # A slice takes no copy.
     categories = None
-    if figure.frequency and (dataset := config.dataset):
+    if figure.frequency and (dataset := spec.dataset):
         listed = dict(zip(dataset.category_ids, dataset.frequencies, strict=True))
         categories = np.array([listed.get(id) == figure.frequency for id in category_ids], np.bool_)
     return Place(caps.index(figure.cap), [*params.areas].index(figure.area), thresholds, categories)

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from gpucoco.config import Config
 from gpucoco.errors import InvalidAnnotation, InvalidConfig
 from gpucoco.instances.hashes import params_hash
 from gpucoco.params import Params
 from gpucoco.protocols import PROTOCOLS
+from gpucoco.spec import Spec
 
 # The header states three parameters, so those are known to agree. Two more count only for a geometry that owns them.
 _NOT_HASHED = "iou_type", "retain_iou", "error_analysis", "sigmas", "dilation_ratio"
@@ -39,11 +39,11 @@ def _usual_values(params: Params) -> dict[str, list[Any]]:
     }
 
 
-def _guesses(config: Config) -> Iterator[dict[str, Any]]:
+def _guesses(spec: Spec) -> Iterator[dict[str, Any]]:
     """Changes to the parameters: one at its default or at a usual value, and then the same with the rest at default."""
-    own = config.geometry.own_parameters(config.for_geometry)
+    own = spec.geometry.own_parameters(spec.for_geometry)
     defaults = {name: getattr(Params, name) for name in (*_HASHED, *own)}
-    usual = _usual_values(config.params)
+    usual = _usual_values(spec.params)
     for rest in ({}, defaults):
         for name, default in defaults.items():
             for value in (default, *usual.get(name, ())):
@@ -52,13 +52,13 @@ def _guesses(config: Config) -> Iterator[dict[str, Any]]:
             yield rest | {"protocol": protocol, "max_dets": None}
 
 
-def _recovered(config: Config, their_hash: str) -> Params | None:
-    for changes in _guesses(config):
+def _recovered(spec: Spec, their_hash: str) -> Params | None:
+    for changes in _guesses(spec):
         try:
-            guess = dataclasses.replace(config.params, **changes).resolved(
-                config.dataset.protocol if config.dataset else "coco"
+            guess = dataclasses.replace(spec.params, **changes)._resolved(
+                spec.dataset.protocol if spec.dataset else "coco"
             )
-            if params_hash(dataclasses.replace(config, params=guess)) == their_hash:
+            if params_hash(dataclasses.replace(spec, params=guess)) == their_hash:
                 return guess
         except (InvalidAnnotation, InvalidConfig):  # No partial can have been made with such a combination.
             continue
@@ -76,17 +76,17 @@ def _shown(params: Params, names: list[str]) -> str:
     return " and ".join(f"{name}={show(getattr(params, name))}" for name in names)
 
 
-def describe_other_params(config: Config, their_hash: str, same_size_classes: bool, their_criteria: int) -> str:
-    """A clause that names the parameters in which a partial differs from `config`, or else those that it may."""
-    ours = config.params
-    own = config.geometry.own_parameters(config.for_geometry)
-    if theirs := _recovered(config, their_hash):
+def describe_other_params(spec: Spec, their_hash: str, same_size_classes: bool, their_criteria: int) -> str:
+    """A clause that names the parameters in which a partial differs from `spec`, or else those that it may."""
+    ours = spec.params
+    own = spec.geometry.own_parameters(spec.for_geometry)
+    if theirs := _recovered(spec, their_hash):
         names = [name for name in (*_HASHED, *own) if getattr(theirs, name) != getattr(ours, name)]
         return f"it has {_shown(theirs, names)}, and this evaluation has {_shown(ours, names)}"
     if not same_size_classes:
         return "its area_ranges differ"
     if their_criteria != len(ours.areas) * len(ours.iou_thresholds):
-        return f"it has another number of {'iou_thresholds' if config.dataset else 'iou_thresholds or area_ranges'}"
+        return f"it has another number of {'iou_thresholds' if spec.dataset else 'iou_thresholds or area_ranges'}"
     candidates = ["max_dets", "iou_thresholds", "recall_thresholds", "area_ranges", "image_ids", "category_ids"]
     candidates += own
     return f"compare its {', '.join(candidates)}"

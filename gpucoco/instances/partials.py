@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco.backend.source import enum
-from gpucoco.config import Config, area_edges
 from gpucoco.instances.hashes import dataset_hash, params_hash
 from gpucoco.instances.mismatch import describe_other_params
 from gpucoco.instances.schema import CATEGORY_COLUMNS, store_schema
+from gpucoco.spec import Spec, area_edges
 from gpucoco.state.partial.format import Count, PartialRules, StoredTable, as_bytes, between, require
 from gpucoco.state.partial.merge import Contents, HostTable
 from gpucoco.state.store import Schema
@@ -39,25 +39,25 @@ class InstancePartials(PartialRules):
     identifying_columns: Mapping[str, Sequence[str]] = {"detections": ("score",), "objects": ("category", "size")}
     owned_rows: Mapping[str, tuple[str, str]] = {"ious": ("detections", "pairs")}
 
-    def __init__(self, config: Config) -> None:
-        self._config = config
-        self.version = 2 if config.params.error_analysis else 1  # Version 2 only adds `finder_score`.
-        self.needs_ranks = config.strict
+    def __init__(self, spec: Spec) -> None:
+        self._spec = spec
+        self.version = 2 if spec.params.error_analysis else 1  # Version 2 only adds `finder_score`.
+        self.needs_ranks = spec.strict
 
     def header(self, rank_id: int | None) -> Header:
-        config = self._config
-        params = config.params
-        axes = len(config.categories or ()), len(params.areas), len(config.images or ())
+        spec = self._spec
+        params = spec.params
+        axes = len(spec.categories or ()), len(params.areas), len(spec.images or ())
         return Header(
             iou_type=params.iou_type,
-            parity=config.parity,
+            parity=spec.parity,
             retain_iou=params.retain_iou,
             error_analysis=params.error_analysis,
-            grid=None if config.images is None else axes,
+            grid=None if spec.images is None else axes,
             lanes=len(params.areas) * len(params.iou_thresholds),
             size_classes=2 * len(area_edges(params)) + 1,
-            dataset_hash=dataset_hash(config),
-            params_hash=params_hash(config),
+            dataset_hash=dataset_hash(spec),
+            params_hash=params_hash(spec),
             rank_id=rank_id,
         )
 
@@ -90,8 +90,8 @@ class InstancePartials(PartialRules):
         }
         limits |= {"score": _FINITE, "area": _FINITE}
         # Other parameters may select other categories. Such a partial is refused later, with a better cause.
-        if theirs.params_hash == ours.params_hash and self._config.category_count is not None:
-            limits |= dict.fromkeys(CATEGORY_COLUMNS, (0, self._config.category_count))
+        if theirs.params_hash == ours.params_hash and self._spec.category_count is not None:
+            limits |= dict.fromkeys(CATEGORY_COLUMNS, (0, self._spec.category_count))
         for columns in contents.tables.values():
             for name in limits.keys() & columns.keys():
                 require(between(columns[name], *limits[name]), f"{name} values")
@@ -99,7 +99,7 @@ class InstancePartials(PartialRules):
 
     def other_params(self, theirs: Header, ours: Header) -> str:
         same_size_classes = theirs.size_classes == ours.size_classes
-        return describe_other_params(self._config, theirs.params_hash, same_size_classes, theirs.lanes)
+        return describe_other_params(self._spec, theirs.params_hash, same_size_classes, theirs.lanes)
 
 
 def _grid_cause(theirs: Header, ours: Header) -> str:

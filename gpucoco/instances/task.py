@@ -11,17 +11,17 @@ import numpy as np
 from gpucoco.atomic import cached_property
 from gpucoco.backend import Array, Backend, Table
 from gpucoco.backend.status import Note
-from gpucoco.config import Config, make_grid
 from gpucoco.data.ids import Ids, id_array
 from gpucoco.data.reader import BatchReader, DeviceBatch
 from gpucoco.geometry.base import GroundTruth
+from gpucoco.instances.error_types import ErrorTyper
+from gpucoco.instances.ground_truth import GroundTruthSorter
+from gpucoco.instances.intake import Intake, image_lookup, read_slots
+from gpucoco.instances.match import Matches, match
+from gpucoco.instances.mistakes import Evidence
 from gpucoco.instances.partials import InstancePartials
 from gpucoco.instances.schema import CATEGORY_COLUMNS, LABEL_COLUMNS, store_schema
-from gpucoco.mistakes import Evidence
-from gpucoco.stages.error_types import ErrorTyper
-from gpucoco.stages.ground_truth import GroundTruthSorter
-from gpucoco.stages.intake import Intake, image_lookup, read_slots
-from gpucoco.stages.match import Matches, match
+from gpucoco.spec import Spec, make_grid
 from gpucoco.state.images import ImageRules
 from gpucoco.state.labels import distinct_labels, relabel
 from gpucoco.state.manager import State
@@ -43,50 +43,48 @@ class Instances(Task):
         "ignored": "match_flags",
     }
 
-    def __init__(self, backend: Backend, config: Config) -> None:
+    def __init__(self, backend: Backend, spec: Spec) -> None:
         self.backend = backend
-        self.config = config
-        params = config.params
-        self._grid = grid = config.shared(backend, "grid", lambda: make_grid(backend, params))
-        self._geometry = config.geometry(
-            backend, config.for_geometry, 0.0 if params.retain_iou else grid.lowest_threshold
-        )
-        self._intake = Intake(backend, config, self._geometry)
-        self._error_typer = ErrorTyper(backend, config, grid) if params.error_analysis else None
+        self.spec = spec
+        params = spec.params
+        self._grid = grid = spec.shared(backend, "grid", lambda: make_grid(backend, params))
+        self._geometry = spec.geometry(backend, spec.for_geometry, 0.0 if params.retain_iou else grid.lowest_threshold)
+        self._intake = Intake(backend, spec, self._geometry)
+        self._error_typer = ErrorTyper(backend, spec, grid) if params.error_analysis else None
         geometries = [self._geometry, self._error_typer.geometry] if self._error_typer else [self._geometry]
-        self._sorter = GroundTruthSorter(backend, config, grid, geometries)
+        self._sorter = GroundTruthSorter(backend, spec, grid, geometries)
 
         self.schema = store_schema(
             criteria=grid.criterion_count,
             retain_iou=params.retain_iou,
             error_analysis=params.error_analysis,
-            own_ground_truth=config.dataset is None,
+            own_ground_truth=spec.dataset is None,
         )
         if not params.retain_iou:  # Retained IoUs must be reserved by the update that brings them.
             self.pending_columns = [*map(operator.or_, LABEL_COLUMNS, self._geometry.pending_columns())]
-        self.allows_non_finite = config.non_finite == "false_positive"
+        self.allows_non_finite = spec.non_finite == "false_positive"
         self.images = ImageRules(
-            listed=config.images,
-            lookup=None if config.images is None else image_lookup(backend, config),
+            listed=spec.images,
+            lookup=None if spec.images is None else image_lookup(backend, spec),
             wanted=params.image_ids,
-            keep_first=config.duplicates == "first",
+            keep_first=spec.duplicates == "first",
             read_labels=_read_labels,
         )
-        self.partials = InstancePartials(config)
+        self.partials = InstancePartials(spec)
 
     @cached_property
     def _dataset_truth(self) -> GroundTruth | None:
         """Prepared at first use, by when `device="auto"` has settled where."""
-        dataset = self.config.dataset
+        dataset = self.spec.dataset
         if dataset is None:
             return None
-        return self.config.shared(self.backend, "ground truth", lambda: self._sorter.of_dataset(self._intake, dataset))
+        return self.spec.shared(self.backend, "ground truth", lambda: self._sorter.of_dataset(self._intake, dataset))
 
     def constant_arrays(self) -> Iterable[tuple[str, Array]]:
         return () if self._dataset_truth is None else self._dataset_truth.arrays()
 
     def start(self, contents: Contents | None) -> tuple[Progress, int]:
-        evidence = Evidence(self.backend, self.config)
+        evidence = Evidence(self.backend, self.spec)
         if contents is None:
             return Progress(evidence, (1, 1)), 0
         ids = [contents.tables.get(table, {}).get("id", np.empty(0)) for table in self.side_tables]
@@ -120,7 +118,7 @@ class Instances(Task):
         first_detection, first_target = progress.next_ids
         ground_truth = self._dataset_truth or self._sorter.sort(targets[0], image_count, first_target)
         matched = match(
-            self.config,
+            self.spec,
             self._geometry,
             self._grid,
             detections,
@@ -140,18 +138,18 @@ class Instances(Task):
     def matches(self, state: State) -> Matches:
         """The state must be all in the store, and joined."""
         backend = self.backend
-        config = self.config
+        spec = self.spec
         tables = state.store.tables()
         if self._dataset_truth is not None:
             tables["objects"] = self._dataset_truth.columns
-        images = config.images
+        images = spec.images
         if images is None:
             ids = state.images.ids(state.image_mark)
             images = Ids(ids or range(state.image_mark))
             if ids:  # Ties are broken in the order of the ids, so the rows are renumbered from the order of arrival.
                 indexed = [(tables[table], "image") for table in self.side_tables]
                 relabel(backend, indexed, np.arange(len(ids)), images.find(id_array(ids)))
-        categories = config.categories
+        categories = spec.categories
         if categories is None:
             labelled = [(table, name) for table in tables.values() for name in CATEGORY_COLUMNS if name in table]
             labels = distinct_labels(backend, [table[name] for table, name in labelled])
@@ -160,7 +158,7 @@ class Instances(Task):
         wide_scores = bool(state.totals.notes & Note.WIDE_SCORES)
         ious = tables.get("ious", {})
         return Matches(
-            backend, config, self._grid, images, categories, tables["detections"], tables["objects"], ious, wide_scores
+            backend, spec, self._grid, images, categories, tables["detections"], tables["objects"], ious, wide_scores
         )
 
 

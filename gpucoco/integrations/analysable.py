@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
 
 from gpucoco import Cells, InvalidConfig, Params, StreamingEvaluator
 from gpucoco.analysis.summaries import cells_in_order
-from gpucoco.mistakes import WarnOnce
+from gpucoco.atomic import cached_property
+from gpucoco.errors import WarnOnce
 from gpucoco.params import one_iou_type
 
 
@@ -25,7 +25,7 @@ class Analysable:
     _last_evaluators: Mapping[str, StreamingEvaluator] = {}  # These hold every rank's images.
     _image_names: Sequence[str] = ()  # These name the images of evaluators that have no dataset, if they all differ.
 
-    @functools.cached_property
+    @cached_property
     def _warn_once(self) -> WarnOnce:
         """For the evaluators of every epoch and task, so that a training hears each warning once."""
         return WarnOnce()
@@ -43,5 +43,5 @@ class Analysable:
         positions = {name: position for position, name in enumerate(self._image_names)}
         if not 0 < len(positions) == len(self._image_names):
             return evaluator.snapshot_with_cells()[1]
-        with evaluator.matches() as matches:
+        with evaluator._open_matches() as matches:
             return cells_in_order(matches, dict(positions.items()))

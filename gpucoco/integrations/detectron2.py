@@ -107,7 +107,7 @@ class _Evaluator(Analysable, evaluation.DatasetEvaluator):  # type: ignore[misc]
         for task in sorted(self._named_tasks or self.summaries or ["bbox"]):
             if summary := self.summaries.get(task):
                 print(summary)
-                summary.leave_device()
+                summary._leave_device()
             results[task] = self._figures(task, summary)
         release_scratch(evaluators.values())
         return results

@@ -6,7 +6,6 @@ Importing this module registers them as "GpuCocoMetric" and "GpuLVISMetric".
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,6 +20,7 @@ from numpy.typing import NDArray
 from terminaltables import AsciiTable
 
 from gpucoco import Dataset, Detections, InvalidAnnotation, Params, Summary
+from gpucoco.atomic import cached_property
 from gpucoco.compat.lvis import lvis_name
 from gpucoco.data.ids import Id
 from gpucoco.integrations.analysable import Analysable
@@ -86,7 +86,7 @@ class _Streaming(Analysable, CocoMetric):  # type: ignore[misc]
     def _figures(self, task: str, summary: Summary) -> dict[str, float]:
         raise NotImplementedError
 
-    @functools.cached_property
+    @cached_property
     def _dataset(self) -> Dataset | None:
         """None where the options need the predictions on the host, which leaves everything to mmdetection."""
         is_served = set(self.metrics) <= set(self._streamed_metrics)
@@ -134,7 +134,7 @@ class _Streaming(Analysable, CocoMetric):  # type: ignore[misc]
             if is_main_process():
                 print(summary)
             results |= self._figures(task, summary)
-            summary.leave_device()
+            summary._leave_device()
         release_scratch(evaluators.values())
         return {f"{self.prefix}/{name}": value for name, value in results.items()}
 

@@ -92,7 +92,7 @@ class _Metric(MeanAveragePrecision):
             iou_type=self.iou_type[-1], iou_thresholds=[_F1_IOU], area_ranges=_ALL_SIZES, max_dets=[2**31 - 1]
         )
         self._second = StreamingEvaluator(None, params, non_finite="false_positive")
-        self._second.warn_once = self._warn_once
+        self._second._warn_once = self._warn_once
         self._is_matched_twice = bytearray()  # This has a flag for each image.
         self._waiting: list[tuple[Tensors, Tensors]] = []  # An update for each of these would be mostly overhead.
         self._is_merged = False

@@ -11,7 +11,7 @@ from gpucoco import Dataset, Detections, Params, StreamingEvaluator, distributed
 from gpucoco.compat.inputs import new_evaluator
 from gpucoco.data.ids import Id
 from gpucoco.data.reach import within_reach
-from gpucoco.mistakes import WarnOnce
+from gpucoco.errors import WarnOnce
 
 
 class Tasks:
@@ -40,7 +40,7 @@ class Tasks:
                 unknown_categories="error",
                 non_finite="false_positive",
             )
-            self._evaluators[task].warn_once = self._warn_once
+            self._evaluators[task]._warn_once = self._warn_once
         return self._evaluators[task]
 
     def read(self, image_ids: Sequence[Id], dicts: Sequence[Mapping[str, Any]]) -> Detections:

@@ -81,7 +81,7 @@ class DetectionValidator(Analysable, detect.DetectionValidator):  # type: ignore
         evaluator = StreamingEvaluator(
             None, self._for_analyses(Params(protocol="ultralytics", **params)), non_finite="false_positive"
         )
-        evaluator.warn_once = self._warn_once
+        evaluator._warn_once = self._warn_once
         return evaluator
 
     def init_metrics(self, model: torch.nn.Module) -> None:
@@ -149,7 +149,7 @@ class DetectionValidator(Analysable, detect.DetectionValidator):  # type: ignore
         return super().get_stats()
 
     def _count_ground_truth(self) -> None:
-        with self.evaluators["box"].matches() as matches:
+        with self.evaluators["box"]._open_matches() as matches:
             labels, counts = column_by_image(matches, "ground_truth", "category")
         labels = labels.astype(int)
         in_images = np.unique(np.arange(len(counts)).repeat(counts) << 32 | labels) & 0xFFFFFFFF
@@ -158,7 +158,7 @@ class DetectionValidator(Analysable, detect.DetectionValidator):  # type: ignore
 
     def _fill(self, results: Any, evaluator: StreamingEvaluator) -> None:
         """The results cover only the classes that have GTs."""
-        with evaluator.matches() as matches:
+        with evaluator._open_matches() as matches:
             curves = class_curves(matches, _AXIS.tolist())
             by_image = per_image(matches)
         classes = curves.category_ids.astype(int)

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from gpucoco.atomic import cached_property
 from gpucoco.data.names import composed
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.io import limits
@@ -168,7 +169,7 @@ class Description:
         others = f", or pass as split one of {', '.join(self.splits)}" if self.splits else ""
         raise InvalidAnnotation(f"{self.path}: {split or 'val'} is missing; add it{others}")
 
-    @functools.cached_property
+    @cached_property
     def _bases(self) -> list[Path]:
         """Where relative paths begin. `path` often names the place where the dataset once lay."""
         if not isinstance(root := self._entries.get("path", "."), str):

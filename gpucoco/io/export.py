@@ -10,16 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco.backend import Backend, backend_for
-from gpucoco.config import read_label_map
 from gpucoco.data.batches import Detections
+from gpucoco.data.encoding import to_json
 from gpucoco.data.ids import Id, LabelMap, plain_id
 from gpucoco.data.reach import within_reach
 from gpucoco.data.reader import BatchReader
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.geometry import GEOMETRIES
-from gpucoco.io.encoding import to_json
+from gpucoco.instances.intake import read_slots
 from gpucoco.io.output import replacing
-from gpucoco.stages.intake import read_slots
+from gpucoco.spec import read_label_map
 
 
 def export(

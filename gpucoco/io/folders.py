@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import functools
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,11 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucoco.atomic import cached_property
+from gpucoco.data import foreign
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import Ids
 from gpucoco.data.names import IMAGE_SUFFIXES, composed
 from gpucoco.errors import InvalidAnnotation
-from gpucoco.io import foreign
 from gpucoco.io.lines import is_number, read_bytes, read_text
 
 LABEL_SUFFIXES = "txt", "xml", "json"
@@ -31,7 +31,7 @@ class AnyCase:
     def __init__(self, names: Iterable[str]) -> None:
         self._names = dict.fromkeys(names)
 
-    @functools.cached_property
+    @cached_property
     def _by_folded(self) -> dict[str, str]:
         return {composed(name).casefold(): name for name in reversed(self._names)}
 
@@ -91,7 +91,7 @@ class Folder:
         """The stem and the path of each image file."""
         return [file for suffix in sorted(IMAGE_SUFFIXES) for file in self.files(suffix).items()]
 
-    @functools.cached_property
+    @cached_property
     def tree(self) -> list[Folder]:
         """This folder and all below it, once each. Links come last, so a folder keeps its own name if it has one."""
         folders = [self]

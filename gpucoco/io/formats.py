@@ -6,9 +6,10 @@ import os
 import re
 from collections.abc import Mapping
 
+from gpucoco.data import foreign
 from gpucoco.data.dataset import Dataset
 from gpucoco.errors import InvalidAnnotation, InvalidConfig
-from gpucoco.io import descriptions, dota, foreign, pixel_boxes, voc, yolo
+from gpucoco.io import descriptions, dota, pixel_boxes, voc, yolo
 from gpucoco.io.folders import SPLIT_NAME, Folder, could_be_labels, refuse_unread
 from gpucoco.io.lines import is_number, read_bytes, read_text
 

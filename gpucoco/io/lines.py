@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 import itertools
 import json
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucoco.atomic import cached_property
 from gpucoco.backend import starts
 from gpucoco.backend.cpu import thread_count
 from gpucoco.data.batches import Detections
@@ -94,7 +94,7 @@ class Lines:
             self._contents.append(read_bytes(path))
             report_progress(len(self._contents), len(paths))
 
-    @functools.cached_property
+    @cached_property
     def _rows(self) -> _Rows:
         by_file = [_decoded(data).splitlines() for data in self._contents]
         first_lines = starts(list(map(len, by_file)))
@@ -115,7 +115,7 @@ class Lines:
         """[N]: the text of each row."""
         return self._rows.texts
 
-    @functools.cached_property
+    @cached_property
     def file(self) -> NDArray[np.intp]:
         """[N]: the position in `paths` of each row's file."""
         return self._rows.file

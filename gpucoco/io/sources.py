@@ -18,8 +18,9 @@ from typing import Any
 
 import msgspec
 
+from gpucoco.data import foreign
 from gpucoco.errors import InvalidAnnotation
-from gpucoco.io import columns, foreign, json_chunks, limits, schema
+from gpucoco.io import columns, json_chunks, limits, schema
 from gpucoco.io.columns import Columns
 from gpucoco.io.json_chunks import REFUSED, FileChanged, FileText, JsonLines, JsonList, MemoryText, Text
 from gpucoco.profiling import report_progress

@@ -22,10 +22,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco.backend.cpu import thread_count
+from gpucoco.data import foreign
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.names import file_stem
 from gpucoco.errors import InvalidAnnotation
-from gpucoco.io import foreign
 from gpucoco.io.columns import row_array
 from gpucoco.io.derived_boxes import measure_corners
 from gpucoco.io.folders import AnyCase, Folder, make_dataset, short_ids

@@ -9,8 +9,8 @@ from typing import Any
 
 from torchmetrics import Metric
 
-from gpucoco.adapting import never_compiled
 from gpucoco.atomic import Lock
+from gpucoco.backend.arrays import never_compiled
 
 _WRAPPED = ("update", "compute")
 

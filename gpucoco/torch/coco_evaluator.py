@@ -12,8 +12,9 @@ import msgspec
 import torch
 
 from gpucoco import Cells, MemoryBudget, distributed
-from gpucoco.adapting import could_be_padding, never_compiled, release_memory
 from gpucoco.atomic import Change, Lock, publish
+from gpucoco.backend import backend_for
+from gpucoco.backend.arrays import never_compiled
 from gpucoco.compat.faster import COCOeval_faster
 from gpucoco.compat.inputs import new_evaluator, unlisted_findings
 from gpucoco.compat.params import copied, sorted_ids
@@ -26,6 +27,7 @@ from gpucoco.errors import InvalidAnnotation, InvalidConfig
 from gpucoco.evaluator import StreamingEvaluator
 from gpucoco.geometry import GEOMETRIES
 from gpucoco.params import check_choice, one_iou_type
+from gpucoco.state.partial.merge import could_be_padding
 from gpucoco.torch.devices import WarnOncePerTraining, all_on_host, release_scratch
 
 _NO_PADDING = (
@@ -108,7 +110,7 @@ class CocoEvaluator:
         self._handed_over = -1  # The `COCOeval` objects know of this many of `img_ids`.
         self._warn_once.start_epoch()
         for device in devices:
-            release_memory(device)
+            backend_for(device).release_memory()
 
     def _afresh(self, last: COCOeval_faster) -> COCOeval_faster:
         fresh = copy.copy(last)
@@ -126,7 +128,7 @@ class CocoEvaluator:
                 options["checks"] = self._checks
                 params = dataclasses.replace(each._matching_params(), **self._kept)
                 evaluator = new_evaluator(self._dataset, params, **each._options, **options)
-                evaluator.warn_once = self._warn_once
+                evaluator._warn_once = self._warn_once
                 each._paramsEval = copied(each.params)
                 self._evaluators[iou_type] = evaluator
         return self._evaluators
@@ -143,7 +145,7 @@ class CocoEvaluator:
         except (AttributeError, TypeError) as error:
             raise InvalidAnnotation(f"predictions must be a dict from image id to that image's dict: {error}") from None
         keys = {"scores", *(GEOMETRIES[iou_type].column for iou_type in self.coco_eval)}
-        batch = Detections(image_ids=ids, box_format="xyxy", mask_threshold=0.5, **Detections.join_dicts(dicts, keys))
+        batch = Detections(image_ids=ids, box_format="xyxy", mask_threshold=0.5, **Detections._join_dicts(dicts, keys))
         with self._lock:
             try:
                 self._refuse_repeats(ids)
@@ -160,7 +162,7 @@ class CocoEvaluator:
                     functools.partial(self._unchecked.append, _Batch(ids, torch.as_tensor(batch.category_ids).clone()))
                 )
             for evaluator in self._started().values():
-                report, change = evaluator.prepare_update(batch)
+                report, change = evaluator._prepare_update(batch)
                 changes.append(change)
                 is_short = report.n_detections_accepted < len(as_array(batch.category_ids, "labels"))
                 if is_short and "unlisted" not in self._warn_once.given:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from gpucoco.compat import COCO, mask
-from gpucoco.io.encoding import to_json
+from gpucoco.data.encoding import to_json
 from gpucoco.io.output import replacing
 
 Record = dict[str, Any]

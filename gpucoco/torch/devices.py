@@ -11,12 +11,11 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from gpucoco.adapting import release_memory
+from gpucoco.backend import backend_for
 from gpucoco.data.batches import Batch
 from gpucoco.data.reach import within_reach
-from gpucoco.errors import InvalidAnnotation
+from gpucoco.errors import InvalidAnnotation, WarnOnce
 from gpucoco.evaluator import StreamingEvaluator
-from gpucoco.mistakes import WarnOnce
 
 B = TypeVar("B", bound=Batch)
 
@@ -26,9 +25,9 @@ def joined(
 ) -> B:
     """Per-image dicts as a batch on one device. Any of their tensors may have been left on the host."""
     try:
-        columns = kind.join_dicts(dicts, keys)
+        columns = kind._join_dicts(dicts, keys)
     except InvalidAnnotation:  # One key's tensors may lie on several devices. Any other fault is raised again.
-        columns = kind.join_dicts([_small_tensors_on_host(entry) for entry in dicts], keys)
+        columns = kind._join_dicts([_small_tensors_on_host(entry) for entry in dicts], keys)
     except (IndexError, TypeError) as error:
         raise InvalidAnnotation(f"{kind.KIND}: each tensor must have one row per object ({error})") from None
     batch = kind(box_format=box_format, **columns)
@@ -89,7 +88,7 @@ def all_on_host(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
 def release_scratch(evaluators: Iterable[StreamingEvaluator]) -> None:
     """For the end of a validation. Training goes on, and torch cannot take back what gpucoco's pool has cached."""
     for device in {evaluator.device for evaluator in evaluators}:
-        release_memory(device)
+        backend_for(device).release_memory()
 
 
 _TOLD_OF_THE_COPY: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()

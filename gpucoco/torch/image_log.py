@@ -15,8 +15,8 @@ import msgspec
 import torch
 import xxhash
 
-from gpucoco.adapting import host_array, plain_tensor
 from gpucoco.atomic import Change, assignment, publish
+from gpucoco.backend.arrays import host_array, plain_tensor
 from gpucoco.data.ids import Id, Ids, plain_id
 from gpucoco.distributed import exchange
 from gpucoco.torch.devices import all_on_host

@@ -14,13 +14,13 @@ from torchmetrics import Metric
 from torchmetrics.utilities.exceptions import TorchMetricsUserError
 
 from gpucoco import Cells, MemoryBudget, Summary, pickling
-from gpucoco.adapting import never_compiled, staying_warm
 from gpucoco.analysis.summaries import cells_in_order, mean_of_defined
+from gpucoco.backend.arrays import never_compiled
+from gpucoco.backend.base import staying_warm
 from gpucoco.data.batches import BOX_FORMATS
 from gpucoco.data.ids import Id
-from gpucoco.errors import InvalidConfig
+from gpucoco.errors import InvalidConfig, WarnOnce
 from gpucoco.evaluator import StreamingEvaluator
-from gpucoco.mistakes import WarnOnce
 from gpucoco.params import Params, check_choice, one_iou_type, sorted_caps
 from gpucoco.torch import coco_files
 from gpucoco.torch.base_metric import BaseMetric
@@ -154,7 +154,7 @@ class MeanAveragePrecision(BaseMetric):
 
     def _adopt(self, tally: Tally) -> Tally:
         for evaluator in tally.evaluators.values():
-            evaluator.warn_once = self._warn_once
+            evaluator._warn_once = self._warn_once
         return tally
 
     def __getstate__(self) -> dict[str, Any]:
@@ -321,7 +321,7 @@ class MeanAveragePrecision(BaseMetric):
             merges = self.sync_on_compute and not self._is_synced and self.distributed_available_fn()
             tally = self._tally.gather(self.process_group) if merges else self._tally
             images = tally.scored_images()
-            with tally.evaluators[key].matches() as matches:
+            with tally.evaluators[key]._open_matches() as matches:
                 return cells_in_order(matches, images)
 
     def plot(self, val: Any = None, ax: Any = None) -> Any:

@@ -93,7 +93,7 @@ class Tally:
         """An image with more than `warn_above` detections gets torchmetrics' warning, before anything is stored."""
         if not isinstance(preds, Sequence) or not isinstance(target, Sequence) or len(preds) != len(target):
             raise InvalidAnnotation("preds and target must be lists of the same length, with one dict per image")
-        warn = next(iter(self.evaluators.values())).warn_once
+        warn = next(iter(self.evaluators.values()))._warn_once
         box_format = "xyxy" if self._box_format == "cxcywh" else self._box_format
         detections = joined(Detections, preds, {"scores", *self._geometry}, box_format, warn)
         targets = joined(Targets, target, {"iscrowd", "area", *self._geometry}, box_format, warn)
@@ -113,7 +113,7 @@ class Tally:
         changes = [self._log.adding(ids, gt_counts, gt_rows)]
         for (_, average), evaluator in self.evaluators.items():
             sides = (detections, targets) if average == "macro" else (_one_class(detections), _one_class(targets))
-            changes.append(evaluator.prepare_update(*sides).change)
+            changes.append(evaluator._prepare_update(*sides).change)
         if keep_inputs:
             pairs = zip(preds, target, strict=True)
             kept = [[as_records(entry, self._geometry, self._box_format) for entry in pair] for pair in pairs]
@@ -155,11 +155,11 @@ class Tally:
     def per_image(self, table: str, column: str) -> list[torch.Tensor]:
         """The "category" or "score" of the "detections" or "ground_truth" of each image, by class and then score."""
         evaluator = next(each for (_, average), each in self.evaluators.items() if average == "macro")
-        with evaluator.matches() as matches:
+        with evaluator._open_matches() as matches:
             values, counts = column_by_image(matches, table, column)
         return list(torch.split(torch.from_numpy(values), counts))
 
     def summary(self, key: tuple[str, str], positions: Sequence[int]) -> Summary:
         """The summary over the images at these positions, with ties broken in this order."""
-        with self.evaluators[key].matches() as matches:
+        with self.evaluators[key]._open_matches() as matches:
             return summarize_in_order(matches, positions)

@@ -1,7 +1,7 @@
 // What only the codec and the export need: runs to strings and to pixels, merging, and a whole matrix of box IoUs.
 // rle.cu describes the strings.
 #include "geometry/masks/runs.cuh"
-#include "stages/spatial_index.cuh"
+#include "instances/spatial_index.cuh"
 
 // Returns the code of a stored count: up to seven characters, the first in the lowest byte.
 DEVICE u64 encode_count(i64 count) {

@@ -15,8 +15,8 @@ from gpucoco.analysis.outcomes import classes_of
 from gpucoco.analysis.report.galleries import Album, can_draw, whole_images
 from gpucoco.analysis.report.page import card, slider, table, write_page
 from gpucoco.analysis.report.shapes import Results, Shapes
+from gpucoco.instances.match import ImageIds
 from gpucoco.profiling import stage
-from gpucoco.stages.match import ImageIds
 
 _CHARTED_CLASSES = 16
 _LISTED_IMAGES = 100
@@ -67,7 +67,7 @@ def write_comparison(
     sliders = []
     shapes = []
     for name, model, threshold, given in zip("AB", models, comparison.min_scores, results, strict=True):
-        with model.matches(image_ids) as matches:
+        with model._open_matches(image_ids) as matches:
             sliders.append(slider(matches, find_operating_points(matches), threshold, name))
             if can_draw(matches, images, pictures, max_mb):
                 shapes.append(Shapes(matches, given))

@@ -23,11 +23,11 @@ from gpucoco.analysis.report.galleries import Album, Crops, Gallery, can_draw, w
 from gpucoco.analysis.report.page import Markup, card, slider, table, write_page
 from gpucoco.analysis.report.shapes import Results, Shapes
 from gpucoco.analysis.tables import image_outcomes, per_class
+from gpucoco.instances.accumulate import Ranking
 from gpucoco.instances.curves import Curves
+from gpucoco.instances.match import Matches
+from gpucoco.instances.summary import Summary
 from gpucoco.profiling import stage
-from gpucoco.stages.accumulate import Ranking
-from gpucoco.stages.match import Matches
-from gpucoco.stages.summarize import Summary
 
 _LISTED_IMAGES = 25
 
@@ -60,7 +60,7 @@ def write_report(
     else:
         hint = card("Pictures", "These need a dataset, and Params(retain_iou=True) or --retain-iou.", wide=True)
         cards = [*report.charts(), *report.tables(0), *[hint] * bool(pictures)]
-    metrics = Summary(matches.config, report.curves, matches.backend.device).metrics
+    metrics = Summary(matches.spec, report.curves, matches.backend.device).metrics
     write_page(
         path,
         matches,
@@ -94,7 +94,7 @@ class _Report:
         mistakes = self._images["fp"] + self._images["fn"]
         self._worst = np.argsort(-mistakes, kind="stable")[: np.count_nonzero(mistakes)]
         self._confusions: ConfusionMatrix | None = None
-        if matches.config.params.error_analysis:
+        if matches.spec.params.error_analysis:
             self._confusions = count_confusions(matches, threshold)
 
     def _gallery_card(self, heading: str, note: str, galleries: Sequence[Gallery]) -> Iterator[str]:
@@ -123,10 +123,10 @@ class _Report:
     def charts(self) -> Iterator[str]:
         """The cards of charts."""
         matches = self._matches
-        params = matches.config.params
-        precision = self.curves.precision()[matches.config.main_area].mean(axis=-1)
+        params = matches.spec.params
+        precision = self.curves.precision()[matches.spec.main_area].mean(axis=-1)
         by_iou = dict(zip(params.iou_thresholds, precision, strict=True))
-        terms = self.curves.ap_terms()[matches.config.main_area]
+        terms = self.curves.ap_terms()[matches.spec.main_area]
         ap = {iou: float(each.mean()) for iou, each in zip(params.iou_thresholds, terms, strict=True)}
         yield card(
             "Precision and recall",

@@ -16,9 +16,10 @@ from numpy.typing import NDArray
 from gpucoco.analysis.outcomes import OUTCOMES
 from gpucoco.analysis.report.photos import Photo, Window, find_folder
 from gpucoco.analysis.report.shapes import Shapes
+from gpucoco.atomic import cached_property
 from gpucoco.backend.source import enum
 from gpucoco.errors import InvalidConfig
-from gpucoco.stages.match import Matches
+from gpucoco.instances.match import Matches
 
 _TYPES = enum("ErrorType")
 _FLAGS = enum("DiagnosisFlag")
@@ -51,7 +52,7 @@ def can_draw(matches: Matches, images: object, pictures: int, max_mb: float) -> 
         raise InvalidConfig(f"pictures is {pictures!r}; it must be a non-negative integer")
     if not isinstance(max_mb, int | float) or not max_mb > 0:
         raise InvalidConfig(f"max_mb is {max_mb!r}; it must be a positive number")
-    is_able = matches.config.dataset is not None and matches.config.params.retain_iou
+    is_able = matches.spec.dataset is not None and matches.spec.params.retain_iou
     if images is not None and pictures and not is_able:
         raise InvalidConfig(
             "pictures need a dataset and Params(retain_iou=True); for merge, give --retain-iou to it and to every shard"
@@ -159,7 +160,7 @@ class Crops:
         self._kept = "in all" if np.isneginf(threshold) else f"at scores from {threshold:.3g}"
         self._detections = shapes.detections
 
-    @functools.cached_property
+    @cached_property
     def _false_positives(self) -> NDArray[np.intp]:
         """Best score first."""
         rows = np.flatnonzero(self._detections["outcome"] == OUTCOMES["FALSE_POSITIVE"])
@@ -232,7 +233,7 @@ class Crops:
             heading = f"{names[pair[0]]} detected as {names[pair[1]]}"
             yield self._gallery(f"confusion-{entry}", heading, f"{between[pair]:,} {self._kept}", pictures)
 
-    @functools.cached_property
+    @cached_property
     def confident_score(self) -> float:
         """The score that three quarters of the true positives from the threshold up reach."""
         scores = self._detections["score"][self._detections["outcome"] == OUTCOMES["TRUE_POSITIVE"]]

@@ -17,8 +17,8 @@ import numpy as np
 from gpucoco.analysis.operating_points import OperatingPoints, find_operating_points
 from gpucoco.analysis.outcomes import classes_of, count_objects
 from gpucoco.analysis.report.galleries import Gallery, fill
+from gpucoco.instances.match import Matches
 from gpucoco.io.output import replacing
-from gpucoco.stages.match import Matches
 
 
 class Markup(str):
@@ -82,13 +82,13 @@ def write_page(
 ) -> None:
     """Writes the page, with as many of the galleries' pictures as keep it within `max_bytes`."""
     script = _resource("page.js")
-    config = matches.config
+    spec = matches.spec
     parts = {
         "title": escape(title),
         "style": _resource("page.css"),
         "script": script,
         "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        "facts": " &middot; ".join(map(escape, [f"{config.protocol.name.upper()} {config.params.iou_type}", *facts])),
+        "facts": " &middot; ".join(map(escape, [f"{spec.protocol.name.upper()} {spec.params.iou_type}", *facts])),
         "figures": "".join(
             f"<div><dt>{escape(name)}</dt><dd>{_shown(value)}</dd></div>" for name, value in figures.items()
         ),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import functools
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -13,13 +12,14 @@ from numpy.typing import NDArray
 from gpucoco.analysis.by_cell import ByCell
 from gpucoco.analysis.outcomes import OUTCOMES, classes_of, judged_rows, list_outcomes
 from gpucoco.analysis.report.outlines import OUTLINES, box_outline
+from gpucoco.atomic import cached_property
 from gpucoco.backend import backend_for
 from gpucoco.data.batches import Detections
 from gpucoco.data.ids import id_array
 from gpucoco.errors import InvalidConfig
+from gpucoco.instances.match import Matches
 from gpucoco.io.export import record_fields
 from gpucoco.io.results import ResultsSource, read_results
-from gpucoco.stages.match import Matches
 
 Results: TypeAlias = ResultsSource | Sequence[Detections]
 
@@ -30,13 +30,13 @@ class _GivenShapes:
     """The scored geometry of the results, which the store does not keep."""
 
     def __init__(self, matches: Matches, results: Results) -> None:
-        config = matches.config
+        spec = matches.spec
         is_batches = isinstance(results, list | tuple) and results and isinstance(results[0], Detections)
         sources: Any = results if is_batches else [results]
         self._batches = []
         for source in sources:
             batch = read_results(
-                source, config.params, config.dataset, has_label_map=config.label_map is not None, strict=config.strict
+                source, spec.params, spec.dataset, has_label_map=spec.label_map is not None, strict=spec.strict
             )
             image_ids, labels, scores, shapes = self._columns(batch, matches)
             if shapes is not None:
@@ -49,7 +49,7 @@ class _GivenShapes:
     @staticmethod
     def _columns(batch: Detections, matches: Matches) -> tuple[Any, Any, Any, Any]:
         """What was read from records is flat and on the host already. Any other batch is brought to that form."""
-        geometry = matches.config.geometry
+        geometry = matches.spec.geometry
         if batch.source:
             return np.asarray(batch.image_ids), batch.category_ids, batch.scores, getattr(batch, geometry.column)
         backend = backend_for(batch.device())
@@ -60,13 +60,13 @@ class _GivenShapes:
 
     def on_image(self, image: int) -> dict[tuple[int, float], list[Any]]:
         """The shapes by category position and score. Those that share both are ranked in the order given."""
-        config = self._matches.config
-        label_map = config.label_map or {}
+        spec = self._matches.spec
+        label_map = spec.label_map or {}
         found = collections.defaultdict(list)
         for images, labels, scores, shapes in self._batches:
             rows = np.flatnonzero(images == image)
             for row, label in zip(rows.tolist(), np.asarray(labels)[rows].tolist(), strict=True):
-                if config.protocol.reads_detected_visibility and not (np.ravel(shapes[row])[2::3] > 0).any():
+                if spec.protocol.reads_detected_visibility and not (np.ravel(shapes[row])[2::3] > 0).any():
                     continue  # It was not scored, and must not stand in for a pose with the same score.
                 category = self._matches.categories.position(label_map.get(label, label))
                 found[category, float(scores[row])].append(shapes[row])
@@ -84,33 +84,33 @@ class Shapes:
 
     def __init__(self, matches: Matches, results: Results | None) -> None:
         backend = matches.backend
-        config = matches.config
-        assert config.dataset is not None
+        spec = matches.spec
+        assert spec.dataset is not None
         self.matches = matches
-        self.dataset = config.dataset
+        self.dataset = spec.dataset
         self.class_names = classes_of(matches).names
         store = ByCell(matches)
         rows = backend.upload(store.scored)
-        outcome = list_outcomes(matches, judged_rows(matches), rows, config.main_criterion)
+        outcome = list_outcomes(matches, judged_rows(matches), rows, spec.main_criterion)
         described = {"matched_gt": backend.empty(len(rows), np.int32), "best_iou": backend.empty(len(rows), np.float64)}
         backend.launch(
             "describe_detections", len(rows), listed=rows, outcome=outcome, retained=store.retained, **described
         )
-        diagnoses = ("diagnosis", "blamed_category", "paired_category") * config.params.error_analysis
+        diagnoses = ("diagnosis", "blamed_category", "paired_category") * spec.params.error_analysis
         self.detections = {
             name: store.detection_column(name) for name in ("image", "category", "score", "box", *diagnoses)
         }
         self.detections["outcome"] = backend.download(outcome)
 
         gts = {name: store.gt_column(name) for name in ("image", "category", "box", "id")}
-        gts["counts"] = ~store.gt_ignored()[config.main_area]
+        gts["counts"] = ~store.gt_ignored()[spec.main_area]
         gts["score"] = np.full(len(gts["id"]), -np.inf)
         matched_gt = backend.download(described["matched_gt"])
         gts["score"][matched_gt[matched_gt >= 0]] = self.detections["score"][matched_gt >= 0]
         chosen = np.isin(gts["image"], matches.scored_images)
         self.gts = {name: column[chosen] for name, column in gts.items()}
 
-        self._outline = OUTLINES.get(config.geometry.column)
+        self._outline = OUTLINES.get(spec.geometry.column)
         self._given = None if results is None or self._outline is None else _GivenShapes(matches, results)
         self._shapes_on: dict[int, dict[int, Any]] = {}
 
@@ -119,12 +119,12 @@ class Shapes:
         """Whether boxes stand in for the detections' own geometry."""
         return self._outline is not None and self._given is None
 
-    @functools.cached_property
+    @cached_property
     def _gt_shapes(self) -> Any:
-        config = self.matches.config
-        if config.protocol.pose_parts:
-            return self.dataset.poses(config.protocol.pose_parts)
-        return config.geometry.dataset_columns(self.dataset)[config.geometry.column]
+        spec = self.matches.spec
+        if spec.protocol.pose_parts:
+            return self.dataset.poses(spec.protocol.pose_parts)
+        return spec.geometry.dataset_columns(self.dataset)[spec.geometry.column]
 
     def _given_shape(self, row: int) -> Any:
         if self._given is None:
@@ -135,7 +135,7 @@ class Shapes:
             rows = self.detections_on(image).tolist()
             keys = zip(*(self.detections[name][rows].tolist() for name in ("category", "score")), strict=True)
             self._shapes_on[image] = {row: given[key].pop(0) for row, key in zip(rows, keys, strict=True) if given[key]}
-        if row not in self._shapes_on[image] and self.matches.config.non_finite == "error":
+        if row not in self._shapes_on[image] and self.matches.spec.non_finite == "error":
             raise InvalidConfig(
                 f"results lacks a detection that was scored on image {self.matches.images.values[image]!r}; "
                 "pass the results that the evaluator was given"
@@ -146,7 +146,7 @@ class Shapes:
         outline = self._outline(shape) if self._outline and shape is not None else None
         score = float(columns["score"][row])
         return {
-            "class": int(columns["category"][row]) if self.matches.config.params.use_cats else 0,
+            "class": int(columns["category"][row]) if self.matches.spec.params.use_cats else 0,
             "score": score if np.isfinite(score) else None,
             **(outline or box_outline(columns["box"][row])),
         }

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucoco.atomic import cached_property
 from gpucoco.backend import Array, Packed
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.reader import BatchReader, DeviceBatch
@@ -174,7 +175,7 @@ class Segmentations(Geometry):
         side.rows.image_sizes = _dataset_notes(sizes, gt_counts)
         self._impose_sizes(side, sizes, 0)
 
-    @functools.cached_property
+    @cached_property
     def _listed_sizes(self) -> Integers:
         """[I, 2]: the evaluated images' sizes, or 0 where the dataset does not give both sides."""
         dataset = self.settings.dataset
@@ -184,7 +185,7 @@ class Segmentations(Geometry):
         sizes = dataset._sizes_of(images)
         return sizes * (sizes > 0).all(axis=1, keepdims=True)
 
-    @functools.cached_property
+    @cached_property
     def _notes_without_masks(self) -> _ImageNotes:
         """The notes for a dataset whose masks are not read, since only the detections' areas come from masks."""
         return _dataset_notes(self._listed_sizes, np.zeros(len(self._listed_sizes), np.int64))

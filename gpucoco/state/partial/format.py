@@ -12,10 +12,10 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from gpucoco.data.encoding import to_json, to_msgpack
+from gpucoco.data.foreign import format_of
 from gpucoco.data.ids import Id
 from gpucoco.errors import PartialDatasetMismatch, PartialFormatMismatch, PartialParamsMismatch, PartialRankCollision
-from gpucoco.io.encoding import to_json, to_msgpack
-from gpucoco.io.foreign import format_of
 from gpucoco.profiling import stage
 from gpucoco.state.images import ImageRules
 from gpucoco.state.partial.merge import Contents

@@ -1,7 +1,7 @@
 // Ranks detections within their cells, narrows each one's cell down to the GTs that it might match, and matches them.
 #include "common/groups.cuh"
 #include "common/stored.cuh"
-#include "stages/similarities.cuh"
+#include "instances/similarities.cuh"
 
 struct Ranked {
   i32* image;

@@ -9,7 +9,7 @@
 // similarity. `may_reach(position)` is a cheap test of a listed position, which never wrongly says no.
 #pragma once
 #include "common/grid.cuh"
-#include "stages/spatial_index.cuh"
+#include "instances/spatial_index.cuh"
 
 // Box IoU is cheaper to compute again than to store.
 struct BoxIous {

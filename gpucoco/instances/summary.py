@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -11,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco import pickling
+from gpucoco.atomic import cached_property
 from gpucoco.backend import Array, backend_for
 from gpucoco.backend.source import struct
-from gpucoco.config import Config
+from gpucoco.instances.accumulate import Tracer
 from gpucoco.instances.ap_rules import ap_terms
 from gpucoco.instances.curves import Curves
 from gpucoco.instances.figures import list_figures, place_of
@@ -21,7 +21,7 @@ from gpucoco.params import Params
 from gpucoco.profiling import stage
 from gpucoco.protocols import PROTOCOLS, Figure
 from gpucoco.showing import Shown
-from gpucoco.stages.accumulate import Tracer
+from gpucoco.spec import Spec
 
 # np.mean adds this many terms pairwise, and then such blocks one after another.
 _SUM_BLOCK = 8192 if np.lib.NumpyVersion(np.__version__) < "2.3.0" else 2**40
@@ -33,20 +33,20 @@ def mean_or_undefined(values: NDArray[np.float64]) -> float:
 
 
 class MeanTable:
-    """Says which values make each figure, for the kernels of summarize.cu. It is constant, and can be kept.
+    """Says which values make each figure, for the kernels of summary.cu. It is constant, and can be kept.
 
     Without `weighted`, the curves' columns are the scopes, and precision is traced for the columns `traced`. With it,
     the figures all have one scope, and the columns are its weightings.
     """
 
-    def __init__(self, config: Config, curves: Curves, figures: Sequence[Figure], *, weighted: bool = False) -> None:
+    def __init__(self, spec: Spec, curves: Curves, figures: Sequence[Figure], *, weighted: bool = False) -> None:
         caps = curves.caps
-        points = len(config.params.recall_thresholds) if config.protocol.ap_rule == "points" else 1
-        places = [place_of(figure, config, caps, curves.category_ids) for figure in figures]
+        points = len(spec.params.recall_thresholds) if spec.protocol.ap_rule == "points" else 1
+        places = [place_of(figure, spec, caps, curves.category_ids) for figure in figures]
         traced_caps = {
             place.cap for figure, place in zip(figures, places, strict=True) if place and figure.kind == "AP"
         }
-        scopes = range(len(config.params.areas) * len(caps))
+        scopes = range(len(spec.params.areas) * len(caps))
         self.traced = curves.columns_of_cap(*traced_caps) if len(traced_caps) == 1 else scopes if traced_caps else None
         self._count = len(figures)
         self._leaves = 0
@@ -58,7 +58,7 @@ class MeanTable:
             rows = categories = lists[0]
             scope = column = 0
             if place:
-                rows = np.arange(len(config.params.iou_thresholds))[place.thresholds]
+                rows = np.arange(len(spec.params.iou_thresholds))[place.thresholds]
                 every_category = np.arange(len(curves.category_ids))
                 categories = every_category if place.categories is None else every_category[place.categories]
                 categories = categories.repeat(caps.count(figure.cap))  # The reference takes a repeated cap each time.
@@ -125,18 +125,18 @@ def _tree_shape(terms: int) -> tuple[int, int]:
     return max(1, -(-terms // _SUM_BLOCK)), depth
 
 
-def _plan_summary(config: Config, curves: Curves) -> tuple[list[Figure], list[Figure], MeanTable]:
-    stats, further = list_figures(config.params, curves.caps, config.strict)
-    return stats, [*stats, *further], MeanTable(config, curves, [*stats, *further])
+def _plan_summary(spec: Spec, curves: Curves) -> tuple[list[Figure], list[Figure], MeanTable]:
+    stats, further = list_figures(spec.params, curves.caps, spec.strict)
+    return stats, [*stats, *further], MeanTable(spec, curves, [*stats, *further])
 
 
 def _take_figures(
-    config: Config, curves: Curves, figures: list[Figure], table: MeanTable
+    spec: Spec, curves: Curves, figures: list[Figure], table: MeanTable
 ) -> tuple[dict[Figure, float], NDArray[np.float64]]:
     """The value of each figure of the table, and the curves' recall, in one wait."""
 
     def queue(tracer: Tracer) -> list[Array]:
-        terms = None if table.traced is None else ap_terms(config, tracer, table.traced)
+        terms = None if table.traced is None else ap_terms(spec, tracer, table.traced)
         return [table.means(tracer, terms), tracer.recall, *curves.further.values()]
 
     means, recall, *further = curves.compute(queue)
@@ -163,23 +163,23 @@ class Summary(Shown):
     """
 
     @stage("summarize")
-    def __init__(self, config: Config, curves: Curves, device: str) -> None:
-        self.params: Params = config.params
+    def __init__(self, spec: Spec, curves: Curves, device: str) -> None:
+        self.params: Params = spec.params
         self.device = device
         self.category_ids = curves.category_ids
         self.max_dets = curves.caps
         with curves.backend.active():
-            stats, figures, table = config.shared(
-                curves.backend, "figures", lambda: _plan_summary(config, curves), curves.axes
+            stats, figures, table = spec.shared(
+                curves.backend, "figures", lambda: _plan_summary(spec, curves), curves.axes
             )
 
-        values, recall = _take_figures(config, curves, figures, table)
+        values, recall = _take_figures(spec, curves, figures, table)
         for name, of_subset in curves.of_subsets.items():
             own = [figure for figure in figures if figure.images == name]
             with curves.backend.active():
-                table = MeanTable(config, of_subset, own)
-            values |= _take_figures(config, of_subset, own, table)[0]
-        self.recall = curves.shaped(recall) if config.protocol.cap_scope == "cell" else recall
+                table = MeanTable(spec, of_subset, own)
+            values |= _take_figures(spec, of_subset, own, table)[0]
+        self.recall = curves.shaped(recall) if spec.protocol.cap_scope == "cell" else recall
         self.figures = list(stats)
         self._set_values(values)
         self._curves: Curves | None = curves
@@ -188,7 +188,7 @@ class Summary(Shown):
         self.metrics = {figure.name: value for figure, value in values.items()}
         self.stats: NDArray[np.float64] = np.array([values[figure] for figure in self.figures])
 
-    @functools.cached_property
+    @cached_property
     def _arrays(self) -> list[NDArray[np.float64]]:
         assert self._curves is not None
         backend = self._curves.backend
@@ -205,7 +205,7 @@ class Summary(Shown):
     def scores(self) -> NDArray[np.float64]:
         return self._arrays[1]
 
-    def leave_device(self) -> None:
+    def _leave_device(self) -> None:
         """Hold no device memory from now on. The CPU traces the same curves if they are read."""
         if self._curves is not None and self._curves.backend.device != "cpu":
             with self._curves.backend.active():

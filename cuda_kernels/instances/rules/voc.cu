@@ -1,7 +1,7 @@
 // Pascal VOC's inclusive pixels, its choice of a GT, and its area under a curve.
 #include "common/groups.cuh"
-#include "stages/hits.cuh"
-#include "stages/similarities.cuh"
+#include "instances/hits.cuh"
+#include "instances/similarities.cuh"
 
 KERNEL(include_last_pixels, const f64* __restrict__ boxes, f64* __restrict__ inclusive) {  // [N, 4] xywh
   FOR_EACH(row) {

@@ -2,7 +2,7 @@
 // Both halves count per chunk, scan the counts, and then go through the chunks again.
 #include "common/groups.cuh"
 #include "common/outcomes.cuh"
-#include "stages/hits.cuh"
+#include "instances/hits.cuh"
 
 // A tag is all that counting needs of a row, so that the sorted order costs one small random read per row.
 KERNEL(tag_rows, Stored rows, i64 flag_bytes,

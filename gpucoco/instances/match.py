@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, TypeAlias
@@ -10,17 +9,18 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucoco.atomic import cached_property
 from gpucoco.backend import Array, Backend, Key, Packed, Table, index_key, score_key
 from gpucoco.backend.source import enum
-from gpucoco.config import Config
 from gpucoco.data.ids import Id, Ids
 from gpucoco.data.reader import DeviceBatch
 from gpucoco.errors import InvalidConfig
 from gpucoco.geometry.base import Geometry, GroundTruth, Similarities
+from gpucoco.instances.ground_truth import number_rows
 from gpucoco.instances.rules import federate, keep_nearest
 from gpucoco.params import distinct_ids
 from gpucoco.profiling import stage
-from gpucoco.stages.ground_truth import number_rows
+from gpucoco.spec import Spec
 
 ImageIds: TypeAlias = Iterable[Id] | Literal["submitted"] | None
 _ROWS_PER_RANKING = enum("Ranking")["ROWS_PER_RANKING"]
@@ -111,7 +111,7 @@ class MatchedBatch(NamedTuple):
 
 @stage("match")
 def match(
-    config: Config,
+    spec: Spec,
     geometry: Geometry,
     grid: Packed,
     detections: DeviceBatch,
@@ -123,16 +123,16 @@ def match(
     reserve_pairs: Callable[[int], object],
 ) -> MatchedBatch:
     backend = geometry.backend
-    params = config.params
-    protocol = config.protocol
+    params = spec.params
+    protocol = spec.protocol
     given = detections.columns
     count = detections.kept
     image = index_key(given["image"], image_count)
     score = score_key(given["score"], wide_scores)
     scored = geometry.screen(given)
     if protocol.is_federated:
-        scored = federate(backend, config, scored, [image, score], ground_truth.judged_cells)
-    category = index_key(scored["category"], config.category_count)
+        scored = federate(backend, spec, scored, [image, score], ground_truth.judged_cells)
+    category = index_key(scored["category"], spec.category_count)
     # Without categories, the reference lists an image's detections category by category, which decides ties.
     across_categories = [image, score, category]
     keys = [image, category, score] if params.use_cats else across_categories
@@ -154,7 +154,7 @@ def match(
     ious = backend.pack("BoxIous", order=order, boxes=boxes, index=ground_truth.indexes[0])
     threshold = geometry.box_threshold()
     spans = find_spans(
-        backend, ranked, ious, ground_truth, use_cats=params.use_cats, cap=config.cell_cap, threshold=threshold
+        backend, ranked, ious, ground_truth, use_cats=params.use_cats, cap=spec.cell_cap, threshold=threshold
     )
     measured = geometry.similarities(
         detections, ground_truth, ious, spans, reserve_pairs if params.retain_iou else None
@@ -165,7 +165,7 @@ def match(
         grid,
         ground_truth.struct,
         keep_nearest(backend, grid, ground_truth.struct, measured) if is_narrowed else measured,
-        config.main_criterion,
+        spec.main_criterion,
         with_partners=params.retain_iou,
         with_finders=params.error_analysis,
         earlier_gt_wins=protocol.earlier_gt_wins,
@@ -192,7 +192,7 @@ class Matches:
     """
 
     backend: Backend
-    config: Config
+    spec: Spec
     grid: Packed
     images: Ids
     categories: Ids
@@ -221,7 +221,7 @@ class Matches:
     def subset_weights(self, image_weight: Array | None) -> dict[str, Array]:
         """For each of the protocol's subsets of the images, these weights with 0 outside it."""
         subsets = {}
-        for name, members in self.config.image_subsets.items():
+        for name, members in self.spec.image_subsets.items():
             subsets[name] = self.backend.upload(members.astype(np.uint32))
             if image_weight is not None:
                 self.backend.launch("multiply_weights", len(members), factor=image_weight, weight=subsets[name])
@@ -235,7 +235,7 @@ class Matches:
         chosen = submitted() if as_given else self.positions("image_ids", image_ids)
         return replace(self, chosen=chosen if self.chosen is None else np.intersect1d(chosen, self.chosen))
 
-    @functools.cached_property
+    @cached_property
     def chosen_weights(self) -> Array | None:
         return None if self.chosen is None else self.image_weights(self.chosen)
 

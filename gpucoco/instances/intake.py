@@ -10,7 +10,6 @@ import numpy as np
 from gpucoco.atomic import cached_property
 from gpucoco.backend import Array, Backend, Packed, Table
 from gpucoco.backend.arrays import ABSENT
-from gpucoco.config import Config
 from gpucoco.data.ids import Id, Ids
 from gpucoco.data.lookup import DROP, KEEP_ID, REFUSE, Lookup
 from gpucoco.data.reader import BatchReader, DeviceBatch
@@ -18,19 +17,20 @@ from gpucoco.errors import InvalidAnnotation, InvalidConfig
 from gpucoco.geometry.base import Geometry, GroundTruth
 from gpucoco.geometry.boxes import NO_BOXES
 from gpucoco.profiling import stage
+from gpucoco.spec import Spec
 
 
-def image_lookup(backend: Backend, config: Config) -> Lookup:
-    otherwise = REFUSE if config.params.image_ids is None else DROP
-    return config.shared(backend, "images", lambda: Lookup(backend, config.images, otherwise))
+def image_lookup(backend: Backend, spec: Spec) -> Lookup:
+    otherwise = REFUSE if spec.params.image_ids is None else DROP
+    return spec.shared(backend, "images", lambda: Lookup(backend, spec.images, otherwise))
 
 
-def _category_lookup(backend: Backend, config: Config, label_map: Mapping[Id, Id] | None) -> Lookup:
-    categories = config.categories
+def _category_lookup(backend: Backend, spec: Spec, label_map: Mapping[Id, Id] | None) -> Lookup:
+    categories = spec.categories
     otherwise = REFUSE
-    if config.strict or config.unknown_categories == "ignore" or config.params.category_ids is not None:
+    if spec.strict or spec.unknown_categories == "ignore" or spec.params.category_ids is not None:
         # A detection that a protocol sets aside still takes up one of its image's places under the cap.
-        otherwise = DROP if config.set_aside is None else config.set_aside
+        otherwise = DROP if spec.set_aside is None else spec.set_aside
     if label_map is None:
         return Lookup(backend, categories, KEEP_ID if categories is None else otherwise)
     labels = Ids(label_map)
@@ -80,23 +80,23 @@ def read_slots(reader: BatchReader, any_category: int = KEEP_ID) -> Table:
 class Intake:
     """The first stage, for one configuration on one device."""
 
-    def __init__(self, backend: Backend, config: Config, geometry: Geometry) -> None:
+    def __init__(self, backend: Backend, spec: Spec, geometry: Geometry) -> None:
         self._backend = backend
-        self._config = config
+        self._spec = spec
         self._geometry = geometry
-        self._detection_categories = config.shared(
+        self._detection_categories = spec.shared(
             backend,
             "categories",
-            lambda: _category_lookup(backend, config, config.label_map),
-            config.label_map,
-            config.unknown_categories,
+            lambda: _category_lookup(backend, spec, spec.label_map),
+            spec.label_map,
+            spec.unknown_categories,
         )
 
     @cached_property
     def _truth_categories(self) -> Lookup:
         """A dataset's annotations come with their indices already."""
-        config = self._config
-        return Lookup(self._backend, None, KEEP_ID) if config.dataset else _category_lookup(self._backend, config, None)
+        spec = self._spec
+        return Lookup(self._backend, None, KEEP_ID) if spec.dataset else _category_lookup(self._backend, spec, None)
 
     @stage("intake")
     def read(
@@ -121,7 +121,7 @@ class Intake:
                 else DeviceBatch(_new_columns(reader, slot_images[side], boxes is not None))
             )
             if reader.is_ground_truth:
-                ignore = reader.optional_column("ignore") if self._config.honors_ignore else ABSENT
+                ignore = reader.optional_column("ignore") if self._spec.honors_ignore else ABSENT
                 more = {"iscrowd": reader.optional_column("iscrowd"), "ignore": ignore, "facts": facts}
                 _read_labels(reader, slot_images[side], self._truth_categories, boxes, out, **more)
             else:

@@ -62,7 +62,7 @@ def _check_names_fit(dataset: Dataset, given: dict[Id, str]) -> None:
 
 
 @dataclass(eq=False)
-class Config:
+class Spec:
     """An evaluator's arguments, checked, and what follows from them.
 
     Attributes:
@@ -184,7 +184,7 @@ class Config:
         return self.dataset._derived((name, backend, self.params.iou_type), (self.params, self.parity, also), build)
 
 
-def make_config(dataset: Dataset | None, params: Params, **choices: Any) -> Config:
+def make_spec(dataset: Dataset | None, params: Params, **choices: Any) -> Spec:
     """Fills in the defaults, some of which the dataset sets."""
     protocol = PROTOCOLS[params.protocol or (dataset.protocol if dataset else "coco")]
     is_settled = params._is_given("iou_type") or "iou_type" in protocol.defaults
@@ -196,20 +196,20 @@ def make_config(dataset: Dataset | None, params: Params, **choices: Any) -> Conf
             defaults["sigmas"] = dataset.sigmas
         if dataset.honors_ignore and not protocol.always_honors_ignore and dataset.ignore.any():
             defaults["honor_ignore"] = True
-    return Config(dataset, params.resolved(protocol.name, **defaults), possible_iou_types=iou_types, **choices)
+    return Spec(dataset, params._resolved(protocol.name, **defaults), possible_iou_types=iou_types, **choices)
 
 
-def configs_of_partials(config: Config, dataset: Dataset | None, given: Params) -> Iterator[Config]:
-    """`config`, and then the others that an evaluator of the same dataset and `given` parameters may have had.
+def specs_of_partials(spec: Spec, dataset: Dataset | None, given: Params) -> Iterator[Spec]:
+    """`spec`, and then the others that an evaluator of the same dataset and `given` parameters may have had.
 
     Its batches may have chosen another IoU type. And up to release 0.2.0 a dataset set no defaults, and lost no lines.
     """
-    yield config
-    for iou_type in config.possible_iou_types[1:]:
-        yield replace(config, params=replace(config.params, iou_type=iou_type))
-    plain = given.resolved(config.protocol.name)
-    if dataset is not config.dataset or plain != config.params:
-        yield replace(config, dataset=dataset, params=plain)
+    yield spec
+    for iou_type in spec.possible_iou_types[1:]:
+        yield replace(spec, params=replace(spec.params, iou_type=iou_type))
+    plain = given._resolved(spec.protocol.name)
+    if dataset is not spec.dataset or plain != spec.params:
+        yield replace(spec, dataset=dataset, params=plain)
 
 
 def area_edges(params: Params) -> list[float]:

@@ -1,7 +1,7 @@
 // Ultralytics' area under a curve, and its precision and recall as functions of the score.
 #include "common/groups.cuh"
 #include "common/outcomes.cuh"
-#include "stages/hits.cuh"
+#include "instances/hits.cuh"
 
 // There is one item per (threshold, curve). A curve without GTs is -1 throughout, and so is its area.
 KERNEL(weigh_points, const f64* __restrict__ precision,  // [T, R, curves]

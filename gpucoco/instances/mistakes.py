@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -10,18 +9,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucoco.atomic import cached_property
 from gpucoco.backend import MOST_ROWS, Array, Backend, Packed
 from gpucoco.backend.source import enum
 from gpucoco.backend.status import Note
-from gpucoco.config import Config
 from gpucoco.data.batches import BOX_FORMATS
 from gpucoco.data.dataset import ALL_AREAS_ZERO, Dataset
 from gpucoco.data.reader import DeviceBatch
-from gpucoco.errors import warn
+from gpucoco.errors import WarnOnce, warn
 from gpucoco.geometry.base import Geometry, GroundTruth
 from gpucoco.instances.figures import list_figures
-from gpucoco.stages.ground_truth import dataset_facts, evaluated_cells
-from gpucoco.stages.match import MatchedBatch
+from gpucoco.instances.ground_truth import dataset_facts, evaluated_cells
+from gpucoco.instances.match import MatchedBatch
+from gpucoco.spec import Spec
 
 Findings = Iterator[tuple[str, str]]  # Each is the kind of mistake, which is reported once, and its message.
 
@@ -41,30 +41,12 @@ _ALL_IGNORED = {
 }
 
 
-class WarnOnce:
-    """Gives each kind of warning once. One that is raised as an error does not count as given."""
-
-    def __init__(self) -> None:
-        self.given: set[str] = set()
-
-    def __call__(self, findings: Iterable[tuple[str, str]]) -> None:
-        """Each finding is a kind and its message."""
-        for kind, message in findings:
-            if kind not in self.given:
-                warn(message)
-                self.given.add(kind)
-
-    def start_epoch(self) -> None:
-        """Lets the warnings that describe one epoch's data, and no lasting mistake, be given again."""
-        self.given -= {"budget", "non-finite"}
-
-
 class Evidence:
     """Counters that matching adds to on the device, with no wait. They are read only when results are asked for."""
 
-    def __init__(self, backend: Backend, config: Config) -> None:
+    def __init__(self, backend: Backend, spec: Spec) -> None:
         self._backend = backend
-        self._config = config
+        self._spec = spec
         self._counts: Array | None = None
         self._restored: Counter[str] = Counter()
         self._rows_left = _SAMPLE_ROWS
@@ -74,12 +56,12 @@ class Evidence:
         self, geometry: Geometry, detections: DeviceBatch, matched: MatchedBatch, ground_truth: GroundTruth
     ) -> None:
         backend = self._backend
-        config = self._config
+        spec = self._spec
         rows = detections.kept
         ranked = matched.tables["detections"]
         if self._counts is None:
             self._counts = backend.zeros(len(_COUNTERS), np.uint64)
-        shared = {"ground_truth": ground_truth.struct, "use_cats": config.params.use_cats, "counts": self._counts}
+        shared = {"ground_truth": ground_truth.struct, "use_cats": spec.params.use_cats, "counts": self._counts}
         if sampled := min(self._rows_left, rows):
             sample = backend.pack(
                 "Sample",
@@ -94,24 +76,24 @@ class Evidence:
         if self._cap < min(rows, ground_truth.struct.count):
             cells = {name: ranked[name] for name in ("image", "category", "rank")}
             backend.launch("measure_cut_cells", -(-rows // self._cap), **cells, rows=rows, cap=self._cap, **shared)
-        if config.protocol.reads_detected_visibility:
+        if spec.protocol.reads_detected_visibility:
             labelled = detections.columns["labelled"]
             poses = {"order": matched.order, "labelled": labelled, "joints": labelled.shape[1]}
             backend.launch("count_invisible_poses", rows, **poses, counts=self._counts)
 
-    @functools.cached_property
+    @cached_property
     def _cap(self) -> int:
         """The lowest cap at which an AP is reported, which need not be the largest one evaluated."""
-        config = self._config
-        figures = list_figures(config.params, config.caps, config.strict)[0]
-        caps = {figure.cap for figure in figures if figure.kind == "AP" and figure.cap in config.caps}
-        meant_to_hold_all = [cap for cap in (*caps, config.cell_cap) if cap >= _LOWEST_DEFAULT_CAP]
-        return min(meant_to_hold_all, default=MOST_ROWS) if config.protocol.cap_scope == "cell" else MOST_ROWS
+        spec = self._spec
+        figures = list_figures(spec.params, spec.caps, spec.strict)[0]
+        caps = {figure.cap for figure in figures if figure.kind == "AP" and figure.cap in spec.caps}
+        meant_to_hold_all = [cap for cap in (*caps, spec.cell_cap) if cap >= _LOWEST_DEFAULT_CAP]
+        return min(meant_to_hold_all, default=MOST_ROWS) if spec.protocol.cap_scope == "cell" else MOST_ROWS
 
     def _try_readings(self, rows: int, **shared: Any) -> None:
         backend = self._backend
-        config = self._config
-        numbering = config.shared(backend, "numbering", lambda: _numbering(backend, config), config.label_map is None)
+        spec = self._spec
+        numbering = spec.shared(backend, "numbering", lambda: _numbering(backend, spec), spec.label_map is None)
         codes = [BOX_FORMATS[name or "xywh"] for name in self.box_formats]
         formats = {"detection_format": codes[0], "ground_truth_format": codes[1]}
         backend.launch("try_other_readings", rows, numbering=numbering, **formats, **shared)
@@ -138,15 +120,15 @@ class Evidence:
         return self._read(self._totals())
 
     def _read(self, totals: Callable[[], Counter[str]]) -> Findings:
-        config = self._config
+        spec = self._spec
         counts = totals()
         if counts["LARGEST_CUT_CELL"]:
-            yield "cap", _cap_message(config, self._cap, counts["LARGEST_CUT_CELL"])
+            yield "cap", _cap_message(spec, self._cap, counts["LARGEST_CUT_CELL"])
         yield from invisible_pose_findings(counts["INVISIBLE_POSES"], counts["POSES"])
         formats = [name or "xywh" for name in self.box_formats]
         if message := _scale_message(counts):
             yield "scale", message
-        elif message := _label_message(config, counts) or _box_message(config, counts, *formats):
+        elif message := _label_message(spec, counts) or _box_message(spec, counts, *formats):
             yield "reading", message
 
 
@@ -158,27 +140,27 @@ def _joined(counts: Mapping[str, int], more: Mapping[str, int]) -> Counter[str]:
     return joined
 
 
-def _labels_are_ids(config: Config) -> bool:
+def _labels_are_ids(spec: Spec) -> bool:
     """Whether the caller's labels are the integer ids of listed categories, with no map between them."""
-    return config.label_map is None and config.categories is not None and config.categories.array.dtype == np.int64
+    return spec.label_map is None and spec.categories is not None and spec.categories.array.dtype == np.int64
 
 
-def _numbering(backend: Backend, config: Config) -> Packed:
-    if not _labels_are_ids(config) or not config.categories:
+def _numbering(backend: Backend, spec: Spec) -> Packed:
+    if not _labels_are_ids(spec) or not spec.categories:
         return backend.pack("Numbering", count=0)
-    ids = config.categories.array
-    positions = (config.dataset.categories if config.dataset else config.categories).find(ids)
+    ids = spec.categories.array
+    positions = (spec.dataset.categories if spec.dataset else spec.categories).find(ids)
     return backend.pack("Numbering", count=len(ids), ids_and_positions=backend.upload(np.stack([ids, positions], 1)))
 
 
-def _cap_message(config: Config, cap: int, most_detections: int) -> str:
+def _cap_message(spec: Spec, cap: int, most_detections: int) -> str:
     """Further caps beside the default one would leave AP at that one, so the advice is a whole list."""
-    caps = [*(config.protocol.caps or config.geometry.default_caps)[:-1], most_detections]
+    caps = [*(spec.protocol.caps or spec.geometry.default_caps)[:-1], most_detections]
     return (
         f"some images have more than {cap} annotations of one category, but AP counts only that many detections for "
         f"each, so recall is cut short. Raise max_dets, with no {cap} left in the list: max_dets={caps}"
         + ' with parity="corrected"'
-        * config.strict
+        * spec.strict
     )
 
 
@@ -212,11 +194,11 @@ def _best_reading(counts: Counter[str], readings: Iterable[str], least: Callable
     return max(gains, key=gains.__getitem__, default=None)
 
 
-def _label_message(config: Config, counts: Counter[str]) -> str | None:
+def _label_message(spec: Spec, counts: Counter[str]) -> str | None:
     """A reading must give most of the well-placed detections their category, which random labels do not."""
     shifts = {"IDS_PLUS_ONE": ("next", "Add 1 to"), "IDS_MINUS_ONE": ("previous", "Subtract 1 from")}
     first_labels = {"POSITIONS_FROM_ZERO": 0, "POSITIONS_FROM_ONE": 1}
-    ids = config.dataset.category_ids if config.dataset else config.categories.values if config.categories else ()
+    ids = spec.dataset.category_ids if spec.dataset else spec.categories.values if spec.categories else ()
     numbers = sorted(id for id in ids if isinstance(id, int))
     # A shift mends positions only up to the first gap in the ids, beyond which the sample may not reach.
     has_gaps = bool(numbers) and numbers[-1] - numbers[0] >= len(numbers)
@@ -232,7 +214,7 @@ def _label_message(config: Config, counts: Counter[str]) -> str | None:
     if best is None:
         return None
     direction, shift = shifts[best]
-    is_shift_of_ids = config.label_map is None and (config.categories is None or _labels_are_ids(config))
+    is_shift_of_ids = spec.label_map is None and (spec.categories is None or _labels_are_ids(spec))
     remedy = f"{shift} each, or pass a label_map that does" if is_shift_of_ids else "Check what each label is mapped to"
     return (
         f"the detections match the {direction} category far better than their own, so their labels are probably off "
@@ -240,9 +222,9 @@ def _label_message(config: Config, counts: Counter[str]) -> str | None:
     )
 
 
-def _box_message(config: Config, counts: Counter[str], detected: str, true: str) -> str | None:
+def _box_message(spec: Spec, counts: Counter[str], detected: str, true: str) -> str | None:
     """`detected` and `true` are the two sides' declared formats."""
-    names = config.geometry.box_formats
+    names = spec.geometry.box_formats
     sides = ("DETECTION", "detections'", detected), ("GROUND_TRUTH", "ground truth's", true)
     readings = {
         f"{prefix}_FORMAT_{step}": (side, declared, names[(names.index(declared) + step) % 3])
@@ -272,26 +254,26 @@ def _box_message(config: Config, counts: Counter[str], detected: str, true: str)
     return f"either {told[0]}, or {told[1]}. The matches cannot tell which, so check the box_format of both"
 
 
-def warn_of_corrections(config: Config) -> None:
+def warn_of_corrections(spec: Spec) -> None:
     """Says where the default parity departs from a figure that pycocotools would give. A dataset says so once."""
-    if config.strict:
+    if spec.strict:
         return
-    WarnOnce()(config.geometry.corrections(config.for_geometry))
-    if (dataset := config.dataset) is not None:
+    WarnOnce()(spec.geometry.corrections(spec.for_geometry))
+    if (dataset := spec.dataset) is not None:
         dataset._derived(
-            ("area warning", config.geometry, config.protocol.reads_pose_areas),
+            ("area warning", spec.geometry, spec.protocol.reads_pose_areas),
             None,
-            lambda: _warn_of_areas(config, dataset),
+            lambda: _warn_of_areas(spec, dataset),
         )
         dataset._derived("id warning", None, lambda: _warn_of_ids(dataset))
 
 
-def _warn_of_areas(config: Config, dataset: Dataset) -> None:
+def _warn_of_areas(spec: Spec, dataset: Dataset) -> None:
     def subject() -> str | None:
-        count = np.count_nonzero(np.isnan(dataset.areas) & (evaluated_cells(config, dataset)[:, 0] >= 0))
+        count = np.count_nonzero(np.isnan(dataset.areas) & (evaluated_cells(spec, dataset)[:, 0] >= 0))
         return f"{dataset.source}: {count}" if count else None
 
-    WarnOnce()(config.geometry.missing_area_findings(config.for_geometry, subject))
+    WarnOnce()(spec.geometry.missing_area_findings(spec.for_geometry, subject))
 
 
 def _warn_of_ids(dataset: Dataset) -> None:
@@ -309,22 +291,22 @@ def _warn_of_ids(dataset: Dataset) -> None:
     )
 
 
-def _ignoring_findings(config: Config, dataset: Dataset) -> Findings:
+def _ignoring_findings(spec: Spec, dataset: Dataset) -> Findings:
     """For ground truth that is all ignored, or that asks in vain to be."""
     could_be_all = len(dataset.image) > 1 and (dataset.iscrowd[0] or not dataset.num_keypoints[0])
     if not could_be_all and not dataset.ignore.any():
         return
-    facts = dataset_facts(config, dataset)
+    facts = dataset_facts(spec, dataset)
     ignored, ignored_if_honoured = (
-        config.protocol.gt_flags(honours)[facts] & enum("Treatment")["IGNORED"] > 0
-        for honours in (config.honors_ignore, True)
+        spec.protocol.gt_flags(honours)[facts] & enum("Treatment")["IGNORED"] > 0
+        for honours in (spec.honors_ignore, True)
     )
     if len(facts) > 1 and ignored.all():
         having = {fact: np.count_nonzero(facts & enum("Fact")[fact]) for fact in _ALL_IGNORED}
         cause = max(having, key=having.__getitem__)
         if cause != "HAS_NO_KEYPOINTS" or len(facts) >= _MANY_POSES:
             yield "crowds", _ALL_IGNORED[cause]
-    elif count := np.count_nonzero(ignored_if_honoured & ~ignored & (evaluated_cells(config, dataset)[:, 0] >= 0)):
+    elif count := np.count_nonzero(ignored_if_honoured & ~ignored & (evaluated_cells(spec, dataset)[:, 0] >= 0)):
         yield (
             "ignore",
             f"{dataset.source}: {count:,} annotation(s) have ignore set. As in pycocotools that field is not read, so "
@@ -332,10 +314,10 @@ def _ignoring_findings(config: Config, dataset: Dataset) -> Findings:
         )
 
 
-def ground_truth_findings(config: Config, notes: int, count: int, box_format: str | None) -> Findings:
+def ground_truth_findings(spec: Spec, notes: int, count: int, box_format: str | None) -> Findings:
     """`notes` and `count` describe the ground truth that came with the batches."""
-    if config.dataset is not None:
-        yield from _ignoring_findings(config, config.dataset)
+    if spec.dataset is not None:
+        yield from _ignoring_findings(spec, spec.dataset)
     elif count > 1 and not notes & Note.NOT_CROWD:
         yield "crowds", _ALL_IGNORED["IS_CROWD"]
     elif count > 1 and not notes & Note.NOT_FLAGGED:
@@ -354,13 +336,13 @@ def ground_truth_findings(config: Config, notes: int, count: int, box_format: st
         )
 
 
-def coverage_findings(config: Config, given: NDArray[np.int32]) -> Findings:
+def coverage_findings(spec: Spec, given: NDArray[np.int32]) -> Findings:
     """`given` has the positions of the images that were given. An image with no ground truth is not missed."""
-    assert config.dataset is not None
-    assert config.images is not None
-    annotated = np.zeros(len(config.dataset.images) + 1, np.bool_)
-    annotated[config.dataset.image] = True
-    annotated = annotated[config.dataset.images.find(config.images.array)]
+    assert spec.dataset is not None
+    assert spec.images is not None
+    annotated = np.zeros(len(spec.dataset.images) + 1, np.bool_)
+    annotated[spec.dataset.image] = True
+    annotated = annotated[spec.dataset.images.find(spec.images.array)]
     total = np.count_nonzero(annotated)
     missing = total - np.count_nonzero(annotated[given])
     if len(given) and missing >= max(10, 0.2 * total):

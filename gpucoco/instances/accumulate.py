@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from gpucoco.backend import MOST_ROWS, Array, Backend, Packed, Table, index_key, score_key
 from gpucoco.backend.source import enum
-from gpucoco.config import Config
 from gpucoco.data.ids import Id
 from gpucoco.errors import InvalidConfig
+from gpucoco.instances.match import Matches
 from gpucoco.params import distinct_ids, sorted_caps
 from gpucoco.profiling import stage
-from gpucoco.stages.match import Matches
+from gpucoco.spec import Spec
 
 MOST_RESULT_ENTRIES = 2**30  # `precision` then takes 8 GiB.
 _FIRST_CAP_BIT = enum("TagBit")["FIRST_CAP_BIT"]
@@ -31,11 +31,11 @@ class Axes(NamedTuple):
     points: Packed  # These are the `RecallPoints`.
 
 
-def _lower_caps(config: Config, max_dets: Iterable[int]) -> tuple[int, ...]:
+def _lower_caps(spec: Spec, max_dets: Iterable[int]) -> tuple[int, ...]:
     caps = sorted_caps(max_dets)
-    if caps[-1] > config.caps[-1] or (config.protocol.cap_scope == "image" and caps != config.caps):
+    if caps[-1] > spec.caps[-1] or (spec.protocol.cap_scope == "image" and caps != spec.caps):
         raise InvalidConfig(
-            f"max_dets={list(caps)} needs new matching, since this evaluator matched with {list(config.caps)}"
+            f"max_dets={list(caps)} needs new matching, since this evaluator matched with {list(spec.caps)}"
         )
     return caps
 
@@ -45,7 +45,7 @@ def _category_axis(matches: Matches, wanted: Iterable[Id] | None) -> tuple[tuple
     stored = matches.categories
     axis = np.arange(len(stored) + 1, dtype=np.int32)
     axis[-1] = -1  # This is for the rows that are set aside.
-    if not matches.config.params.use_cats:
+    if not matches.spec.params.use_cats:
         if wanted is not None:
             raise InvalidConfig("without use_cats, selecting categories needs new matching: pass them in Params")
         axis[:-1] = 0
@@ -59,10 +59,10 @@ def _category_axis(matches: Matches, wanted: Iterable[Id] | None) -> tuple[tuple
 
 
 def make_axes(matches: Matches, caps: tuple[int, ...], wanted: Iterable[Id] | None) -> Axes:
-    config = matches.config
+    spec = matches.spec
     category_ids, category_axis = _category_axis(matches, wanted)
-    points = np.array(config.params.recall_thresholds)
-    if config.protocol.ap_rule == "trapezoid":
+    points = np.array(spec.params.recall_thresholds)
+    if spec.protocol.ap_rule == "trapezoid":
         points = np.nextafter(points, np.inf)
     entries = matches.grid.criterion_count * len(points) * len(category_ids) * len(caps)
     if entries > MOST_RESULT_ENTRIES:
@@ -75,9 +75,9 @@ def make_axes(matches: Matches, caps: tuple[int, ...], wanted: Iterable[Id] | No
 
     ascending = np.argsort(points, kind="stable").astype(np.int32)
     # The reference stops at the first point, in the caller's order, that is not reached, and leaves the rest at 0.
-    cutoffs = np.maximum.accumulate(points) if config.strict else points
+    cutoffs = np.maximum.accumulate(points) if spec.strict else points
     tables: dict[str, NDArray[Any]] = {
-        "caps": np.array(caps if config.protocol.cap_scope == "cell" else [MOST_ROWS], np.int64),
+        "caps": np.array(caps if spec.protocol.cap_scope == "cell" else [MOST_ROWS], np.int64),
         "cap_tags": as_tags(_FIRST_CAP_BIT, np.arange(len(caps) + 1)[:, None] <= np.arange(len(caps))),
         "size_tags": as_tags(_FIRST_CAP_BIT + len(caps), matches.grid.sizes_in_areas),
         "category_axis": category_axis,
@@ -92,7 +92,7 @@ def make_axes(matches: Matches, caps: tuple[int, ...], wanted: Iterable[Id] | No
         value=value,
         row=row,
         cutoff=cutoff,
-        epsilon=config.protocol.precision_epsilon,
+        epsilon=spec.protocol.precision_epsilon,
     )
     return Axes(caps, category_ids, dict(zip(tables, uploaded, strict=True)) | sizes, packed)
 
@@ -106,11 +106,11 @@ class Ranking:
     ) -> None:
         self.matches = matches
         backend = matches.backend
-        config = matches.config
-        caps = config.caps if max_dets is None else _lower_caps(config, max_dets)
+        spec = matches.spec
+        caps = spec.caps if max_dets is None else _lower_caps(spec, max_dets)
         wanted = None if category_ids is None else distinct_ids("category_ids", category_ids)
         depends_on = caps, wanted, matches.categories, matches.grid
-        self.axes = config.shared(backend, "axes", lambda: make_axes(matches, caps, wanted), depends_on)
+        self.axes = spec.shared(backend, "axes", lambda: make_axes(matches, caps, wanted), depends_on)
         self.caps = caps
         self.category_ids = self.axes.category_ids
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from gpucoco.backend import MOST_ROWS, Backend, Packed, Table
-from gpucoco.config import Config, make_grid
 from gpucoco.data.reader import DeviceBatch
 from gpucoco.geometry.base import GroundTruth
+from gpucoco.instances.match import MatchedBatch, find_spans, match_greedily
 from gpucoco.profiling import stage
-from gpucoco.stages.match import MatchedBatch, find_spans, match_greedily
+from gpucoco.spec import Spec, make_grid
 
 BACKGROUND_IOU = 0.1  # In TIDE, a detection that overlaps no GT more than this is on the background.
 _COLUMNS = {"diagnosis": np.uint8, "blamed_category": np.int32, "paired_category": np.int32, "finder_score": np.float64}
@@ -18,22 +18,20 @@ _COLUMNS = {"diagnosis": np.uint8, "blamed_category": np.int32, "paired_category
 class ErrorTyper:
     """This stage, for one configuration on one device."""
 
-    def __init__(self, backend: Backend, config: Config, grid: Packed) -> None:
+    def __init__(self, backend: Backend, spec: Spec, grid: Packed) -> None:
         self._backend = backend
-        self._config = config
+        self._spec = spec
         self._grid = grid
-        self._main_only = config.shared(
-            backend, "main grid", lambda: make_grid(backend, config.params, config.main_criterion)
+        self._main_only = spec.shared(
+            backend, "main grid", lambda: make_grid(backend, spec.params, spec.main_criterion)
         )
-        self.geometry = config.geometry(
-            backend, config.for_geometry, min(BACKGROUND_IOU, self._main_only.lowest_threshold)
-        )
+        self.geometry = spec.geometry(backend, spec.for_geometry, min(BACKGROUND_IOU, self._main_only.lowest_threshold))
 
     @stage("diagnose")
     def columns(self, detections: DeviceBatch, ground_truth: GroundTruth, matched: MatchedBatch) -> Table:
         """The error analysis' columns for a batch's new rows."""
         backend = self._backend
-        config = self._config
+        spec = self._spec
         geometry = self.geometry
         ranked = matched.tables["detections"]
         count = detections.kept
@@ -45,8 +43,8 @@ class ErrorTyper:
         spans = find_spans(backend, ranked, ious, ground_truth, use_cats=False, cap=MOST_ROWS, threshold=threshold)
         row = backend.empty(count, np.int32)
         ranked_row = backend.empty(given_rows, np.int32)
-        set_aside = 2**32 if config.set_aside is None else config.set_aside  # No label is that.
-        listed = {"ranked": ranked, "row": row, "cap": config.cell_cap, "set_aside": set_aside}
+        set_aside = 2**32 if spec.set_aside is None else spec.set_aside  # No label is that.
+        listed = {"ranked": ranked, "row": row, "cap": spec.cell_cap, "set_aside": set_aside}
         backend.launch("invert_order", count, order=matched.order, inverse=ranked_row)
         backend.launch(
             "list_by_score",
@@ -63,7 +61,7 @@ class ErrorTyper:
         out["first_claim"] = backend.zeros(ground_truth.struct.count, np.uint64)
         rules = {
             "gt_id": ground_truth.columns["id"],
-            "criterion": config.main_criterion,
+            "criterion": spec.main_criterion,
             "foreground": self._main_only.lowest_threshold,
             "background": geometry.threshold,
         }

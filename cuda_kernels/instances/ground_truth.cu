@@ -1,7 +1,7 @@
 // Prepares ground truth: applies the protocol's treatments, and builds the spatial index that spatial_index.cuh
 // describes.
 #include "common/grid.cuh"
-#include "stages/spatial_index.cuh"
+#include "instances/spatial_index.cuh"
 
 KERNEL(classify_ground_truth, const u8* __restrict__ facts, const f64* __restrict__ area,  // [G]
        const u8* __restrict__ treatments,                            // one for each value of `facts`

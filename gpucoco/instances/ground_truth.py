@@ -11,33 +11,33 @@ from numpy.typing import NDArray
 
 from gpucoco.backend import Array, Backend, Packed, index_key, starts
 from gpucoco.backend.source import enum
-from gpucoco.config import Config
 from gpucoco.data.batches import Targets
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.reader import BatchReader, DeviceBatch
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.geometry.base import Geometry, GroundTruth
+from gpucoco.instances.intake import Intake
 from gpucoco.instances.rules import judged_cells
 from gpucoco.profiling import stage
-from gpucoco.stages.intake import Intake
+from gpucoco.spec import Spec
 
 _FACTS = enum("Fact")
 _INDEX_SIZES = enum("IndexSize")
 
 
-def evaluated_cells(config: Config, dataset: Dataset) -> NDArray[np.int32]:
+def evaluated_cells(spec: Spec, dataset: Dataset) -> NDArray[np.int32]:
     """[G, 2]: each annotation's image and category index. The image is -1 for one that is not evaluated."""
-    image, category = config.indices_of(dataset.image, dataset.category)
-    is_evaluated = (category >= 0) & ~(config.protocol.is_federated & (dataset.areas <= 0))
+    image, category = spec.indices_of(dataset.image, dataset.category)
+    is_evaluated = (category >= 0) & ~(spec.protocol.is_federated & (dataset.areas <= 0))
     return np.stack([np.where(is_evaluated, image, np.int32(-1)), np.maximum(category, 0)], axis=1)
 
 
-def annotation_rows(config: Config, dataset: Dataset, evaluated: NDArray[np.bool_]) -> NDArray[np.intp] | None:
+def annotation_rows(spec: Spec, dataset: Dataset, evaluated: NDArray[np.bool_]) -> NDArray[np.intp] | None:
     """The annotations that the reference would load, if they are not simply the evaluated ones.
 
     It goes through the images in order and fetches their annotations by id, so a repeated id yields its last record.
     """
-    if not config.strict:
+    if not spec.strict:
         return None
     ids = dataset.annotation_ids.tolist()
     if dataset.annotation_ids.dtype == object and None in ids:
@@ -53,12 +53,12 @@ def annotation_rows(config: Config, dataset: Dataset, evaluated: NDArray[np.bool
     return last[rows[np.argsort(dataset.image[rows], kind="stable")]]
 
 
-def dataset_facts(config: Config, dataset: Dataset) -> NDArray[np.uint8]:
+def dataset_facts(spec: Spec, dataset: Dataset) -> NDArray[np.uint8]:
     """[G]: the `Fact` bits of each annotation."""
     facts = dataset.iscrowd * _FACTS["IS_CROWD"] | dataset.ignore * _FACTS["HAS_IGNORE"]
-    facts |= ((dataset.annotation_ids == 0) & config.strict) * _FACTS["HAS_ID_ZERO"]
-    if config.protocol.reads_num_keypoints:
-        facts |= config.geometry.dataset_facts(dataset)
+    facts |= ((dataset.annotation_ids == 0) & spec.strict) * _FACTS["HAS_ID_ZERO"]
+    if spec.protocol.reads_num_keypoints:
+        facts |= spec.geometry.dataset_facts(dataset)
     return np.asarray(facts, np.uint8)
 
 
@@ -104,20 +104,20 @@ def number_rows(backend: Backend, order: Array, first_id: int) -> Array:
 class GroundTruthSorter:
     """The second stage, for one configuration on one device. There is an index for each of the `geometries`."""
 
-    def __init__(self, backend: Backend, config: Config, grid: Packed, geometries: Sequence[Geometry]) -> None:
+    def __init__(self, backend: Backend, spec: Spec, grid: Packed, geometries: Sequence[Geometry]) -> None:
         self._backend = backend
-        self._config = config
+        self._spec = spec
         self._grid = grid
         self._geometries = geometries
 
     @stage("prepare ground truth")
     def sort(self, given: DeviceBatch, image_count: int, first_id: int) -> GroundTruth:
         backend = self._backend
-        config = self._config
+        spec = self._spec
         count = given.kept
         keys = [
             index_key(given.columns["image"], image_count),
-            index_key(given.columns["category"], config.category_count),
+            index_key(given.columns["category"], spec.category_count),
         ]
         order = backend.order(keys, len(given.columns["image"]))[:count]
         columns = {name: backend.take(column, order) for name, column in given.columns.items()}
@@ -130,17 +130,17 @@ class GroundTruthSorter:
             count,
             facts=columns.pop("facts"),
             area=columns["area"],
-            treatments=backend.upload(config.protocol.gt_flags(config.honors_ignore)),
+            treatments=backend.upload(spec.protocol.gt_flags(spec.honors_ignore)),
             grid=self._grid,
             flags=columns["flags"],
             size=columns["size"],
         )
         # Ground truth that comes with a batch has few of the images so far, and a table of all would outgrow it.
-        image_starts = backend.segment_starts(keys[0], order, image_count) if config.dataset else None
+        image_starts = backend.segment_starts(keys[0], order, image_count) if spec.dataset else None
         struct = backend.pack("GroundTruth", count=count, image_starts=image_starts, **columns)
         indexes = [
             _index_cells(backend, struct, geometry.bounds(columns), use_cats=use_cats)
-            for geometry, use_cats in zip(self._geometries, (config.params.use_cats, False), strict=False)
+            for geometry, use_cats in zip(self._geometries, (spec.params.use_cats, False), strict=False)
         ]
         return GroundTruth(columns, given.pools, struct, indexes, image_sizes=given.image_sizes)
 
@@ -148,9 +148,9 @@ class GroundTruthSorter:
     def of_dataset(self, intake: Intake, dataset: Dataset) -> GroundTruth:
         """The evaluated annotations. Each one's `id` is its position in the dataset."""
         backend = self._backend
-        config = self._config
-        cells = evaluated_cells(config, dataset)
-        rows = annotation_rows(config, dataset, cells[:, 0] >= 0)
+        spec = self._spec
+        cells = evaluated_cells(spec, dataset)
+        rows = annotation_rows(spec, dataset, cells[:, 0] >= 0)
 
         def loaded(column: Any) -> Any:
             if rows is None:
@@ -158,9 +158,9 @@ class GroundTruthSorter:
             return column[rows] if isinstance(column, np.ndarray) else [column[row] for row in rows]
 
         cells = loaded(cells)
-        columns = {"boxes": dataset.scored_boxes, "areas": dataset.areas, **config.geometry.dataset_columns(dataset)}
-        if config.protocol.pose_parts:
-            columns["keypoints"] = dataset.poses(config.protocol.pose_parts)
+        columns = {"boxes": dataset.scored_boxes, "areas": dataset.areas, **spec.geometry.dataset_columns(dataset)}
+        if spec.protocol.pose_parts:
+            columns["keypoints"] = dataset.poses(spec.protocol.pose_parts)
         targets = Targets(
             category_ids=cells[:, 1],
             box_format="xywh",
@@ -168,15 +168,15 @@ class GroundTruthSorter:
             **{name: loaded(column) for name, column in columns.items()},
         )
         reader = BatchReader(backend, targets)
-        facts = backend.upload(loaded(dataset_facts(config, dataset))).view().column()
+        facts = backend.upload(loaded(dataset_facts(spec, dataset))).view().column()
         (given,) = intake.read([reader], [backend.upload(cells[:, 0].copy())], facts=facts)
         reader.wait_and_check()
         given.kept = int(np.count_nonzero(cells[:, 0] >= 0))
-        ground_truth = self.sort(given, config.image_count, first_id=0)
+        ground_truth = self.sort(given, spec.image_count, first_id=0)
         if rows is not None:
             ground_truth.columns["id"] = backend.upload(
                 rows.astype(np.int64)[backend.download(ground_truth.columns["id"])]
             )
-        if config.protocol.is_federated:
-            ground_truth.judged_cells = judged_cells(backend, config, cells)
+        if spec.protocol.is_federated:
+            ground_truth.judged_cells = judged_cells(backend, spec, cells)
         return ground_truth

@@ -1,7 +1,7 @@
 // Says why each detection of a batch is no true positive, from its similarity to the GTs of every class.
 #include "common/outcomes.cuh"
-#include "stages/error_types.cuh"
-#include "stages/similarities.cuh"
+#include "instances/error_types.cuh"
+#include "instances/similarities.cuh"
 
 // This is a matched batch, seen again by image and descending score. A position in that order lies in the same image as
 // the ranked row of the same number.
