@@ -3,9 +3,6 @@
 import numpy as np
 from PIL import Image
 
-import gpucoco
-from gpucoco.io.results import read_results
-
 NAMES = ["cat", "no", "traffic light"]  # YAML would usually read the second as false.
 SIZE = np.array([256, 128])  # Powers of two keep the fractions exact.
 STEMS = ["a.rf.1", "b", "c", "d", "empty"]
@@ -105,13 +102,3 @@ def named(results):
 def assert_same(summary, expected):
     assert 0 < expected.metrics["AP"] < 1
     assert summary.precision.tobytes() == expected.precision.tobytes()
-
-
-def score(truth, results, params=None, **options):
-    """`evaluate`, in the steps by which it reads its files."""
-    params = params or gpucoco.Params()
-    dataset = gpucoco.Dataset.load(truth).as_read_by(params.protocol)
-    facts = {"has_label_map": "label_map" in options, "strict": options.get("parity") == "strict"}
-    return gpucoco.evaluate(
-        dataset, read_results(results, params._resolved("coco"), dataset, **facts), params, **options
-    )

@@ -20,7 +20,10 @@ class _Missing:
 
 
 def _module(name):
-    return importlib.import_module(name) if importlib.util.find_spec(name) else _Missing(name)
+    try:
+        return importlib.import_module(name)
+    except (ImportError, SystemError):  # One that was built for NumPy 2 fails in the latter way beside NumPy 1.
+        return _Missing(name)
 
 
 def missing_for_drawing(error):

@@ -12,12 +12,11 @@ import pyarrow
 import pytest
 from PIL import Image
 
-from gpucoco import Dataset, EvalWarning, InvalidAnnotation, InvalidConfig, Params, StreamingEvaluator
+from gpucoco import Dataset, EvalWarning, InvalidAnnotation, InvalidConfig, Params, StreamingEvaluator, evaluate
 from gpucoco.io import BoxFolder
 from gpucoco.io.image_sizes import read_sizes
 from gpucoco.io.results import as_detections
 from tests import label_scenes
-from tests.label_scenes import score
 
 BOX = "0 0.5 0.5 0.25 0.5"
 PIXELS = [240, 120, 160, 240]
@@ -55,7 +54,7 @@ def xml(name="bus", file_name="", box=(240, 120, 400, 360)):
 
 
 def ap(truth="d", results="p", params=None, **options):
-    return score(truth, results, params, **options).metrics["AP50"]
+    return evaluate(truth, results, params, **options).metrics["AP50"]
 
 
 def refused(message, truth="d", results="p", params=None, **options):

@@ -226,7 +226,8 @@ def test_boxes_place_results_and_stand_in_for_missing_masks(device):
         del result["segmentation"]
     assert_same_masks(device, truth, results, results)
     rows = np.array([[r["image_id"], *r["bbox"], r["score"], r["category_id"]] for r in results])
-    assert_same_masks(device, truth, rows, rows)
+    with pytest.raises(gpucoco.InvalidAnnotation, match="no result has a segmentation"):
+        gpucoco.evaluate(truth, rows, gpucoco.Params(iou_type="segm"), device=device)
 
 
 @pytest.mark.parametrize("as_records", [False, True])

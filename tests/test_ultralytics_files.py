@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from gpucoco import Dataset, EvalWarning, Params
+from gpucoco import Dataset, EvalWarning, Params, evaluate
 from tests import ultralytics_oracle
-from tests.label_scenes import score, write
+from tests.label_scenes import write
 
 pytest.importorskip("torch")
 pytestmark = pytest.mark.filterwarnings("ignore:.*(left out|area):gpucoco.EvalWarning")
@@ -156,14 +156,14 @@ def test_its_files_give_its_labels_and_its_figures(torch, tmp_path, task, seed):
         sources.append(tmp_path / "run/predictions_txt")
     iou_types = {"pose": {"bbox": "B", "keypoints": "P"}, "obb": {"obb": "B"}}.get(task, {"bbox": "B"})
     for iou_type, letter in iou_types.items():
-        params = Params(protocol="ultralytics", iou_type=iou_type, sigmas=dataset.sigmas)
+        params = Params(protocol="ultralytics", iou_type=iou_type)
         expected = [figures[f"metrics/{name}({letter})"] for name in ("mAP50-95", "mAP50")]
         assert 0 < expected[0] < 0.99
         for source in sources:
-            metrics = score(whole, source, params).metrics
+            metrics = evaluate(whole, source, params).metrics
             assert [metrics["AP"], metrics["AP50"]] == pytest.approx(expected, abs=1e-6), (iou_type, source)
     if task == "segment":
         by_json, by_text = (
-            score(whole, source, Params(protocol="ultralytics")) for source in (*sources, tmp_path / "run")
+            evaluate(whole, source, Params(protocol="ultralytics")) for source in (*sources, tmp_path / "run")
         )
         assert by_text.metrics["AP50"] == pytest.approx(by_json.metrics["AP50"], abs=0.1)

@@ -307,7 +307,7 @@ SHAPES = {
         lambda f: _with_boxes(f).set("results", "bbox", [0, 0, NAN, 1], SECOND), "record 1: bbox is", iou_type="segm"
     ),
     "results_bbox_placeholder": Case(lambda f: f.set("results", "bbox", []), iou_type="segm"),
-    "boxes_scored_as_masks": Case(lambda f: f, iou_type="segm", results="bbox"),
+    "boxes_scored_as_masks": Case(lambda f: f, "no result has a segmentation", iou_type="segm", results="bbox"),
     "masks_scored_as_boxes": Case(lambda f: f, results="segm"),
     "masks_then_boxes": as_reference(lambda f: _with_boxes(f).set("results", "bbox", ABSENT, FIRST), results="segm"),
     "bad_mask_scored_as_box": Case(

@@ -16,8 +16,7 @@ from gpucoco.data.dataset import EVERY_FIELD, Dataset, YoloFacts
 from gpucoco.data.names import IMAGE_SUFFIXES, composed, file_stem
 from gpucoco.errors import InvalidAnnotation, warn
 from gpucoco.io import ultralytics_loader
-from gpucoco.io.descriptions import Description as Description
-from gpucoco.io.descriptions import class_list_near, description_near
+from gpucoco.io.descriptions import Description, class_list_near, description_near
 from gpucoco.io.folders import (
     LABEL_SUFFIXES,
     Folder,

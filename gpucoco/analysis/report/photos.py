@@ -15,7 +15,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from gpucoco.data.dataset import Dataset
 from gpucoco.errors import InvalidAnnotation, InvalidConfig
-from gpucoco.io.yolo import Description
+from gpucoco.io.descriptions import Description
 
 Window = tuple[float, float, float, float]  # This is x, y, width and height, in the annotations' pixels.
 
