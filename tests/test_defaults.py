@@ -115,7 +115,6 @@ def test_difficult_objects_are_honoured_under_every_protocol(voc, protocol):
     assert gpucoco.evaluate(voc, BUS, Params(protocol=protocol)).metrics["AP50"] > 0.99
 
 
-@pytest.mark.filterwarnings("ignore:.*have ignore set")
 def test_a_partial_in_which_difficult_objects_count_still_opens(voc):
     """Release 0.2.0 wrote such partials by default."""
     counting = StreamingEvaluator(voc, Params(honor_ignore=False))

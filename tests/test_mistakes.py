@@ -338,11 +338,11 @@ def test_saved_evidence_gives_the_same_findings_on_another_device(device):
         evaluator = StreamingEvaluator(truth, device=where)
         evaluator.update(results)
         states.append(evaluator._settled())
-    joined = Evidence(states[2].manager.backend, states[2].manager.config)
+    joined = Evidence(states[2].manager.backend, states[2].manager.task.spec)
     for state in states[:2]:
         with state.manager.backend.active():
-            saved, findings = state.evidence.saved(), list(state.evidence.findings())
-        alone = Evidence(states[2].manager.backend, states[2].manager.config)
+            saved, findings = state.progress.evidence.saved(), list(state.progress.evidence.findings())
+        alone = Evidence(states[2].manager.backend, states[2].manager.task.spec)
         alone.restore(pickle.loads(pickle.dumps(saved)))
         assert list(alone.findings()) == findings != []
         joined.restore(saved)

@@ -15,6 +15,9 @@ from tests.untidy import FIRST, Files
 TRUTH = Files("bbox").set("annotations", "ignore", 1, FIRST).truth
 
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*have ignore set")
+
+
 def refusal(theirs, ours, truth=TRUTH):
     partial = StreamingEvaluator(truth, Params(**theirs)).snapshot_to_partial()
     with pytest.raises(PartialError) as error:

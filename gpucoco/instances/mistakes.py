@@ -306,6 +306,8 @@ def _ignoring_findings(spec: Spec, dataset: Dataset) -> Findings:
         cause = max(having, key=having.__getitem__)
         if cause != "HAS_NO_KEYPOINTS" or len(facts) >= _MANY_POSES:
             yield "crowds", _ALL_IGNORED[cause]
+    elif dataset.honors_ignore:  # Its difficult objects count only because the caller said so.
+        return
     elif count := np.count_nonzero(ignored_if_honoured & ~ignored & (evaluated_cells(spec, dataset)[:, 0] >= 0)):
         yield (
             "ignore",

@@ -136,10 +136,10 @@ class Protocol:
 
     def describe(self, figure: Figure) -> str:
         """The end of a figure's printed line, as the benchmark's own code has it."""
-        cap = f"maxDets={cap_label(figure.cap):>3} "
         if self.frequencies:
             area = figure.area if figure.area == "all" else figure.area[0]
-            return f"area={area:>6} | {cap}catIds={figure.frequency or 'all':>3}"
+            return f"area={area:>6} | maxDets={figure.cap:>3} catIds={figure.frequency or 'all':>3}"
+        cap = f"maxDets={cap_label(figure.cap):>3} "
         return f"type={figure.images:>6} | {cap}" if figure.images else f"area={figure.area:>6} | {cap}"
 
 
