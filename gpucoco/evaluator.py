@@ -31,6 +31,7 @@ from gpucoco.errors import InvalidAnnotation, InvalidConfig, OutOfBudget, Partia
 from gpucoco.geometry import DEFAULT_IOU_TYPE, iou_type_for
 from gpucoco.instances.accumulate import Ranking
 from gpucoco.instances.curves import Curves
+from gpucoco.instances.figures import figure_names
 from gpucoco.instances.match import ImageIds, Matches
 from gpucoco.instances.mistakes import (
     Findings,
@@ -45,10 +46,13 @@ from gpucoco.params import Params
 from gpucoco.spec import Spec, make_spec, read_label_map, specs_of_partials
 from gpucoco.state.budget import MemoryBudget
 from gpucoco.state.manager import State, StateManager
+from gpucoco.state.partial.format import rank_of
 from gpucoco.state.queue import error_for
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
+
+__all__ = ["GridMeta", "Options", "StreamingEvaluator", "UpdateReport", "evaluate", "figure_names", "rank_of"]
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,11 @@ from gpucoco import pickling
 from gpucoco.atomic import cached_property
 from gpucoco.backend import Array, backend_for
 from gpucoco.backend.source import struct
-from gpucoco.instances.accumulate import Tracer
+from gpucoco.instances.accumulate import Ranking, Tracer
 from gpucoco.instances.ap_rules import ap_terms
 from gpucoco.instances.curves import Curves
 from gpucoco.instances.figures import list_figures, place_of
+from gpucoco.instances.match import Matches
 from gpucoco.params import Params
 from gpucoco.profiling import stage
 from gpucoco.protocols import PROTOCOLS, Figure
@@ -235,3 +236,16 @@ class Summary(Shown):
             f"{name}={self.metrics[name]:.3f}" for name in ("AP", "AP50", "AP75") if name in self.metrics
         )
         return f"Summary({self.params.iou_type}, {figures}, device={self.device!r})"
+
+
+def curves_of(
+    matches: Matches, max_dets: Iterable[int] | None = None, category_ids: Iterable[Id] | None = None
+) -> Curves:
+    """The curves of the chosen images, perhaps at lower caps or of some categories."""
+    return Curves(Ranking(matches, max_dets, category_ids), matches.chosen_weights)
+
+
+def summarize(
+    matches: Matches, max_dets: Iterable[int] | None = None, category_ids: Iterable[Id] | None = None
+) -> Summary:
+    return Summary(matches.spec, curves_of(matches, max_dets, category_ids), matches.backend.device)
