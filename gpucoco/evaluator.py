@@ -27,10 +27,8 @@ from gpucoco.data.batches import ArrayLike, Batch, Targets
 from gpucoco.data.dataset import Dataset, DatasetSource
 from gpucoco.data.ids import Id, LabelMap
 from gpucoco.data.reach import within_reach
-from gpucoco.errors import InvalidAnnotation, InvalidConfig, OutOfBudget, PartialError, WarnOnce
+from gpucoco.errors import InvalidAnnotation, InvalidConfig, OutOfBudget, PartialError, WarnOnce, warn
 from gpucoco.geometry import DEFAULT_IOU_TYPE, iou_type_for
-from gpucoco.instances.accumulate import Ranking
-from gpucoco.instances.curves import Curves
 from gpucoco.instances.figures import figure_names
 from gpucoco.instances.match import ImageIds, Matches
 from gpucoco.instances.mistakes import (
@@ -39,11 +37,12 @@ from gpucoco.instances.mistakes import (
     ground_truth_findings,
     warn_of_corrections,
 )
-from gpucoco.instances.summary import Summary
+from gpucoco.instances.summary import Summary, curves_of, summarize
 from gpucoco.instances.task import Instances
 from gpucoco.io.results import ResultsSource, read_results
+from gpucoco.io.ultralytics_loader import as_read_by
 from gpucoco.params import Params
-from gpucoco.spec import Spec, make_spec, read_label_map, specs_of_partials
+from gpucoco.spec import Spec, make_spec, read_label_map
 from gpucoco.state.budget import MemoryBudget
 from gpucoco.state.manager import State, StateManager
 from gpucoco.state.partial.format import rank_of
@@ -180,6 +179,8 @@ class StreamingEvaluator(Analyses):
         if not isinstance(params, Params | None) or not isinstance(budget, MemoryBudget | None):
             raise InvalidConfig("params must be a gpucoco.Params, and budget a gpucoco.MemoryBudget")
         self._given_params = params or _DEFAULT_PARAMS
+        self._given_dataset = loaded
+        loaded = loaded and as_read_by(loaded, self._given_params.protocol)
         self._first_spec = make_spec(loaded, self._given_params, label_map=read_label_map(label_map), **choices)
         self._given_device = str(device)
         self._given_budget = budget or MemoryBudget()
@@ -207,40 +208,19 @@ class StreamingEvaluator(Analyses):
             targets: The same images' ground truth as `Targets`, when the evaluator has no dataset.
             image_ids: Images that belong to this batch even if no row names them.
         """
-        report, self._published = self._after_update(detections, targets, image_ids)
+        batches, device = self._as_batches(detections, targets, image_ids)
+        before = self._state_for(batches, device)
+        before, after = self._accept(before, batches)
+        report = self._report(before, after)
+        self._published = after  # Until this line the evaluator has none of the batch.
         return report
 
-    def _after_update(
-        self, detections: ResultsSource, targets: Targets | None, image_ids: ArrayLike | None
-    ) -> tuple[UpdateReport, State]:
-        """All of `update` but its last step, which publishes the new state."""
-        batches, device = self._as_batches(detections, targets, image_ids)
-        before = self._state_for(batches[: 1 + (targets is not None)], device)
-        manager = before.manager
-        spec = _task(before).spec
-        after = None
-        try:
-            with manager.backend.active():
-                if spec.checks == "deferred" and manager.can_defer(batches):
-                    # An earlier batch that is to be left out may be the cause. If not, the next step raises it again.
-                    with suppress(InvalidAnnotation, OutOfBudget):
-                        after = manager.enqueue(before, batches, defer=True)
-                if after is None:
-                    before = self._settled() if before.queue else before
-                    queued = manager.enqueue(before, batches)
-                    assert queued is not None
-                    after = manager.settle(queued)
-        finally:
-            manager.backend.hand_back(is_unread=spec.checks == "deferred")
-
-        if after.totals.notes & Note.MISSING_AREA:
-            self._warn_once(spec.geometry.missing_area_findings(spec.for_geometry, lambda: "targets: some"))
-        if after.queue is None:
-            rows, images = after.totals.rows[0] - before.totals.rows[0], after.totals.images - before.totals.images
-        else:
-            reader = after.queue.readers[0]
-            rows, images = reader.rows, reader.slots if reader.per_image else 0
-        return UpdateReport(rows, images, self._warn_if_near_budget(after)), after
+    @in_turn
+    def _prepare_update(self, detections: ResultsSource, targets: Targets | None = None) -> PreparedUpdate:
+        """`update` without its last step, for a group of evaluators that must all take a batch or none."""
+        batches, device = self._as_batches(detections, targets, None)
+        before, after = self._accept(self._state_for(batches, device), batches)
+        return PreparedUpdate(self._report(before, after), assignment(self, "_published", after))
 
     def _as_batches(
         self, detections: ResultsSource, targets: Targets | None, image_ids: Any
@@ -277,11 +257,11 @@ class StreamingEvaluator(Analyses):
             return False
         return len(self._first_spec.possible_iou_types) > 1
 
-    def _state_for(self, sides: Sequence[Batch], device: str) -> State:
+    def _state_for(self, batches: Sequence[Batch], device: str) -> State:
         """The state on a batch's device, for the IoU type that the batch calls for. Host arrays suit any device."""
         spec = self._spec
-        if self._follows_the_data() and (iou_type := iou_type_for(spec.dataset, sides)) != spec.params.iou_type:
-            spec = replace(spec, params=replace(spec.params, iou_type=iou_type))
+        if self._follows_the_data():
+            spec = spec.with_iou_type(iou_type_for(spec.dataset, batches))
         if self._published is None:
             return self._empty_state(backend_at(device), spec)
         backend = self._live_state().manager.backend
@@ -293,6 +273,36 @@ class StreamingEvaluator(Analyses):
             backend = backend_at(device)
         return self._moved(backend, spec)
 
+    def _accept(self, state: State, batches: Sequence[Batch]) -> tuple[State, State]:
+        """The states just before the batch and after it. Earlier batches may have had to be settled first."""
+        manager = state.manager
+        may_defer = self._spec.checks == "deferred"
+        try:
+            with manager.backend.active():
+                if may_defer and manager.can_defer(batches):
+                    # An earlier batch that is to be left out may be the cause. If not, it is raised again below.
+                    with suppress(InvalidAnnotation, OutOfBudget):
+                        if queued := manager.enqueue(state, batches, defer=True):
+                            return state, queued
+                state = self._settled() if state.queue else state
+                queued = manager.enqueue(state, batches)
+                assert queued is not None
+                return state, manager.settle(queued)
+        finally:
+            manager.backend.hand_back(is_unread=may_defer)
+
+    def _report(self, before: State, after: State) -> UpdateReport:
+        """Also gives the update's warnings, any of which may be raised as an error."""
+        if after.totals.notes & Note.MISSING_AREA:
+            spec = _task(after).spec
+            self._warn_once(spec.geometry.missing_area_findings(spec.for_geometry, lambda: "targets: some"))
+        if after.queue is None:
+            rows, images = after.totals.rows[0] - before.totals.rows[0], after.totals.images - before.totals.images
+        else:
+            reader = after.queue.readers[0]
+            rows, images = reader.rows, reader.slots if reader.per_image else 0
+        return UpdateReport(rows, images, self._warn_if_near_budget(after))
+
     def _warn_if_near_budget(self, state: State) -> bool:
         used = state.manager.memory_used(state)
         limit = state.manager.budget_bytes
@@ -300,12 +310,6 @@ class StreamingEvaluator(Analyses):
             return False
         self._warn_once([("budget", f"the evaluator holds {used:,} bytes of its budget of {limit:,}")])
         return True
-
-    @in_turn
-    def _prepare_update(self, detections: ResultsSource, targets: Targets | None = None) -> PreparedUpdate:
-        """`update` in two steps, for a class that feeds several evaluators at once."""
-        report, state = self._after_update(detections, targets, None)
-        return PreparedUpdate(report, assignment(self, "_published", state))
 
     @in_turn
     def with_rank(self, rank_id: int) -> Self:
@@ -456,8 +460,7 @@ class StreamingEvaluator(Analyses):
             category_ids: Score only these categories.
         """
         with self._open_matches(image_ids) as matches:
-            curves = Curves(Ranking(matches, max_dets, category_ids), matches.chosen_weights)
-            return Summary(self._spec, curves, matches.backend.device)
+            return summarize(matches, max_dets, category_ids)
 
     @in_turn
     def finalize(
@@ -486,7 +489,7 @@ class StreamingEvaluator(Analyses):
         """`snapshot`, and `tables`. Both leave out the detections below `min_score`."""
         with self._open_matches(image_ids) as everything:
             matches = from_score(everything, min_score)
-            curves = Curves(Ranking(matches), matches.chosen_weights)
+            curves = curves_of(matches)
             made = make_tables(matches, curves, tables, with_boxes, per_pair_min_iou, per_pair_max_rows)
             return Summary(self._spec, curves, self.device), made
 
@@ -501,9 +504,7 @@ class StreamingEvaluator(Analyses):
     def snapshot_with_cells(self, *, image_ids: ImageIds = None) -> tuple[Summary, Cells]:
         """`snapshot`, and the matches behind it as `Cells`, which outlast later updates and `reset`."""
         with self._open_matches(image_ids) as matches:
-            curves = Curves(Ranking(matches), matches.chosen_weights)
-            given = self._state.images.given(self._state.image_mark)
-            return Summary(self._spec, curves, self.device), Cells(matches, given)
+            return summarize(matches), Cells(matches, self._state.images.given(self._state.image_mark))
 
     def _close(self, summary: Summary, image_ids: ImageIds) -> None:
         if image_ids is None:
@@ -553,23 +554,35 @@ class StreamingEvaluator(Analyses):
 
         With `only_padding`, `duplicates="first"` refuses repeats that a sampler's padding cannot explain.
         """
-        loaded = None if dataset is None else Dataset.load(dataset)
         merged = cls.__new__(cls)
-        merged._set_up(loaded, params, **options)
-        backend = _backend_to_start_on(merged._given_device)
-        partials = list(partials)
+        merged._set_up(dataset, params, **options)
+        merged._published = merged._state_of_partials(list(partials), only_padding=only_padding)
+        merged._warn_if_near_budget(merged._state)
+        return merged
+
+    def _state_of_partials(self, partials: Sequence[bytes | memoryview], **how: bool) -> State:
+        """Tries each spec that an evaluator with these arguments may have had when it wrote them."""
+        first = self._first_spec
+        specs = [first, *map(first.with_iou_type, first.possible_iou_types[1:])]
+        # Up to release 0.2.0 a dataset set no defaults, and lost nothing to Ultralytics' loader.
+        plain = self._given_params._resolved(first.protocol.name)
+        has_changed = self._given_dataset is not first.dataset or all(plain != spec.params for spec in specs)
+        earlier = [replace(first, dataset=self._given_dataset, params=plain)] if has_changed else []
+        backend = _backend_to_start_on(self._given_device)
         errors = []
-        with backend.active():
-            for spec in specs_of_partials(merged._spec, loaded, merged._given_params):
-                try:
-                    merged._published = merged._manager(backend, spec).from_partials(
-                        partials, only_padding=only_padding
-                    )
-                except PartialError as error:
-                    errors.append(error)
-                else:
-                    merged._warn_if_near_budget(merged._state)
-                    return merged
+        for spec in specs + earlier:
+            try:
+                with backend.active():
+                    state = self._manager(backend, spec).from_partials(partials, **how)
+            except PartialError as error:
+                errors.append(error)
+                continue
+            if spec in earlier:
+                warn(
+                    "these partials were matched without the dataset's own defaults (its difficult objects, sigmas, "
+                    "or what Ultralytics' loader drops), as release 0.2.0 did. Evaluate again for today's figures"
+                )
+            return state
         raise errors[0]
 
     @in_turn
@@ -592,19 +605,16 @@ class StreamingEvaluator(Analyses):
         return pickling.versioned(saved)
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        version = pickling.pop_version(saved)
+        saved = pickling.upgraded("StreamingEvaluator", saved)
         self._set_up(saved["dataset"], saved["params"], **saved["options"])
         self._rank_id = saved["rank_id"]
-        manager = self._state.manager
         if saved["partial"] is None:
             self._published = self._state._replace(finalized=True)
             return
-        with manager.backend.active():
-            state = manager.from_partials([saved["partial"]], check_ranks=False)
-        if version >= 2:
+        state = self._state_of_partials([saved["partial"]], check_ranks=False)
+        if saved["evidence"]:
             state.progress.evidence.restore(saved["evidence"])
-            state = state._replace(totals=state.totals._replace(**saved["totals"]))
-        self._published = state
+        self._published = state._replace(totals=state.totals._replace(**saved["totals"]))
 
     def __copy__(self) -> Self:
         """An independent evaluator on the same device, sharing the dataset."""

@@ -1,8 +1,6 @@
 """What the pickles of the public classes have in common.
 
-A pickle names `restore` and no other part of gpucoco, so classes are free to move. Its state has a version:
-0 is that of release 0.1.0, which wrote none and named the modules that its classes lay in; 1 named the classes by their
-public package; 2 adds what an evaluator's warnings rest on.
+A pickle names `restore` and no other part of gpucoco, so classes are free to move. Its state has a version.
 """
 
 from __future__ import annotations
@@ -12,6 +10,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from gpucoco import legacy
 from gpucoco.errors import InvalidConfig
 
 T = TypeVar("T", bound=type)
@@ -61,3 +60,8 @@ def pop_version(state: dict[str, Any]) -> int:
     if version > VERSION:
         raise InvalidConfig(f"this pickle has version {version}, and this gpucoco reads up to {VERSION}; upgrade it")
     return version
+
+
+def upgraded(name: str, state: dict[str, Any]) -> dict[str, Any]:
+    """The state of the public class of that name, as the current version has it."""
+    return legacy.upgrade(name, pop_version(state), state)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -132,6 +132,11 @@ class Spec:
         self.main_area = list(params.areas).index("all") if "all" in params.areas else 0
         self.main_criterion = self.main_area * len(thresholds) + (thresholds.index(0.5) if 0.5 in thresholds else 0)
 
+    def with_iou_type(self, iou_type: str) -> Spec:
+        return (
+            self if iou_type == self.params.iou_type else replace(self, params=replace(self.params, iou_type=iou_type))
+        )
+
     def _listed_categories(self) -> Ids | None:
         """The dataset's categories, or else those of `Params.class_names`, under the names in force."""
         dataset = self.dataset
@@ -191,25 +196,11 @@ def make_spec(dataset: Dataset | None, params: Params, **choices: Any) -> Spec:
     iou_types = () if is_settled else open_iou_types(dataset)
     defaults: dict[str, Any] = {"iou_type": iou_types[0]} if iou_types else {}
     if dataset is not None:
-        dataset = dataset.as_read_by(protocol.name)
         if dataset.sigmas:
             defaults["sigmas"] = dataset.sigmas
         if dataset.honors_ignore and not protocol.always_honors_ignore and dataset.ignore.any():
             defaults["honor_ignore"] = True
     return Spec(dataset, params._resolved(protocol.name, **defaults), possible_iou_types=iou_types, **choices)
-
-
-def specs_of_partials(spec: Spec, dataset: Dataset | None, given: Params) -> Iterator[Spec]:
-    """`spec`, and then the others that an evaluator of the same dataset and `given` parameters may have had.
-
-    Its batches may have chosen another IoU type. And up to release 0.2.0 a dataset set no defaults, and lost no lines.
-    """
-    yield spec
-    for iou_type in spec.possible_iou_types[1:]:
-        yield replace(spec, params=replace(spec.params, iou_type=iou_type))
-    plain = given._resolved(spec.protocol.name)
-    if dataset is not spec.dataset or plain != spec.params:
-        yield replace(spec, dataset=dataset, params=plain)
 
 
 def area_edges(params: Params) -> list[float]:

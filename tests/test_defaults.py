@@ -119,7 +119,8 @@ def test_a_partial_in_which_difficult_objects_count_still_opens(voc):
     """Release 0.2.0 wrote such partials by default."""
     counting = StreamingEvaluator(voc, Params(honor_ignore=False))
     counting.update(BUS)
-    merged = StreamingEvaluator.from_partials(voc, None, [counting.snapshot_to_partial()])
+    with pytest.warns(EvalWarning, match="without the dataset's own defaults"):
+        merged = StreamingEvaluator.from_partials(voc, None, [counting.snapshot_to_partial()])
     assert merged.snapshot().metrics["AP50"] == counting.snapshot().metrics["AP50"] == pytest.approx(51 / 101)
 
 

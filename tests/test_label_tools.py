@@ -16,6 +16,7 @@ from gpucoco import Dataset, EvalWarning, InvalidAnnotation, InvalidConfig, Para
 from gpucoco.io import BoxFolder
 from gpucoco.io.image_sizes import read_sizes
 from gpucoco.io.results import as_detections
+from gpucoco.io.ultralytics_loader import as_read_by
 from tests import label_scenes
 
 BOX = "0 0.5 0.5 0.25 0.5"
@@ -236,7 +237,7 @@ def test_a_line_that_does_not_fit_is_refused_with_its_cause(labels, predictions,
 def test_declaring_keypoints_as_advised_gives_the_boxes_and_the_sigmas():
     yolo(line=POSE.replace(" 0.9", ""), description=YAML + "kpt_shape: [3, 2]\n")
     dataset = Dataset.load("d")
-    assert (ap(), dataset.sigmas, dataset.as_read_by("ultralytics").sigmas) == (PERFECT, None, (1 / 3,) * 3)
+    assert (ap(), dataset.sigmas, as_read_by(dataset, "ultralytics").sigmas) == (PERFECT, None, (1 / 3,) * 3)
     write({"d/data.yaml": YAML + "kpt_shape: [3, 2]\nkpt_oks_sigmas: [0.1, 0.2, .3]"})
     assert Dataset.load("d").sigmas == (0.1, 0.2, 0.3)
     write({"d/data.yaml": YAML + "kpt_shape: [3, 2]\nkpt_oks_sigmas: [0.1]"})
@@ -367,9 +368,9 @@ def test_only_its_protocol_drops_what_its_loader_drops():
     yolo(["a", "day/a", "night/a"])
     write({"d/labels/val/a.txt": f"{BOX}\n{BOX}0", "d/labels/val/night/a.txt": "0 1.3 0.5 0.2 0.2"})
     dataset = pickle.loads(pickle.dumps(Dataset.load("d")))
-    assert dataset.as_read_by("coco") is dataset
+    assert as_read_by(dataset, "coco") is dataset
     with pytest.warns(EvalWarning, match=r"1 repeated line.*night/a\.jpg"):
-        assert dataset.as_read_by("ultralytics").image_ids == ("a", "day/a")
+        assert as_read_by(dataset, "ultralytics").image_ids == ("a", "day/a")
     records = [{"image_id": id, "category_id": 0, "score": 0.9, "bbox": PIXELS} for id in dataset.image_ids]
     for results in ("p", records):
         assert ap(dataset, results, Params(protocol="ultralytics")) == PERFECT

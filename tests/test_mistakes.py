@@ -337,7 +337,7 @@ def test_saved_evidence_gives_the_same_findings_on_another_device(device):
     for where, results in ((device, [each | {"category_id": 2} for each in right]), (device, right), ("cpu", [])):
         evaluator = StreamingEvaluator(truth, device=where)
         evaluator.update(results)
-        states.append(evaluator._settled())
+        states.append(evaluator._stored())
     joined = Evidence(states[2].manager.backend, states[2].manager.task.spec)
     for state in states[:2]:
         with state.manager.backend.active():

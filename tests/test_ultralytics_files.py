@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 from gpucoco import Dataset, EvalWarning, Params, evaluate
+from gpucoco.io.ultralytics_loader import as_read_by
 from tests import ultralytics_oracle
 from tests.label_scenes import write
 
@@ -132,7 +133,7 @@ def test_its_files_give_its_labels_and_its_figures(torch, tmp_path, task, seed):
         validator = validate(torch, tmp_path, task, random)
     whole = Dataset.load(tmp_path)
     with pytest.warns(EvalWarning, match=r"1 repeated line.*2 corrupt image"):
-        dataset = whole.as_read_by("ultralytics")
+        dataset = as_read_by(whole, "ultralytics")
     assert dataset.is_oriented == (task == "obb")
 
     loaded = {Path(labels["im_file"]).stem: labels for labels in validator.dataloader.dataset.labels}

@@ -158,7 +158,7 @@ def encoded(size, setting, iou_type="segm", lvis=False, cold=False, source=scene
 
     def ours():
         if cold:
-            dataset.cache.clear()
+            dataset._cache.clear()
         return gpucoco.evaluate(dataset, detections, params)
 
     caps = [300] if lvis else CAPS

@@ -45,7 +45,7 @@ def _accepting_negative_boxes(dataset: Dataset, geometry: type[Geometry]) -> Dat
     areas[unmeasured] = sizes[unmeasured].prod(axis=1) * geometry.area_share
     if geometry.column == "boxes":
         boxes[negative, 2:] = np.maximum(sizes[negative], 0)
-    return dataclasses.replace(dataset, boxes=boxes, areas=areas, cache={})
+    return dataclasses.replace(dataset, boxes=boxes, areas=areas, _cache={})
 
 
 def unlisted_findings(unlisted: Sequence[Any]) -> Iterator[tuple[str, str]]:

@@ -84,7 +84,7 @@ class AnnotationFile:
         except InvalidAnnotation:
             return None
         dataset.source = self._name
-        return None if dataset.unreadable else dataset
+        return None if dataset._unreadable else dataset
 
     def expand(self) -> Record:
         dataset = _parse(self._text, self._name)

@@ -50,7 +50,7 @@ class YoloFacts(TypedDict):
 
 
 def _reader() -> Any:
-    """The reader makes datasets, so it can be imported only once this module has been."""
+    """The one way up to `io`: for `Dataset.load`, and for the part of its work that it leaves until it is needed."""
     from gpucoco.io import ground_truth
 
     return ground_truth
@@ -83,9 +83,6 @@ class Dataset:
         is_oriented: Whether the annotations are oriented boxes by their format, and not boxes or segments.
         honors_ignore: Whether `ignore` is Pascal VOC's or DOTA's `difficult`, which every protocol honours.
         sigmas: [J]: a data.yaml's `kpt_oks_sigmas`, or None.
-        ids_are_stems: Whether each image's id is the stem of its files, as in every format but JSON.
-        yolo: What only YOLO labels say, or None for another format.
-        before_drops: The dataset from which `as_read_by` has dropped images to make this one, or None.
     """
 
     source: str
@@ -107,29 +104,27 @@ class Dataset:
     num_keypoints: NDArray[np.int64]
 
     # What most runs never read stays as it was given, JSON text or the caller's objects, until it is asked for.
-    given_images: Any
-    given_segmentations: Sequence[Any]
-    given_keypoints: Sequence[Any]
-
-    cache: dict[Any, Any] = field(default_factory=dict)  # This holds what is derived from the columns.
-
-    # This has (field, error message without the source) for each bad value in a field that only some evaluations use.
-    # The columns hold such a value as absent.
-    unreadable: tuple[tuple[str, str], ...] = ()
+    _given_images: Any
+    _given_segmentations: Sequence[Any]
+    _given_keypoints: Sequence[Any]
+    _given_parts: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # COCO-WholeBody's fields
 
     corners: NDArray[np.float64] | None = None
-    given_parts: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # These are COCO-WholeBody's fields.
     is_oriented: bool = False
     honors_ignore: bool = False
     sigmas: tuple[float, ...] | None = None
 
-    ids_are_stems: bool = False
-    yolo: YoloFacts | None = None
-    before_drops: "Dataset | None" = None
+    # The field, and the error without its source, of each bad value in a field that only some evaluations use. The
+    # columns hold such a value as absent.
+    _unreadable: tuple[tuple[str, str], ...] = ()
+    _ids_are_stems: bool = False  # Each image's id is the stem of its files, as in every format but JSON.
+    _yolo: YoloFacts | None = None
+    _before_drops: "Dataset | None" = None  # The dataset that had the images which Ultralytics' loader drops.
+    _cache: dict[Any, Any] = field(default_factory=dict)  # for `_derived`
 
     def __post_init__(self) -> None:
         self.source = safe_text(self.source)
-        names = StemNames if self.ids_are_stems else FileNames
+        names = StemNames if self._ids_are_stems else FileNames
         self.images.names = self._image_names = names(self.image_ids, self.file_names)
         self.categories.names = Names(self.category_ids, self.category_names)
 
@@ -149,19 +144,13 @@ class Dataset:
         is_loaded = isinstance(source, Dataset) and split is None and box_format is None
         return source if is_loaded else _reader().load(source, split, box_format)  # type: ignore[return-value]
 
-    def as_read_by(self, protocol: str | None) -> "Dataset":
-        """The dataset as the loader of a `protocol` reads it, or else itself. One warning names any drops."""
-        if protocol != "ultralytics" or self.yolo is None:
-            return self
-        return self._derived("as read", protocol, lambda: _reader().as_read_by_ultralytics(self)) or self
-
     def _derived(self, slot: Hashable, key: object, build: Callable[[], T]) -> T:
         """`build()`, which the dataset keeps for later evaluators. Each slot holds one value, for the latest `key`."""
-        kept: tuple[object, T] | None = self.cache.get(slot)
+        kept: tuple[object, T] | None = self._cache.get(slot)
         if kept is None or kept[0] != key:
-            self.cache.pop(slot, None)
+            self._cache.pop(slot, None)
             del kept  # The old value may be large, so it goes before the new one is built.
-            kept = self.cache[slot] = key, build()
+            kept = self._cache[slot] = key, build()
         return kept[1]
 
     def _sizes_of(self, images: Ids) -> NDArray[np.int64]:
@@ -175,7 +164,7 @@ class Dataset:
 
     def check_fields(self, names: Collection[str]) -> None:
         """Refuses a bad value in any of these optional fields."""
-        for name, message in self.unreadable:
+        for name, message in self._unreadable:
             if name in names or name == EVERY_FIELD:
                 raise InvalidAnnotation(f"{self.source}: {message}")
 
@@ -196,7 +185,7 @@ class Dataset:
     @cached_property
     def segmentations(self) -> list[Any]:
         """Per annotation: polygons, an RLE or None."""
-        return list(_reader().segmentations(self.given_segmentations, f"{self.source}: annotations"))
+        return list(_reader().segmentations(self._given_segmentations, f"{self.source}: annotations"))
 
     @cached_property
     def keypoints(self) -> list[Sequence[float] | None]:
@@ -223,7 +212,7 @@ class Dataset:
         if self.negative_pairs is not None:
             return "lvis" if any(self.frequencies) else "coco"
         # An LVIS file whose neg_category_ids are all malformed must be refused, and not scored by COCO's rules.
-        is_malformed = "neg_category_ids" in dict(self.unreadable) and {"r", "c", "f"} & set(self.frequencies)
+        is_malformed = "neg_category_ids" in dict(self._unreadable) and {"r", "c", "f"} & set(self.frequencies)
         return "lvis" if is_malformed else "coco"
 
     def __repr__(self) -> str:
@@ -231,11 +220,11 @@ class Dataset:
         return f"Dataset({self.source!r}: {counts})"
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {name: getattr(self, name) for name in self.__dataclass_fields__ if name != "cache"}
+        state = {name.lstrip("_"): getattr(self, name) for name in self.__dataclass_fields__ if name != "_cache"}
         return pickling.versioned(state | {"images": self.image_ids, "categories": self.category_ids})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        version = pickling.pop_version(state)
-        for name in ("images", "categories"):
-            state[name] = Ids(state[name] if version else state[name].values)
-        Dataset.__init__(self, **state)
+        state = pickling.upgraded("Dataset", state)
+        state |= {name: Ids(state[name]) for name in ("images", "categories")}
+        stored = {name: name.lstrip("_") for name in self.__dataclass_fields__}
+        Dataset.__init__(self, **{name: state[key] for name, key in stored.items() if key in state})

@@ -32,7 +32,7 @@ def open_iou_types(dataset: Dataset | None) -> tuple[str, ...]:
 def iou_type_for(dataset: Dataset | None, sides: Sequence[Batch]) -> str:
     """The IoU type where the caller names none: that of oriented boxes if both sides are those.
 
-    A side that has neither rows nor corners says nothing.
+    A batch that has neither rows nor corners says nothing.
     """
     is_oriented = [] if dataset is None else [dataset.is_oriented]
     is_oriented += [given for side in sides if (given := OrientedBoxes.is_given(side)) or side.has_rows()]

@@ -13,6 +13,7 @@ from gpucoco import pickling
 from gpucoco.atomic import cached_property
 from gpucoco.backend import Array, backend_for
 from gpucoco.backend.source import struct
+from gpucoco.data.ids import Id
 from gpucoco.instances.accumulate import Ranking, Tracer
 from gpucoco.instances.ap_rules import ap_terms
 from gpucoco.instances.curves import Curves

@@ -22,7 +22,7 @@ def has_class_indices(dataset: Dataset) -> bool:
 
     In other formats than YOLO's they must run from 0 without a gap. Roboflow puts an empty category before the classes.
     """
-    if dataset.yolo is not None:
+    if dataset._yolo is not None:
         return True
     numbers = list(map(spelled_number, dataset.category_ids))
     if set(numbers) != set(range(len(numbers))):

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from gpucoco.data.dataset import ALL_AREAS_ZERO, Dataset, PosePart
 from gpucoco.data.ids import Ids, record_ids
 from gpucoco.errors import InvalidAnnotation, warn
-from gpucoco.io import columns, derived_boxes, formats, schema, sources, ultralytics_loader
+from gpucoco.io import columns, derived_boxes, formats, schema, sources
 from gpucoco.io.columns import UNREADABLE, Columns, number_array, texts
 from gpucoco.profiling import stage
 
@@ -33,11 +33,8 @@ def load(source: object, split: str | None, box_format: str | None) -> Dataset:
     return dataset
 
 
-as_read_by_ultralytics = ultralytics_loader.as_read
-
-
 def image_field(dataset: Dataset, name: str) -> list[Any]:
-    records = sources.as_objects(dataset.given_images, dataset.source)
+    records = sources.as_objects(dataset._given_images, dataset.source)
     ids = columns.from_objects(records, schema.Identified, dataset.source)["id"]
     values: list[Any] = [None] * len(dataset.images)
     for position, record in zip(dataset.images.find(record_ids(ids)).tolist(), records, strict=True):
@@ -47,7 +44,7 @@ def image_field(dataset: Dataset, name: str) -> list[Any]:
 
 def keypoints(dataset: Dataset) -> list[Sequence[float] | None]:
     where = f"{dataset.source}: annotations"
-    given = sources.each_as_objects(dataset.given_keypoints, where)
+    given = sources.each_as_objects(dataset._given_keypoints, where)
     lists = columns.coerce(lambda _: given, schema.extended(schema.Record, "keypoints"), where)["keypoints"]
     unlabelled = next(([0.0] * len(points) for points in lists if points), None)
     return [
@@ -61,7 +58,7 @@ def poses(dataset: Dataset, parts: Sequence[PosePart]) -> NDArray[np.float64]:
     absent = [None] * len(dataset.image)
     further = schema.extended(schema.Record, *(part.field for part in parts if part.field != "keypoints"))
     fields = columns.coerce(
-        lambda name: sources.each_as_objects(dataset.given_parts.get(name, absent), where), further, where
+        lambda name: sources.each_as_objects(dataset._given_parts.get(name, absent), where), further, where
     )
     return columns.joined_poses(fields | {"keypoints": dataset.keypoints}, parts)
 
@@ -224,13 +221,13 @@ def _from_lists(content: Any, source: str) -> Dataset:
         iscrowd=_flags(annotations["iscrowd"]),
         ignore=_flags(annotations["ignore"]),
         num_keypoints=_whole(annotations["num_keypoints"], -1),
-        given_images=given_images,
-        given_segmentations=annotations["segmentation"],
-        given_keypoints=annotations["keypoints"],
+        _given_images=given_images,
+        _given_segmentations=annotations["segmentation"],
+        _given_keypoints=annotations["keypoints"],
         corners=corners,
         is_oriented=corners is not None and not np.isnan(corners).any(),
-        given_parts=_body_parts(content, annotations, source),
-        unreadable=tuple((name, message.removeprefix(f"{source}: ")) for name, message in unreadable),
+        _given_parts=_body_parts(content, annotations, source),
+        _unreadable=tuple((name, message.removeprefix(f"{source}: ")) for name, message in unreadable),
     )
 
 

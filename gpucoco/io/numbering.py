@@ -84,7 +84,7 @@ def names_images_by_file(first: Mapping[str, Any], dataset: Dataset) -> bool:
         return False
     if first.get("image_id") is None:
         return True
-    if dataset.ids_are_stems:  # Only a stem that has become a number, and lost its zeros, needs the file's name.
+    if dataset._ids_are_stems:  # Only a stem that has become a number, and lost its zeros, needs the file's name.
         return _is_stem(first["image_id"], name) and dataset.images.position(first["image_id"]) < 0
     listed = zip(dataset.image_ids, dataset.file_names, strict=True)
     has_other_ids = any(file and not _is_stem(id, file) for id, file in listed)

@@ -77,7 +77,7 @@ def read_results(
     if isinstance(detections, TextDetections) and detections.has_class_indices:
         class_numbers.check_indices(detections, dataset)
     elif isinstance(detections, _RecordDetections) and (
-        detections.is_ultralytics or (detections.is_file and dataset.yolo)
+        detections.is_ultralytics or (detections.is_file and dataset._yolo)
     ):
         detections.category_ids = class_numbers.settled_classes(
             detections, dataset, is_ultralytics=detections.is_ultralytics
@@ -97,9 +97,11 @@ def as_detections(results: ResultsSource, params: Params, dataset: Dataset | Non
         isinstance(results, memoryview) or arrow_tables.is_table(results)
     ):
         return _from_array(as_array(results, "results"))
-    if dataset is None or dataset.before_drops is None:
+    if dataset is None or dataset._before_drops is None:
         return _from_records(results, params, dataset)
-    return _without_dropped_images(_from_records(results, params, dataset.before_drops), dataset, dataset.before_drops)
+    return _without_dropped_images(
+        _from_records(results, params, dataset._before_drops), dataset, dataset._before_drops
+    )
 
 
 def _without_dropped_images(detections: Detections, dataset: Dataset, whole: Dataset) -> Detections:
@@ -156,7 +158,7 @@ def _from_records(source: Any, params: Params, dataset: Dataset | None) -> Detec
         fields = _joined(list(reader.batches(records)))
     _check_scored_field(fields, first | {"corners": first.get(corner_field)}, params.geometry.record_field, where)
     is_ultralytics = is_ultralytics_record(first) and np.array_equal(fields["score"], fields["score"].round(5))
-    if is_ultralytics and dataset and dataset.ids_are_stems and any("/" in str(id) for id in dataset.image_ids):
+    if is_ultralytics and dataset and dataset._ids_are_stems and any("/" in str(id) for id in dataset.image_ids):
         raise InvalidAnnotation(
             f"{where}: it names images without their folders, but stems repeat in {dataset.source}. Give what "
             "Ultralytics writes with save_txt=True and save_conf=True"

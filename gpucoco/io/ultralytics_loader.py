@@ -17,10 +17,10 @@ from gpucoco.io.yolo_lines import Shapes
 _LOWEST, _HIGHEST = np.float32(-0.01), np.float32(1.01)
 _SHORTEST_SIDE = 10
 _PERSON = 17, 3
-_BY_IMAGE = "image_sizes", "file_names", "given_images"
+_BY_IMAGE = "image_sizes", "file_names", "_given_images"
 _BY_ANNOTATION = (
     *("annotation_ids", "category", "boxes", "areas", "iscrowd", "ignore", "num_keypoints", "corners"),
-    *("given_segmentations", "given_keypoints"),
+    *("_given_segmentations", "_given_keypoints"),
 )
 
 
@@ -65,9 +65,16 @@ def _rows(column: Any, is_kept: NDArray[np.bool_]) -> Any:
     return column[is_kept] if isinstance(column, np.ndarray) else list(itertools.compress(column, is_kept))
 
 
-def as_read(dataset: Dataset) -> Dataset | None:
+def as_read_by(dataset: Dataset, protocol: str | None) -> Dataset:
+    """The dataset as the loader of that protocol reads it, which is mostly itself. One warning names any drops."""
+    if protocol != "ultralytics" or dataset._yolo is None:
+        return dataset
+    return dataset._derived("as read", protocol, lambda: _as_read(dataset)) or dataset
+
+
+def _as_read(dataset: Dataset) -> Dataset | None:
     """The dataset without the loader's drops, and with the validator's sigmas. None if that changes nothing."""
-    facts = dataset.yolo
+    facts = dataset._yolo
     assert facts is not None
     corrupt, repeated, pose = facts["corrupt_images"], facts["repeated_lines"], facts["pose"]
     sigmas = dataset.sigmas or ((1 / pose[0],) * pose[0] if pose and pose[0] and pose != _PERSON else None)
@@ -90,9 +97,9 @@ def as_read(dataset: Dataset) -> Dataset | None:
         image=(np.cumsum(is_sound, dtype=np.int32) - 1)[dataset.image[is_kept]],
         **{name: _rows(getattr(dataset, name), is_sound) for name in _BY_IMAGE},
         **{name: _rows(getattr(dataset, name), is_kept) for name in _BY_ANNOTATION},
-        cache={},
-        unreadable=tuple(fault for fault in dataset.unreadable if fault[0] != EVERY_FIELD),
+        _cache={},
+        _unreadable=tuple(fault for fault in dataset._unreadable if fault[0] != EVERY_FIELD),
         sigmas=sigmas,
-        yolo=YoloFacts(pose=pose, corrupt_images={}, repeated_lines=[]),
-        before_drops=dataset if corrupt else None,
+        _yolo=YoloFacts(pose=pose, corrupt_images={}, repeated_lines=[]),
+        _before_drops=dataset if corrupt else None,
     )

@@ -228,8 +228,8 @@ def _load(source: str, groups: list[_Images], label_trees: list[Folder], descrip
         keypoints=None if shapes.keypoints is None else shapes.keypoints.tolist(),
         is_oriented=shapes.are_oriented(),
         sigmas=description and description.sigmas,
-        unreadable=tuple(unreadable),
-        yolo=YoloFacts(
+        _unreadable=tuple(unreadable),
+        _yolo=YoloFacts(
             pose=shapes.pose,
             corrupt_images={ids[row]: f"{file_names[row]!r}: {reason}" for row, reason in corrupt.items()},
             repeated_lines=ultralytics_loader.repeated_lines(shapes, image),
@@ -239,8 +239,8 @@ def _load(source: str, groups: list[_Images], label_trees: list[Folder], descrip
 
 def _poses_of(dataset: Dataset) -> list[Pose]:
     """The poses that predictions may have. With one keypoint, a missing number would pass for the other kind."""
-    if dataset.yolo:
-        own = dataset.yolo["pose"]
+    if dataset._yolo:
+        own = dataset._yolo["pose"]
     else:
         own = (joints, 3) if (joints := len(next(filter(None, dataset.keypoints), ())) // 3) else None
     return [] if own is None else [own] if own[0] == 1 else [own, (own[0], 5 - own[1])]
@@ -252,7 +252,7 @@ def read_results(
     """Predictions. `images` has the position in the dataset of each file's image."""
     sizes = dataset.image_sizes[images]
     shapes = Shapes(lines, sizes, lambda: _poses_of(dataset), has_scores=True)
-    if not dataset.yolo:
+    if not dataset._yolo:
         is_unsized = sizes.min(axis=1)[lines.file] <= 0
         lines.refuse(is_unsized, "is in fractions of the image's size, which the ground truth does not give")
     if params.geometry.column == "corners" and (problem := shapes.lacks_corners()):

@@ -1,0 +1,17 @@
+"""Brings the state of an older pickle up to the current version. `torch/legacy.py` does so for the metric.
+
+Version 0 (release 0.1.0) has no number, and names the modules that its classes lay in. So these must stay importable:
+`data.dataset`, `data.ids`, `evaluator`, `params`, `state.budget`, `summary`, `torch.image_log`, `torch.metric` and
+`torch.tally`. Version 1 (release 0.2.0) names each class by its public package, and lacks an evaluator's evidence.
+"""
+
+from typing import Any
+
+
+def upgrade(name: str, version: int, state: dict[str, Any]) -> dict[str, Any]:
+    """`name` is that of the public class."""
+    if name == "Dataset" and version == 0:
+        return state | {axis: state[axis].values for axis in ("images", "categories")}
+    if name == "StreamingEvaluator" and version < 2:
+        return state | {"evidence": None, "totals": {}}
+    return state
