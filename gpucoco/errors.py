@@ -1,4 +1,4 @@
-"""The errors and the warning that gpucoco raises."""
+"""The errors and the warning that gpucoco raises, and how their messages spell an option."""
 
 from __future__ import annotations
 
@@ -6,8 +6,37 @@ import os
 import sys
 import traceback
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from contextvars import ContextVar
 from typing import Any
+
+# The options that the running command has flags for. Empty for a caller in Python.
+FLAGS: ContextVar[Collection[str]] = ContextVar("FLAGS", default=())
+
+
+def worded(for_python: str, for_command: str) -> str:
+    """Whichever words suit the caller. Like `option`, it must be called when the message is made, not at import."""
+    return for_command if FLAGS.get() else for_python
+
+
+def option(name: str, value: object = ...) -> str:
+    """An option as the caller would type it, with its value if one is given: max_dets=[1, 10] or --max-dets 1,10."""
+    text = ", ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    if name not in FLAGS.get():
+        literal = f"[{text}]" if isinstance(value, list | tuple) else f'"{text}"' if isinstance(value, str) else text
+        return name if value is ... else f"{name}={literal}"
+    if name == "use_cats":
+        return "--no-cats" if value is False else "categories (no --no-cats)"
+    flag = "--" + name.replace("_", "-")
+    if value is ... or value is True:
+        return flag
+    return f"no {flag}" if value is None or value is False else f"{flag} {text.replace(', ', ',')}"
+
+
+def box_format_option() -> str:
+    """The command has a choice of box formats only for a folder of text."""
+    flags = "x, y, width, height in a file; --box-format or --gt-box-format for a folder of text"
+    return worded("box_format", f"box format ({flags})")
 
 
 class EvalError(Exception):
@@ -38,7 +67,7 @@ class OutOfBudget(EvalError, MemoryError):
         parts = ", ".join(f"{name} {size:,}" for name, size in breakdown.items())
         super().__init__(
             f"this needs {needed_bytes:,} bytes in all, over the budget of {budget_bytes:,}; {used_bytes:,} are in use "
-            f"({parts}). Pass a larger MemoryBudget, or fewer detections"
+            f"({parts}). Pass a larger {worded('MemoryBudget', '--budget')}, or fewer detections"
         )
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -27,7 +27,7 @@ from gpucoco.data.batches import ArrayLike, Batch, Targets
 from gpucoco.data.dataset import Dataset, DatasetSource
 from gpucoco.data.ids import Id, LabelMap
 from gpucoco.data.reach import within_reach
-from gpucoco.errors import InvalidAnnotation, InvalidConfig, OutOfBudget, PartialError, WarnOnce, warn
+from gpucoco.errors import InvalidAnnotation, InvalidConfig, OutOfBudget, PartialError, WarnOnce, warn, worded
 from gpucoco.geometry import DEFAULT_IOU_TYPE, iou_type_for
 from gpucoco.instances.figures import figure_names
 from gpucoco.instances.match import ImageIds, Matches
@@ -743,7 +743,7 @@ def _backend_to_start_on(device: Device) -> Backend:
 
 def _checked_rank(rank_id: object) -> int:
     if not isinstance(rank_id, int | np.integer) or not 0 <= rank_id < 2**31:
-        raise InvalidConfig(f"rank_id is {rank_id!r}; it must be a non-negative integer")
+        raise InvalidConfig(f"{worded('rank_id', '--rank')} is {rank_id!r}; it must be a non-negative integer")
     return operator.index(rank_id)
 
 

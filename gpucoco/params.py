@@ -14,7 +14,7 @@ import numpy as np
 from gpucoco import pickling
 from gpucoco.atomic import cached_property
 from gpucoco.data.ids import Id, plain_ids
-from gpucoco.errors import InvalidConfig
+from gpucoco.errors import InvalidConfig, option
 from gpucoco.geometry import DEFAULT_IOU_TYPE, GEOMETRIES, geometry_for
 from gpucoco.geometry.base import Geometry
 from gpucoco.protocols import PROTOCOLS, Protocol
@@ -42,7 +42,7 @@ def one_iou_type(wanted: str | None, evaluated: Sequence[str]) -> str:
 
 def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
     if value not in choices:
-        raise InvalidConfig(f"{name} is {value!r}; it must be one of {', '.join(map(repr, choices))}")
+        raise InvalidConfig(f"{option(name)} is {value!r}; it must be one of {', '.join(map(repr, choices))}")
 
 
 def _entries(name: str, values: Any, convert: Callable[[Iterable[Any]], Iterable[T]], kind: str) -> tuple[T, ...]:
@@ -51,9 +51,9 @@ def _entries(name: str, values: Any, convert: Callable[[Iterable[Any]], Iterable
             raise TypeError
         entries = tuple(convert(values.tolist() if hasattr(values, "tolist") else values))
     except (TypeError, ValueError):
-        raise InvalidConfig(f"{name} must be a list of {kind}, not {values!r:.200}") from None
+        raise InvalidConfig(f"{option(name)} must be a list of {kind}, not {values!r:.200}") from None
     if name in MOST_ENTRIES and not 0 < len(entries) <= MOST_ENTRIES[name]:
-        raise InvalidConfig(f"{name} has {len(entries)} entries; it must have 1 to {MOST_ENTRIES[name]}")
+        raise InvalidConfig(f"{option(name)} has {len(entries)} entries; it must have 1 to {MOST_ENTRIES[name]}")
     return entries
 
 
@@ -169,12 +169,12 @@ class Params(pickling.PickledByFields):
         if self.honor_ignore is not None:
             tidy["honor_ignore"] = bool(self.honor_ignore)
         if self.error_analysis and not self.use_cats:
-            raise InvalidConfig("error_analysis tells classes apart, so it needs use_cats")
+            raise InvalidConfig(f"{option('error_analysis')} tells classes apart, so it needs {option('use_cats')}")
         for name in ("iou_thresholds", "recall_thresholds"):
             if values[name] is not _COCO_DEFAULTS[name]:
                 tidy[name] = _entries(name, getattr(self, name), _fractions, "numbers from 0 to 1")
         if not 0 <= self.dilation_ratio <= 1:
-            raise InvalidConfig(f"dilation_ratio is {self.dilation_ratio!r}; it must be from 0 to 1")
+            raise InvalidConfig(f"{option('dilation_ratio')} is {self.dilation_ratio!r}; it must be from 0 to 1")
         tidy["dilation_ratio"] = float(self.dilation_ratio)
         if self.area_ranges is not None:
             tidy["area_ranges"] = OrderedDict(self.areas)  # Order then counts when parameters are compared.
@@ -195,17 +195,21 @@ class Params(pickling.PickledByFields):
         """Refuses parameters that the protocol has no rules for."""
         if protocol.is_federated and (len(self.caps) != 1 or not self.use_cats or not self.geometry.fits(protocol)):
             raise InvalidConfig(
-                "the LVIS protocol takes one cap in max_dets, categories, and boxes or masks; "
-                'pass protocol="coco" to score this dataset by COCO\'s rules'
+                f"the LVIS protocol takes one cap in {option('max_dets')}, categories, and boxes or masks; "
+                f"pass {option('protocol', 'coco')} to score this dataset by COCO's rules"
             )
         if not self.geometry.fits(protocol):
-            raise InvalidConfig(f'protocol="{protocol.name}" scores poses, so pass iou_type="keypoints"')
+            raise InvalidConfig(
+                f"{option('protocol', protocol.name)} scores poses, so pass {option('iou_type', 'keypoints')}"
+            )
         if protocol.pose_parts and len(self.sigmas or ()) != (joints := len(protocol.defaults["sigmas"])):
-            raise InvalidConfig(f'protocol="{protocol.name}" has {joints} keypoints, and needs as many sigmas')
+            raise InvalidConfig(
+                f"{option('protocol', protocol.name)} has {joints} keypoints, and needs as many {option('sigmas')}"
+            )
         if protocol.figures == "best f1" and (0.5 not in self.iou_thresholds or "all" not in self.areas):
             raise InvalidConfig(
                 'the ultralytics protocol takes precision and recall at IoU 0.5 in the area range "all", so '
-                "iou_thresholds and area_ranges must include those"
+                f"{option('iou_thresholds')} and area_ranges must include those"
             )
 
     def __getstate__(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from gpucoco.backend import MOST_ROWS, Backend, Packed
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import Id, Ids, plain_id
 from gpucoco.data.names import Names
-from gpucoco.errors import InvalidConfig
+from gpucoco.errors import InvalidConfig, option
 from gpucoco.geometry import open_iou_types
 from gpucoco.geometry.base import Settings
 from gpucoco.params import Params, check_choice
@@ -31,7 +31,7 @@ def read_label_map(label_map: Any) -> dict[Id, Id] | None:
             label_map = dict(enumerate(label_map.tolist() if hasattr(label_map, "tolist") else label_map))
         return {plain_id(label): plain_id(id) for label, id in label_map.items()}
     except (TypeError, ValueError) as error:
-        raise InvalidConfig(f"label_map must map labels to category ids: {error}") from None
+        raise InvalidConfig(f"{option('label_map')} must map labels to category ids: {error}") from None
 
 
 def _selected(listed: Ids | None, wanted: Sequence[Id] | None, keep_order: bool = False) -> Ids | None:
@@ -56,7 +56,8 @@ def _check_names_fit(dataset: Dataset, given: dict[Id, str]) -> None:
     moves_a_name = any(name != own.get(label) and name in id_named for label, name in given.items() if label in own)
     if unlisted is not None and (moves_a_name or not own.keys() <= given.keys()):
         raise InvalidConfig(
-            f"class_names gives {given[unlisted]!r} to category {unlisted!r}, which {dataset.source} does not list, so "
+            f"{option('class_names')} gives {given[unlisted]!r} to category {unlisted!r}, which {dataset.source} does "
+            "not list, so "
             f"the others may be shifted too. Give each name with its category id; the first is {next(iter(own), 1)!r}"
         )
 
@@ -159,13 +160,13 @@ class Spec:
         assert self.dataset is not None
         if wanted and -1 in (positions := listed.places(wanted)):
             raise InvalidConfig(
-                f"{name} has {wanted[positions.index(-1)]!r}, which {self.dataset.source} does not list{advice}"
+                f"{option(name)} has {wanted[positions.index(-1)]!r}, which {self.dataset.source} does not list{advice}"
             )
 
     def check_selected_categories(self) -> None:
         """pycocotools takes an unlisted category for one with no ground truth, which hides a slip in the list."""
         if self.dataset and not self.strict and self.unknown_categories != "ignore":
-            advice = '. Remove it, or pass unknown_categories="ignore"'
+            advice = f". Remove it, or pass {option('unknown_categories', 'ignore')}"
             self._check_listed("category_ids", self.params.category_ids, self.dataset.categories, advice)
 
     def indices_of(self, image: NDArray[np.int32], category: NDArray[np.int32]) -> list[NDArray[np.int32]]:

@@ -1,6 +1,7 @@
 """What the command writes, what it must leave alone, and how it words its advice."""
 
 import argparse
+import contextvars
 import errno
 import json
 import os
@@ -13,9 +14,8 @@ import pytest
 from gpucoco import StreamingEvaluator
 from gpucoco.analysis import tables
 from gpucoco.cli import main
-from gpucoco.cli.advice import in_flags
-from gpucoco.cli.explaining import add_explaining_options
 from gpucoco.cli.options import add_evaluation_options
+from gpucoco.errors import FLAGS, option
 from tests.oracle import reference
 from tests.picture_scenes import picture_scene
 from tests.scenes import on_images
@@ -37,7 +37,8 @@ def contents():
 
 
 def run(command, environment=(), **options):
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), **dict(environment)}
+    search_path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": search_path, **dict(environment)}
     command = [sys.executable, "-m", "gpucoco", *command.split()]
     return subprocess.run(command, env=environment, stderr=subprocess.PIPE, **options)
 
@@ -130,29 +131,35 @@ def test_a_full_disk_is_named(capsys):
 
 
 @pytest.mark.parametrize(
-    ("message", "expected"),
+    ("given", "in_python", "as_flag"),
     [
-        ('pass a label_map; or unknown_categories="ignore"', "pass --label-map; or --unknown-categories ignore"),
-        ("select images with Params(image_ids=...)", "select images with --image-ids"),
-        ("pycocotools' ids; parity=\"strict\" copies COCO's", "pycocotools' ids; --parity strict copies COCO's"),
-        ("Pass a larger MemoryBudget, or", "Pass a larger --budget, or"),
-        ("use Params(max_dets=[1, 10, 300], retain_iou=True).", "use --max-dets 1,10,300 --retain-iou."),
-        ("it has honor_ignore=False and use_cats=False", "it has no --honor-ignore and --no-cats"),
-        ("with dilation_ratio=0.02. Then", "with --dilation-ratio 0.02. Then"),
-        ('pass box_format="xyxy"', "pass boxes converted to x, y, width, height"),
-        ("device is 'tpu'; no such device", "--device is 'tpu'; no such device"),
-        ("sigmas: record 1: pass sigmas", "sigmas: record 1: pass --sigmas"),
-        ("runs/max_dets=5 a/dt.json: id is 'label_map', not \"it's max_dets\"", None),
-        ("which runs/max_dets=5 a/dt.json does not list in neg_category_ids", None),
-        ("""is ['parity="strict"'] in per_class""", None),
+        (["label_map"], "label_map", "--label-map"),
+        (["parity", "strict"], 'parity="strict"', "--parity strict"),
+        (["max_dets", (1, 10, 300)], "max_dets=[1, 10, 300]", "--max-dets 1,10,300"),
+        (["dilation_ratio", 0.0], "dilation_ratio=0.0", "--dilation-ratio 0.0"),
+        (["honor_ignore", True], "honor_ignore=True", "--honor-ignore"),
+        (["honor_ignore", False], "honor_ignore=False", "no --honor-ignore"),
+        (["use_cats", False], "use_cats=False", "--no-cats"),
+        (["area_ranges"], "area_ranges", "area_ranges"),
     ],
 )
-def test_advice_is_reworded(message, expected):
+def test_an_option_is_spelled_as_the_caller_types_it(given, in_python, as_flag):
     parser = argparse.ArgumentParser()
     add_evaluation_options(parser)
-    add_explaining_options(parser)
-    paths = ["a", "sigmas", "runs/max_dets=5 a/dt.json"]
-    assert in_flags(message, parser.parse_args([]), paths) == (expected or message)
+    in_command = contextvars.copy_context()
+    in_command.run(FLAGS.set, vars(parser.parse_args([])))
+    assert (option(*given), in_command.run(option, *given)) == (in_python, as_flag)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--max-dets 0", "--iou-thresholds 2", "--dilation-ratio 2", "--device tpu", "--split val", "--image-ids 99",
+     "--category-ids 99", "--gt-box-format xyxy", "--min-precision 2", "--protocol lvis", "--error-analysis --no-cats"],
+)  # fmt: skip
+def test_a_wrong_value_is_told_by_its_flag(capsys, flags):
+    assert main(["eval", "gt.json", "dt.json", *flags.split()]) == 1
+    assert flags.split()[0] in capsys.readouterr().err
+    assert option("max_dets") == "max_dets"
 
 
 def test_errors_and_warnings_give_flags(capsys):

@@ -23,7 +23,7 @@ from gpucoco.analysis.outcomes import (
     ratio,
 )
 from gpucoco.analysis.tables import class_means, greatest_rows, image_outcomes
-from gpucoco.errors import InvalidConfig
+from gpucoco.errors import InvalidConfig, option
 from gpucoco.instances.accumulate import Ranking
 from gpucoco.instances.curves import Curves
 from gpucoco.instances.figures import list_figures
@@ -205,9 +205,9 @@ def compare(
     """
     n_bootstrap = checked_count("n_bootstrap", n_bootstrap, _MOST_DRAWS)
     if not 0 < checked_number("confidence", confidence) < 1:
-        raise InvalidConfig(f"confidence is {confidence!r}; it must be between 0 and 1")
+        raise InvalidConfig(f"{option('confidence')} is {confidence!r}; it must be between 0 and 1")
     if not isinstance(seed, int | np.integer) or seed < 0:
-        raise InvalidConfig(f"seed is {seed!r}; it must be a non-negative integer")
+        raise InvalidConfig(f"{option('seed')} is {seed!r}; it must be a non-negative integer")
     image_ids = image_ids if isinstance(image_ids, str | None) else list(image_ids)
     models = first, second = _Model(a, min_score, image_ids), _Model(b, min_score, image_ids)
     for what, value in first.setup.items():

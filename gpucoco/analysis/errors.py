@@ -13,7 +13,7 @@ from gpucoco.analysis.outcomes import Classes, classes_of, count_objects, iou_of
 from gpucoco.analysis.reweighting import Reweighted, mean_per_category, padded_weightings
 from gpucoco.backend import Array
 from gpucoco.backend.source import enum
-from gpucoco.errors import InvalidConfig, warn
+from gpucoco.errors import InvalidConfig, option, warn, worded
 from gpucoco.instances.accumulate import Ranking, list_hits, make_chunks
 from gpucoco.instances.ap_rules import ap_terms
 from gpucoco.instances.match import Matches
@@ -98,7 +98,10 @@ class ConfusionMatrix(Shown):
 
 def _diagnoses(matches: Matches) -> Array:
     if not matches.spec.params.error_analysis:
-        raise InvalidConfig("this needs matches across classes: evaluate with Params(error_analysis=True)")
+        raise InvalidConfig(
+            "this needs matches across classes: evaluate with "
+            f"{worded('Params(error_analysis=True)', '--error-analysis')}"
+        )
     return matches.detections["diagnosis"]
 
 
@@ -139,7 +142,8 @@ def _rank_with_fixes(matches: Matches, min_score: float | None) -> tuple[Reweigh
     backend.launch("flag_fixable", stored, **shared, finder_score=finder_score, fixable=flags, unrecorded=unrecorded)
     if min_score is not None and backend.download(unrecorded)[0]:
         warn(
-            "some matches come from a partial or a pickle of gpucoco 0.1.0, which did not record what min_score needs. "
+            "some matches come from a partial or a pickle of gpucoco 0.1.0, which did not record what "
+            f"{option('min_score')} needs. "
             "Miss may be too high, and the gains of Loc and Cls too low; evaluate those images again"
         )
     fixable, _ = select(backend, flags)

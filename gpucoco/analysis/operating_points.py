@@ -20,7 +20,7 @@ from gpucoco.analysis.outcomes import (
     ratio,
 )
 from gpucoco.analysis.sweeps import Sweep
-from gpucoco.errors import InvalidConfig
+from gpucoco.errors import InvalidConfig, option
 from gpucoco.instances.match import Matches
 from gpucoco.profiling import stage
 from gpucoco.showing import Shown
@@ -104,7 +104,7 @@ def score_threshold(matches: Matches, min_score: MinScore) -> float | None:
     if not isinstance(min_score, str):
         return None if min_score is None else checked_number("min_score", min_score)
     if min_score != "best":
-        raise InvalidConfig(f'min_score is {min_score!r}; it must be a number or "best"')
+        raise InvalidConfig(f'{option("min_score")} is {min_score!r}; it must be a number or "best"')
     threshold: float | None = pooled_points(matches)[0]["threshold"]
     return threshold
 
@@ -154,7 +154,7 @@ def _at_precision(sweep: Sweep, total: NDArray[np.int64], min_precision: float |
     if min_precision is None:
         return None
     if not 0 <= checked_number("min_precision", min_precision) <= 1:
-        raise InvalidConfig(f"min_precision is {min_precision!r}; it must be from 0 to 1")
+        raise InvalidConfig(f"{option('min_precision')} is {min_precision!r}; it must be from 0 to 1")
     cuts = np.arange(len(sweep.score)) + 1
     cuts = cuts[sweep.read(sweep.tp_before, cuts) / cuts >= min_precision]
     scores = sweep.read(sweep.score, np.arange(len(sweep.score)))

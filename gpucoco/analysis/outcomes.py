@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from gpucoco.backend import Array, Backend
 from gpucoco.backend.source import enum
-from gpucoco.errors import InvalidConfig
+from gpucoco.errors import InvalidConfig, option
 from gpucoco.instances.match import Matches
 from gpucoco.spec import Spec
 
@@ -34,14 +34,14 @@ def judged_rows(matches: Matches, *, cap: int | None = None, min_score: float | 
 def checked_number(name: str, value: object) -> float:
     """An argument as a float. Raises InvalidConfig for NaN and for anything but a number."""
     if not isinstance(value, int | float | np.integer | np.floating) or math.isnan(value):
-        raise InvalidConfig(f"{name} is {value!r}; it must be a number")
+        raise InvalidConfig(f"{option(name)} is {value!r}; it must be a number")
     return float(value)
 
 
 def checked_count(name: str, value: object, most: int) -> int:
     """An argument as an int from 1 to `most`. Raises InvalidConfig otherwise."""
     if not isinstance(value, int | np.integer) or not 1 <= value <= most:
-        raise InvalidConfig(f"{name} is {value!r}; it must be an integer from 1 to {most:,}")
+        raise InvalidConfig(f"{option(name)} is {value!r}; it must be an integer from 1 to {most:,}")
     return int(value)
 
 
@@ -63,7 +63,9 @@ def criterion_at(spec: Spec, iou: float | None) -> int:
     distance = np.abs(np.subtract(thresholds, checked_number("iou", iou)))
     if distance.min() > 1e-7:  # The default grid's 0.9 is 0.8999999999999999, and torchmetrics' grid is float32.
         evaluated = ", ".join(f"{threshold:g}" for threshold in thresholds)
-        raise InvalidConfig(f"iou is {iou!r}, but the thresholds evaluated are {evaluated}; add it to iou_thresholds")
+        raise InvalidConfig(
+            f"iou is {iou!r}, but the thresholds evaluated are {evaluated}; add it to {option('iou_thresholds')}"
+        )
     return main_area(spec) * len(thresholds) + int(distance.argmin())
 
 

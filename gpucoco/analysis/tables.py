@@ -36,7 +36,7 @@ from gpucoco.analysis.outcomes import (
 )
 from gpucoco.atomic import cached_property
 from gpucoco.backend import MOST_ROWS, Array, index_key
-from gpucoco.errors import InvalidConfig, PerPairOverflow
+from gpucoco.errors import InvalidConfig, PerPairOverflow, worded
 from gpucoco.instances.curves import Curves
 from gpucoco.instances.match import Matches
 from gpucoco.io.output import Replacement
@@ -91,7 +91,9 @@ def make_tables(
     for name in wanted:
         check_choice("a table's name", name, TABLE_NAMES)
         if name not in available:
-            raise InvalidConfig(f"{name} needs the similarities, which only Params(retain_iou=True) keeps")
+            raise InvalidConfig(
+                f"{name} needs the similarities, which only {worded('Params(retain_iou=True)', '--retain-iou')} keeps"
+            )
     threshold = checked_number("per_pair_min_iou", per_pair_min_iou)
     most = checked_count("per_pair_max_rows", per_pair_max_rows, MOST_ROWS)
     listing = _Listing(matches) if set(wanted) & set(RETAINED_TABLES) else None
@@ -290,8 +292,11 @@ class _Listing:
         before, total = backend.offsets_and_total(counts)
         if total > most_rows:
             raise PerPairOverflow(
-                f"per_pair would have {total:,} rows, over the limit of {most_rows:,}; raise per_pair_min_iou or "
-                "per_pair_max_rows, or ask only for the other tables"
+                f"per_pair would have {total:,} rows, over the limit of {most_rows:,}; "
+                + worded(
+                    "raise per_pair_min_iou or per_pair_max_rows, or ask only for the other tables",
+                    "choose others with --table",
+                )
             )
         row, gt, iou = (backend.empty(total, dtype) for dtype in (np.int32, np.int32, np.float64))
         backend.launch(

@@ -12,7 +12,7 @@ from gpucoco.backend.arrays import Array, Packed, View, starts
 from gpucoco.backend.base import MOST_ROWS, Backend, Key, Table, index_key, score_key
 from gpucoco.backend.cpu import CpuBackend
 from gpucoco.backend.cuda import CudaBackend
-from gpucoco.errors import DeviceUnavailable, InvalidConfig
+from gpucoco.errors import DeviceUnavailable, InvalidConfig, option
 
 __all__ = [
     "MOST_ROWS",
@@ -67,7 +67,7 @@ def backend_for(device: str) -> Backend:
     if device == "cpu":
         return _CPU
     if not re.fullmatch(r"cuda(:\d+)?", device):
-        raise InvalidConfig(f'device is {device!r}; it must be "auto", "cpu", "cuda" or "cuda:N"')
+        raise InvalidConfig(f'{option("device")} is {device!r}; it must be "auto", "cpu", "cuda" or "cuda:N"')
     try:
         cupy = importlib.import_module("cupy")
     except Exception as error:  # A CuPy for another CUDA or NumPy fails in many ways.

@@ -12,10 +12,9 @@ from typing import NoReturn
 
 from gpucoco import __version__
 from gpucoco.cli import outputs, scoring
-from gpucoco.cli.advice import in_flags
 from gpucoco.cli.doctor import add_doctor_command
 from gpucoco.cli.progress import ProgressBar
-from gpucoco.errors import EvalError, EvalWarning
+from gpucoco.errors import FLAGS, EvalError, EvalWarning
 from gpucoco.profiling import observed_by
 
 
@@ -38,8 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     progress = ProgressBar()
 
     def say(kind: str, message: object) -> None:
-        reworded = in_flags(str(message), arguments, outputs.input_paths(arguments) + outputs.output_paths(arguments))
-        outputs.print_note(" ".join([f"gpucoco: {kind}:", *reworded.splitlines()]))
+        outputs.print_note(" ".join([f"gpucoco: {kind}:", *str(message).splitlines()]))
 
     def show_warning(message: object, *_: object, **__: object) -> None:
         progress.erase()
@@ -48,6 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     with warnings.catch_warnings():
         warnings.simplefilter("default", EvalWarning)
         warnings.showwarning = show_warning
+        token = FLAGS.set(vars(arguments).keys())
         try:
             outputs.check_outputs(arguments)
             with observed_by(progress) if sys.stderr.isatty() else contextlib.nullcontext():
@@ -64,6 +63,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 1
         except KeyboardInterrupt:
             return 130
+        finally:
+            FLAGS.reset(token)
     for failure in failures:
         outputs.print_note(f"gpucoco: failed: {failure}")
     return 3 if failures else 0

@@ -1,8 +1,13 @@
 """The words for the faults that kernels report, which are the members of `enum Fault` in status.cuh."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
-NON_FINITE_ADVICE = '. To count such a detection as wrong instead, pass non_finite="false_positive"'
+from gpucoco.errors import box_format_option, option, worded
+
+
+def non_finite_advice() -> str:
+    return f". To count such a detection as wrong instead, pass {option('non_finite', 'false_positive')}"
 
 
 class Lead(NamedTuple):
@@ -16,6 +21,7 @@ class Fault(NamedTuple):
     column: str
     problem: str
     lead: Lead = Lead("", "")
+    advice: Callable[[], str] = str  # What follows the problem and names an option, which depends on the caller.
 
 
 _IT = Lead("is {!r}; it ", "")
@@ -26,38 +32,48 @@ _GOOD_BOX = "must be four finite numbers with a finite area"
 FAULTS = {
     "NO_AREA": Fault(
         "areas",
-        'is missing, which parity="strict" refuses as pycocotools does. Add it, or use the default parity, which takes '
-        "a share of the box",
+        "is missing",
+        advice=lambda: (
+            f", which {option('parity', 'strict')} refuses as pycocotools does. Add it, or use the default "
+            "parity, which takes a share of the box"
+        ),
     ),
     "NO_POSE_BOX": Fault("boxes", "must be four numbers, since this pose has no area or no labelled keypoint"),
     "UNKNOWN_IMAGE": Fault(
         "image_ids",
-        "an image that the ground truth does not list. Check that both come from the same split, or select images "
-        "with Params(image_ids=...)",
+        "an image that the ground truth does not list. Check that both come from the same split",
         _IS,
+        lambda: f", or select images with {worded('Params(image_ids=...)', '--image-ids')}",
     ),
     "REPEATED_IMAGE": Fault(
-        "image_ids", 'an image that was already given. Give each image once, or pass duplicates="first"', _IS
+        "image_ids",
+        "an image that was already given. Give each image once",
+        _IS,
+        lambda: f", or pass {option('duplicates', 'first')}",
     ),
     "BAD_COUNT": Fault("counts", "must be an integer from 0 to the padded length", _IT),
     "UNKNOWN_CATEGORY": Fault(
         "category_ids",
-        "is not a known category. If the model numbers its classes differently, pass a label_map; to drop such rows, "
-        'pass unknown_categories="ignore"',
+        "is not a known category",
         _WHICH,
+        lambda: (
+            f". If the model numbers its classes differently, pass {worded('a label_map', '--label-map')}; "
+            f"to drop such rows, pass {option('unknown_categories', 'ignore')}"
+        ),
     ),
     "BAD_SCORE": Fault("scores", "must be a finite number", _IT),
     "BAD_AREA": Fault("areas", "must be a finite number", _IT),
     "BAD_BOX": Fault("boxes", _GOOD_BOX, Lead("is missing or not finite ({!r}); it ", "is missing or not finite; it ")),
     "NEGATIVE_BOX": Fault(
         "boxes",
-        'has a negative size. Check the box_format, or score it as pycocotools does with parity="strict"',
+        "has a negative size",
         _WHICH,
+        lambda: f". Check the {box_format_option()}, or score it as pycocotools does with {option('parity', 'strict')}",
     ),
     "BAD_KEYPOINTS": Fault(
         "keypoints",
-        "must be three finite numbers (x, y, visibility) for each sigma. For a skeleton other than COCO's 17 "
-        "points, pass sigmas, one per keypoint",
+        "must be three finite numbers (x, y, visibility) for each sigma",
+        advice=lambda: f". For a skeleton other than COCO's 17 points, pass {option('sigmas')}, one per keypoint",
     ),
     "BAD_CORNERS": Fault("corners", "is missing or not finite; it must be x and y of four corners, each within 1e100"),
     "BAD_ROTATED_BOX": Fault("rotated_boxes", "must be finite, within 1e100, and its angle within 1e6", _IT),

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from gpucoco.backend import backend_for
 from gpucoco.backend.arrays import copied_to_host, device_of
 from gpucoco.data.batches import Batch
-from gpucoco.errors import DeviceUnavailable
+from gpucoco.errors import DeviceUnavailable, option
 
 B = TypeVar("B", bound=Batch)
 Warn = Callable[[Iterable[tuple[str, str]]], None]  # Takes pairs of a warning's kind and its message.
@@ -42,7 +42,9 @@ def within_reach(batch: B, chosen_device: str, warn: Warn) -> tuple[B, str]:
         if (reason := why_unreachable(device)) is None:
             return batch, device
         if chosen_device != "auto":
-            raise batch.error(f'the arrays are on {device}, but {reason}. Pass device="auto" to score them on the CPU')
+            raise batch.error(
+                f"the arrays are on {device}, but {reason}. Pass {option('device', 'auto')} to score them on the CPU"
+            )
         warn([("unreachable", f"arrays on {device} are copied to the host and scored on the CPU, because {reason}")])
     on_host = copy.copy(batch)
     for name in ("image_ids", "counts", *batch.COLUMNS):

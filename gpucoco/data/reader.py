@@ -13,7 +13,7 @@ from gpucoco.backend import MOST_ROWS, Array, Backend, Packed, Table, View, star
 from gpucoco.backend.arrays import ABSENT, host_array
 from gpucoco.backend.status import Status, decode_fault
 from gpucoco.data.batches import Batch, Targets, as_array
-from gpucoco.data.faults import FAULTS, NON_FINITE_ADVICE, RECORD_FAULTS
+from gpucoco.data.faults import FAULTS, RECORD_FAULTS, non_finite_advice
 from gpucoco.data.float_ids import exact_below
 from gpucoco.data.ids import id_array
 from gpucoco.data.lookup import Lookup
@@ -179,7 +179,7 @@ class BatchReader:
         if status.first_fault or (status.first_non_finite and not allow_non_finite):
             earliest = max(status.first_fault, 0 if allow_non_finite else status.first_non_finite)
             could_be_allowed = earliest != status.first_fault and not self.is_ground_truth
-            raise self.fault(*decode_fault(earliest), NON_FINITE_ADVICE if could_be_allowed else "")
+            raise self.fault(*decode_fault(earliest), non_finite_advice() if could_be_allowed else "")
         return status
 
     def wait_and_check(self) -> None:
@@ -188,7 +188,8 @@ class BatchReader:
     def fault(self, name: str, record: int, advice: str = "") -> InvalidAnnotation:
         """The error for a member of `enum Fault`."""
         batch = self.batch
-        column, problem, lead = (RECORD_FAULTS if batch.source else FAULTS)[name]
+        column, problem, lead, own_advice = (RECORD_FAULTS if batch.source else FAULTS)[name]
+        problem += own_advice()
         of_slot = column in ("image_ids", "counts")
         where = f"image {record} of the batch" if of_slot and self.per_image else self.describe_row(record)
         if not lead.quoting or self.is_detached:  # The caller may have overwritten the value by now.

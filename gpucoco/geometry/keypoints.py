@@ -15,7 +15,7 @@ from gpucoco.backend.arrays import ABSENT
 from gpucoco.backend.source import enum
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.reader import BatchReader, DeviceBatch
-from gpucoco.errors import InvalidAnnotation
+from gpucoco.errors import InvalidAnnotation, option
 from gpucoco.geometry.base import Geometry, GroundTruth, Settings, Side
 from gpucoco.geometry.boxes import NO_BOXES, box_input, read_boxes
 from gpucoco.protocols import Figure, Protocol
@@ -73,7 +73,8 @@ class Keypoints(Geometry):
         if not settings.use_cats:
             yield (
                 "use_cats",
-                'without categories pycocotools matches no keypoints; gpucoco does. parity="strict" copies its zeros',
+                f"without categories pycocotools matches no keypoints; gpucoco does. {option('parity', 'strict')} "
+                "copies its zeros",
             )
 
     @classmethod
@@ -138,7 +139,7 @@ class Keypoints(Geometry):
         elif view.shape != (*reader.shape, joints, 3):
             raise reader.batch.error(
                 f"keypoints has shape {list(view.shape)}, but with {joints} sigmas it must be "
-                f"{[*reader.shape, joints, 3]}. For another skeleton, pass sigmas, one per keypoint"
+                f"{[*reader.shape, joints, 3]}. For another skeleton, pass {option('sigmas')}, one per keypoint"
             )
         return {"column": view.column(len(reader.shape)), "joints": joints, "value_stride": value_stride}
 

@@ -14,7 +14,7 @@ from gpucoco.backend.source import enum
 from gpucoco.data.batches import Targets
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.reader import BatchReader, DeviceBatch
-from gpucoco.errors import InvalidAnnotation
+from gpucoco.errors import InvalidAnnotation, option
 from gpucoco.geometry.base import Geometry, GroundTruth
 from gpucoco.instances.intake import Intake
 from gpucoco.instances.rules import judged_cells
@@ -42,8 +42,8 @@ def annotation_rows(spec: Spec, dataset: Dataset, evaluated: NDArray[np.bool_]) 
     ids = dataset.annotation_ids.tolist()
     if dataset.annotation_ids.dtype == object and None in ids:
         raise InvalidAnnotation(
-            f'{dataset.source}: annotations: record {ids.index(None)}: id is missing, which parity="strict" refuses as '
-            "pycocotools does. Use the default parity"
+            f"{dataset.source}: annotations: record {ids.index(None)}: id is missing, which "
+            f"{option('parity', 'strict')} refuses as pycocotools does. Use the default parity"
         )
     last_with_id = dict(zip(ids, itertools.count()))
     if len(last_with_id) == len(ids):

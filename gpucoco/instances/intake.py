@@ -13,7 +13,7 @@ from gpucoco.backend.arrays import ABSENT
 from gpucoco.data.ids import Id, Ids
 from gpucoco.data.lookup import DROP, KEEP_ID, REFUSE, Lookup
 from gpucoco.data.reader import BatchReader, DeviceBatch
-from gpucoco.errors import InvalidAnnotation, InvalidConfig
+from gpucoco.errors import InvalidAnnotation, InvalidConfig, option
 from gpucoco.geometry.base import Geometry, GroundTruth
 from gpucoco.geometry.boxes import NO_BOXES
 from gpucoco.profiling import stage
@@ -39,7 +39,9 @@ def _category_lookup(backend: Backend, spec: Spec, label_map: Mapping[Id, Id] | 
         positions = np.array(categories.places(ids), np.int64)
         return Lookup(backend, labels, otherwise, np.where(positions >= 0, positions, otherwise))
     if not all(isinstance(id, int) and -(2**31) <= id < 2**31 for id in ids):
-        raise InvalidConfig("without a dataset or category_ids, label_map must map to 32-bit integers")
+        raise InvalidConfig(
+            f"without a dataset or {option('category_ids')}, {option('label_map')} must map to 32-bit integers"
+        )
     return Lookup(backend, labels, otherwise, np.array(ids, np.int64))
 
 

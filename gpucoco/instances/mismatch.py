@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpucoco.errors import InvalidAnnotation, InvalidConfig
+from gpucoco.errors import InvalidAnnotation, InvalidConfig, option
 from gpucoco.instances.hashes import params_hash
 from gpucoco.params import Params
 from gpucoco.protocols import PROTOCOLS
@@ -66,14 +66,12 @@ def _recovered(spec: Spec, their_hash: str) -> Params | None:
 
 
 def _shown(params: Params, names: list[str]) -> str:
-    def show(value: Any) -> str:
-        if isinstance(value, str):
-            return f'"{value}"'
-        if isinstance(value, tuple):
-            return f"[{', '.join(map(str, value[:20]))}{', ...' if value[20:] else ''}]"
-        return str(dict(value) if isinstance(value, dict) else value)
+    def brief(value: Any) -> object:
+        if isinstance(value, tuple) and value[20:]:
+            return *value[:20], "..."
+        return dict(value) if isinstance(value, dict) else value
 
-    return " and ".join(f"{name}={show(getattr(params, name))}" for name in names)
+    return " and ".join(option(name, brief(getattr(params, name))) for name in names)
 
 
 def describe_other_params(spec: Spec, their_hash: str, same_size_classes: bool, their_criteria: int) -> str:
@@ -86,7 +84,7 @@ def describe_other_params(spec: Spec, their_hash: str, same_size_classes: bool, 
     if not same_size_classes:
         return "its area_ranges differ"
     if their_criteria != len(ours.areas) * len(ours.iou_thresholds):
-        return f"it has another number of {'iou_thresholds' if spec.dataset else 'iou_thresholds or area_ranges'}"
+        return f"it has another number of {option('iou_thresholds')}{'' if spec.dataset else ' or area_ranges'}"
     candidates = ["max_dets", "iou_thresholds", "recall_thresholds", "area_ranges", "image_ids", "category_ids"]
     candidates += own
-    return f"compare its {', '.join(candidates)}"
+    return f"compare its {', '.join(map(option, candidates))}"

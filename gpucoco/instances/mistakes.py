@@ -16,7 +16,7 @@ from gpucoco.backend.status import Note
 from gpucoco.data.batches import BOX_FORMATS
 from gpucoco.data.dataset import ALL_AREAS_ZERO, Dataset
 from gpucoco.data.reader import DeviceBatch
-from gpucoco.errors import WarnOnce, warn
+from gpucoco.errors import WarnOnce, box_format_option, option, warn, worded
 from gpucoco.geometry.base import Geometry, GroundTruth
 from gpucoco.instances.figures import list_figures
 from gpucoco.instances.ground_truth import dataset_facts, evaluated_cells
@@ -158,9 +158,8 @@ def _cap_message(spec: Spec, cap: int, most_detections: int) -> str:
     caps = [*(spec.protocol.caps or spec.geometry.default_caps)[:-1], most_detections]
     return (
         f"some images have more than {cap} annotations of one category, but AP counts only that many detections for "
-        f"each, so recall is cut short. Raise max_dets, with no {cap} left in the list: max_dets={caps}"
-        + ' with parity="corrected"'
-        * spec.strict
+        f"each, so recall is cut short. Raise {option('max_dets')}, with no {cap} left in the list: "
+        f"{option('max_dets', caps)}" + f" with {option('parity', 'corrected')}" * spec.strict
     )
 
 
@@ -208,14 +207,18 @@ def _label_message(spec: Spec, counts: Counter[str]) -> str | None:
         first = first_labels[best]
         return (
             f"the detections match far better if their labels are positions in the list of categories, counted from "
-            f"{first}, and not ids. Pass a label_map from each position to its id: {first} to {ids[0]}, and so on up "
-            f"to {first + len(ids) - 1} to {ids[-1]}"
+            f"{first}, and not ids. Pass {worded('a label_map', '--label-map')} from each position to its id: {first} "
+            f"to {ids[0]}, and so on up to {first + len(ids) - 1} to {ids[-1]}"
         )
     if best is None:
         return None
     direction, shift = shifts[best]
     is_shift_of_ids = spec.label_map is None and (spec.categories is None or _labels_are_ids(spec))
-    remedy = f"{shift} each, or pass a label_map that does" if is_shift_of_ids else "Check what each label is mapped to"
+    remedy = (
+        f"{shift} each, or pass {worded('a label_map', '--label-map')} that does"
+        if is_shift_of_ids
+        else "Check what each label is mapped to"
+    )
     return (
         f"the detections match the {direction} category far better than their own, so their labels are probably off "
         f"by one. {remedy}"
@@ -250,8 +253,8 @@ def _box_message(spec: Spec, counts: Counter[str], detected: str, true: str) -> 
         f"the {side} boxes were read as {declared}, but match far better as {real}" for side, declared, real in fitting
     ]
     if len(told) == 1:
-        return f"{told[0]}. Check their box_format"
-    return f"either {told[0]}, or {told[1]}. The matches cannot tell which, so check the box_format of both"
+        return f"{told[0]}. Check their {box_format_option()}"
+    return f"either {told[0]}, or {told[1]}. The matches cannot tell which, so check the {box_format_option()} of both"
 
 
 def warn_of_corrections(spec: Spec) -> None:
@@ -287,7 +290,8 @@ def _warn_of_ids(dataset: Dataset) -> None:
     else:
         return
     warn(
-        f'{dataset.source}: {defect}; gpucoco treats ids as labels, so its figures differ. parity="strict" copies that'
+        f"{dataset.source}: {defect}; gpucoco treats ids as labels, so its figures differ. "
+        f"{option('parity', 'strict')} copies that"
     )
 
 
@@ -312,7 +316,8 @@ def _ignoring_findings(spec: Spec, dataset: Dataset) -> Findings:
         yield (
             "ignore",
             f"{dataset.source}: {count:,} annotation(s) have ignore set. As in pycocotools that field is not read, so "
-            "they count as objects to be found. To ignore them, evaluate with gpucoco.Params(honor_ignore=True)",
+            "they count as objects to be found. To ignore them, evaluate with "
+            f"{worded('gpucoco.Params(honor_ignore=True)', '--honor-ignore')}",
         )
 
 
@@ -352,5 +357,5 @@ def coverage_findings(spec: Spec, given: NDArray[np.int32]) -> Findings:
             "coverage",
             f"{missing:,} of the {total:,} images with ground truth were never given, and count as misses. That is "
             "right if the model found nothing in them. If it was run on only a part of the dataset, select it with "
-            "image_ids, and list also the images in which it found nothing",
+            f"{option('image_ids')}, and list also the images in which it found nothing",
         )

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from gpucoco.data.batches import Detections
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import spelled_number
+from gpucoco.errors import option, worded
 
 _COCO_IDS = np.setdiff1d(np.arange(1, 91), [12, 26, 29, 30, 45, 66, 68, 69, 71, 83])
 _AS_GIVEN = "as they are"
@@ -36,7 +37,7 @@ def check_indices(detections: Detections, dataset: Dataset) -> None:
         listed = ", ".join(map(repr, dataset.category_ids[:3])) + ", ..." * (len(dataset.categories) > 3)
         raise detections.error(
             f"its classes are positions in a model's list, but the ids of {dataset.source} are {listed}, which "
-            "need not be. Pass as label_map the names or ids of the model's classes, in the model's order"
+            f"need not be. Pass as {option('label_map')} the names or ids of the model's classes, in the model's order"
         )
 
 
@@ -73,8 +74,11 @@ def settled_classes(detections: Detections, dataset: Dataset, *, is_ultralytics:
     if not has_class_indices(dataset):
         if is_ultralytics and None in map(spelled_number, dataset.category_ids):
             raise detections.error(
-                f"Ultralytics counts classes from 1, and {dataset.source} has names. Pass a label_map such as "
-                "{1: the model's first class, 2: its second, ...}"
+                f"Ultralytics counts classes from 1, and {dataset.source} has names. Pass "
+                f"{worded('a label_map', '--label-map')} such as "
+                + worded(
+                    "{1: the model's first class, 2: its second, ...}", "1=the model's first class,2=its second,..."
+                )
             )
         return labels
     readings: dict[str, NDArray[Any]] = {"from 1": labels - 1}
@@ -102,6 +106,9 @@ def settled_classes(detections: Detections, dataset: Dataset, *, is_ultralytics:
     elif _AS_GIVEN not in fitting:
         return readings[best]
     raise detections.error(
-        f"its classes may count from 1, as in Ultralytics' predictions.json, or be those of {dataset.source}. Pass a "
-        "label_map: {1: 0, 2: 1, ...} for the first, or {0: 0, 1: 1, ...} for the second"
+        f"its classes may count from 1, as in Ultralytics' predictions.json, or be those of {dataset.source}. Pass "
+        + worded(
+            "a label_map: {1: 0, 2: 1, ...} for the first, or {0: 0, 1: 1, ...} for the second",
+            "--label-map 1=0,2=1,... for the first, or 0=0,1=1,... for the second",
+        )
     )

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from gpucoco.data import foreign
 from gpucoco.data.dataset import Dataset
-from gpucoco.errors import InvalidAnnotation, InvalidConfig
+from gpucoco.errors import InvalidAnnotation, InvalidConfig, option, worded
 from gpucoco.io import descriptions, dota, pixel_boxes, voc, yolo
 from gpucoco.io.folders import SPLIT_NAME, Folder, could_be_labels, refuse_unread
 from gpucoco.io.lines import is_number, read_bytes, read_text
@@ -25,7 +25,9 @@ def read_ground_truth(source: object, split: str | None, box_format: str | None)
     path = path_of(source)
     folder = Folder(path) if os.path.isdir(path) else None
     if folder is None and box_format is not None:
-        raise InvalidConfig(f"box_format is {box_format!r}, but only a folder of text files takes one")
+        raise InvalidConfig(
+            f"{worded('box_format', '--gt-box-format')} is {box_format!r}, but only a folder of text files takes one"
+        )
     if folder is None and path.lower().endswith(descriptions.SUFFIXES):
         return yolo.load_description(descriptions.Description(path), split)
     if folder is None:
@@ -42,7 +44,8 @@ def read_ground_truth(source: object, split: str | None, box_format: str | None)
 def _refuse_split(split: str | None) -> None:
     if split is not None:
         raise InvalidConfig(
-            f"split is {split!r}, but only a data.yaml, Pascal VOC's ImageSets or a folder's subfolders name splits"
+            f"{option('split')} is {split!r}, but only a data.yaml, Pascal VOC's ImageSets or a folder's subfolders "
+            "name splits"
         )
 
 
@@ -121,8 +124,8 @@ def _is_dota(folder: Folder, texts: Mapping[str, str]) -> bool:
     where, line, words = first_row(texts)
     if is_in_pixels(words) and "," not in line:
         raise InvalidAnnotation(
-            f'{where}: {line[:60]!r} has a box in pixels. Name its box_format, "xyxy", "xywh" or "cxcywh", in '
-            "Dataset.load"
+            f"{where}: {line[:60]!r} has a box in pixels. Name its "
+            + worded('box_format, "xyxy", "xywh" or "cxcywh", in Dataset.load', "format with --gt-box-format")
         )
     if not line or line.startswith(dota.HEADERS):
         return bool(line) or "labeltxt" in folder.path.lower()

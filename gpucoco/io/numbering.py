@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import Ids, id_array, record_ids, spelled_number
 from gpucoco.data.names import file_stem
-from gpucoco.errors import InvalidAnnotation
+from gpucoco.errors import InvalidAnnotation, worded
 from gpucoco.io import schema, sources
 from gpucoco.io.columns import texts
 
@@ -57,8 +57,8 @@ def check_same_numbering(wrapper: Mapping[str, Any], source: str, dataset: Datas
     for message, name, listed in categories:
         if name.casefold() in classes and name.casefold() != listed.casefold() and not name.isdecimal():
             raise InvalidAnnotation(
-                f"{message}. Give the results the ground truth's category ids, or give only their annotations and a "
-                "label_map"
+                f"{message}. Give the results the ground truth's category ids, or give only their annotations and "
+                + worded("a label_map", "--label-map")
             )
 
 

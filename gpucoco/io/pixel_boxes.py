@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from gpucoco.data.batches import BOX_FORMATS
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import record_ids
-from gpucoco.errors import InvalidConfig
+from gpucoco.errors import InvalidConfig, box_format_option, worded
 from gpucoco.io.folders import make_dataset, short_ids
 from gpucoco.io.lines import Lines, TextDetections, is_number
 
@@ -33,12 +33,17 @@ def _as_xywh(lines: Lines, boxes: NDArray[np.float64], box_format: str) -> NDArr
         raise InvalidConfig(f'box_format is {box_format!r}; it must be "xyxy", "xywh" or "cxcywh"')
     lines.refuse(~np.isfinite(boxes).all(axis=1), "has a number that is not finite")
     are_fractions = np.bool_(len(boxes) and np.abs(boxes).max() <= 1.5)
-    lines.refuse(are_fractions, "seems to be in fractions, but box_format is for pixels. YOLO's files need none")
+    lines.refuse(
+        are_fractions,
+        f"seems to be in fractions, but {worded('box_format', 'a box format')} is for pixels. YOLO's files need none",
+    )
     first, second = boxes[:, :2], boxes[:, 2:]
     with np.errstate(all="ignore"):
         sides = second - first if box_format == "xyxy" else second
         boxes = np.c_[first - sides / 2 if box_format == "cxcywh" else first, sides]
-    lines.refuse((sides < 0).any(axis=1), f"has a negative width or height as {box_format}; check the box_format")
+    lines.refuse(
+        (sides < 0).any(axis=1), f"has a negative width or height as {box_format}; check the {box_format_option()}"
+    )
     return np.asarray(boxes)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.names import without_suffix
-from gpucoco.errors import InvalidAnnotation
+from gpucoco.errors import InvalidAnnotation, worded
 from gpucoco.io import BoxFolder, dota, pixel_boxes, yolo
 from gpucoco.io.folders import Folder, refuse_unread
 from gpucoco.io.formats import first_row, is_in_pixels, path_of
@@ -101,7 +101,8 @@ def _read_by_image(
         where, line, words = first_row({file: file for file in images})
         if is_in_pixels(words) and "," not in line and not words[0].replace(".", "").isdigit():
             raise InvalidAnnotation(
-                f"{where}: {line[:60]!r} has a box in pixels. Name its box_format with gpucoco.io.BoxFolder"
+                f"{where}: {line[:60]!r} has a box in pixels. Name its "
+                + worded("box_format with gpucoco.io.BoxFolder", "format with --box-format")
             )
         detections = yolo.read_results(source, lines, positions, params, dataset)
     is_empty = np.bincount(lines.file, minlength=len(positions)) == 0

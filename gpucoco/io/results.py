@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from gpucoco.data.batches import ArrayLike, Detections, as_array, on_device_of
 from gpucoco.data.dataset import CocoObject, Dataset
 from gpucoco.data.ids import record_ids
-from gpucoco.errors import InvalidAnnotation
+from gpucoco.errors import InvalidAnnotation, option
 from gpucoco.io import (
     arrow_tables,
     class_numbers,
@@ -69,8 +69,8 @@ def read_results(
     has_no_masks = masks is None or (isinstance(masks, list) and not any(map(columns.is_given, masks)))
     if params.geometry.column == "masks" and has_no_masks and not strict:
         raise detections.error(
-            'no result has a segmentation. Give masks, or score boxes (iou_type "bbox"). Only parity="strict" takes '
-            "each box for a mask, as pycocotools does"
+            f"no result has a segmentation. Give masks, or score boxes ({option('iou_type', 'bbox')}). "
+            f"Only {option('parity', 'strict')} takes each box for a mask, as pycocotools does"
         )
     if dataset is None or has_label_map:
         return detections
@@ -187,7 +187,7 @@ def _check_scored_field(fields: Columns, first: Mapping[str, Any], name: str, wh
     if first.get(name) is None and isinstance(column, np.ndarray) and len(column) and np.isnan(column).all():
         raise InvalidAnnotation(
             f"{where}: record 0: {name} is missing, as in every record. Give it under that name, or choose the "
-            "iou_type of what the results have"
+            f"{option('iou_type')} of what the results have"
         )
 
 

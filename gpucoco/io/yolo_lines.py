@@ -16,19 +16,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco.backend import starts
+from gpucoco.errors import worded
 from gpucoco.io.derived_boxes import measure_corners
 from gpucoco.io.lines import Lines
 
 Pose = tuple[int, int]  # This is the number of keypoints, and how many numbers each has.
 _LARGEST_FRACTION = 2  # A label may stick out of its image, but larger numbers are pixels.
 _NO_KEYPOINT = -1
-_IN_PIXELS = (
-    "seems to be in pixels, but YOLO's numbers are fractions of the image's size. For boxes in pixels, name their "
-    "box_format: in Dataset.load for a folder of labels, or with gpucoco.io.BoxFolder for results"
-)
 _SAVE_CONF = "a confidence, which Ultralytics writes with save_conf=True"
 _TRACK_ID = "Save predictions with save_conf=True and without track ids"
 _KPT_SHAPE = "the ground truth needs keypoints, with their kpt_shape in a data.yaml"
+
+
+def _in_pixels() -> str:
+    return (
+        "seems to be in pixels, but YOLO's numbers are fractions of the image's size. For boxes in pixels, "
+        + worded(
+            "name their box_format: in Dataset.load for a folder of labels, or with gpucoco.io.BoxFolder for results",
+            "name their format: with --gt-box-format for a folder of labels, or with --box-format for results",
+        )
+    )
 
 
 def _sticks_out(boxes: NDArray[np.float64]) -> NDArray[np.bool_]:
@@ -139,7 +146,7 @@ class Shapes:
         if self._has_scores:  # A model may put a stray shape anywhere, but not most of them.
             second = numbers[np.minimum(self._first + 1, self.ends[1:] - 1)]
             is_far = (self.lengths > 0) & (np.maximum(second, numbers[self.ends[1:] - 2]) > _LARGEST_FRACTION)
-            lines.refuse(is_far & (2 * is_far.sum() > len(is_far)), _IN_PIXELS)
+            lines.refuse(is_far & (2 * is_far.sum() > len(is_far)), _in_pixels())
             lines.refuse(
                 np.isfinite(self.scores) & ((self.scores < 0) | (self.scores > 1)),
                 f"must end with a confidence from 0 to 1, and not with a track id or a percentage. {_TRACK_ID}",
@@ -150,7 +157,7 @@ class Shapes:
             if not magnitudes.max() <= _LARGEST_FRACTION:
                 largest = np.maximum.reduceat(magnitudes, self.ends[:-1])
                 lines.refuse(~np.isfinite(largest), "has a number that is not finite")
-                lines.refuse(largest > _LARGEST_FRACTION, _IN_PIXELS)
+                lines.refuse(largest > _LARGEST_FRACTION, _in_pixels())
             if not self.is_box.all():
                 is_marked = np.minimum.reduceat(numbers, self.ends[:-1]) == _NO_KEYPOINT
                 lines.refuse(is_marked & ~self.is_box, f"has -1, which marks a missing keypoint. If so, {_KPT_SHAPE}")

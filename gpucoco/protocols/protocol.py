@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from gpucoco.backend import MOST_ROWS
 from gpucoco.backend.source import enum
 from gpucoco.data.dataset import Dataset, PosePart
-from gpucoco.errors import InvalidAnnotation, InvalidConfig
+from gpucoco.errors import InvalidAnnotation, InvalidConfig, option
 
 _FACTS = enum("Fact")
 _FLAGS = enum("Treatment")
@@ -102,11 +102,14 @@ class Protocol:
         """Raises InvalidConfig for ground truth that lacks what the protocol needs."""
         if self.is_federated and (dataset is None or dataset.protocol != self.name):
             raise InvalidConfig(
-                'protocol="lvis" needs a dataset whose images have neg_category_ids and whose categories have frequency'
+                f"{option('protocol', 'lvis')} needs a dataset whose images have neg_category_ids and whose categories "
+                "have frequency"
             )
         if self.pose_parts and dataset and len(dataset.image) and np.isnan(dataset.poses(self.pose_parts)).all():
             fields = ", ".join(part.field for part in self.pose_parts)
-            raise InvalidConfig(f'protocol="{self.name}" needs annotations with {fields}; {dataset.source} has none')
+            raise InvalidConfig(
+                f"{option('protocol', self.name)} needs annotations with {fields}; {dataset.source} has none"
+            )
 
     def levels_of(self, dataset: Dataset) -> NDArray[np.uint8]:
         """[I]: the position in `crowd_levels` of each of the dataset's images."""
@@ -117,7 +120,8 @@ class Protocol:
                 if not isinstance(index, int | float | np.number) or index != index:
                     found = "missing" if index is None else f"{index!r:.100}"
                     raise InvalidAnnotation(
-                        f'{dataset.source}: image {id!r}: crowdIndex is {found}; protocol="{self.name}" needs a number'
+                        f"{dataset.source}: image {id!r}: crowdIndex is {found}; {option('protocol', self.name)} needs "
+                        "a number"
                     )
             return np.searchsorted([*self.crowd_levels.values()][1:], indices, side="right").astype(np.uint8)
 

@@ -18,7 +18,7 @@ from gpucoco.analysis.report.photos import Photo, Window, find_folder
 from gpucoco.analysis.report.shapes import Shapes
 from gpucoco.atomic import cached_property
 from gpucoco.backend.source import enum
-from gpucoco.errors import InvalidConfig
+from gpucoco.errors import InvalidConfig, option, worded
 from gpucoco.instances.match import Matches
 
 _TYPES = enum("ErrorType")
@@ -49,13 +49,14 @@ class Picture(NamedTuple):
 def can_draw(matches: Matches, images: object, pictures: int, max_mb: float) -> bool:
     """Checks a report's options, and says whether it has pictures."""
     if not isinstance(pictures, int | np.integer) or pictures < 0:
-        raise InvalidConfig(f"pictures is {pictures!r}; it must be a non-negative integer")
+        raise InvalidConfig(f"{option('pictures')} is {pictures!r}; it must be a non-negative integer")
     if not isinstance(max_mb, int | float) or not max_mb > 0:
-        raise InvalidConfig(f"max_mb is {max_mb!r}; it must be a positive number")
+        raise InvalidConfig(f"{worded('max_mb', '--report-mb')} is {max_mb!r}; it must be a positive number")
     is_able = matches.spec.dataset is not None and matches.spec.params.retain_iou
     if images is not None and pictures and not is_able:
         raise InvalidConfig(
-            "pictures need a dataset and Params(retain_iou=True); for merge, give --retain-iou to it and to every shard"
+            "pictures need "
+            + worded("a dataset and Params(retain_iou=True)", "--retain-iou, for merge and for every shard")
         )
     return is_able and pictures > 0
 

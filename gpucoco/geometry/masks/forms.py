@@ -14,6 +14,7 @@ from gpucoco.backend import Array, Backend, Table, backend_for
 from gpucoco.backend.status import first_fault
 from gpucoco.data.batches import as_array
 from gpucoco.data.faults import FAULTS
+from gpucoco.errors import option
 from gpucoco.geometry.masks import rle
 from gpucoco.geometry.masks.dense import Stack, add_dense, as_stack, run_together
 from gpucoco.geometry.masks.polygons import add_polygons, read_outlines
@@ -43,7 +44,9 @@ def _size_error(row: int, size: Any) -> BadMask:
 def _tidy_rle(row: int, entry: Any) -> dict[str, Any]:
     """The RLE with a checked size, and with bytes for a string."""
     if entry is None:
-        raise BadMask(row, 'is missing. Give it a mask, remove the record, or score boxes (iou_type "bbox")')
+        raise BadMask(
+            row, f"is missing. Give it a mask, remove the record, or score boxes ({option('iou_type', 'bbox')})"
+        )
     if not isinstance(entry, Mapping) or not {"size", "counts"} <= entry.keys():
         raise BadMask(row, f'is {entry!r:.60}; it must be a list of polygons, or an RLE with "size" and "counts"')
     try:

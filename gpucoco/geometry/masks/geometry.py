@@ -15,6 +15,7 @@ from gpucoco.atomic import cached_property
 from gpucoco.backend import Array, Packed
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.reader import BatchReader, DeviceBatch
+from gpucoco.errors import option
 from gpucoco.geometry.base import Geometry, GroundTruth, Settings, Side
 from gpucoco.geometry.boxes import read_boxes
 from gpucoco.geometry.masks.codec import encode_masks
@@ -45,7 +46,7 @@ def _spread_batch(reader: BatchReader) -> tuple[list[Stack], Sequence[Any]]:
     has_result_boxes = not reader.is_ground_truth and batch.source and batch.boxes is not None
     with naming_records(reader):
         if batch.masks is None and not has_result_boxes:
-            raise BadLayout('must be given to score masks, and for detection_area="mask"')
+            raise BadLayout(f"must be given to score masks, and for {option('detection_area', 'mask')}")
         stacks, entries = ([], [None] * reader.rows) if batch.masks is None else spread(batch.masks, reader.shape)
     if has_result_boxes and not stacks and isinstance(entries, list) and not all(entries):
         entries = entries.copy()
@@ -269,7 +270,9 @@ class Segmentations(Geometry):
             # The reader of records has measured their RLEs and let them go.
             unmeasured = np.isnan(np.asarray(batch.areas)) & (self.backend.download(image) >= 0)
             with naming_records(reader):
-                refuse_any(np.arange(reader.rows), unmeasured, 'must be an RLE, for detection_area="mask"')
+                refuse_any(
+                    np.arange(reader.rows), unmeasured, f"must be an RLE, for {option('detection_area', 'mask')}"
+                )
             return self.backend.upload(np.asarray(batch.areas))
         measured = DeviceBatch({"image": image})
         self.read([(reader, measured)], dataset_truth)

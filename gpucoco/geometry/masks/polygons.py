@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco.backend import starts
+from gpucoco.errors import option
 from gpucoco.geometry.masks.runs import STRIP_COLUMNS, BadMask, Builder, Integers, mask_group, refuse_any
 
 LARGEST_COORDINATE = 1_000_000
@@ -80,7 +81,8 @@ def read_outlines(rows: Integers, polygons: Sequence[Any], fewest_points: int) -
         refuse_any(
             rows,
             _most_vertices(outlines) < fewest_points,
-            'has no polygon of three or more points. Give it one, remove the record, or score boxes (iou_type "bbox")',
+            "has no polygon of three or more points. Give it one, remove the record, or score boxes "
+            f"({option('iou_type', 'bbox')})",
         )
     first_vertex = outlines.first_vertex[outlines.first_part]
     refuse_any(rows, np.diff(first_vertex) > MOST_VERTICES, f"has over {MOST_VERTICES:,} vertices. Give it as an RLE")

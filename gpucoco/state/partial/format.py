@@ -15,7 +15,13 @@ from numpy.typing import NDArray
 from gpucoco.data.encoding import to_json, to_msgpack
 from gpucoco.data.foreign import format_of
 from gpucoco.data.ids import Id
-from gpucoco.errors import PartialDatasetMismatch, PartialFormatMismatch, PartialParamsMismatch, PartialRankCollision
+from gpucoco.errors import (
+    PartialDatasetMismatch,
+    PartialFormatMismatch,
+    PartialParamsMismatch,
+    PartialRankCollision,
+    worded,
+)
 from gpucoco.profiling import stage
 from gpucoco.state.images import ImageRules
 from gpucoco.state.partial.merge import Contents
@@ -207,5 +213,7 @@ def read_partials(
     for number, rank in enumerate(ranks if rules.needs_ranks and check_ranks else ()):
         if rank is None or ranks.index(rank) != number:
             problem = "has no rank id" if rank is None else f"repeats rank id {rank}"
-            raise PartialRankCollision(f"partial {number} {problem}; in strict mode give each its own with with_rank")
+            raise PartialRankCollision(
+                f"partial {number} {problem}; in strict mode give each its own with {worded('with_rank', '--rank')}"
+            )
     return parts

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from gpucoco.atomic import cached_property
 from gpucoco.data.ids import Id, Ids
-from gpucoco.errors import PartialFormatMismatch, PartialPartitionOverlap
+from gpucoco.errors import PartialFormatMismatch, PartialPartitionOverlap, option
 from gpucoco.profiling import stage
 from gpucoco.state.images import ImageRules
 
@@ -159,7 +159,7 @@ def plan_merge(
             first = parts[owner[image]]
             copies = (first, int(position[image])), (part, repeat)
             if not rules.keep_first:
-                advice = '. Shard the images without repeats, or pass duplicates="first"'
+                advice = f". Shard the images without repeats, or pass {option('duplicates', 'first')}"
             elif ground_truth in part.tables and _differ(copies, ground_truth, identifying[ground_truth]):
                 advice = f", with other ground truth in each. {_OWN_IDS}"
             else:
