@@ -85,6 +85,10 @@ class RankFailed(EvalError, RuntimeError):
 class PartialError(EvalError, ValueError):
     """Base of the errors of reading and merging partials."""
 
+    def __init__(self, message: str, position: int | None = None) -> None:
+        super().__init__(message if position is None else f"partial {position} {message}")
+        self._position = position  # Of the partial at fault, among those given.
+
 
 class PartialFormatMismatch(PartialError):
     """The bytes are damaged, are no partial, or come from another kind of evaluation."""

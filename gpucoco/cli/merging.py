@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import itertools
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -26,8 +25,9 @@ def merge_files(arguments: argparse.Namespace) -> StreamingEvaluator:
     try:
         merged = StreamingEvaluator.from_partials(dataset_from(arguments), params_from(arguments), partials, **options)
     except PartialError as error:
-        message = re.sub(r"^partial (\d+)", lambda found: f"{paths[int(found[1])]}: {found[0]}", str(error))
-        raise type(error)(message) from None
+        if error._position is None:
+            raise
+        raise PartialError(f"{paths[error._position]}: {error}") from None
     if not arguments.allow_missing_ranks:
         _check_ranks(list(map(rank_of, partials)), arguments.shards)
         if arguments.shards is None:

@@ -192,7 +192,7 @@ def read_partials(
             _check_counts(contents, images)
             rules.check_rows(contents, header, ours)
         except (ValueError, msgspec.MsgspecError) as error:
-            raise PartialFormatMismatch(f"partial {number} cannot be used: {error}") from None
+            raise PartialFormatMismatch(f"cannot be used: {error}", number) from None
         headers.append(header)
         parts.append(contents)
     for number, header in enumerate(headers):
@@ -200,20 +200,18 @@ def read_partials(
             # The protocol and honor_ignore change what is read from the ground truth, so they may be the cause.
             same_params = header.params_hash == ours.params_hash
             also = "" if same_params else f", or just other parameters: {rules.other_params(header, ours)}"
-            raise PartialDatasetMismatch(
-                f"partial {number} was made with other ground truth{also}. Use the same on every rank"
-            )
+            raise PartialDatasetMismatch(f"was made with other ground truth{also}. Use the same on every rank", number)
     for number, header in enumerate(headers):
         if header.params_hash != ours.params_hash:
             raise PartialParamsMismatch(
-                f"partial {number} was made with other parameters: {rules.other_params(header, ours)}. Use the same "
-                "on every rank"
+                f"was made with other parameters: {rules.other_params(header, ours)}. Use the same on every rank",
+                number,
             )
     ranks = [header.rank_id for header in headers]
     for number, rank in enumerate(ranks if rules.needs_ranks and check_ranks else ()):
         if rank is None or ranks.index(rank) != number:
             problem = "has no rank id" if rank is None else f"repeats rank id {rank}"
             raise PartialRankCollision(
-                f"partial {number} {problem}; in strict mode give each its own with {worded('with_rank', '--rank')}"
+                f"{problem}; in strict mode give each its own with {worded('with_rank', '--rank')}", number
             )
     return parts
