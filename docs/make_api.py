@@ -24,23 +24,19 @@ and G its ground-truth annotations (GTs). T counts IoU thresholds, R recall poin
 # Users call these, in roughly this order. The rest of `gpucoco.__all__` is results and errors.
 CALLED = {
     "Evaluating": ["evaluate", "StreamingEvaluator", "Params", "MemoryBudget"],
-    "Input": ["Dataset", "Detections", "Targets", "data.batches.Batch", "export"],
+    "Input": ["Dataset", "Detections", "Targets", "data.batches.Batch", "io.BoxFolder", "export"],
     "Analysis": ["analysis.methods.Analyses", "compare", "profiling.time_stages"],
 }
 NEVER_CONSTRUCTED = {"Analysable", "Analyses", "Batch", "Dataset"}
 
 # These have no underscore because other modules of the package use them.
 INTERNAL = {
-    "Analyses": "matches",
-    "Batch": "COLUMNS DICT_KEYS KIND error field_name join_dicts record_name",
-    "Cells": "matches",
+    "Batch": "COLUMNS DICT_KEYS KIND error field_name record_name",
     "ConfusionMatrix": "classes",
-    "Dataset": "cache categories check_fields given_images given_keypoints given_parts given_segmentations images "
-    "poses position_of_file scored_boxes unreadable",
+    "Dataset": "categories check_fields images poses position_of_file scored_boxes",
     "Detections": "COLUMNS DICT_KEYS KIND",
-    "Params": "dataset_fields geometry resolved",
-    "StreamingEvaluator": "matches _prepare_update warn_once",
-    "Summary": "figures _leave_device",
+    "Params": "dataset_fields geometry",
+    "Summary": "figures",
     "Targets": "COLUMNS DICT_KEYS KIND",
 }
 
@@ -79,7 +75,7 @@ def text_of(thing):
 
 
 def parameters(thing):
-    return [each for each in thing.parameters if each.name not in ("self", "cls")]
+    return [each for each in thing.parameters if each.name not in ("self", "cls") and not each.name.startswith("_")]
 
 
 def signature(thing):

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-Change = functools.partial[Any]  # This is one call of a built-in that cannot fail, such as `setattr` or `list.extend`.
+Change = functools.partial[Any]  # One call of a built-in that cannot fail, such as `setattr` or `list.extend`.
 
 
 def assignment(owner: object, name: str, value: object) -> Change:

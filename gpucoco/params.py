@@ -28,7 +28,6 @@ _COCO_DEFAULTS = {
     "iou_thresholds": tuple(np.linspace(0.5, 0.95, 10).tolist()),
     "recall_thresholds": tuple(np.linspace(0, 1, 101).tolist()),
 }
-_NOT_GIVEN: Any = None
 
 MOST_ENTRIES = {"iou_thresholds": 1001, "recall_thresholds": 100_001, "area_ranges": 256, "max_dets": 256}
 
@@ -133,9 +132,10 @@ class Params(pickling.PickledByFields):
         error_analysis: Also match across classes, for `error_types` and `confusion_matrix`.
     """
 
-    iou_type: str = _NOT_GIVEN
-    iou_thresholds: Sequence[float] = _NOT_GIVEN
-    recall_thresholds: Sequence[float] = _NOT_GIVEN
+    # The first three are None only until `__post_init__`.
+    iou_type: str = None  # type: ignore[assignment]
+    iou_thresholds: Sequence[float] = None  # type: ignore[assignment]
+    recall_thresholds: Sequence[float] = None  # type: ignore[assignment]
     area_ranges: Mapping[str, Sequence[float]] | Sequence[Sequence[float]] | None = None
     max_dets: Sequence[int] | None = None
     use_cats: bool = True

@@ -64,10 +64,10 @@ def _check_names_fit(dataset: Dataset, given: dict[Id, str]) -> None:
 
 @dataclass(eq=False)
 class Spec:
-    """An evaluator's arguments, checked, and what follows from them.
+    """An evaluator's arguments, checked, and what follows from them. Nothing changes it once it is made.
 
     Attributes:
-        params: These have their defaults filled in.
+        params: With their defaults filled in.
         possible_iou_types: Those among which the first rows decide, if the caller named none.
         images: The images that are evaluated, or None if they arrive with the batches.
         categories: The categories that are evaluated, or None if they are whichever labels turn up.

@@ -44,7 +44,7 @@ class PosePart(NamedTuple):
 class YoloFacts(TypedDict):
     """What only YOLO labels say. Their category ids are a model's class indices."""
 
-    pose: tuple[int, int] | None  # This is the number of keypoints, and how many numbers each has.
+    pose: tuple[int, int] | None  # The number of keypoints, and how many numbers each has.
     corrupt_images: dict[Id, str]  # Ultralytics' loader drops these images, each for the reason given.
     repeated_lines: list[int]  # It also drops the annotations at these positions.
 

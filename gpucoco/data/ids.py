@@ -8,7 +8,7 @@ import operator
 import re
 import struct
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,13 +16,15 @@ from numpy.typing import NDArray
 from gpucoco.atomic import cached_property
 from gpucoco.data.float_ids import EXACT_FLOATS, exact_id
 
-if TYPE_CHECKING:
-    from gpucoco.data.names import Names
-
 Id = int | str
-LabelMap = Mapping[Any, Id] | Sequence[Id]  # This maps a model's labels to category ids, as keys or as indices.
+LabelMap = Mapping[Any, Id] | Sequence[Id]  # A model's labels, as keys or as indices, to category ids.
 _ONLY_INT = frozenset({int})
 _PLAIN = frozenset({int, str})
+
+
+class NameBook(Protocol):
+    def id_of(self, name: str, /) -> Id | None:
+        """The one id that goes by this name."""
 
 
 def plain_id(value: Any) -> Id:
@@ -86,9 +88,9 @@ class Ids:
         names: These resolve any text that is not an id.
     """
 
-    names: Names | None = None
+    names: NameBook | None = None
 
-    def __init__(self, ids: Iterable[Id], *, keep_order: bool = False, names: Names | None = None) -> None:
+    def __init__(self, ids: Iterable[Id], *, keep_order: bool = False, names: NameBook | None = None) -> None:
         self.names = names
         distinct = list(dict.fromkeys(ids))
         if not keep_order:

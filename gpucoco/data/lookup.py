@@ -21,7 +21,7 @@ def make_id_map(backend: Backend, ids: NDArray[Any], indices: NDArray[Any], othe
         return backend.pack("IdMap", buckets=0, lowest=0, shift=0, otherwise=otherwise)
     by_id = np.argsort(ids, kind="stable")
     ids = ids[by_id].astype(np.int64)
-    distances = (ids - ids[0]).view(np.uint64)  # These are right even where the subtraction wraps.
+    distances = (ids - ids[0]).view(np.uint64)  # Right even where the subtraction wraps.
     shift = max(0, int(distances[-1]).bit_length() - (2 * len(ids)).bit_length())
     counts = np.bincount((distances >> np.uint64(shift)).view(np.int64))
     return backend.pack(

@@ -34,7 +34,7 @@ class DeviceBatch:
     columns: Table
     first: int = 0  # In columns that several batches share, this one is written from this row on.
     kept: int = 0  # So many rows are not left out.
-    pools: Table = field(default_factory=dict)  # These hold data of varying length, which columns point into.
+    pools: Table = field(default_factory=dict)  # Data of varying length, which columns point into.
     image_sizes: Any = None  # A geometry may note here, on the host, what GTs say of their images.
 
 

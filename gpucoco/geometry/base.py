@@ -50,8 +50,8 @@ class GroundTruth:
 
     columns: Table
     pools: Table
-    struct: Packed  # This is the `GroundTruth` that kernels take.
-    indexes: list[Packed]  # These are spatial indexes: one within cells, and for error analysis one within images.
+    struct: Packed  # The `GroundTruth` that kernels take.
+    indexes: list[Packed]  # Spatial indexes: one within cells, and for error analysis one within images.
     judged_cells: Table = field(default_factory=dict)
     image_sizes: Any = None
 

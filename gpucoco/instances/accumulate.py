@@ -27,8 +27,8 @@ class Axes(NamedTuple):
 
     caps: tuple[int, ...]
     category_ids: tuple[Id, ...]
-    for_tags: dict[str, Any]  # These are arguments of `tag_rows`.
-    points: Packed  # These are the `RecallPoints`.
+    for_tags: dict[str, Any]  # Arguments of `tag_rows`.
+    points: Packed  # `RecallPoints`
 
 
 def _lower_caps(spec: Spec, max_dets: Iterable[int]) -> tuple[int, ...]:
@@ -44,7 +44,7 @@ def _category_axis(matches: Matches, wanted: Iterable[Id] | None) -> tuple[tuple
     """The ids along the results' K axis, and each stored category's position on it."""
     stored = matches.categories
     axis = np.arange(len(stored) + 1, dtype=np.int32)
-    axis[-1] = -1  # This is for the rows that are set aside.
+    axis[-1] = -1  # For the rows that are set aside.
     if not matches.spec.params.use_cats:
         if wanted is not None:
             raise InvalidConfig("without use_cats, selecting categories needs new matching: pass them in Params")
@@ -145,9 +145,9 @@ def scan_columns(backend: Backend, counts: Array) -> None:
 
 
 class ListedHits(NamedTuple):
-    hits: Packed  # These are the `Hits`.
-    rows: Packed  # These are the `RankedRows`.
-    arrays: Table  # These are the arrays of the `HitList`.
+    hits: Packed
+    rows: Packed  # `RankedRows`
+    arrays: Table  # The arrays of the `HitList`.
 
 
 def list_hits(ranking: Ranking, image_weight: Array | None, capacity: int) -> ListedHits:

@@ -103,9 +103,9 @@ def match_greedily(
 class MatchedBatch(NamedTuple):
     """A batch's new rows for the store, by image, cell and rank. Those beyond the largest cap have matched nothing."""
 
-    tables: dict[str, Table]  # These are "detections", and "ious" if they are retained.
-    order: Array  # This is the given row of each.
-    finder: Array | None  # [G]: this is 1 + the row that finds each GT at the main criterion, for the error analysis.
+    tables: dict[str, Table]  # "detections", and "ious" if they are retained.
+    order: Array  # The given row of each.
+    finder: Array | None  # [G]: 1 + the row that finds each GT at the main criterion, for the error analysis.
     across_categories: list[Key]  # These keys would rank the given rows within whole images.
 
 
@@ -198,11 +198,9 @@ class Matches:
     categories: Ids
     detections: Table
     ground_truth: Table
-    ious: Table  # This has the column `iou` with `retain_iou`, and is empty otherwise.
+    ious: Table  # Empty without `retain_iou`.
     wide_scores: bool
-    chosen: NDArray[np.int32] | None = (
-        None  # These are the ascending positions of the images to score, or None for all.
-    )
+    chosen: NDArray[np.int32] | None = None  # The ascending positions of the images to score, or None for all.
 
     def positions(self, name: str, ids: Iterable[Id]) -> NDArray[np.int32]:
         """The ascending positions of some `image_ids` or `category_ids`, all of which must have been evaluated."""

@@ -50,7 +50,7 @@ class Evidence:
         self._counts: Array | None = None
         self._restored: Counter[str] = Counter()
         self._rows_left = _SAMPLE_ROWS
-        self.box_formats: tuple[str | None, str | None] = None, None  # These are the last batch's, on both sides.
+        self.box_formats: tuple[str | None, str | None] = None, None  # The last batch's, on both sides.
 
     def inspect(
         self, geometry: Geometry, detections: DeviceBatch, matched: MatchedBatch, ground_truth: GroundTruth

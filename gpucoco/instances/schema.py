@@ -26,10 +26,10 @@ def store_schema(*, criteria: int, retain_iou: bool, error_analysis: bool, own_g
             "image": "<i4",
             "category": "<i4",
             "score": "<f8",
-            "rank": "<i4",  # This is its position in its cell, from 0.
-            "size": "<u2",  # This is the size class of its area.
-            "matched": flags,  # This has one bit per criterion.
-            "ignored": flags,  # These are the criteria at which it matches an ignored GT.
+            "rank": "<i4",  # Its position in its cell, from 0.
+            "size": "<u2",  # The size class of its area.
+            "matched": flags,  # One bit per criterion.
+            "ignored": flags,  # The criteria at which it matches an ignored GT.
         }
     }
     if own_ground_truth:
@@ -39,18 +39,18 @@ def store_schema(*, criteria: int, retain_iou: bool, error_analysis: bool, own_g
             "id": "<i8",
             "area": "<f8",
             "box": ("<f8", (4,)),
-            "pairs": "<i4",  # It has so many rows in "ious": one per GT of its cell, or none beyond the largest cap.
-            "partner": "<i4",  # This is 1 + the position in the cell of its GT at the main criterion, or 0.
+            "pairs": "<i4",  # Its rows in "ious": one per GT of its cell, or none beyond the largest cap.
+            "partner": "<i4",  # 1 + the position in the cell of its GT at the main criterion, or 0.
         }
         tables["ious"] = {"iou": "<f8"}  # It runs detection after detection, so it needs no `image`.
         if own_ground_truth:
             tables["objects"]["id"] = "<i8"
     if error_analysis:
         tables["detections"] |= {
-            "diagnosis": "u1",  # These are its error type and flags, as in error_types.cuh.
-            "blamed_category": "<i4",  # It is that of the GT which its error is about, or else its own.
-            "paired_category": "<i4",  # It is that of the GT which it takes across classes, or else its own.
-            # If it is the best error about a GT that another detection finds, this is that one's score; else infinity.
+            "diagnosis": "u1",  # Its error type and flags, as in error_types.cuh.
+            "blamed_category": "<i4",  # That of the GT which its error is about, or else its own.
+            "paired_category": "<i4",  # That of the GT which it takes across classes, or else its own.
+            # If it is the best error about a GT that another detection finds, that one's score; else infinity.
             "finder_score": "<f8",
         }
     return {table: {name: np.dtype(dtype) for name, dtype in columns.items()} for table, columns in tables.items()}

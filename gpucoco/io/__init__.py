@@ -7,6 +7,7 @@ class BoxFolder(os.PathLike[str]):
     """A folder of results with a text file for each image, whose boxes are in pixels. It stands in for a path.
 
     Attributes:
+        path: The folder.
         box_format: "xyxy", "xywh" or "cxcywh".
     """
 

@@ -38,8 +38,8 @@ class ImageRules(NamedTuple):
 class Claim(NamedTuple):
     """An update's claim on its images. Those that the device counts are in the readers' status words instead."""
 
-    slot_images: list[Array]  # For each reader, this has every slot's image index, or -1 for a slot that is left out.
-    mark: int  # This is the mark of the state in which the update has succeeded.
+    slot_images: list[Array]  # For each reader, every slot's image index, or -1 for a slot that is left out.
+    mark: int  # The mark of the state in which the update has succeeded.
     new: int = 0
     repeated: int = 0
 
@@ -58,7 +58,7 @@ class ListedImages:
         self._count = len(rules.listed or ())
         if given is not None:
             owners = np.zeros(2 * self._count, np.uint64)
-            owners[given] = ~np.uint64(0)  # That is ticket 0.
+            owners[given] = ~np.uint64(0)  # Ticket 0.
             self._claims = backend.upload(owners)
         self._last_claimed_from = 0
         self.first_mark = 1
@@ -153,7 +153,7 @@ class ArrivingImages:
         self._read_labels = rules.read_labels
         self._wanted = None if rules.wanted is None else Ids(rules.wanted)
         self._index: dict[Id, int] = dict(zip(ids or (), itertools.count()))
-        # To tell true repeats, this has the labels of each image's ground truth.
+        # The labels of each image's ground truth, which tell a true repeat.
         self._labels: dict[Id, list[int]] = {}
         self.first_mark = count
 

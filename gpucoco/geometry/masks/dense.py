@@ -30,7 +30,7 @@ class Stack(NamedTuple):
     device: str
     first_row: int
     end_row: int
-    size: tuple[int, ...]  # This is (H, W).
+    size: tuple[int, ...]  # (H, W).
 
 
 def as_stack(array: Any, shape: tuple[int, ...], first_row: int = 0) -> Stack:
@@ -41,7 +41,7 @@ def as_stack(array: Any, shape: tuple[int, ...], first_row: int = 0) -> Stack:
 def _float_bits(value: float, dtype: str) -> int:
     if dtype == "bfloat16":
         bits = _float_bits(value, "float32")
-        return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16  # This rounds to the nearest, and ties to even.
+        return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16  # To the nearest, and ties to even.
     with np.errstate(over="ignore"):
         return int.from_bytes(np.array(value, np.dtype(dtype).newbyteorder("<")).tobytes(), "little")
 
@@ -69,7 +69,7 @@ def _integer_rule(dtype: np.dtype[Any], threshold: float | None) -> dict[str, An
 def _float_rule(dtype: str, threshold: float | None) -> dict[str, Any]:
     """The threshold is rounded to the masks' dtype, as `masks > threshold` rounds it."""
     size = 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
-    sign = 1 << 8 * size - 1  # These are also the bits of -0.0.
+    sign = 1 << 8 * size - 1  # Also the bits of -0.0.
     infinity = _float_bits(np.inf, dtype)
     bits = _float_bits(0.5 if threshold is None else threshold, dtype)
     # A negative threshold sets the pixels whose unsigned bits are less than its own, so that rule is inverted.

@@ -308,7 +308,7 @@ class Segmentations(Geometry):
         stacks, entries = _spread_batch(reader)
         with naming_records(reader):
             forms = Forms(stacks, entries, backend.download(image) >= 0)
-            forms.sizes[forms.polygon_rows] = 1  # That is enough to have them checked.
+            forms.sizes[forms.polygon_rows] = 1  # Enough to have them checked.
             masks = forms.to_runs(backend, reader.status, reader.batch.mask_threshold)
         reader.wait_and_check()
         written: list[Any] = [{**rle, "counts": rle["counts"].decode()} for rle in encode_masks(backend, masks)]

@@ -14,8 +14,8 @@ from gpucoco.errors import option
 from gpucoco.geometry.masks.runs import STRIP_COLUMNS, BadMask, Builder, Integers, mask_group, refuse_any
 
 LARGEST_COORDINATE = 1_000_000
-MOST_VERTICES = 200_000  # This is a limit for one mask.
-MOST_RUNS = 1 << 22  # So is this, since a few bytes of zigzag can ask for very many runs.
+MOST_VERTICES = 200_000  # for one mask
+MOST_RUNS = 1 << 22  # For one mask too: a few bytes of zigzag can ask for very many runs.
 
 
 class Outlines(NamedTuple):

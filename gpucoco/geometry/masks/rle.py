@@ -59,7 +59,7 @@ def gather(rles: Sequence[Any]) -> tuple[Text, Any, Any]:
         counts = [rle["counts"] for rle in block]
         joined = b"".join(counts) if type(counts[0]) is bytes else "".join(counts).encode("ascii")
         if (end := filled + len(joined)) > len(characters):
-            # This is twice the likely total, so it is seldom copied. Pages that stay untouched cost nothing.
+            # Twice the likely total, so it is seldom copied. Pages that stay untouched cost nothing.
             capacity = min(2 * end * len(rles) // (first + len(block)), 8 * end + (256 << 20))
             earlier = characters
             characters = np.empty(capacity, np.uint8)

@@ -24,9 +24,9 @@ _OWN_IDS = "If each rank numbers its own images, give ids that are unique across
 class Contents:
     """Each table's rows are grouped by image, in the order of `images`. `counts` stands in for the `image` column."""
 
-    images: NDArray[np.int32]  # These are the indices of the images given.
-    image_ids: Sequence[Id] | None  # If ids came with the batches, these are they, by index.
-    counts: dict[str, NDArray[np.int64]]  # For each table, this is each image's number of rows.
+    images: NDArray[np.int32]  # The indices of the images given.
+    image_ids: Sequence[Id] | None  # By index, if ids came with the batches.
+    counts: dict[str, NDArray[np.int64]]  # For each table, each image's number of rows.
     tables: dict[str, HostTable]
     duplicates_dropped: int
     rank_id: int | None = None
@@ -101,7 +101,7 @@ class Merge:
     """Which rows of which parts make up the union. Nothing is copied until `contents` is called."""
 
     parts: Sequence[Contents]
-    kept: list[NDArray[np.bool_]]  # For each part, this says which of its images are kept.
+    kept: list[NDArray[np.bool_]]  # For each part, which of its images are kept.
     images: NDArray[np.int32]
     image_ids: Sequence[Id] | None
 
@@ -148,8 +148,8 @@ def plan_merge(
     predictions, ground_truth = identifying
     parts = sorted(parts, key=lambda part: (part.rank_id is None, part.rank_id or 0))
     indices, ids, count = _shared_indices(parts, rules.listed)
-    owner = np.full(count, -1)  # This is the part that has each image's first copy.
-    position = np.zeros(count, np.int64)  # This is that copy's position in its part.
+    owner = np.full(count, -1)  # The part that has each image's first copy.
+    position = np.zeros(count, np.int64)  # That copy's position in its part.
     kept = []
     other_detections = 0
     for number, (part, images) in enumerate(zip(parts, indices, strict=True)):
