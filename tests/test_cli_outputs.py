@@ -1,6 +1,5 @@
 """What the command writes, what it must leave alone, and how it words its advice."""
 
-import argparse
 import contextvars
 import errno
 import json
@@ -14,7 +13,7 @@ import pytest
 from gpucoco import StreamingEvaluator
 from gpucoco.analysis import tables
 from gpucoco.cli import main
-from gpucoco.cli.options import add_evaluation_options
+from gpucoco.cli.options import make_parser
 from gpucoco.errors import FLAGS, option
 from tests.oracle import reference
 from tests.picture_scenes import picture_scene
@@ -121,8 +120,8 @@ def test_tables_are_replaced_all_or_none(failing, monkeypatch, capsys):
 def test_a_full_disk_is_named(capsys):
     os.mkdir("out")
     os.symlink("/dev/full", "out/per_image.parquet")
-    for option, name in (("--partial /dev/full", "/dev/full"), ("--tables out", "out/per_image.parquet")):
-        assert main(f"eval gt.json dt.json {option}".split()) == 1
+    for flags, name in (("--partial /dev/full", "/dev/full"), ("--tables out", "out/per_image.parquet")):
+        assert main(f"eval gt.json dt.json {flags}".split()) == 1
         assert capsys.readouterr().err.endswith(f"No space left on device: '{name}'\n")
     with open("/dev/full", "wb") as full:
         done = run("eval gt.json dt.json", stdout=full)
@@ -144,10 +143,8 @@ def test_a_full_disk_is_named(capsys):
     ],
 )
 def test_an_option_is_spelled_as_the_caller_types_it(given, in_python, as_flag):
-    parser = argparse.ArgumentParser()
-    add_evaluation_options(parser)
     in_command = contextvars.copy_context()
-    in_command.run(FLAGS.set, vars(parser.parse_args([])))
+    in_command.run(FLAGS.set, vars(make_parser().parse_args(["demo"])))
     assert (option(*given), in_command.run(option, *given)) == (in_python, as_flag)
 
 

@@ -11,8 +11,7 @@ from gpucoco import doctor
 from gpucoco.backend import backend_for, source
 from gpucoco.backend.cuda import CudaBackend
 from gpucoco.cli import main
-from gpucoco.doctor import sample
-from gpucoco.doctor.torch_build import TorchBuild, advice, find_torch
+from gpucoco.doctor import TorchBuild, advice, find_torch
 
 
 def examined(capsys, *options):
@@ -36,7 +35,7 @@ def test_the_version_is_the_installed_one(capsys):
 
 
 def test_the_example_has_matches_and_misses_of_every_type():
-    bits = sample.evaluate_all(np.asarray, "cpu")
+    bits = doctor.score_example(np.asarray, "cpu")
     for iou_type in ("bbox", "segm", "keypoints"):
         assert 0.05 < np.frombuffer(bits[f"{iou_type} stats"])[0] < 0.95
 
@@ -89,6 +88,16 @@ def test_the_extra_follows_torch(cuda, words):
 def test_the_real_torch_is_found():
     torch = pytest.importorskip("torch")
     assert find_torch()[:2] == (torch.__version__, torch.version.cuda)
+
+
+def test_an_absent_torch_is_told_from_a_broken_one(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert find_torch().problem == "not installed"
+    (tmp_path / "torch.py").write_text("import a_library_that_torch_needs")
+    monkeypatch.syspath_prepend(tmp_path)
+    del sys.modules["torch"]
+    assert "cannot be imported" in find_torch().problem
+    sys.modules["torch"] = None
 
 
 def test_a_gpu_is_compiled_for_and_checked(cuda, capsys):

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from gpucoco.cli import main, progress
+from gpucoco.cli import main, outputs
 from gpucoco.io import json_chunks
 from tests.untidy import Files
 
@@ -30,12 +30,12 @@ class Terminal(io.StringIO):
 def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(json_chunks, "CHUNK_BYTES", 500)
-    monkeypatch.setattr(progress, "REDRAW_SECONDS", 0)
+    monkeypatch.setattr(outputs, "REDRAW_SECONDS", 0)
 
     def run(files, stdout, stderr, quiet_seconds=0):
         for name, content in zip(("gt.json", "dt.json"), files.contents(), strict=True):
             (tmp_path / name).write_bytes(content)
-        monkeypatch.setattr(progress, "QUIET_SECONDS", quiet_seconds)
+        monkeypatch.setattr(outputs, "QUIET_SECONDS", quiet_seconds)
         monkeypatch.setattr(sys, "stdout", stdout)
         monkeypatch.setattr(sys, "stderr", stderr)
         return main(["eval", "gt.json", "dt.json", "--json"])

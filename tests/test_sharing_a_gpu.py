@@ -13,7 +13,7 @@ import pytest
 import gpucoco
 from gpucoco import Detections, InvalidAnnotation, Params, StreamingEvaluator
 from gpucoco.backend import backend_for
-from gpucoco.doctor import sample
+from gpucoco.doctor import score_example
 from tests.device_arrays import ForeignArray, as_cuda_tensor, to_device
 from tests.emulated_gpu import on_a_new_thread
 from tests.oracle import assert_matches_reference, reference
@@ -153,7 +153,7 @@ def test_masks_poses_and_analyses_on_a_second_gpu_leave_the_first_alone(emulated
 
     gc.collect()
     monkeypatch.setattr(emulated, "contexts", set())
-    assert on_a_new_thread(sample.evaluate_all, put, "auto") == sample.evaluate_all(np.asarray, "cpu")
+    assert on_a_new_thread(score_example, put, "auto") == score_example(np.asarray, "cpu")
     assert on_a_new_thread(analyses, "cuda:1") == analyses("cpu")
     assert emulated.contexts == {1}
 

@@ -1,6 +1,4 @@
-"""The conditions that a result must meet for the command to succeed."""
-
-from __future__ import annotations
+"""The conditions for the command to succeed: bounds on figures, no drop from a baseline, and no missing shard."""
 
 import argparse
 import itertools
@@ -9,12 +7,16 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gpucoco.analysis.comparison import Comparison
-from gpucoco.instances.figures import figure_names
+from gpucoco.analysis.outcomes import count_objects
+from gpucoco.errors import PartialError
+from gpucoco.evaluator import StreamingEvaluator, figure_names
 from gpucoco.params import Params
 
 _RELATIONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
-RATES = ("precision", "recall", "f1")  # These are read at a score threshold, under every protocol.
+RATES = ("precision", "recall", "f1")  # Read at a score threshold, under every protocol.
 
 
 class Requirement(NamedTuple):
@@ -29,7 +31,6 @@ class Requirement(NamedTuple):
 
 
 def requirement(text: str) -> Requirement:
-    """Reads AP>=0.4."""
     found = re.fullmatch(rf"\s*([^<>=\s]+)\s*({'|'.join(_RELATIONS)})\s*(\d+\.?\d*|\.\d+)\s*", text)
     if not found:
         raise argparse.ArgumentTypeError(f"{text!r} is not like 'AP>=0.4', whose quotes keep the > from the shell")
@@ -86,3 +87,35 @@ def drops(comparison: Comparison) -> list[str]:
         )
         failures += [line.format(classes, **row) for row in comparison.fallen_classes.to_pylist()]
     return failures
+
+
+def check_ranks(rank_ids: Sequence[int | None], shards: int | None) -> None:
+    ranks = {rank for rank in rank_ids if rank is not None}
+    first_missing = next(rank for rank in itertools.count() if rank not in ranks)
+    given = len(ranks) + rank_ids.count(None)
+    remedy = "so its images would count as misses. Add it, or pass --allow-missing-ranks"
+    if first_missing < len(ranks):
+        raise PartialError(f"no partial has rank {first_missing}, though the ranks go up to {max(ranks)}, {remedy}")
+    if shards is not None and given < shards:
+        absent = "a partial is missing" if None in rank_ids else f"no partial has rank {first_missing}"
+        raise PartialError(f"{given:,} of the {shards:,} shards were given: {absent}, {remedy}")
+    if shards is not None and given > shards:
+        raise PartialError(f"--shards is {shards:,}, but {given:,} were given. Leave out those of another run")
+
+
+def check_coverage(merged: StreamingEvaluator) -> None:
+    """A partial does not say how many shards there are, and a results file names no image that has no detections.
+
+    So the images of a lost last shard, which may be a short one, cannot be told from those on which nothing was found.
+    """
+    with merged._open_matches("submitted") as matches:
+        covered = matches.scored_images
+    with merged._open_matches() as matches:
+        annotated = np.flatnonzero(count_objects(matches, "image"))
+    if len(absent := np.setdiff1d(annotated, covered)):
+        raise PartialError(
+            f"no partial covers {len(absent):,} of the {len(annotated):,} images with ground truth, such as "
+            f"{matches.images.values[absent[0]]!r}, so a shard may be missing. Add it, or if those images just have no "
+            "detections, say with --shards N how many shards were run. --allow-missing-ranks counts them as misses "
+            "either way"
+        )

@@ -1,60 +1,99 @@
-"""The options that say what to evaluate, shared by every command."""
-
-from __future__ import annotations
+"""The command's grammar: its subcommands, their flags, and how a flag's text is read."""
 
 import argparse
-import dataclasses
-from typing import Any
+from typing import NoReturn
 
-from gpucoco import MemoryBudget
+from gpucoco import __version__
+from gpucoco.analysis.arrow import FILE_FORMATS
 from gpucoco.analysis.operating_points import MinScore
+from gpucoco.analysis.tables import TABLE_NAMES
+from gpucoco.cli.gates import requirement
+from gpucoco.cli.outputs import printable
 from gpucoco.data.batches import BOX_FORMATS
-from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import Id
-from gpucoco.evaluator import StreamingEvaluator
 from gpucoco.geometry import GEOMETRIES
-from gpucoco.params import Params
 from gpucoco.protocols import PROTOCOLS
 
-GT_HELP = "a COCO or LVIS annotation file, a YOLO data.yaml, or a folder of YOLO, Pascal VOC or DOTA labels"
+_GT = "a COCO or LVIS annotation file, a YOLO data.yaml, or a folder of YOLO, Pascal VOC or DOTA labels"
+_DT = "results as JSON, JSON Lines or Parquet, or a folder of YOLO, VOC or DOTA text files"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """argparse repeats the words that it does not know, and a shell's * may have made those of file names."""
+        super().error(printable(message))
 
 
 def integers(text: str) -> list[int]:
-    """Reads 1,10,100."""
     return [int(part) for part in text.split(",")]
 
 
 def numbers(text: str) -> list[float]:
-    """Reads 0.5,0.75."""
     return [float(part) for part in text.split(",")]
 
 
 def score(text: str) -> MinScore:
-    """Reads 0.5, or best."""
     return "best" if text == "best" else float(text)
 
 
 def ids(text: str) -> list[str]:
-    """Reads ID,ID. The ids stay text, which finds numbered ones too."""
+    """The ids stay text, which finds numbered ones too."""
     return text.split(",")
 
 
-def label_map(text: str) -> dict[str, str]:
-    """Reads LABEL=ID,LABEL=ID."""
-    return {label: id for label, id in (pair.split("=") for pair in text.split(","))}  # noqa: C416
+def label_map(text: str) -> dict[Id, str]:
+    pairs = (pair.split("=") for pair in text.split(","))
+    return {int(label) if label.lstrip("-").isdecimal() else label: value for label, value in pairs}
 
 
 def class_names(text: str) -> list[str] | dict[Id, str]:
-    """Reads NAME,NAME or LABEL=NAME,LABEL=NAME."""
-    return _with_numbered_labels(label_map(text)) if "=" in text else text.split(",")
+    return label_map(text) if "=" in text else text.split(",")
 
 
-def _with_numbered_labels(by_label: dict[str, str]) -> dict[Id, str]:
-    return {int(label) if label.lstrip("-").isdecimal() else label: value for label, value in by_label.items()}
+def make_parser() -> argparse.ArgumentParser:
+    root = _Parser(prog="gpucoco", description="COCO evaluation with pycocotools' numbers, quickly.")
+    root.add_argument("--version", action="version", version=f"gpucoco {__version__}")
+    commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    evaluate = commands.add_parser("eval", help="score results")
+    evaluate.add_argument("ground_truth", metavar="GT", help=_GT)
+    evaluate.add_argument("results", metavar="DT", help=_DT)
+    evaluate.add_argument("--partial", metavar="OUT", help="write the matches to OUT for merge, instead of scoring")
+    evaluate.add_argument("--rank", type=int, help="this shard's number, for --partial")
+
+    merge = commands.add_parser("merge", help="score the union of partials, made with the same options")
+    merge.add_argument("ground_truth", metavar="GT", help=_GT)
+    merge.add_argument("partials", metavar="PARTIAL", nargs="+")
+    merge.add_argument("--duplicates", choices=("error", "first"), default="error", help="for an image in two partials")
+    merge.add_argument("--shards", type=int, metavar="N", help="how many were run; needed if images have no results")
+    merge.add_argument("--allow-missing-ranks", action="store_true", help="merge although a shard may be missing")
+
+    demo = commands.add_parser("demo", help="score a generated example")
+
+    compare = commands.add_parser("compare", help="compare two results files, with bootstrap intervals")
+    compare.add_argument("ground_truth", metavar="GT", help=_GT)
+    compare.add_argument("a", metavar="A", help="the baseline's results")
+    compare.add_argument("b", metavar="B", help="the other model's; differences are B - A")
+    compare.add_argument("--n-bootstrap", type=int, default=1000, metavar="N", help="draws; default: 1000")
+    compare.add_argument("--seed", type=int, default=0)
+    compare.add_argument("--confidence", type=float, default=0.95)
+    compare.add_argument("--per-class", action="store_true", help="compare each class's AP too")
+    compare.add_argument("--min-score", type=score, default="best", metavar="S|best", help="for the images' errors")
+    compare.add_argument("--fail-on-drop", action="store_true", help="exit with 3 if AP, or a class's, really fell")
+
+    for parser in (evaluate, merge, demo, compare):
+        _add_evaluation_options(parser)
+        if parser is not compare:
+            _add_explaining_options(parser)
+        _add_report_options(parser)
+
+    doctor = commands.add_parser("doctor", help="say which device would be used, compile the kernels, and check them")
+    doctor.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N; a GPU that is named must work")
+    return root
 
 
-def add_evaluation_options(parser: argparse.ArgumentParser) -> None:
-    """Adds the flags that `params_from` and `evaluator_options` read."""
+def _add_evaluation_options(parser: argparse.ArgumentParser) -> None:
+    """Each flag has the name of the field of `Params`, or of the evaluator's option, that it sets."""
     group = parser.add_argument_group("what to evaluate")
     group.add_argument("--iou-type", choices=GEOMETRIES, help="default: bbox; obb or keypoints where called for")
     group.add_argument(
@@ -91,31 +130,25 @@ def add_evaluation_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
-def params_from(arguments: argparse.Namespace, **switches: Any) -> Params:
-    """Each field of `Params` is read from the flag of the same name. What was not given is left to the evaluator."""
-    given = {field.name: getattr(arguments, field.name, None) for field in dataclasses.fields(Params)}
-    settings: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-    return Params(**settings | switches)
+def _add_explaining_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("explaining the score")
+    group.add_argument("--per-class", action="store_true", help="print each class's figures too")
+    group.add_argument("--tables", metavar="DIR", help="write the tables into this folder")
+    group.add_argument("--table", choices=TABLE_NAMES, action="append", help="only this table; may be repeated")
+    group.add_argument("--table-format", choices=FILE_FORMATS, default="parquet")
+    group.add_argument("--error-analysis", action="store_true", help="match across classes too, and print error types")
+    group.add_argument("--retain-iou", action="store_true", help="keep similarities in a partial, for merge --tables")
+    group.add_argument("--worst-images", type=int, metavar="N", help="print the N images with the most errors")
+    group.add_argument("--min-score", type=score, metavar="S|best", help="for precision, recall and analyses")
+    group.add_argument("--min-precision", type=float, metavar="P", help="print the lowest threshold that reaches P")
+    parser.add_argument(
+        "--require", type=requirement, action="append", metavar="'AP>=0.4'", help="else exit with 3; may be repeated"
+    )
 
 
-def iou_type_chosen_by_data(evaluator: StreamingEvaluator, arguments: argparse.Namespace) -> str | None:
-    """The IoU type after the update, unless the flags alone would have given it."""
-    by_flags = params_from(arguments)._resolved("coco").iou_type
-    return None if evaluator.params.iou_type == by_flags else evaluator.params.iou_type
-
-
-def dataset_from(arguments: argparse.Namespace) -> Dataset:
-    """The ground truth that the command names."""
-    return Dataset.load(arguments.ground_truth, split=arguments.split, box_format=arguments.gt_box_format)
-
-
-def evaluator_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The keyword arguments of `StreamingEvaluator`."""
-    return {
-        "parity": arguments.parity,
-        "device": arguments.device,
-        "budget": MemoryBudget(arguments.budget),
-        "label_map": arguments.label_map and _with_numbered_labels(arguments.label_map),
-        "unknown_categories": arguments.unknown_categories,
-        "non_finite": arguments.non_finite,
-    }
+def _add_report_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("the report")
+    group.add_argument("--report", metavar="FILE.html", help="write a report; needs matplotlib")
+    group.add_argument("--images", metavar="DIR", help="the folder of the images; default: the usual ones near GT")
+    group.add_argument("--pictures", type=int, default=24, metavar="N", help="images to draw, or 0; default: 24")
+    group.add_argument("--report-mb", type=float, default=10, metavar="MB", help="the report's size limit; default: 10")

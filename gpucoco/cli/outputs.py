@@ -1,45 +1,37 @@
 """What a command writes: its files, which must not be its inputs, and its standard output and error."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import os
 import re
 import sys
+import time
 from typing import Any
 
+from gpucoco.analysis.arrow import ArrowTable
 from gpucoco.analysis.tables import TABLE_NAMES, table_path
 from gpucoco.data.encoding import to_json
 from gpucoco.errors import InvalidConfig
 from gpucoco.io.output import naming
+from gpucoco.profiling import OUTSIDE
 
 STDOUT = "<stdout>"
-# These are the control characters, those that break a line or turn its direction, and bytes that were no UTF-8.
+QUIET_SECONDS = 0.5  # A shorter run shows nothing, and does not load tqdm.
+REDRAW_SECONDS = 0.1
+# Control characters, those that break a line or turn its direction, and bytes that were no UTF-8.
 _UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def input_paths(arguments: argparse.Namespace) -> list[str]:
-    """The files that the command reads."""
-    given = vars(arguments)
-    paths = [given[name] for name in ("ground_truth", "results", "a", "b") if name in given]
-    return [*paths, *given.get("partials", ())]
-
-
-def output_paths(arguments: argparse.Namespace) -> list[str]:
-    """The files that the command may write."""
-    given = vars(arguments)
-    paths = [given[name] for name in ("partial", "report") if given.get(name) is not None]
-    if given.get("tables") is not None:
-        names = arguments.table or TABLE_NAMES
-        paths += [str(table_path(arguments.tables, name, arguments.table_format)) for name in names]
-    return paths
 
 
 def check_outputs(arguments: argparse.Namespace) -> None:
     """Refuses, before any work is done, an output that is one of the inputs under any name."""
-    for output in filter(os.path.isfile, output_paths(arguments)):
-        for source in input_paths(arguments):
+    given = vars(arguments)
+    inputs = [given[name] for name in ("ground_truth", "results", "a", "b") if name in given]
+    outputs = [given[name] for name in ("partial", "report") if given.get(name) is not None]
+    if given.get("tables") is not None:
+        names = arguments.table or TABLE_NAMES
+        outputs += [str(table_path(arguments.tables, name, arguments.table_format)) for name in names]
+    for output in filter(os.path.isfile, outputs):
+        for source in (*inputs, *given.get("partials", ())):
             if os.path.samefile(output, source):
                 raise InvalidConfig(f"{output}: writing it would replace the input {source!r}. Choose another output")
 
@@ -50,12 +42,10 @@ def printable(line: str) -> str:
 
 
 def print_note(line: str) -> None:
-    """Prints one line to stderr."""
     print(printable(line), file=sys.stderr)
 
 
 def print_result(*parts: object) -> None:
-    """Prints the parts to stdout, with an empty line between them."""
     lines = "\n\n".join(map(str, parts)).split("\n")
     with naming(STDOUT):
         try:
@@ -66,6 +56,53 @@ def print_result(*parts: object) -> None:
             raise
 
 
-def print_json(value: Any) -> None:
+def print_json(value: object) -> None:
     """msgspec turns NaN into null, and the standard library then escapes all but ASCII, which suits every locale."""
     print_result(json.dumps(json.loads(to_json(value)), separators=(",", ":")))
+
+
+def aligned(table: ArrowTable) -> str:
+    from tabulate import tabulate
+
+    rows = [[printable(cell) if isinstance(cell, str) else cell for cell in row.values()] for row in table.to_pylist()]
+    as_given = [0, 1] if rows else False  # An id or a name may look like a number.
+    return str(tabulate(rows, table.column_names, floatfmt=".3f", missingval="-", disable_numparse=as_given))
+
+
+class ProgressBar:
+    """Shows on a terminal which stage a long run is in. It is erased between stages, when commands print."""
+
+    def __init__(self) -> None:
+        self._stage = OUTSIDE
+        self._began = time.monotonic()
+        self._next_drawing = self._began + QUIET_SECONDS
+        self._bar: Any = None
+
+    def switch_to(self, name: str) -> str:
+        """Enters a stage, and returns the one before."""
+        previous = self._stage
+        self._stage = name
+        if name == OUTSIDE:
+            self.erase()
+        else:
+            self.advance(0, 0)
+        return previous
+
+    def advance(self, done: int, total: int) -> None:
+        """Redraws the bar, if that is due. A total of 0 shows only the stage's name."""
+        if (now := time.monotonic()) < self._next_drawing or self._stage == OUTSIDE:
+            return
+        self._next_drawing = now + REDRAW_SECONDS
+        if self._bar is None:
+            from tqdm import tqdm
+
+            self._bar = tqdm(file=sys.stderr, leave=False, bar_format="{desc}")
+        self._bar.n = done
+        self._bar.total = total
+        self._bar.bar_format = "{desc} {percentage:3.0f}%|{bar}|" if total else "{desc}"
+        self._bar.set_description_str(f"{now - self._began:.0f} s: {self._stage}")
+
+    def erase(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None

@@ -1,0 +1,255 @@
+"""What each subcommand does. Each returns a line for every gate that failed."""
+
+import argparse
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+from gpucoco import MemoryBudget, synthetic
+from gpucoco.analysis.arrow import ArrowTable
+from gpucoco.analysis.comparison import compare
+from gpucoco.analysis.operating_points import pooled_point_at, pooled_points
+from gpucoco.analysis.outcomes import iou_of
+from gpucoco.analysis.tables import RETAINED_TABLES, TABLE_NAMES
+from gpucoco.cli.gates import RATES, check_coverage, check_names, check_ranks, drops, unmet
+from gpucoco.cli.outputs import aligned, print_json, print_note, print_result
+from gpucoco.data.dataset import Dataset
+from gpucoco.errors import InvalidConfig, PartialError, option
+from gpucoco.evaluator import StreamingEvaluator, rank_of
+from gpucoco.io import BoxFolder
+from gpucoco.io.output import replacing
+from gpucoco.io.results import ResultsSource
+from gpucoco.io.sources import opened
+from gpucoco.params import Params
+
+_WORSE_ROWS = 10
+
+
+def _evaluate(arguments: argparse.Namespace) -> list[str]:
+    for name in ("per_class", "tables", "report", "require", "worst_images", "min_score", "min_precision"):
+        value = getattr(arguments, name)
+        if arguments.partial is not None and value is not None and value is not False:
+            raise InvalidConfig(f"--partial scores nothing; pass {option(name)} to merge")
+    params = _params_to_explain(arguments)  # A wrong flag is refused before any file is read.
+    evaluator = StreamingEvaluator(_dataset(arguments), params, **_options(arguments))
+    check_names(arguments.require, evaluator.params, arguments.parity)
+    results = _update_for_report(evaluator, arguments.results, arguments)
+    if arguments.partial is None:
+        evaluator.warn_of_missing_images()
+        return _print_and_explain(evaluator, arguments, Path(arguments.results).name, results)
+    with replacing(arguments.partial) as file:
+        file.write(evaluator.snapshot_to_partial(arguments.rank))
+    print_note(f"wrote {evaluator.detections_seen:,} matched detections to {arguments.partial}")
+    return []
+
+
+def _merge(arguments: argparse.Namespace) -> list[str]:
+    params = _params(arguments)
+    check_names(arguments.require, params, arguments.parity)
+    partials = [Path(path).read_bytes() for path in arguments.partials]
+    options = _options(arguments) | {"duplicates": arguments.duplicates}
+    try:
+        merged = StreamingEvaluator.from_partials(_dataset(arguments), params, partials, **options)
+    except PartialError as error:
+        if error._position is None:
+            raise
+        raise PartialError(f"{arguments.partials[error._position]}: {error}") from None
+    if not arguments.allow_missing_ranks:
+        check_ranks(list(map(rank_of, partials)), arguments.shards)
+        if arguments.shards is None:
+            check_coverage(merged)
+    with merged._open_matches("submitted") as matches:
+        coverage = f"{len(matches.scored_images):,} of {len(matches.images):,} images"
+    print_note(f"merged {len(partials):,} partial(s), which cover {coverage}")
+    merged.warn_of_missing_images()
+    return _print_and_explain(merged, arguments, Path(arguments.ground_truth).name)
+
+
+def _demo(arguments: argparse.Namespace) -> list[str]:
+    shape = synthetic.Shape(images=1_000, categories=80, objects_per_image=7.3, detections_per_image=100)
+    ground_truth, results = synthetic.generate(shape)
+    dataset = synthetic.as_annotation_file(shape, ground_truth, results)
+    evaluator = StreamingEvaluator(dataset, _params_to_explain(arguments), **_options(arguments))
+    evaluator.update(synthetic.as_detections(results))
+    print_note(f"{evaluator.detections_seen:,} generated detections on {shape.images:,} images, on {evaluator.device}")
+    return _print_and_explain(evaluator, arguments, "Generated example")
+
+
+def _compare(arguments: argparse.Namespace) -> list[str]:
+    dataset = _dataset(arguments)
+    params = _params(arguments, retain_iou=_draws_pictures(arguments))
+    a, b = (StreamingEvaluator(dataset, params, **_options(arguments)) for _ in range(2))
+    results = _update_for_report(a, arguments.a, arguments), _update_for_report(b, arguments.b, arguments)
+    comparison = compare(
+        a, b, arguments.n_bootstrap, arguments.seed, confidence=arguments.confidence, min_score=arguments.min_score
+    )
+    if arguments.report is not None:
+        title = f"A: {Path(arguments.a).name}, B: {Path(arguments.b).name}"
+        comparison.write_report(arguments.report, a, b, title=title, results=results, **_report_options(arguments))
+        print_note(f"wrote {arguments.report}")
+    failures = drops(comparison) if arguments.fail_on_drop else []
+    tables = {"per_class": comparison.per_class} if arguments.per_class else {}
+    iou_type = _iou_type_chosen_by_data(a, arguments)
+    if arguments.json:
+        metrics = {row.pop("metric"): row for row in comparison.metrics.to_pylist()}
+        tables |= {"worse_classes": comparison.worse_classes, "worse_images": comparison.worse_images}
+        printed = {"metrics": metrics, "min_scores": comparison.min_scores}
+        if iou_type:
+            printed["iou_type"] = iou_type
+        printed |= {name: table.to_pylist() for name, table in tables.items()}
+        print_json(printed | ({"failed": failures} if arguments.fail_on_drop else {}))
+    else:
+        kept = ("all scores" if low is None else f"scores from {low:.3g}" for low in comparison.min_scores)
+        classes = _worse("Classes that got worse", comparison.worse_classes)
+        images = _worse("Images with more errors (a with {}, b with {})".format(*kept), comparison.worse_images)
+        print_result(comparison, *_scored_as(iou_type), *map(aligned, tables.values()), classes, images)
+    return failures
+
+
+def _doctor(arguments: argparse.Namespace) -> list[str]:
+    from gpucoco.doctor import examine
+
+    for topic, finding in examine(arguments.device):
+        print_result(f"{topic:<8} {finding}")
+    return []
+
+
+COMMANDS = {"eval": _evaluate, "merge": _merge, "demo": _demo, "compare": _compare, "doctor": _doctor}
+
+# From flags to the library's arguments
+
+
+def _params(arguments: argparse.Namespace, **switches: bool) -> Params:
+    """Each field of `Params` is read from the flag of the same name. What was not given is left to the evaluator."""
+    names = {field.name for field in dataclasses.fields(Params)}
+    given = {name: value for name, value in vars(arguments).items() if name in names and value is not None}
+    return Params(**given | switches)
+
+
+def _params_to_explain(arguments: argparse.Namespace) -> Params:
+    """The parameters, keeping whatever the tables and the report need."""
+    params = _params(arguments)
+    check_names(arguments.require, params, arguments.parity)
+    needs_ious = arguments.tables is not None and set(arguments.table or TABLE_NAMES) & set(RETAINED_TABLES)
+    return _params(
+        arguments,
+        retain_iou=_draws_pictures(arguments) or params.retain_iou or bool(needs_ious),
+        error_analysis=params.error_analysis or (arguments.report is not None and params.use_cats),
+    )
+
+
+def _dataset(arguments: argparse.Namespace) -> Dataset:
+    return Dataset.load(arguments.ground_truth, split=arguments.split, box_format=arguments.gt_box_format)
+
+
+def _options(arguments: argparse.Namespace) -> dict[str, Any]:
+    names = "parity", "device", "label_map", "unknown_categories", "non_finite"
+    return {name: getattr(arguments, name) for name in names} | {"budget": MemoryBudget(arguments.budget)}
+
+
+def _draws_pictures(arguments: argparse.Namespace) -> bool:
+    """Whether there is to be a report with pictures. A slip in --images is refused here, before the evaluation."""
+    if arguments.images is not None and arguments.report is None:
+        raise InvalidConfig("--images is for the report; add --report FILE.html")
+    if arguments.images is not None and not os.path.isdir(arguments.images):
+        raise InvalidConfig(f"--images is {arguments.images!r}, which is not a folder")
+    return arguments.report is not None and arguments.pictures > 0
+
+
+def _report_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {"images": arguments.images, "pictures": arguments.pictures, "max_mb": arguments.report_mb}
+
+
+def _update_for_report(evaluator: StreamingEvaluator, path: str, arguments: argparse.Namespace) -> ResultsSource:
+    """Gives the evaluator some results, and returns them in a form that the pictures can read again."""
+    results: ResultsSource = path
+    if arguments.box_format is not None:
+        if os.path.exists(path) and not os.path.isdir(path):
+            raise InvalidConfig(f"{path}: --box-format is for a folder of text files. A file has x, y, width, height")
+        results = BoxFolder(path, arguments.box_format)
+    elif _draws_pictures(arguments) and not (os.path.isfile(path) or os.path.isdir(path)):
+        with opened(path, "results") as (content, _):  # A pipe can be read only once, and is then held in memory.
+            results = content
+    evaluator.update(results)
+    return results
+
+
+# Printing
+
+
+def _print_and_explain(
+    evaluator: StreamingEvaluator, arguments: argparse.Namespace, title: str, results: ResultsSource | None = None
+) -> list[str]:
+    """Returns the requirements that failed. Files come first, so that an error leaves stdout empty."""
+    check_names(arguments.require, evaluator.params, arguments.parity)
+    min_score = arguments.min_score
+    with evaluator._open_matches() as matches:
+        iou = iou_of(matches.spec, matches.spec.main_criterion)
+        best, precise = pooled_points(matches, arguments.min_precision)
+        point = pooled_point_at(matches, min_score) if isinstance(min_score, float) else best
+    if arguments.tables is not None:
+        written = evaluator.tables(arguments.table, min_score=min_score)
+        written.write(arguments.tables, arguments.table_format)
+        print_note(f"wrote {', '.join(written)} to {arguments.tables}")
+    if arguments.report is not None:
+        options: dict[str, Any] = _report_options(arguments) | {"min_score": "best" if min_score is None else min_score}
+        evaluator.write_report(arguments.report, title=title, results=results, **options)
+        print_note(f"wrote {arguments.report}")
+    summary = evaluator.snapshot()
+    tables = dict(evaluator.tables(["per_class"], min_score=min_score)) if arguments.per_class else {}
+    if arguments.worst_images is not None:
+        threshold = best["threshold"] if min_score is None else min_score
+        tables["worst_images"] = evaluator.worst_images(arguments.worst_images, min_score=threshold)
+    errors = evaluator.error_types(min_score=min_score) if arguments.error_analysis else None
+    failures = unmet(arguments.require or (), summary.metrics, point, is_chosen=min_score is not None)
+    iou_type = _iou_type_chosen_by_data(evaluator, arguments)
+    if not arguments.json:
+        points = _point_line(f"Best F1 at IoU {iou:g}", best)
+        if point is not best:
+            points += "\n" + _point_line("At --min-score", point)
+        if arguments.min_precision is not None:
+            points += "\n" + _point_line(f"Lowest threshold with precision {arguments.min_precision:g}", precise)
+        print_result(
+            summary, *_scored_as(iou_type), points, *map(aligned, tables.values()), *([errors] if errors else [])
+        )
+        return failures
+    printed = {"stats": summary.stats.tolist(), "metrics": summary.metrics, "best": {"iou": iou, **best}}
+    if iou_type:
+        printed["iou_type"] = iou_type
+    if point is not best:
+        printed["at_min_score"] = {"iou": iou, **point}
+    if arguments.min_precision is not None:
+        printed["at_precision"] = precise and {"iou": iou, **precise}
+    printed |= {name: table.to_pylist() for name, table in tables.items()}
+    if errors:
+        printed["errors"] = {"delta_ap": errors.delta_ap, "counts": errors.counts}
+    print_json(printed | ({"failed": failures} if arguments.require else {}))
+    return failures
+
+
+def _iou_type_chosen_by_data(evaluator: StreamingEvaluator, arguments: argparse.Namespace) -> str | None:
+    """The IoU type after the update, unless the flags alone would have given it."""
+    by_flags = _params(arguments)._resolved("coco").iou_type
+    return None if evaluator.params.iou_type == by_flags else evaluator.params.iou_type
+
+
+def _scored_as(iou_type: str | None) -> list[str]:
+    return [f"Scored with --iou-type {iou_type}, which the ground truth and the results both have"] if iou_type else []
+
+
+def _point_line(heading: str, point: dict[str, Any] | None) -> str:
+    """The threshold has all its digits, since one that is rounded up would drop the detections that have it."""
+    if point is None or point["threshold"] is None:
+        return f"{heading}: none"
+    rates = {name: "-" if point[name] is None else f"{point[name]:.3f}" for name in RATES}
+    return "{}: precision {precision}, recall {recall}, F1 {f1}, at scores from {!r}".format(
+        heading, point["threshold"], **rates
+    )
+
+
+def _worse(heading: str, table: ArrowTable) -> str:
+    if not len(table):
+        return f"{heading}: none"
+    cut = f", of which the worst {_WORSE_ROWS} follow" if len(table) > _WORSE_ROWS else ""
+    return f"{heading}: {len(table):,}{cut}\n{aligned(table[:_WORSE_ROWS])}"
