@@ -11,7 +11,7 @@ struct Retained {
 };
 
 // A merged partial might list other GTs than its pairs stand for. Such a row is treated as having no pairs.
-KERNEL(find_first_gts, Judged rows, Cells ground_truth, Retained retained) {
+KERNEL(find_first_gts, Judged rows, CellIndex ground_truth, Retained retained) {
   CellFinder finder;
   FOR_EACH(row) {
     const i64 pairs = retained.offsets[row + 1] - retained.offsets[row];

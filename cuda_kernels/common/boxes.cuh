@@ -24,7 +24,7 @@ DEVICE f64 box_iou(const Box& detection, const Box& truth, bool over_detection) 
   return shared / (over_detection ? own : (own + truth.width * truth.height) - shared);
 }
 
-// This is true if the IoU reaches a positive threshold, and may be if it falls a hair short. It neither divides, which
+// True if the IoU reaches a positive threshold, and may be if it falls a hair short. It neither divides, which
 // is slow on most cards, nor branches, which a CPU could not predict.
 DEVICE bool box_iou_may_reach(const Box& detection, const Box& truth, bool over_detection, f64 threshold) {
   const f64 width = minimum(detection.x + detection.width, truth.x + truth.width) - maximum(detection.x, truth.x);

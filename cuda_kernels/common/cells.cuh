@@ -2,15 +2,15 @@
 #pragma once
 #include "common/prelude.cuh"
 
-// These are rows that are sorted by image and category.
-struct Cells {
+// Rows that are sorted by image and category.
+struct CellIndex {
   i64 count;
   const i32* image;                  // [count]
   const i32* category;               // [count]
   OPTIONAL const i32* image_starts;  // [I + 1] each image's first row, which spares a search
 };
 
-// These are what the input says of a GT. A protocol turns them into its `Treatment`.
+// What the input says of a GT. A protocol turns them into its `Treatment`.
 // COUNTS_KEYPOINTS means that its `num_keypoints` field is positive, which overrules its visibilities.
 enum Fact { IS_CROWD = 1, HAS_IGNORE = 2, HAS_ID_ZERO = 4, COUNTS_KEYPOINTS = 8, HAS_NO_KEYPOINTS = 16 };
 
@@ -23,13 +23,13 @@ enum Treatment {
 };
 
 // Within a cell the GTs keep their given order, which decides ties.
-struct GroundTruth : Cells {
+struct GroundTruth : CellIndex {
   const f64* box;   // [G, 4]
   const u8* flags;  // [G] Treatment
   const u16* size;  // [G] the size class, or 0 if the GT is ignored
 };
 
-// This is a range of GTs, or of positions in the spatial index.
+// A range of GTs, or of positions in the spatial index.
 struct Span {
   i32 first, end;
 };
@@ -43,11 +43,10 @@ DEVICE void extend(Span& span, i32 position, bool wanted) {
   span.end = maximum(span.end, (position + 1) & mask);
 }
 
-// This finds the rows of a cell. It remembers its last answer, and so searches little when cells are asked for in
-// order.
+// Remembers its last answer, and so searches little when cells are asked for in order.
 class CellFinder {
  public:
-  DEVICE Span in_image(const Cells& cells, i32 image) {
+  DEVICE Span in_image(const CellIndex& cells, i32 image) {
     if (image == last_image) return of_image;
     if (cells.image_starts) {
       of_image = {cells.image_starts[image], cells.image_starts[image + 1]};
@@ -63,7 +62,7 @@ class CellFinder {
     return of_image;
   }
 
-  DEVICE Span in_cell(const Cells& cells, i32 image, i32 category) {
+  DEVICE Span in_cell(const CellIndex& cells, i32 image, i32 category) {
     const Span all = in_image(cells, image);
     if (category == last_category) return of_cell;
     const i32 from = category > last_category ? of_cell.end : all.first;
@@ -76,12 +75,12 @@ class CellFinder {
     return of_cell;
   }
 
-  DEVICE Span find(const Cells& cells, bool use_cats, i32 image, i32 category) {
+  DEVICE Span find(const CellIndex& cells, bool use_cats, i32 image, i32 category) {
     return use_cats ? in_cell(cells, image, category) : in_image(cells, image);
   }
 
  private:
-  static const i64 NO_CATEGORY = -(1ll << 32);  // This lies below every label.
+  static const i64 NO_CATEGORY = -(1ll << 32);  // below every label
   i64 last_image = -1;
   i64 last_category = NO_CATEGORY;
   Span of_image = {0, 0};

@@ -31,8 +31,7 @@ DEVICE void seek_chunk(const Chunks& chunks, i64 index, Chunk& chunk) {
   chunk.end = minimum<i64>(cut + (1ll << chunks.shift), chunks.starts[category + 1]);
 }
 
-// Returns the rows of a chunk that lie ahead of `part`. That is a chunk of `parts`, which cut the same rows as finely
-// or more so.
+// The rows of a chunk that lie ahead of `part`, a chunk of `parts`. Those cut the same rows at least as finely.
 DEVICE Chunk chunk_ahead_of(const Chunks& chunks, const Chunks& parts, const Chunk& part) {
   const i64 cuts = (part.index - part.category) >> (chunks.shift - parts.shift);
   const i64 begin = maximum<i64>(cuts << chunks.shift, chunks.starts[part.category]);

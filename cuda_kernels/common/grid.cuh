@@ -9,7 +9,7 @@ struct Grid {
   i64 threshold_count;    // T
   i64 area_count;         // A
   i64 words;              // W
-  i64 flag_bytes;         // A stored row of criteria takes this many bytes.
+  i64 flag_bytes;         // of a stored row of criteria
   i64 edge_count;         // E
   const f64* thresholds;  // [T] ascending
   const u64* reached;     // [T + 1, W] the criteria that an IoU meets if it reaches this many thresholds
@@ -30,14 +30,6 @@ DEVICE u64 criteria_reached(const Grid& grid, f64 similarity, i64 word) {
 }
 
 // Rows of criteria are stored in whole bytes and not in whole words, so the default grid takes 5 bytes.
-DEVICE u64 load_criteria(const Grid& grid, const u8* flags, i64 row, i64 word) {
-  const u8* bytes = flags + row * grid.flag_bytes + 8 * word;
-  u64 criteria = 0;
-#pragma unroll 1
-  for (i64 byte = minimum<i64>(8, grid.flag_bytes - 8 * word); byte--;) criteria = criteria << 8 | bytes[byte];
-  return criteria;
-}
-
 DEVICE void store_criteria(const Grid& grid, u8* flags, i64 row, i64 word, u64 criteria) {
   u8* bytes = flags + row * grid.flag_bytes + 8 * word;
 #pragma unroll 1

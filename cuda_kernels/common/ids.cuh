@@ -2,19 +2,18 @@
 #pragma once
 #include "common/columns.cuh"
 
-// These are what a lookup gives in place of an index. They lie outside int32, since with KEEP_ID any int32 is an
-// answer.
+// What a lookup gives in place of an index. They lie outside int32, since with KEEP_ID any int32 is an answer.
 enum NoIndex { REFUSE = 1ll << 32, DROP, KEEP_ID };
 
 // The range of the ids is cut into equal buckets, so that a lookup has about one id to look at.
 struct IdMap {
-  OPTIONAL const i64* ids;  // These ascend.
+  OPTIONAL const i64* ids;  // ascending
   OPTIONAL const i64* indices;
   OPTIONAL const i32* starts;  // [buckets + 1] each bucket's first id
   i64 buckets;
   i64 lowest;
   i64 shift;      // An id's bucket is (id - lowest) >> shift.
-  i64 otherwise;  // This is a NoIndex, or the index that all other ids share.
+  i64 otherwise;  // a NoIndex, or the index that all other ids share
 };
 
 DEVICE i64 look_up(const IdMap& map, i64 id) {

@@ -1,8 +1,7 @@
 // The steps around a library sort, and moving rows into an order.
 #include "common/keys.cuh"
 
-// This is the part of a key that falls into one 64-bit sort pass: the key shifted left by `shift`, or right if it is
-// negative.
+// The part of a key that falls into one 64-bit sort pass: the key shifted left by `shift`, or right if it is negative.
 struct KeyPart {
   Key key;
   i64 shift;

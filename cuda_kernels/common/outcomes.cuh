@@ -10,7 +10,7 @@ enum Outcome { TRUE_POSITIVE, FALSE_POSITIVE, NOT_COUNTED, UNSCORED };
 DEVICE u64 true_positives(u64 matched, u64 ignored) { return matched & ~ignored; }
 DEVICE u64 false_positives(u64 matched, u64 inside) { return ~matched & inside; }
 
-// These are the store's detections, and which of them an analysis covers.
+// The store's detections, and which of them an analysis covers.
 struct Judged : Stored {
   OPTIONAL const u32* image_weight;  // [I] 0 for an image that is left out, or null
   i64 cap;
@@ -34,7 +34,7 @@ DEVICE bool flag_at(const Grid& grid, const u8* flags, i64 row, i64 criterion) {
   return flags[row * grid.flag_bytes + (criterion >> 3)] >> (criterion & 7) & 1;
 }
 
-// Says whether a size class lies in the criterion's area range.
+// Whether a size class lies in the criterion's area range.
 DEVICE bool size_counts_at(const Grid& grid, u16 size, i64 criterion) {
   return grid.inside[size * grid.words + (criterion >> 6)] >> (criterion & 63) & 1;
 }

@@ -5,7 +5,7 @@
 #include "common/groups.cuh"
 
 struct Planes {
-  i64 count;   // This is a multiple of 8.
+  i64 count;   // a multiple of 8
   u64* words;  // [blocks, count]
 };
 

@@ -102,7 +102,7 @@ enum Vector { CPU_VECTOR = 8, GPU_VECTOR = 1 };
 const int VECTOR = LANES == 1 ? CPU_VECTOR : GPU_VECTOR;
 
 const i32 LARGEST_I32 = 0x7fffffff;
-const f64 EPSILON = 2.220446049250313e-16;  // This is 2^-52, NumPy's spacing(1).
+const f64 EPSILON = 2.220446049250313e-16;  // 2^-52, NumPy's spacing(1)
 
 template <typename T>
 DEVICE T minimum(T a, T b) {
@@ -113,7 +113,7 @@ DEVICE T maximum(T a, T b) {
   return a > b ? a : b;
 }
 
-// Returns the bits below the lowest that is set.
+// The bits below the lowest that is set.
 DEVICE u64 below_lowest(u64 bits) { return ~bits & (bits - 1); }
 
 DEVICE f64 not_a_number() { return from_bits(0x7ff8ull << 48); }
@@ -132,7 +132,7 @@ DEVICE i64 partition_point(i64 begin, i64 end, Before before) {
   return begin;
 }
 
-// This does the same in fewer steps, where the answer is close to `begin`.
+// The same in fewer steps, where the answer is close to `begin`.
 template <typename Before>
 DEVICE i64 partition_point_near(i64 begin, i64 end, Before before) {
   i64 reach = 16;

@@ -2,10 +2,10 @@
 #pragma once
 #include "common/prelude.cuh"
 
-// This is the lowest float32, so that it ranks last without widening the sort's keys.
+// The lowest float32, so that it ranks last without widening the sort's keys.
 const f64 LAST_SCORE = -3.4028234663852886e38;
 
-// These are a batch's detections, in the order given.
+// A batch's detections, in the order given.
 struct GivenDetections {
   const i32* image;
   const i32* category;

@@ -44,7 +44,7 @@ DEVICE Quad load_quad(const char* address, i64 corner_stride, i64 y_offset, i64 
 
 // In this kernel and the next, a row that is left out gets zeros.
 KERNEL(intake_corners, Column given,   // Its parts are corners.
-       i64 y_offset,                   // This is in bytes, from a corner's x.
+       i64 y_offset,                   // in bytes, from a corner's x
        const i32* __restrict__ image,  // [N]
        f64* __restrict__ corners,      // [N, 8]
        Status* status) {

@@ -1,7 +1,7 @@
 // The CPU half of prelude.cuh. A kernel becomes a function over a range of items, with an exported entry point that
 // takes its arguments as one packed buffer.
 //
-// This is standard C++20 with no system header. A compiler that does not know the gnu:: attributes ignores them.
+// It needs only standard C++20, and no system header. A compiler that does not know the gnu:: attributes ignores them.
 #pragma once
 
 #include <atomic>

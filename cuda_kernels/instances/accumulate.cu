@@ -260,7 +260,7 @@ struct RecallPoints {
   const f64* value;   // [R] ascending
   const i32* row;     // [R] each one's position in the caller's order, which is that of the results
   const f64* cutoff;  // [R] a curve whose recall stays below this is 0 at the point
-  f64 epsilon;        // This is added to the divisor of precision.
+  f64 epsilon;        // added to the divisor of precision
 };
 
 // Only some columns are traced: `count` of them, from `first` on and `step` apart.

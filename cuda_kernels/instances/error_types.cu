@@ -3,7 +3,7 @@
 #include "instances/error_types.cuh"
 #include "instances/similarities.cuh"
 
-// This is a matched batch, seen again by image and descending score. A position in that order lies in the same image as
+// A matched batch, seen again by image and descending score. A position in that order lies in the same image as
 // the ranked row of the same number.
 struct ByScore {
   Stored ranked;
@@ -52,7 +52,7 @@ struct Diagnoses {
   u64* first_claim;     // [G] zeroed: the complement of the first position whose error is about the GT
 };
 
-// This is the most similar of some GTs. Similarities that are not negative order as their bits do, once -0
+// The most similar of some GTs. Similarities that are not negative order as their bits do, once -0
 // has been made 0.
 struct Nearest {
   i32 gt = -1;
@@ -145,14 +145,14 @@ KERNEL(name_categories, ByScore detections, ErrorRules rules, GroundTruth ground
 // The first claim on a GT is fixable if nothing found the GT. Otherwise it notes the finder's score, since a threshold
 // above that score makes it fixable too. There is one item per GT.
 KERNEL(mark_fixable, const i32* __restrict__ row,
-       const i32* __restrict__ finder,  // [G] 1 + the ranked row that found it within its class, or 0
-       const f64* __restrict__ score,   // [N] by ranked row
+       const i32* __restrict__ gt_matched_by,  // [G] 1 + the ranked row that found it within its class, or 0
+       const f64* __restrict__ score,          // [N] by ranked row
        Diagnoses out) {
   FOR_EACH(gt) {
     if (!out.first_claim[gt]) continue;
     const i32 claimant = row[~out.first_claim[gt]];
-    if (finder[gt])
-      out.finder_score[claimant] = score[finder[gt] - 1];
+    if (gt_matched_by[gt])
+      out.finder_score[claimant] = score[gt_matched_by[gt] - 1];
     else
       out.diagnosis[claimant] |= FIXABLE;
   }

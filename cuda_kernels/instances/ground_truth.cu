@@ -1,5 +1,4 @@
-// Prepares ground truth: applies the protocol's treatments, and builds the spatial index that spatial_index.cuh
-// describes.
+// Prepares ground truth: applies the protocol's treatments, and builds the index of spatial_index.cuh.
 #include "common/grid.cuh"
 #include "instances/spatial_index.cuh"
 
@@ -16,7 +15,7 @@ KERNEL(number_rows, const i32* __restrict__ order, i64 first_id, i64* __restrict
   FOR_EACH(row) id[row] = first_id + order[row];
 }
 
-const int CURVE_BITS = 26;  // Each coordinate gets so many.
+const int CURVE_BITS = 26;  // for each coordinate
 const f64 FAR = 1e300;      // An interval that ends here has no end.
 
 // Returns how far along a Hilbert curve a point lies. Any stretch of that curve stays within a compact region.
@@ -45,14 +44,14 @@ DEVICE u64 locality_key(const Box& box) {
   if (is_empty(box) || !is_bounded(box)) return 0;
   const f64 x = box.x + 0.5 * box.width;
   const f64 y = box.y + 0.5 * box.height;
-  const u64 ring = maximum<u64>(bits_of(maximum(fabs(x), fabs(y))) >> 52, 1);  // This is the exponent.
+  const u64 ring = maximum<u64>(bits_of(maximum(fabs(x), fabs(y))) >> 52, 1);  // the exponent
   const f64 inner_edge = from_bits(ring << 52);  // Both coordinates are within twice this.
   const f64 steps = 0.25 * ((1 << CURVE_BITS) - 1);
   return ring << 2 * CURVE_BITS | hilbert_distance((x / inner_edge + 2) * steps, (y / inner_edge + 2) * steps);
 }
 
 // There is one item per GT. It gives three sort keys. The last two are 0 throughout a cell that is not crowded.
-KERNEL(make_locality_keys, Cells ground_truth, const f64* __restrict__ boxes, i64 use_cats,
+KERNEL(make_locality_keys, CellIndex ground_truth, const f64* __restrict__ boxes, i64 use_cats,
        i32* __restrict__ cell_first,                             // [G] the first GT of each GT's cell
        i32* __restrict__ key_high, i32* __restrict__ key_low) {  // [G] the halves of its locality key
   CellFinder finder;

@@ -8,7 +8,7 @@
 // A tag's bits say whether the row is a hit, whether each of the M caps admits it, and whether each range holds it.
 enum TagBit { HIT_BIT, FIRST_CAP_BIT };
 
-// These are the stored detections by category and descending score.
+// The stored detections by category and descending score.
 struct RankedRows {
   Chunks chunks;
   Planes tags;
@@ -42,8 +42,8 @@ struct Columns {
   OPTIONAL const u32* ahead;       // [H, B] as in `HitList`; only precision needs it
   OPTIONAL const u32* weight;      // [groups, B]
   OPTIONAL const i32* group;       // [H]
-  OPTIONAL const u32* ahead_base;  // [K, B] with `weight`, this is to be taken from `ahead`
-  i64 scope;                       // This counts only with `weight`.
+  OPTIONAL const u32* ahead_base;  // [K, B] with `weight`, to be subtracted from `ahead`
+  i64 scope;                       // read only with `weight`
 };
 
 DEVICE u32 gt_count(const Hits& hits, const Columns& columns, i64 category, i64 column) {

@@ -16,7 +16,7 @@ struct Layout {
   Column valid;                 // [slots * width]
 };
 
-// These say who named each image. Every slot ever given has a ticket, counting up; an image belongs to its lowest.
+// Who named each image. Every slot ever given has a ticket, counting up; an image belongs to its lowest.
 struct Claims {
   u64* owner;        // [I] the complement of the lowest ticket, or 0 if there is none
   u64* last_batch;   // [I] first ticket of the latest batch to name the image
@@ -99,7 +99,7 @@ struct Labels : Layout {
   IdMap categories;
 };
 
-// These are the columns that an intake writes. It writes the first two and whichever others its kernel is for.
+// An intake writes the first two columns, and whichever others its kernel is for.
 struct Written {
   i32* image;
   i32* category;
@@ -145,7 +145,7 @@ DEVICE bool label_row(const Labels& labels, i64 row, i64& slot, const Written& o
 KERNEL(intake_detections, Labels labels, Column scores, BoxInput boxes, Written out, i64 first, Status* status) {
   i64 slot = 0;
   u64 dropped = 0;
-  u64 low_bits = 0;  // These are the bits that a 35-bit sort key would lose.
+  u64 low_bits = 0;  // those that a 35-bit sort key would lose
   FOR_EACH(row) {
     const i64 out_row = first + row;
     const bool kept = label_row(labels, row, slot, out, out_row, status);
@@ -161,7 +161,7 @@ KERNEL(intake_detections, Labels labels, Column scores, BoxInput boxes, Written 
 }
 
 KERNEL(intake_ground_truth, Labels labels, Column iscrowd, Column ignore,
-       Column facts,  // These are further `Fact` bits, which only a dataset has.
+       Column facts,  // further `Fact` bits, which only a dataset has
        BoxInput boxes, Written out, i64 first, Status* status) {
   i64 slot = 0;
   u64 dropped = 0;

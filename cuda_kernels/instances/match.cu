@@ -22,7 +22,7 @@ GROUP_KERNEL(rank_detections, GivenDetections given, const i32* __restrict__ ord
   FOR_EACH_GROUP(item) {
     const i64 first = item * ROWS_PER_RANKING;
     const i64 end = minimum(first + ROWS_PER_RANKING, count);
-    // These two describe the row before the group's current ones. The item's first cell may have begun earlier.
+    // Of the row before the group's current ones. The item's first cell may have begun earlier.
     u64 last_cell = cell_of(order[first]);
     i32 last_start =
         first - partition_point_near(0, first, [&](i64 back) { return cell_of(order[first - 1 - back]) == last_cell; });
@@ -73,8 +73,8 @@ KERNEL(find_spans, Ranked ranked, BoxIous ious, GroundTruth ground_truth, i64 us
 // Turns matter only among detections that compete for a GT, directly or through others. Those form a component, and
 // each component is one work item. Rows and GTs are linked by their number plus 1, so that 0 is "none".
 struct Component {
-  i32 parent;  // This is a GT of the same component with a lower number. The root has none.
-  i32 first;   // This begins a list of rows, in no order.
+  i32 parent;  // a GT of the same component with a lower number; the root has none
+  i32 first;   // the head of a list of rows, in no order
 };
 
 // A row that can match only reusable GTs competes with nobody. It joins a spare component, with a few of its
@@ -82,15 +82,15 @@ struct Component {
 enum Spare { ROWS_PER_SPARE = 16 };
 
 struct Matching {
-  const i32* span_first;   // [N]
-  const i32* span_length;  // [N]
-  Component* components;   // [G + spares] zeroed
-  i32* next;               // [N] the next row of the same list
-  u64* taken;              // [G, W] zeroed: the criteria at which the GT is used up
-  u8* matched;             // [N, flag_bytes] zeroed
-  u8* ignored;             // [N, flag_bytes] zeroed: the criteria at which the match is an ignored GT
-  OPTIONAL i32* partner;   // [N] zeroed: the GT that is matched at `recorded_criterion`
-  OPTIONAL i32* finder;    // [G] zeroed: 1 + the row that uses the GT up there
+  const i32* span_first;        // [N]
+  const i32* span_length;       // [N]
+  Component* components;        // [G + spares] zeroed
+  i32* next;                    // [N] the next row of the same list
+  u64* taken;                   // [G, W] zeroed: the criteria at which the GT is used up
+  u8* matched;                  // [N, flag_bytes] zeroed
+  u8* ignored;                  // [N, flag_bytes] zeroed: the criteria at which the match is an ignored GT
+  OPTIONAL i32* partner;        // [N] zeroed: the GT that is matched at `recorded_criterion`
+  OPTIONAL i32* gt_matched_by;  // [G] zeroed: 1 + the row that uses the GT up there
   i64 recorded_criterion;
   i64 earlier_gt_wins;
 };
@@ -189,7 +189,7 @@ DEVICE i32 sort_list(i32* next, i32 unsorted) {
   return list;
 }
 
-// This is what one GT offers a detection, at the criteria where it is ignored or at those where it is not.
+// What one GT offers a detection, at the criteria where it is ignored or at those where it is not.
 struct Offer {
   u64 merit;  // The top bit says "not ignored". The others are the similarity's, which order as it does.
   u64 criteria;
@@ -197,7 +197,7 @@ struct Offer {
   i32 precedence;  // The greater wins equal merit.
 };
 
-// This keeps the best few offers, in order.
+// The best few offers, best first.
 struct BestOffers {
   static const int MOST = 6;
   Offer best[MOST + 1];
@@ -251,7 +251,7 @@ DEVICE void match_detection(const Matching& matching, const GroundTruth& ground_
       const bool is_recorded = matching.recorded_criterion / 64 == word && won >> matching.recorded_criterion % 64 & 1;
       if (!(treatment & REUSABLE)) {
         matching.taken[offer.gt * grid.words + word] |= won;
-        if (matching.finder && is_recorded) matching.finder[offer.gt] = 1 + row;
+        if (matching.gt_matched_by && is_recorded) matching.gt_matched_by[offer.gt] = 1 + row;
       }
       if (is_regular && treatment & UNCOUNTED) continue;
       ignored |= is_regular ? 0 : won;

@@ -225,7 +225,7 @@ KERNEL(measure_cut_cells, const i32* __restrict__ image, const i32* __restrict__
   }
 }
 
-KERNEL(count_invisible_poses, const i32* __restrict__ order,  // These are the rows that are kept.
+KERNEL(count_invisible_poses, const i32* __restrict__ order,  // the rows that are kept
        const u8* __restrict__ labelled, i64 joints,           // [N, J]
        u64* __restrict__ counts) {
   u64 poses = 0;

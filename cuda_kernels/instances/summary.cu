@@ -167,7 +167,7 @@ GROUP_KERNEL(join_leaves, Means means, f64* __restrict__ results) {  // [F, B] N
     f64 sum = 0;
     for (i64 block = 0; block < mean.blocks; ++block) {
       const i64 first = mean.first_leaf + block * leaves + lane() * share;
-      f64 left_halves[32];  // These are the finished ones, at each level.
+      f64 left_halves[32];  // the finished one at each level
       f64 part = 0;
 #pragma unroll 1
       for (i64 leaf = 0; leaf < share && lane() < leaves; ++leaf) {

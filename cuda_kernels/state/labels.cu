@@ -20,7 +20,6 @@ KERNEL(mark_labels, const i32* __restrict__ labels, i64 limit, u32* __restrict__
   }
 }
 
-// Marks the images that have a row.
 KERNEL(mark_images, const i32* __restrict__ image, u32* __restrict__ marked) {
   FOR_EACH(row)
     if (image[row] >= 0 && !atomic_load(&marked[image[row]])) atomic_or(&marked[image[row]], 1u);

@@ -29,8 +29,8 @@ _ELEMENT_SIZES = {name: dtype.itemsize for dtype, name in DTYPE_NAMES.items()} |
 _COLUMN_MEMBERS = operator.itemgetter(*(field.name for field in struct("Column")))
 _COLUMN_LAYOUT = Struct("=" + "".join("Q" if field.pointer else "q" for field in struct("Column")))
 _first_byte: Any = ctypes.c_char.from_buffer
-_DLPACK_HOST = (1, 3)  # These are DLPack's codes for plain and for pinned memory.
-_DLPACK_CUDA = (2, 13)  # These are its codes for plain and for managed memory.
+_DLPACK_HOST = (1, 3)  # DLPack's codes for plain and for pinned memory
+_DLPACK_CUDA = (2, 13)  # plain and managed
 
 
 class Array:
@@ -166,7 +166,7 @@ def plain_tensor(tensor: Any, field: str) -> Any:
 
 def _unwrapped(tensor: Any, field: str) -> Any:
     """The tensor within a wrapper, which has no memory of its own."""
-    if hasattr(tensor, "trigger_wait"):  # This is the result of a functional collective, which may not have finished.
+    if hasattr(tensor, "trigger_wait"):  # A functional collective's result, which may not have finished.
         return tensor.trigger_wait()
     if not hasattr(tensor, "placements"):
         raise InvalidAnnotation(f"{field} is a {type(tensor).__name__}, which holds no numbers; give a plain tensor")

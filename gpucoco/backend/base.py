@@ -17,8 +17,8 @@ from gpucoco.backend.status import Status
 
 MOST_ROWS = 2**31 - 1  # An order numbers its rows in int32.
 Shape = int | tuple[int, ...]
-Table = dict[str, Array]  # A table is columns of one length, by name.
-Key = dict[str, Any]  # These are the members of a `Key`: a column to sort by.
+Table = dict[str, Array]  # columns of one length, by name
+Key = dict[str, Any]  # the members of a `Key`: a column to sort by
 
 KEPT_SCRATCH_BYTES = 16 << 20
 NO_CONTEXT = nullcontext()
@@ -57,8 +57,8 @@ class Backend(ABC):
     chunk_hits: int  # This many hits of a curve make one work item.
     spare_pairs: int  # Up to this many pairs are allocated by a bound, instead of waiting for their number.
     tiles_at_once: int  # This many tiles of dense masks are packed in one launch.
-    vector: int  # This is the kernels' VECTOR.
-    group_values: int  # This is their GROUP_VALUES.
+    vector: int  # the kernels' VECTOR
+    group_values: int  # their GROUP_VALUES
     bootstrap_bytes: int  # The bootstrap takes as many draws at once as fit this much scratch.
 
     def selected(self) -> AbstractContextManager[object]:

@@ -24,7 +24,7 @@ from gpucoco.profiling import stage
 
 _ROWS_PER_TASK = 16_384  # So many take tens of microseconds, which is about what waking a thread costs.
 _THREADED_BYTES = 1 << 20  # A smaller array is zeroed on one thread.
-_LAUNCH = Struct("=QqqQq")  # This is the head of the buffer that `launch` in library.cpp takes.
+_LAUNCH = Struct("=QqqQq")  # the head of the buffer that `launch` in library.cpp takes
 
 
 @functools.cache

@@ -46,8 +46,8 @@ T = TypeVar("T")
 COMPILE_OPTIONS = ("--std=c++17", "--fmad=false")
 _BLOCK_THREADS = 128
 _LANES = 32
-_MOST_BLOCKS = 4096  # This is about twice what an H100 keeps resident. Beyond it, a thread takes several items.
-_OUT_OF_MEMORY = 2  # This is the driver's CUDA_ERROR_OUT_OF_MEMORY.
+_MOST_BLOCKS = 4096  # About twice what an H100 keeps resident. Beyond it, a thread takes several items.
+_OUT_OF_MEMORY = 2  # the driver's CUDA_ERROR_OUT_OF_MEMORY
 _NO_KEY = {"key": {"bits": 0}, "shift": 0}
 _ITEMS = struct.Struct("=q")  # Every kernel's first parameter is its number of items.
 _as_dtype: Callable[[Any], np.dtype[Any]] = functools.cache(np.dtype)

@@ -11,7 +11,6 @@ from gpucoco.backend.source import enum, struct
 
 _named_tuple: Any = collections.namedtuple  # mypy cannot follow one whose fields are not written out.
 Status = _named_tuple("Status", [field.name for field in struct("Status")])
-STATUS_BYTES = 8 * len(Status._fields)
 Note = types.SimpleNamespace(**enum("Note"))
 _FAULT_NAMES = {code: name for name, code in enum("Fault").items()}
 

@@ -77,6 +77,11 @@ class ErrorTyper:
         across = match_greedily(backend, self._main_only, ground_truth.struct, narrowed, 0, with_partners=True)
         backend.launch("name_categories", count, **shared, partner=across["partner"])
         backend.launch(
-            "mark_fixable", ground_truth.struct.count, row=row, finder=matched.finder, score=ranked["score"], out=out
+            "mark_fixable",
+            ground_truth.struct.count,
+            row=row,
+            gt_matched_by=matched.gt_matched_by,
+            score=ranked["score"],
+            out=out,
         )
         return columns

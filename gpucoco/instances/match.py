@@ -71,7 +71,7 @@ def match_greedily(
     """`matched` and `ignored`, as in `struct Matching`.
 
     `with_partners` adds `partner`: 1 + the GT that each detection takes at the `recorded_criterion`, or 0.
-    `with_finders` adds `finder`: 1 + the row that uses up each GT there, or 0.
+    `with_finders` adds `gt_matched_by`: 1 + the row that uses up each GT there, or 0.
     """
     spans = similarities.spans
     count = len(spans["span_length"])
@@ -82,7 +82,7 @@ def match_greedily(
     if with_partners:
         results["partner"] = backend.zeros(count, np.int32)
     if with_finders:
-        results["finder"] = backend.zeros(gts, np.int32)
+        results["gt_matched_by"] = backend.zeros(gts, np.int32)
     matching = backend.pack(
         "Matching",
         **spans,
@@ -105,7 +105,7 @@ class MatchedBatch(NamedTuple):
 
     tables: dict[str, Table]  # "detections", and "ious" if they are retained.
     order: Array  # The given row of each.
-    finder: Array | None  # [G]: 1 + the row that finds each GT at the main criterion, for the error analysis.
+    gt_matched_by: Array | None  # [G]: 1 + the row that finds each GT at the main criterion, for the error analysis.
     across_categories: list[Key]  # These keys would rank the given rows within whole images.
 
 
@@ -179,7 +179,7 @@ def match(
         ranked["box"] = backend.take(given["box"], order)
         ranked["pairs"] = spans["span_length"]
         tables["ious"] = {"iou": measured.values}
-    return MatchedBatch(tables, order, ranked.pop("finder", None), across_categories)
+    return MatchedBatch(tables, order, ranked.pop("gt_matched_by", None), across_categories)
 
 
 @dataclass(frozen=True)

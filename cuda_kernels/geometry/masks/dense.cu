@@ -8,7 +8,7 @@
 enum MaskTile { TILE_ROWS = 32 };
 
 // A CPU thread is given consecutive tiles, and first scans so many at once, since its prefetcher follows only long
-// lines. This is a constant so that a GPU need not compile that path.
+// lines. Being a constant, it spares a GPU from compiling that path.
 const u32 SWEEP_TILES = LANES == 1 ? 64 : 1;
 
 // Evenly spaced masks of one size in the caller's memory, which belong to consecutive rows. Strides are in bytes.
@@ -53,7 +53,7 @@ struct PixelBounds {
 };
 
 struct PixelRule {
-  i64 bytes;          // This is the size of one pixel.
+  i64 bytes;          // of one pixel
   PixelBounds blank;  // A pixel that exceeds these is set.
   i64 inverted;       // If this is nonzero, a pixel that does not exceed `blank` is set instead.
   PixelBounds valid;  // A pixel that exceeds these is refused.
@@ -106,7 +106,7 @@ struct Maxima {
 
   DEVICE Maxima() {
     for (u32 unit = 0; unit < UNITS; ++unit) {
-      as_signed[unit] = (Unit)((Unit)1 << (8 * sizeof(Unit) - 1));  // That is the lowest signed value.
+      as_signed[unit] = (Unit)((Unit)1 << (8 * sizeof(Unit) - 1));  // the lowest signed value
       as_unsigned[unit] = 0;
     }
   }
@@ -120,7 +120,7 @@ struct Maxima {
     }
   }
 
-  // This is false only if no pixel exceeds the bounds.
+  // False only if no pixel exceeds the bounds.
   DEVICE bool may_exceed(const PixelBounds& bounds) const {
     bool any = false;
     for (u32 unit = 0; unit < UNITS; ++unit) {
@@ -397,7 +397,7 @@ KERNEL(pack_tiles, Tiles tiles, PixelRule rule,
 // Writes the runs, and completes the masks. Each strip is an item, whose lanes share its columns.
 GROUP_KERNEL(trace_tiles, Tiles tiles,
              const i64* __restrict__ first_run,  // [strips + 1]
-             i64 base,                           // This is the position of `runs` in the pool.
+             i64 base,                           // the position of `runs` in the pool
              Run* runs) {
   i64 stack = 0;
   FOR_EACH_GROUP(item) {

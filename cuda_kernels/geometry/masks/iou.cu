@@ -12,7 +12,7 @@ KERNEL(describe_masks, const Mask* __restrict__ masks, i64 area_of_box,
   }
 }
 
-// This is false if areas and tight boxes alone show that the IoU is 0 or below the threshold.
+// False if areas and tight boxes alone show that the IoU is 0 or below the threshold.
 DEVICE bool needs_runs(const Mask& detection, const Mask& gt, bool crowd, f64 threshold) {
   const i64 box_overlap = intersection(tight_box(detection), tight_box(gt));
   const i64 most = minimum((i64)minimum(detection.pixels, gt.pixels), box_overlap);

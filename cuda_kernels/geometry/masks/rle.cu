@@ -10,10 +10,10 @@
 struct RleText {
   const u8* characters;
   const i64* first;  // [M + 1] each string's first character
-  i64 chunk;         // This is index least 32 characters, so that only a first chunk has counts that are stored whole.
+  i64 chunk;         // At least 32 characters, so that only a first chunk has counts that are stored whole.
 };
 
-// This says how far a string has been read. The arithmetic wraps, so bad input overflows nothing.
+// How far a string has been read. The arithmetic wraps, so bad input overflows nothing.
 struct RleState {
   u64 counts;
   u64 position;

@@ -11,18 +11,18 @@ struct alignas(8) Run {
   u32 end;
 };
 
-// All but the size starts position zero.
+// All but the size starts at zero.
 struct Mask {
   u64 height;
   u64 width;
   u64 first;  // Its runs are [first, end) of the pool.
   u64 end;
   u64 pixels;
-  u64 not_left;  // This is the tight box. Left and top are inverted, so that all four sides grow from zero.
+  u64 not_left;  // The tight box. Left and top are inverted, so that all four sides grow from zero.
   u64 not_top;
   u64 right;
   u64 bottom;
-  u64 has_nan;  // This is nonzero for a dense mask with a NaN among its pixels.
+  u64 has_nan;  // nonzero for a dense mask with a NaN among its pixels
 };
 
 // The box of an empty mask is all zero.
@@ -39,7 +39,7 @@ struct MaskGroup {
   const i64* rows;        // [M] positions in `masks`
   const i64* first_item;  // [M + 1]
   Mask* masks;
-  i64 base;  // This is the position in the pool of the group's first run.
+  i64 base;  // the position in the pool of the group's first run
 };
 
 // Dense masks and polygons are worked on in strips of this many columns.
@@ -144,7 +144,7 @@ DEVICE i64 write_in_lanes(T* list, i64 capacity, Produce produce) {
   return broadcast(position, LANES - 1);
 }
 
-// This is Shell's sort, which needs no memory and is quick on the two or four values that are usual.
+// Shell's sort needs no memory and is quick on the two or four values that are usual.
 DEVICE void sort_pixels(u32* values, i64 count, i64 stride) {
   i64 gap = 1;
   while (9 * gap < count) gap = 3 * gap + 1;
@@ -159,7 +159,7 @@ DEVICE void sort_pixels(u32* values, i64 count, i64 stride) {
   }
 }
 
-// Replaces runs in any order by as many proper ones, of the pixels that position least `depth` of them cover. With
+// Replaces runs in any order by as many proper ones, of the pixels that at least `depth` of them cover. With
 // starts and ends sorted apart, those pixels lie between start i + depth - 1 and end i.
 DEVICE void keep_covered(Run* runs, i64 count, i64 depth) {
   if (!count) return;

@@ -2,8 +2,8 @@
 #include "common/cells.cuh"
 #include "common/stored.cuh"
 
-// These are the cells in which the category is known to be present or absent.
-struct JudgedCells : Cells {
+// The cells in which the category is known to be present or absent.
+struct JudgedCells : CellIndex {
   const u8* incomplete;  // Not all of the cell's GTs are labelled.
 };
 

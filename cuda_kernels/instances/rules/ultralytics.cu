@@ -42,7 +42,7 @@ KERNEL(mark_outcomes, const i32* __restrict__ order, i64 count, const u8* __rest
   }
 }
 
-// These are some of the ranked rows.
+// A subset of the ranked rows.
 struct MarkedRows {
   const u64* words;   // [blocks] one bit per row
   const i64* before;  // [blocks + 1] the marks in earlier blocks
@@ -74,7 +74,7 @@ KERNEL(sample_by_score, const i32* __restrict__ order, const i32* __restrict__ s
   FOR_EACH(item) {
     const i64 category = item / SCORE_SAMPLES;
     const i64 step = item % SCORE_SAMPLES;
-    const f64 sample = step == SCORE_SAMPLES - 1 ? 1 : step * (1.0 / (SCORE_SAMPLES - 1));  // This is np.linspace.
+    const f64 sample = step == SCORE_SAMPLES - 1 ? 1 : step * (1.0 / (SCORE_SAMPLES - 1));  // as np.linspace
     const f64 gts = gt_counts[category * area_count + area];
     const i64 begin = starts[category];
     const i64 end = starts[category + 1];

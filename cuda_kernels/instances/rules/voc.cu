@@ -50,7 +50,7 @@ KERNEL(keep_nearest_pairs, RowSpans spans, GroundTruth ground_truth, f64 thresho
 struct Envelopes {
   Hits hits;
   Columns columns;
-  const u32* before;  // These are the scanned counts of `count_hits`.
+  const u32* before;  // the scanned counts of `count_hits`
   i64 count;          // So many columns are traced, from `first` on and `step` apart.
   i64 first;
   i64 step;
