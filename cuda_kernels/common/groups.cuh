@@ -8,6 +8,18 @@
 #pragma once
 #include "common/prelude.cuh"
 
+// Code that takes SHARERS can be run by a whole group, with LANES, or by each thread on an item of its own, with 1.
+// A group finishes an item sooner, but spends about ten times the instructions on it. So it suits only a few items.
+template <int SHARERS>
+DEVICE int sharer() {
+  return SHARERS == 1 ? 0 : lane();
+}
+
+template <int SHARERS, typename T>
+DEVICE T from_sharer(T value, int source) {
+  return SHARERS == 1 ? value : shuffle(value, source);
+}
+
 // Gives every lane the value of one lane, which all must agree on.
 template <typename T>
 DEVICE T broadcast(T value, int source_lane = 0) {
@@ -40,9 +52,9 @@ DEVICE T group_or(T bits) {
 }
 
 // Gives each lane its own value combined with those of the lanes before it.
-template <typename T, typename Combine>
+template <int SHARERS = LANES, typename T, typename Combine>
 DEVICE T group_scan(T value, Combine combine) {
-  for (int distance = 1; distance < LANES; distance *= 2) {
+  for (int distance = 1; distance < SHARERS; distance *= 2) {
     const T earlier = shuffle(value, maximum(lane() - distance, 0));
     if (lane() >= distance) value = combine(value, earlier);
   }

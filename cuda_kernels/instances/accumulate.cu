@@ -370,50 +370,59 @@ KERNEL(trace_curves, Hits hits, Columns columns, const u32* __restrict__ before,
   }
 }
 
-// Gives each lane the highest precision of the lanes up to it. Most GPUs compare integers much faster than doubles.
+// Gives each sharer the highest precision of those up to it. Most GPUs compare integers much faster than doubles.
+template <int SHARERS>
 DEVICE f64 running_maximum(f64 precision) {
-  return from_bits(group_scan(bits_of(precision), [](u64 a, u64 b) { return maximum(a, b); }));
+  return from_bits(group_scan<SHARERS>(bits_of(precision), [](u64 a, u64 b) { return maximum(a, b); }));
 }
 
 // Takes the envelope, which is each curve's maximum from a point on. A curve without GTs is -1 throughout. At recall 0
 // pycocotools gives the score of the category's best detection, even if that is no true positive.
-// There is one item per threshold and VECTOR neighbouring entries of [K, traced columns]. Its lanes take the points,
+// There is one item per threshold and VECTOR neighbouring entries of [K, traced columns]. Its sharers take the points,
 // from the last one down.
-GROUP_KERNEL(finish_curves, Hits hits, Columns columns, const f64* __restrict__ recall, RecallPoints points,
-             Traced out) {
+template <int SHARERS>
+DEVICE void finish_item(const Hits& hits, const Columns& columns, const f64* __restrict__ recall,
+                        const RecallPoints& points, const Traced& out, i64 item) {
   const i64 stride = hits.chunks.categories * out.count;
   const i64 vectors = (stride + VECTOR - 1) / VECTOR;
-  FOR_EACH_GROUP(item) {
-    const i64 threshold = item / vectors;
-    const u32 first = item % vectors * VECTOR;
-    const int width = minimum<i64>(VECTOR, stride - first);
-    f64 last_recall[VECTOR], top_score[VECTOR];
-    f64 best[VECTOR] = {};
-    for (int n = 0; n < width; ++n) {
-      const u32 category = (first + n) / (u32)out.count;
-      const i64 column = out.first + (first + n) % (u32)out.count * out.step;
-      last_recall[n] = recall[(threshold * hits.chunks.categories + category) * columns.count + column];
-      top_score[n] = hits.top_score[category];
-    }
-    for (i64 highest = points.count - 1; highest >= 0; highest -= LANES) {
-      const bool has_point = lane() <= highest;
-      const i64 point = has_point ? highest - lane() : 0;
-      const i64 origin = (threshold * points.count + points.row[point]) * stride + first;
-      const f64 cutoff = points.cutoff[point];
-      const auto finish = [&](f64* __restrict__ values, auto value_of) {
-        for (int n = 0; n < width; ++n) {
-          const f64 value = value_of(n, has_point ? values[n] : 0);
-          if (has_point) values[n] = last_recall[n] >= cutoff ? value : minimum(last_recall[n], 0.0);
-        }
-      };
-      finish(out.precision + origin, [&](int n, f64 offered) {
-        const f64 envelope = running_maximum(maximum(best[n], offered));
-        best[n] = broadcast(envelope, LANES - 1);
-        return envelope;
-      });
-      if (!out.scores) continue;
-      const bool is_zero = points.value[point] <= 0;
-      finish(out.scores + origin, [&](int n, f64 score) { return is_zero ? top_score[n] : score; });
-    }
+  const i64 threshold = item / vectors;
+  const u32 first = item % vectors * VECTOR;
+  const int width = minimum<i64>(VECTOR, stride - first);
+  f64 last_recall[VECTOR], top_score[VECTOR];
+  f64 best[VECTOR] = {};
+  for (int n = 0; n < width; ++n) {
+    const u32 category = (first + n) / (u32)out.count;
+    const i64 column = out.first + (first + n) % (u32)out.count * out.step;
+    last_recall[n] = recall[(threshold * hits.chunks.categories + category) * columns.count + column];
+    top_score[n] = hits.top_score[category];
   }
+  for (i64 highest = points.count - 1; highest >= 0; highest -= SHARERS) {
+    const bool has_point = sharer<SHARERS>() <= highest;
+    const i64 point = has_point ? highest - sharer<SHARERS>() : 0;
+    const i64 origin = (threshold * points.count + points.row[point]) * stride + first;
+    const f64 cutoff = points.cutoff[point];
+    const auto finish = [&](f64* __restrict__ values, auto value_of) {
+      for (int n = 0; n < width; ++n) {
+        const f64 value = value_of(n, has_point ? values[n] : 0);
+        if (has_point) values[n] = last_recall[n] >= cutoff ? value : minimum(last_recall[n], 0.0);
+      }
+    };
+    finish(out.precision + origin, [&](int n, f64 offered) {
+      const f64 envelope = running_maximum<SHARERS>(maximum(best[n], offered));
+      best[n] = from_sharer<SHARERS>(envelope, SHARERS - 1);
+      return envelope;
+    });
+    if (!out.scores) continue;
+    const bool is_zero = points.value[point] <= 0;
+    finish(out.scores + origin, [&](int n, f64 score) { return is_zero ? top_score[n] : score; });
+  }
+}
+
+KERNEL(finish_curves, Hits hits, Columns columns, const f64* __restrict__ recall, RecallPoints points, Traced out) {
+  FOR_EACH(item) finish_item<1>(hits, columns, recall, points, out, item);
+}
+
+GROUP_KERNEL(finish_few_curves, Hits hits, Columns columns, const f64* __restrict__ recall, RecallPoints points,
+             Traced out) {
+  FOR_EACH_GROUP(item) finish_item<LANES>(hits, columns, recall, points, out, item);
 }

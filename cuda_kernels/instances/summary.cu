@@ -59,9 +59,6 @@ GROUP_KERNEL(list_defined, Means means) {
 
 const int LEAF_TERMS = 128;
 
-// A lane reads this many terms before any is added. A GPU's group so has all the loads of a leaf under way together.
-const int READ_AT_ONCE = LANES == 1 ? 8 : LEAF_TERMS / LANES;
-
 // A figure's terms in one weighting: term r * width + c is `values[rows[r] * row_stride + categories[c] * stride]`.
 struct Terms {
   const f64* values;
@@ -72,22 +69,25 @@ struct Terms {
   i64 width;
 };
 
-// Reads a lane's share of the terms from `first` on, which the lanes take in turn.
+// Reads one sharer's part of the terms from `first` on, which the sharers take in turn.
+template <int SHARERS>
 class TermReader {
  public:
   DEVICE TermReader(const Terms& terms, i64 first)
-      : terms(terms), row_index(first / terms.width - 1), position(first % terms.width + terms.width + lane()) {}
+      : terms(terms),
+        row_index(first / terms.width - 1),
+        position(first % terms.width + terms.width + sharer<SHARERS>()) {}
 
   DEVICE f64 next() {
     if (position >= terms.width) {
       do {
         position -= terms.width;
         ++row_index;
-      } while (LANES > 1 && position >= terms.width);  // Only a step of several terms can pass a whole row.
+      } while (SHARERS > 1 && position >= terms.width);  // Only a step of several terms can pass a whole row.
       row = terms.values + terms.rows[row_index] * terms.row_stride;
     }
     const i64 category = terms.categories[position];
-    position += LANES;
+    position += SHARERS;
     return row[category * terms.stride];
   }
 
@@ -98,63 +98,77 @@ class TermReader {
   const f64* row = nullptr;
 };
 
-// NumPy adds eight strided sums in pairs, and then the leftovers in order. A lane without a term gives 0.
-DEVICE f64 sum_leaf(const Terms& terms, i64 first, int count) {
+// NumPy adds eight strided sums in pairs, and then the leftovers in order. A sharer without a term gives 0.
+template <int SHARERS>
+DEVICE f64 sum_terms(const Terms& terms, i64 first, int count) {
+  const int SUMS = SHARERS == 1 ? 8 : 1;  // of the eight, in each sharer
+  // Each reads this many terms before any is added. A group so has all the loads of a leaf under way together.
+  const int READ_AT_ONCE = SHARERS == 1 ? 8 : LEAF_TERMS / SHARERS;
+  const int self = sharer<SHARERS>();
   const int in_eights = count & -8;
-  f64 sums[VECTOR] = {};
-  TermReader reader(terms, first);
+  f64 sums[SUMS] = {};
+  TermReader<SHARERS> reader(terms, first);
 #pragma unroll 1
-  for (int left = in_eights; left > 0; left -= LANES * READ_AT_ONCE) {
+  for (int left = in_eights; left > 0; left -= SHARERS * READ_AT_ONCE) {
     f64 own[READ_AT_ONCE];
 #pragma unroll
-    for (int n = 0; n < READ_AT_ONCE; ++n) own[n] = (n * LANES + lane()) / 8 * 8 < left ? reader.next() : 0;
+    for (int n = 0; n < READ_AT_ONCE; ++n) own[n] = (n * SHARERS + self) / 8 * 8 < left ? reader.next() : 0;
 #pragma unroll
-    for (int term = 0; term < LANES * READ_AT_ONCE; term += 8)
-      for (int n = 0; n < VECTOR; ++n) sums[n] += shuffle(own[term / LANES + n], term % LANES + lane() % 8);
+    for (int term = 0; term < SHARERS * READ_AT_ONCE; term += 8)
+      for (int n = 0; n < SUMS; ++n)
+        sums[n] += from_sharer<SHARERS>(own[term / SHARERS + n], term % SHARERS + self % 8);
   }
-  for (int distance = 1; distance < VECTOR; distance *= 2)
-    for (int n = 0; n < VECTOR; n += 2 * distance) sums[n] += sums[n + distance];
-  f64 sum = group_sum<LANES_OF_EIGHT>(sums[0]);
+  for (int distance = 1; distance < SUMS; distance *= 2)
+    for (int n = 0; n < SUMS; n += 2 * distance) sums[n] += sums[n + distance];
+  f64 sum = group_sum<8 / SUMS>(sums[0]);
   if (in_eights == count) return sum;
-  TermReader leftovers(terms, first + in_eights);
+  TermReader<SHARERS> leftovers(terms, first + in_eights);
 #pragma unroll 1
-  for (int left = count - in_eights; left > 0; left -= LANES) {
-    const f64 own = lane() < left ? leftovers.next() : 0;
+  for (int left = count - in_eights; left > 0; left -= SHARERS) {
+    const f64 own = self < left ? leftovers.next() : 0;
 #pragma unroll 1
-    for (int source = 0; source < minimum(left, LANES); ++source) sum += broadcast(own, source);
+    for (int source = 0; source < minimum(left, SHARERS); ++source) sum += from_sharer<SHARERS>(own, source);
   }
   return sum;
 }
 
-// There is one item per (leaf, weighting).
-GROUP_KERNEL(sum_leaves, Means means) {
-  i64 figure = 0;
-  FOR_EACH_GROUP(item) {
-    const i64 weighting = item % means.weightings;
-    const auto has_begun = [&](i64 later) { return means.each[later].first_leaf * means.weightings <= item; };
-    if (figure + 1 < means.count && has_begun(figure + 1))
-      figure = partition_point(figure + 2, means.count, has_begun) - 1;
-    const Mean mean = means.each[figure];
-    const i64 leaf = item / means.weightings - mean.first_leaf;
-    const i32* defined = defined_of(means, figure, weighting);
-    const i64 width = *defined++;
-    i64 first = (leaf >> mean.depth) * means.block_terms;
-    i64 count = minimum(means.block_terms, mean.rows * width - first);
-    for (i64 level = mean.depth; level--;) {
-      const i64 left = count > LEAF_TERMS ? count / 16 * 8 : count;
-      const bool goes_right = leaf >> level & 1;
-      first += goes_right ? left : 0;
-      count = goes_right ? count - left : left;
-    }
-    f64 sum = 0;
-    if (count > 0) {
-      const i64 columns = mean.of_recall ? means.recall_columns : means.precision_columns;
-      const f64* values = (mean.of_recall ? means.recall : means.precision) + mean.column + weighting;
-      const Terms terms = {values, means.lists + mean.first_row, means.categories * columns, defined, columns, width};
-      sum = sum_leaf(terms, first, count);
-    }
-    if (lane() == 0) means.leaves[item] = sum;
+// There is one item per (leaf, weighting). `figure` is that of this thread's previous item, or 0.
+template <int SHARERS>
+DEVICE void sum_leaf(const Means& means, i64 item, i64& figure) {
+  const i64 weighting = item % means.weightings;
+  const auto has_begun = [&](i64 later) { return means.each[later].first_leaf * means.weightings <= item; };
+  if (figure + 1 < means.count && has_begun(figure + 1))
+    figure = partition_point(figure + 2, means.count, has_begun) - 1;
+  const Mean mean = means.each[figure];
+  const i64 leaf = item / means.weightings - mean.first_leaf;
+  const i32* defined = defined_of(means, figure, weighting);
+  const i64 width = *defined++;
+  i64 first = (leaf >> mean.depth) * means.block_terms;
+  i64 count = minimum(means.block_terms, mean.rows * width - first);
+  for (i64 level = mean.depth; level--;) {
+    const i64 left = count > LEAF_TERMS ? count / 16 * 8 : count;
+    const bool goes_right = leaf >> level & 1;
+    first += goes_right ? left : 0;
+    count = goes_right ? count - left : left;
   }
+  f64 sum = 0;
+  if (count > 0) {
+    const i64 columns = mean.of_recall ? means.recall_columns : means.precision_columns;
+    const f64* values = (mean.of_recall ? means.recall : means.precision) + mean.column + weighting;
+    const Terms terms = {values, means.lists + mean.first_row, means.categories * columns, defined, columns, width};
+    sum = sum_terms<SHARERS>(terms, first, count);
+  }
+  if (sharer<SHARERS>() == 0) means.leaves[item] = sum;
+}
+
+KERNEL(sum_leaves, Means means) {
+  i64 figure = 0;
+  FOR_EACH(item) sum_leaf<1>(means, item, figure);
+}
+
+GROUP_KERNEL(sum_few_leaves, Means means) {
+  i64 figure = 0;
+  FOR_EACH_GROUP(item) sum_leaf<LANES>(means, item, figure);
 }
 
 // Each lane joins a subtree, and then the group joins those. There is one item per (figure, weighting).

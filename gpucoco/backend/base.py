@@ -55,6 +55,7 @@ class Backend(ABC):
     chunk_rows: int  # This many rows of a running count make one work item.
     chunk_parts: int  # A chunk's hits are listed in this many parts, each a work item.
     chunk_hits: int  # This many hits of a curve make one work item.
+    few_items: int  # Up to this many curves, or leaves of a sum, get a group of lanes each and not a thread.
     spare_pairs: int  # Up to this many pairs are allocated by a bound, instead of waiting for their number.
     tiles_at_once: int  # This many tiles of dense masks are packed in one launch.
     vector: int  # the kernels' VECTOR

@@ -83,6 +83,7 @@ class CpuBackend(Backend):
     chunk_rows = 8192
     chunk_parts = 1
     chunk_hits = 4096
+    few_items = 0
     spare_pairs = 0
     tiles_at_once = 1 << 18  # So many stay in the cache.
     vector = source.enum("Vector")["CPU_VECTOR"]

@@ -280,5 +280,6 @@ class Tracer:
             "trace_curves", items, **shared, before=self.before, cost=(16 + self._hits_per_chunk // 8) * self._width
         )
         items = hits.thresholds * -(-self.categories * len(traced) // backend.vector)
-        backend.launch("finish_curves", items, **shared, recall=self.recall, cost=1 + self.points.count * len(arrays))
+        finish = "finish_few_curves" if items <= backend.few_items else "finish_curves"
+        backend.launch(finish, items, **shared, recall=self.recall, cost=1 + self.points.count * len(arrays))
         return arrays

@@ -112,7 +112,8 @@ class MeanTable:
         results = backend.empty((self._count, weightings), np.float64)
         items = self._count * weightings
         backend.launch("list_defined", items, means=means, cost=1 + self._most_categories // 4)
-        backend.launch("sum_leaves", self._leaves * weightings, means=means, cost=16)
+        leaves = self._leaves * weightings
+        backend.launch("sum_few_leaves" if leaves <= backend.few_items else "sum_leaves", leaves, means=means, cost=16)
         backend.launch("join_leaves", items, means=means, results=results, cost=1 + self._leaves // self._count)
         return results
 
