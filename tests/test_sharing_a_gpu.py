@@ -2,6 +2,7 @@
 
 import gc
 import importlib.metadata
+import itertools
 import pickle
 import sys
 import threading
@@ -13,11 +14,13 @@ import pytest
 import gpucoco
 from gpucoco import Detections, InvalidAnnotation, Params, StreamingEvaluator
 from gpucoco.backend import backend_for
+from gpucoco.backend.base import staying_warm
 from gpucoco.doctor import score_example
 from tests.device_arrays import ForeignArray, as_cuda_tensor, to_device
 from tests.emulated_gpu import on_a_new_thread
 from tests.oracle import assert_matches_reference, reference
 from tests.scenes import as_detections, as_dicts, image_ids, on_images, scene
+from tests.test_interruptions import interrupted
 
 TRUTH, RESULTS = scene(11)
 IDS = image_ids(TRUTH)
@@ -223,6 +226,23 @@ def test_evaluate_keeps_its_scratch_for_the_next_call(emulated, pool):
         held.append(pool.total_bytes())
     assert pool.free_bytes() > 0
     assert held[-2] == held[-1]
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_in_a_warm_job_keeps_no_memory_for_good(pool):
+    backend = backend_for("cuda:0")
+
+    def job():
+        with staying_warm():
+            backend.empty(1000, np.uint8)
+            backend.release_scratch()
+
+    for line in itertools.count(1):
+        stopped = interrupted(line, job)
+        backend.release_memory()
+        assert pool.total_bytes() == 0, line
+        if not stopped:
+            break
 
 
 def test_cleanup_gives_the_memory_back(pool):

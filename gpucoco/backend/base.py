@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -21,18 +22,38 @@ Table = dict[str, Array]  # columns of one length, by name
 Key = dict[str, Any]  # the members of a `Key`: a column to sort by
 
 KEPT_SCRATCH_BYTES = 16 << 20
+_WARM_BYTES = 256 << 20
 NO_CONTEXT = nullcontext()
-WARM_BYTES: ContextVar[int] = ContextVar("warm bytes", default=0)
+
+
+class _Job:
+    """Lives as long as the frame that runs it."""
+
+
+class _WarmJobs(threading.local):
+    """They are held weakly, so that a Ctrl-C which skips a job's end cannot keep the memory cached for good."""
+
+    def __init__(self) -> None:
+        self.running: weakref.WeakSet[_Job] = weakref.WeakSet()
+
+
+_WARM_JOBS = _WarmJobs()
 
 
 @contextmanager
-def staying_warm(most_bytes: int = 256 << 20) -> Iterator[None]:
-    """For a short job that will be run again: so much may stay cached, since allocating would outlast the job."""
-    token = WARM_BYTES.set(max(most_bytes, WARM_BYTES.get()))
+def staying_warm() -> Iterator[None]:
+    """For a short job that will be run again: memory stays cached, since allocating would outlast the job."""
+    job = _Job()
     try:
+        _WARM_JOBS.running.add(job)
         yield
     finally:
-        WARM_BYTES.reset(token)
+        _WARM_JOBS.running.discard(job)
+
+
+def warm_bytes() -> int:
+    """How much may stay cached for this thread's jobs."""
+    return _WARM_BYTES if _WARM_JOBS.running else 0
 
 
 def index_key(indices: Array, count: int | None) -> Key:
@@ -145,13 +166,12 @@ class Backend(ABC):
         If the caller's arrays may still be unread, the later work of its streams is ordered after ours.
         """
 
-    def release_memory(self) -> None:  # noqa: B027
-        """Give cached memory that no array uses back to the device, unless `staying_warm` says to keep it."""
+    def release_memory(self, kept_bytes: int = 0) -> None:  # noqa: B027
+        """Give cached memory that no array uses back to the device, if it exceeds `kept_bytes` and `warm_bytes`."""
 
     def release_scratch(self) -> None:
         """Call it once a result has been made. Training may go on, and torch cannot take back what our pool caches."""
-        with staying_warm(KEPT_SCRATCH_BYTES):
-            self.release_memory()
+        self.release_memory(KEPT_SCRATCH_BYTES)
 
     def pack(self, struct: str, /, **members: Any) -> Packed:
         """A struct that many launches will take, checked once. Further members are kept, but are not laid out."""

@@ -35,7 +35,7 @@ from gpucoco.backend.arrays import (
     starts,
     tensor_view,
 )
-from gpucoco.backend.base import NO_CONTEXT, WARM_BYTES, Backend, Key, Shape
+from gpucoco.backend.base import NO_CONTEXT, Backend, Key, Shape, warm_bytes
 from gpucoco.backend.signature import Signature, kernel_signature
 from gpucoco.backend.transfers import LARGEST_STAGED, TransfersByThread
 from gpucoco.errors import InvalidAnnotation
@@ -314,7 +314,7 @@ class CudaBackend(Backend):
     def total_memory(self) -> int:
         return int(self._cupy.cuda.runtime.memGetInfo()[1])
 
-    def release_memory(self) -> None:
+    def release_memory(self, kept_bytes: int = 0) -> None:
         with self.selected():
-            if self.pool.free_bytes() > WARM_BYTES.get():
+            if self.pool.free_bytes() > max(kept_bytes, warm_bytes()):
                 self.pool.free_all_blocks()
