@@ -169,6 +169,7 @@ def test_yolo_errors(yolo, tmp_path, file, text, message):
 
 def test_labels_without_an_image_are_reported(yolo, tmp_path):
     (tmp_path / "images/val/b.jpg").unlink()
+    (tmp_path / "labels/val/empty.txt").touch()
     with pytest.warns(gpucoco.EvalWarning, match=r"1 label file.*b\.txt"):
         Dataset.load(yolo[0])
 

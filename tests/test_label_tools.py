@@ -87,6 +87,12 @@ LAYOUTS = {
     "Darknet": split("obj_train_data", "obj_train_data")
     | {"d/obj.data": "classes = 1\ntrain = data/train.txt\nnames = data/obj.names\nbackup = backup/"}
     | {"d/obj.names": "bus\n", "d/train.txt": "data/obj_train_data/a.jpg"},
+    "moved with its path": split("set/images/val", "set/labels/val") | {"d/data.yaml": YAML + "path: /gone/buses/set"},
+    "moved Darknet": split("obj", "obj")
+    | {"d/obj.data": "valid = /gone/buses/valid.txt\nnames = /gone/buses/obj.names", "d/obj.names": "bus"}
+    | {"d/valid.txt": "/gone/buses/obj/a.jpg"},
+    "Roboflow's DOTA": {"d/valid/images/a.jpg": None, "d/data.yaml": "val: ../valid/images\nnames: [bus]"}
+    | {"d/valid/labelTxt/a.txt": "240 120 400 120 400 360 240 360 bus 0"},
     "Label Studio": split("images", "labels") | {"d/classes.txt": "bus\n", "d/notes.json": {"categories": []}},
     "converted": split(".", ".") | {"d/classes.txt": "bus", "d/a.xml": xml("other")},
 }
@@ -99,26 +105,64 @@ def test_layouts(layout):
     assert (dataset.image_ids, dataset.category_names[0], dataset.boxes.tolist()) == (("a",), "bus", [PIXELS])
 
 
-def test_a_missing_split_is_not_looked_for_among_the_others():
-    write(split("images", "labels") | {"d/data.yaml": "val: valid/images"})
+@pytest.mark.parametrize("entries", ["val: valid/images", "train: images/all\nval: foggy/images/all"])
+def test_a_missing_split_is_not_looked_for_among_the_others(entries):
+    write(split("images/all", "labels/all") | {"d/data.yaml": entries})
     refused("does not exist")
+
+
+ALL_VOC = {"d/Annotations/a.xml": xml("0"), "d/Annotations/t.xml": xml("0")}
+ALL_YOLO = split("images", "labels") | TRAINING
 
 
 @pytest.mark.parametrize(
     "files",
     [
         split("images/val", "labels/val") | {"d/images/train/t.jpg": None, "d/labels/train/t.txt": BOX},
-        {"d/valid/a.xml": xml("0"), "d/train/t.xml": xml("0")},
-        {"d/Annotations/a.xml": xml("0"), "d/Annotations/t.xml": xml("0"), "d/ImageSets/Main/val.txt": "a"},
+        {"d/valid/a.xml": xml("0"), "d/training/t.xml": xml("0")},
+        ALL_VOC | {"d/ImageSets/Main/val.txt": "a"},
+        ALL_VOC | {"d/ImageSets/Segmentation/val.txt": "a"},
+        ALL_VOC | {"d/ImageSets/val.txt": "a"},
+        ALL_VOC | {"d/val.txt": "JPEGImages/a.jpg Annotations/a.xml", "d/train.txt": "t"},
+        ALL_YOLO | {"d/val.txt": "./images/a.jpg"},
+        ALL_YOLO | {"d/ImageSets/Main/val.txt": "a"},
+        ALL_YOLO | split("val/images", "val/labels") | {"d/train/images/t.jpg": None},
+        {f"d/labelTxt/{stem}.txt": f"{DIAMOND} ship 0" for stem in "at"} | {"d/val.txt": "a", "d/train.txt": "t"},
     ],
 )
 def test_one_of_several_splits_must_be_chosen(files):
     write(files)
     refused("ass as split one of")
+    refused("several splits; give their dataset's own folder", ".")
     assert Dataset.load("d", split="val").image_ids == ("a",)
 
 
 # Every file
+
+
+def test_a_label_file_of_any_name_could_be_that_of_a_background():
+    yolo()
+    write({"d/images/val/IMG_1.jpg": None, "d/labels/val/street.txt": BOX, "p/IMG_1.txt": BOX + " 0.9"})
+    refused(r"street\.txt: it may hold the labels of .*IMG_1\.jpg")
+    os.rename("d/labels/val/street.txt", "d/labels/val/IMG_1.txt")
+    assert ap() == PERFECT
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"q/a.txt": BOX + " 0.9", "q/b.csv": "0,0.5,0.5,0.25,0.5,0.9"}, r"b\.csv"),
+        ({"q/labels/.keep": "", "q/predictions.json": [{"bbox": PIXELS}]}, r"predictions\.json"),
+        ({"q/a.txt": BOX + " 0.9", "q/b.txt": "0 320 240 160 240 0.9"}, r"b\.txt: line 1: .* in pixels"),
+        ({"q/a.txt": "bus 0.5 0.5 0.25 0.5 0.9"}, "must begin with a class index"),
+        ({"q/Task1_bus.txt": f"a {DIAMOND} 0.9"}, "seems to end with its score"),
+        ({"q/Task2_bus.txt": "a 0.9 0.375 0.25 0.625 0.75"}, "in fractions"),
+    ],
+)
+def test_results_that_would_be_lost_or_misread(files, message):
+    yolo("ab")
+    write(files)
+    refused(message, "d", "q")
 
 
 def test_subfolders_are_read():
@@ -293,7 +337,9 @@ def test_boxes_in_pixels(box_format, box, line):
         Dataset.load("d", box_format="ltrb")
 
 
-@pytest.mark.parametrize("name", ["det_test_storage tank", "Task2_storage-tank", "storage_tank"])
+@pytest.mark.parametrize(
+    "name", ["det_test_storage tank", "comp4_1b-2c_det_test_storage tank", "Task2_storage-tank", "storage_tank"]
+)
 def test_names_of_results_by_class(name):
     write({"d/a 1.xml": xml("storage tank"), f"p/{name}.txt": "a 1 0.9 240 120 400 360"})
     assert ap() == PERFECT

@@ -233,7 +233,7 @@ def test_forms_of_a_voc_split(tmp_path):
     write(tmp_path / "imagesets/main/train.txt", "IMG (3)")
     with pytest.raises(InvalidAnnotation, match=r"it lists 'IMG \(3\)'"):
         Dataset.load(tmp_path, split="train")
-    with pytest.raises(InvalidAnnotation, match=r"test\.txt: there is no such file"):
+    with pytest.raises(InvalidAnnotation, match=r"there is no test\.txt; pass as split one of Val, train"):
         Dataset.load(tmp_path, split="test")
 
 

@@ -135,7 +135,7 @@ class Dataset:
         Args:
             source: COCO or LVIS annotations as a path, JSON bytes, a dict or a pycocotools-like COCO object; a YOLO
                 data.yaml or obj.data; or a folder of YOLO, Pascal VOC or DOTA labels.
-            split: An entry of a data.yaml, by default "val"; a list in Pascal VOC's ImageSets/Main; or a subfolder.
+            split: An entry of a data.yaml, by default "val"; a list of images, as in VOC's ImageSets; or a subfolder.
             box_format: "xyxy", "xywh" or "cxcywh", for a folder of text files that give boxes in pixels.
 
         Raises:

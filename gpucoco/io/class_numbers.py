@@ -84,9 +84,8 @@ def settled_classes(detections: Detections, dataset: Dataset, *, is_ultralytics:
     readings: dict[str, NDArray[Any]] = {"from 1": labels - 1}
     if len(dataset.categories) == len(_COCO_IDS) and np.isin(labels, _COCO_IDS).all():
         readings["as COCO's ids"] = np.searchsorted(_COCO_IDS, labels)
-    readings = (
-        readings | {_AS_GIVEN: labels} if is_ultralytics else {_AS_GIVEN: labels} | readings
-    )  # The first wins ties.
+    # The first wins ties.
+    readings = readings | {_AS_GIVEN: labels} if is_ultralytics else {_AS_GIVEN: labels} | readings
     highest = max(filter(None, map(spelled_number, dataset.category_ids)), default=0)
     fitting = {name: indices for name, indices in readings.items() if indices.max() <= highest}
     if is_ultralytics and len(readings := fitting or readings) == 1:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import os
 import re
@@ -78,21 +79,19 @@ def _is_index(text: object) -> bool:
     return isinstance(text, str) and text.isascii() and text.isdigit() and len(text) < 7
 
 
-def _locate(written: str, bases: Sequence[Path], *, is_file: bool = False) -> Path | None:
-    """Where a path leads: under one of the bases as it is written, or else without its first folders.
+def _places(written: str, bases: Sequence[Path], least: int) -> Iterator[Path]:
+    """Where a path may lead if it is not found as it is written: under one of the bases, without its first folders.
 
-    Tools write paths as seen from where the dataset once lay. No folder that names a split is left off, and two parts
-    must remain, since a lone "images" may hold every split. One will do for a file, or after the dataset's own folder.
+    Tools write paths as seen from where the dataset once lay. No folder that names a split is left off, and `least`
+    parts must remain, since a lone "images" may hold every split. Fewer will do after the dataset's own folder.
     """
     parts = [part for part in written.split("/") if part not in ("", ".")]
-    tried = [base / written for base in bases]
     own_names = "..", "data", *(os.path.basename(os.path.abspath(base)) for base in bases)
     for cut in range(max(1, len(parts) - 32), len(parts) + 1):
         if SPLIT_NAME.fullmatch(parts[cut - 1]) and parts[cut - 1] not in own_names:
             break
-        if len(parts) - cut >= 2 - is_file or parts[cut - 1] in own_names:
-            tried += [base.joinpath(*parts[cut:]) for base in bases]
-    return next(filter(os.path.exists, tried), None)
+        if len(parts) - cut >= least or parts[cut - 1] in own_names:
+            yield from (base.joinpath(*parts[cut:]) for base in bases)
 
 
 class Description:
@@ -175,38 +174,49 @@ class Description:
         if not isinstance(root := self._entries.get("path", "."), str):
             raise self._error("path", "must be a path")
         root = os.path.expanduser(root.replace("\\", "/")) if "\0" not in root else root
-        return [self._here] if root == "." else [self._here / root, Path(root), self._here]
+        if root == ".":
+            return [self._here]
+        return [self._here / root, Path(root), *filter(os.path.isdir, _places(root, [self._here], 1)), self._here]
+
+    def _listed(self, key: str) -> list[Any]:
+        return self._entries[key] if isinstance(self._entries[key], list) else [self._entries[key]]
+
+    @functools.cached_property
+    def _taken(self) -> set[Path]:
+        """What the splits name as it is written. An entry that is missing must not be shortened to one of these."""
+        written = (str(entry).replace("\\", "/") for key in self.splits for entry in self._listed(key))
+        return {base / entry for entry in written for base in self._bases}
 
     def _find(self, key: str, entry: object) -> Path:
         if not isinstance(entry, str):
             raise self._error(key, "must be a path")
         check_decoded(entry, f"{self.path}: {key}")
         written = entry.replace("\\", "/")
-        found = _locate(written, self._bases, is_file=written.lower().endswith((".txt", ".names", ".list")))
+        least = 1 if written.lower().endswith((".txt", ".names", ".list")) else 2
+        moved = (place for place in _places(written, self._bases, least) if place not in self._taken)
+        found = next(filter(os.path.exists, itertools.chain((base / written for base in self._bases), moved)), None)
         if found is None:
             sought = str(self._bases[0] / written)
             raise self._error(key, f"is {entry!r}, but {sought!r} does not exist. gpucoco downloads nothing")
         return found
 
-    def image_sources(self, split: str | None) -> Iterator[Path]:
+    def image_sources(self, split: str | None) -> list[Path]:
         """A split's folders of images, single images, and text files that list images."""
         key = self._key_of(split)
-        entries = self._entries[key] if isinstance(self._entries[key], list) else [self._entries[key]]
-        return iter(dict.fromkeys(self._find(key, entry) for entry in entries))
+        return list(dict.fromkeys(self._find(key, entry) for entry in self._listed(key)))
 
     def listed_images(self, listing: Path) -> Iterator[str]:
         """The paths that a text file lists, which may begin beside it, at the dataset's root or where the caller is."""
         check_file(str(listing))
         bases = [listing.parent, *self._bases]
-
-        @functools.cache
-        def locate(folder: str) -> str:
-            found = _locate(folder, bases) or (Path(folder) if os.path.isdir(folder) else listing.parent / folder)
-            return os.path.normpath(found)
-
+        folders: dict[str, str] = {}  # The first image of each folder shows where that is.
         for entry in read_list(str(listing)):
             folder, _, name = entry.strip('"').replace("\\", "/").rpartition("/")  # Windows quotes a copied path.
-            yield os.path.join(locate(folder), name)
+            if folder not in folders:
+                places = [*(base / folder for base in bases), *_places(folder, bases, 1), Path(folder)]
+                found = max(places, key=lambda place: (os.path.lexists(place / name), os.path.isdir(place)))
+                folders[folder] = os.path.normpath(found)
+            yield os.path.join(folders[folder], name)
 
 
 def description_in(folder: Folder) -> Description | None:

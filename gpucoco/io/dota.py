@@ -23,7 +23,7 @@ from gpucoco.io.lines import Lines, TextDetections, is_number
 
 HEADERS = "imagesource:", "gsd:", "acquisition dates:"
 _DIFFICULTIES = "0", "1", "2"
-_RESULTS_PREFIX = re.compile(r"task[12]_|(comp\d\w*?_)?det_[a-z\d]+_", re.IGNORECASE)
+_RESULTS_PREFIX = re.compile(r"task[12]_|(comp\d[-\w]*?_)?det_[a-z\d]+_", re.IGNORECASE)
 
 
 def _class_and_difficulty(ending: str) -> tuple[str, str | None]:
@@ -113,6 +113,12 @@ def read_results(source: str, classes: Mapping[str, Id], dataset: Dataset | None
     lines = Lines(list(classes))
     images, table = _images_and_numbers(lines, dataset)
     corners = table[:, 1:] if table.shape[1] == 9 else None
+    is_fraction = (table[:, [0, -1]] >= 0) & (table[:, [0, -1]] <= 1)
+    lines.refuse(
+        np.bool_(len(table) and is_fraction[:, 1].all() and not is_fraction[:, 0].all()),
+        "seems to end with its score, which belongs after the image",
+    )
+    lines.refuse(np.bool_(len(table) and table[:, 1:].max() < 1), "seems to be in fractions, and not pixels")
     if corners is None:  # A model may give a stray box of negative size, but not many.
         is_reversed = (table[:, 3] < table[:, 1]) | (table[:, 4] < table[:, 2])
         wanted = "has a maximum below its minimum; the order is image, score, xmin, ymin, xmax, ymax"

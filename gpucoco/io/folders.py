@@ -19,8 +19,8 @@ from gpucoco.data.names import IMAGE_SUFFIXES, composed
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.io.lines import is_number, read_bytes, read_text
 
-LABEL_SUFFIXES = "txt", "xml", "json"
-SPLIT_NAME = re.compile(r"(train|val|valid|validation|trainval|minival|test|test-dev)\d*", re.IGNORECASE)
+LABEL_SUFFIXES = "txt", "xml", "json", "csv"
+SPLIT_NAME = re.compile(r"(train(ing|val)?|val(id(ation)?)?|minival|test(ing|-dev)?)\d*", re.IGNORECASE)
 _NOTE_NAME = re.compile(rf"\w*classes|labels|names|notes?|licen[cs]e|readme(\..*)?|{SPLIT_NAME.pattern}", re.IGNORECASE)
 _OBJECT_MARKS = re.compile(rb'<(object|box|polygon)\b|"(shapes|annotations|objects|bbox|boxes|points|category_id)"')
 
@@ -133,7 +133,7 @@ def check_file(path: str) -> None:
 
 def could_be_labels(path: str) -> bool:
     """False only for what plainly has no objects: text without a line that is mostly numbers, or other XML or JSON."""
-    if not path.lower().endswith(".txt"):
+    if path.lower().endswith((".xml", ".json")):
         return bool(_OBJECT_MARKS.search(read_bytes(path).replace(b"\0", b"")))
     rows = (re.split(r"[\s,;]+", line.strip(), maxsplit=16) for line in read_text(path).splitlines())
     return any(sum(map(is_number, words)) >= max(4, len(words) / 2) for words in rows if words[0][:1] != "#")

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 
 from gpucoco.data import foreign
 from gpucoco.data.dataset import Dataset
-from gpucoco.errors import InvalidAnnotation, InvalidConfig, option, worded
-from gpucoco.io import descriptions, dota, pixel_boxes, voc, yolo
-from gpucoco.io.folders import SPLIT_NAME, Folder, could_be_labels, refuse_unread
+from gpucoco.errors import InvalidAnnotation, InvalidConfig, worded
+from gpucoco.io import descriptions, dota, pixel_boxes, splits, voc, yolo
+from gpucoco.io.folders import Folder, could_be_labels, refuse_unread
 from gpucoco.io.lines import is_number, read_bytes, read_text
 
 _LABEL_FOLDERS = "Annotations", "labelTxt", "labels"
@@ -29,47 +29,60 @@ def read_ground_truth(source: object, split: str | None, box_format: str | None)
             f"{worded('box_format', '--gt-box-format')} is {box_format!r}, but only a folder of text files takes one"
         )
     if folder is None and path.lower().endswith(descriptions.SUFFIXES):
-        return yolo.load_description(descriptions.Description(path), split)
+        return _read_described(descriptions.Description(path), split)
     if folder is None:
-        _refuse_split(split)
+        splits.refuse(split)
         return None
     # A copy of the description that lies among the labels only names their classes.
     is_labels = "labels" in os.path.abspath(path).lower().split(os.sep)[-2:] and not folder.subfolder("labels")
     description = None if box_format or is_labels else descriptions.description_in(folder)
     if description and description.splits:
-        return yolo.load_description(description, split)
-    return _read_labels(*_labels_within(folder, split), box_format, is_root=bool(folder.subfolder("ImageSets")))
+        return _read_described(description, split)
+    lists = splits.lists_in(folder)
+    labels, left = _labels_within(folder, split, lists)
+    if left != split:  # The lists need not divide the images of a split's own folder.
+        lists = {}
+    elif split is not None and not lists:
+        lists = splits.lists_in(Folder(os.path.dirname(os.path.abspath(labels.path))))
+    for inner in [] if lists else labels.tree[1:]:
+        if len(splits.folders_in(inner)) > 1 or splits.lists_in(inner):
+            raise InvalidAnnotation(
+                f"{inner.path}: it holds several splits; give their dataset's own folder, and a split"
+            )
+    return _read_labels(labels, splits.Choice(left, lists), box_format)
 
 
-def _refuse_split(split: str | None) -> None:
-    if split is not None:
-        raise InvalidConfig(
-            f"{option('split')} is {split!r}, but only a data.yaml, Pascal VOC's ImageSets or a folder's subfolders "
-            "name splits"
-        )
+def _read_described(description: descriptions.Description, split: str | None) -> Dataset:
+    """Roboflow gives a data.yaml to DOTA's text too, which then lies in labelTxt beside a split's images."""
+    sources = description.image_sources(split)
+    if len(sources) == 1 and sources[0].name == "images":
+        labels = Folder(str(sources[0].parent)).subfolder("labels", "labelTxt")
+        if labels and labels.lower().endswith("labeltxt"):
+            return dota.load(labels, Folder(labels).all_texts())
+    return yolo.load_description(description, sources)
 
 
-def _labels_within(folder: Folder, split: str | None) -> tuple[Folder, str | None]:
+def _labels_within(folder: Folder, split: str | None, lists: dict[str, str]) -> tuple[Folder, str | None]:
     """The folder of one split's labels in a usual layout; and the split, if no subfolder stood for it."""
-    splits = [name for name in folder.subfolders if SPLIT_NAME.fullmatch(name)]
+    names = splits.folders_in(folder)
     wanted = (split, *descriptions.VALIDATION) if split in descriptions.VALIDATION else (split,)
     if split is not None and not folder.subfolder("ImageSets") and (path := folder.subfolder(*filter(None, wanted))):
-        return _labels_within(Folder(path), None)
+        return _labels_within(Folder(path), None, {})
+    if len(names) > 1 and split not in lists:
+        raise InvalidAnnotation(f"{folder.path}: it holds several splits; pass as split one of {', '.join(names)}")
     has_own = folder.files("xml") or any(stem in folder.files("txt") for stem, _ in folder.images())
     if not has_own and (path := folder.subfolder(*_LABEL_FOLDERS)):
-        return _labels_within(Folder(path), split)
-    if len(splits) > 1:
-        raise InvalidAnnotation(f"{folder.path}: it holds several splits; pass as split one of {', '.join(splits)}")
-    is_wrapper = splits and splits == folder.subfolders and not has_own
+        return _labels_within(Folder(path), split, lists)
+    is_wrapper = len(names) == 1 and names == folder.subfolders and not has_own
     if is_wrapper and not any(map(could_be_labels, folder.files("txt").values())):
-        return _labels_within(Folder(os.path.join(folder.path, splits[0])), split)
+        return _labels_within(Folder(os.path.join(folder.path, names[0])), split, lists)
     return folder, split
 
 
-def _read_labels(folder: Folder, split: str | None, box_format: str | None, *, is_root: bool) -> Dataset:
+def _read_labels(folder: Folder, choice: splits.Choice, box_format: str | None) -> Dataset:
     """Labels may come in two formats side by side. The one that is read must have every image that the other has."""
     xmls = folder.all_files("xml")
-    texts = folder.all_texts()
+    texts = {name: path for name, path in folder.all_texts().items() if path not in choice.lists.values()}
     is_voc = bool(xmls) and not box_format
     if is_voc and xmls.keys() <= texts.keys():
         has_more_texts = any(could_be_labels(path) for name, path in texts.items() if name not in xmls)
@@ -89,11 +102,12 @@ def _read_labels(folder: Folder, split: str | None, box_format: str | None, *, i
     kind = "Pascal VOC XML" if is_voc else "text files"
     refuse_unread(unread, f"the other labels here are {kind}. Save all in one format, or move this file away")
     if is_voc:
-        return voc.load(folder, xmls, split, is_root=is_root)
-    _refuse_split(split)
+        return voc.load(folder.path, choice.of(xmls, folder.path))
     if box_format:
-        return pixel_boxes.load(folder.path, texts, box_format)
-    return dota.load(folder.path, texts) if _is_dota(folder, texts) else yolo.load_folder(folder)
+        return pixel_boxes.load(folder.path, choice.of(texts, folder.path), box_format)
+    if _is_dota(folder, texts):
+        return dota.load(folder.path, choice.of(texts, folder.path))
+    return yolo.load_folder(folder, choice)
 
 
 def first_row(files: Mapping[str, str]) -> tuple[str, str, list[str]]:

@@ -206,6 +206,8 @@ class Lines:
     def all_numbers(self) -> tuple[NDArray[np.float64], NDArray[np.intp]]:
         """`numbers` of the whole rows, by the quick route if they are tidy."""
         if (tidy := self.table(named=False)) is None:
+            is_named = np.array([row[0].isalpha() for row in self.rows], np.bool_)
+            self.refuse(is_named, "must begin with a class index, which is a whole number from 0")
             return self.numbers(self.rows)
         return tidy[1].ravel(), np.full(len(tidy[1]), tidy[1].shape[1])
 

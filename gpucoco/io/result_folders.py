@@ -14,7 +14,7 @@ from gpucoco.data.dataset import Dataset
 from gpucoco.data.names import without_suffix
 from gpucoco.errors import InvalidAnnotation, worded
 from gpucoco.io import BoxFolder, dota, pixel_boxes, yolo
-from gpucoco.io.folders import Folder, refuse_unread
+from gpucoco.io.folders import LABEL_SUFFIXES, Folder, refuse_unread
 from gpucoco.io.formats import first_row, is_in_pixels, path_of
 from gpucoco.io.lines import Lines, TextDetections
 from gpucoco.params import Params
@@ -54,8 +54,10 @@ def read_results(source: object, params: Params, dataset: Dataset | None) -> Tex
     if run := folder.subfolder("labels"):  # A run of Ultralytics keeps its predictions there, and other text beside.
         inner = os.path.basename(run) + "/"
         if not _images_of({name: file for name, file in files.items() if not name.startswith(inner)}, dataset):
+            beside = folder.files("json").values()
             folder = Folder(run)
             files = folder.all_files("txt")
+            refuse_unread(() if files else beside, f"{run} has no predictions. Give this file, if they are here")
     images = _images_of(files, dataset)
     classes = {} if images else dota.class_files(files, dataset)
     unread = [file for file in files.values() if file not in images and file not in classes]
@@ -71,7 +73,7 @@ def read_results(source: object, params: Params, dataset: Dataset | None) -> Tex
                     f"{where}: it is on an image that the ground truth does not list. Check that both are of the same "
                     "split"
                 )
-    others = [_images_of(folder.all_files(suffix), dataset) for suffix in ("xml", "json")]
+    others = [_images_of(folder.all_files(suffix), dataset) for suffix in LABEL_SUFFIXES if suffix != "txt"]
     given = set(images.values())
     refuse_unread(
         (file for found in others for file, position in found.items() if position not in given),

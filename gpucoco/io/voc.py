@@ -11,10 +11,9 @@ import contextlib
 import itertools
 import json
 import math
-import os
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -24,12 +23,11 @@ from numpy.typing import NDArray
 from gpucoco.backend.cpu import thread_count
 from gpucoco.data import foreign
 from gpucoco.data.dataset import Dataset
-from gpucoco.data.names import file_stem
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.io.columns import row_array
 from gpucoco.io.derived_boxes import measure_corners
-from gpucoco.io.folders import AnyCase, Folder, make_dataset, short_ids
-from gpucoco.io.lines import read_bytes, read_list
+from gpucoco.io.folders import make_dataset, short_ids
+from gpucoco.io.lines import read_bytes
 from gpucoco.profiling import report_progress
 
 BATCH_FILES = 256
@@ -40,7 +38,6 @@ _DECLARATION = re.compile(
     rb"""(<\?xml version=["']1\.0["']( encoding=["'](?i:utf-8|utf-16)["'])?( standalone=["'](yes|no)["'])? ?\?>)?"""
 )
 _BYTE_ORDER_MARKS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE  # UTF-32-LE's begins as the first.
-_CLASS_LIST = re.compile(r".+_(train|val|trainval|test)$")
 _SIDES = "xmin", "ymin", "xmax", "ymax"
 _IMAGE_FIELDS = "filename", "size/width", "size/height"
 _FLAGS = {
@@ -68,41 +65,6 @@ class _Batch(NamedTuple):
 
 def _error(path: str, element: Any, problem: str) -> InvalidAnnotation:
     return InvalidAnnotation(f"{path}: line {element.sourceline}: {problem}")
-
-
-def _split_lists(folder: Folder) -> Folder | None:
-    """ImageSets/Main, beside the folder of XML files."""
-    sets = Folder(os.path.dirname(os.path.abspath(folder.path))).subfolder("ImageSets")
-    main = sets and Folder(sets).subfolder("Main")
-    return Folder(main) if main else None
-
-
-def _split_files(folder: Folder, files: dict[str, str], split: str) -> dict[str, str]:
-    """Those of the files, {id: path}, that ImageSets/Main/<split>.txt lists."""
-    lists = _split_lists(folder)
-    if not (listing := lists and lists.file(split, "txt")):
-        expected = os.path.join(os.path.dirname(os.path.abspath(folder.path)), "ImageSets", "Main", f"{split}.txt")
-        raise InvalidAnnotation(f"{expected}: there is no such file; add it, or name another split")
-    ids = AnyCase(files)
-    chosen = {}
-    for entry in read_list(listing):
-        # A stem may have spaces, and a class's own list has a flag after each.
-        names = entry, file_stem(entry), re.sub(r"\s(-1|0|1)$", "", entry).rstrip()
-        if (id := next(filter(None, map(ids.find, names)), None)) is None:
-            raise InvalidAnnotation(f"{listing}: it lists {entry!r}, which has no XML file in {folder.path}")
-        chosen[id] = files[id]
-    return chosen
-
-
-def _check_single_split(folder: Folder, images: int) -> None:
-    """Refuses a dataset whose lists divide its images, since the training images would count as misses."""
-    lists = _split_lists(folder)
-    files = {name: path for name, path in lists.files("txt").items() if not _CLASS_LIST.match(name)} if lists else {}
-    if any(0 < len(read_list(path)) < images for path in files.values()):
-        raise InvalidAnnotation(
-            f"{folder.path}: ImageSets/Main divides these images into splits. Pass as split one of {', '.join(files)}; "
-            "or give this folder itself to score all of them"
-        )
 
 
 def _rotated_corners(path: str, robndbox: Any) -> list[float]:
@@ -254,16 +216,8 @@ def _read(paths: list[str], turn: threading.Lock) -> _Batch:
     return _read_by_element(paths, contents)
 
 
-def load(folder: Folder, found: dict[str, str], split: str | None, *, is_root: bool) -> Dataset:
-    """The ground truth in a folder's XML files, {name: path}. Difficult objects get `ignore`.
-
-    `is_root` says that the caller gave the whole dataset, and not this folder.
-    """
-    files = dict(zip(short_ids(found), found.values(), strict=True))
-    if split is not None:
-        files = _split_files(folder, files, split)
-    elif is_root:
-        _check_single_split(folder, len(files))
+def load(source: str, files: Mapping[str, str]) -> Dataset:
+    """The ground truth in these XML files, {name: path}. Difficult objects get `ignore`."""
     paths = list(files.values())
     groups = [paths[first : first + BATCH_FILES] for first in range(0, len(paths) or 1, BATCH_FILES)]
     batches = []
@@ -283,8 +237,8 @@ def load(folder: Folder, found: dict[str, str], split: str | None, *, is_root: b
         enclosing, areas = measure_corners(corners)
         boxes = np.where(np.isnan(boxes), enclosing, boxes)
     return make_dataset(
-        folder.path,
-        dict(zip(files, (image for batch in batches for image in batch.images), strict=True)),
+        source,
+        dict(zip(short_ids(files), (image for batch in batches for image in batch.images), strict=True)),
         names,
         np.repeat(np.arange(len(counts)), counts),
         np.arange(len(names)),

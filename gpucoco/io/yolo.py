@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ from numpy.typing import NDArray
 from gpucoco.data.dataset import EVERY_FIELD, Dataset, YoloFacts
 from gpucoco.data.names import IMAGE_SUFFIXES, composed, file_stem
 from gpucoco.errors import InvalidAnnotation, warn
-from gpucoco.io import ultralytics_loader
+from gpucoco.io import splits, ultralytics_loader
 from gpucoco.io.descriptions import Description, class_list_near, description_near
 from gpucoco.io.folders import (
     LABEL_SUFFIXES,
@@ -60,7 +59,7 @@ def _pair_trees(images: Folder, labels: Folder) -> list[_Images]:
     ]
 
 
-def load_description(description: Description, split: str | None) -> Dataset:
+def load_description(description: Description, sources: Sequence[Path]) -> Dataset:
     """The ground truth of one split. Labels lie in the same path with labels for images, or else beside them."""
     listing: Callable[[str], Folder] = functools.cache(Folder)
     chosen: dict[str, dict[str, str]] = {}  # Each folder of images has {path: stem}.
@@ -71,7 +70,7 @@ def load_description(description: Description, split: str | None) -> Dataset:
         path = _swapped(folder.path, _IMAGE_FOLDERS, ("labels",))
         return listing(path) if path else folder
 
-    for source in map(str, description.image_sources(split)):
+    for source in map(str, sources):
         if os.path.isdir(source):
             top = listing(os.path.abspath(source))
             label_trees += labels_of(top).tree
@@ -93,11 +92,13 @@ def load_description(description: Description, split: str | None) -> Dataset:
     return _load(description.path, groups, label_trees, description)
 
 
-def load_folder(labels: Folder) -> Dataset:
+def load_folder(labels: Folder, choice: splits.Choice) -> Dataset:
     """The ground truth in a folder of labels. A description near it says what the classes and the keypoints are."""
     path = _swapped(labels.path, ("labels",), _IMAGE_FOLDERS)
     groups = _pair_trees(Folder(path) if path else labels, labels)
-    return _load(labels.path, groups, labels.tree, description_near(labels))
+    kept = choice.of({group.folder.prefix + stem: None for group in groups for stem, _ in group.files}, labels.path)
+    groups = [g._replace(files=[file for file in g.files if g.folder.prefix + file[0] in kept]) for g in groups]
+    return _load(labels.path, groups, [] if choice.split else labels.tree, description_near(labels))
 
 
 def _label_files(images: _Images) -> list[str | None]:
@@ -113,40 +114,28 @@ def _label_files(images: _Images) -> list[str | None]:
     return files
 
 
-def _words(stem: str) -> tuple[str, ...]:
-    """A name without what tools and people change in it: case, punctuation and leading zeros."""
-    return tuple(word.lstrip("0") for word in re.findall(r"[^\W\d_]+|\d+", stem.casefold()))
-
-
-def _ends(words: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
-    for count in range(1, len(words) + 1):
-        yield from (words[:count], words[-count:])
-
-
 def _account_for_files(
     source: str, groups: Sequence[_Images], label_trees: Sequence[Folder], files: Sequence[str | None]
 ) -> None:
     """Refuses a file that is not read but could be the labels of an image that has none, and names other strays."""
     images = [file for group in groups for file in group.files]
-    backgrounds = [image for image, file in zip(images, files, strict=True) if file is None]
+    backgrounds = {stem: path for (stem, path), file in zip(images, files, strict=True) if file is None}
     read = set(files)
-    strays = {path: stem for folder in label_trees for stem, path in folder.files("txt").items() if path not in read}
     if backgrounds:
+        others = {stem for group in groups for stem, _ in group.folder.images()} - backgrounds.keys()
         folders = [*label_trees, *(folder for group in groups for folder in (group.folder, group.labels) if folder)]
-        bare = {stem for stem, _ in backgrounds}
-        others = {stem for group in groups for stem, _ in group.folder.images()} - bare
-        whole = {_words(stem) or (stem,): path for stem, path in backgrounds}
-        parts = {end: path for words, path in whole.items() for end in _ends(words)}
         for folder in {folder.path: folder for folder in folders}.values():
-            for stem, path in (file for suffix in LABEL_SUFFIXES for file in folder.files(suffix).items()):
-                if stem not in others and path not in read and os.path.abspath(path) not in read:
-                    words = _words(stem) or (stem,)
-                    if image := parts.get(words) or next(filter(None, map(whole.get, _ends(words))), None):
-                        refuse_unread(
-                            [path],
-                            f"it may hold the labels of {image}, which has no label file. Save them in YOLO's format "
-                            "where the other labels lie, under the image's stem; or give the image an empty file",
-                        )
+            for suffix, stem, path in ((each, *file) for each in LABEL_SUFFIXES for file in folder.files(each).items()):
+                # Beside the labels, JSON of another name is another export of all of them.
+                could_be_own = file_stem(stem) in backgrounds or suffix in ("txt", "xml")
+                if could_be_own and stem not in others and read.isdisjoint((path, os.path.abspath(path))):
+                    image = backgrounds.get(file_stem(stem)) or next(iter(backgrounds.values()))
+                    refuse_unread(
+                        [path],
+                        f"it may hold the labels of {image}, which has no label file. If so, save them in YOLO's "
+                        "format where the other labels lie, under the image's stem; if not, move this file away",
+                    )
+    strays = (path for folder in label_trees for path in folder.files("txt").values() if path not in read)
     if orphans := sorted(filter(could_be_labels, strays)):
         warn(f"{source}: {len(orphans):,} label file(s) have no image and are left out, such as {orphans[0]!r}")
 

@@ -143,10 +143,9 @@ class Shapes:
         numbers = self.numbers
         if not len(numbers):
             return
-        if self._has_scores:  # A model may put a stray shape anywhere, but not most of them.
-            second = numbers[np.minimum(self._first + 1, self.ends[1:] - 1)]
-            is_far = (self.lengths > 0) & (np.maximum(second, numbers[self.ends[1:] - 2]) > _LARGEST_FRACTION)
-            lines.refuse(is_far & (2 * is_far.sum() > len(is_far)), _in_pixels())
+        if self._has_scores:  # A model may put a shape beyond its image, but not one that is also far too large.
+            y, height = (numbers[np.minimum(self._first + column, self.ends[1:] - 2)] for column in (1, 3))
+            lines.refuse((self.lengths > 0) & (np.minimum(y, height) > _LARGEST_FRACTION), _in_pixels())
             lines.refuse(
                 np.isfinite(self.scores) & ((self.scores < 0) | (self.scores > 1)),
                 f"must end with a confidence from 0 to 1, and not with a track id or a percentage. {_TRACK_ID}",
