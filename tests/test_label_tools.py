@@ -284,6 +284,11 @@ def test_declaring_keypoints_as_advised_gives_the_boxes_and_the_sigmas():
     assert (ap(), dataset.sigmas, as_read_by(dataset, "ultralytics").sigmas) == (PERFECT, None, (1 / 3,) * 3)
     write({"d/data.yaml": YAML + "kpt_shape: [3, 2]\nkpt_oks_sigmas: [0.1, 0.2, .3]"})
     assert Dataset.load("d").sigmas == (0.1, 0.2, 0.3)
+    pairs = np.reshape(Dataset.load("d").keypoints, (3, 3))[:, :2].ravel().tolist()
+    record = {"image_id": "a", "file_name": "a.jpg", "category_id": 1, "bbox": PIXELS, "keypoints": pairs, "score": 0.9}
+    write({"p.json": [record], "q/a.txt": " ".join([BOX, *map(str, pairs), "0.9"])})
+    assert ap("d", "p.json", Params(iou_type="keypoints")) == PERFECT
+    refused("in pixels", "d", "q")
     write({"d/data.yaml": YAML + "kpt_shape: [3, 2]\nkpt_oks_sigmas: [0.1]"})
     refused("line 4: kpt_oks_sigmas")
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 import os
@@ -181,7 +180,7 @@ class Description:
     def _listed(self, key: str) -> list[Any]:
         return self._entries[key] if isinstance(self._entries[key], list) else [self._entries[key]]
 
-    @functools.cached_property
+    @cached_property
     def _taken(self) -> set[Path]:
         """What the splits name as it is written. An entry that is missing must not be shortened to one of these."""
         written = (str(entry).replace("\\", "/") for key in self.splits for entry in self._listed(key))

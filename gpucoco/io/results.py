@@ -154,7 +154,10 @@ def _from_records(source: Any, params: Params, dataset: Dataset | None) -> Detec
         deciding = derived_boxes.deciding_field(first | {"corners": first.get(corner_field)}, where) or "bbox"
         image_field = "file_name" if dataset and names_images_by_file(first, dataset) else "image_id"
         has_corners = columns.is_given(first.get(corner_field))
-        reader = _Reader(where, params, deciding, image_field, corner_field, has_corners, is_coco_object)
+        pose = dataset._yolo["pose"] if dataset and dataset._yolo else None
+        points = first.get("keypoints", ())
+        has_pairs = pose is not None and columns.is_given(points) and pose == (len(points) / 2, 2)
+        reader = _Reader(where, params, deciding, image_field, corner_field, has_corners, has_pairs, is_coco_object)
         fields = _joined(list(reader.batches(records)))
     _check_scored_field(fields, first | {"corners": first.get(corner_field)}, params.geometry.record_field, where)
     is_ultralytics = is_ultralytics_record(first) and np.array_equal(fields["score"], fields["score"].round(5))
@@ -234,6 +237,7 @@ class _Reader:
         image_field: The field that names each record's image.
         corner_field: The field that has the corners of oriented boxes.
         has_corners: Whether the first record has that field. Boxes are then read with their corners.
+        has_pairs: Whether keypoints have no visibility, as Ultralytics writes them for a kpt_shape of [J, 2].
         keeps_areas: Whether a record's own area comes first. Those of a COCO object have been through `loadRes`.
     """
 
@@ -245,6 +249,7 @@ class _Reader:
         image_field: str,
         corner_field: str,
         has_corners: bool,
+        has_pairs: bool,
         keeps_areas: bool,
     ) -> None:
         self.where = where
@@ -252,6 +257,7 @@ class _Reader:
         self.deciding = deciding
         self.image_field = image_field
         self.corner_field = corner_field
+        self.has_pairs = has_pairs
         self.keeps_areas = keeps_areas
         self.protocol = PROTOCOLS[params.protocol or "coco"]
         self.scored = params.geometry.record_field
@@ -327,7 +333,8 @@ class _Reader:
             fields["keypoints"] = columns.joined_poses(batch, self.protocol.pose_parts)
         elif self.scored == "keypoints":
             joints = len(params.sigmas or params.geometry.default_sigmas or ())
-            fields["keypoints"] = columns.row_array(batch["keypoints"], 3 * joints)
+            points = columns.row_array(batch["keypoints"], (2 if self.has_pairs else 3) * joints)
+            fields["keypoints"] = np.insert(points, range(2, 2 * joints + 1, 2), 2, 1) if self.has_pairs else points
 
         areas = None
         given = columns.number_array(batch["area"]) if self.keeps_areas and params.detection_area is None else None

@@ -143,23 +143,23 @@ class Shapes:
         numbers = self.numbers
         if not len(numbers):
             return
-        if self._has_scores:  # A model may put a shape beyond its image, but not one that is also far too large.
-            y, height = (numbers[np.minimum(self._first + column, self.ends[1:] - 2)] for column in (1, 3))
-            lines.refuse((self.lengths > 0) & (np.minimum(y, height) > _LARGEST_FRACTION), _in_pixels())
+        is_large = np.abs(numbers) > _LARGEST_FRACTION
+        is_large[self.ends[:-1]] = False
+        if not self._has_scores and not np.isfinite(numbers).all():
+            lines.refuse(
+                np.logical_or.reduceat(~np.isfinite(numbers), self.ends[:-1]), "has a number that is not finite"
+            )
+        if is_large.any():  # A model may put a stray point anywhere, and the intake names what is not finite.
+            counts = np.add.reduceat(is_large & np.isfinite(numbers), self.ends[:-1], dtype=np.intp)
+            lines.refuse(counts > 2 * self._has_scores, _in_pixels())
+        if self._has_scores:
             lines.refuse(
                 np.isfinite(self.scores) & ((self.scores < 0) | (self.scores > 1)),
                 f"must end with a confidence from 0 to 1, and not with a track id or a percentage. {_TRACK_ID}",
             )
-        else:
-            magnitudes = np.abs(numbers)
-            magnitudes[self.ends[:-1]] = 0
-            if not magnitudes.max() <= _LARGEST_FRACTION:
-                largest = np.maximum.reduceat(magnitudes, self.ends[:-1])
-                lines.refuse(~np.isfinite(largest), "has a number that is not finite")
-                lines.refuse(largest > _LARGEST_FRACTION, _in_pixels())
-            if not self.is_box.all():
-                is_marked = np.minimum.reduceat(numbers, self.ends[:-1]) == _NO_KEYPOINT
-                lines.refuse(is_marked & ~self.is_box, f"has -1, which marks a missing keypoint. If so, {_KPT_SHAPE}")
+        elif not self.is_box.all():
+            is_marked = np.minimum.reduceat(numbers, self.ends[:-1]) == _NO_KEYPOINT
+            lines.refuse(is_marked & ~self.is_box, f"has -1, which marks a missing keypoint. If so, {_KPT_SHAPE}")
         if self.pose is None and (table := self._table()) is not None:
             if self.is_box.all():
                 self._refuse_other_orders(table)
