@@ -8,7 +8,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
-import operator
 import sys
 from collections.abc import Callable
 from struct import Struct
@@ -26,8 +25,15 @@ T = TypeVar("T")
 _ELEMENT_TYPES = {name.lower(): code for name, code in enum("ElementType").items()}
 DTYPE_NAMES = {np.dtype(name): name for name in _ELEMENT_TYPES if name != "bfloat16"}  # Reading `dtype.name` is slow.
 _ELEMENT_SIZES = {name: dtype.itemsize for dtype, name in DTYPE_NAMES.items()} | {"bfloat16": 2}
-_COLUMN_MEMBERS = operator.itemgetter(*(field.name for field in struct("Column")))
-_COLUMN_LAYOUT = Struct("=" + "".join("Q" if field.pointer else "q" for field in struct("Column")))
+_COLUMN_LAYOUT = Struct("=Qqqqqq")  # Packed by position, which is twice as quick as by name.
+assert [field.name for field in struct("Column")] == [
+    "data",
+    "type",
+    "width",
+    "image_stride",
+    "row_stride",
+    "part_stride",
+]
 _first_byte: Any = ctypes.c_char.from_buffer
 _DLPACK_HOST = (1, 3)  # DLPack's codes for plain and for pinned memory
 _DLPACK_CUDA = (2, 13)  # plain and managed
@@ -125,16 +131,12 @@ class View(NamedTuple):
     def column(self, row_axes: int = 1) -> Packed:
         """A `Column`, whose rows the first axis numbers, or the first two in a padded batch."""
         owner, pointer, device, dtype, shape, strides = self
-        members = {
-            "data": pointer,
-            "type": _ELEMENT_TYPES[dtype],
-            "width": shape[1] if row_axes == 2 and strides[0] != shape[1] * strides[1] else 0,
-            "image_stride": strides[0],
-            "row_stride": strides[row_axes - 1],
-            "part_stride": strides[row_axes] if len(strides) > row_axes else 0,
-            "owner": owner,
-        }
-        return Packed("Column", _COLUMN_LAYOUT.pack(*_COLUMN_MEMBERS(members)), device, members)
+        width = shape[1] if row_axes == 2 and strides[0] != shape[1] * strides[1] else 0
+        part_stride = strides[row_axes] if len(strides) > row_axes else 0
+        data = _COLUMN_LAYOUT.pack(
+            pointer, _ELEMENT_TYPES[dtype], width, strides[0], strides[row_axes - 1], part_stride
+        )
+        return Packed("Column", data, device, {"owner": owner})
 
 
 ABSENT = Packed("Column", bytes(_COLUMN_LAYOUT.size), None, {})

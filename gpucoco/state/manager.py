@@ -46,6 +46,7 @@ class Totals(NamedTuple):
     """What the settled batches have come to."""
 
     rows: tuple[int, int] = (0, 0)  # Kept of each side: the predictions, and ground truth that came with them.
+    unscored: tuple[int, int] = (0, 0)  # How many of those are not yet in the store.
     images: int = 0
     duplicates_dropped: int = 0
     non_finite: int = 0
@@ -79,6 +80,7 @@ class StateManager:
         self.backend = backend = task.backend
         self.budget_bytes = int(budget.bytes or _default_budget_bytes(backend))
         self._row_bytes = {table: row_bytes(columns) for table, columns in task.schema.items()}
+        self._side_bytes = [self._row_bytes.get(table, 0) for table in task.side_tables]
         self._rounding = sum(map(len, task.schema.values())) * (backend.allocation_unit - 1)
         self._pending_row_bytes = max(map(row_bytes, task.pending_columns), default=1)
         self._constant_bytes: int | None = None
@@ -120,10 +122,7 @@ class StateManager:
         if statuses is None or statuses.used + len(batches) > len(statuses.array):
             statuses = Statuses(self.backend, _DEFERRED_STATUSES if defer else len(batches))
         status_rows = statuses.take(len(batches))
-        readers = [
-            BatchReader(self.backend, batch, statuses.array[row : row + 1])
-            for batch, row in zip(batches, status_rows, strict=True)
-        ]
+        readers = [BatchReader(self.backend, *each) for each in zip(batches, statuses.arrays(status_rows), strict=True)]
         sides = readers[: 1 + (self.task.images.listed is None)]
         counts = [reader.rows for reader in sides]
         self._reserve(state, dict(zip(self.task.side_tables, counts, strict=False)))
@@ -153,7 +152,7 @@ class StateManager:
             status_rows=status_rows,
             readers=readers,
             sides=read,
-            is_pending=destinations is not None,
+            own_columns=destinations is None and any(counts),
             marks=(state.image_mark, claim.mark),
             new_images=claim.new,
             repeated_images=claim.repeated,
@@ -184,8 +183,10 @@ class StateManager:
     @stage("update")
     def settle(self, state: State) -> State:
         """The state with an empty queue, after one wait. A bad batch raises, or if deferred is noted and left out."""
+        totals = state.totals
         bad_marks = []
-        for batch, words in with_statuses(self.backend, state.queue):
+        newest = state.queue
+        for batch, words in with_statuses(self.backend, newest):
             try:
                 statuses = [
                     reader.check(own, self.task.allows_non_finite and not reader.is_ground_truth)
@@ -194,49 +195,42 @@ class StateManager:
             except InvalidAnnotation as error:
                 if not batch.readers[0].is_detached:
                     raise
-                state = self._drop(state, batch, str(error))
+                totals = self._drop(totals, batch, str(error))
                 bad_marks.append(batch.marks)
             else:
-                state = self._commit(state, batch, statuses)
-        state = state._replace(queue=None)
+                totals = self._commit(totals, batch, statuses)
+        state = state._replace(totals=totals, queue=None)
+        if newest and newest.own_columns:
+            return self._score(state, newest.sides)
         return self._without_images(state, bad_marks) if bad_marks else state
 
-    def _commit(self, state: State, batch: Queued, statuses: Sequence[Any]) -> State:
-        totals = state.totals
-        non_finite = 0
-        if statuses[0].first_non_finite:
-            non_finite = self.task.demote_non_finite(batch.sides[0], batch.readers[0].rows)
-        kept = [0, 0]
-        for side in range(len(batch.sides)):
-            kept[side] = batch.readers[side].rows - statuses[side].dropped_rows
+    def _commit(self, totals: Totals, batch: Queued, statuses: Sequence[Any]) -> Totals:
+        readers = batch.readers
+        non_finite = self.task.demote_non_finite(batch.sides[0], readers[0].rows) if statuses[0].first_non_finite else 0
+        predictions = readers[0].rows - statuses[0].dropped_rows
+        targets = readers[1].rows - statuses[1].dropped_rows if len(batch.sides) > 1 else 0
         images, repeated, notes = batch.new_images, batch.repeated_images, totals.notes
         for status in statuses:
             images += status.new_images
             repeated += status.repeated_images
             notes |= status.notes
-        totals = totals._replace(
-            rows=(totals.rows[0] + kept[0], totals.rows[1] + kept[1]),
+        return Totals(
+            rows=(totals.rows[0] + predictions, totals.rows[1] + targets),
+            unscored=(totals.unscored[0] + predictions, totals.unscored[1] + targets),
             images=totals.images + images,
             duplicates_dropped=totals.duplicates_dropped + repeated,
             non_finite=totals.non_finite + non_finite,
             notes=notes,
             batches=batch.number + 1,
+            left_out=totals.left_out,
+            reported=totals.reported,
         )
-        if batch.is_pending:
-            pending = (side._replace(kept=side.kept + more) for side, more in zip(state.pending, kept, strict=True))
-            return state._replace(totals=totals, pending=tuple(pending))
-        for rows, count in zip(batch.sides, kept, strict=False):
-            rows.kept = count
-        state = state._replace(totals=totals)
-        has_rows = any(reader.rows for reader in batch.readers)
-        return self._score(state, batch.sides) if has_rows else state
 
-    def _drop(self, state: State, batch: Queued, fault: str) -> State:
+    def _drop(self, totals: Totals, batch: Queued, fault: str) -> Totals:
         for side, reader in zip(batch.sides, batch.readers, strict=False):
             image = side.columns["image"][side.first : side.first + reader.rows]
             self.backend.launch("leave_rows_out", reader.rows, image=image)
-        left_out = (*state.totals.left_out, (batch.number, fault))
-        return state._replace(totals=state.totals._replace(batches=batch.number + 1, left_out=left_out))
+        return totals._replace(batches=batch.number + 1, left_out=(*totals.left_out, (batch.number, fault)))
 
     def _without_images(self, state: State, bad_marks: list[tuple[int, int]]) -> State:
         """Closes the gaps among images that are numbered as they arrive. Only pending rows come after a gap."""
@@ -249,7 +243,7 @@ class StateManager:
         sides = []
         for pending in state.pending:
             if pending.buffer is not None:
-                rows = pending.joined(self.backend)
+                rows = DeviceBatch(pending.joined(self.backend))
                 relabel(self.backend, [(rows.columns, "image")], np.append(-1, old), np.arange(-1, len(old)))
                 pending = Pending().plus(self.backend, rows, pending.rows)
             sides.append(pending)
@@ -257,10 +251,12 @@ class StateManager:
 
     def score_pending(self, state: State) -> State:
         """The state with its pending rows in the store. It must be settled."""
-        sides = [pending.joined(self.backend) for pending in state.pending if pending.buffer is not None]
+        sides = [DeviceBatch(pending.joined(self.backend)) for pending in state.pending if pending.buffer is not None]
         return self._score(state._replace(pending=_NOTHING_PENDING), sides) if sides else state
 
     def _score(self, state: State, sides: Sequence[DeviceBatch]) -> State:
+        for side, kept in zip(sides, state.totals.unscored, strict=False):
+            side.kept = kept
         own = {table: len(side.columns["image"]) for table, side in zip(self.task.side_tables, sides, strict=False)}
         tables, progress = self.task.score(
             state.progress,
@@ -269,7 +265,9 @@ class StateManager:
             notes=state.totals.notes,
             reserve=lambda further: self._reserve_bytes(state, own | dict(further)),
         )
-        return state._replace(store=state.store.plus(tables), progress=progress)
+        return state._replace(
+            store=state.store.plus(tables), progress=progress, totals=state.totals._replace(unscored=(0, 0))
+        )
 
     # The budget
 
@@ -289,16 +287,15 @@ class StateManager:
                 breakdown[headings.get(name, headings[None])] += self.backend.footprint(array.nbytes)
         return breakdown
 
-    def _chunk_bytes(self, rows: Iterable[tuple[str, int]]) -> int:
-        """The most that one more chunk of the store would take, with so many rows in each table."""
-        exact = sum(count * self._row_bytes[table] for table, count in rows if count)
-        return exact and exact + self._rounding
-
     def _reserve_bytes(self, state: State, rows: Mapping[str, int]) -> None:
-        """Raises unless the store has room for the pending rows and these."""
+        """Raises unless the store has room for the pending rows and these, each as a chunk of its own."""
         first, second = state.pending
-        needed = self.memory_used(state) - first.nbytes - second.nbytes + self._chunk_bytes(rows.items())
-        needed += self._chunk_bytes(zip(self.task.side_tables, (first.rows, second.rows), strict=False))
+        pending = first.rows * self._side_bytes[0] + second.rows * self._side_bytes[1]
+        given = 0
+        for table, count in rows.items():
+            given += count and count * self._row_bytes[table]
+        needed = self.memory_used(state) - first.nbytes - second.nbytes
+        needed += (pending and pending + self._rounding) + (given and given + self._rounding)
         if needed > self.budget_bytes:
             raise OutOfBudget(self.memory_used(state), needed, self.budget_bytes, self.memory_breakdown(state))
 

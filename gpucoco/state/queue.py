@@ -26,6 +26,9 @@ class Statuses:
         self.used += count
         return range(self.used - count, self.used)
 
+    def arrays(self, rows: range) -> list[Array]:
+        return [self.array] if len(self.array) == 1 else [self.array[row : row + 1] for row in rows]
+
 
 class Queued(NamedTuple):
     """One batch. They form a linked list, so that each state shares the earlier ones with the last."""
@@ -36,7 +39,7 @@ class Queued(NamedTuple):
     status_rows: range
     readers: Sequence[BatchReader]  # Those of a deferred batch are detached from the caller's arrays.
     sides: Sequence[DeviceBatch]
-    is_pending: bool  # The sides lie in the pending buffers, and not in columns of their own.
+    own_columns: bool  # The sides do not lie in the pending buffers. Such a batch is alone in the queue.
     marks: tuple[int, int]  # The image marks before the batch and after it.
     new_images: int  # As far as the host has counted them. The device's counts are in the statuses.
     repeated_images: int
@@ -44,6 +47,8 @@ class Queued(NamedTuple):
 
 def with_statuses(backend: Backend, last: Queued | None) -> list[tuple[Queued, list[list[int]]]]:
     """Each batch, oldest first, and the words of its readers' statuses. It waits once."""
+    if last is not None and last.earlier is None:
+        return [(last, backend.download(last.statuses.array)[last.status_rows.start : last.status_rows.stop].tolist())]
     batches = []
     while last is not None:
         batches.append(last)

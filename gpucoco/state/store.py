@@ -95,7 +95,6 @@ class Pending(NamedTuple):
     buffer: Table | None = None
     used: int = 0
     rows: int = 0  # In all the buffers.
-    kept: int = 0  # Of those, the ones that have been checked, and are neither padding nor dropped.
     nbytes: int = 0
 
     def room_for(self, rows: int) -> DeviceBatch | None:
@@ -107,9 +106,9 @@ class Pending(NamedTuple):
     def plus(self, backend: Backend, written: DeviceBatch, rows: int) -> Pending:
         """With the rows that were written to a destination from `room_for`, or to a new buffer."""
         if written.columns is self.buffer:
-            return self._replace(used=self.used + rows, rows=self.rows + rows)
+            return Pending(self.full, self.buffer, self.used + rows, self.rows + rows, self.nbytes)
         nbytes = self.nbytes + bytes_of(backend, written.columns.values())
-        return Pending(self._buffers(), written.columns, rows, self.rows + rows, self.kept + written.kept, nbytes)
+        return Pending(self._buffers(), written.columns, rows, self.rows + rows, nbytes)
 
     def _buffers(self) -> tuple[tuple[Table, int], ...]:
         return () if self.buffer is None else (*self.full, (self.buffer, self.used))
@@ -120,7 +119,6 @@ class Pending(NamedTuple):
     def parts(self) -> list[Table]:
         return [{name: column[:used] for name, column in buffer.items()} for buffer, used in self._buffers()]
 
-    def joined(self, backend: Backend) -> DeviceBatch:
+    def joined(self, backend: Backend) -> Table:
         first, *others = parts = self.parts()
-        columns = {name: backend.concatenate([part[name] for part in parts]) for name in first} if others else first
-        return DeviceBatch(columns, kept=self.kept)
+        return {name: backend.concatenate([part[name] for part in parts]) for name in first} if others else first
