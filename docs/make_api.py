@@ -25,7 +25,7 @@ and G its ground-truth annotations (GTs). T counts IoU thresholds, R recall poin
 CALLED = {
     "Evaluating": ["evaluate", "StreamingEvaluator", "Params", "MemoryBudget"],
     "Input": ["Dataset", "Detections", "Targets", "data.batches.Batch", "io.BoxFolder", "export"],
-    "Analysis": ["analysis.methods.Analyses", "compare", "profiling.time_stages"],
+    "Analysis": ["analyses.Analyses", "compare", "profiling.time_stages"],
 }
 NEVER_CONSTRUCTED = {"Analysable", "Analyses", "Batch", "Dataset"}
 
@@ -58,7 +58,7 @@ def read_sections(package):
     called = [each for objects in sections.values() for each in objects]
     others = [each for each in public_objects(package) if each not in called]
     results = [each for each in others if each.module.path != "gpucoco.errors"]
-    sections["Results"] = sorted([*results, package["analysis.cells.Cell"]], key=lambda each: each.name != "Summary")
+    sections["Results"] = sorted([*results, package["analyses.Cell"]], key=lambda each: each.name != "Summary")
     sections["Errors"] = sorted((each for each in others if each not in results), key=lambda each: each.lineno)
     sections["gpucoco.distributed"] = [package["distributed"][name] for name in ("snapshot", "gather", "fail_together")]
     for name in ("torch", "compat", "compat.mask"):

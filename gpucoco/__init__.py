@@ -1,12 +1,12 @@
 """A streaming COCO evaluator that runs on the GPU, and returns pycocotools' numbers bit for bit."""
 
+from gpucoco.analyses import Cells
 from gpucoco.analysis.calibration import Calibration
-from gpucoco.analysis.cells import Cells
-from gpucoco.analysis.comparison import Comparison, compare
 from gpucoco.analysis.errors import ConfusionMatrix, ErrorTypes
 from gpucoco.analysis.operating_points import OperatingPoints
 from gpucoco.analysis.slices import Slices
 from gpucoco.analysis.tables import Tables
+from gpucoco.comparison import Comparison, compare
 from gpucoco.data.batches import Detections, Targets
 from gpucoco.data.dataset import Dataset
 from gpucoco.errors import (

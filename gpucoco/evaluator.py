@@ -13,10 +13,9 @@ from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec, Typed
 import numpy as np
 
 from gpucoco import pickling
-from gpucoco.analysis.cells import Cells
-from gpucoco.analysis.methods import Analyses
+from gpucoco.analyses import Analyses, Cells
+from gpucoco.analysis.by_cell import RetainedIous
 from gpucoco.analysis.operating_points import MinScore, from_score
-from gpucoco.analysis.retained import RetainedIous
 from gpucoco.analysis.tables import Tables, make_tables
 from gpucoco.atomic import Change, Lock, assignment
 from gpucoco.backend import Backend, Device, backend_at, backend_for

@@ -13,11 +13,11 @@ class Shown:
 
     def plot(self) -> Figure:
         """A new matplotlib figure, for a logger or for `savefig`. It is not pyplot's, so it needs no closing."""
-        from gpucoco.analysis.plots import plot
+        from gpucoco.display import plot
 
         return plot(self)
 
     def _repr_html_(self) -> str:
-        from gpucoco.analysis.notebook import as_html
+        from gpucoco.display import as_html
 
         return as_html(self)

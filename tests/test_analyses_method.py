@@ -3,7 +3,7 @@
 import pytest
 
 from gpucoco import InvalidConfig, Params, compare
-from gpucoco.analysis.summaries import cells_in_order
+from gpucoco.analyses import cells_in_order
 from gpucoco.compat import COCOeval
 from tests.analysis_scenes import fed
 from tests.oracle import load_coco, reference

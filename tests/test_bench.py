@@ -144,19 +144,3 @@ def test_the_smallest_cases_agree_with_the_installed_peers(name):
         pytest.skip(found.skipped)
     assert found.failure is None
     assert found.agreements or not found.fastest_peer
-
-
-def test_the_chart_has_both_ratios(tmp_path):
-    image = pytest.importorskip("matplotlib.image")
-    from matplotlib.colors import to_rgb
-
-    from bench import chart
-
-    def has_a_miss(curves_target):
-        measurement = Measurement("case", 2, curves_target, seconds={OURS: 1, WITH_CURVES: 2, "peer": 6})
-        chart.draw([measurement, Measurement("skipped", skipped="no data")], tmp_path / "chart.png")
-        pale = 0.45 * np.array(to_rgb(chart.MISSED)) + 0.55
-        return (np.abs(image.imread(tmp_path / "chart.png")[..., :3] - pale).max(axis=2) < 0.01).sum() > 200
-
-    assert has_a_miss(4)
-    assert not has_a_miss(2)

@@ -10,7 +10,7 @@ import pytest
 pytest.importorskip("matplotlib")
 
 from gpucoco import InvalidConfig, Params, StreamingEvaluator
-from gpucoco.analysis import charts
+from gpucoco.report import charts
 from tests.analysis_scenes import fed
 from tests.scenes import scene
 from tests.test_lvis import federated
@@ -76,15 +76,16 @@ def test_reports_of_other_evaluations(tmp_path, make, charts, words):
 @pytest.mark.parametrize(("count", "named"), [(1, 1), (17, 17), (100, 100), (101, 50)])
 def test_the_chart_names_its_classes_or_the_best_and_worst(count, named):
     names = [f"class {position}." for position in range(count)]
-    chart = charts.class_ap(names, [1 - position / count for position in range(count)])
+    rows = [{"category_name": name, "ap": 1 - position / count} for position, name in enumerate(names)]
+    chart = charts.as_svg(charts.class_ap, rows[::-1])
     assert [name for name in names if name in chart] == (names if count == named else names[:25] + names[-25:])
 
 
 def test_without_matplotlib(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    for name in ("report.evaluation", "charts"):
-        monkeypatch.delitem(sys.modules, f"gpucoco.analysis.{name}", raising=False)
-        monkeypatch.delattr(f"gpucoco.analysis.{name}", raising=False)
+    for name in ("contents", "charts"):
+        monkeypatch.delitem(sys.modules, f"gpucoco.report.{name}", raising=False)
+        monkeypatch.delattr(f"gpucoco.report.{name}", raising=False)
     with pytest.raises(InvalidConfig, match="pip install matplotlib"):
         fed(*scene(0)).write_report(tmp_path / "report.html")
     assert not list(tmp_path.iterdir())

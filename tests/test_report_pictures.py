@@ -14,10 +14,10 @@ pytest.importorskip("matplotlib")
 
 import gpucoco
 from gpucoco import Detections, InvalidConfig, Params
-from gpucoco.analysis.report.outlines import OUTLINES
 from gpucoco.cli import main
 from gpucoco.compat import mask
 from gpucoco.geometry import GEOMETRIES
+from gpucoco.report.shapes import as_paths
 from tests.analysis_scenes import fed
 from tests.mask_scenes import as_rle, mask_scene
 from tests.picture_scenes import FIELDS, HEIGHT, WIDTH, picture_scene
@@ -30,7 +30,11 @@ IOU_TYPES = list(FIELDS)
 @pytest.fixture(autouse=True)
 def without_charts(monkeypatch):
     """The charts take most of a small report's time."""
-    monkeypatch.setattr("gpucoco.analysis.report.evaluation._Report.charts", lambda self: [])
+    monkeypatch.setattr("gpucoco.report.contents._add_charts", lambda *_: None)
+
+
+def outline(iou_type, shape):
+    return as_paths(GEOMETRIES[iou_type].outline(shape))
 
 
 def drawable(truth, results, iou_type="bbox", route="at once", **options):
@@ -63,13 +67,13 @@ def test_each_detection_is_drawn_with_its_own_shape_and_outcome(device, tmp_path
     galleries = galleries_of(evaluator, tmp_path, images=tmp_path, results=results)
     worst = evaluator.worst_images(24)["image_id"].to_pylist()
     assert [int(picture["id"]) for picture in galleries["images"]] == worst
-    outline = OUTLINES.get(GEOMETRIES[iou_type].column)
     rows = evaluator.tables().per_detection.to_pylist()
     for picture in galleries["images"]:
         expected = []
         for row in (row for row in rows if row["image_id"] == int(picture["id"])):
             given = results[row["detection_id"] - 1][FIELDS[iou_type]]
-            bounds = outline(given)["bounds"] if outline else np.cumsum(np.reshape(given, (2, 2)), 0).ravel().round(1)
+            bounds = outline(iou_type, given)["bounds"]
+            assert iou_type != "bbox" or bounds == np.cumsum(np.reshape(given, (2, 2)), 0).ravel().round(1).tolist()
             expected.append((row["category_id"] - 1, row["score"], row["match_status_at_50"], *bounds))
         drawn = [(s["class"], s["score"], s["kind"], *s["bounds"]) for s in picture["views"][0] if "gt" not in s]
         assert sorted(drawn) == sorted(expected)
@@ -111,7 +115,7 @@ def test_results_with_labels_of_their_own_and_numbers_that_are_not_finite(tmp_pa
     pictures = galleries_of(evaluator, tmp_path, results=results, min_score=None)["images"]
     drawn = [shape["bounds"] for picture in pictures for shape in picture["views"][0] if "gt" not in shape]
     assert len(drawn) == len(results)
-    assert all(OUTLINES["corners"](record["corners"])["bounds"] in drawn for record in results[2:])
+    assert all(outline("obb", record["corners"])["bounds"] in drawn for record in results[2:])
 
 
 def test_masks_from_dense_batches_from_records_and_from_nothing(tmp_path):
@@ -136,15 +140,13 @@ def test_masks_from_dense_batches_from_records_and_from_nothing(tmp_path):
 
 def test_a_mask_is_traced_along_its_border_and_its_holes():
     pixels = np.zeros((40, 50), np.uint8)
-    assert OUTLINES["masks"](as_rle(pixels)) is None
+    assert outline("segm", as_rle(pixels)) is None
     pixels[5:30, 10:45] = 1
     pixels[10:20, 20:30] = 0
-    outline = OUTLINES["masks"](as_rle(pixels))
-    assert outline["bounds"] == [10, 5, 45, 30]
-    assert outline["path"].count("M") == 2
-    assert OUTLINES["masks"](as_rle(np.ones((900, 700), np.uint8)))["bounds"] == pytest.approx(
-        [0, 0, 700, 900], abs=0.1
-    )
+    traced = outline("segm", as_rle(pixels))
+    assert traced["bounds"] == [10, 5, 45, 30]
+    assert traced["path"].count("M") == 2
+    assert outline("segm", as_rle(np.ones((900, 700), np.uint8)))["bounds"] == pytest.approx([0, 0, 700, 900], abs=0.1)
 
 
 def test_crops_show_the_mistake_that_their_gallery_names(tmp_path):

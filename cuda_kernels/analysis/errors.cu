@@ -19,10 +19,10 @@ KERNEL(flag_fixable, Judged rows, const u8* __restrict__ diagnosis, const i32* _
   }
 }
 
-// These are the columns of a store with one criterion. Its `rank` and `ignored` are all 0.
+// The columns of a store with one criterion. Its `rank` and `ignored` are all 0.
 struct ErrorRows {
   i32* image;
-  i32* category;  // This is K for a row that is not scored.
+  i32* category;  // K for a row that is not scored.
   f64* score;
   u16* size;
   u8* matched;

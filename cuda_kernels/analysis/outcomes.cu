@@ -9,7 +9,7 @@ KERNEL(list_flagged,
     if (before[position + 1] > before[position]) positions[before[position]] = position;
 }
 
-// There is one item per listed row.
+// One item per listed row.
 KERNEL(list_outcomes, Judged rows, Grid grid, i64 first_criterion, i64 criteria,
        const i32* __restrict__ listed,  // [count]
        i64 count,
@@ -20,7 +20,7 @@ KERNEL(list_outcomes, Judged rows, Grid grid, i64 first_criterion, i64 criteria,
   }
 }
 
-// Makes a sort key that puts the scored rows first, by class.
+// -1 for a row that is not scored, which as a sort key puts it last.
 KERNEL(list_classes, Judged rows, i32* __restrict__ row_class) {  // [N]
   FOR_EACH(row) row_class[row] = is_scored(rows, row) ? class_of(rows, row) : -1;
 }

@@ -18,7 +18,7 @@ KERNEL(flag_regular_gts, const i32* __restrict__ order, const u16* __restrict__ 
   FOR_EACH(at) regular[at] = size_counts_at(grid, size[order[at]], area * grid.threshold_count);
 }
 
-// Finds the false positives between each hit and the one before it in its category. There is one item per hit.
+// Finds the false positives between each hit and the one before it in its category. One item per hit.
 KERNEL(find_gaps, const i32* __restrict__ hit_position,  // [H] in the ranking
        const i32* __restrict__ starts, i64 categories,   // [K + 1] likewise
        const i64* __restrict__ false_before,             // [N + 1]
@@ -30,14 +30,14 @@ KERNEL(find_gaps, const i32* __restrict__ hit_position,  // [H] in the ranking
   }
 }
 
-// These are runs of a list whose members each belong to a group.
+// Runs of a list whose members each belong to a group.
 struct GroupRuns {
   const i64* begin;
   const i64* end;
   const i32* group;
 };
 
-// There is one item per (run, eight weightings).
+// One item per (run, eight weightings).
 KERNEL(sum_weights, GroupRuns runs, const u32* __restrict__ weight, i64 weightings,  // [groups, B]
        u32* __restrict__ sums) {                                                     // [runs, B]
   FOR_EACH(item) {
@@ -53,7 +53,7 @@ KERNEL(sum_weights, GroupRuns runs, const u32* __restrict__ weight, i64 weightin
   }
 }
 
-// Gives each category's mean, or NaN without GTs. There is one item per (category, weighting).
+// NaN for a category without GTs. One item per (category, weighting).
 KERNEL(mean_per_category, const f64* __restrict__ precision, i64 rows, i64 columns,  // [rows, K * B]
        f64* __restrict__ means) {                                                    // [K * B]
   FOR_EACH(column) {

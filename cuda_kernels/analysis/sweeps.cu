@@ -12,7 +12,7 @@ KERNEL(flag_samples, Judged rows, Grid grid, i64 criterion,
   }
 }
 
-// These are samples by segment and descending score. A cut is the position at which those that reach a threshold end.
+// Samples by segment and descending score. A cut is the position at which those that reach a threshold end.
 struct Sweep {
   i64 segments;
   const i32* starts;     // [segments + 1]
@@ -20,7 +20,7 @@ struct Sweep {
   const i64* tp_before;  // [S + 1]
 };
 
-// There is one item per segment and threshold.
+// One item per segment and threshold.
 KERNEL(find_cuts, Sweep sweep,
        const f64* __restrict__ thresholds,  // [count]
        i64 count,

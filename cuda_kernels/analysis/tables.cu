@@ -25,8 +25,8 @@ KERNEL(find_first_gts, Judged rows, CellIndex ground_truth, Retained retained) {
 // In the kernels below there is one item per listed row. On data like COCO's most rows have no pair, and few have as
 // many as a warp has lanes, so a row is one thread's work.
 KERNEL(describe_detections, const i32* __restrict__ listed, const u8* __restrict__ outcome, Retained retained,
-       i32* __restrict__ matched_gt,  // This is -1 unless the row is a true positive.
-       f64* __restrict__ best_iou) {  // This is -1 for a row without pairs.
+       i32* __restrict__ matched_gt,  // -1 unless the row is a true positive.
+       f64* __restrict__ best_iou) {  // -1 for a row without pairs.
   FOR_EACH(position) {
     const i32 row = listed[position];
     const i32 first = retained.first_gt[row];
@@ -58,7 +58,7 @@ KERNEL(count_close_pairs, const i32* __restrict__ listed, Retained retained, f64
 }
 
 KERNEL(list_close_pairs, const i32* __restrict__ listed, Retained retained, f64 threshold,
-       const i64* __restrict__ before,  // This is the running sum of the counts.
+       const i64* __restrict__ before,  // the running sum of the counts
        i32* __restrict__ pair_row, i32* __restrict__ pair_gt, f64* __restrict__ pair_iou) {
   FOR_EACH(position) {
     i64 pair = before[position];

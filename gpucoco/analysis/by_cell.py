@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,9 +19,9 @@ from gpucoco.instances.match import Matches, match_greedily
 class CellRuns(NamedTuple):
     """The C cells that have a scored detection or a GT, by class and image. A run is a first position and an end."""
 
-    names: list[tuple[Id, Id]]  # [C]: each is a category id, which is -1 without `use_cats`, and an image id.
-    detections: NDArray[np.int64]  # [C, 2]: these are runs of `ByCell.scored`.
-    ground_truth: NDArray[np.int64]  # [C, 2]: these are runs of `ByCell.gt_order`.
+    names: list[tuple[Id, Id]]  # [C]: a category id, which is -1 without `use_cats`, and an image id.
+    detections: NDArray[np.int64]  # [C, 2]: runs of `ByCell.scored`.
+    ground_truth: NDArray[np.int64]  # [C, 2]: runs of `ByCell.gt_order`.
 
 
 def _runs_from(firsts: NDArray[Any], end: int) -> NDArray[np.int64]:
@@ -37,7 +38,7 @@ class ByCell:
         self.matches = matches
         self._backend = matches.backend
         self._count = len(matches.detections["image"])
-        self.row_class = self._backend.empty(self._count, np.int32)  # This is -1 for a row that is not scored.
+        self.row_class = self._backend.empty(self._count, np.int32)  # -1 for a row that is not scored.
         self._backend.launch("list_classes", self._count, rows=judged_rows(matches), row_class=self.row_class)
 
     @cached_property
@@ -55,11 +56,9 @@ class ByCell:
         return self._backend.order(keys, len(matches.ground_truth["image"]))
 
     def detection_column(self, name: str) -> NDArray[Any]:
-        """[D]: a column of the stored detections."""
         return self._backend.download(self.matches.detections[name])[self.scored]
 
     def gt_column(self, name: str) -> NDArray[Any]:
-        """[G]: a column of the stored ground truth."""
         return self._backend.download(self._backend.take(self.matches.ground_truth[name], self.gt_order))
 
     def gt_ids(self) -> NDArray[Any]:
@@ -70,6 +69,15 @@ class ByCell:
     def gt_ignored(self) -> NDArray[np.bool_]:
         """[A, G]: whether each area range ignores each GT."""
         return np.asarray(~self.matches.grid.sizes_in_areas.T[:, self.gt_column("size")])
+
+    def gt_counted(self) -> NDArray[np.bool_]:
+        """[G]: whether a GT is on a chosen image, and not ignored in the main area range."""
+        is_chosen = np.isin(self.gt_column("image"), self.matches.scored_images)
+        return ~self.gt_ignored()[self.matches.spec.main_area] & is_chosen
+
+    def gt_classes(self) -> NDArray[np.int32]:
+        """[G]: each GT's position among the `Classes`."""
+        return self.gt_column("category") * self.matches.spec.params.use_cats
 
     def ignored(self, flags: Table | None = None) -> NDArray[np.bool_]:
         """[A, T, D]: where each detection is neither a true nor a false positive, by these flags or the stored ones."""
@@ -97,7 +105,7 @@ class ByCell:
         matches = self.matches
         images = np.int64(max(1, len(matches.images)))
         heads, category, image = self._heads
-        gt_keys = self.gt_column("category") * (images * matches.spec.params.use_cats) + self.gt_column("image")
+        gt_keys = self.gt_classes().astype(np.int64) * images + self.gt_column("image")
         gt_heads = np.flatnonzero(np.diff(gt_keys, prepend=-1))
         keys, cell = np.unique(np.append(category * images + image, gt_keys[gt_heads]), return_inverse=True)
         runs = np.zeros((2, len(keys), 2), np.int64)
@@ -146,6 +154,16 @@ class ByCell:
         )
         return retained
 
+    def describe(self, rows: Array) -> list[NDArray[Any]]:
+        """For these stored rows: the `Outcome`, a true positive's GT in `gt_order`, and the best IoU; -1 for none."""
+        backend = self._backend
+        outcome = list_outcomes(self.matches, judged_rows(self.matches), rows, self.matches.spec.main_criterion)
+        found = {"matched_gt": backend.empty(len(rows), np.int32), "best_iou": backend.empty(len(rows), np.float64)}
+        backend.launch(
+            "describe_detections", len(rows), listed=rows, outcome=outcome, retained=self.retained, **found, cost=4
+        )
+        return [*map(backend.download, (outcome, *found.values()))]
+
     def match_again(self, ious: NDArray[np.float64]) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
         """[A, T, D] each: the GT that each detection takes on these IoUs [P], or -1, and whether it is then ignored.
 
@@ -165,6 +183,40 @@ class ByCell:
             partners[criterion] = backend.download(results["partner"]).take(self.scored) - 1
         ignored = self.ignored({name: results[name] for name in ("matched", "ignored")})
         return partners.reshape(ignored.shape), ignored
+
+
+class RetainedIous(Mapping[tuple[Id, Id], NDArray[np.float64]]):
+    """{(category id, image id): [D, G]} for every cell with both detections and GTs, as of when it was made.
+
+    Rows are the detections within the largest cap, best first; columns are the GTs in the order given. Without
+    `use_cats` the category id is -1. Reading another evaluated cell gives an empty matrix.
+    """
+
+    def __init__(self, matches: Matches) -> None:
+        self._backend = matches.backend
+        self._ious = matches.ious["iou"]
+        self._image_ids = matches.images.positions
+        self._category_ids = matches.categories.positions if matches.spec.params.use_cats else [-1]
+        self._cells = ByCell(matches).iou_runs()
+
+    def __getitem__(self, cell: tuple[Id, Id]) -> NDArray[np.float64]:
+        if cell in self._cells:
+            first, end, gt_count = self._cells[cell]
+            with self._backend.active():
+                return self._backend.download(self._ious[first:end]).reshape(-1, gt_count).copy()
+        category_id, image_id = cell
+        if image_id in self._image_ids and category_id in self._category_ids:
+            return np.empty((0, 0))
+        raise KeyError(cell)
+
+    def __contains__(self, cell: object) -> bool:
+        return cell in self._cells
+
+    def __iter__(self) -> Iterator[tuple[Id, Id]]:
+        return iter(self._cells)
+
+    def __len__(self) -> int:
+        return len(self._cells)
 
 
 def column_by_image(matches: Matches, table: str, name: str) -> tuple[NDArray[Any], list[int]]:

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco.analysis.arrow import ArrowTable, make_table
+from gpucoco.analysis.operating_points import Sweep
 from gpucoco.analysis.outcomes import checked_count, classes_of, criterion_at, iou_of, ratio
-from gpucoco.analysis.sweeps import Sweep
 from gpucoco.errors import InvalidConfig
 from gpucoco.instances.match import Matches
 from gpucoco.params import check_choice
@@ -60,7 +60,6 @@ def calibrate(
     min_score: float = 0.05,
     per_class: bool = False,
 ) -> Calibration:
-    """See `Analyses.calibration`."""
     check_choice("binning", binning, ("quantile", "equal_width"))
     criterion = criterion_at(matches.spec, iou)
     n_bins = checked_count("n_bins", n_bins, _MOST_BINS)
@@ -90,9 +89,8 @@ def _edges(sweep: Sweep, n_bins: int, binning: str) -> NDArray[np.float64]:
         return np.zeros(1)
     positions = last * (np.arange(n_bins + 1) / n_bins)
     below, part = np.divmod(positions, 1)
-    low, high = (
-        sweep.read(sweep.score, last - np.stack([below, np.minimum(below + 1, last)])) + 0.0
-    )  # Adding 0 turns -0 into 0.
+    neighbours = last - np.stack([below, np.minimum(below + 1, last)])
+    low, high = sweep.read(sweep.score, neighbours) + 0.0  # Adding 0 turns -0 into 0.
     if low[0] < 0 or high[-1] > 1:
         raise NotProbabilities(
             f"calibration needs scores from 0 to 1, and these run from {low[0]:g} to {high[-1]:g}; pass probabilities"
@@ -102,7 +100,7 @@ def _edges(sweep: Sweep, n_bins: int, binning: str) -> NDArray[np.float64]:
     return np.unique(np.where(part < 0.5, low + (high - low) * part, high - (high - low) * (1 - part)))
 
 
-def _bin(sweep: Sweep, edges: NDArray[np.float64]) -> tuple[dict[str, Any], dict[str, Any]]:
+def _bin(sweep: Sweep, edges: NDArray[np.float64]) -> tuple[dict[str, NDArray[Any]], dict[str, NDArray[Any]]]:
     """The reliability columns, by segment and bin, and the figures of each segment."""
     cuts = sweep.cuts(np.append(edges[:-1], math.inf))  # The last bin is closed.
     count = -np.diff(cuts)
@@ -111,7 +109,7 @@ def _bin(sweep: Sweep, edges: NDArray[np.float64]) -> tuple[dict[str, Any], dict
     accuracy = ratio(tp, count)
     gap = accuracy - mean_score
     n = np.where(count > 0, count, np.nan)
-    middle = accuracy + _Z**2 / (2 * n)  # This is Wilson's interval.
+    middle = accuracy + _Z**2 / (2 * n)  # Wilson's interval
     scale = 1 + _Z**2 / n
     reach = _Z * np.sqrt(accuracy * (1 - accuracy) / n + _Z**2 / (4 * n**2))
     bin_id = np.zeros_like(count) + np.arange(len(edges) - 1)

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucoco.analysis.arrow import ArrowTable, Nullable, make_table, nan_as_null
+from gpucoco.analysis.arrow import ArrowTable, arrow_column, make_table
 from gpucoco.analysis.outcomes import Classes, classes_of, count_objects, iou_of, judged_rows, ratio, select
 from gpucoco.analysis.reweighting import Reweighted, mean_per_category, padded_weightings
 from gpucoco.backend import Array
 from gpucoco.backend.source import enum
+from gpucoco.data.ids import Id
 from gpucoco.errors import InvalidConfig, option, warn, worded
 from gpucoco.instances.accumulate import Ranking, list_hits, make_chunks
 from gpucoco.instances.ap_rules import ap_terms
@@ -76,24 +76,31 @@ class ConfusionMatrix(Shown):
 
     iou: float
     counts: NDArray[np.int64]
-    classes: Classes = field(repr=False)
+    _classes: Classes = field(repr=False)
 
     @property
-    def category_ids(self) -> list[Any]:
+    def category_ids(self) -> list[Id]:
         """The class of each row and column of `counts` but the last."""
-        return list(self.classes.ids.tolist())
+        return list(self._classes.ids.tolist())
 
     @property
     def table(self) -> ArrowTable:
         """The entries that are not 0, greatest first. A null class is the background."""
         true, detected = np.nonzero(self.counts)
         order = np.argsort(-self.counts[true, detected], kind="stable")
-        columns: dict[str, Any] = {}
+        columns = {}
         for side, places in (("true", true[order]), ("detected", detected[order])):
-            background = places == len(self.classes.ids)
-            for name, values in self.classes.columns(np.where(background, 0, places)).items():
-                columns[f"{side}_{name}"] = Nullable(values, background)
+            background = places == len(self._classes.ids)
+            for name, values in self._classes.columns(np.where(background, 0, places)).items():
+                columns[f"{side}_{name}"] = arrow_column(values, background)
         return make_table(columns | {"count": self.counts[true, detected][order]})
+
+
+def mix_ups(matrix: ConfusionMatrix) -> NDArray[np.intp]:
+    """[n, 2]: the true and the detected class of each entry that is between two classes, greatest first."""
+    pairs = np.argwhere(matrix.counts[:-1, :-1])
+    pairs = pairs[pairs[:, 0] != pairs[:, 1]]
+    return pairs[np.argsort(-matrix.counts[tuple(pairs.T)], kind="stable")]
 
 
 def _diagnoses(matches: Matches) -> Array:
@@ -166,17 +173,12 @@ def _rank_with_fixes(matches: Matches, min_score: float | None) -> tuple[Reweigh
     ranked_kind = backend.take(rows["kind"], ranking.order)
     counts = backend.zeros((len(matches.categories), enum("ErrorKind")["ERROR_KINDS"]), np.uint32)
     chunks, chunk_count = make_chunks(ranking.starts, count, 8 * backend.chunk_rows)
-    backend.launch(
-        "count_error_kinds",
-        chunk_count,
-        kind=ranked_kind,
-        chunks=chunks,
-        counts=counts,
-        cost=1 + count // (chunk_count + 1),
-    )
+    cost = 1 + count // (chunk_count + 1)
+    backend.launch("count_error_kinds", chunk_count, kind=ranked_kind, chunks=chunks, counts=counts, cost=cost)
     kinds = backend.download(counts).astype(np.int64)
     hit_count = kinds[:, 0].sum() + kinds[:, enum("ErrorKind")["FIXED_KINDS"] :].sum()
-    return Reweighted(ranking, list_hits(ranking, None, int(hit_count)), ranked_kind, area=0, cap=0), kinds
+    hits = list_hits(ranking, None, int(hit_count))
+    return Reweighted(ranking, hits, ranked_kind, area=0, cap=0, with_precision=True), kinds
 
 
 @stage("error types")
@@ -210,14 +212,14 @@ def weigh_errors(matches: Matches, min_score: float | None = None) -> ErrorTypes
     ap[np.isnan(ap) & ((objects > 0) & (counts["FalsePos"] > 0))[:, None]] = 0
     overall = ratio(np.nansum(ap, axis=0), np.count_nonzero(~np.isnan(ap), axis=0))
 
-    columns: dict[str, Any] = {**classes_of(matches).columns(), "ap": nan_as_null(ap[:, 0])}
+    columns = {**classes_of(matches).columns(), "ap": ap[:, 0]}
     gains = dict(zip(counts, (ap[:, 1:] - ap[:, :1]).T, strict=True))
-    columns |= {f"delta_ap_{name.lower()}": nan_as_null(gain) for name, gain in gains.items()}
+    columns |= {f"delta_ap_{name.lower()}": gain for name, gain in gains.items()}
     columns |= {f"n_{name.lower()}": count for name, count in counts.items()}
     return ErrorTypes(
         iou=iou_of(matches.spec, matches.spec.main_criterion),
         ap=float(overall[0]),
         delta_ap=dict(zip(counts, (overall[1:] - overall[0]).tolist(), strict=True)),
         counts={name: int(count.sum()) for name, count in counts.items()},
-        per_class=make_table(columns),
+        per_class=make_table(columns, nan_is_null=True),
     )

@@ -9,17 +9,10 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucoco.analysis.arrow import ArrowTable, Nullable, make_table, nan_as_null
-from gpucoco.analysis.outcomes import (
-    checked_number,
-    classes_of,
-    count_objects,
-    criterion_at,
-    iou_of,
-    judged_rows,
-    ratio,
-)
-from gpucoco.analysis.sweeps import Sweep
+from gpucoco.analysis import outcomes
+from gpucoco.analysis.arrow import ArrowTable, make_table
+from gpucoco.analysis.outcomes import checked_number, count_objects, judged_rows, ratio
+from gpucoco.backend import Array, index_key, score_key
 from gpucoco.errors import InvalidConfig, option
 from gpucoco.instances.match import Matches
 from gpucoco.profiling import stage
@@ -52,6 +45,85 @@ class OperatingPoints(Shown):
     at_precision: dict[str, Any] | None = None
 
 
+class Sweep:
+    """The samples (the true and false positives of one criterion) by segment and descending score."""
+
+    def __init__(self, matches: Matches, rows: Array, score: Array, is_tp: Array, starts: Array) -> None:
+        backend = self._backend = matches.backend
+        self._matches = matches
+        self._rows = rows
+        self._is_tp = is_tp
+        self.score = score
+        self.segments = len(starts) - 1
+        self.bounds = backend.download(starts).astype(np.int64)  # [segments + 1]
+        self.tp_before = backend.offsets(is_tp)
+        self._struct = backend.pack(
+            "Sweep", segments=self.segments, starts=starts, score=score, tp_before=self.tp_before
+        )
+
+    @classmethod
+    def overall(cls, matches: Matches, criterion: int, min_score: float | None = None) -> Sweep:
+        """All classes, in one segment."""
+        backend = matches.backend
+        scores = matches.detections["score"]
+        flags = {name: backend.empty(len(scores), np.uint8) for name in ("is_sample", "is_tp")}
+        judged = judged_rows(matches, min_score=min_score)
+        backend.launch("flag_samples", len(scores), rows=judged, grid=matches.grid, criterion=criterion, **flags)
+        rows = outcomes.select(backend, flags["is_sample"])[0]
+        score = backend.take(scores, rows)
+        order = backend.order([score_key(score, matches.wide_scores)], len(rows))
+        rows = backend.take(rows, order)
+        starts = backend.upload(np.array([0, len(rows)], np.int32))
+        return cls(matches, rows, backend.take(score, order), backend.take(flags["is_tp"], rows), starts)
+
+    def by_class(self) -> Sweep:
+        """The same samples, with a segment for each class."""
+        backend = self._backend
+        matches = self._matches
+        if not matches.spec.params.use_cats:
+            return self
+        classes = len(matches.categories)
+        key = index_key(backend.take(matches.detections["category"], self._rows), classes)
+        order = backend.order([key], len(self._rows))
+        rows, score, is_tp = (backend.take(column, order) for column in (self._rows, self.score, self._is_tp))
+        return Sweep(matches, rows, score, is_tp, backend.segment_starts(key, order, classes))
+
+    def read(self, column: Array, positions: NDArray[Any]) -> NDArray[Any]:
+        """`column[positions]`, on the host."""
+        backend = self._backend
+        taken = backend.take(column, backend.upload(positions.astype(np.int32).ravel()))
+        return backend.download(taken).reshape(positions.shape)
+
+    def cuts(self, thresholds: NDArray[np.float64]) -> NDArray[np.int64]:
+        """[segments, thresholds]: where the samples with at least that score end. They begin at `bounds`."""
+        backend = self._backend
+        count = len(thresholds)
+        cuts = backend.empty((self.segments, count), np.int32)
+        given = backend.upload(thresholds)
+        items = self.segments * count
+        backend.launch("find_cuts", items, sweep=self._struct, thresholds=given, count=count, cuts=cuts, cost=16)
+        return backend.download(cuts).astype(np.int64)
+
+    def best_cuts(self, gt_counts: NDArray[np.int64]) -> NDArray[np.int64]:
+        """[segments]: the cut with the greatest F1, or -1 without a true positive."""
+        backend = self._backend
+        counts = backend.upload(gt_counts)
+        best = backend.zeros(self.segments, np.uint64)
+        cuts = backend.upload(np.full(self.segments, -1, np.int64).view(np.uint64))
+        backend.launch("find_best_f1", len(self.score), sweep=self._struct, gt_counts=counts, best=best)
+        backend.launch("find_best_cut", len(self.score), sweep=self._struct, gt_counts=counts, best=best, cuts=cuts)
+        return backend.download(cuts).view(np.int64)
+
+    def score_sums(self, cuts: NDArray[np.int64]) -> NDArray[np.float64]:
+        """The sum of the scores between neighbouring cuts. The scores must lie from 0 to 1."""
+        backend = self._backend
+        digits = {name: backend.empty(len(self.score), np.uint32) for name in ("high", "low")}
+        backend.launch("split_scores", len(self.score), score=self.score, **digits)
+        high, low = (np.abs(np.diff(self.read(backend.offsets(digit), cuts))) for digit in digits.values())
+        sums: NDArray[np.float64] = high * 2.0**-31 + low * 2.0**-62
+        return sums
+
+
 @stage("operating points")
 def find_operating_points(
     matches: Matches,
@@ -59,9 +131,8 @@ def find_operating_points(
     thresholds: Sequence[float] | None = None,
     min_precision: float | None = None,
 ) -> OperatingPoints:
-    """See `Analyses.operating_points`."""
-    criterion = criterion_at(matches.spec, iou)
-    classes = classes_of(matches)
+    criterion = outcomes.criterion_at(matches.spec, iou)
+    classes = outcomes.classes_of(matches)
     gt_counts = count_objects(matches, "category")
     overall = Sweep.overall(matches, criterion)
     if thresholds is None:
@@ -71,13 +142,13 @@ def find_operating_points(
         grid = np.array([checked_number("a threshold", value) for value in np.ravel(thresholds).tolist()], np.float64)
     total = gt_counts.sum(keepdims=True)
     by_class = overall.by_class()
-    class_curve = _columns(by_class, gt_counts, grid, by_class.cuts(grid))
+    repeated = classes.columns(np.arange(len(gt_counts)).repeat(len(grid)))
     return OperatingPoints(
-        iou_of(matches.spec, criterion),
+        outcomes.iou_of(matches.spec, criterion),
         _row(_best(overall, total)),
-        make_table(_columns(overall, total, grid, overall.cuts(grid))),
-        make_table(classes.columns() | _best(by_class, gt_counts)),
-        make_table(classes.columns(np.arange(len(gt_counts)).repeat(len(grid))) | class_curve),
+        make_table(_columns(overall, total, grid), nan_is_null=True),
+        make_table(classes.columns() | _best(by_class, gt_counts), nan_is_null=True),
+        make_table(repeated | _columns(by_class, gt_counts, grid), nan_is_null=True),
         _at_precision(overall, total, min_precision),
     )
 
@@ -95,8 +166,7 @@ def pooled_point_at(matches: Matches, threshold: float) -> dict[str, Any]:
     """The row that `OperatingPoints.curve` has for one threshold, at the main criterion."""
     sweep = Sweep.overall(matches, matches.spec.main_criterion)
     total = count_objects(matches, "category").sum(keepdims=True)
-    grid = np.array([checked_number("min_score", threshold)])
-    return _row(_columns(sweep, total, grid, sweep.cuts(grid)))
+    return _row(_columns(sweep, total, np.array([checked_number("min_score", threshold)])))
 
 
 def score_threshold(matches: Matches, min_score: MinScore) -> float | None:
@@ -122,26 +192,20 @@ def from_score(matches: Matches, min_score: MinScore) -> Matches:
 
 
 def _columns(
-    sweep: Sweep, gt_counts: NDArray[np.int64], thresholds: NDArray[np.float64], cuts: NDArray[np.int64]
-) -> dict[str, Any]:
-    """The columns at some cuts [segments, thresholds], segment after segment."""
+    sweep: Sweep, gt_counts: NDArray[np.int64], thresholds: NDArray[np.float64], cuts: NDArray[np.int64] | None = None
+) -> dict[str, NDArray[Any]]:
+    """The columns at the thresholds, whose `cuts` may be known already, segment after segment. NaN is undefined."""
+    cuts = sweep.cuts(thresholds) if cuts is None else cuts
     begins = sweep.bounds[:-1, None]
     tp = sweep.read(sweep.tp_before, cuts) - sweep.read(sweep.tp_before, begins)
     kept = cuts - begins
     wanted = gt_counts[:, None]
-    rates = {
-        "threshold": np.broadcast_to(thresholds, cuts.shape),
-        "precision": ratio(tp, kept),
-        "recall": ratio(tp, wanted),
-        "f1": ratio(2 * tp, kept + wanted),
-    }
-    counts = {"tp": tp, "fp": kept - tp, "fn": wanted - tp}
-    return {name: nan_as_null(rate.ravel()) for name, rate in rates.items()} | {
-        name: count.ravel() for name, count in counts.items()
-    }
+    rates = {"precision": ratio(tp, kept), "recall": ratio(tp, wanted), "f1": ratio(2 * tp, kept + wanted)}
+    columns = {"threshold": np.broadcast_to(thresholds, cuts.shape), **rates, "tp": tp, "fp": kept - tp}
+    return {name: column.ravel() for name, column in (columns | {"fn": wanted - tp}).items()}
 
 
-def _best(sweep: Sweep, gt_counts: NDArray[np.int64]) -> dict[str, Any]:
+def _best(sweep: Sweep, gt_counts: NDArray[np.int64]) -> dict[str, NDArray[Any]]:
     """The columns at each segment's best threshold."""
     best = sweep.best_cuts(gt_counts)[:, None]
     thresholds = np.full(best.shape, np.nan)
@@ -162,9 +226,5 @@ def _at_precision(sweep: Sweep, total: NDArray[np.int64], min_precision: float |
     return _row(_columns(sweep, total, scores[cuts[-1:] - 1] + 0.0, cuts[None, -1:])) if len(cuts) else None
 
 
-def _row(columns: dict[str, Any]) -> dict[str, Any]:
-    """Columns of one row, as Python's numbers and None."""
-    values = {
-        name: (column.values if isinstance(column, Nullable) else column).item() for name, column in columns.items()
-    }
-    return {name: value if value == value else None for name, value in values.items()}
+def _row(columns: dict[str, NDArray[Any]]) -> dict[str, Any]:
+    return {name: None if np.isnan(column[0]) else column.item() for name, column in columns.items()}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -15,16 +15,15 @@ from gpucoco.instances.match import Matches
 from gpucoco.spec import Spec
 
 OUTCOMES = enum("Outcome")
-_TALLY_ROWS = 512  # A group of lanes counts this many consecutive rows.
 
 
-def judged_rows(matches: Matches, *, cap: int | None = None, min_score: float | None = None) -> dict[str, Any]:
-    """The members of `Judged`: the chosen images' detections, within the cap (default: the largest)."""
+def judged_rows(matches: Matches, *, min_score: float | None = None) -> dict[str, Any]:
+    """The members of `Judged`: the chosen images' detections, within the largest cap."""
     spec = matches.spec
     return {
         **matches.detections,
         "image_weight": matches.chosen_weights,
-        "cap": spec.cell_cap if cap is None or spec.protocol.cap_scope == "image" else min(cap, spec.cell_cap),
+        "cap": spec.cell_cap,
         "categories": len(matches.categories),
         "use_cats": spec.params.use_cats,
         "min_score": -math.inf if min_score is None else checked_number("min_score", min_score),
@@ -32,26 +31,18 @@ def judged_rows(matches: Matches, *, cap: int | None = None, min_score: float | 
 
 
 def checked_number(name: str, value: object) -> float:
-    """An argument as a float. Raises InvalidConfig for NaN and for anything but a number."""
     if not isinstance(value, int | float | np.integer | np.floating) or math.isnan(value):
         raise InvalidConfig(f"{option(name)} is {value!r}; it must be a number")
     return float(value)
 
 
 def checked_count(name: str, value: object, most: int) -> int:
-    """An argument as an int from 1 to `most`. Raises InvalidConfig otherwise."""
     if not isinstance(value, int | np.integer) or not 1 <= value <= most:
         raise InvalidConfig(f"{option(name)} is {value!r}; it must be an integer from 1 to {most:,}")
     return int(value)
 
 
-def main_area(spec: Spec) -> int:
-    """The position of the area range that the analyses report on."""
-    return spec.main_area
-
-
 def iou_of(spec: Spec, criterion: int) -> float:
-    """The IoU threshold of a criterion."""
     return spec.params.iou_thresholds[criterion % len(spec.params.iou_thresholds)]
 
 
@@ -66,7 +57,7 @@ def criterion_at(spec: Spec, iou: float | None) -> int:
         raise InvalidConfig(
             f"iou is {iou!r}, but the thresholds evaluated are {evaluated}; add it to {option('iou_thresholds')}"
         )
-    return main_area(spec) * len(thresholds) + int(distance.argmin())
+    return spec.main_area * len(thresholds) + int(distance.argmin())
 
 
 class Classes(NamedTuple):
@@ -76,7 +67,6 @@ class Classes(NamedTuple):
     names: NDArray[np.object_]
 
     def columns(self, positions: slice | NDArray[Any] = slice(None)) -> dict[str, NDArray[Any]]:
-        """The columns that name these classes in a table."""
         return {"category_id": self.ids[positions], "category_name": self.names[positions]}
 
 
@@ -90,19 +80,15 @@ def classes_of(matches: Matches) -> Classes:
     )
 
 
-class Selection(NamedTuple):
-    """The positions at which a flag is set."""
+def select(backend: Backend, flags: Array) -> tuple[Array, Array]:
+    """Of N flags of 0 or 1: where the ones are (int32), and how many lie before each position (int64 [N + 1]).
 
-    places: Array  # int32 [S]: they ascend.
-    before: Array  # int64 [N + 1]: so many flags are set before each position.
-
-
-def select(backend: Backend, flags: Array) -> Selection:
-    """Finds the flags that are 1 among flags of 0 and 1. Waits for the device."""
+    It waits for the device.
+    """
     before, total = backend.offsets_and_total(flags)
     positions = backend.empty(total, np.int32)
     backend.launch("list_flagged", len(flags), before=before, positions=positions)
-    return Selection(positions, before)
+    return positions, before
 
 
 def list_outcomes(matches: Matches, judged: dict[str, Any], rows: Array, criterion: int, criteria: int = 1) -> Array:
@@ -123,15 +109,12 @@ def list_outcomes(matches: Matches, judged: dict[str, Any], rows: Array, criteri
     return outcome
 
 
-def _class_count(matches: Matches) -> int:
-    return len(matches.categories) if matches.spec.params.use_cats else 1
-
-
-def count_objects(matches: Matches, by: str) -> NDArray[np.int64]:
-    """The number of GTs that count in the main area range, per "image" or "category"."""
+def count_objects(matches: Matches, by: Literal["image", "category"]) -> NDArray[np.int64]:
+    """The number of GTs that count in the main area range."""
     backend = matches.backend
     ground_truth = matches.ground_truth
-    counts = backend.zeros(len(matches.images) if by == "image" else _class_count(matches), np.uint64)
+    is_pooled = by == "category" and not matches.spec.params.use_cats
+    counts = backend.zeros(1 if is_pooled else len(matches.images if by == "image" else matches.categories), np.uint64)
     backend.launch(
         "tally_ground_truth",
         len(ground_truth["image"]),
@@ -140,42 +123,11 @@ def count_objects(matches: Matches, by: str) -> NDArray[np.int64]:
         image_weight=matches.chosen_weights,
         grid=matches.grid,
         criterion=matches.spec.main_criterion,
-        counter=ground_truth[by] if by == "image" or matches.spec.params.use_cats else None,
+        counter=None if is_pooled else ground_truth[by],
         counts=counts,
         cost=0,  # CPU threads would fight over the common categories' counters.
     )
     return backend.download(counts).view(np.int64)
-
-
-def count_scored(matches: Matches) -> NDArray[np.int64]:
-    """[K]: the number of each class's detections that are scored."""
-    count = len(matches.detections["image"])
-    counts = matches.backend.zeros(_class_count(matches), np.uint64)
-    matches.backend.launch(
-        "count_scored_by_class", count, rows=judged_rows(matches), count=count, counts=counts, cost=0
-    )
-    return matches.backend.download(counts).view(np.int64)
-
-
-def tally_images(matches: Matches, other_criterion: int, min_score: float | None) -> dict[str, NDArray[np.int64]]:
-    """[I] for each counter of `Tally`, at the main criterion and at another of its area range."""
-    backend = matches.backend
-    *names, _ = enum("Tally")
-    count = len(matches.detections["image"])
-    counts = backend.zeros((len(matches.images), len(names)), np.uint64)
-    backend.launch(
-        "tally_images",
-        -(-count // _TALLY_ROWS),
-        rows=judged_rows(matches, min_score=min_score),
-        count=count,
-        chunk_rows=_TALLY_ROWS,
-        grid=matches.grid,
-        criterion=matches.spec.main_criterion,
-        other_criterion=other_criterion,
-        counts=counts,
-        cost=2 * _TALLY_ROWS,
-    )
-    return dict(zip(names, np.ascontiguousarray(backend.download(counts).view(np.int64).T), strict=True))
 
 
 def ratio(numerator: ArrayLike, denominator: ArrayLike) -> NDArray[np.float64]:

@@ -1,13 +1,24 @@
-"""Curves under many weightings of the detections at once, without leaving the device."""
+"""Curves and figures under many weightings of the detections at once: TIDE's fixes, or the bootstrap's draws."""
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
+from numpy.typing import NDArray
 
 from gpucoco.analysis.outcomes import select
-from gpucoco.backend import Array, Backend, Table
+from gpucoco.backend import Array, Backend, Table, index_key
 from gpucoco.backend.source import enum
-from gpucoco.instances.accumulate import ListedHits, Ranking, Tracer, scan_columns
+from gpucoco.instances.accumulate import ListedHits, Ranking, Tracer, list_hits, scan_columns
+from gpucoco.instances.ap_rules import ap_terms
+from gpucoco.instances.curves import Curves
+from gpucoco.instances.figures import place_of
+from gpucoco.instances.match import Matches
+from gpucoco.instances.summary import MeanTable
+from gpucoco.protocols import Figure
 
 _WEIGHTINGS_PER_SUM = enum("Reweighting")["WEIGHTINGS_PER_SUM"]
 
@@ -16,20 +27,13 @@ def padded_weightings(count: int) -> int:
     return -(-count // _WEIGHTINGS_PER_SUM) * _WEIGHTINGS_PER_SUM
 
 
-def sum_weights(backend: Backend, runs: Table, weights: Array, sums: Array) -> None:
+def _sum_weights(backend: Backend, runs: Table, weights: Array, sums: Array) -> None:
     """Fills the first rows of `sums` with the weights [groups, B] of each of the `GroupRuns`."""
     count = len(runs["begin"])
     weightings = weights.shape[1]
     cost = 4 + len(runs["group"]) // max(1, count)
-    backend.launch(
-        "sum_weights",
-        count * weightings // _WEIGHTINGS_PER_SUM,
-        runs=runs,
-        weight=weights,
-        weightings=weightings,
-        sums=sums,
-        cost=cost,
-    )
+    items = count * weightings // _WEIGHTINGS_PER_SUM
+    backend.launch("sum_weights", items, runs=runs, weight=weights, weightings=weightings, sums=sums, cost=cost)
 
 
 class Reweighted:
@@ -40,13 +44,7 @@ class Reweighted:
     """
 
     def __init__(
-        self,
-        ranking: Ranking,
-        listed: ListedHits,
-        ranked_group: Array,
-        area: int,
-        cap: int,
-        with_precision: bool = True,
+        self, ranking: Ranking, listed: ListedHits, ranked_group: Array, area: int, cap: int, with_precision: bool
     ) -> None:
         self._backend = backend = ranking.matches.backend
         self._listed = listed
@@ -54,7 +52,7 @@ class Reweighted:
         self._scope = area * len(ranking.caps) + cap
         positions = listed.arrays["position"]
         self._group = backend.take(ranked_group, positions)
-        self._gaps: Table | None = None
+        self.gaps: Table | None = None
         if with_precision:
             flags = backend.empty(len(ranked_group), np.uint8)
             backend.launch("flag_plain_false_positives", len(flags), rows=listed.rows, area=area, cap=cap, flags=flags)
@@ -70,15 +68,15 @@ class Reweighted:
                 **ends,
                 cost=4,
             )
-            self._gaps = ends | {"group": backend.take(ranked_group, false_positions)}
+            self.gaps = ends | {"group": backend.take(ranked_group, false_positions)}
 
     def tracer(self, weights: Array, gt_counts: Array) -> Tracer:
         """For uint32 weights [groups, B], under which there are `gt_counts` [K, B]."""
         backend = self._backend
         ahead = {}
-        if self._gaps is not None:
+        if self.gaps is not None:
             sums = backend.empty((len(self._group) + 1, weights.shape[1]), np.uint32)
-            sum_weights(backend, self._gaps, weights, sums)
+            _sum_weights(backend, self.gaps, weights, sums)
             scan_columns(backend, sums)
             ahead = {"ahead": sums[1:], "ahead_base": backend.take(sums, self._listed.arrays["starts"])}
         columns = backend.pack(
@@ -103,3 +101,103 @@ def mean_per_category(backend: Backend, precision: Array) -> Array:
         "mean_per_category", columns, precision=precision, rows=rows, columns=columns, means=means, cost=rows
     )
     return means
+
+
+class _Scope(NamedTuple):
+    """What the figures of one area range, cap and subset of the images share."""
+
+    reweighted: Reweighted
+    gts_by_class: Table
+    figure_numbers: list[int]
+    table: MeanTable | None
+
+
+def _gts_by_class(matches: Matches, area: int, classes: int) -> Table:
+    """`GroupRuns`: for each class, the images of its GTs that count in the area range."""
+    backend = matches.backend
+    gts = matches.ground_truth
+    count = len(gts["image"])
+    key = index_key(gts["category"] if matches.spec.params.use_cats else backend.zeros(count, np.int32), classes)
+    order = backend.order([key], count)
+    regular = backend.empty(count, np.uint8)
+    backend.launch(
+        "flag_regular_gts", count, order=order, size=gts["size"], grid=matches.grid, area=area, regular=regular
+    )
+    positions, before = select(backend, regular)
+    starts = backend.take(before, backend.segment_starts(key, order, classes))
+    images = backend.take(gts["image"], backend.take(order, positions))
+    return {"begin": starts[:-1], "end": starts[1:], "group": images}
+
+
+class Resampler:
+    """A summary's figures, and each class's AP, when every image counts as often as it was drawn.
+
+    Use it with the ranking's device active. `curves` are those of the chosen images, and have given a result.
+    """
+
+    def __init__(self, ranking: Ranking, curves: Curves, figures: Sequence[Figure]) -> None:
+        matches = ranking.matches
+        spec = matches.spec
+        self._backend = backend = matches.backend
+        self._spec = spec
+        self._figure_count = len(figures)
+        self._classes = len(curves.category_ids)
+        self._main = spec.main_area, curves.caps.index(curves.caps[-1]), None
+        wanted: dict[tuple[int, int, str | None], list[int]] = defaultdict(list, {self._main: []})
+        for number, figure in enumerate(figures):
+            if place := place_of(figure, spec, curves.caps, curves.category_ids):
+                wanted[place.area, place.cap, figure.images].append(number)
+
+        listed = list_hits(ranking, matches.chosen_weights, curves.hit_count)
+        ranked_image = backend.take(matches.detections["image"], ranking.order)
+        self._scopes = {}
+        for (area, cap, images), numbers in wanted.items():
+            own = [figures[number] for number in numbers]
+            with_precision = (area, cap, images) == self._main or any(figure.kind == "AP" for figure in own)
+            self._scopes[area, cap, images] = _Scope(
+                Reweighted(ranking, listed, ranked_image, area, cap, with_precision),
+                _gts_by_class(matches, area, self._classes),
+                numbers,
+                MeanTable(spec, curves, own, weighted=True) if own else None,
+            )
+
+        thresholds = matches.grid.threshold_count
+        entries = thresholds * (len(spec.params.recall_thresholds) * self._classes + listed.hits.chunk_count)
+        bytes_per_draw = 8 * entries + 4 * (curves.hit_count + len(matches.images)) + 1
+        self.draws_at_once = padded_weightings(1 + backend.bootstrap_bytes // bytes_per_draw)
+
+    def score(self, counts: NDArray[np.uint32]) -> NDArray[np.float64]:
+        """[draws, figures + K] from [draws, I]. It is NaN where undefined."""
+        backend = self._backend
+        draws = len(counts)
+        padded = np.zeros((counts.shape[1], padded_weightings(draws)), np.uint32)
+        padded[:, :draws] = counts.T
+        weights: dict[str | None, Array] = {None: backend.upload(padded)}
+        weights |= {
+            name: backend.upload(padded * members[:, None]) for name, members in self._spec.image_subsets.items()
+        }
+        parts = [
+            part
+            for key, scope in self._scopes.items()
+            for part in self._means(scope, weights[key[2]], key == self._main)
+        ]
+        results = np.full((self._figure_count + self._classes, padded.shape[1]), np.nan)
+        for (rows, _), means in zip(parts, backend.download_all([means for _, means in parts]), strict=True):
+            results[rows] = means
+        return results.T[:draws]
+
+    def _means(self, scope: _Scope, weights: Array, with_classes: bool) -> list[tuple[list[int] | slice, Array]]:
+        """Some rows of the results, and their values."""
+        backend = self._backend
+        spec = self._spec
+        weightings = weights.shape[1]
+        gt_counts = backend.empty((self._classes, weightings), np.uint32)
+        _sum_weights(backend, scope.gts_by_class, weights, gt_counts)
+        tracer = scope.reweighted.tracer(weights, gt_counts)
+        precision = ap_terms(spec, tracer, range(weightings)) if scope.reweighted.gaps else None
+        parts: list[tuple[list[int] | slice, Array]] = []
+        if scope.table:
+            parts.append((scope.figure_numbers, scope.table.means(tracer, precision, weightings)))
+        if with_classes and precision is not None:
+            parts.append((slice(self._figure_count, None), mean_per_category(backend, precision)))
+        return parts

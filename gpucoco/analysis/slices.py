@@ -30,7 +30,6 @@ class Slices(dict[Any, Summary], Shown):
 
 @stage("slices")
 def summarize_slices(matches: Matches, slices: str | Mapping[Any, Iterable[Id]]) -> Slices:
-    """See `Analyses.slice_by`."""
     if isinstance(slices, str):
         members = _by_field(matches, slices)
     elif isinstance(slices, Mapping):

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucoco.analysis.cells import Cells
 from gpucoco.backend import Array, backend_for, starts
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import Id, Ids
@@ -21,14 +19,9 @@ from gpucoco.instances.ap_rules import score_curves
 from gpucoco.instances.curves import Curves
 from gpucoco.instances.figures import list_figures, place_of
 from gpucoco.instances.match import Matches
-from gpucoco.instances.summary import Summary, mean_or_undefined
+from gpucoco.instances.summary import Summary, mean_or_undefined, summarize
 from gpucoco.params import Params
 from gpucoco.spec import Spec, make_grid, sizes_in_areas
-
-
-def _summarize(matches: Matches, image_weight: Array | None, category_ids: Iterable[Id] | None = None) -> Summary:
-    curves = Curves(Ranking(matches, category_ids=category_ids), image_weight)
-    return Summary(matches.spec, curves, matches.backend.device)
 
 
 def summarize_under(
@@ -36,26 +29,17 @@ def summarize_under(
 ) -> Summary:
     """Accumulates some images and categories again. `params` may change the recall points and lower the caps."""
     everything = list(image_ids) == list(matches.images.values)
-    weights = None if everything else matches.image_weights(matches.positions("image_ids", image_ids))
+    chosen = None if everything else matches.positions("image_ids", image_ids)
     spec = Spec(matches.spec.dataset, params, parity)
-    return _summarize(dataclasses.replace(matches, spec=spec), weights, category_ids)
+    return summarize(dataclasses.replace(matches, spec=spec, chosen=chosen), category_ids=category_ids)
 
 
 def summarize_in_order(matches: Matches, positions: Sequence[int]) -> Summary:
     """Scores the images at these positions. Among equal scores, the image that is listed earlier comes first."""
-    ordered = _in_order(matches, positions)
-    return _summarize(ordered, ordered.chosen_weights)
+    return summarize(in_order(matches, positions))
 
 
-def cells_in_order(matches: Matches, images: Mapping[Id, int]) -> Cells:
-    """The cells of {id: position}, with ties as in `summarize_in_order`. The images left out get ids that are free."""
-    free = (id for id in itertools.count() if id not in images)
-    ids = Ids([*images, *itertools.islice(free, len(matches.images) - len(images))], keep_order=True)
-    ordered = dataclasses.replace(_in_order(matches, list(images.values())), images=ids)
-    return Cells(ordered, ordered.scored_images)
-
-
-def _in_order(matches: Matches, positions: Sequence[int]) -> Matches:
+def in_order(matches: Matches, positions: Sequence[int]) -> Matches:
     """Renumbers the images so that these come first, and chooses them."""
     everything = np.arange(len(matches.images), dtype=np.int32)
     if np.array_equal(positions, everything):
@@ -109,8 +93,8 @@ def class_curves(matches: Matches, recall_points: Sequence[float]) -> ClassCurve
 class MatchedCells:
     """C cells that were matched elsewhere, with D detections (best first in each cell) and G GTs in all."""
 
-    shape: tuple[int, int]  # These are the numbers of categories and of images.
-    cells: NDArray[np.intp]  # [C]: each is category * images + image, and they ascend.
+    shape: tuple[int, int]  # categories, images
+    cells: NDArray[np.intp]  # [C]: category * images + image, ascending
     detection_counts: NDArray[np.int64]  # [C]
     gt_counts: NDArray[np.int64]  # [C]
     scores: NDArray[np.float64]  # [D]
@@ -152,7 +136,7 @@ def summarize_cells(given: MatchedCells, params: Params, *, parity: str, device:
             ious={},
             wide_scores=True,
         )
-        return _summarize(matches, None)
+        return summarize(matches)
 
 
 class SummaryOfArrays(Summary):

@@ -2,40 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucoco.analysis.arrow import (
-    FILE_FORMATS,
-    ArrowTable,
-    Coded,
-    Nullable,
-    Taken,
-    make_table,
-    nan_as_null,
-    write_table,
-)
+from gpucoco.analysis import outcomes
+from gpucoco.analysis.arrow import FILE_FORMATS, ArrowColumn, ArrowTable, arrow_column, make_table, write_table
 from gpucoco.analysis.by_cell import ByCell
-from gpucoco.analysis.outcomes import (
-    checked_count,
-    checked_number,
-    classes_of,
-    count_objects,
-    count_scored,
-    criterion_at,
-    iou_of,
-    judged_rows,
-    list_outcomes,
-    tally_images,
-)
+from gpucoco.analysis.outcomes import checked_count, checked_number, classes_of, count_objects, judged_rows
 from gpucoco.atomic import cached_property
 from gpucoco.backend import MOST_ROWS, Array, index_key
+from gpucoco.backend.source import enum
 from gpucoco.errors import InvalidConfig, PerPairOverflow, worded
 from gpucoco.instances.curves import Curves
 from gpucoco.instances.match import Matches
@@ -49,11 +32,11 @@ from gpucoco.spec import Spec
 TABLE_NAMES = ("per_image", "per_class", "per_detection", "per_pair", "missed")
 RETAINED_TABLES = TABLE_NAMES[2:]
 _BOX_COLUMNS = ("bbox_x", "bbox_y", "bbox_w", "bbox_h")
-_STATUSES = ("tp", "fp", "ignored")  # These are in the order of `Outcome`.
+_STATUSES = ("tp", "fp", "ignored")  # in the order of `Outcome`
+_TALLY_ROWS = 512  # A group of lanes counts this many consecutive rows.
 
 
 def table_path(folder: str | os.PathLike[str], name: str, format: str) -> Path:
-    """The file that `Tables.write` gives a table."""
     return Path(folder, f"{name}.{format}")
 
 
@@ -96,50 +79,66 @@ def make_tables(
             )
     threshold = checked_number("per_pair_min_iou", per_pair_min_iou)
     most = checked_count("per_pair_max_rows", per_pair_max_rows, MOST_ROWS)
-    listing = _Listing(matches) if set(wanted) & set(RETAINED_TABLES) else None
-    makers = {"per_image": lambda: per_image(matches), "per_class": lambda: per_class(matches, curves)}
-    if listing is not None:
-        makers["per_detection"] = lambda: listing.per_detection(with_boxes)
-        makers["per_pair"] = lambda: listing.per_pair(threshold, most)
-        makers["missed"] = lambda: listing.missed(with_boxes)
+    listing = functools.cache(lambda: _Listing(matches))
+    makers: dict[str, Callable[[], Mapping[str, ArrowColumn]]] = {
+        "per_image": lambda: per_image(matches),
+        "per_class": lambda: per_class(matches, curves),
+        "per_detection": lambda: listing().per_detection(with_boxes),
+        "per_pair": lambda: listing().per_pair(threshold, most),
+        "missed": lambda: listing().missed(with_boxes),
+    }
     return Tables({name: make_table(makers[name]()) for name in wanted})
 
 
 def _reported_criteria(spec: Spec) -> dict[str, int]:
     """The main criterion and that of IoU 0.75, by their thresholds in percent."""
-    criteria = [spec.main_criterion, *([criterion_at(spec, 0.75)] if 0.75 in spec.params.iou_thresholds else [])]
-    return {f"{100 * iou_of(spec, criterion):g}": criterion for criterion in criteria}
+    criteria = [outcomes.criterion_at(spec, iou) for iou in (None, *{0.75} & set(spec.params.iou_thresholds))]
+    return {f"{100 * outcomes.iou_of(spec, criterion):g}": criterion for criterion in criteria}
 
 
-def file_names(matches: Matches) -> NDArray[np.object_]:
+def _file_names(matches: Matches) -> NDArray[np.object_]:
     """[I]: each image's file name, or None."""
     dataset = matches.spec.dataset
     given = {} if dataset is None else dict(zip(dataset.image_ids, dataset.file_names, strict=True))
     return np.array([given.get(id) for id in matches.images.values], object)
 
 
-def per_image(matches: Matches, min_score: float | None = None) -> dict[str, Any]:
-    """The columns of the per-image table, counting the detections from `min_score` up."""
+def per_image(matches: Matches) -> dict[str, NDArray[Any]]:
+    backend = matches.backend
     criteria = _reported_criteria(matches.spec)
+    *names, _ = enum("Tally")
+    count = len(matches.detections["image"])
+    tallies = backend.zeros((len(matches.images), len(names)), np.uint64)
+    backend.launch(
+        "tally_images",
+        -(-count // _TALLY_ROWS),
+        rows=judged_rows(matches),
+        count=count,
+        chunk_rows=_TALLY_ROWS,
+        grid=matches.grid,
+        criterion=matches.spec.main_criterion,
+        other_criterion=[*criteria.values()][-1],
+        counts=tallies,
+        cost=2 * _TALLY_ROWS,
+    )
+    counts = dict(zip(names, backend.download(tallies).view(np.int64).T, strict=True))
     gt_counts = count_objects(matches, "image")
-    counts = tally_images(matches, [*criteria.values()][-1], min_score)
     columns = {"image_id": matches.images.array, "n_gt": gt_counts, "n_dt": counts["N_SCORED"]}
     for percent, suffix in zip(criteria, ("", "_OTHER"), strict=False):
         columns[f"tp_at_{percent}"] = counts[f"N_TP{suffix}"]
         columns[f"fp_at_{percent}"] = counts[f"N_FP{suffix}"]
         columns[f"fn_at_{percent}"] = gt_counts - counts[f"N_TP{suffix}"]
     columns["tp_mean_iou"] = counts["N_TP_IN_AREA"] // matches.grid.threshold_count
-    columns["file_name"] = file_names(matches)
+    columns["file_name"] = _file_names(matches)
     return {name: column[matches.scored_images] for name, column in columns.items()}
 
 
 def image_outcomes(matches: Matches) -> dict[str, NDArray[Any]]:
-    """The columns `image_id`, `file_name`, `n_gt`, `tp`, `fp` and `fn` of the chosen images, at the main criterion."""
-    gt_counts = count_objects(matches, "image")
-    counts = tally_images(matches, matches.spec.main_criterion, None)
-    columns = {"image_id": matches.images.array, "file_name": file_names(matches), "n_gt": gt_counts}
-    columns |= {"tp": counts["N_TP"], "fp": counts["N_FP"], "fn": gt_counts - counts["N_TP"]}
-    return {name: column[matches.scored_images] for name, column in columns.items()}
+    """The columns of `per_image` that `worst_images` has. `tp`, `fp` and `fn` are those at the main criterion."""
+    columns = per_image(matches)
+    percent, *_ = _reported_criteria(matches.spec)
+    counts = {name: columns[f"{name}_at_{percent}"] for name in ("tp", "fp", "fn")}
+    return {name: columns[name] for name in ("image_id", "file_name", "n_gt")} | counts
 
 
 def greatest_rows(columns: dict[str, NDArray[Any]], amounts: NDArray[np.int64], most: int | None = None) -> ArrowTable:
@@ -155,17 +154,17 @@ def class_means(values: NDArray[np.float64]) -> NDArray[np.float64]:
     return means
 
 
-def per_class(matches: Matches, curves: Curves) -> dict[str, Any]:
-    """The columns of the per-class table. A figure is null where the class has no GT that counts."""
+def per_class(matches: Matches, curves: Curves) -> dict[str, ArrowColumn]:
+    """A figure is null where the class has no GT that counts."""
     spec = matches.spec
     main = spec.main_area
     terms = curves.ap_terms()
     undefined = curves.gt_counts == 0
 
-    def average_precision(area: int, threshold: int | slice = slice(None)) -> Nullable:
+    def average_precision(area: int, threshold: int | slice = slice(None)) -> ArrowColumn:
         means = np.full(len(undefined), -1.0)
         means[~undefined[:, area]] = class_means(terms[area][threshold])
-        return Nullable(means, undefined[:, area])
+        return arrow_column(means, undefined[:, area])
 
     means = {"ap": average_precision(main)}
     for percent, criterion in _reported_criteria(spec).items():
@@ -174,17 +173,19 @@ def per_class(matches: Matches, curves: Curves) -> dict[str, Any]:
         if area != main:
             shortened = label in COCO_AREAS and label[0] not in spec.params.areas  # "s" may be a label of its own.
             means[f"ap_{label[0] if shortened else label}"] = average_precision(area)
-    for position, cap in enumerate(curves.caps):
-        means[f"ar_max_{cap_label(cap)}"] = Nullable(
-            class_means(curves.recall[:, :, main, position]), undefined[:, main]
-        )
-    means |= {name: Nullable(values, undefined[:, main]) for name, values in curves.class_figures().items()}
-    return {
-        **classes_of(matches).columns(),
-        **means,
-        "n_gt": curves.gt_counts[:, main].astype(np.int64),
-        "n_dt": count_scored(matches),
+    recall = curves.recall[:, :, main]
+    others = {f"ar_max_{cap_label(cap)}": class_means(recall[..., at]) for at, cap in enumerate(curves.caps)}
+    means |= {
+        name: arrow_column(values, undefined[:, main]) for name, values in (others | curves.class_figures()).items()
     }
+    classes = classes_of(matches)
+    count = len(matches.detections["image"])
+    scored = matches.backend.zeros(len(classes.ids), np.uint64)
+    matches.backend.launch(
+        "count_scored_by_class", count, rows=judged_rows(matches), count=count, counts=scored, cost=0
+    )
+    counts = {"n_gt": curves.gt_counts[:, main], "n_dt": matches.backend.download(scored)}
+    return classes.columns() | means | {name: each.astype(np.int64) for name, each in counts.items()}
 
 
 def flat_figures(table: ArrowTable) -> dict[str, float]:
@@ -207,17 +208,14 @@ class _Listing:
 
     def __init__(self, matches: Matches) -> None:
         backend = matches.backend
-        store = ByCell(matches)
         self._matches = matches
         self._classes = classes_of(matches)
-        self._store = store
-        self._class = store.row_class
+        self._store = store = ByCell(matches)
         self._gt_ids = store.gt_ids()
-        self._retained = store.retained
         classes = len(self._classes.ids)
-        by_class = index_key(self._class, classes)
-        order = backend.order([by_class, index_key(matches.detections["image"], len(matches.images))], len(self._class))
-        self._rows = order[: int(backend.download(backend.segment_starts(by_class, order, classes))[-1])]
+        keys = [index_key(store.row_class, classes), index_key(matches.detections["image"], len(matches.images))]
+        order = backend.order(keys, len(store.row_class))
+        self._rows = order[: int(backend.download(backend.segment_starts(keys[0], order, classes))[-1])]
 
     def _column(self, column: Array, rows: Array) -> NDArray[Any]:
         return self._matches.backend.download(self._matches.backend.take(column, rows))
@@ -227,66 +225,58 @@ class _Listing:
         return {
             "detection_id": self._column(stored["id"], rows),
             "image_id": self._matches.images.array.take(self._column(stored["image"], rows)),
-            "category_id": self._classes.ids.take(self._column(self._class, rows)),
+            "category_id": self._classes.ids.take(self._column(self._store.row_class, rows)),
         }
 
     @cached_property
     def _described(self) -> list[NDArray[Any]]:
-        """[D] each: the outcome, the position in `gt_order` of a true positive's GT, and the best IoU; -1 for none."""
-        matches = self._matches
-        backend = matches.backend
-        rows = self._rows
-        outcome = list_outcomes(matches, judged_rows(matches), rows, matches.spec.main_criterion)
-        described = {"matched_gt": backend.empty(len(rows), np.int32), "best_iou": backend.empty(len(rows), np.float64)}
-        backend.launch(
-            "describe_detections", len(rows), listed=rows, outcome=outcome, retained=self._retained, **described, cost=4
-        )
-        return [*map(backend.download, (outcome, *described.values()))]
+        return self._store.describe(self._rows)
 
-    def per_detection(self, with_boxes: bool) -> dict[str, Any]:
+    def per_detection(self, with_boxes: bool) -> dict[str, ArrowColumn]:
+        import pyarrow as pa
+
         stored = self._matches.detections
         rows = self._rows
-        percent = next(iter(_reported_criteria(self._matches.spec)))
+        percent, *_ = _reported_criteria(self._matches.spec)
         outcome, matched_gt, best_iou = self._described
         columns = {
             **self._labels(rows),
             **{name: self._column(stored[name], rows) for name in ("score", "area")},
-            f"match_status_at_{percent}": Coded(outcome.view(np.int8), _STATUSES),
-            f"matched_gt_id_at_{percent}": Nullable(np.append(self._gt_ids, 0).take(matched_gt), matched_gt < 0),
-            "best_iou": Nullable(best_iou, best_iou < 0),
+            f"match_status_at_{percent}": pa.DictionaryArray.from_arrays(outcome.view(np.int8), _STATUSES),
+            f"matched_gt_id_at_{percent}": arrow_column(np.append(self._gt_ids, 0).take(matched_gt), matched_gt < 0),
+            "best_iou": arrow_column(best_iou, best_iou < 0),
         }
         if with_boxes:
             columns |= zip(_BOX_COLUMNS, self._column(stored["box"], rows).T, strict=True)
-        return columns | {"file_name": Taken(file_names(self._matches), self._column(stored["image"], rows))}
+        names = arrow_column(_file_names(self._matches))  # Each is converted once, however many rows have it.
+        return columns | {"file_name": names.take(self._column(stored["image"], rows))}
 
-    def missed(self, with_boxes: bool) -> dict[str, Any]:
+    def missed(self, with_boxes: bool) -> dict[str, ArrowColumn]:
         """The GTs that count and that no true positive found, by image and class."""
-        matches = self._matches
         store = self._store
-        dataset = matches.spec.dataset
+        dataset = self._matches.spec.dataset
         _, matched_gt, _ = self._described
-        image = store.gt_column("image")
-        is_missed = ~store.gt_ignored()[matches.spec.main_area] & np.isin(image, matches.scored_images)
+        is_missed = store.gt_counted()
         is_missed[matched_gt[matched_gt >= 0]] = False
         gts = np.flatnonzero(is_missed)
-        classes = store.gt_column("category")[gts] * matches.spec.params.use_cats
-        columns: dict[str, Any] = {
-            "ground_truth_id": self._gt_ids[gts],
-            "image_id": matches.images.array[image[gts]],
-            **{name: Taken(values, classes) for name, values in self._classes.columns().items()},
-        }
+        image, classes = store.gt_column("image")[gts], store.gt_classes()[gts]
         # Ground truth that comes with the batches is stored without its area and box.
-        unknown = nan_as_null(np.full(len(gts), np.nan))
-        columns["area"] = unknown if dataset is None else store.gt_column("area")[gts]
+        unknown = np.full((4, len(gts)), np.nan)
+        columns = {
+            "ground_truth_id": self._gt_ids[gts],
+            "image_id": self._matches.images.array[image],
+            **{name: arrow_column(values).take(classes) for name, values in self._classes.columns().items()},
+            "area": arrow_column(unknown[0], np.isnan(unknown[0])) if dataset is None else store.gt_column("area")[gts],
+        }
         if with_boxes:
-            boxes = [unknown] * 4 if dataset is None else map(nan_as_null, dataset.boxes[store.gt_column("id")[gts]].T)
-            columns |= zip(_BOX_COLUMNS, boxes, strict=True)
-        return columns | {"file_name": Taken(file_names(matches), image[gts])}
+            boxes = unknown if dataset is None else dataset.boxes[store.gt_column("id")[gts]].T
+            columns |= zip(_BOX_COLUMNS, map(arrow_column, boxes, np.isnan(boxes)), strict=True)
+        return columns | {"file_name": arrow_column(_file_names(self._matches)).take(image)}
 
-    def per_pair(self, threshold: float, most_rows: int) -> dict[str, Any]:
+    def per_pair(self, threshold: float, most_rows: int) -> dict[str, NDArray[Any]]:
         backend = self._matches.backend
         count = len(self._rows)
-        close = {"listed": self._rows, "retained": self._retained, "threshold": threshold}
+        close = {"listed": self._rows, "retained": self._store.retained, "threshold": threshold}
         counts = backend.empty(count, np.int32)
         backend.launch("count_close_pairs", count, **close, counts=counts, cost=4)
         before, total = backend.offsets_and_total(counts)

@@ -8,12 +8,12 @@ from typing import Any
 
 from gpucoco import MemoryBudget, synthetic
 from gpucoco.analysis.arrow import ArrowTable
-from gpucoco.analysis.comparison import compare
 from gpucoco.analysis.operating_points import pooled_point_at, pooled_points
 from gpucoco.analysis.outcomes import iou_of
 from gpucoco.analysis.tables import RETAINED_TABLES, TABLE_NAMES
 from gpucoco.cli.gates import RATES, check_coverage, check_names, check_ranks, drops, unmet
 from gpucoco.cli.outputs import aligned, print_json, print_note, print_result
+from gpucoco.comparison import compare
 from gpucoco.data.dataset import Dataset
 from gpucoco.errors import InvalidConfig, PartialError, option
 from gpucoco.evaluator import StreamingEvaluator, rank_of

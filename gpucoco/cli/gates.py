@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpucoco.analysis.comparison import Comparison
 from gpucoco.analysis.outcomes import count_objects
+from gpucoco.comparison import Comparison
 from gpucoco.errors import PartialError
 from gpucoco.evaluator import StreamingEvaluator, figure_names
 from gpucoco.params import Params

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from gpucoco.backend import Array, Backend, Packed, Table
 from gpucoco.data.batches import Batch
@@ -68,6 +68,15 @@ class GroundTruth:
             yield from ((name, member) for name, member in members.items() if isinstance(member, Array))
 
 
+class Outline(NamedTuple):
+    """How a shape is drawn, in the annotations' pixels. Each line is a sequence of x and y, flat or in pairs."""
+
+    lines: Sequence[ArrayLike]
+    is_closed: bool = True
+    is_filled: bool = False
+    dots: Sequence[ArrayLike] = ()
+
+
 Side = tuple[BatchReader, DeviceBatch]
 
 
@@ -83,6 +92,7 @@ class Geometry(ABC):
     area_labels: ClassVar[tuple[str, ...]] = ("all", "small", "medium", "large")
     area_share: ClassVar[float] = 1.0  # A GT without an area gets this share of its box's, or of its own.
     box_formats: ClassVar[tuple[str, ...]] = ()  # The formats that the scored shapes could have been mistaken for.
+    box_is_whole_shape: ClassVar[bool] = False  # Of a detection's shape, the store keeps only the box.
     # A detection matches nothing once its 64-bit columns have been filled with these values.
     matching_nothing: ClassVar[dict[str, float]] = {"box": 0.0}
 
@@ -270,3 +280,20 @@ class Geometry(ABC):
     @abstractmethod
     def export(cls, reader: BatchReader, image: Array, rows: NDArray[np.intp]) -> list[Any]:
         """The value of `record_field` for each of these rows of a batch. `image` is -1 for the others."""
+
+    # Drawing
+
+    @classmethod
+    @abstractmethod
+    def outline(cls, shape: Any) -> Outline:
+        """For a value of `record_field`. It has no points if there is nothing to draw."""
+
+    @classmethod
+    def dataset_shapes(cls, dataset: Dataset, protocol: Protocol) -> Any:
+        """Each annotation's shape, as `outline` takes it."""
+        return cls.dataset_columns(dataset)[cls.column]
+
+    @classmethod
+    def takes_part(cls, shape: Any, protocol: Protocol) -> bool:
+        """Whether `screen` keeps a detection with this value of `record_field`."""
+        return True

@@ -13,7 +13,7 @@ from gpucoco.backend.arrays import ABSENT
 from gpucoco.data.batches import BOX_FORMATS
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.reader import BatchReader, DeviceBatch
-from gpucoco.geometry.base import Geometry, GroundTruth, Side, Similarities
+from gpucoco.geometry.base import Geometry, GroundTruth, Outline, Side, Similarities
 
 NO_BOXES = {"column": ABSENT, "format": 0, "is_ground_truth": 0, "refuse_negative": 0}  # a `BoxInput`
 _COLUMNS = {"area": np.dtype("f8"), "box": np.dtype(("f8", (4,)))}
@@ -45,6 +45,7 @@ class Boxes(Geometry):
     record_field = "bbox"
     dataset_fields = ("bbox",)
     box_formats = tuple(BOX_FORMATS)
+    box_is_whole_shape = True
 
     @classmethod
     def dataset_columns(cls, dataset: Dataset) -> dict[str, Any]:
@@ -109,3 +110,8 @@ class Boxes(Geometry):
         boxes = reader.backend.download(read_boxes(reader, image)["box"])
         reader.wait_and_check()
         return list(boxes[rows].tolist())
+
+    @classmethod
+    def outline(cls, shape: Any) -> Outline:
+        x, y, width, height = map(float, shape)
+        return Outline([[x, y, x + width, y, x + width, y + height, x, y + height]])

@@ -16,11 +16,18 @@ from gpucoco.backend.source import enum
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.reader import BatchReader, DeviceBatch
 from gpucoco.errors import InvalidAnnotation, option
-from gpucoco.geometry.base import Geometry, GroundTruth, Settings, Side
+from gpucoco.geometry.base import Geometry, GroundTruth, Outline, Settings, Side
 from gpucoco.geometry.boxes import NO_BOXES, box_input, read_boxes
 from gpucoco.protocols import Figure, Protocol
 
 _PERSON_SIGMAS = (0.26, 0.25, 0.25, 0.35, 0.35, 0.79, 0.79, 0.72, 0.72, 0.62, 0.62, 1.07, 1.07, 0.87, 0.87, 0.89, 0.89)
+# Pairs of COCO's 17 keypoints: the face, the arms, the trunk and the legs.
+_PERSON_LIMBS = (
+    *((3, 1), (1, 0), (0, 2), (2, 4)),
+    *((9, 7), (7, 5), (5, 6), (6, 8), (8, 10)),
+    *((5, 11), (6, 12), (11, 12)),
+    *((11, 13), (13, 15), (12, 14), (14, 16)),
+)
 
 
 class Keypoints(Geometry):
@@ -234,3 +241,20 @@ class Keypoints(Geometry):
                 f"{reader.describe_row(int(rows[finite.argmin()]))}: keypoints must be finite numbers"
             )
         return list(points.tolist())
+
+    @classmethod
+    def outline(cls, shape: Any) -> Outline:
+        """Points with visibility 0 are left out, unless a detector gives that for all of its points."""
+        joints = np.nan_to_num(np.asarray(shape, np.float64).reshape(-1, 3))
+        points, visible = joints[:, :2], joints[:, 2] > 0
+        shown = visible if visible.any() else points.any(axis=1)
+        limbs = [points[list(limb)] for limb in _PERSON_LIMBS if len(joints) == 17 and shown[list(limb)].all()]
+        return Outline(limbs, is_closed=False, dots=list(points[shown]))
+
+    @classmethod
+    def dataset_shapes(cls, dataset: Dataset, protocol: Protocol) -> Any:
+        return dataset.poses(protocol.pose_parts) if protocol.pose_parts else dataset.keypoints
+
+    @classmethod
+    def takes_part(cls, shape: Any, protocol: Protocol) -> bool:
+        return not protocol.reads_detected_visibility or bool((np.ravel(shape)[2::3] > 0).any())

@@ -12,7 +12,7 @@ from gpucoco.backend import Array, Backend, Packed, Table
 from gpucoco.data.batches import Batch
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.reader import BatchReader, DeviceBatch
-from gpucoco.geometry.base import Geometry, GroundTruth, Side
+from gpucoco.geometry.base import Geometry, GroundTruth, Outline, Side
 from gpucoco.geometry.boxes import read_boxes
 
 
@@ -132,3 +132,7 @@ class OrientedBoxes(Geometry):
         corners = reader.backend.download(_read_corners(reader, image))
         reader.wait_and_check()
         return list(corners[rows].tolist())
+
+    @classmethod
+    def outline(cls, shape: Any) -> Outline:
+        return Outline([shape])

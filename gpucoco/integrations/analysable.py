@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from gpucoco import Cells, InvalidConfig, Params, StreamingEvaluator
-from gpucoco.analysis.summaries import cells_in_order
+from gpucoco.analyses import cells_in_order
 from gpucoco.atomic import cached_property
 from gpucoco.errors import WarnOnce
 from gpucoco.params import one_iou_type

@@ -14,7 +14,8 @@ from torchmetrics import Metric
 from torchmetrics.utilities.exceptions import TorchMetricsUserError
 
 from gpucoco import Cells, MemoryBudget, Summary, pickling
-from gpucoco.analysis.summaries import cells_in_order, mean_of_defined
+from gpucoco.analyses import cells_in_order
+from gpucoco.analysis.summaries import mean_of_defined
 from gpucoco.backend.arrays import never_compiled
 from gpucoco.backend.base import staying_warm
 from gpucoco.data.batches import BOX_FORMATS

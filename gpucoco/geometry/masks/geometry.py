@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
 
@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco.atomic import cached_property
-from gpucoco.backend import Array, Packed
+from gpucoco.backend import Array, Packed, backend_for
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.reader import BatchReader, DeviceBatch
 from gpucoco.errors import option
-from gpucoco.geometry.base import Geometry, GroundTruth, Settings, Side
+from gpucoco.geometry.base import Geometry, GroundTruth, Outline, Settings, Side
 from gpucoco.geometry.boxes import read_boxes
 from gpucoco.geometry.masks.codec import encode_masks
 from gpucoco.geometry.masks.dense import Stack, add_dense, run_together
@@ -24,6 +24,8 @@ from gpucoco.geometry.masks.forms import BadLayout, Forms, spread
 from gpucoco.geometry.masks.iou import boundary_iou, mask_iou, mask_pairs, read_needed_runs, tight_boxes
 from gpucoco.geometry.masks.polygons import box_outlines, tidy_parts
 from gpucoco.geometry.masks.runs import FIELDS, LONGEST_SIDE, BadMask, Builder, Integers, Masks, refuse_any
+
+_TRACED_POINTS = 96  # A mask is traced on a grid of at most so many points each way.
 
 
 @contextmanager
@@ -113,6 +115,31 @@ def _overrule_records(sizes: Integers, gts: _Side) -> None:
     agreed[image] = own
     agreed[image[(own != agreed[image]).any(axis=1)]] = 0
     np.copyto(sizes, agreed, where=agreed > 0)
+
+
+def _trace(rle: Mapping[str, Any]) -> list[NDArray[np.float64]]:
+    """The borders of a mask. It is sampled from its runs, so the time does not grow with the image."""
+    import contourpy  # It comes with the `report` extra.
+
+    cpu = backend_for("cpu")
+    masks = Forms([], [rle], np.ones(1, np.bool_)).to_runs(cpu, cpu.new_statuses())
+    height, first, end = (int(cpu.download(masks.table)[0, FIELDS[name]]) for name in ("height", "first", "end"))
+    runs = cpu.download(masks.runs)[first:end].astype(np.int64)  # [n, 2]: they count pixels column by column.
+    if not len(runs):
+        return []
+    columns, rows = np.divmod(runs - [0, 1], height)
+    wraps = (columns[:, 0] != columns[:, 1]).any()
+    spans = (columns.min(), columns.max() + 1), ((0, height) if wraps else (rows.min(), rows.max() + 1))
+    steps = [max(1.0, (high - low) / _TRACED_POINTS) for low, high in spans]
+    x, y = (np.arange(low + step / 2, high, step) for (low, high), step in zip(spans, steps, strict=True))
+    inside = np.zeros((len(y) + 2, len(x) + 2))  # The empty frame closes every border.
+    inside[1:-1, 1:-1] = np.searchsorted(runs.ravel(), x.astype(int)[:, None] * height + y.astype(int), "right").T & 1
+    borders = []
+    for line in contourpy.contour_generator(z=inside, line_type="Separate").lines(0.5):
+        points = np.concatenate([line[-2:-1], line])  # A line ends where it begins, so each point has two neighbours.
+        turns = (points[:-2] + points[2:] != 2 * points[1:-1]).any(axis=1)
+        borders.append((points[1:-1][turns] - 1) * steps + [x[0], y[0]])
+    return borders
 
 
 class Segmentations(Geometry):
@@ -315,6 +342,12 @@ class Segmentations(Geometry):
         for row, polygons in zip(forms.polygon_rows.tolist(), forms.polygons, strict=True):
             written[row] = [part for part in tidy_parts(row, polygons) if len(part) >= 6]  # Shorter ones cover nothing.
         return [written[row] for row in rows.tolist()]
+
+    @classmethod
+    def outline(cls, shape: Any) -> Outline:
+        if isinstance(shape, Mapping):
+            return Outline(_trace(shape), is_filled=True)
+        return Outline([part[: len(part) // 2 * 2] for part in map(np.ravel, shape) if len(part) >= 6], is_filled=True)
 
 
 class Boundaries(Segmentations):

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
+import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from html import escape
 from typing import Any, NamedTuple
@@ -13,13 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucoco.analysis.errors import ConfusionMatrix, mix_ups
 from gpucoco.analysis.outcomes import OUTCOMES
-from gpucoco.analysis.report.photos import Photo, Window, find_folder
-from gpucoco.analysis.report.shapes import Shapes
 from gpucoco.atomic import cached_property
 from gpucoco.backend.source import enum
-from gpucoco.errors import InvalidConfig, option, worded
-from gpucoco.instances.match import Matches
+from gpucoco.report.photos import Photo, Window, find_folder
+from gpucoco.report.shapes import Drawn, Shapes
 
 _TYPES = enum("ErrorType")
 _FLAGS = enum("DiagnosisFlag")
@@ -28,6 +27,7 @@ _CONFUSIONS = 5
 _CROP_MARGIN = 1.3
 _LEAST_CROP = 48  # A crop covers at least so many pixels each way.
 _PHOTO_LIMITS = {"side": 800, "max_bytes": 200_000}
+_WINDOW_BYTES = 200
 _CROP_LIMITS = {"side": 224, "max_bytes": 24_000}
 _ERRORS = {
     "WRONG_CLASS": ("Wrong class", "on an object of another class"),
@@ -42,23 +42,13 @@ class Picture(NamedTuple):
     """`views` has the shapes to draw for each model. Only a crop has a caption, and it is about its first shape."""
 
     image: int
-    views: list[list[dict[str, Any]]]
+    views: list[list[Drawn]]
     caption: str | None = None
 
 
-def can_draw(matches: Matches, images: object, pictures: int, max_mb: float) -> bool:
-    """Checks a report's options, and says whether it has pictures."""
-    if not isinstance(pictures, int | np.integer) or pictures < 0:
-        raise InvalidConfig(f"{option('pictures')} is {pictures!r}; it must be a non-negative integer")
-    if not isinstance(max_mb, int | float) or not max_mb > 0:
-        raise InvalidConfig(f"{worded('max_mb', '--report-mb')} is {max_mb!r}; it must be a positive number")
-    is_able = matches.spec.dataset is not None and matches.spec.params.retain_iou
-    if images is not None and pictures and not is_able:
-        raise InvalidConfig(
-            "pictures need "
-            + worded("a dataset and Params(retain_iou=True)", "--retain-iou, for merge and for every shard")
-        )
-    return is_able and pictures > 0
+def as_json(value: object) -> str:
+    """Without a `<`, no name can end the element that holds the data."""
+    return json.dumps(value, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
 
 
 class Album:
@@ -79,25 +69,35 @@ class Album:
             remarks.append("Detections are drawn as their boxes, since the results were not given.")
         return " ".join(remarks)
 
-    def develop(self, picture: Picture, spare_bytes: float, size_of: Callable[[Any], int]) -> dict[str, Any] | None:
+    def render_picture(self, picture: Picture, spare_bytes: float) -> dict[str, Any] | None:
         """The picture as the page's script takes it. If it might not fit, it is None and no file is opened."""
         dataset = self._shapes.dataset
         image_id = self._shapes.matches.images.values[picture.image]
         position = dataset.images.position(image_id)
         limits = _CROP_LIMITS if picture.caption else _PHOTO_LIMITS
-        developed = {
+        rendered = {
             "id": str(image_id),
             "file": dataset.file_names[position] or f"image {image_id}",
             "views": picture.views,
             "caption": picture.caption,
         }
-        if size_of(developed) + limits["max_bytes"] * bool(self._folder) + 200 > spare_bytes:  # 200 is for the window.
+        if len(as_json(rendered)) + limits["max_bytes"] * bool(self._folder) + _WINDOW_BYTES > spare_bytes:
             return None
         photo = Photo(dataset, position, self._folder)
         bounds = np.array([shape["bounds"] for view in picture.views for shape in view]).reshape(-1, 4)
         size = photo.size or bounds[:, 2:].max(axis=0, initial=1).tolist()
         window = _crop_window(bounds, size) if picture.caption else (0, 0, size[0], size[1])
-        return developed | {"window": window, "photo": photo.jpeg(window, **limits)}
+        return rendered | {"window": window, "photo": photo.jpeg(window, **limits)}
+
+    def fill(self, galleries: Sequence[Gallery], spare_bytes: float) -> dict[str, list[dict[str, Any]]]:
+        """The galleries take turns, so that a small report has the first pictures of each."""
+        filled: dict[str, list[dict[str, Any]]] = {gallery.key: [] for gallery in galleries}
+        for turn in itertools.zip_longest(*(gallery.pictures for gallery in galleries)):
+            for gallery, picture in zip(galleries, turn, strict=True):
+                if picture and (rendered := self.render_picture(picture, spare_bytes)):
+                    filled[gallery.key].append(rendered)
+                    spare_bytes -= len(as_json(rendered)) + 1
+        return filled
 
 
 def _crop_window(bounds: NDArray[np.float64], size: Sequence[float]) -> Window:
@@ -114,32 +114,20 @@ class Gallery:
     """Pictures in order of interest. Each is made only when its turn comes."""
 
     key: str
-    album: Album
     pictures: Iterator[Picture]
-    layout: str = ""
     heading: str = ""
     note: str = ""
+    layout: str = "crops"
 
     def __str__(self) -> str:
         heading = f"<h3>{escape(self.heading)} <small>{escape(self.note)}</small></h3>" if self.heading else ""
         return f'{heading}<div class="gallery {self.layout}" id="{self.key}"></div>'
 
 
-def fill(galleries: Sequence[Gallery], spare_bytes: float, size_of: Callable[[Any], int]) -> dict[str, list[Any]]:
-    """The galleries take turns, so that a small report has the first pictures of each."""
-    filled: dict[str, list[Any]] = {gallery.key: [] for gallery in galleries}
-    for turn in itertools.zip_longest(*(gallery.pictures for gallery in galleries)):
-        for gallery, picture in zip(galleries, turn, strict=True):
-            if picture and (developed := gallery.album.develop(picture, spare_bytes, size_of)):
-                filled[gallery.key].append(developed)
-                spare_bytes -= size_of(developed)
-    return filled
-
-
-def whole_images(album: Album, models: Sequence[Shapes], images: Sequence[int]) -> Gallery:
+def whole_images(models: Sequence[Shapes], images: Sequence[int]) -> Gallery:
     """These images, once for each model."""
     pictures = (Picture(image, [shapes.on_image(image) for shapes in models]) for image in images)
-    return Gallery("images", album, pictures, "pairs" if len(models) > 1 else "")
+    return Gallery("images", pictures, layout="pairs" if len(models) > 1 else "")
 
 
 def _classes_in_turn(rows: NDArray[np.intp], category: NDArray[Any]) -> NDArray[np.intp]:
@@ -154,8 +142,7 @@ def _classes_in_turn(rows: NDArray[np.intp], category: NDArray[Any]) -> NDArray[
 class Crops:
     """The galleries of single mistakes. `threshold` is the score from which the report first shows detections."""
 
-    def __init__(self, album: Album, shapes: Shapes, threshold: float) -> None:
-        self._album = album
+    def __init__(self, shapes: Shapes, threshold: float) -> None:
         self._shapes = shapes
         self._threshold = threshold
         self._kept = "in all" if np.isneginf(threshold) else f"at scores from {threshold:.3g}"
@@ -187,9 +174,6 @@ class Crops:
                 caption += f", labelled {shapes.class_names[drawn[1]['class']]}"
         return Picture(int(self._detections["image"][row]), [drawn], caption)
 
-    def _gallery(self, key: str, heading: str, note: str, pictures: Iterator[Picture]) -> Gallery:
-        return Gallery(key, self._album, pictures, "crops", heading, note)
-
     def error_types(self) -> Iterator[Gallery]:
         """Errors that reach the threshold come first."""
         for name, (heading, note) in _ERRORS.items():
@@ -198,7 +182,7 @@ class Crops:
             if len(rows):
                 chosen = [*_classes_in_turn(rows[:kept], self._detections["category"])[:_CROPS], *rows[kept:][:_CROPS]]
                 note = f"{note}; {kept:,} {self._kept}"
-                yield self._gallery(name.lower(), heading, note, map(self._crop, chosen[:_CROPS]))
+                yield Gallery(name.lower(), map(self._crop, chosen[:_CROPS]), heading, note)
 
     def misses(self) -> Iterator[Gallery]:
         """The GTs that nothing finds at the threshold, largest first."""
@@ -214,25 +198,17 @@ class Crops:
 
         if len(rows):
             note = f"no true positive, for whatever reason; {len(rows):,} {self._kept}"
-            yield self._gallery(
-                "missed", "Not found", note, map(crop, _classes_in_turn(rows, gts["category"])[:_CROPS])
-            )
+            yield Gallery("missed", map(crop, _classes_in_turn(rows, gts["category"])[:_CROPS]), "Not found", note)
 
-    def confusions(self, counts: NDArray[np.int64]) -> Iterator[Gallery]:
-        """The greatest entries of a confusion matrix that are between two classes."""
-        between = counts[:-1, :-1] * ~np.eye(len(counts) - 1, dtype=np.bool_)
-        true, detected = np.nonzero(between)
+    def confusions(self, matrix: ConfusionMatrix) -> Iterator[Gallery]:
         rows = self._false_positives
         rows = rows[self._detections["diagnosis"][rows] & _FLAGS["PAIRED"] > 0]
-        names = self._shapes.class_names
-        for entry in np.argsort(-between[true, detected], kind="stable")[:_CONFUSIONS]:
-            pair = true[entry], detected[entry]
-            is_pair = (self._detections["paired_category"][rows] == pair[0]) & (
-                self._detections["category"][rows] == pair[1]
-            )
-            pictures = map(functools.partial(self._crop, category=pair[0]), rows[is_pair][: _CROPS // 3])
-            heading = f"{names[pair[0]]} detected as {names[pair[1]]}"
-            yield self._gallery(f"confusion-{entry}", heading, f"{between[pair]:,} {self._kept}", pictures)
+        paired, own = (self._detections[name][rows] for name in ("paired_category", "category"))
+        for number, (true, detected) in enumerate(mix_ups(matrix)[:_CONFUSIONS]):
+            chosen = rows[(paired == true) & (own == detected)][: _CROPS // 3]
+            pictures = map(self._crop, chosen, itertools.repeat(true))
+            heading = f"{self._shapes.class_names[true]} detected as {self._shapes.class_names[detected]}"
+            yield Gallery(f"confusion-{number}", pictures, heading, f"{matrix.counts[true, detected]:,} {self._kept}")
 
     @cached_property
     def confident_score(self) -> float:
@@ -246,4 +222,4 @@ class Crops:
         for name, heading in (("BACKGROUND", "Perhaps not labelled"), ("WRONG_CLASS", "Perhaps the wrong label")):
             if len(rows := self._of_type(name, self.confident_score)):
                 note = f"{_ERRORS[name][1]}; {len(rows):,} in all"
-                yield self._gallery(f"label-{name.lower()}", heading, note, map(self._crop, rows[:_CROPS]))
+                yield Gallery(f"label-{name.lower()}", map(self._crop, rows[:_CROPS]), heading, note)

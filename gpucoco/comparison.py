@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 from dataclasses import dataclass, field
@@ -10,18 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucoco.analysis.arrow import ArrowTable, make_table, nan_as_null
-from gpucoco.analysis.bootstrap import Resampler
+from gpucoco.analyses import Analyses
+from gpucoco.analysis.arrow import ArrowTable, make_table
 from gpucoco.analysis.by_cell import ByCell
-from gpucoco.analysis.methods import Analyses
 from gpucoco.analysis.operating_points import MinScore, from_score, score_threshold
-from gpucoco.analysis.outcomes import (
-    checked_count,
-    checked_number,
-    classes_of,
-    main_area,
-    ratio,
-)
+from gpucoco.analysis.outcomes import checked_count, checked_number, classes_of, ratio
+from gpucoco.analysis.reweighting import Resampler
 from gpucoco.analysis.tables import class_means, greatest_rows, image_outcomes
 from gpucoco.errors import InvalidConfig, option
 from gpucoco.instances.accumulate import Ranking
@@ -107,19 +102,15 @@ class Comparison(Shown):
         `a`, `b` and `image_ids` are those that `compare` was given, and `results` has an entry for each model. The rest
         is as in `Analyses.write_report`.
         """
-        from gpucoco.analysis.report.comparison import write_comparison
+        from gpucoco.report.contents import write_comparison  # It loads matplotlib, which is optional.
+        from gpucoco.report.page import Page
 
-        write_comparison(
-            self,
-            path,
-            (a, b),
-            title=title,
-            images=images,
-            results=results,
-            pictures=pictures,
-            max_mb=max_mb,
-            image_ids=image_ids if isinstance(image_ids, str | None) else list(image_ids),
-        )
+        page = Page(path, title, images, pictures, max_mb)
+        image_ids = image_ids if isinstance(image_ids, str | None) else list(image_ids)
+        for name, model, threshold, given in zip("AB", (a, b), self.min_scores, results, strict=True):
+            with model._open_matches(image_ids) as matches:
+                page.add_model(matches, given, threshold, name)
+        write_comparison(page, matches, self.metrics, self.per_class, self.worse_images, self.confidence)
 
 
 class _Model:
@@ -132,19 +123,15 @@ class _Model:
             )
         with source._open_matches(image_ids) as matches:
             self.matches, spec, ranking = matches, matches.spec, Ranking(matches)
-            curves, area = Curves(ranking, matches.chosen_weights), main_area(spec)
+            curves, area = Curves(ranking, matches.chosen_weights), spec.main_area
             self.summary = Summary(spec, curves, matches.backend.device)
-            figures = {
-                figure.name: figure
-                for listed in list_figures(spec.params, curves.caps, spec.strict)
-                for figure in listed
-            }
-            figures = {name: figure for name, figure in figures.items() if figure.kind in ("AP", "AR")}
+            listed = itertools.chain(*list_figures(spec.params, curves.caps, spec.strict))
+            figures = {figure.name: figure for figure in listed if figure.kind in ("AP", "AR")}
             self.names = list(figures)
             self.resampler = Resampler(ranking, curves, list(figures.values()))
             present = np.flatnonzero(curves.gt_counts[:, area])
             self.classes = classes_of(matches).columns(present)
-            self.images_per_class = _images_per_class(matches)[present]
+            self.images_per_class = _images_per_class(matches, len(curves.category_ids))[present]
             self._kept = np.append(np.arange(len(figures)), len(figures) + present)
             class_ap = class_means(curves.ap_terms()[area])
             observed = np.append([self.summary.metrics[name] for name in figures], class_ap)
@@ -163,20 +150,18 @@ class _Model:
             }
 
     def score(self, drawn: NDArray[np.uint32]) -> NDArray[np.float64]:
+        """[draws, figures + classes], from how often each chosen image was drawn [draws, images]."""
         counts = np.zeros((len(drawn), len(self.matches.images)), np.uint32)
         counts[:, slice(None) if self.matches.chosen is None else self.matches.chosen] = drawn
         with self.matches.backend.active():
             return self.resampler.score(counts)[:, self._kept]
 
 
-def _images_per_class(matches: Matches) -> NDArray[np.int64]:
+def _images_per_class(matches: Matches, classes: int) -> NDArray[np.int64]:
     """[K]: on how many of the chosen images each class has a GT that counts."""
     store = ByCell(matches)
-    image = store.gt_column("image")
-    category = store.gt_column("category") * matches.spec.params.use_cats
-    counts = ~store.gt_ignored()[matches.spec.main_area] & np.isin(image, matches.scored_images)
-    cells = np.unique(np.stack([category[counts], image[counts]]), axis=1)
-    return np.bincount(cells[0], minlength=len(classes_of(matches).ids))
+    cells = np.unique(np.stack([store.gt_classes(), store.gt_column("image")])[:, store.gt_counted()], axis=1)
+    return np.bincount(cells[0], minlength=classes)
 
 
 @stage("compare")
@@ -225,16 +210,15 @@ def compare(
             draws[begin : begin + step, :, side] = model.score(drawn)
 
     columns, names = _differences(first.observed, second.observed, draws, confidence), first.names
-
     figures, classes = slice(len(names)), slice(len(names), None)
     p_fall = _chance_of_fall(columns["difference"][classes], draws[:, classes], first.images_per_class)
 
-    def part(rows: slice) -> dict[str, Any]:
-        return {name: nan_as_null(column[rows]) for name, column in columns.items()}
+    def part(rows: slice) -> dict[str, NDArray[np.float64]]:
+        return {name: column[rows] for name, column in columns.items()}
 
     return Comparison(
-        metrics=make_table({"metric": np.array(names, object)} | part(figures)),
-        per_class=make_table(first.classes | part(classes) | {"p_fall": p_fall}),
+        metrics=make_table({"metric": np.array(names, object)} | part(figures), nan_is_null=True),
+        per_class=make_table(first.classes | part(classes) | {"p_fall": p_fall}, nan_is_null=True),
         a=first.summary,
         b=second.summary,
         draws={name: draws[:, place].copy() for place, name in enumerate(names)},

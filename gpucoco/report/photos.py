@@ -17,7 +17,7 @@ from gpucoco.data.dataset import Dataset
 from gpucoco.errors import InvalidAnnotation, InvalidConfig
 from gpucoco.io.descriptions import Description
 
-Window = tuple[float, float, float, float]  # This is x, y, width and height, in the annotations' pixels.
+Window = tuple[float, float, float, float]  # x, y, width and height, in the annotations' pixels.
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF")  # Some of Pillow's other readers start programs.
 _SUFFIXES = (".jpg", ".png", ".jpeg", ".tif", ".bmp")

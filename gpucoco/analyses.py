@@ -1,32 +1,34 @@
-"""The analyses as methods, of an evaluator and of the cells copied from one. docs/analysis.md defines them."""
+"""The analyses as methods, of an evaluator and of the cells copied from one."""
 
 from __future__ import annotations
 
+import itertools
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucoco.analysis import operating_points
 from gpucoco.analysis.arrow import ArrowTable
+from gpucoco.analysis.by_cell import ByCell
 from gpucoco.analysis.calibration import Calibration, calibrate
 from gpucoco.analysis.errors import ConfusionMatrix, ErrorTypes, count_confusions, weigh_errors
-from gpucoco.analysis.operating_points import (
-    MinScore,
-    OperatingPoints,
-    find_operating_points,
-    from_score,
-    score_threshold,
-)
+from gpucoco.analysis.operating_points import MinScore, OperatingPoints, from_score, score_threshold
 from gpucoco.analysis.outcomes import checked_count
 from gpucoco.analysis.slices import Slices, summarize_slices
+from gpucoco.analysis.summaries import in_order
 from gpucoco.analysis.tables import Tables, flat_figures, greatest_rows, image_outcomes, make_tables
+from gpucoco.atomic import cached_property
 from gpucoco.backend import MOST_ROWS
 from gpucoco.data.batches import Detections
-from gpucoco.data.ids import Id
-from gpucoco.instances.accumulate import Ranking
-from gpucoco.instances.curves import Curves
+from gpucoco.data.ids import Id, Ids
 from gpucoco.instances.match import ImageIds, Matches
+from gpucoco.instances.summary import curves_of
 from gpucoco.io.results import ResultsSource
 
 
@@ -61,8 +63,7 @@ class Analyses(ABC):
         """
         with self._open_matches(image_ids) as matches:
             kept = from_score(matches, min_score)
-            curves = Curves(Ranking(kept), kept.chosen_weights)
-            return make_tables(kept, curves, tables, with_boxes, per_pair_min_iou, per_pair_max_rows)
+            return make_tables(kept, curves_of(kept), tables, with_boxes, per_pair_min_iou, per_pair_max_rows)
 
     def per_class_metrics(self, *, min_score: MinScore = None, image_ids: ImageIds = None) -> dict[str, float]:
         """The per-class table's figures for a logger: {"ap/person": 0.5, ...}. Undefined ones are left out."""
@@ -110,7 +111,7 @@ class Analyses(ABC):
             min_precision: Also find the lowest threshold that reaches this precision.
         """
         with self._open_matches(image_ids) as matches:
-            return find_operating_points(matches, iou, thresholds, min_precision)
+            return operating_points.find_operating_points(matches, iou, thresholds, min_precision)
 
     def slice_by(
         self, slices: str | Mapping[Any, Iterable[Id]], *, min_score: MinScore = None, image_ids: ImageIds = None
@@ -153,16 +154,89 @@ class Analyses(ABC):
             pictures: How many of the worst images to draw. 0 leaves out the crops too.
             max_mb: Pictures are left out to keep the file within so many million bytes.
         """
-        from gpucoco.analysis.report.evaluation import write_report
+        from gpucoco.report.contents import write_evaluation  # It loads matplotlib, which is optional.
+        from gpucoco.report.page import Page
 
         with self._open_matches(image_ids) as matches:
-            write_report(
-                matches,
-                path,
-                title=title,
-                images=images,
-                results=results,
-                min_score=min_score,
-                pictures=pictures,
-                max_mb=max_mb,
-            )
+            write_evaluation(Page(path, title, images, pictures, max_mb), matches, results, min_score)
+
+
+class Cell(NamedTuple):
+    """One image's D detections of one class, best first and within `max_dets`, and its G GTs in the order given.
+
+    Attributes:
+        scores: [D]: the detections' scores.
+        matched: [A, T, D]: whether a detection matched, at each area range and IoU threshold.
+        ignored: [A, T, D]: whether it counts neither for nor against the model there.
+        gt_ignored: [A, G]: whether a GT is ignored in each area range.
+    """
+
+    scores: NDArray[np.float64]
+    matched: NDArray[np.bool_]
+    ignored: NDArray[np.bool_]
+    gt_ignored: NDArray[np.bool_]
+
+
+class _HostCopy:
+    """The scored detections and the GTs, cell after cell."""
+
+    def __init__(self, store: ByCell) -> None:
+        self.runs = store.runs
+        self.positions = {name: position for position, name in enumerate(store.runs.names)}
+        self.scores = store.detection_column("score")
+        self.matched = store.detection_column("matched")
+        self.ignored = store.ignored()
+        self.gt_ignored = store.gt_ignored()
+
+
+class Cells(Analyses, Mapping[tuple[Id, Id], Cell]):
+    """The matches as of one snapshot, from `snapshot_with_cells` or an adapter's `analyses`. `compare` takes it.
+
+    `cells[category_id, image_id]` is a `Cell`, for each category and image that has a detection or a GT.
+    """
+
+    def __init__(self, matches: Matches, submitted: NDArray[np.int32]) -> None:
+        self._submitted = submitted
+        self._matches = matches  # The store's arrays never change, so sharing them is as good as a copy.
+
+    @contextmanager
+    def _open_matches(self, image_ids: ImageIds = None) -> Iterator[Matches]:
+        with self._matches.backend.active():
+            yield self._matches.on_images(image_ids, lambda: self._submitted)
+        self._matches.backend.release_scratch()
+
+    @cached_property
+    def _host(self) -> _HostCopy:
+        with self._open_matches() as matches:
+            return _HostCopy(ByCell(matches))
+
+    def __getitem__(self, cell: tuple[Id, Id]) -> Cell:
+        host = self._host
+        position = host.positions[cell]
+        rows = slice(*host.runs.detections[position])
+        gts = slice(*host.runs.ground_truth[position])
+        ignored = host.ignored[..., rows].copy()
+        matched = np.unpackbits(host.matched[rows], axis=1, count=self._matches.grid.criterion_count, bitorder="little")
+        return Cell(
+            scores=host.scores[rows].copy(),
+            matched=matched.T.reshape(ignored.shape).astype(np.bool_),
+            ignored=ignored,
+            gt_ignored=host.gt_ignored[:, gts].copy(),
+        )
+
+    def __iter__(self) -> Iterator[tuple[Id, Id]]:
+        return iter(self._host.positions)
+
+    def __len__(self) -> int:
+        return len(self._host.positions)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("cells lie on a device and cannot be pickled; pickle the evaluator, or take its partial")
+
+
+def cells_in_order(matches: Matches, images: Mapping[Id, int]) -> Cells:
+    """The cells of {id: position}, with ties as in `summarize_in_order`. The images left out get ids that are free."""
+    free = (id for id in itertools.count() if id not in images)
+    ids = Ids([*images, *itertools.islice(free, len(matches.images) - len(images))], keep_order=True)
+    ordered = replace(in_order(matches, list(images.values())), images=ids)
+    return Cells(ordered, ordered.scored_images)

@@ -1,0 +1,213 @@
+"""The charts of the report and of `.plot()`. Each draws on an empty figure, and none touches pyplot."""
+
+from __future__ import annotations
+
+import io
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Concatenate, ParamSpec
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpucoco.analysis.arrow import cell_text
+from gpucoco.analysis.calibration import Calibration
+from gpucoco.analysis.errors import MAIN_ERRORS, ConfusionMatrix, ErrorTypes, mix_ups
+from gpucoco.analysis.operating_points import OperatingPoints
+from gpucoco.errors import InvalidConfig
+from gpucoco.params import Params
+
+try:
+    import matplotlib.style
+    from matplotlib.axes import Axes
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+    from matplotlib.figure import Figure
+except ImportError:
+    raise InvalidConfig("charts are drawn with matplotlib: pip install matplotlib") from None
+
+P = ParamSpec("P")
+
+BLUE = "#2563eb"
+TEAL = "#0d9488"
+ORANGE = "#ea580c"
+INK = "#0f172a"
+GREY = "#64748b"
+PALE = "#e2e8f0"
+MOST_BARS = 100
+BARS_PER_COLUMN = 25
+# `.plot()` keeps to the user's own style instead.
+_REPORT_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "gpucoco",  # The same evaluation then gives the same file.
+    "font.size": 9,
+    "axes.axisbelow": True,
+    "axes.edgecolor": PALE,
+    "axes.grid": True,
+    "axes.labelcolor": GREY,
+    "grid.color": "#eef2f6",
+    "lines.linewidth": 2,
+    "text.color": INK,
+    **{f"{axis}tick.color": "#334155" for axis in "xy"},
+    **{f"{axis}tick.major.size": 0 for axis in "xy"},
+}
+_ERROR_NAMES = ("Wrong class", "Poor location", "Both wrong", "Duplicate", "Background", "Missed object")
+
+
+def new_figure() -> Figure:
+    figure = Figure((5.6, 3.4), layout="constrained")
+    FigureCanvasAgg(figure)  # Some loggers read the pixels from the figure's own canvas.
+    return figure
+
+
+def as_svg(chart: Callable[Concatenate[Figure, P], None], *args: P.args, **kwargs: P.kwargs) -> str:
+    """The chart as an element of the report."""
+    with matplotlib.style.context(["default", _REPORT_STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser's fonts draw the text.
+        figure = new_figure()
+        page = io.StringIO()
+        chart(figure, *args, **kwargs)
+        figure.savefig(page, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return "<svg" + page.getvalue().split("<svg", 1)[1]
+
+
+def _axes(figure: Figure, columns: int = 1, named_rows: int = 0) -> list[Axes]:
+    """So many side by side. The figure grows to have room for the names."""
+    figure.set_size_inches(12 if columns > 1 else 5.6, max(3.4, 0.7 + 0.19 * named_rows))
+    each: list[Axes] = list(figure.subplots(1, columns, squeeze=False)[0])
+    for axes in each:
+        axes.spines[["top", "right"]].set_visible(False)
+    return each
+
+
+def _name_ticks(axis: Any, names: Iterable[object], width: int = 22, **style: Any) -> None:
+    """On one line, and a $ stays a $. Long names lose their middle, since related ones often differ only at the end."""
+    printable = ("".join(char if char.isprintable() else " " for char in cell_text(name)) for name in names)
+    lines = (" ".join(name.split()) for name in printable)
+    short = [line if len(line) <= width else f"{line[: width - 7]}…{line[-6:]}" for line in lines]
+    axis.set_ticks(range(len(short)), short, parse_math=False, **style)
+
+
+def _legend_above(axes: Axes) -> None:
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, borderaxespad=0.2, handlelength=1.4, frameon=False)
+
+
+def _named_bars(axes: Axes, named: Sequence[tuple[object, float]], color: str, labels: Sequence[str] = ()) -> None:
+    drawn = axes.barh(range(len(named)), [value for _, value in named], min(0.66, 0.12 * len(named)), color=color)
+    axes.bar_label(drawn, labels or None, fmt="%.3f", padding=4)
+    _name_ticks(axes.yaxis, (name for name, _ in named))
+    axes.grid(visible=False, axis="y")
+
+
+def bars(figure: Figure, values: Iterable[tuple[object, float | None]], label: str, plural: str) -> None:
+    """Named values from 0 to 1, where defined. Of too many, the best and the worst stand beside a curve of them all."""
+    named = [(name, value) for name, value in values if value is not None]
+    if len(named) <= MOST_BARS:
+        columns = -(-len(named) // BARS_PER_COLUMN) or 1
+        rows = -(-len(named) // columns) or 1
+        each = _axes(figure, columns, rows)
+        for column, axes in enumerate(each):
+            _named_bars(axes, named[column * rows :][:rows], BLUE)
+    else:
+        named.sort(key=lambda pair: -pair[1])
+        rows = BARS_PER_COLUMN
+        best, every, worst = _axes(figure, 3, rows)
+        each = [best, worst]
+        for axes, which, part, color in ((best, "best", named[:rows], BLUE), (worst, "worst", named[-rows:], ORANGE)):
+            _named_bars(axes, part, color)
+            axes.set_title(f"The {which} {rows}", loc="left")
+        curve = np.array([value for _, value in named])
+        every.stairs(curve, np.arange(len(curve) + 1), fill=True, color=BLUE, alpha=0.85)
+        every.axhline(curve.mean(), color=ORANGE, linewidth=1.5, linestyle="--", label=f"Mean {curve.mean():.3f}")
+        every.set(xlabel=f"{len(curve):,} {plural}, best first", ylabel=label, xlim=(0, len(curve)), ylim=(0, 1.02))
+        _legend_above(every)
+    for axes in each:
+        axes.set(xlabel=label, xlim=(0, 1.2), xticks=[0, 0.5, 1], ylim=(rows - 0.5, -0.5))
+
+
+def class_ap(figure: Figure, per_class: Iterable[Mapping[str, Any]]) -> None:
+    ranked = sorted(per_class, key=lambda row: -(row["ap"] or 0))
+    bars(figure, [(row["category_name"], row["ap"]) for row in ranked], "AP", "classes with objects")
+
+
+def precision_recall(figure: Figure, params: Params, precision: NDArray[np.float64], ap: Sequence[float]) -> None:
+    """A curve [R] and an AP, which need not be its mean, for each IoU threshold. Up to three are coloured."""
+    (axes,) = _axes(figure)
+    ious, order = params.iou_thresholds, np.argsort(params.recall_thresholds)
+    recall = np.take(params.recall_thresholds, order)
+    named = [iou for iou in ious if round(iou, 9) in (0.5, 0.75, 0.9)] or ious[:3]
+    colors = dict(zip(named, (BLUE, TEAL, ORANGE), strict=False))
+    for iou, curve, value in zip(ious, precision[:, order], ap, strict=True):
+        if iou in colors:
+            axes.plot(recall, curve, color=colors[iou], label=f"IoU {iou:g}: AP {value:.3f}")
+        else:
+            axes.plot(recall, curve, color=PALE, linewidth=1, zorder=1)
+    axes.set(xlabel="Recall", ylabel="Precision", xlim=(0, 1), ylim=(0, 1.02))
+    _legend_above(axes)
+
+
+def differences(figure: Figure, rows: Iterable[Mapping[str, Any]], named_by: str) -> None:
+    """The rows of a comparison that are defined, each with its interval. One whose interval includes 0 is grey."""
+    rows = [row for row in rows if row["difference"] is not None]
+    (axes,) = _axes(figure, 1, len(rows))
+    gain, low, high = np.array([[row[name] for row in rows] for name in ("difference", "ci_lo", "ci_hi")], np.float64)
+    colors = np.select([high < 0, low > 0], [ORANGE, TEAL], GREY).tolist()
+    axes.axvline(0, color=GREY, linewidth=1)
+    axes.hlines(range(len(rows)), low, high, colors, alpha=0.5)
+    axes.scatter(gain, range(len(rows)), s=22, color=colors, zorder=3)
+    _name_ticks(axes.yaxis, (row[named_by] for row in rows))
+    axes.set(xlabel="B - A", ylim=(max(1, len(rows)) - 0.5, -0.5))
+
+
+def f1(figure: Figure, points: OperatingPoints) -> None:
+    (axes,) = _axes(figure)
+    curve = points.curve.sort_by("threshold")
+    for name, color in (("precision", TEAL), ("recall", ORANGE), ("f1", BLUE)):
+        axes.plot(curve["threshold"].to_numpy(), curve[name].to_numpy(), color=color, label=name.title())
+    if points.best["threshold"] is not None:
+        axes.axvline(points.best["threshold"], color=GREY, linewidth=1, linestyle=":")
+        axes.plot(points.best["threshold"], points.best["f1"], "o", color=BLUE, markeredgecolor="white", markersize=8)
+    axes.set(xlabel="Score threshold", ylim=(0, 1.02), xmargin=0)
+    _legend_above(axes)
+
+
+def reliability(figure: Figure, calibration: Calibration) -> None:
+    (axes,) = _axes(figure)
+    bins = np.array([calibration.reliability[name].to_numpy() for name in ("mean_score", "accuracy", "ci_lo", "ci_hi")])
+    score, accuracy, low, high = bins[:, ~np.isnan(bins[0])]
+    axes.plot(score, accuracy, "o-", color=BLUE, markersize=4, label="Measured")
+    axes.fill_between(score, low, high, color=BLUE, alpha=0.15, linewidth=0, label="95% interval")
+    axes.plot([0, 1], [0, 1], color=GREY, linewidth=1, linestyle="--", label="Perfectly calibrated")
+    axes.set(xlabel="Mean score", ylabel="Share of true positives", xlim=(0, 1), ylim=(0, 1.02))
+    _legend_above(axes)
+
+
+def error_costs(figure: Figure, errors: ErrorTypes) -> None:
+    (axes,) = _axes(figure)
+    costs = np.nan_to_num([errors.delta_ap[name] for name in MAIN_ERRORS])
+    labels = [f"{cost:+.3f}  ({errors.counts[name]:,})" for cost, name in zip(costs, MAIN_ERRORS, strict=True)]
+    _named_bars(axes, [*zip(_ERROR_NAMES, costs, strict=True)], ORANGE, labels)
+    reach = 1.5 * np.abs(costs).max() or 1
+    axes.set(xlim=(-reach if costs.min() < 0 else 0, reach), ylim=(len(costs) - 0.5, -0.5))
+    axes.set_xlabel(f"Gain in AP at IoU {errors.iou:g} if fixed (number of errors)")
+
+
+def confusions(figure: Figure, matrix: ConfusionMatrix, most_classes: int) -> None:
+    """The classes of the greatest mix-ups; failing those, the ones with the most GTs. Colours are shares of a row."""
+    counts = matrix.counts
+    ranked = [*mix_ups(matrix).ravel(), *np.argsort(-counts[:-1].sum(axis=1), kind="stable")]
+    chosen = list(dict.fromkeys(ranked))[:most_classes]
+    positions = [*chosen, len(counts) - 1]
+    (axes,) = _axes(figure)
+    figure.set_size_inches(figure.get_size_inches() * max(1, len(positions) / 11))
+    shown = counts[np.ix_(positions, positions)]
+    share = shown / np.maximum(1, counts[positions].sum(axis=1, keepdims=True))
+    edges = np.arange(len(positions) + 1) - 0.5
+    axes.pcolormesh(edges, edges, np.sqrt(share), cmap="Blues", vmin=0, vmax=1.1, edgecolors="white", linewidth=1.5)
+    for row, column in zip(*np.nonzero(shown), strict=True):
+        color = "white" if share[row, column] > 0.4 else INK
+        axes.text(column, row, f"{shown[row, column]:,}", color=color, ha="center", va="center", size=8)
+    names = matrix._classes.names[chosen]
+    _name_ticks(axes.xaxis, [*names, "(missed)"], 16, rotation=30, ha="right", rotation_mode="anchor")
+    _name_ticks(axes.yaxis, [*names, "(background)"], 16)
+    axes.set(xlabel="Detected as", ylabel="True class", ylim=(edges[-1], edges[0]), frame_on=False)
+    axes.grid(visible=False)
