@@ -98,11 +98,9 @@ def resolve_stems(ids: NDArray[Any], dataset: Dataset, *, are_files: bool) -> ND
     another image's id.
     """
     if not are_files:
-        names = dataset.images.names
-        assert names is not None
         if ids.dtype != np.int64 or not len(ids) or dataset.images.position(ids[0]) >= 0:
             return ids
-        if names.numbers_clash or dataset.images.find(ids).max() >= 0:
+        if dataset._image_names.numbers_clash or dataset.images.find(ids).max() >= 0:
             return ids
     values = ids.tolist()
     positions = {value: dataset.position_of_file(str(value)) for value in set(values)}
