@@ -16,6 +16,7 @@ from gpucoco import EvalWarning, InvalidAnnotation, InvalidConfig, compat
 from tests.compat_calls import KINDS, OURS, THEIRS, assert_same_cells, assert_same_results, finished, opened
 from tests.oracle import assert_same_bits, reference
 from tests.scenes import column, image_ids, scene
+from tests.test_keypoints import figures
 
 TRUTH, RESULTS = scene(3)
 CATEGORIES = sorted(category["id"] for category in TRUTH["categories"])
@@ -345,3 +346,19 @@ def test_lvis_style(images, tmp_path):
     assert_same_bits(run.eval["precision"][..., 0], expected.precision)
     assert [run.stats_as_dict[name] for name in ("AP_all", "APr", "APc", "APf")] == list(expected.stats[[0, 6, 7, 8]])
     assert_same_results(finished(compat.COCOeval(coco, run.cocoDt, "bbox")), reference(TRUTH, RESULTS))
+    later = compat.COCOeval_faster(coco, run.cocoDt, "bbox")
+    later.lvis_style = True
+    later.params.imgIds = run.params.imgIds
+    assert_same_bits(finished(later).stats, expected.stats)
+    later.lvis_style = False
+    later.params.imgIds = image_ids(truth)
+    assert_same_results(finished(later), reference(TRUTH, RESULTS))
+
+
+def test_use_area_is_not_passed_over():
+    truth, results = figures(0)
+    coco = compat.COCO(truth)
+    run = compat.COCOeval_faster(coco, coco.loadRes(results), "keypoints")
+    run.use_area = False
+    with pytest.raises(gpucoco.InvalidConfig, match="use_area=False needs faster-coco-eval"):
+        run.evaluate()

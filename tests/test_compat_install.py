@@ -14,6 +14,7 @@ import pytest
 
 from gpucoco import compat
 from tests.scenes import scene
+from tests.test_keypoints import figures as poses
 from tests.test_lvis import federated, lvis_reference  # noqa: F401
 
 TRUTH, RESULTS = scene(3)
@@ -121,6 +122,29 @@ def test_faster_coco_eval_does_what_gpucoco_does_not(install):
     assert isinstance(run, compat.COCOeval)
     np.testing.assert_allclose(figures, expected, rtol=0, atol=1e-12)
     assert pickle.loads(pickle.dumps(run)).stats_as_dict == run.stats_as_dict
+
+
+@pytest.mark.parametrize(("name", "value"), [("use_area", False), ("extra_calc", True)])
+def test_an_option_that_is_set_later_counts(install, name, value):
+    import faster_coco_eval as faster
+
+    truth, results = poses(0) if name == "use_area" else (TRUTH, RESULTS)
+
+    def calls(*later):
+        ground_truth = faster.COCO(truth, use_deepcopy=True)
+        found = ground_truth.loadRes(copy.deepcopy(results))
+        run = faster.COCOeval_faster(ground_truth, found, "keypoints" if name == "use_area" else "bbox")
+        params = run.params
+        for option in later:
+            setattr(run, option, value)
+        params.imgIds = params.imgIds[1:]
+        run.run()
+        return run.stats.tolist(), run.matched
+
+    expected = calls(name)
+    assert expected != calls()
+    install()
+    assert calls(name) == expected
 
 
 def quoted(truth):

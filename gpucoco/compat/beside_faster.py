@@ -1,7 +1,5 @@
 """What `install` puts into an installed faster-coco-eval: gpucoco's classes, with that package's for all they lack."""
 
-from __future__ import annotations
-
 import copy
 import functools
 from collections.abc import Callable
@@ -15,6 +13,7 @@ from gpucoco.params import COCO_AREAS
 
 _SERVED_OPTIONS = {"print_function", "lvis_style", "separate_eval", "kpt_oks_sigmas", "parity", "device", "budget"}
 _USUAL_RANGES = {label: list(ends) for label, ends in COCO_AREAS.items() if label != "all"}
+_USUAL_VALUES = {"ranges": (None, _USUAL_RANGES), "extra_calc": (False,), "use_area": (True,)}
 
 
 class COCO(faster.COCO, core.COCO):  # type: ignore[misc]
@@ -53,7 +52,7 @@ class PycocotoolsCOCO(COCO):
 class Params(params.Params, core.cocoeval.Params):  # type: ignore[misc]
     """gpucoco's attributes, and behind them faster-coco-eval's other spellings."""
 
-    useSegm = None  # This hides a property of faster-coco-eval, which would set `iouType`.
+    useSegm = None  # Hides a property of faster-coco-eval, which would set `iouType`.
 
     def __init__(self, own: params.Params) -> None:
         core.cocoeval.Params.__init__(self, own.iouType)
@@ -64,12 +63,13 @@ class Params(params.Params, core.cocoeval.Params):  # type: ignore[misc]
 
 def _asks_for_more(iouType: str, further: tuple[Any, ...], options: dict[str, Any]) -> bool:
     """Whether these arguments ask for something that only faster-coco-eval does."""
-    usual = {"ranges": (None, _USUAL_RANGES), "extra_calc": (False,), "use_area": (True,)}
-    unserved = [
-        name for name in options.keys() - _SERVED_OPTIONS if name not in usual or options[name] not in usual[name]
-    ]
+    unserved = any(options[name] not in _USUAL_VALUES.get(name, ()) for name in options.keys() - _SERVED_OPTIONS)
     lvis_in_batches = options.get("lvis_style") and options.get("separate_eval")
     return bool(further or unserved or lvis_in_batches or iouType == "keypoints_crowd")
+
+
+def _not_in_a_subclass(*names: str) -> TypeError:
+    return TypeError(f"to use {sorted(names)} in a subclass, derive it from faster_coco_eval.core.COCOeval_faster")
 
 
 class COCOeval_faster(faster.InstalledCOCOeval):
@@ -82,11 +82,19 @@ class COCOeval_faster(faster.InstalledCOCOeval):
 
     def __init__(self, cocoGt: Any = None, cocoDt: Any = None, iouType: str = "segm", **options: Any) -> None:
         if _asks_for_more(iouType, (), options):
-            raise TypeError(
-                f"to use {sorted(options)} in a subclass, derive it from faster_coco_eval.core.COCOeval_faster"
-            )
+            raise _not_in_a_subclass(*options)
         super().__init__(cocoGt, cocoDt, iouType, **{name: options[name] for name in options.keys() & _SERVED_OPTIONS})
         self.params = Params(self.params)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        """Such an option may also be set later. This object then becomes the original."""
+        if name in ("extra_calc", "use_area") and value not in _USUAL_VALUES[name]:
+            if type(self) is not COCOeval_faster:
+                raise _not_in_a_subclass(name)
+            state = vars(self._original) | {name: getattr(self, name) for name in ("params", "cocoGt", "cocoDt")}
+            state |= {"lvis_style": self.lvis_style, "_print_function": self.print_function or print}
+            self.__dict__, self.__class__ = state, core.COCOeval_faster
+        object.__setattr__(self, name, value)
 
     def _start_from(self, evaluator: Any) -> None:
         vars(self).pop("_original", None)
@@ -96,7 +104,7 @@ class COCOeval_faster(faster.InstalledCOCOeval):
     def _original(self) -> Any:
         """faster-coco-eval's evaluation of the same inputs, as far as this one has come."""
         p = self.params
-        original = core.COCOeval_faster(self.cocoGt, self.cocoDt, p.iouType, lvis_style=self._protocol == "lvis")
+        original = core.COCOeval_faster(self.cocoGt, self.cocoDt, p.iouType, lvis_style=self.lvis_style)
         vars(original.params).update({name: copy.copy(value) for name, value in vars(p).items() if name != "useSegm"})
         if self._paramsEval:
             original.run()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 import shutil
 import time
@@ -58,6 +57,31 @@ def download_image(image: Record, folder: str | os.PathLike[str], name: str) -> 
     path.parent.mkdir(parents=True, exist_ok=True)
     with urlopen(image["coco_url"], timeout=60) as response, replacing(path) as file:
         shutil.copyfileobj(response, file)
+
+
+def _draw(coco: COCO, annotation: Record, with_box: bool) -> None:
+    from matplotlib import colors, patches, pyplot
+
+    axes = pyplot.gca()
+    axes.set_autoscale_on(False)
+    colour = f"C{len(axes.get_children()) % 10}"
+    segmentation = annotation.get("segmentation")
+    if isinstance(segmentation, list):
+        for outline in segmentation:
+            corners = np.reshape(outline, (-1, 2))
+            axes.add_patch(patches.Polygon(corners, facecolor=(colour, 0.4), edgecolor=colour, linewidth=2))
+    elif segmentation:
+        axes.imshow(coco.annToMask(annotation)[..., None] * np.array(colors.to_rgba(colour, 0.5)))
+    if annotation.get("keypoints") is not None:
+        x, y, visibility = np.reshape(annotation["keypoints"], (-1, 3)).T
+        for limb in np.array(coco.cats[annotation["category_id"]].get("skeleton", []), int) - 1:
+            if (visibility[limb] > 0).all():
+                axes.plot(x[limb], y[limb], color=colour, linewidth=3)
+        shown = visibility > 0
+        axes.scatter(x[shown], y[shown], color=colour, edgecolors=np.where(visibility[shown] > 1, colour, "black"))
+    if with_box:
+        left, top, width, height = annotation["bbox"]
+        axes.add_patch(patches.Rectangle((left, top), width, height, fill=False, edgecolor=colour, linewidth=2))
 
 
 class COCO:
@@ -210,7 +234,7 @@ class COCO:
             if "caption" in annotation:
                 print(annotation["caption"])
             else:
-                importlib.import_module("gpucoco.compat.drawing").draw(self, annotation, draw_bbox)
+                _draw(self, annotation, draw_bbox)
 
     def download(self, tarDir: str | os.PathLike[str] | None = None, imgIds: Any = ()) -> int | None:
         """Fetch the images that `tarDir` lacks from their `coco_url`."""

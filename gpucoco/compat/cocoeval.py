@@ -1,10 +1,7 @@
 """pycocotools' `COCOeval`."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
-import functools
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -17,10 +14,8 @@ from gpucoco import MemoryBudget, Summary
 from gpucoco.analysis.summaries import SummaryOfArrays, summarize_under
 from gpucoco.atomic import cached_property
 from gpucoco.compat import inputs
-from gpucoco.compat.accumulation import Arrays, accumulate_entries, arrays_of
-from gpucoco.compat.cells import Cell, Cells
-from gpucoco.compat.params import Params, copied, geometry_of, grid_of, sorted_ids
-from gpucoco.compat.per_cell import Grouped, PerCell
+from gpucoco.compat.eval_imgs import Arrays, Cell, EvalImgsBuilder, Grouped, PerCell, accumulate_entries, arrays_of
+from gpucoco.compat.params import Params, copied, grid_of, sorted_ids
 from gpucoco.compat.sources import Record, unread_columns
 from gpucoco.data.ids import Id
 from gpucoco.errors import InvalidConfig
@@ -29,7 +24,7 @@ from gpucoco.protocols import PROTOCOLS
 
 __all__ = ["COCOeval", "Params"]
 
-_BUILT_WHEN_READ = ("evalImgs", "ious", "eval", "_gts", "_dts", "_cells")
+_BUILT_WHEN_READ = ("evalImgs", "ious", "eval", "_gts", "_dts", "_builder")
 
 
 def _category_axis(p: Any) -> list[Any]:
@@ -37,7 +32,7 @@ def _category_axis(p: Any) -> list[Any]:
 
 
 def _sort_axes(p: Any) -> None:
-    """In position, as pycocotools does. Without `useCats` the categories' order decides ties, and stays."""
+    """Sorts `p` in place, as pycocotools does. Without `useCats` the categories' order decides ties, and stays."""
     p.maxDets = sorted(p.maxDets)
     if p.useCats:
         p.catIds = sorted_ids("catIds", p.catIds)
@@ -66,8 +61,8 @@ class COCOeval:
     _evaluator: StreamingEvaluator | None = None
     _per_cell: PerCell | None = None
     _summary: Summary | None = None
-    _accumulated: Record  # These are the entries of `eval` that are not arrays.
-    _retain_iou = False  # This is set once cells have been read, since the next batch's will be too.
+    _accumulated: Record  # The entries of `eval` that are not arrays.
+    _retain_iou = False  # Set once cells have been read, since the next batch's will be too.
 
     def __init__(
         self,
@@ -92,10 +87,10 @@ class COCOeval:
             self.params.catIds = list(columns.category_ids) if columns else sorted_ids("categories", cocoGt.getCatIds())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_cells", "_per_cell")}
+        return {name: value for name, value in vars(self).items() if name not in ("_builder", "_per_cell")}
 
     def _print(self, line: str) -> None:
-        print(line)  # It is looked up on each call, since DETR replaces `print` to silence all ranks but one.
+        print(line)  # Looked up on each call, since DETR replaces `print` to silence all ranks but one.
 
     # Matching
 
@@ -139,29 +134,34 @@ class COCOeval:
             vars(self).pop(name, None)
         self._evaluator = evaluator
 
+    def _check_has_cells(self) -> None:
+        if self._protocol != COCOeval._protocol:
+            raise InvalidConfig("LVIS has no evalImgs, ious or steps for single cells; use gpucoco.StreamingEvaluator")
+
     @cached_property
-    def _cells(self) -> Cells:
-        if self._inputs is None or self._evaluator is None or PROTOCOLS[self._protocol].cap_scope == "image":
+    def _builder(self) -> EvalImgsBuilder:
+        self._check_has_cells()
+        if self._inputs is None or self._evaluator is None:
             raise InvalidConfig(
-                "evalImgs and ious are kept only by COCOeval.evaluate(), and not for LVIS. To evaluate batch by batch "
+                "evalImgs and ious are kept only by COCOeval.evaluate(). To evaluate batch by batch "
                 "use gpucoco.torch.CocoEvaluator; for the matches, StreamingEvaluator with Params(retain_iou=True)"
             )
         self._retain_iou = True
         retained = self._evaluator.params.retain_iou
         evaluator = self._evaluator if retained else self._inputs.evaluate(retain_iou=True, **self._options)
-        return Cells(self._inputs, evaluator)
+        return EvalImgsBuilder(self._inputs, evaluator)
 
     @cached_property
     def ious(self) -> dict[Cell, Any]:
         """{(image, category): [D, G]}, or an empty list where either is missing."""
-        filled = self._cells.ious()
+        filled = self._builder.ious()
         categories = _category_axis(self._paramsEval)
         return {(image, category): [] for image in self._paramsEval.imgIds for category in categories} | filled
 
     @cached_property
     def evalImgs(self) -> Any:
         """An entry per (category, area range, image), or None where the cell is empty."""
-        by_area = self._cells.entries()
+        by_area = self._builder.entries()
         p = self._paramsEval
         return [entries.get((i, k)) for k in _category_axis(p) for entries in by_area for i in p.imgIds]
 
@@ -169,9 +169,9 @@ class COCOeval:
 
     def _evaluate_per_cell(self) -> None:
         p = self.params
-        categories = _category_axis(self.params)
+        categories = _category_axis(p)
         self._prepare()
-        measure = self.computeOks if geometry_of(p).default_sigmas else self.computeIoU
+        measure = self.computeOks if p.iouType == "keypoints" else self.computeIoU
         self.ious = {(i, k): measure(i, k) for i in p.imgIds for k in categories}
         cap = p.maxDets[-1]
         self.evalImgs = [self.evaluateImg(i, k, area, cap) for k in categories for area in p.areaRng for i in p.imgIds]
@@ -179,17 +179,16 @@ class COCOeval:
     def _grouped(self, coco: Any, is_ground_truth: bool) -> Grouped:
         """Copies of the annotations, so that the caller's stay as they are."""
         p = self.params
-        geometry = geometry_of(p)
-        ignores = functools.cache(PROTOCOLS["coco"].ignores)
+        ignores = PROTOCOLS["coco"].ignores
         cells = defaultdict(list)
         categories = set(p.catIds)
         for given in inputs.annotations_on(coco, p.imgIds):
             if given["category_id"] in categories:
                 record = dict(given)
-                if geometry.record_field == "segmentation":
+                if p.iouType in ("segm", "boundary"):
                     record["segmentation"] = coco.annToRLE(record)
                 if is_ground_truth:
-                    has_no_keypoints = "num_keypoints" in geometry.dataset_fields and not _keypoint_count(record)
+                    has_no_keypoints = p.iouType == "keypoints" and not _keypoint_count(record)
                     is_crowd = bool(record.get("iscrowd"))
                     record["ignore"] = int(ignores(is_crowd=is_crowd, has_no_keypoints=has_no_keypoints))
                 cells[record["image_id"], record["category_id"]].append(record)
@@ -210,19 +209,16 @@ class COCOeval:
     def _all_cells(self) -> PerCell:
         cells = self._per_cell
         if cells is None or cells.gts is not self._gts or cells.dts is not self._dts:
-            if PROTOCOLS[self._protocol].cap_scope == "image":
-                raise InvalidConfig("LVIS cannot be evaluated cell by cell; use gpucoco.StreamingEvaluator")
+            self._check_has_cells()
             params = grid_of(self.params, "coco", category_ids=self.params.catIds)  # The caller's order stays.
             cells = self._per_cell = PerCell(self.cocoGt, self._gts, self._dts, self.params, params, self._options)
         return cells
 
     def computeIoU(self, imgId: Id, catId: Id) -> Any:
-        """[D, G] with the best detection first, or an empty list."""
+        """[D, G] by `params.iouType`, with the best detection first, or an empty list."""
         return self._all_cells().ious((imgId, catId), self.params)
 
-    def computeOks(self, imgId: Id, catId: Id) -> Any:
-        """The same as `computeIoU`, which follows `params.iouType`."""
-        return self._all_cells().ious((imgId, catId), self.params)
+    computeOks = computeIoU
 
     def evaluateImg(self, imgId: Id, catId: Id, aRng: Sequence[float], maxDet: int) -> Record | None:
         """One entry of `evalImgs`, from matching on `ious`."""

@@ -1,7 +1,5 @@
 """The spellings of faster-coco-eval that Ultralytics and D-FINE use."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -9,13 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gpucoco import MemoryBudget, Summary
+from gpucoco import MemoryBudget, Params, Summary
 from gpucoco.analysis.summaries import SummaryOfArrays, mean_of_defined
 from gpucoco.atomic import cached_property
 from gpucoco.compat import coco
 from gpucoco.compat.cocoeval import COCOeval
-from gpucoco.params import Params
-from gpucoco.protocols import PROTOCOLS
+from gpucoco.compat.eval_imgs import arrays_of
+from gpucoco.compat.inputs import Inputs
+from gpucoco.errors import InvalidConfig
 
 
 class COCO(coco.COCO):
@@ -34,6 +33,8 @@ class COCOeval_faster(COCOeval):
         kpt_oks_sigmas: One for each keypoint. Default: COCO's 17.
     """
 
+    use_area = True
+
     def __init__(
         self,
         cocoGt: Any = None,
@@ -50,11 +51,29 @@ class COCOeval_faster(COCOeval):
     ) -> None:
         super().__init__(cocoGt, cocoDt, iouType, parity=parity, device=device, budget=budget)
         self.print_function = print_function
-        if lvis_style and iouType != "keypoints":  # The original has no such rules for poses either.
-            self._protocol = "lvis"
-            self.params.maxDets = list(Params(protocol=self._protocol).caps)
+        self.lvis_style = lvis_style
         if kpt_oks_sigmas is not None:
             self.params.kpt_oks_sigmas = np.array(kpt_oks_sigmas)
+
+    @property
+    def lvis_style(self) -> bool:
+        """It may be set until `evaluate`. Default caps then change with it."""
+        return self._protocol == "lvis"
+
+    @lvis_style.setter
+    def lvis_style(self, wanted: bool) -> None:
+        p = self.params
+        protocol = "lvis" if wanted and p.iouType != "keypoints" else "coco"  # The original has no rules for poses.
+        if protocol != self._protocol:
+            old, new = (list(Params(iou_type=p.iouType, protocol=name).caps) for name in (self._protocol, protocol))
+            p.maxDets = new if list(p.maxDets) == old else p.maxDets
+            self._protocol = protocol
+
+    def _read_inputs(self, params: Params) -> Inputs:
+        given = super()._read_inputs(params)
+        if not self.use_area and self.params.iouType == "keypoints" and not np.isnan(given.dataset.areas).all():
+            raise InvalidConfig("use_area=False needs faster-coco-eval, and compat.install(faster_coco_eval=True)")
+        return given
 
     def _print(self, line: str) -> None:
         (self.print_function or print)(line)
@@ -98,7 +117,7 @@ class COCOeval_faster(COCOeval):
         summary = self._figures()
         caps = summary.params.caps
         ordinals = dict(zip(caps, ("all", "second", "third"), strict=False))
-        by_ordinal = caps == (1, 10, 100) or PROTOCOLS[self._protocol].cap_scope == "image"
+        by_ordinal = caps == (1, 10, 100) or self.lvis_style
         named = {}
         for figure, value in zip(summary.figures, summary.stats.tolist(), strict=True):
             if figure.frequency:
@@ -110,10 +129,10 @@ class COCOeval_faster(COCOeval):
             else:
                 name = f"{figure.kind}_{figure.area}"
             named[name] = value
-        recall = summary.recall if hasattr(summary, "recall") else self.eval["recall"]
+        recall = (self.eval if isinstance(summary, SummaryOfArrays) else arrays_of(summary, ["recall"]))["recall"]
         for iou in (0.5, 0.75):
-            at_iou = recall[np.equal(summary.params.iou_thresholds, iou), :, 0]
-            named.setdefault(f"AR_{iou * 100:.0f}", mean_of_defined(at_iou if at_iou.ndim == 2 else at_iou[..., -1]))
+            at_iou = recall[np.equal(summary.params.iou_thresholds, iou), :, 0, -1]
+            named.setdefault(f"AR_{iou * 100:.0f}", mean_of_defined(at_iou))
         return named
 
     def run(self) -> None:

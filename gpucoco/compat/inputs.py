@@ -1,7 +1,5 @@
 """From COCO objects to a fed `StreamingEvaluator`, accepting what pycocotools accepts."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from types import SimpleNamespace
@@ -15,20 +13,22 @@ from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import Id
 from gpucoco.errors import InvalidConfig, warn
 from gpucoco.evaluator import StreamingEvaluator
-from gpucoco.geometry.base import Geometry
 from gpucoco.io.results import as_detections
 from gpucoco.params import Params
+
+# The iouTypes under which pycocotools reads a GT's box, and whether it overlaps the box with others.
+_OVERLAPS_BOXES = {"bbox": True, "keypoints": False}
 
 
 def new_evaluator(dataset: Dataset, params: Params, **options: Any) -> StreamingEvaluator:
     """An evaluator that scores ground truth of negative size as pycocotools does, whatever the parity."""
     options.setdefault("unknown_categories", "ignore")  # pycocotools takes any category in catIds.
-    if options.get("parity") != "strict" and params.geometry.column in ("boxes", "keypoints"):
-        dataset = _accepting_negative_boxes(dataset, params.geometry)
+    if options.get("parity") != "strict" and params.iou_type in _OVERLAPS_BOXES:
+        dataset = _accepting_negative_boxes(dataset, params)
     return StreamingEvaluator(dataset, params, **options)
 
 
-def _accepting_negative_boxes(dataset: Dataset, geometry: type[Geometry]) -> Dataset:
+def _accepting_negative_boxes(dataset: Dataset, params: Params) -> Dataset:
     """Such a box overlaps nothing, as does one of size 0, which takes its place. A pose needs only an area."""
     sizes = dataset.boxes[:, 2:]
     negative = np.unique(np.flatnonzero(sizes.ravel() < 0) // 2)
@@ -42,8 +42,8 @@ def _accepting_negative_boxes(dataset: Dataset, geometry: type[Geometry]) -> Dat
     boxes = dataset.boxes.copy()
     areas = dataset.areas.copy()
     unmeasured = negative[np.isnan(areas[negative])]
-    areas[unmeasured] = sizes[unmeasured].prod(axis=1) * geometry.area_share
-    if geometry.column == "boxes":
+    areas[unmeasured] = sizes[unmeasured].prod(axis=1) * params.geometry.area_share
+    if _OVERLAPS_BOXES[params.iou_type]:
         boxes[negative, 2:] = np.maximum(sizes[negative], 0)
     return dataclasses.replace(dataset, boxes=boxes, areas=areas, _cache={})
 
@@ -65,17 +65,15 @@ class Inputs:
     dataset: Dataset
     detections: Detections
     params: Params
-    detection_ids: Sequence[Any] | None = None  # The default is 1 to N.
+    detection_ids: Sequence[Any] | None = None  # None stands for 1 to N.
 
     def evaluate(self, *, retain_iou: bool, **options: Any) -> StreamingEvaluator:
-        """A new evaluator that has been given the detections."""
         params = dataclasses.replace(self.params, retain_iou=True) if retain_iou else self.params
         evaluator = new_evaluator(self.dataset, params, **options)
         evaluator.update(self.detections)
         return evaluator
 
     def warn_of_dropped(self, evaluator: StreamingEvaluator) -> None:
-        """Warns if the evaluator left out detections of unlisted categories."""
         labels = np.asarray(self.detections.category_ids)
         if evaluator.detections_seen < len(labels):
             given = set(labels.tolist()) if labels.dtype == object else np.unique(labels).tolist()
@@ -84,7 +82,6 @@ class Inputs:
 
 
 def annotations_on(coco: Any, image_ids: Iterable[Id]) -> list[Record]:
-    """A COCO object's annotations on these images, image after image."""
     by_image = coco.imgToAnns
     return [annotation for id in image_ids for annotation in by_image.get(id, ())]
 

@@ -1,7 +1,5 @@
 """The classes of the lvis package."""
 
-from __future__ import annotations
-
 import logging
 import math
 import os
@@ -12,14 +10,11 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 import gpucoco.params
-from gpucoco import Summary
 from gpucoco.compat import inputs
 from gpucoco.compat.coco import COCO, download_image
-from gpucoco.compat.params import sorted_ids
-from gpucoco.compat.sources import AnnotationFile, Record, Results, unread_columns
+from gpucoco.compat.faster import COCOeval_faster
+from gpucoco.compat.sources import AnnotationFile, Record, Results
 from gpucoco.data.ids import Id
-from gpucoco.errors import InvalidConfig
-from gpucoco.evaluator import StreamingEvaluator
 from gpucoco.protocols import Figure
 
 __all__ = ["LVIS", "LVISEval", "LVISResults", "Params"]
@@ -170,37 +165,25 @@ class LVISEval:
         self.params = Params(iou_type)
         self.lvis_gt = _opened(lvis_gt)
         self.lvis_dt = LVISResults(self.lvis_gt, lvis_dt) if isinstance(lvis_dt, str | os.PathLike | list) else lvis_dt
-        columns = unread_columns(self.lvis_gt)
-        self.params.img_ids = list(columns.image_ids) if columns else sorted_ids("images", self.lvis_gt.imgs)
-        self.params.cat_ids = list(columns.category_ids) if columns else sorted_ids("categories", self.lvis_gt.cats)
+        self._run = COCOeval_faster(self.lvis_gt, lvis_style=True, print_function=self.logger.debug)
+        self.params.img_ids, self.params.cat_ids = self._run.params.imgIds, self._run.params.catIds
         self.eval: Record = {}
         self.results: dict[str, float] = OrderedDict()
-        self._evaluator: StreamingEvaluator | None = None
-        self._summary: Summary | None = None
 
     def evaluate(self) -> None:
         """Match the detections on `params.img_ids`."""
-        p = self.params
-        p.img_ids = sorted_ids("img_ids", p.img_ids)
-        params = gpucoco.params.Params(
-            protocol="lvis",
-            iou_type=p.iou_type,
-            iou_thresholds=list(p.iou_thrs),
-            recall_thresholds=list(p.rec_thrs),
-            area_ranges=dict(zip(p.area_rng_lbl, p.area_rng, strict=True)),
-            max_dets=[getattr(self.lvis_dt, "_cap", _NO_CAP)],  # The lvis package's own results are capped already.
-            use_cats=bool(p.use_cats),
-            image_ids=p.img_ids,
-            category_ids=p.cat_ids,
-        )
-        given = inputs.from_objects(self.lvis_gt, self.lvis_dt, params, "corrected")
-        self._evaluator = given.evaluate(retain_iou=False)
+        run = self._run
+        run.cocoGt, run.cocoDt = self.lvis_gt, self.lvis_dt
+        for name, value in vars(self.params).items():  # img_ids is imgIds, and so on.
+            setattr(run.params, re.sub("_(.)", lambda found: found[1].upper(), name), value)
+        run.params.maxDets = [getattr(self.lvis_dt, "_cap", _NO_CAP)]  # The results of `loadRes` have no cap.
+        run.evaluate()
+        self.params.img_ids = list(run.params.imgIds)
 
     def accumulate(self) -> None:
         """Set `eval`, with `precision` [T, R, K, A] and `recall` [T, K, A]. K follows `params.cat_ids`."""
-        if self._evaluator is None:
-            raise InvalidConfig("Please run evaluate() first")
-        summary = self._summary = self._evaluator.snapshot()
+        self._run.accumulate()
+        summary = self._run._figures()
         self.eval = {"params": self.params, "precision": summary.precision, "recall": summary.recall}
         if list(self.params.cat_ids) != list(summary.category_ids):
             order = np.searchsorted(summary.category_ids, self.params.cat_ids)
@@ -209,9 +192,8 @@ class LVISEval:
 
     def summarize(self) -> None:
         """Set `results`."""
-        if self._summary is None:
-            raise InvalidConfig("Please run accumulate() first")
-        for figure, value in zip(self._summary.figures, self._summary.stats, strict=True):
+        summary = self._run._figures()
+        for figure, value in zip(summary.figures, summary.stats, strict=True):
             self.results[lvis_name(figure, self.params.max_dets)] = value
 
     def run(self) -> None:
@@ -222,8 +204,8 @@ class LVISEval:
 
     def print_results(self) -> None:
         """Print the familiar lines."""
-        if self._summary is not None:
-            print(re.sub(r"maxDets= *\d+", f"maxDets={self.params.max_dets:>3}", str(self._summary)))
+        if self._run._summary is not None:
+            print(re.sub(r"maxDets= *\d+", f"maxDets={self.params.max_dets:>3}", str(self._run._summary)))
 
     def get_results(self) -> dict[str, float]:
         """`results`, which is empty before `summarize`."""

@@ -4,8 +4,6 @@ An RLE is {"size": [height, width], "counts": bytes}. Functions that take a list
 return a single result.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -53,7 +51,7 @@ def _boxes(masks: Masks) -> NDArray[np.float64]:
 def encode(bimask: Any) -> Any:
     """The RLE of a [H, W] mask, or a list of them for [H, W, N]. Any memory order and real dtype will do.
 
-    An integer pixel is set unless it is 0. A floating-point pixel must be from 0 to 1, and is set above 0.5.
+    An integer mask may hold 0 and one other value. A floating-point pixel must be from 0 to 1, and is set above 0.5.
     """
     pixels = host_array(bimask, "bimask")
     if pixels.ndim not in (2, 3):

@@ -1,7 +1,5 @@
 """pycocotools' `Params`, and what they mean to `StreamingEvaluator`."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Sequence
 from typing import Any
@@ -11,8 +9,6 @@ import numpy as np
 import gpucoco.params
 from gpucoco.data.ids import Id, Ids
 from gpucoco.errors import InvalidConfig
-from gpucoco.geometry import GEOMETRIES
-from gpucoco.geometry.base import Geometry
 
 
 class Params:
@@ -23,8 +19,8 @@ class Params:
         self.iouType = iouType
         self.useSegm: int | None = None
 
-    def _set_defaults(self, iou_type: str) -> None:
-        defaults = gpucoco.params.Params(iou_type=iou_type)
+    def _set_defaults(self, iouType: str) -> None:
+        defaults = gpucoco.params.Params(iou_type=iouType)
         self.imgIds: Any = []
         self.catIds: Any = []
         self.iouThrs: Any = np.array(defaults.iou_thresholds)
@@ -33,7 +29,7 @@ class Params:
         self.areaRng: Any = [list(ends) for ends in defaults.areas.values()]
         self.areaRngLbl = list(defaults.areas)
         self.useCats = 1
-        if defaults.geometry.default_sigmas:
+        if iouType == "keypoints":
             self.kpt_oks_sigmas = np.array(defaults.geometry.default_sigmas)
 
     def setDetParams(self) -> None:
@@ -55,12 +51,6 @@ def sorted_ids(name: str, ids: Any) -> list[Id]:
     return list(Ids(gpucoco.params.distinct_ids(name, ids)).values)
 
 
-def geometry_of(p: Any) -> type[Geometry]:
-    """The geometry that `p.iouType` names."""
-    gpucoco.params.check_choice("iou_type", p.iouType, tuple(GEOMETRIES))
-    return GEOMETRIES[p.iouType]
-
-
 def grid_of(
     p: Any, protocol: str, *, category_ids: Sequence[Id] | None = None, image_ids: Sequence[Id] | None = None
 ) -> gpucoco.params.Params:
@@ -70,14 +60,14 @@ def grid_of(
     if len(areas) != len(p.areaRng):
         raise InvalidConfig(f"params.areaRngLbl is {p.areaRngLbl}; give each range a label of its own")
     return gpucoco.params.Params(
-        iou_type=p.iouType,
+        iou_type=str(p.iouType),  # None must be refused, and not stand for the default.
         iou_thresholds=p.iouThrs,
         recall_thresholds=p.recThrs,
         area_ranges=areas,
         max_dets=p.maxDets,
         use_cats=p.useCats,
         protocol=protocol,
-        sigmas=getattr(p, "kpt_oks_sigmas", None) if geometry_of(p).default_sigmas else None,
+        sigmas=getattr(p, "kpt_oks_sigmas", None) if p.iouType == "keypoints" else None,
         category_ids=category_ids,
         image_ids=image_ids,
     )

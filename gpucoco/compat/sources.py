@@ -1,7 +1,5 @@
 """What a `COCO` holds until its dicts are read: the annotations or results in the form that they came in."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import itertools
@@ -26,6 +24,7 @@ from gpucoco.params import Params
 
 Record = dict[str, Any]
 DICTS = ("dataset", "anns", "imgs", "cats", "imgToAnns", "catToImgs")
+_READ_AHEAD = Params()  # `loadRes` does not know what will be scored, so it reads a file or an array by the defaults.
 
 
 class WrongResults(InvalidAnnotation, AssertionError):
@@ -108,22 +107,22 @@ class Results:
         self._ground_truth = ground_truth
         self._name = "results"
         self._content: Any = given
-        self._boxes: Detections | None = None
+        self._columns: Detections | None = None
         if isinstance(given, np.ndarray):
             self._content = given.copy()
-            self._boxes = self._read(Params(), None)
+            self._columns = self._read(_READ_AHEAD, None)
         elif isinstance(given, str | os.PathLike):
             self._name = os.fspath(given)
             self._content = _read_json(given)
             if self._content.startswith(b"["):
                 with contextlib.suppress(InvalidAnnotation):  # Captions, say, load but cannot be scored.
-                    self._boxes = self._read(Params(), None)
-            if self._boxes is None:
+                    self._columns = self._read(_READ_AHEAD, None)
+            if self._columns is None:
                 parsed = _parse(self._content, self._name)
                 is_one_line = isinstance(parsed, dict) and "image_id" in parsed
                 self._content = [parsed] if is_one_line else parsed
-        if self._boxes is not None:
-            ids = np.asarray(self._boxes.image_ids)
+        if self._columns is not None:
+            ids = np.asarray(self._columns.image_ids)
             self._check_images(set(ids[:1].tolist()).union(ids[1:][ids[1:] != ids[:-1]].tolist()))
             return
         is_list = isinstance(self._content, list) and all(issubclass(t, dict) for t in set(map(type, self._content)))
@@ -133,7 +132,7 @@ class Results:
         self._check_images(image_ids)
 
     def is_empty(self) -> bool:
-        return not len(self._content if self._boxes is None else np.asarray(self._boxes.scores))
+        return not len(self._content if self._columns is None else np.asarray(self._columns.scores))
 
     def _check_images(self, ids: set[Any]) -> None:
         columns = unread_columns(self._ground_truth)
@@ -154,8 +153,8 @@ class Results:
 
     def detections(self, params: Params, dataset: Dataset) -> Detections | None:
         """None if only the dicts that `expand` makes have what is scored."""
-        if params.iou_type == "bbox" and params.detection_area != "mask":
-            return self._boxes or self._read(params, dataset)
+        if self._columns is not None and params.geometry is _READ_AHEAD.geometry:
+            return self._columns
         return None if isinstance(self._content, np.ndarray) else self._read(params, dataset)
 
     def expand(self) -> Record:

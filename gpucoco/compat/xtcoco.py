@@ -1,9 +1,6 @@
 """xtcocotools' `COCO` and `COCOeval`, as mmpose calls them."""
 
-from __future__ import annotations
-
 import copy
-import dataclasses
 import itertools
 import os
 import re
@@ -15,22 +12,16 @@ from numpy.typing import ArrayLike
 
 from gpucoco.compat import coco, cocoeval, inputs
 from gpucoco.compat.sources import Record, unread_source
-from gpucoco.errors import InvalidConfig
-from gpucoco.instances.mistakes import WarnOnce, invisible_pose_findings
+from gpucoco.errors import InvalidConfig, WarnOnce
+from gpucoco.instances.mistakes import invisible_pose_findings
 from gpucoco.params import Params
+from gpucoco.protocols import PROTOCOLS
 
 __all__ = ["COCO", "COCOeval"]
 
-# Each type has the fields whose keypoints it joins, and the field of its score.
-_PARTS = {
-    **dict.fromkeys(("keypoints", "keypoints_body", "keypoints_crowd"), (("keypoints",), "score")),
-    **{f"keypoints_{part}": ((f"{part}_kpts",), f"{part}_score") for part in ("foot", "face", "lefthand", "righthand")},
-    "keypoints_wholebody": (
-        ("keypoints", "foot_kpts", "face_kpts", "lefthand_kpts", "righthand_kpts"),
-        "wholebody_score",
-    ),
-}
-_CROWDING = {"easy": (-np.inf, 0.2), "medium": (0.2, 0.8), "hard": (0.8, np.inf)}  # These are ranges of `crowdIndex`.
+_PROTOCOL_NAMES = {"keypoints": "wholebody_body", "keypoints_wholebody": "wholebody", "keypoints_crowd": "crowdpose"}
+_PROTOCOL_NAMES |= {f"keypoints_{p}": f"wholebody_{p}" for p in ("body", "foot", "face", "lefthand", "righthand")}
+_POSE = Params(iou_type="keypoints").geometry
 
 
 class COCO(coco.COCO):
@@ -63,7 +54,8 @@ def _holding(original: Any, annotations: list[Record]) -> coco.COCO:
 class COCOeval(cocoeval.COCOeval):
     """Also scores CrowdPose ("keypoints_crowd") and the parts of COCO-WholeBody ("keypoints_face" and so on).
 
-    For all of those, `params.iouType` reads "keypoints". Without `use_area`, a GT's area is a share of its box.
+    For all of those, `params.iouType` reads "keypoints". Without `use_area`, a GT's area is a share of its box. That
+    and `sigmas` are free under every type, so the records are brought into COCO's form by their protocol's rules.
     """
 
     def __init__(
@@ -74,31 +66,32 @@ class COCOeval(cocoeval.COCOeval):
         sigmas: ArrayLike | None = None,
         use_area: bool = True,
     ) -> None:
-        super().__init__(cocoGt, cocoDt, "keypoints" if iouType in _PARTS else iouType)
-        self._type = iouType
-        self._fields, self.score_key = _PARTS.get(iouType, ((), "score"))
-        self._pose = Params(iou_type="keypoints").geometry
-        self.sigmas = np.array(self._pose.default_sigmas) if sigmas is None else sigmas
+        super().__init__(cocoGt, cocoDt, "keypoints" if iouType in _PROTOCOL_NAMES else iouType)
+        self._benchmark = _PROTOCOL_NAMES.get(iouType, "coco")
+        self._fields = [part.field for part in PROTOCOLS[self._benchmark].pose_parts] or ["keypoints"]
+        self.score_key = PROTOCOLS[self._benchmark].score_field or "score"
+        self.sigmas = np.array(_POSE.default_sigmas) if sigmas is None else sigmas
         self.use_area = use_area
 
-    def _with_keypoints(self, given: Any) -> Iterator[tuple[Record, int]]:
+    def _with_keypoints(self, given: coco.COCO) -> Iterator[tuple[Record, int]]:
         """A copy of each record with the scored part as its keypoints, and how many of them are labelled."""
+        fields = self._fields if self.params.iouType == "keypoints" else ()
         for record in inputs.annotations_on(given, set(self.params.imgIds)):
-            keypoints = [*itertools.chain(*map(record.__getitem__, self._fields))]
+            keypoints = [*itertools.chain(*map(record.__getitem__, fields))]
             labelled = len([visibility for visibility in keypoints[2::3] if visibility > 0])
-            yield record | ({"keypoints": keypoints} if self._fields else {}), labelled
+            yield record | ({"keypoints": keypoints} if fields else {}), labelled
 
     def _scored_ground_truth(self) -> Iterator[Record]:
         for record, labelled in self._with_keypoints(self.cocoGt):
-            if self._type != "keypoints_crowd":
+            if not PROTOCOLS[self._benchmark].reads_num_keypoints:
                 record["num_keypoints"] = labelled
             if not self.use_area or "area" not in record:
-                record["area"] = record["bbox"][2] * record["bbox"][3] * self._pose.area_share
+                record["area"] = record["bbox"][2] * record["bbox"][3] * _POSE.area_share
             yield record
 
     def _scored_detections(self) -> list[Record]:
         poses = list(self._with_keypoints(self.cocoDt))
-        kept = [record for record, labelled in poses if labelled or not self._fields]
+        kept = [record for record, labelled in poses if labelled or self.params.iouType != "keypoints"]
         WarnOnce()(invisible_pose_findings(len(poses) - len(kept), len(poses)))
         return [record | {"score": record.get(self.score_key, record["score"])} for record in kept]
 
@@ -108,7 +101,7 @@ class COCOeval(cocoeval.COCOeval):
         self.params.kpt_oks_sigmas = np.asarray(self.sigmas)
         try:
             self.cocoGt = _holding(self.cocoGt, list(self._scored_ground_truth()))
-            if self._fields != ("keypoints",) or not unread_source(self.cocoDt) or self._has_other_steps():
+            if self._fields != ["keypoints"] or not unread_source(self.cocoDt) or self._has_other_steps():
                 self.cocoDt = _holding(self.cocoDt, self._scored_detections())
             super().evaluate()
         finally:
@@ -117,18 +110,12 @@ class COCOeval(cocoeval.COCOeval):
     def _read_inputs(self, params: Params) -> inputs.Inputs:
         """Results that are still unread go straight into columns, so it is there that some are left out."""
         given = super()._read_inputs(params)
-        if not self._fields or given.detections.keypoints is None:
-            return given
-        # A pose that has a NaN stays, to be refused.
-        kept = np.flatnonzero(~(np.asarray(given.detections.keypoints)[:, 2::3] <= 0).all(axis=1))
-        columns = {name: getattr(given.detections, name) for name in ("image_ids", *given.detections.COLUMNS)}
-        WarnOnce()(invisible_pose_findings(len(columns["scores"]) - len(kept), len(columns["scores"])))
-        if len(kept) == len(columns["scores"]):
-            return given
-        taken: dict[str, Any] = {name: column[kept] for name, column in columns.items() if column is not None}
-        ids = kept + 1 if given.detection_ids is None else np.array(given.detection_ids)[kept]
-        detections = dataclasses.replace(given.detections, **taken)
-        return dataclasses.replace(given, detections=detections, detection_ids=ids.tolist())
+        if given.detections.keypoints is not None:
+            # A pose that has a NaN stays, to be refused.
+            invisible = (np.asarray(given.detections.keypoints)[:, 2::3] <= 0).all(axis=1)
+            WarnOnce()(invisible_pose_findings(int(invisible.sum()), len(invisible)))
+            given.detections.valid = ~invisible if invisible.any() else None  # The others keep their numbers.
+        return given
 
     def _ap_by_crowding(self, low: float, high: float) -> float:
         """xtcocotools rounds this figure, and counts a category without GTs as -1."""
@@ -143,14 +130,15 @@ class COCOeval(cocoeval.COCOeval):
     def summarize(self) -> None:
         """Print the familiar lines, and set `stats`. CrowdPose has figures by crowding in place of those by area."""
         summary = self._figures()
-        by_crowding = self._type == "keypoints_crowd"
+        levels = PROTOCOLS[self._benchmark].crowd_levels
         stats = []
         for figure, value, line in zip(summary.figures, summary.stats, str(summary).splitlines(), strict=True):
-            if figure.area == "all" or not by_crowding:
+            if figure.area == "all" or not levels:
                 self._print(re.sub(r"= (?=[\d.]+$)", "=  ", line))  # xtcocotools leaves room for a sign.
                 stats.append(value)
         headline = str(summary).partition("] =")[0]
-        for name, (low, high) in _CROWDING.items() if by_crowding else ():
+        edges = [-np.inf, *list(levels.values())[1:], np.inf]
+        for name, (low, high) in zip(levels, itertools.pairwise(edges), strict=False):
             stats.append(self._ap_by_crowding(low, high))
             self._print(f"{headline.replace('area=   all', f'type={name:>6}')}] = {stats[-1]:0.3f}")
         self.stats = np.array(stats)
