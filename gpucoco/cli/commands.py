@@ -120,7 +120,7 @@ COMMANDS = {"eval": _evaluate, "merge": _merge, "demo": _demo, "compare": _compa
 # From flags to the library's arguments
 
 
-def _params(arguments: argparse.Namespace, **switches: bool) -> Params:
+def _params(arguments: argparse.Namespace, **switches: Any) -> Params:
     """Each field of `Params` is read from the flag of the same name. What was not given is left to the evaluator."""
     names = {field.name for field in dataclasses.fields(Params)}
     given = {name: value for name, value in vars(arguments).items() if name in names and value is not None}

@@ -15,6 +15,7 @@ from gpucoco.compat.coco import COCO, download_image
 from gpucoco.compat.faster import COCOeval_faster
 from gpucoco.compat.sources import AnnotationFile, Record, Results
 from gpucoco.data.ids import Id
+from gpucoco.errors import InvalidConfig
 from gpucoco.protocols import Figure
 
 __all__ = ["LVIS", "LVISEval", "LVISResults", "Params"]
@@ -169,6 +170,7 @@ class LVISEval:
         self.params.img_ids, self.params.cat_ids = self._run.params.imgIds, self._run.params.catIds
         self.eval: Record = {}
         self.results: dict[str, float] = OrderedDict()
+        self._summary: gpucoco.Summary | None = None
 
     def evaluate(self) -> None:
         """Match the detections on `params.img_ids`."""
@@ -183,7 +185,8 @@ class LVISEval:
     def accumulate(self) -> None:
         """Set `eval`, with `precision` [T, R, K, A] and `recall` [T, K, A]. K follows `params.cat_ids`."""
         self._run.accumulate()
-        summary = self._run._figures()
+        summary = self._summary = self._run._summary
+        assert summary is not None
         self.eval = {"params": self.params, "precision": summary.precision, "recall": summary.recall}
         if list(self.params.cat_ids) != list(summary.category_ids):
             order = np.searchsorted(summary.category_ids, self.params.cat_ids)
@@ -192,8 +195,9 @@ class LVISEval:
 
     def summarize(self) -> None:
         """Set `results`."""
-        summary = self._run._figures()
-        for figure, value in zip(summary.figures, summary.stats, strict=True):
+        if self._summary is None:
+            raise InvalidConfig("Please run accumulate() first")
+        for figure, value in zip(self._summary.figures, self._summary.stats, strict=True):
             self.results[lvis_name(figure, self.params.max_dets)] = value
 
     def run(self) -> None:
@@ -204,8 +208,8 @@ class LVISEval:
 
     def print_results(self) -> None:
         """Print the familiar lines."""
-        if self._run._summary is not None:
-            print(re.sub(r"maxDets= *\d+", f"maxDets={self.params.max_dets:>3}", str(self._run._summary)))
+        if self._summary is not None:
+            print(re.sub(r"maxDets= *\d+", f"maxDets={self.params.max_dets:>3}", str(self._summary)))
 
     def get_results(self) -> dict[str, float]:
         """`results`, which is empty before `summarize`."""

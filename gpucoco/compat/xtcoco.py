@@ -112,7 +112,7 @@ class COCOeval(cocoeval.COCOeval):
         given = super()._read_inputs(params)
         if given.detections.keypoints is not None:
             # A pose that has a NaN stays, to be refused.
-            invisible = (np.asarray(given.detections.keypoints)[:, 2::3] <= 0).all(axis=1)
+            invisible: Any = (np.asarray(given.detections.keypoints)[:, 2::3] <= 0).all(axis=1)
             WarnOnce()(invisible_pose_findings(int(invisible.sum()), len(invisible)))
             given.detections.valid = ~invisible if invisible.any() else None  # The others keep their numbers.
         return given
