@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from gpucoco.analysis import operating_points
 from gpucoco.analysis.arrow import ArrowTable
-from gpucoco.analysis.by_cell import ByCell
+from gpucoco.analysis.by_cell import ByCell, CellRuns
 from gpucoco.analysis.calibration import Calibration, calibrate
 from gpucoco.analysis.errors import ConfusionMatrix, ErrorTypes, count_confusions, weigh_errors
 from gpucoco.analysis.operating_points import MinScore, OperatingPoints, from_score, score_threshold
@@ -177,18 +177,6 @@ class Cell(NamedTuple):
     gt_ignored: NDArray[np.bool_]
 
 
-class _HostCopy:
-    """The scored detections and the GTs, cell after cell."""
-
-    def __init__(self, store: ByCell) -> None:
-        self.runs = store.runs
-        self.positions = {name: position for position, name in enumerate(store.runs.names)}
-        self.scores = store.detection_column("score")
-        self.matched = store.detection_column("matched")
-        self.ignored = store.ignored()
-        self.gt_ignored = store.gt_ignored()
-
-
 class Cells(Analyses, Mapping[tuple[Id, Id], Cell]):
     """The matches as of one snapshot, from `snapshot_with_cells` or an adapter's `analyses`. `compare` takes it.
 
@@ -206,29 +194,25 @@ class Cells(Analyses, Mapping[tuple[Id, Id], Cell]):
         self._matches.backend.release_scratch()
 
     @cached_property
-    def _host(self) -> _HostCopy:
+    def _host(self) -> tuple[dict[tuple[Id, Id], int], CellRuns, list[NDArray[Any]]]:
+        """Each cell's position in the runs, the runs, and the fields of all cells end to end; `matched` as bits."""
         with self._open_matches() as matches:
-            return _HostCopy(ByCell(matches))
+            store = ByCell(matches)
+            fields = [*map(store.detection_column, ("score", "matched")), store.ignored(), store.gt_ignored()]
+            return {name: position for position, name in enumerate(store.runs.names)}, store.runs, fields
 
     def __getitem__(self, cell: tuple[Id, Id]) -> Cell:
-        host = self._host
-        position = host.positions[cell]
-        rows = slice(*host.runs.detections[position])
-        gts = slice(*host.runs.ground_truth[position])
-        ignored = host.ignored[..., rows].copy()
-        matched = np.unpackbits(host.matched[rows], axis=1, count=self._matches.grid.criterion_count, bitorder="little")
-        return Cell(
-            scores=host.scores[rows].copy(),
-            matched=matched.T.reshape(ignored.shape).astype(np.bool_),
-            ignored=ignored,
-            gt_ignored=host.gt_ignored[:, gts].copy(),
-        )
+        positions, runs, (scores, bits, ignored, gt_ignored) = self._host
+        rows, gts = (slice(*side[positions[cell]]) for side in (runs.detections, runs.ground_truth))
+        ignored = ignored[..., rows].copy()
+        matched = np.unpackbits(bits[rows], axis=1, count=self._matches.grid.criterion_count, bitorder="little").T
+        return Cell(scores[rows].copy(), matched.reshape(ignored.shape) > 0, ignored, gt_ignored[:, gts].copy())
 
     def __iter__(self) -> Iterator[tuple[Id, Id]]:
-        return iter(self._host.positions)
+        return iter(self._host[0])
 
     def __len__(self) -> int:
-        return len(self._host.positions)
+        return len(self._host[0])
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("cells lie on a device and cannot be pickled; pickle the evaluator, or take its partial")

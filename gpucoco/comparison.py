@@ -123,17 +123,17 @@ class _Model:
             )
         with source._open_matches(image_ids) as matches:
             self.matches, spec, ranking = matches, matches.spec, Ranking(matches)
-            curves, area = Curves(ranking, matches.chosen_weights), spec.main_area
+            curves = Curves(ranking, matches.chosen_weights)
             self.summary = Summary(spec, curves, matches.backend.device)
             listed = itertools.chain(*list_figures(spec.params, curves.caps, spec.strict))
             figures = {figure.name: figure for figure in listed if figure.kind in ("AP", "AR")}
             self.names = list(figures)
             self.resampler = Resampler(ranking, curves, list(figures.values()))
-            present = np.flatnonzero(curves.gt_counts[:, area])
+            present = np.flatnonzero(curves.gt_counts[:, spec.main_area])
             self.classes = classes_of(matches).columns(present)
             self.images_per_class = _images_per_class(matches, len(curves.category_ids))[present]
             self._kept = np.append(np.arange(len(figures)), len(figures) + present)
-            class_ap = class_means(curves.ap_terms()[area])
+            class_ap = class_means(curves.ap_terms()[spec.main_area])
             observed = np.append([self.summary.metrics[name] for name in figures], class_ap)
             self.observed = np.where(observed < 0, np.nan, observed)
             self.min_score = score_threshold(matches, min_score)
@@ -160,8 +160,10 @@ class _Model:
 def _images_per_class(matches: Matches, classes: int) -> NDArray[np.int64]:
     """[K]: on how many of the chosen images each class has a GT that counts."""
     store = ByCell(matches)
-    cells = np.unique(np.stack([store.gt_classes(), store.gt_column("image")])[:, store.gt_counted()], axis=1)
-    return np.bincount(cells[0], minlength=classes)
+    counted = store.gt_counted()
+    category, image = store.gt_classes()[counted], store.gt_column("image")[counted]
+    begins_cell = np.diff(category, prepend=-1) | np.diff(image, prepend=-1)  # A cell's GTs are neighbours.
+    return np.bincount(category[begins_cell != 0], minlength=classes)
 
 
 @stage("compare")

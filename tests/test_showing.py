@@ -72,6 +72,15 @@ def test_bars_have_the_references_figures():
         evaluator.tables(["per_image"]).plot()
 
 
+def test_a_plot_keeps_to_the_users_style_and_changes_no_setting():
+    matplotlib = pytest.importorskip("matplotlib")
+    with matplotlib.rc_context({"axes.facecolor": "black"}):
+        before = matplotlib.rcParams.copy()
+        for result in results_of(*scene(1)).values():
+            assert result.plot().axes[0].get_facecolor() == (0, 0, 0, 1)
+        assert dict.items(matplotlib.rcParams) == dict.items(before)
+
+
 def test_matplotlib_is_imported_late_and_pyplot_never():
     pytest.importorskip("matplotlib")
     program = """import sys, gpucoco

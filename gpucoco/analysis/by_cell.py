@@ -73,11 +73,11 @@ class ByCell:
     def gt_counted(self) -> NDArray[np.bool_]:
         """[G]: whether a GT is on a chosen image, and not ignored in the main area range."""
         is_chosen = np.isin(self.gt_column("image"), self.matches.scored_images)
-        return ~self.gt_ignored()[self.matches.spec.main_area] & is_chosen
+        return np.asarray(is_chosen & ~self.gt_ignored()[self.matches.spec.main_area])
 
     def gt_classes(self) -> NDArray[np.int32]:
         """[G]: each GT's position among the `Classes`."""
-        return self.gt_column("category") * self.matches.spec.params.use_cats
+        return np.asarray(self.gt_column("category") * self.matches.spec.params.use_cats)
 
     def ignored(self, flags: Table | None = None) -> NDArray[np.bool_]:
         """[A, T, D]: where each detection is neither a true nor a false positive, by these flags or the stored ones."""

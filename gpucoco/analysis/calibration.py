@@ -66,7 +66,7 @@ def calibrate(
     sweep = Sweep.overall(matches, criterion, min_score)
     edges = _edges(sweep, n_bins, binning)
     bins, figures = _bin(sweep, edges)
-    class_tables: list[ArrowTable | None] = [None, None]
+    class_tables = [None, None]
     if per_class:
         classes = classes_of(matches)
         class_bins, class_figures = _bin(sweep.by_class(), edges)
@@ -74,7 +74,7 @@ def calibrate(
         repeated = positions.repeat(len(bins["count"]))
         class_tables = [
             make_table({"class_id": positions, **class_figures, **classes.columns()}),
-            make_table({"class_id": repeated, **class_bins, **classes.columns(repeated)}),
+            make_table({"class_id": repeated, **class_bins, **classes.repeated(repeated)}),
         ]
     ece, mce, count = (figures[name].item() for name in ("ece", "mce", "n"))
     return Calibration(

@@ -100,7 +100,7 @@ def mix_ups(matrix: ConfusionMatrix) -> NDArray[np.intp]:
     """[n, 2]: the true and the detected class of each entry that is between two classes, greatest first."""
     pairs = np.argwhere(matrix.counts[:-1, :-1])
     pairs = pairs[pairs[:, 0] != pairs[:, 1]]
-    return pairs[np.argsort(-matrix.counts[tuple(pairs.T)], kind="stable")]
+    return np.asarray(pairs[np.argsort(-matrix.counts[tuple(pairs.T)], kind="stable")])
 
 
 def _diagnoses(matches: Matches) -> Array:

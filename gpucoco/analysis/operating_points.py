@@ -54,11 +54,11 @@ class Sweep:
         self._rows = rows
         self._is_tp = is_tp
         self.score = score
-        self.segments = len(starts) - 1
+        self._segments = len(starts) - 1
         self.bounds = backend.download(starts).astype(np.int64)  # [segments + 1]
         self.tp_before = backend.offsets(is_tp)
         self._struct = backend.pack(
-            "Sweep", segments=self.segments, starts=starts, score=score, tp_before=self.tp_before
+            "Sweep", segments=self._segments, starts=starts, score=score, tp_before=self.tp_before
         )
 
     @classmethod
@@ -98,9 +98,9 @@ class Sweep:
         """[segments, thresholds]: where the samples with at least that score end. They begin at `bounds`."""
         backend = self._backend
         count = len(thresholds)
-        cuts = backend.empty((self.segments, count), np.int32)
+        cuts = backend.empty((self._segments, count), np.int32)
         given = backend.upload(thresholds)
-        items = self.segments * count
+        items = self._segments * count
         backend.launch("find_cuts", items, sweep=self._struct, thresholds=given, count=count, cuts=cuts, cost=16)
         return backend.download(cuts).astype(np.int64)
 
@@ -108,8 +108,8 @@ class Sweep:
         """[segments]: the cut with the greatest F1, or -1 without a true positive."""
         backend = self._backend
         counts = backend.upload(gt_counts)
-        best = backend.zeros(self.segments, np.uint64)
-        cuts = backend.upload(np.full(self.segments, -1, np.int64).view(np.uint64))
+        best = backend.zeros(self._segments, np.uint64)
+        cuts = backend.upload(np.full(self._segments, -1, np.int64).view(np.uint64))
         backend.launch("find_best_f1", len(self.score), sweep=self._struct, gt_counts=counts, best=best)
         backend.launch("find_best_cut", len(self.score), sweep=self._struct, gt_counts=counts, best=best, cuts=cuts)
         return backend.download(cuts).view(np.int64)
@@ -142,7 +142,7 @@ def find_operating_points(
         grid = np.array([checked_number("a threshold", value) for value in np.ravel(thresholds).tolist()], np.float64)
     total = gt_counts.sum(keepdims=True)
     by_class = overall.by_class()
-    repeated = classes.columns(np.arange(len(gt_counts)).repeat(len(grid)))
+    repeated = classes.repeated(np.arange(len(gt_counts)).repeat(len(grid)))
     return OperatingPoints(
         outcomes.iou_of(matches.spec, criterion),
         _row(_best(overall, total)),

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from gpucoco.analysis.arrow import ArrowColumn, arrow_column
 from gpucoco.backend import Array, Backend
 from gpucoco.backend.source import enum
 from gpucoco.errors import InvalidConfig, option
@@ -68,6 +69,10 @@ class Classes(NamedTuple):
 
     def columns(self, positions: slice | NDArray[Any] = slice(None)) -> dict[str, NDArray[Any]]:
         return {"category_id": self.ids[positions], "category_name": self.names[positions]}
+
+    def repeated(self, positions: NDArray[Any]) -> dict[str, ArrowColumn]:
+        """`columns` for many rows of each class, whose name is then converted only once."""
+        return {name: arrow_column(values).take(positions) for name, values in self.columns().items()}
 
 
 def classes_of(matches: Matches) -> Classes:

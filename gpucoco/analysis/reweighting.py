@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -172,32 +172,23 @@ class Resampler:
         draws = len(counts)
         padded = np.zeros((counts.shape[1], padded_weightings(draws)), np.uint32)
         padded[:, :draws] = counts.T
-        weights: dict[str | None, Array] = {None: backend.upload(padded)}
-        weights |= {
-            name: backend.upload(padded * members[:, None]) for name, members in self._spec.image_subsets.items()
-        }
-        parts = [
-            part
-            for key, scope in self._scopes.items()
-            for part in self._means(scope, weights[key[2]], key == self._main)
-        ]
+        subsets = {name: padded * members[:, None] for name, members in self._spec.image_subsets.items()}
+        weights = {name: backend.upload(each) for name, each in ({None: padded} | subsets).items()}
+        parts = [part for key in self._scopes for part in self._means(key, weights[key[2]])]
         results = np.full((self._figure_count + self._classes, padded.shape[1]), np.nan)
         for (rows, _), means in zip(parts, backend.download_all([means for _, means in parts]), strict=True):
             results[rows] = means
         return results.T[:draws]
 
-    def _means(self, scope: _Scope, weights: Array, with_classes: bool) -> list[tuple[list[int] | slice, Array]]:
-        """Some rows of the results, and their values."""
-        backend = self._backend
-        spec = self._spec
+    def _means(self, key: tuple[int, int, str | None], weights: Array) -> Iterator[tuple[list[int] | slice, Array]]:
+        """A scope's rows of the results, and their values."""
+        scope = self._scopes[key]
         weightings = weights.shape[1]
-        gt_counts = backend.empty((self._classes, weightings), np.uint32)
-        _sum_weights(backend, scope.gts_by_class, weights, gt_counts)
+        gt_counts = self._backend.empty((self._classes, weightings), np.uint32)
+        _sum_weights(self._backend, scope.gts_by_class, weights, gt_counts)
         tracer = scope.reweighted.tracer(weights, gt_counts)
-        precision = ap_terms(spec, tracer, range(weightings)) if scope.reweighted.gaps else None
-        parts: list[tuple[list[int] | slice, Array]] = []
+        precision = ap_terms(self._spec, tracer, range(weightings)) if scope.reweighted.gaps else None
         if scope.table:
-            parts.append((scope.figure_numbers, scope.table.means(tracer, precision, weightings)))
-        if with_classes and precision is not None:
-            parts.append((slice(self._figure_count, None), mean_per_category(backend, precision)))
-        return parts
+            yield scope.figure_numbers, scope.table.means(tracer, precision, weightings)
+        if key == self._main and precision is not None:
+            yield slice(self._figure_count, None), mean_per_category(self._backend, precision)

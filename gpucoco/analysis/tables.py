@@ -100,7 +100,7 @@ def _file_names(matches: Matches) -> NDArray[np.object_]:
     """[I]: each image's file name, or None."""
     dataset = matches.spec.dataset
     given = {} if dataset is None else dict(zip(dataset.image_ids, dataset.file_names, strict=True))
-    return np.array([given.get(id) for id in matches.images.values], object)
+    return np.array([*map(given.get, matches.images.values)], object)
 
 
 def per_image(matches: Matches) -> dict[str, NDArray[Any]]:
@@ -265,7 +265,7 @@ class _Listing:
         columns = {
             "ground_truth_id": self._gt_ids[gts],
             "image_id": self._matches.images.array[image],
-            **{name: arrow_column(values).take(classes) for name, values in self._classes.columns().items()},
+            **self._classes.repeated(classes),
             "area": arrow_column(unknown[0], np.isnan(unknown[0])) if dataset is None else store.gt_column("area")[gts],
         }
         if with_boxes:

@@ -247,7 +247,7 @@ class Keypoints(Geometry):
         """Points with visibility 0 are left out, unless a detector gives that for all of its points."""
         joints = np.nan_to_num(np.asarray(shape, np.float64).reshape(-1, 3))
         points, visible = joints[:, :2], joints[:, 2] > 0
-        shown = visible if visible.any() else points.any(axis=1)
+        shown = np.where(visible.any(), visible, points.any(axis=1))
         limbs = [points[list(limb)] for limb in _PERSON_LIMBS if len(joints) == 17 and shown[list(limb)].all()]
         return Outline(limbs, is_closed=False, dots=list(points[shown]))
 

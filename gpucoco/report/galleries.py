@@ -27,8 +27,8 @@ _CONFUSIONS = 5
 _CROP_MARGIN = 1.3
 _LEAST_CROP = 48  # A crop covers at least so many pixels each way.
 _PHOTO_LIMITS = {"side": 800, "max_bytes": 200_000}
-_WINDOW_BYTES = 200
 _CROP_LIMITS = {"side": 224, "max_bytes": 24_000}
+_WINDOW_BYTES = 200  # What a picture's window may take in the page.
 _ERRORS = {
     "WRONG_CLASS": ("Wrong class", "on an object of another class"),
     "WRONG_PLACE": ("Poor location", "overlaps an object of its class too little"),
@@ -59,7 +59,6 @@ class Album:
         self._folder = find_folder(shapes.dataset, images)
 
     def remarks(self) -> str:
-        """What a reader should know about how the pictures were drawn."""
         remarks = ["Click a picture to enlarge it."]
         if self._folder:
             remarks.append("An image that is missing, unreadable or outside the folder has a blank ground.")
@@ -125,7 +124,6 @@ class Gallery:
 
 
 def whole_images(models: Sequence[Shapes], images: Sequence[int]) -> Gallery:
-    """These images, once for each model."""
     pictures = (Picture(image, [shapes.on_image(image) for shapes in models]) for image in images)
     return Gallery("images", pictures, layout="pairs" if len(models) > 1 else "")
 

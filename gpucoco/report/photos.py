@@ -48,7 +48,7 @@ def _usual_folders(source: Path) -> Iterator[Path]:
         with contextlib.suppress(InvalidAnnotation, OSError):
             yield from Description(str(source)).image_sources(None)
     folder = source if source.is_dir() else source.parent
-    split = source.stem.rpartition("_")[2]  # This is val2017 for instances_val2017.json.
+    split = source.stem.rpartition("_")[2]  # val2017, for instances_val2017.json
     yield folder
     for base in (folder, folder.parent):
         yield from (base / name for name in ("images", "JPEGImages", split, f"images/{split}", "images/val"))

@@ -58,6 +58,7 @@ def _read_shapes(matches: Matches, results: Results) -> Iterator[tuple[NDArray[A
         batch = read_results(
             source, spec.params, spec.dataset, has_label_map=spec.label_map is not None, strict=spec.strict
         )
+        scores: Any
         if batch.source:
             image_ids, labels, scores = np.asarray(batch.image_ids), np.asarray(batch.category_ids), batch.scores
             shapes = getattr(batch, spec.geometry.column)
