@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
+import msgspec
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -19,6 +20,10 @@ from gpucoco.profiling import stage
 
 def _in_group() -> bool:
     return dist.is_available() and dist.is_initialized()
+
+
+def is_alone(group: dist.ProcessGroup | None = None) -> bool:
+    return not _in_group() or dist.get_world_size(group) == 1
 
 
 def _transport_device(group: dist.ProcessGroup | None) -> torch.device:
@@ -45,6 +50,10 @@ def exchange(message: bytes, group: dist.ProcessGroup | None = None) -> list[mem
     padded[: len(message)] = np.frombuffer(message, np.uint8)
     received = all_gather(torch.from_numpy(padded).to(device))
     return [tensor.numpy()[:length].data for tensor, length in zip(received, lengths, strict=True)]
+
+
+def exchange_json(value: Any, group: dist.ProcessGroup | None = None) -> list[Any]:
+    return [msgspec.json.decode(sent) for sent in exchange(msgspec.json.encode(value), group)]
 
 
 @contextmanager

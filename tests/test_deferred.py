@@ -172,7 +172,7 @@ def test_the_metric(device):
 
     metrics = [MeanAveragePrecision("xywh", class_metrics=True, checks=checks) for checks in ("immediate", "deferred")]
     for metric in metrics:
-        for evaluator in metric._tally.evaluators.values():
+        for evaluator in metric._group.evaluators.values():
             evaluator.to(device)
     for number, ids in enumerate(PAIRS):
         preds, target = torch_dicts(RESULTS, ids), torch_dicts(TRUTH["annotations"], ids)

@@ -9,12 +9,13 @@ import warnings
 
 import pytest
 
-from gpucoco import InvalidAnnotation, InvalidConfig, compat
+from gpucoco import InvalidAnnotation, InvalidConfig, StreamingEvaluator, compat
+from gpucoco.errors import WarnOnce
 
 torch = pytest.importorskip("torch")
 torchmetrics = pytest.importorskip("torchmetrics")
 scenes = importlib.import_module("tests.torch_scenes")
-image_log = importlib.import_module("gpucoco.torch.image_log")
+EvaluatorGroup = importlib.import_module("gpucoco.group").EvaluatorGroup
 Ours = importlib.import_module("gpucoco.torch").MeanAveragePrecision
 Theirs = importlib.import_module("torchmetrics.detection").MeanAveragePrecision
 metric_inputs, assert_same_result = scenes.metric_inputs, scenes.assert_same_result
@@ -75,7 +76,7 @@ def test_on_each_device(device):
     preds, target = metric_inputs(3, masks=True, device=device.for_torch)
     options = {"iou_type": ("bbox", "segm"), **EVERYTHING}
     metric = fed(Ours, preds[:4], target[:4], **options).to(device.for_torch)
-    for evaluator in metric._tally.evaluators.values():
+    for evaluator in metric._group.evaluators.values():
         evaluator.to(device)
     metric.update(preds[4:], target[4:])
     expected = fed(Theirs, preds, target, **options).compute()
@@ -179,10 +180,9 @@ def test_one_process_counts_every_repeat(repeated):
 
 def scored_ids(ranks):
     """The ids of the images that count, given each rank's. An image's ground truth goes with its id."""
-    log = image_log.ImageLog()
-    log._ranks = [[image_log.Image(id, gt_hash=id) for id in own] for own in ranks]
+    group = EvaluatorGroup({"bbox": StreamingEvaluator()}, WarnOnce(), [[(id, id) for id in own] for own in ranks])
     ids = [id for own in ranks for id in own]
-    return sorted(ids[position] for position in log.scored().values())
+    return sorted(ids[position] for position in group.scored_images().values())
 
 
 @pytest.mark.parametrize("images", [1, 2, 8, 9, 11])

@@ -123,7 +123,7 @@ def test_the_metric_as_lightning_drives_it(accelerator, options):
         for _ in range(2):
             metric.reset()
             assert_same_result(fed(metric, *accelerator.put((preds, target))).compute(), expected)
-    devices = {evaluator.device for evaluator in metric._tally.evaluators.values()}
+    devices = {evaluator.device for evaluator in metric._group.evaluators.values()}
     assert devices == {"cuda:0" if accelerator.kind == "cuda" else "cpu"}
 
 
@@ -185,7 +185,7 @@ def test_the_metric_copies_a_batch_once_for_all_its_evaluators(unreachable):
     preds, target = PREDS[1:4], TARGET[1:4]
     with unreachable.counting() as waits:
         metric.update(*unreachable.put((preds, target)))
-    assert len(metric._tally.evaluators) == 4
+    assert len(metric._group.evaluators) == 4
     assert unreachable.downloaded == bytes_in(preds + target)
     assert waits == {"download": 3 + 4 + sum(len(entry["masks"]) > 0 for entry in preds + target)}
 
@@ -242,15 +242,13 @@ def test_the_coco_evaluator_told_to_use_cuda_refuses(unreachable):
 # What detectron2 and mmdetection share
 
 
-def test_tasks(accelerator):
-    from gpucoco.integrations.tasks import Tasks
+def test_a_group(accelerator):
+    from gpucoco.group import EvaluatorGroup
 
     def epoch(found, warn_once):
-        tasks = Tasks(Dataset.load(TRUTH), {task: Params(iou_type=task) for task in BOTH}, None, warn_once)
-        batch = tasks.read(list(found), list(found.values()))
-        for task in BOTH:
-            tasks.update(task, batch)
-        return [each.snapshot().stats.tolist() for each in tasks.with_detections(across_ranks=False).values()]
+        group = EvaluatorGroup.start(Dataset.load(TRUTH), {task: Params(iou_type=task) for task in BOTH}, warn_once)
+        group.update(Detections.from_dicts(found, box_format="xyxy"))
+        return [summary.stats.tolist() for summary in group.summaries(BOTH).values()]
 
     warn_once = WarnOnce()
     with told_of_the_copy(accelerator):

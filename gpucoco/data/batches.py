@@ -72,18 +72,22 @@ def on_device_of(array: Any) -> contextlib.AbstractContextManager[object]:
     return backend_for(device_of(array, "")).selected() if is_cupy else _ANY_DEVICE
 
 
-def _lengths(parts: Sequence[Any]) -> list[int]:
-    """A tensor's `shape` is several times quicker to read than its `len`. A missing part has length 0."""
+def _lengths(parts: Sequence[Any], field: str) -> list[int]:
+    """A missing part has length 0."""
     try:
-        return [part.shape[0] for part in parts]
-    except AttributeError:
-        arrays = (as_array(part, "a column") if hasattr(part, "__dlpack__") else part for part in parts)
+        with contextlib.suppress(AttributeError):  # A tensor's `shape` is several times quicker to read than its `len`.
+            return [part.shape[0] for part in parts]
+        arrays = (as_array(part, field) if hasattr(part, "__dlpack__") else part for part in parts)
         return [0 if array is None else len(array) for array in arrays]
+    except (IndexError, TypeError):
+        raise InvalidAnnotation(f"{field} must have one row per object in each image, and not be a scalar") from None
 
 
 def join(parts: Sequence[Any], field: str, lengths: Sequence[int] | None = None) -> Any:
     """Concatenate per-image arrays in their own framework. Empty ones may have any shape and dtype."""
-    filled = list(itertools.compress(parts, lengths or _lengths(parts))) or [p for p in parts if p is not None][:1]
+    filled = (
+        list(itertools.compress(parts, lengths or _lengths(parts, field))) or [p for p in parts if p is not None][:1]
+    )
     if not filled:
         return np.empty(0)
     if len(filled) == 1:
@@ -157,8 +161,8 @@ class Batch:
     source: str | None = None
 
     KIND: ClassVar[str]
-    DICT_KEYS: ClassVar[dict[str, str]]  # This gives a per-image dict's key for each column.
-    COLUMNS: ClassVar[tuple[str, ...]]  # These must share one device.
+    DICT_KEYS: ClassVar[dict[str, str]]  # {column: its key in a per-image dict}
+    COLUMNS: ClassVar[tuple[str, ...]]  # All must lie on one device.
 
     def __post_init__(self) -> None:
         if isinstance(self.image_ids, (list, tuple)) and self.image_ids and hasattr(self.image_ids[0], "__dlpack__"):
@@ -264,14 +268,14 @@ class Batch:
             if not isinstance(entry, (dict, Mapping)) or ("labels" not in entry and entry):
                 raise InvalidAnnotation(f"{cls.KIND}: image {index} of the batch must be a dict with 'labels'")
         labels = [entry.get("labels") for entry in dicts]
-        counts = _lengths(labels)
+        counts = _lengths(labels, f"{cls.KIND}: labels")
         columns = {"counts": counts, "category_ids": join(labels, "labels", counts)}
         present = {"scores"}.union(*dicts)
         for name, key in cls.DICT_KEYS.items():
             if name in columns or key not in present or key not in keys:
                 continue
             parts = [entry.get(key) for entry in dicts]
-            if (lengths := _lengths(parts)) != counts or not any(counts):
+            if (lengths := _lengths(parts, f"{cls.KIND}: {key}")) != counts or not any(counts):
                 if key != "scores" and all(part is None for part in parts):
                     continue
                 for index, (length, count) in enumerate(zip(lengths, counts, strict=True)):
@@ -333,7 +337,7 @@ class Detections(Batch):
         Columns after the sixth are ignored. `image_ids` may be one id for all of [N, 6].
         """
         if isinstance(rows, list | tuple) and all(hasattr(part, "shape") for part in rows):
-            counts = _lengths(rows)
+            counts = _lengths(rows, "detections: rows")
             rows = join(rows, "rows")
         array = as_array(rows, "rows")
         if tuple(array.shape) == (0,):

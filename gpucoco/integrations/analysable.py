@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from typing import Any
 
-from gpucoco import Cells, InvalidConfig, Params, StreamingEvaluator
-from gpucoco.analyses import cells_in_order
+from gpucoco import Cells, Dataset, InvalidConfig, Params
 from gpucoco.atomic import cached_property
 from gpucoco.errors import WarnOnce
+from gpucoco.group import EvaluatorGroup
 from gpucoco.params import one_iou_type
 
 
@@ -22,26 +23,26 @@ class Analysable:
 
     retain_iou = False
     error_analysis = False
-    _last_evaluators: Mapping[str, StreamingEvaluator] = {}  # These hold every rank's images.
-    _image_names: Sequence[str] = ()  # These name the images of evaluators that have no dataset, if they all differ.
+    _last_group: EvaluatorGroup | None = None  # with every rank's images
+    _image_names: Sequence[str] = ()  # The analyses call its images by these, if they all differ.
 
     @cached_property
     def _warn_once(self) -> WarnOnce:
         """For the evaluators of every epoch and task, so that a training hears each warning once."""
         return WarnOnce()
 
-    def _for_analyses(self, params: Params) -> Params:
-        return dataclasses.replace(
-            params, retain_iou=self.retain_iou, error_analysis=self.error_analysis and params.use_cats
-        )
+    def _new_group(self, dataset: Dataset | None, params: Mapping[str, Params], **options: Any) -> EvaluatorGroup:
+        self._warn_once.start_epoch()
+        kept = {
+            name: dataclasses.replace(p, retain_iou=self.retain_iou, error_analysis=self.error_analysis and p.use_cats)
+            for name, p in params.items()
+        }
+        return EvaluatorGroup.start(dataset, kept, self._warn_once, unknown_categories="error", **options)
 
     def analyses(self, iou_type: str | None = None) -> Cells:
         """The matches of the last evaluation on all ranks, as `Cells`. Any one rank may call it."""
-        if not self._last_evaluators:
+        if self._last_group is None:
             raise InvalidConfig("analyses() needs an evaluation that has ended, and that had detections")
-        evaluator = self._last_evaluators[one_iou_type(iou_type, list(self._last_evaluators))]
-        positions = {name: position for position, name in enumerate(self._image_names)}
-        if not 0 < len(positions) == len(self._image_names):
-            return evaluator.snapshot_with_cells()[1]
-        with evaluator._open_matches() as matches:
-            return cells_in_order(matches, dict(positions.items()))
+        iou_type = one_iou_type(iou_type, list(self._last_group.evaluators))
+        positions: dict[Any, int] = {name: position for position, name in enumerate(self._image_names)}
+        return self._last_group.analyses(iou_type, positions if 0 < len(positions) == len(self._image_names) else None)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import logging
 import math
 import os
@@ -18,21 +17,16 @@ from detectron2.utils import comm
 from detectron2.utils.file_io import PathManager
 from detectron2.utils.logger import create_small_table
 
-from gpucoco import Dataset, InvalidAnnotation, InvalidConfig, Params, Summary
+from gpucoco import Dataset, Detections, InvalidAnnotation, InvalidConfig, Params, Summary
 from gpucoco.data.ids import Id
+from gpucoco.distributed import exchange_json
+from gpucoco.group import EvaluatorGroup, WarnOncePerTraining
 from gpucoco.integrations.analysable import Analysable
-from gpucoco.integrations.tasks import Tasks
 from gpucoco.params import check_choice
-from gpucoco.torch.devices import WarnOncePerTraining, release_scratch
 
 __all__ = ["COCOEvaluator", "LVISEvaluator"]
 
 _FIELDS = {"bbox": "pred_boxes", "segm": "pred_masks", "keypoints": "pred_keypoints"}
-_UNREAD: dict[str, dict[str, Any]] = {  # A mask's box would decide its area.
-    "bbox": {"masks": None, "keypoints": None},
-    "segm": {"boxes": None, "keypoints": None},
-    "keypoints": {"masks": None},
-}
 
 
 def _as_dict(instances: Any, tasks: Sequence[str]) -> dict[str, Any]:
@@ -78,9 +72,14 @@ class _Evaluator(Analysable, evaluation.DatasetEvaluator):  # type: ignore[misc]
 
     def reset(self) -> None:
         """Start an epoch."""
-        params = {task: self._for_analyses(each) for task, each in self._params.items()}
-        self._tasks = Tasks(self._dataset, params, self._label_map(), self._warn_once)
+        self._group: EvaluatorGroup | None = None  # The first detections show which tasks there are.
         self.summaries: dict[str, Summary] = {}
+
+    def _started(self, tasks: Sequence[str]) -> EvaluatorGroup:
+        if self._group is None:
+            params = {task: self._params[task] for task in tasks}
+            self._group = self._new_group(self._dataset, params, label_map=self._label_map())
+        return self._group
 
     def process(self, inputs: Sequence[Mapping[str, Any]], outputs: Sequence[Mapping[str, Any]]) -> None:
         """Match the `instances` of each output on its input's `image_id`."""
@@ -88,28 +87,28 @@ class _Evaluator(Analysable, evaluation.DatasetEvaluator):  # type: ignore[misc]
             raise InvalidAnnotation("an output has no instances. To score proposals, use detectron2's own evaluator")
         images = zip(inputs, outputs, strict=True)
         found = [(image["image_id"], output["instances"]) for image, output in images if len(output["instances"])]
-        if not found:
-            return
-        tasks = self._named_tasks or [task for task in self._params if found[0][1].has(_FIELDS[task])]
-        batch = self._tasks.read([id for id, _ in found], [_as_dict(instances, tasks) for _, instances in found])
-        for task in tasks:
-            self._tasks.update(task, dataclasses.replace(batch, **_UNREAD[task]))
+        if found:
+            group = self._started(
+                self._named_tasks or [task for task in self._params if found[0][1].has(_FIELDS[task])]
+            )
+            dicts = [_as_dict(instances, list(group.evaluators)) for _, instances in found]
+            group.update(Detections.from_dicts(dicts, [id for id, _ in found], box_format="xyxy"))
 
     def evaluate(self, img_ids: Sequence[Id] | None = None) -> dict[str, dict[str, float]]:
         """{task: {figure: percent}} over all the dataset's images or over `img_ids`. Other ranks than 0 get {}."""
-        evaluators = self._tasks.with_detections(across_ranks=self._distributed)
-        self._last_evaluators = evaluators
-        if self._distributed and not comm.is_main_process():
-            release_scratch(evaluators.values())
-            return {}
-        self.summaries = {task: evaluator.snapshot(image_ids=img_ids) for task, evaluator in evaluators.items()}
+        tasks = list(self._group.evaluators) if self._group else []
+        if self._distributed:  # A rank may have had no detections.
+            tasks = max(exchange_json(tasks), key=len)
+        is_main = not self._distributed or comm.is_main_process()
+        self._last_group = None
+        if tasks:
+            self._last_group = group = self._started(tasks).gather() if self._distributed else self._started(tasks)
+            self.summaries = group.summaries(tasks if is_main else (), img_ids)
         results = OrderedDict()
-        for task in sorted(self._named_tasks or self.summaries or ["bbox"]):
+        for task in sorted(self._named_tasks or tasks or ["bbox"]) if is_main else ():
             if summary := self.summaries.get(task):
                 print(summary)
-                summary._leave_device()
             results[task] = self._figures(task, summary)
-        release_scratch(evaluators.values())
         return results
 
     def _figures(self, task: str, summary: Summary | None) -> dict[str, float]:

@@ -6,6 +6,7 @@ Importing this module registers them as "GpuCocoMetric" and "GpuLVISMetric".
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -23,13 +24,12 @@ from gpucoco import Dataset, Detections, InvalidAnnotation, Params, Summary
 from gpucoco.atomic import cached_property
 from gpucoco.compat.lvis import lvis_name
 from gpucoco.data.ids import Id
+from gpucoco.group import EvaluatorGroup
 from gpucoco.integrations.analysable import Analysable
-from gpucoco.integrations.tasks import Tasks
-from gpucoco.torch.devices import release_scratch
 
 __all__ = ["GpuCocoMetric", "GpuLVISMetric"]
 
-# These are mmdetection's names for pycocotools' `stats`, whatever the caps.
+# mmdetection's names for pycocotools' `stats`, whatever the caps.
 _PRECISIONS = ("mAP", "mAP_50", "mAP_75", "mAP_s", "mAP_m", "mAP_l")
 _RECALLS = ("AR@100", "AR@300", "AR@1000", "AR_s@1000", "AR_m@1000", "AR_l@1000")
 
@@ -48,11 +48,12 @@ def _as_dict(instances: Mapping[str, Any], tasks: Sequence[str]) -> dict[str, An
     return columns
 
 
-def _for_masks(batch: Detections, found: Sequence[Mapping[str, Any]]) -> Detections:
-    if not any("mask_scores" in instances for instances in found):
-        return batch
-    scores = torch.cat([instances.get("mask_scores", instances["scores"]) for instances in found])
-    return dataclasses.replace(batch, scores=scores.to(torch.as_tensor(batch.scores).device))
+def _for_task(found: Sequence[Mapping[str, Any]], task: str, batch: Detections) -> Detections:
+    boxes = torch.as_tensor(batch.boxes).double()  # mmdetection widens the corners before it subtracts them.
+    scores = batch.scores
+    if task == "segm" and any("mask_scores" in instances for instances in found):
+        scores = torch.cat([instances.get("mask_scores", instances["scores"]) for instances in found]).to(boxes.device)
+    return dataclasses.replace(batch, boxes=boxes, scores=scores)
 
 
 def _rounded_mean(precision: NDArray[np.float64]) -> float:
@@ -61,30 +62,16 @@ def _rounded_mean(precision: NDArray[np.float64]) -> float:
     return float(defined.mean().round(3)) if defined.size else math.nan
 
 
-class _Streaming(Analysable, CocoMetric):  # type: ignore[misc]
-    """What the two protocols share. The constructor is mmdetection's.
+@METRICS.register_module()
+class GpuCocoMetric(Analysable, CocoMetric):  # type: ignore[misc]
+    """Takes the options of `CocoMetric`, and gives its results and tables.
 
     Attributes:
         summaries: Each metric's `Summary` from the last `evaluate`.
     """
 
-    _streamed_metrics: tuple[str, ...]
-    _tasks: Tasks | None = None
+    _streamed_metrics: tuple[str, ...] = ("bbox", "segm", "proposal")
     summaries: Mapping[str, Summary] = {}
-
-    def _annotations(self) -> Any:
-        """The COCO or LVIS object that mmdetection has made from `ann_file`, or None."""
-        raise NotImplementedError
-
-    def _category_ids(self) -> list[Id]:
-        """The category of each label."""
-        raise NotImplementedError
-
-    def _params(self, task: str) -> Params:
-        raise NotImplementedError
-
-    def _figures(self, task: str, summary: Summary) -> dict[str, float]:
-        raise NotImplementedError
 
     @cached_property
     def _dataset(self) -> Dataset | None:
@@ -98,44 +85,39 @@ class _Streaming(Analysable, CocoMetric):  # type: ignore[misc]
         )
         return None
 
-    def _epoch(self, dataset: Dataset) -> Tasks:
-        if self._tasks is None:
-            params = {task: self._for_analyses(self._params(task)) for task in self.metrics}
-            self._tasks = Tasks(dataset, params, self._category_ids(), self._warn_once)
-        return self._tasks
+    @cached_property
+    def _group(self) -> EvaluatorGroup:
+        params = {task: self._params(task) for task in self.metrics}
+        return self._new_group(self._dataset, params, label_map=self._category_ids())
 
     def process(self, data_batch: object, data_samples: Sequence[Mapping[str, Any]]) -> None:
         """Match each sample's `pred_instances` on its `img_id`."""
         if self._dataset is None:
             super().process(data_batch, data_samples)
             return
-        tasks = self._epoch(self._dataset)
         found = [sample["pred_instances"] for sample in data_samples]
-        image_ids = [sample["img_id"] for sample in data_samples]
-        batch = tasks.read(image_ids, [_as_dict(instances, self.metrics) for instances in found])
-        batch.boxes = torch.as_tensor(batch.boxes).double()  # mmdetection widens the corners before it subtracts them.
-        for task in self.metrics:
-            tasks.update(task, _for_masks(batch, found) if task == "segm" else dataclasses.replace(batch, masks=None))
+        dicts = [_as_dict(instances, self.metrics) for instances in found]
+        batch = Detections.from_dicts(dicts, [sample["img_id"] for sample in data_samples], box_format="xyxy")
+        self._group.update(batch, adapt=functools.partial(_for_task, found))
 
     def evaluate(self, size: int) -> dict[str, float]:
         """The figures of all ranks, on every rank. A sampler's padding is known by its image ids, not by `size`."""
         if self._dataset is None:
             return dict(super().evaluate(size))
-        tasks = self._epoch(self._dataset)
-        self._tasks = None
-        evaluators = tasks.with_detections(across_ranks=True)
-        self._last_evaluators = evaluators
-        if not evaluators:
+        group = self._group
+        del self._group
+        group = group.gather()
+        tasks = [task for task, evaluator in group.evaluators.items() if evaluator.detections_seen]
+        self._last_group = group if tasks else None
+        if not tasks:
             _log("The testing results of the whole dataset is empty.")
-        self.summaries = {task: evaluators[task].snapshot() for task in self.metrics if task in evaluators}
+        self.summaries = group.summaries(tasks)
         results: dict[str, float] = {}
         for task, summary in self.summaries.items():
             _log(f"Evaluating {task}...")
             if is_main_process():
                 print(summary)
             results |= self._figures(task, summary)
-            summary._leave_device()
-        release_scratch(evaluators.values())
         return {f"{self.prefix}/{name}": value for name, value in results.items()}
 
     def _class_precisions(self, summary: Summary) -> list[tuple[str, NDArray[np.float64]]]:
@@ -144,17 +126,12 @@ class _Streaming(Analysable, CocoMetric):  # type: ignore[misc]
         positions = {id: position for position, id in enumerate(summary.category_ids)}
         return [(self._annotations().cats[id]["name"], precision[:, :, positions[id]]) for id in self._category_ids()]
 
-
-@METRICS.register_module()
-class GpuCocoMetric(_Streaming):
-    """Takes the options of `CocoMetric`, and gives its results and tables."""
-
-    _streamed_metrics = ("bbox", "segm", "proposal")
-
     def _annotations(self) -> Any:
+        """The COCO or LVIS object that mmdetection has made from `ann_file`, or None."""
         return self._coco_api
 
     def _category_ids(self) -> list[Id]:
+        """The category of each label."""
         return list(self.cat_ids or self._coco_api.get_cat_ids(cat_names=self.dataset_meta["classes"]))
 
     def _params(self, task: str) -> Params:
@@ -189,7 +166,7 @@ class GpuCocoMetric(_Streaming):
 
 
 @METRICS.register_module()
-class GpuLVISMetric(_Streaming, LVISMetric):  # type: ignore[misc]
+class GpuLVISMetric(GpuCocoMetric, LVISMetric):  # type: ignore[misc]
     """Takes the options of `LVISMetric`, and gives its results and tables."""
 
     _streamed_metrics = ("bbox", "segm")

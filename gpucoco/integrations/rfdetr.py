@@ -12,16 +12,17 @@ from rfdetr.training import callbacks
 from rfdetr.training import trainer as trainer_module
 from torchvision.ops import box_iou
 
-from gpucoco import Detections, Params, StreamingEvaluator, Targets, distributed
+from gpucoco import Detections, Params, Targets, distributed
+from gpucoco.group import EvaluatorGroup
 from gpucoco.integrations.analysable import Analysable
-from gpucoco.torch.devices import release_scratch
+from gpucoco.torch.inputs import GEOMETRY_KEYS, Dicts
 from gpucoco.torch.metric import MeanAveragePrecision
-from gpucoco.torch.tally import GEOMETRY_KEYS, Dicts
 
 Tensors = dict[str, torch.Tensor]
-Matching = dict[int, dict[str, Any]]  # This is what RF-DETR's F1 sweep reads, by class.
+Matching = dict[int, dict[str, Any]]  # what RF-DETR's F1 sweep reads, by class.
 _ALL_SIZES = {"all": (0, 1e10)}
 _F1_IOU = 0.5
+_IMAGES_PER_UPDATE = 64
 _F1_SCORES = np.linspace(0, 1, 101)
 
 
@@ -79,10 +80,10 @@ class _Metric(MeanAveragePrecision):
             retain_iou=owner.retain_iou,
             error_analysis=owner.error_analysis,
         )
-        self._warn_through(owner._warn_once)
+        self._set_up(owner._warn_once)
         self.reset()
 
-    def _params(self) -> dict[tuple[str, str], Params]:
+    def _params(self) -> dict[str, Params]:
         """The callback reports no figure by size."""
         return {key: dataclasses.replace(each, area_ranges=_ALL_SIZES) for key, each in super()._params().items()}
 
@@ -91,9 +92,8 @@ class _Metric(MeanAveragePrecision):
         params = Params(
             iou_type=self.iou_type[-1], iou_thresholds=[_F1_IOU], area_ranges=_ALL_SIZES, max_dets=[2**31 - 1]
         )
-        self._second = StreamingEvaluator(None, params, non_finite="false_positive")
-        self._second._warn_once = self._warn_once
-        self._is_matched_twice = bytearray()  # This has a flag for each image.
+        self._second = EvaluatorGroup.start(None, {"F1": params}, self._warn_once)
+        self._is_matched_twice = bytearray()  # by image
         self._waiting: list[tuple[Tensors, Tensors]] = []  # An update for each of these would be mostly overhead.
         self._is_merged = False
 
@@ -114,7 +114,7 @@ class _Metric(MeanAveragePrecision):
             self._is_matched_twice.append(twice)
             if twice:
                 self._waiting.append(_without_crowds(pred, image, crowds, GEOMETRY_KEYS[self.iou_type[-1]]))
-        if len(self._waiting) >= 64 or "segm" in self.iou_type:  # Masks are too large to keep.
+        if len(self._waiting) >= _IMAGES_PER_UPDATE or "segm" in self.iou_type:  # Masks are too large to keep.
             self._match_waiting()
 
     def _match_waiting(self) -> None:
@@ -128,20 +128,20 @@ class _Metric(MeanAveragePrecision):
     def merge_distributed_state(self) -> None:
         """Give every rank the images of all, once. RF-DETR has left out the sampler's padding."""
         self._match_waiting()
-        if self._is_merged or len(flags := distributed.exchange(bytes(self._is_matched_twice))) == 1:
+        if self._is_merged or distributed.is_alone():
             return
-        self._tally = self._adopt(self._tally.gather(None, in_turns=False))
-        self._second = distributed.gather(self._second)
-        self._is_matched_twice = bytearray().join(flags)
+        self._group = self._group.gather(in_turns=False)
+        self._second = self._second.gather()
+        self._is_matched_twice = bytearray().join(distributed.exchange(bytes(self._is_matched_twice)))
         self._is_merged = True
         self._update_count = max(self._update_count, 1)
 
     def matching(self) -> Matching:
         """Each class's outcomes, with every score lowered to the sweep's next threshold, which changes no count."""
-        first = self._tally.evaluators[self.iou_type[-1], "macro"]
+        first = self._group.evaluators[self.iou_type[-1]]
         once = [position for position, twice in enumerate(self._is_matched_twice) if not twice]
         counts: dict[int, Any] = {}
-        for evaluator, image_ids in ((first, once), (self._second, None)):
+        for evaluator, image_ids in ((first, once), (self._second.evaluators["F1"], None)):
             points = evaluator.operating_points(iou=_F1_IOU, thresholds=_F1_SCORES.tolist(), image_ids=image_ids)
             columns = [points.curve_per_class[name].to_numpy() for name in ("category_id", "tp", "fp", "fn")]
             for block in np.column_stack(columns).reshape(-1, len(_F1_SCORES), 4):
@@ -193,10 +193,10 @@ class COCOEvalCallback(Analysable, callbacks.COCOEvalCallback):  # type: ignore[
             swept = self.map_metric_ema
         swept.merge_distributed_state()
         self._matching = swept.matching()
-        self._last_evaluators = {iou_type: each for (iou_type, _), each in swept._tally.evaluators.items()}
+        self._last_group = group = swept._group
         super()._compute_and_log(trainer, pl_module, split, metric=metric)
         del self._matching
-        release_scratch(self._last_evaluators.values())
+        group.release_scratch()
 
     def _class_support(self, merged: Matching) -> Any:
         return super()._class_support(self._matching)

@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from gpucoco.integrations.analysable import Analysable
+from gpucoco.torch.inputs import corners
 from gpucoco.torch.metric import MeanAveragePrecision
 
 
@@ -39,7 +40,7 @@ class DetectionTrainer(Analysable, transformers.Trainer):  # type: ignore[misc]
             class_metrics=True, retain_iou=self.retain_iou, error_analysis=self.error_analysis
         )
         self._warn_once.start_epoch()
-        metric._warn_through(self._warn_once)
+        metric._set_up(self._warn_once)
         self._images_before = 0
         self._keeps_outputs = description == "Prediction" or self.compute_metrics is not None
         try:
@@ -48,7 +49,7 @@ class DetectionTrainer(Analysable, transformers.Trainer):  # type: ignore[misc]
             self._metric = None
         if self._images_before:
             metric.sync()  # The ranks are merged once, for the figures and for the analyses.
-            self._last_evaluators = {"bbox": metric._tally.evaluators["bbox", "macro"]}
+            self._last_group = metric._group
             metric._to_sync = False
             figures = _figures(metric.compute(), self.model.config.id2label)
             output.metrics.update({f"{metric_key_prefix}_{key}": value for key, value in figures.items()})
@@ -78,11 +79,10 @@ class DetectionTrainer(Analysable, transformers.Trainer):  # type: ignore[misc]
             SimpleNamespace(logits=logits, pred_boxes=boxes), threshold=self.threshold, target_sizes=sizes
         )
         counts = [len(image["class_labels"]) for image in labels]
-        centres, sides = torch.cat([image["boxes"].reshape(-1, 4) for image in labels]).chunk(2, dim=1)
-        corners = torch.split(torch.cat([centres - 0.5 * sides, centres + 0.5 * sides], dim=1), counts)
+        gt_boxes = torch.split(corners(torch.cat([image["boxes"].reshape(-1, 4) for image in labels])), counts)
         target = [
             {"boxes": own * scale, "labels": image["class_labels"], "image_id": id}
-            for own, scale, image, id in zip(corners, sizes.flip(1).repeat(1, 2), labels, ids, strict=False)
+            for own, scale, image, id in zip(gt_boxes, sizes.flip(1).repeat(1, 2), labels, ids, strict=False)
         ]
         metric.update(preds[: len(target)], target)
 

@@ -11,24 +11,24 @@ import os
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-import msgspec
 import numpy as np
 import torch
 from ultralytics.models.yolo import detect, pose, segment
 from ultralytics.utils import RANK, metrics, ops
 
-from gpucoco import Detections, Params, StreamingEvaluator, Targets, distributed
+from gpucoco import Detections, Params, StreamingEvaluator, Targets
 from gpucoco.analysis.by_cell import column_by_image
 from gpucoco.analysis.summaries import class_curves
 from gpucoco.analysis.tables import per_image
-from gpucoco.data.reach import within_reach
+from gpucoco.group import Names
 from gpucoco.integrations.analysable import Analysable
-from gpucoco.torch.devices import release_scratch
 
 Tensors = dict[str, torch.Tensor]
-Columns = dict[str, Any]  # These are arguments of `Detections` or `Targets`.
+Columns = dict[str, Any]  # arguments of `Detections` or `Targets`.
 _AXIS = np.linspace(0, 1, 1000)  # The curves are sampled at these scores, or at these recalls.
 _PRED_KEYS = {"boxes": "bboxes", "scores": "conf", "category_ids": "cls"}
+_RESULT_NAMES = {"bbox": "box", "segm": "seg", "keypoints": "pose"}
+_PLOT_PREFIXES = {"box": "Box", "seg": "Mask", "pose": "Pose"}
 
 
 def _joined(batches: Sequence[Columns]) -> Columns:
@@ -63,35 +63,30 @@ class PoseMetrics(_Filled, metrics.PoseMetrics):  # type: ignore[misc]
 
 
 class DetectionValidator(Analysable, detect.DetectionValidator):  # type: ignore[misc]
-    """For `model.val(validator=...)`. It matches each batch on the device that made it.
-
-    Attributes:
-        evaluators: The last run's `StreamingEvaluator` for "box", and for "seg" or "pose", with every rank's images.
-    """
+    """For `model.val(validator=...)`. It matches each batch on the device that made it."""
 
     _RESULTS: ClassVar[type] = DetMetrics
     _BATCHES_PER_UPDATE = 16  # An update of a single batch would be mostly overhead.
-    _PLOT_PREFIXES: ClassVar[dict[str, str]] = {"box": "Box", "seg": "Mask", "pose": "Pose"}
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.metrics = self._RESULTS()
 
-    def _evaluator(self, **params: Any) -> StreamingEvaluator:
-        evaluator = StreamingEvaluator(
-            None, self._for_analyses(Params(protocol="ultralytics", **params)), non_finite="false_positive"
-        )
-        evaluator._warn_once = self._warn_once
-        return evaluator
+    @property
+    def evaluators(self) -> dict[str, StreamingEvaluator]:
+        """The last run's `StreamingEvaluator` for "box", and for "seg" or "pose", with every rank's images."""
+        return {_RESULT_NAMES[iou_type]: each for iou_type, each in self._group.evaluators.items()}
+
+    def _further_params(self) -> dict[str, Params]:
+        return {}
 
     def init_metrics(self, model: torch.nn.Module) -> None:
         """Starts a run."""
         super().init_metrics(model)
-        self._warn_once.start_epoch()
-        self.evaluators = {"box": self._evaluator()}
-        self._image_names: list[str] = []
-        self._last_evaluators = {}
-        self._waiting: list[tuple[Columns, Columns]] = []
+        params = {"bbox": Params(protocol="ultralytics"), **self._further_params()}
+        self._group = self._new_group(None, params)
+        self._last_group = None
+        self._waiting: list[tuple[Columns, Columns, Columns]] = []
 
     def _shapes(self, preds: list[Tensors], batch: dict[str, Any]) -> tuple[Columns, Columns]:
         """The detections' and the GTs' masks or keypoints, if the task has any."""
@@ -107,22 +102,20 @@ class DetectionValidator(Analysable, detect.DetectionValidator):  # type: ignore
         targets["category_ids"] = batch["cls"].reshape(-1)
         targets["boxes"] = ops.xywh2xyxy(batch["bboxes"]) * batch["bboxes"].new_tensor([width, height] * 2)
         targets["counts"] = (batch["batch_idx"] == torch.arange(len(preds), device=self.device)[:, None]).sum(1)
-        self._waiting.append((detections, targets))
+        self._waiting.append((detections, targets, {"ids": list(map(os.path.basename, batch["im_file"]))}))
         if len(self._waiting) >= self._BATCHES_PER_UPDATE:
             self._match_waiting()
-        self._image_names += map(os.path.basename, batch["im_file"])
         if self.args.plots or self.args.save_json or self.args.save_txt:
             super().update_metrics(preds, batch)
-        self.seen = len(self._image_names)
+        else:
+            self.seen += len(preds)
 
     def _match_waiting(self) -> None:
         if self._waiting:
-            detections, targets = (_joined(side) for side in zip(*self._waiting, strict=True))
+            detections, targets, names = map(_joined, zip(*self._waiting, strict=True))
             self._waiting = []
-            found, _ = within_reach(Detections(box_format="xyxy", **detections), "auto", self._warn_once)
-            truth, _ = within_reach(Targets(box_format="xyxy", **targets), "auto", self._warn_once)
-            for evaluator in self.evaluators.values():
-                evaluator.update(found, truth)
+            sides = Detections(box_format="xyxy", **detections), Targets(box_format="xyxy", **targets)
+            self._group.update(*sides, names=Names(**names))
 
     def _process_batch(self, preds: Tensors, batch: dict[str, Any]) -> dict[str, Any]:
         """The package's own matching is left out."""
@@ -133,19 +126,18 @@ class DetectionValidator(Analysable, detect.DetectionValidator):  # type: ignore
         self._match_waiting()
         super().gather_stats()
         if RANK >= 0:
-            self.evaluators = {name: distributed.gather(each) for name, each in self.evaluators.items()}
-            sent = distributed.exchange(msgspec.json.encode(self._image_names))
-            self._image_names = list(itertools.chain.from_iterable(map(msgspec.json.decode, sent)))
+            self._group = self._group.gather()
 
     def get_stats(self) -> Any:
         """Fills in `metrics`, and returns its figures by name."""
-        self._last_evaluators = {each.params.iou_type: each for each in self.evaluators.values()}
+        self._last_group = self._group
+        self._image_names = self._group.image_ids()
         self._count_ground_truth()
         for name, evaluator in self.evaluators.items():
             self._fill(getattr(self.metrics, name), evaluator)
             if self.args.plots and self.metrics.nt_per_class.any():
-                self._plot_curves(getattr(self.metrics, name), self._PLOT_PREFIXES[name])
-        release_scratch(self.evaluators.values())
+                self._plot_curves(getattr(self.metrics, name), _PLOT_PREFIXES[name])
+        self._group.release_scratch()
         return super().get_stats()
 
     def _count_ground_truth(self) -> None:
@@ -192,10 +184,8 @@ class SegmentationValidator(DetectionValidator, segment.SegmentationValidator): 
     _RESULTS = SegmentMetrics
     _BATCHES_PER_UPDATE = 1  # Masks are too large to keep.
 
-    def init_metrics(self, model: torch.nn.Module) -> None:
-        """Starts a run."""
-        super().init_metrics(model)
-        self.evaluators["seg"] = self._evaluator(iou_type="segm")
+    def _further_params(self) -> dict[str, Params]:
+        return {"segm": Params(protocol="ultralytics", iou_type="segm")}
 
     def _shapes(self, preds: list[Tensors], batch: dict[str, Any]) -> tuple[Columns, Columns]:
         targets = [self._prepare_batch(position, batch) for position in range(len(preds))]
@@ -208,10 +198,8 @@ class PoseValidator(DetectionValidator, pose.PoseValidator):  # type: ignore[mis
 
     _RESULTS = PoseMetrics
 
-    def init_metrics(self, model: torch.nn.Module) -> None:
-        """Starts a run."""
-        super().init_metrics(model)
-        self.evaluators["pose"] = self._evaluator(iou_type="keypoints", sigmas=self.sigma)
+    def _further_params(self) -> dict[str, Params]:
+        return {"keypoints": Params(protocol="ultralytics", iou_type="keypoints", sigmas=self.sigma)}
 
     def _shapes(self, preds: list[Tensors], batch: dict[str, Any]) -> tuple[Columns, Columns]:
         """A model may give no third value for a keypoint. It is not read."""

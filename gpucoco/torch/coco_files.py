@@ -14,10 +14,11 @@ import torch
 from gpucoco.compat import COCO, mask
 from gpucoco.data.encoding import to_json
 from gpucoco.io.output import replacing
+from gpucoco.torch.inputs import corners
 
 Record = dict[str, Any]
 Tensors = dict[str, torch.Tensor]
-_COLUMNS = {  # This gives the field of a record and the dtype for each key of a dict.
+_COLUMNS = {  # {key of a dict: (field of a record, dtype)}
     "scores": ("score", torch.float32),
     "labels": ("category_id", torch.int32),
     "iscrowd": ("iscrowd", torch.int32),
@@ -28,9 +29,7 @@ _COLUMNS = {  # This gives the field of a record and the dtype for each key of a
 
 def _xywh(boxes: torch.Tensor, box_format: str) -> torch.Tensor:
     """Goes by way of the corners and stays in the boxes' dtype, as the metric does."""
-    first, second = boxes.reshape(-1, 4).chunk(2, dim=1)
-    if box_format == "cxcywh":
-        first, second = first - 0.5 * second, first + 0.5 * second
+    first, second = (corners(boxes) if box_format == "cxcywh" else boxes).chunk(2, dim=1)
     return torch.cat([first, second if box_format == "xywh" else second - first], dim=1)
 
 
@@ -41,7 +40,7 @@ def as_records(entry: Mapping[str, Any], geometry: Collection[str], box_format: 
     given = {key: torch.as_tensor(entry[key]) for key in ("scores", "labels", "iscrowd", "area") if key in entry}
     fields = {_COLUMNS[key][0]: column.tolist() for key, column in given.items()}
     if "boxes" in geometry:
-        fields["bbox"] = _xywh(torch.as_tensor(entry["boxes"]), box_format).tolist()
+        fields["bbox"] = _xywh(torch.as_tensor(entry["boxes"]).reshape(-1, 4), box_format).tolist()
         areas = [width * height for _, _, width, height in fields["bbox"]]
     if "masks" in geometry:
         dense = torch.as_tensor(entry["masks"]).flatten(0, -3) > 0.5

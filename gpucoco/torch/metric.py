@@ -1,35 +1,35 @@
-"""torchmetrics' `MeanAveragePrecision`, on `StreamingEvaluator`."""
+"""torchmetrics' `MeanAveragePrecision`, on an `EvaluatorGroup`."""
 
 from __future__ import annotations
 
 import copy
 import functools
 import os
+import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
 from torchmetrics import Metric
+from torchmetrics.utilities import rank_zero_warn
 from torchmetrics.utilities.exceptions import TorchMetricsUserError
 
 from gpucoco import Cells, MemoryBudget, Summary, pickling
-from gpucoco.analyses import cells_in_order
-from gpucoco.analysis.summaries import mean_of_defined
+from gpucoco.analysis.by_cell import column_by_image
+from gpucoco.analysis.summaries import mean_of_defined, summarize_in_order
+from gpucoco.atomic import Lock
 from gpucoco.backend.arrays import never_compiled
 from gpucoco.backend.base import staying_warm
 from gpucoco.data.batches import BOX_FORMATS
 from gpucoco.data.ids import Id
 from gpucoco.errors import InvalidConfig, WarnOnce
-from gpucoco.evaluator import StreamingEvaluator
+from gpucoco.group import EvaluatorGroup
 from gpucoco.params import Params, check_choice, one_iou_type, sorted_caps
-from gpucoco.torch import coco_files
-from gpucoco.torch.base_metric import BaseMetric
-from gpucoco.torch.devices import release_scratch
-from gpucoco.torch.image_log import ImageLog
-from gpucoco.torch.tally import GEOMETRY_KEYS, Dicts, Tally
+from gpucoco.torch import coco_files, inputs, legacy
+from gpucoco.torch.inputs import GEOMETRY_KEYS, Dicts, evaluator_name
 
-_UNSHARED = ("_lock", "_warn_once")
+M = TypeVar("M", bound=type)
 _SIZES = ("small", "medium", "large")
 # torchmetrics' lists of one tensor per image: the table and column that each is read from, and those that are not kept.
 _STATE_LISTS = {
@@ -56,8 +56,31 @@ def _float32(values: Any) -> torch.Tensor:
     return torch.tensor(values, dtype=torch.float32, device="cpu")
 
 
+def _wrapping_its_methods(cls: M) -> M:
+    """Has the class wrap `update` and `compute` at each call. Threads take turns at them, and neither is compiled.
+
+    `Metric` keeps such wrappers in each instance. They refer back to it, so its memory would wait for a cyclic
+    collection, which a full GPU does not bring about.
+    """
+
+    def wrapped(name: str, method: Any) -> Any:
+        @functools.wraps(method)
+        def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if type(self) is not cls:  # A subclass calls, from within its own wrapper.
+                return method(self, *args, **kwargs)
+            with self._lock:
+                return getattr(self, f"_wrap_{name}")(types.MethodType(method, self))(*args, **kwargs)
+
+        return never_compiled(run)
+
+    for name in ("update", "compute"):
+        setattr(cls, name, wrapped(name, getattr(cls, name)))
+    return cls
+
+
 @pickling.public("gpucoco.torch")
-class MeanAveragePrecision(BaseMetric):
+@_wrapping_its_methods
+class MeanAveragePrecision(Metric):
     """`torchmetrics.detection.MeanAveragePrecision`, with the same arguments, inputs and results.
 
     It matches on the tensors' device. If every target has an `image_id`, a sampler's repeats are left out.
@@ -78,7 +101,6 @@ class MeanAveragePrecision(BaseMetric):
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
     warn_on_many_detections = True
-    retain_iou = error_analysis = False  # Older pickles lack these.
     keep_inputs = False  # If true, `update` also copies its inputs to the host, for `tm_to_coco`.
 
     def __init__(
@@ -101,7 +123,8 @@ class MeanAveragePrecision(BaseMetric):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self._warn_through(WarnOnce())
+        self._set_up(WarnOnce())
+        self._inputs: list[list[list[coco_files.Record]]] = []  # each image's detections and GTs, with `keep_inputs`
         self.iou_type = _iou_types(iou_type)
         check_choice("box_format", box_format, tuple(BOX_FORMATS))
         for name, flag in {"class_metrics": class_metrics, "extended_summary": extended_summary}.items():
@@ -134,46 +157,31 @@ class MeanAveragePrecision(BaseMetric):
         if len(self.max_detection_thresholds) != 3:
             raise InvalidConfig(f"max_detection_thresholds is {max_detection_thresholds}; it must have length 3")
 
-    # The state. None of it goes through `add_state`, so a MetricCollection never takes two metrics for one.
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        _wrapping_its_methods(cls)
 
-    def _new_tally(self) -> Tally:
-        """It follows the tensors wherever the metric has been moved, since torchmetrics takes them on any device."""
-        options: dict[str, Any] = {"parity": self.parity, "budget": self.budget}
-        wanted = self._params()
-        if len(wanted) == 1:  # Several evaluators must all take a batch or all leave it out, so they check it at once.
-            options["checks"] = self.checks
-        evaluators = {
-            key: StreamingEvaluator(None, params, non_finite="false_positive", **options)
-            for key, params in wanted.items()
-        }
-        return self._adopt(Tally(evaluators, self.box_format, ImageLog()))
-
-    def _warn_through(self, warn_once: WarnOnce) -> None:
-        """Before the first update. Metrics that share a `WarnOnce` give each warning once among them."""
+    def _set_up(self, warn_once: WarnOnce) -> None:
+        """What no pickle holds. Metrics that share a `WarnOnce` give each warning once among them."""
+        for name in ("update", "compute"):
+            vars(self).pop(name, None)
+        self._lock = Lock()
         self._warn_once = warn_once
         warn_once.given.add("cap")  # torchmetrics' own warning takes its place.
+        for holder in (vars(self), self._cache or {}):
+            if "_group" in holder:
+                holder["_group"].warn_through(warn_once)
 
-    def _adopt(self, tally: Tally) -> Tally:
-        for evaluator in tally.evaluators.values():
-            evaluator._warn_once = self._warn_once
-        return tally
+    # The state. None of it goes through `add_state`, so a MetricCollection never takes two metrics for one.
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:
-            state = {name: value for name, value in super().__getstate__().items() if name not in _UNSHARED}
-            if "_tally" in state:
-                state["_tally"] = state["_tally"].as_plain()
-        return pickling.versioned(state)
+            state = super().__getstate__()
+        return pickling.versioned({name: state[name] for name in state if name not in ("_lock", "_warn_once")})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        tally = state.pop("_tally", None)
-        if pickling.pop_version(state) == 0:
-            state["backend"] = "pycocotools"
-            tally = tally and tally.as_plain()
-        super().__setstate__({"checks": "immediate", **state})  # Older pickles lack it.
-        self._warn_through(WarnOnce())
-        if tally:
-            self._tally = self._adopt(Tally.from_plain(tally))
+        super().__setstate__(legacy.upgraded(state) if pickling.pop_version(state) < 2 else state)
+        self._set_up(WarnOnce())
 
     @torch.jit.unused
     @never_compiled
@@ -187,8 +195,8 @@ class MeanAveragePrecision(BaseMetric):
         with self._lock, staying_warm():
             self.update(*args, **kwargs)
             twin = type(self).__new__(type(self))
-            settings = {name: value for name, value in Metric.__getstate__(self).items() if name != "_tally"}
-            BaseMetric.__setstate__(twin, settings | copy.deepcopy(self._defaults))
+            settings = {name: value for name, value in vars(self).items() if name != "_group"}
+            vars(twin).update(settings | copy.deepcopy(self._defaults))
             twin._update_count = 0
             twin._to_sync = self.dist_sync_on_step
             twin.warn_on_many_detections = False
@@ -198,13 +206,13 @@ class MeanAveragePrecision(BaseMetric):
             del twin  # What it frees stays cached only within this block.
             return self._forward_cache
 
-    def _params(self) -> dict[tuple[str, str], Params]:
-        """Those of each evaluator that the attributes call for, by IoU type and average."""
+    def _params(self) -> dict[str, Params]:
+        """Those of each evaluator that the attributes call for, by its name."""
         keys = [(iou_type, self.average) for iou_type in self.iou_type]
         # Micro averaging hides the classes, which are reported all the same.
         keys += [(iou_type, "macro") for iou_type in (self.iou_type if self.class_metrics else [min(self.iou_type)])]
         return {
-            (iou_type, average): Params(
+            evaluator_name(iou_type, average): Params(
                 iou_type=iou_type,
                 iou_thresholds=self.iou_thresholds,
                 recall_thresholds=self.rec_thresholds,
@@ -218,7 +226,7 @@ class MeanAveragePrecision(BaseMetric):
     def _check_settings(self) -> None:
         """torchmetrics matches in `compute`, so its attributes may change until then. Here `update` has matched."""
         for key, wanted in self._params().items():
-            used = self._tally.evaluators[key].params if key in self._tally.evaluators else None
+            used = self._group.evaluators[key].params if key in self._group.evaluators else None
             same_grid = used is not None and all(
                 getattr(used, name) == getattr(wanted, name) for name in ("iou_thresholds", "recall_thresholds", "caps")
             )
@@ -229,28 +237,33 @@ class MeanAveragePrecision(BaseMetric):
                 )
 
     def __getattr__(self, name: str) -> Any:
-        if name == "_tally":  # Made at first use, so that attributes set after construction count, as in torchmetrics.
-            self._tally = self._new_tally()
-            return self._tally
+        if name == "_group":  # Made at first use, so that attributes set after construction count, as in torchmetrics.
+            options = {"parity": self.parity, "budget": self.budget, "checks": self.checks}
+            self._group: EvaluatorGroup = EvaluatorGroup.start(None, self._params(), self._warn_once, **options)
+            return self._group
         if name in _STATE_LISTS:
-            return self._tally.per_image(*_STATE_LISTS[name]) if "_tally" in vars(self) else []
+            if "_group" not in vars(self):
+                return []
+            with self._group.evaluators[min(self.iou_type)]._open_matches() as matches:
+                values, counts = column_by_image(matches, *_STATE_LISTS[name])
+            return list(torch.split(torch.from_numpy(values), counts))
         if name in _NOT_KEPT:
             raise AttributeError(f"{name} is not kept: this metric holds matches, not inputs. Keep what you pass to it")
         return super().__getattr__(name)
 
     def _copy_state_dict(self) -> dict[str, Any]:
-        """What `sync` puts aside. It then replaces the tally and never changes it, so that needs no copy."""
-        return {**super()._copy_state_dict(), "_tally": self._tally}
+        """What `sync` puts aside. It then replaces the group and never changes it, so that needs no copy."""
+        return {**super()._copy_state_dict(), "_group": self._group}
 
     def _sync_dist(self, dist_sync_fn: Any = None, process_group: Any = None) -> None:
         super()._sync_dist(dist_sync_fn, process_group)
-        self._tally = self._tally.gather(process_group or self.process_group)
+        self._group = self._group.gather(process_group or self.process_group)
 
     def _apply(self, fn: Callable[..., Any], exclude_state: Sequence[str] = "") -> torch.nn.Module:
         before = self.device
         super()._apply(fn, exclude_state)
-        if self.device != before and "_tally" in vars(self):
-            for evaluator in self._tally.evaluators.values():
+        if self.device != before and "_group" in vars(self):
+            for evaluator in self._group.evaluators.values():
                 evaluator.to("auto")  # It leaves the old device, and follows the next batch.
         return self
 
@@ -258,7 +271,8 @@ class MeanAveragePrecision(BaseMetric):
         """Forget every batch."""
         super().reset()
         self._warn_once.start_epoch()
-        vars(self).pop("_tally", None)  # Dropping the evaluators gives their memory back.
+        self._inputs = []
+        vars(self).pop("_group", None)  # Dropping the evaluators gives their memory back.
 
     def persistent(self, mode: bool = False) -> None:
         """Only False is accepted, since the state is not tensors."""
@@ -270,34 +284,51 @@ class MeanAveragePrecision(BaseMetric):
 
         `preds` also have `scores`; `target` may have `iscrowd`, `area` and `image_id`.
         """
-        warn_above = self.max_detection_thresholds[-1] if self.warn_on_many_detections else None
-        self._tally.update(preds, target, warn_above, self.keep_inputs)
+        geometry = {GEOMETRY_KEYS[iou_type] for iou_type in self.iou_type}
+        detections, targets = inputs.read(preds, target, geometry, self.box_format, self._group)
+        cap = self.max_detection_thresholds[-1]
+        if self.warn_on_many_detections and max(cast("list[int]", detections.counts), default=0) > cap:
+            rank_zero_warn(  # Callers filter it by its first sentence, which is torchmetrics'.
+                f"Encountered more than {cap} detections in a single image. Only that many of each class are "
+                "scored. Raise max_detection_thresholds, or set the metric's warn_on_many_detections to False",
+                UserWarning,
+            )
+        pairs = zip(preds, target, strict=True) if self.keep_inputs else ()
+        kept = [[coco_files.as_records(entry, geometry, self.box_format) for entry in pair] for pair in pairs]
+        keep = functools.partial(self._inputs.extend, kept)
+        names = inputs.names(target, targets)
+        self._group.update(detections, targets, names=names, adapt=inputs.for_average, also=[keep])
 
     # The results
 
     def compute(self) -> dict[str, Any]:
         """torchmetrics' result dict, as tensors on the CPU."""
-        if self._update_count and "_tally" not in vars(self):
+        if self._update_count and "_group" not in vars(self):
             raise InvalidConfig("this metric cannot share another's state: leave it out of compute_groups")
         self._check_settings()
-        result = self._result(self._tally)
-        release_scratch(self._tally.evaluators.values())
+        result = self._result()  # Its summaries are freed with its frame.
+        self._group.release_scratch()
         return result
 
-    def _result(self, tally: Tally) -> dict[str, Any]:
+    def _result(self) -> dict[str, Any]:
         result: dict[str, Any] = {}
-        images = tally.scored_images()
-        summary_of = functools.cache(lambda key: tally.summary(key, list(images.values())))
+        images = self._group.scored_images()
+
+        @functools.cache
+        def summary_of(name: str) -> Summary:
+            with self._group.evaluators[name]._open_matches() as matches:
+                return summarize_in_order(matches, list(images.values()))
+
         caps = self.max_detection_thresholds
         names = ["map", "map_50", "map_75", *(f"map_{size}" for size in _SIZES)]
         names += [f"mar_{suffix}" for suffix in (*caps, *_SIZES)]
         for iou_type in self.iou_type:
-            evaluator = tally.evaluators[iou_type, self.average]
+            evaluator = self._group.evaluators[evaluator_name(iou_type, self.average)]
             own: dict[str, Any]
             if not images or (self.iou_type == ("segm",) and not evaluator.detections_seen):
                 own = {name: _float32(-1) for name in names}  # torchmetrics evaluates nothing then.
             else:
-                summary = summary_of((iou_type, self.average))
+                summary = summary_of(evaluator_name(iou_type, self.average))
                 own = dict(zip(names, _float32(summary.stats), strict=True))
                 map_cap = caps[-1] if self.backend == "faster_coco_eval" else summary.figures[0].cap
                 if map_cap != summary.figures[0].cap:
@@ -307,23 +338,21 @@ class MeanAveragePrecision(BaseMetric):
                     own |= {
                         name: torch.from_numpy(getattr(summary, name)) for name in ("precision", "recall", "scores")
                     }
-                by_class = _per_class(summary_of((iou_type, "macro")), map_cap) if self.class_metrics else (-1, -1)
+                by_class = _per_class(summary_of(iou_type), map_cap) if self.class_metrics else (-1, -1)
                 own["map_per_class"], own[f"mar_{caps[-1]}_per_class"] = map(_float32, by_class)
             prefix = f"{iou_type}_" if len(self.iou_type) > 1 else ""
             result |= {prefix + name: value for name, value in own.items()}
-        classes = summary_of((min(self.iou_type), "macro")).category_ids
+        classes = summary_of(min(self.iou_type)).category_ids
         return result | {"classes": torch.tensor(classes, dtype=torch.int32, device="cpu")}
 
     def analyses(self, iou_type: str | None = None) -> Cells:
         """The matches that `compute` scores, as `Cells`. Every rank must call it, as it must `compute`."""
-        key = one_iou_type(iou_type, self.iou_type), self.average
+        name = evaluator_name(one_iou_type(iou_type, self.iou_type), self.average)
         with self._lock:
             self._check_settings()
             merges = self.sync_on_compute and not self._is_synced and self.distributed_available_fn()
-            tally = self._tally.gather(self.process_group) if merges else self._tally
-            images = tally.scored_images()
-            with tally.evaluators[key]._open_matches() as matches:
-                return cells_in_order(matches, images)
+            group = self._group.gather(self.process_group) if merges else self._group
+            return group.analyses(name, group.scored_images())
 
     def plot(self, val: Any = None, ax: Any = None) -> Any:
         """Plot one result or a sequence of them; by default, that of `compute`."""
@@ -334,13 +363,12 @@ class MeanAveragePrecision(BaseMetric):
     def tm_to_coco(self, name: str = "tm_map_input") -> None:
         """Write this rank's images as `{name}_preds.json` and `{name}_target.json`. It needs `keep_inputs`."""
         with self._lock:
-            tally = vars(self).get("_tally")
-            if tally and len(tally.inputs) != len(tally.scored_images()):
+            if "_group" in vars(self) and len(self._inputs) != len(self._group.scored_images()):
                 raise InvalidConfig(
                     "tm_to_coco needs the inputs, and this metric holds only matches. "
                     "Set metric.keep_inputs = True before the first update(), and call it while not synced"
                 )
-            coco_files.write(name, tally.inputs if tally else [])
+            coco_files.write(name, self._inputs)
 
     @staticmethod
     def coco_to_tm(

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco.atomic import cached_property
+from gpucoco.data import padding
 from gpucoco.data.ids import Id, Ids
 from gpucoco.errors import PartialFormatMismatch, PartialPartitionOverlap, option
 from gpucoco.profiling import stage
@@ -141,8 +142,8 @@ def plan_merge(
 ) -> Merge:
     """Lowest rank first. An image in two parts is an error, unless the rules keep its first copy.
 
-    Even then the copies must have the same ground truth. With `only_padding`, few may have other detections: a sampler
-    repeats fewer images than there are ranks, or else a small part of a set. Exact copies lose nothing, however many.
+    Even then the copies must have the same ground truth. With `only_padding`, no more may have other detections than
+    a sampler's padding explains. Exact copies lose nothing, however many.
     `identifying` has the table of each side, and the columns in which copies are compared.
     """
     predictions, ground_truth = identifying
@@ -172,18 +173,13 @@ def plan_merge(
         owner[images[kept[-1]]] = number
         position[images[kept[-1]]] = np.flatnonzero(kept[-1])
     given = sum(map(len, indices))
-    if other_detections >= len(parts) and not could_be_padding(other_detections, given):
+    if not padding.could_be_padding(other_detections, given, len(parts)):
         raise PartialPartitionOverlap(
             f"{other_detections:,} of the ranks' {given:,} images repeat the id of another rank's image but have other "
             f"{predictions}, which is more than a sampler's padding explains. {_OWN_IDS}"
         )
     images = np.concatenate([images[mask] for images, mask in zip(indices, kept, strict=True)]).astype(np.int32)
     return Merge(parts, kept, images, ids)
-
-
-def could_be_padding(repeats: int, given: int) -> bool:
-    """Padding fills up the last batch of each rank. Ranks that all count from 0 repeat at least a third of the ids."""
-    return 4 * repeats <= given
 
 
 def _differ(copies: Sequence[tuple[Contents, int]], table: str, names: Sequence[str]) -> bool:

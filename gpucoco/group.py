@@ -1,0 +1,236 @@
+"""Several evaluators that take the same batches: what the torch classes and the integrations stand on."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import torch
+import xxhash
+
+from gpucoco import Cells, Summary, distributed, pickling
+from gpucoco.analyses import cells_in_order
+from gpucoco.atomic import Change, assignment, publish
+from gpucoco.backend import backend_for
+from gpucoco.backend.arrays import host_array
+from gpucoco.compat.inputs import new_evaluator, unlisted_findings
+from gpucoco.data import padding
+from gpucoco.data.batches import Detections, Targets, as_array
+from gpucoco.data.dataset import Dataset
+from gpucoco.data.ids import Id, Ids
+from gpucoco.data.reach import B, within_reach
+from gpucoco.errors import WarnOnce
+from gpucoco.evaluator import StreamingEvaluator
+from gpucoco.params import Params
+
+
+class Image(NamedTuple):
+    id: Id | None = None
+    gt_hash: int = 0
+    withdrawn: bool = False  # A metric that gpucoco 0.1.0 pickled may hold images of an update that failed.
+
+
+class Names(NamedTuple):
+    """What tells a batch's images from others. Its tensors are kept, and are read only when a result is asked for."""
+
+    ids: torch.Tensor | Sequence[Id | None] = ()
+    gt_counts: Sequence[int] = ()
+    gt_rows: torch.Tensor | None = None  # [G, any]: numbers that describe each GT, image after image
+
+
+_NO_NAMES = Names()
+
+
+@pickling.public("gpucoco.group")
+class EvaluatorGroup:
+    """One epoch's evaluators by name. All hold the same images at the same positions: by rank, then by arrival."""
+
+    def __init__(
+        self, evaluators: dict[str, StreamingEvaluator], warn_once: WarnOnce, ranks: Iterable[Iterable[Any]] = ((),)
+    ) -> None:
+        self.evaluators = evaluators
+        self.warn_through(warn_once)
+        self._options = next(iter(evaluators.values())).options
+        self._ranks = [[Image(*image) for image in own] for own in ranks]
+        self._batches_read = 0
+        self._unread: list[tuple[Names, torch.Tensor | None]] = []  # A deferred batch comes with its labels.
+
+    @classmethod
+    def start(
+        cls, dataset: Dataset | None, params: Mapping[str, Params], warn_once: WarnOnce, **options: Any
+    ) -> EvaluatorGroup:
+        """The `options` are those of `StreamingEvaluator`. A training goes on after a NaN, as a false positive."""
+        options["non_finite"] = "false_positive"
+        if len(params) > 1:  # All must take a batch or all leave it out, so they check it at once.
+            options["checks"] = "immediate"
+        make: Any = StreamingEvaluator if dataset is None else new_evaluator
+        return cls({name: make(dataset, each, **options) for name, each in params.items()}, warn_once)
+
+    def warn_through(self, warn_once: WarnOnce) -> None:
+        self.warn_once = warn_once
+        for evaluator in self.evaluators.values():
+            evaluator._warn_once = warn_once
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.check()
+        return {"evaluators": self.evaluators, "ranks": [list(map(tuple, own)) for own in self._read()]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        EvaluatorGroup.__init__(self, warn_once=WarnOnce(), **state)
+
+    def within_reach(self, batch: B) -> B:
+        """The batch, or its one copy on the host, which serves every evaluator."""
+        return within_reach(batch, self._options["device"], self.warn_once)[0]
+
+    def update(
+        self,
+        *sides: Detections | Targets,
+        names: Names = _NO_NAMES,
+        adapt: Callable[[str, Any], Any] = lambda name, side: side,
+        also: Iterable[Change] = (),
+    ) -> None:
+        """After any error, Ctrl-C included, every evaluator has the batch and `also` is done, or none of that.
+
+        `adapt` makes of each side what the evaluator of that name is given.
+        """
+        sides = tuple(map(self.within_reach, sides))
+        prepared = [each._prepare_update(*(adapt(name, s) for s in sides)) for name, each in self.evaluators.items()]
+        kept_labels = None
+        if self._options["unknown_categories"] == "ignore" and "unlisted" not in self.warn_once.given:
+            labels = as_array(sides[0].category_ids, "labels")
+            if min(each.report.n_detections_accepted for each in prepared) < len(labels):
+                self._warn_of_unlisted(torch.as_tensor(labels))
+            elif self._options["checks"] == "deferred" and len(labels):
+                kept_labels = torch.as_tensor(labels).clone()  # The caller may overwrite its own.
+        logged = functools.partial(self._unread.append, (names, kept_labels))
+        publish(*(each.change for each in prepared), logged, *also)
+
+    def _warn_of_unlisted(self, labels: torch.Tensor) -> None:
+        dataset, label_map = next(iter(self.evaluators.values())).dataset, self._options["label_map"]
+        assert dataset is not None
+        given = torch.unique(labels).tolist()
+        position = dataset.categories.position
+        unlisted = [label for label in given if position(label if label_map is None else label_map.get(label)) < 0]
+        self.warn_once(unlisted_findings(unlisted))
+
+    def check(self) -> None:
+        """Waits for the deferred batches, and raises the errors of the bad ones, once."""
+        for evaluator in self.evaluators.values():
+            evaluator.check()
+
+    def _read(self) -> list[list[Image]]:
+        """Each rank's images, without those of the deferred batches that were bad."""
+        left_out = {number for each in self.evaluators.values() for number in each.batches_left_out}
+        sound = [batch for number, batch in enumerate(self._unread, self._batches_read) if number not in left_out]
+        copies = iter(_all_on_host([part for names, labels in sound for part in (names.ids, names.gt_rows, labels)]))
+        images: list[Image] = []
+        all_labels = []
+        for (names, _), ids, gt_rows, labels in zip(sound, copies, copies, copies, strict=True):
+            images += _images(ids, names.gt_counts, gt_rows)
+            all_labels += [] if labels is None else [labels]
+        if all_labels:
+            self._warn_of_unlisted(torch.cat(all_labels))
+        counted = assignment(self, "_batches_read", self._batches_read + len(self._unread))
+        publish(counted, functools.partial(self._ranks[-1].extend, images), functools.partial(self._unread.clear))
+        return self._ranks
+
+    def image_ids(self) -> list[Any]:
+        """The id of each image that was named, repeats included. It waits, but raises nothing for a bad batch."""
+        return [image.id for own in self._read() for image in own]
+
+    def scored_images(self) -> dict[Id, int]:
+        """{name: position} of the images that count, in the order that breaks ties between equal scores.
+
+        A loader's ids may be a constant, a position in the batch, or unique only within one of several datasets. If
+        every image has one and padding explains all repeats, each id's first image counts, in order of id. Otherwise
+        every image counts, and the ranks take turns as in torchmetrics.
+        """
+        self.check()
+        positions = itertools.count()
+        kept = [
+            [(position, image) for image, position in zip(own, positions, strict=False) if not image.withdrawn]
+            for own in self._read()
+        ]
+        in_turns = [entry for turn in itertools.zip_longest(*kept) for entry in turn if entry is not None]
+        first: dict[Any, int] = {image.id: position for position, image in reversed(in_turns)}
+        if None not in first and padding.only_evens_out([[image for _, image in own] for own in kept]):
+            return {id: first[id] for id in Ids(first).values}
+        return dict(enumerate(position for position, _ in in_turns))
+
+    def gather(self, process_group: Any = None, *, in_turns: bool = True) -> EvaluatorGroup:
+        """A new group with every rank's images, or this one if there is no other rank. Every rank must call it.
+
+        Without `in_turns` the images count as one rank's, rank after rank.
+        """
+        if distributed.is_alone(process_group):
+            return self
+        evaluators = {name: distributed.gather(each, process_group) for name, each in self.evaluators.items()}
+        ranks = distributed.exchange_json(list(itertools.chain(*self._read())), process_group)
+        return EvaluatorGroup(evaluators, self.warn_once, ranks if in_turns else [itertools.chain(*ranks)])
+
+    def analyses(self, name: str, images: Mapping[Id, int] | Literal["submitted"] | None = None) -> Cells:
+        """One evaluator's matches. `images` may name and order them, as `scored_images` does."""
+        if not isinstance(images, Mapping):
+            return self.evaluators[name].snapshot_with_cells(image_ids=images)[1]
+        with self.evaluators[name]._open_matches() as matches:
+            return cells_in_order(matches, images)
+
+    def summaries(self, names: Iterable[str], image_ids: Iterable[Id] | None = None) -> dict[str, Summary]:
+        """For the end of a validation: they hold nothing on the device, and the scratch memory goes back."""
+        summaries = {name: self.evaluators[name].snapshot(image_ids=image_ids) for name in names}
+        for summary in summaries.values():
+            summary._leave_device()
+        self.release_scratch()
+        return summaries
+
+    def release_scratch(self) -> None:
+        """Training goes on after a validation, and torch cannot take back what gpucoco's pool has cached."""
+        for device in {evaluator.device for evaluator in self.evaluators.values()}:
+            backend_for(device).release_memory()
+
+
+def _images(ids: Any, gt_counts: Sequence[int], gt_rows: torch.Tensor | None) -> Iterable[Image]:
+    if isinstance(ids, torch.Tensor):
+        ids = [int(id) if id % 1 == 0 else None for id in ids.tolist()]
+    if gt_rows is None:
+        return map(Image, ids)
+    rows = host_array(gt_rows, "targets").astype(float)
+    runs = itertools.pairwise([0, *itertools.accumulate(gt_counts)])
+    return map(Image, ids, [xxhash.xxh3_64_intdigest(rows[start:end].tobytes()) for start, end in runs])
+
+
+def _all_on_host(values: list[Any]) -> list[Any]:
+    """Moves the tensors in this list. Those of one device and dtype are copied together, which takes a single wait."""
+    alike = collections.defaultdict(list)
+    for position, value in enumerate(values):
+        if isinstance(value, torch.Tensor) and not value.is_cpu:
+            alike[value.device, value.dtype].append(position)
+    for positions in alike.values():
+        flat = [values[position].reshape(-1) for position in positions]
+        parts = torch.split(torch.cat(flat).cpu(), [part.numel() for part in flat])
+        for position, part in zip(positions, parts, strict=True):
+            values[position] = part.reshape(values[position].shape)
+    return values
+
+
+class WarnOncePerTraining(WarnOnce):
+    """For evaluators that a training loop makes anew each epoch. Those of one `dataset` tell of a copy only once."""
+
+    _told: ClassVar[weakref.WeakValueDictionary[int, object]] = weakref.WeakValueDictionary()
+
+    def __init__(self, dataset: object) -> None:
+        super().__init__()
+        self._dataset = dataset
+
+    def __call__(self, findings: Iterable[tuple[str, str]]) -> None:
+        if id(self._dataset) in self._told:
+            self.given.add("unreachable")
+        super().__call__(findings)
+        if "unreachable" in self.given:
+            with contextlib.suppress(TypeError):  # A path or a plain dict has no weak reference.
+                self._told[id(self._dataset)] = self._dataset

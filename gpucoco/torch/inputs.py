@@ -1,0 +1,127 @@
+"""The per-image dicts of `MeanAveragePrecision.update` as batches, by torchmetrics' rules."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, cast
+
+import numpy as np
+import torch
+
+from gpucoco.backend.arrays import plain_tensor
+from gpucoco.data.batches import Detections, Targets
+from gpucoco.data.ids import plain_id
+from gpucoco.data.reach import B
+from gpucoco.errors import InvalidAnnotation
+from gpucoco.group import EvaluatorGroup, Names
+
+Dicts = Sequence[Mapping[str, Any]]
+GEOMETRY_KEYS = {"bbox": "boxes", "segm": "masks"}
+
+
+def evaluator_name(iou_type: str, average: str) -> str:
+    return iou_type if average == "macro" else f"micro {iou_type}"
+
+
+def for_average(name: str, side: B) -> B:
+    """Micro averaging takes all classes for one."""
+    if name in GEOMETRY_KEYS:
+        return side
+    return dataclasses.replace(side, category_ids=torch.zeros_like(torch.as_tensor(side.category_ids)))
+
+
+def read(
+    preds: Dicts, target: Dicts, geometry: Collection[str], box_format: str, group: EvaluatorGroup
+) -> tuple[Detections, Targets]:
+    """`geometry` has "boxes", "masks" or both."""
+    if not isinstance(preds, Sequence) or not isinstance(target, Sequence) or len(preds) != len(target):
+        raise InvalidAnnotation("preds and target must be lists of the same length, with one dict per image")
+    # torchmetrics takes centre boxes to corners first, and the round trip can change a width's last bit.
+    read_as = "xyxy" if box_format == "cxcywh" else box_format
+    detections = _joined(Detections, preds, {"scores", *geometry}, read_as, group)
+    targets = _joined(Targets, target, {"iscrowd", "area", *geometry}, read_as, group)
+    for batch in (detections, targets):
+        if box_format == "cxcywh" and batch.boxes is not None:
+            batch.boxes = corners(torch.as_tensor(batch.boxes))
+    # An area that is not positive counts as missing. If masks are scored at all, they stand in for it.
+    derived: Any = _pixel_counts(targets.masks).double() if len(geometry) > 1 and targets.masks else None
+    if targets.areas is not None:
+        given = torch.as_tensor(targets.areas)
+        derived = torch.where(given > 0, given, torch.nan if derived is None else derived)
+    targets.areas = derived
+    return detections, targets
+
+
+def corners(boxes: torch.Tensor) -> torch.Tensor:
+    """[N, 4] cxcywh as xyxy, rounded as torchvision rounds it."""
+    if boxes.shape[1:] != (4,):  # They are empty, or the evaluator will refuse them.
+        return boxes
+    centres, halves = boxes[:, :2], 0.5 * boxes[:, 2:]
+    return torch.cat([centres - halves, centres + halves], dim=1)
+
+
+def _joined(kind: type[B], dicts: Dicts, keys: Collection[str], box_format: str, group: EvaluatorGroup) -> B:
+    """A batch on one device, within the kernels' reach. Any of the dicts' tensors may have been left on the host."""
+    try:
+        columns = kind._join_dicts(dicts, keys)
+    except InvalidAnnotation:  # One key's tensors may lie on several devices. Any other fault is raised again.
+        columns = kind._join_dicts([_small_tensors_on_host(entry) for entry in dicts], keys)
+    batch = kind(box_format=box_format, **columns)
+    try:
+        return group.within_reach(batch)
+    except InvalidAnnotation:
+        left = {name: column for name in batch.COLUMNS if _is_on_host(column := getattr(batch, name))}
+    # The host's columns follow the others only once those are within reach, since MPS would refuse a float64.
+    vars(batch).update(dict.fromkeys(left))
+    batch = group.within_reach(batch)
+    vars(batch).update({name: _sent(column, batch.device()) for name, column in left.items()})
+    return batch
+
+
+def _small_tensors_on_host(entry: Any) -> Any:
+    if not isinstance(entry, Mapping):
+        return entry
+    small = (key for key, part in entry.items() if key != "masks" and torch.is_tensor(part) and not part.is_meta)
+    return {**entry, **{key: entry[key].cpu() for key in small}}
+
+
+def _is_on_host(column: Any) -> bool:
+    if isinstance(column, list):
+        return all(map(_is_on_host, column))
+    return isinstance(column, np.ndarray) or (isinstance(column, torch.Tensor) and column.is_cpu)
+
+
+def _sent(column: Any, device: str) -> Any:
+    if isinstance(column, list):
+        return [_sent(part, device) for part in column]
+    tensor = torch.as_tensor(column)
+    return tensor.to(device, non_blocking=not tensor.is_pinned())  # Pinned memory might be read after a reuse.
+
+
+def _pixel_counts(masks: Any, step: int = 1) -> torch.Tensor:
+    """Each mask's number of pixels, counting every `step`-th row and column."""
+    if not all(getattr(part, "ndim", 0) >= 3 for part in masks):
+        raise InvalidAnnotation("targets: masks must be one [N, H, W] tensor per image")
+    sampled = (torch.as_tensor(part)[..., ::step, ::step] for part in masks)
+    return torch.cat(
+        [(p > 0.5 if p.is_floating_point() else p.bool()).flatten(1).sum(1, dtype=torch.int32) for p in sampled]
+    )
+
+
+def names(target: Dicts, targets: Targets) -> Names:
+    """Copies, left on their device. Unless each `image_id` is one number or text, the images have no names."""
+    try:
+        given = [entry["image_id"] for entry in target]
+        ids: Any
+        if isinstance(given[0], torch.Tensor):
+            ids = torch.stack([plain_tensor(id, "image_id") for id in given]).reshape(len(given))
+        else:
+            ids = [plain_id(id) for id in given]
+        gt_rows = torch.empty(0)
+        if (labels := torch.as_tensor(targets.category_ids)).numel():
+            shapes = _pixel_counts(targets.masks, step=4) if targets.boxes is None else torch.as_tensor(targets.boxes)
+            gt_rows = torch.column_stack([labels, shapes])
+        return Names(ids, cast("list[int]", targets.counts), gt_rows)
+    except (LookupError, RuntimeError, TypeError, ValueError):  # The evaluator names any fault of the ground truth.
+        return Names([None] * len(target))
