@@ -125,6 +125,8 @@ class EvaluatorGroup:
 
     def _read(self) -> list[list[Image]]:
         """Each rank's images, without those of the deferred batches that were bad."""
+        if not self._unread:
+            return self._ranks
         left_out = {number for each in self.evaluators.values() for number in each.batches_left_out}
         sound = [batch for number, batch in enumerate(self._unread, self._batches_read) if number not in left_out]
         copies = iter(_all_on_host([part for names, labels in sound for part in (names.ids, names.gt_rows, labels)]))

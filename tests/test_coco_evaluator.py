@@ -70,11 +70,27 @@ def test_labels_are_mapped_and_unlisted_ones_are_left_out():
     assert_same_results(runs["bbox"], reference(TRUTH, RESULTS))
 
 
+def test_unlisted_labels_are_found_in_deferred_batches():
+    with pytest.warns(EvalWarning, match="777"):
+        epoch(CocoEvaluator(TRUTH, ["bbox"], checks="deferred"), [r | {"category_id": 777} for r in RESULTS], IDS)
+
+
+def test_boxes_beside_masks_are_not_read():
+    truth, results = masked(6)
+    found = scenes.predictions(results, image_ids(truth))
+    evaluator = CocoEvaluator(truth, ["segm"])
+    evaluator.update({id: entry and entry | {"boxes": torch.tensor(0)} for id, entry in found.items()})
+    evaluator.accumulate()
+    evaluator.summarize()
+    assert_same_results(evaluator.coco_eval["segm"], reference(truth, results, Params(iou_type="segm")))
+
+
 def test_errors():
     with pytest.raises(InvalidConfig, match="must be a list"):
         CocoEvaluator(TRUTH, "bbox")
     evaluator = CocoEvaluator(TRUTH, ["bbox"])
-    for predictions, words in (([{}], "from image id"), ({5000: {}}, "5000")):
+    scalar = {IDS[0]: {"labels": torch.tensor(1)}}
+    for predictions, words in (([{}], "from image id"), ({5000: {}}, "5000"), (scalar, "one row per object")):
         with pytest.raises(InvalidAnnotation, match=words):
             evaluator.update(predictions)
     run = epoch(evaluator, RESULTS, IDS)["bbox"]

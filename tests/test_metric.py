@@ -9,7 +9,7 @@ import warnings
 
 import pytest
 
-from gpucoco import InvalidAnnotation, InvalidConfig, StreamingEvaluator, compat
+from gpucoco import Detections, InvalidAnnotation, InvalidConfig, StreamingEvaluator, compat
 from gpucoco.errors import WarnOnce
 
 torch = pytest.importorskip("torch")
@@ -129,6 +129,15 @@ def test_forward_reset_and_copies():
         metric.update(PREDS[:2], TARGET[:2])
     assert_same_result(ours.compute(), theirs.compute())
     assert ours.state_dict() == {}
+
+
+def test_a_synced_metric_can_be_pickled():
+    metric = fed(Ours, PREDS[:4], TARGET[:4])
+    metric.sync(distributed_available=lambda: True)
+    twin = pickle.loads(pickle.dumps(metric))
+    twin.unsync()
+    twin.update(PREDS[4:], TARGET[4:])
+    assert_same_result(twin.compute(), fed(Theirs, PREDS, TARGET).compute())
 
 
 def test_in_a_collection():
@@ -292,6 +301,8 @@ def test_mistakes_are_value_errors_in_both(kind):
 def test_a_value_without_rows_is_refused(key, value):
     with pytest.raises(InvalidAnnotation, match=r"^detections: "):
         Ours().update([PREDS[0] | {key: value}], TARGET[:1])
+    with pytest.raises(InvalidAnnotation, match=f"^detections: {key} must have one row per object"):
+        Detections.from_dicts([PREDS[0] | {key: value}], box_format="xyxy")
 
 
 def test_lists_and_arrays_stand_for_tensors():

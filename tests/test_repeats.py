@@ -1,9 +1,13 @@
 """An image is dropped as a repeat only where a sampler's padding explains it."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from gpucoco import Detections, InvalidAnnotation, Params, PartialPartitionOverlap, StreamingEvaluator, Targets
+from gpucoco.data import padding
 from tests.oracle import assert_matches_reference, reference
 from tests.scenes import as_detections, as_dicts, image_ids, on_images, scene
 
@@ -107,3 +111,33 @@ def test_a_coco_evaluator_drops_only_padding():
         fed(IDS[:10], IDS[9:20], IDS[20:])
     with pytest.raises(InvalidAnnotation, match="24 of the 48 images given are repeats"):
         fed(IDS, IDS)
+
+
+def test_the_rule_for_padding_has_one_home(monkeypatch):
+    """Once that one function finds no padding, neither does a merge, nor `CocoEvaluator`, nor the metric's group."""
+    pytest.importorskip("torch")
+    from gpucoco.errors import WarnOnce
+    from gpucoco.group import EvaluatorGroup
+    from gpucoco.torch import CocoEvaluator
+    from tests.torch_scenes import predictions
+
+    partials = partial(TRUTH, 0, IDS[:12]), partial(TRUTH, 1, IDS[12:] + IDS[:1], results=on_images(RESULTS, IDS[1:]))
+    group = EvaluatorGroup({"bbox": StreamingEvaluator()}, WarnOnce(), [[(0,), (1,)], [(2,), (0,)]])
+    evaluator = CocoEvaluator(TRUTH, ["bbox"])
+    for ids in (IDS, IDS[:1]):
+        evaluator.update(predictions(RESULTS, ids))
+
+    with monkeypatch.context() as patched:
+        patched.setattr(padding, "could_be_padding", lambda *counts, **options: False)
+        with pytest.raises(PartialPartitionOverlap, match="padding"):
+            gathered(TRUTH, *partials)
+        with pytest.raises(InvalidAnnotation, match="padding"):
+            evaluator.accumulate()
+        assert len(group.scored_images()) == 4
+    assert gathered(TRUTH, *partials).duplicates_dropped == 1
+    evaluator.accumulate()
+    assert len(group.scored_images()) == 3
+
+    home = Path(padding.__file__)
+    sources = home.parents[1].rglob("*.py")
+    assert [file for file in sources if re.search(r"def \w*(be|is|are)_padding", file.read_text("utf-8"))] == [home]

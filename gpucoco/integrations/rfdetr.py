@@ -22,7 +22,7 @@ Tensors = dict[str, torch.Tensor]
 Matching = dict[int, dict[str, Any]]  # what RF-DETR's F1 sweep reads, by class.
 _ALL_SIZES = {"all": (0, 1e10)}
 _F1_IOU = 0.5
-_IMAGES_PER_UPDATE = 64
+_IMAGES_PER_UPDATE = 64  # of those matched twice. An update for each batch's few adds a fifth to the whole time.
 _F1_SCORES = np.linspace(0, 1, 101)
 
 
@@ -94,7 +94,7 @@ class _Metric(MeanAveragePrecision):
         )
         self._second = EvaluatorGroup.start(None, {"F1": params}, self._warn_once)
         self._is_matched_twice = bytearray()  # by image
-        self._waiting: list[tuple[Tensors, Tensors]] = []  # An update for each of these would be mostly overhead.
+        self._waiting: list[tuple[Tensors, Tensors]] = []
         self._is_merged = False
 
     @property

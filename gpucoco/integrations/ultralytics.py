@@ -66,7 +66,7 @@ class DetectionValidator(Analysable, detect.DetectionValidator):  # type: ignore
     """For `model.val(validator=...)`. It matches each batch on the device that made it."""
 
     _RESULTS: ClassVar[type] = DetMetrics
-    _BATCHES_PER_UPDATE = 16  # An update of a single batch would be mostly overhead.
+    _BATCHES_PER_UPDATE = 16  # An update for each adds a fifth to the time for boxes, and doubles it for poses.
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -81,7 +81,7 @@ class DetectionValidator(Analysable, detect.DetectionValidator):  # type: ignore
         return {}
 
     def init_metrics(self, model: torch.nn.Module) -> None:
-        """Starts a run."""
+        """Ultralytics' hook at the start of a run."""
         super().init_metrics(model)
         params = {"bbox": Params(protocol="ultralytics"), **self._further_params()}
         self._group = self._new_group(None, params)

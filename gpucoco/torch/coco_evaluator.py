@@ -145,7 +145,8 @@ class CocoEvaluator:
         vars(self).update(img_ids=ids, _seen=set(ids))
 
     def _check(self) -> None:
-        self._read_ids()
+        if self._options["checks"] == "deferred":
+            self._read_ids()
         self._group.check()
         given = len(self.img_ids)
         repeats = given - len(self._seen)

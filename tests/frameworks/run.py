@@ -18,7 +18,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
-ALL_SKIPPED = 5  # This is pytest's exit status for a framework that is not on PyPI and has not been installed.
+ALL_SKIPPED = 5  # pytest's exit status for a framework that is not on PyPI and has not been installed.
 
 # No framework may report its use, look for updates, download or install anything while it is tested.
 OFFLINE = {

@@ -29,7 +29,7 @@ def compare(capsys, tmp_path, monkeypatch):
 
     def both(truth, predictions, kind="CocoMetric", batch_size=1, classes=None, **options):
         expected = runner(truth, predictions, tmp_path, {"type": kind, **options}, batch_size, classes).val()
-        printed = capsys.readouterr().out.replace("| None ", "|      ")  # These are a table's empty cells.
+        printed = capsys.readouterr().out.replace("| None ", "|      ")  # a table's empty cells.
         expected_lines = sorted(replay.figure_lines(printed))
         own = runner(truth, predictions, tmp_path, {"type": f"Gpu{kind}", **options}, batch_size, classes)
         for _ in range(2):  # A metric serves one epoch after another.
