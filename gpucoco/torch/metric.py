@@ -66,9 +66,9 @@ def _wrapping_its_methods(cls: M) -> M:
     def wrapped(name: str, method: Any) -> Any:
         @functools.wraps(method)
         def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if type(self) is not cls:  # A subclass calls, from within its own wrapper.
-                return method(self, *args, **kwargs)
             with self._lock:
+                if self.__class__ is not cls:  # A subclass calls, from within its own wrapper.
+                    return method(self, *args, **kwargs)
                 return getattr(self, f"_wrap_{name}")(types.MethodType(method, self))(*args, **kwargs)
 
         return never_compiled(run)
@@ -168,7 +168,7 @@ class MeanAveragePrecision(Metric):
         self._lock = Lock()
         self._warn_once = warn_once
         warn_once.given.add("cap")  # torchmetrics' own warning takes its place.
-        for holder in (vars(self), self._cache or {}):
+        for holder in (vars(self), vars(self)["_cache"] or {}):  # `sync` puts this rank's own group aside.
             if "_group" in holder:
                 holder["_group"].warn_through(warn_once)
 
