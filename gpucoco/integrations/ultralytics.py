@@ -63,7 +63,11 @@ class PoseMetrics(_Filled, metrics.PoseMetrics):  # type: ignore[misc]
 
 
 class DetectionValidator(Analysable, detect.DetectionValidator):  # type: ignore[misc]
-    """For `model.val(validator=...)`. It matches each batch on the device that made it."""
+    """For `model.val(validator=...)`. It matches each batch on the device that made it.
+
+    Attributes:
+        evaluators: The last run's `StreamingEvaluator` for "box", and for "seg" or "pose", with every rank's images.
+    """
 
     _RESULTS: ClassVar[type] = DetMetrics
     _BATCHES_PER_UPDATE = 16  # An update for each adds a fifth to the time for boxes, and doubles it for poses.
@@ -74,7 +78,6 @@ class DetectionValidator(Analysable, detect.DetectionValidator):  # type: ignore
 
     @property
     def evaluators(self) -> dict[str, StreamingEvaluator]:
-        """The last run's `StreamingEvaluator` for "box", and for "seg" or "pose", with every rank's images."""
         return {_RESULT_NAMES[iou_type]: each for iou_type, each in self._group.evaluators.items()}
 
     def _further_params(self) -> dict[str, Params]:
