@@ -63,9 +63,9 @@ NO_TESTS = 5  # pytest's exit status when it has nothing to run.
 
 class Step(NamedTuple):
     name: str
-    arguments: list  # These follow `python`.
+    arguments: list  # They follow `python`.
     seconds: float = 120  # The step is stopped after this long.
-    under: tuple = ()  # This is a program that runs `python`.
+    under: tuple = ()  # A program that runs `python`.
     needs_card: bool = False  # It computes with torch on the GPU, which cannot be emulated.
 
 

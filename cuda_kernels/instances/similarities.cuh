@@ -45,7 +45,7 @@ DEVICE IousOfBox similarities_of(const BoxIous& ious, const GroundTruth& ground_
   return {ious.index, ground_truth.box, ground_truth.flags, box_at(ious.boxes, ious.order[row]), span, threshold};
 }
 
-// On the CPU this saves a sixth of `find_spans`.
+// On the CPU this saves up to a sixth of `find_spans` and a quarter of `match_boxes`.
 DEVICE void prefetch_box(const BoxIous& ious, i64 row) { prefetch(ious.boxes + 4 * (i64)ious.order[row]); }
 
 DEVICE i32 gt_in_span(const BoxIous& ious, i64, i32 position) { return gt_at(ious.index, position); }

@@ -36,7 +36,7 @@ def _forwarder(index, signature):
     call = f'PyObject_CallFunction(PyList_GetItem(functions, {index}), "({formats})"{passed})'
     if "*" in result:
         return f'extern "C" PyObject* f{index}({declared}) {{ return {call}; }}'
-    failure = 0 if "intptr_t" in result else -1  # These are the values by which CuPy's declarations signal an error.
+    failure = 0 if "intptr_t" in result else -1  # The values by which CuPy's declarations signal an error.
     return f"""extern "C" {result} f{index}({declared}) {{
       PyObject* boxed = {call};
       if (!boxed) return {failure};

@@ -20,12 +20,12 @@ FLAGS = (
 )
 CHECKING = "-fsanitize=alignment,bounds"
 COUNTING = "-fsanitize-coverage=trace-pc"
-LAUNCH = struct.Struct("=12Q")  # This is `struct Launch` of checker.cpp.
+LAUNCH = struct.Struct("=12Q")  # `struct Launch` of checker.cpp.
 ITEMS_PER_THREAD = (1, 2, 3, 7)
 
 
 class Tally(ctypes.Structure):
-    """This is `struct Tally` of checker.cpp."""
+    """`struct Tally` of checker.cpp."""
 
     _fields_ = [
         (name, ctypes.c_uint64)

@@ -6,7 +6,7 @@ import mmap
 import numpy as np
 
 ARENA_BYTES = 8 << 30
-ALIGNMENT = 512  # This is also the gap between two allocations, which belongs to neither.
+ALIGNMENT = 512  # Also the gap between two allocations, which belongs to neither.
 GARBAGE = 0xA5
 ALLOCATED = 1
 INITIALISED = 2

@@ -19,7 +19,7 @@ from tests.emulated_gpu.streams import Streams
 DEVICES = 2
 NAME = "emulated GPU"
 CUDA_VERSION = 13000
-ATTRIBUTES = {75: 9, 76: 0, 10: 32, 16: 132}  # These are the compute capability, the warp's size and the SMs.
+ATTRIBUTES = {75: 9, 76: 0, 10: 32, 16: 132}  # The compute capability, the warp's size and the SMs.
 INVALID_VALUE = 1
 OUT_OF_MEMORY = 2
 INVALID_DEVICE = 101
