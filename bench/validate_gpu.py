@@ -55,7 +55,8 @@ SMALL_CASES = {
     "evaluate/rfdetr": "evaluate/small",
     "stream-16/rfdetr": "stream-16/small",
     "stream-16-deferred/rfdetr": "stream-16/small",
-    "compare/coco": "compare/small",
+    "masks/dense": "masks/dense-small",
+    "compare/coco": "compare/small-few-draws",
     "from-host/*": "from-host/small",
 }
 NO_TESTS = 5  # pytest's exit status when it has nothing to run.

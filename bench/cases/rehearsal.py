@@ -1,0 +1,12 @@
+"""Cases small enough for the emulated GPU, on which validate_gpu.py is rehearsed."""
+
+import functools
+
+from bench.cases.analysis import compare
+from bench.cases.masks import dense
+from gpucoco.synthetic import Shape
+
+CASES = {
+    "compare/small-few-draws": functools.partial(compare, "small", draws=16),
+    "masks/dense-small": functools.partial(dense, Shape(3, 5, 4.0, 10)),
+}
