@@ -18,6 +18,7 @@ from gpucoco.analysis.operating_points import MinScore, from_score, score_thresh
 from gpucoco.analysis.outcomes import checked_count, checked_number, classes_of, ratio
 from gpucoco.analysis.reweighting import Resampler
 from gpucoco.analysis.tables import class_means, greatest_rows, image_outcomes
+from gpucoco.data.ids import Ids
 from gpucoco.errors import InvalidConfig, option
 from gpucoco.instances.accumulate import Ranking
 from gpucoco.instances.curves import Curves
@@ -137,10 +138,15 @@ class _Model:
             observed = np.append([self.summary.metrics[name] for name in figures], class_ap)
             self.observed = np.where(observed < 0, np.nan, observed)
             self.min_score = score_threshold(matches, min_score)
-            self.outcomes = image_outcomes(from_score(matches, self.min_score))
+            # A framework's matches may list the images as they arrived. Both sides pair them in order of id.
+            ids = matches.images.array[matches.scored_images]
+            by_id = np.argsort(Ids(ids.tolist()).find(ids))
+            self._images = matches.scored_images[by_id]
+            outcomes = image_outcomes(from_score(matches, self.min_score))
+            self.outcomes = {name: column[by_id] for name, column in outcomes.items()}
             self.setup = {
                 "IoU types, parity or parameters": (spec.params.iou_type, spec.parity, scoring_hash(spec)),
-                "images": matches.images.array[matches.scored_images].tolist(),
+                "images": ids[by_id].tolist(),
                 "ground truth": (
                     dataset_hash(spec),
                     self.classes["category_id"].tolist(),
@@ -152,7 +158,7 @@ class _Model:
     def score(self, drawn: NDArray[np.uint32]) -> NDArray[np.float64]:
         """[draws, figures + classes], from how often each chosen image was drawn [draws, images]."""
         counts = np.zeros((len(drawn), len(self.matches.images)), np.uint32)
-        counts[:, slice(None) if self.matches.chosen is None else self.matches.chosen] = drawn
+        counts[:, self._images] = drawn
         with self.matches.backend.active():
             return self.resampler.score(counts)[:, self._kept]
 

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import itertools
+import os
+import pathlib
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -22,17 +25,22 @@ from gpucoco.compat.inputs import new_evaluator, unlisted_findings
 from gpucoco.data import padding
 from gpucoco.data.batches import Detections, Targets, as_array
 from gpucoco.data.dataset import Dataset
-from gpucoco.data.ids import Id, Ids
+from gpucoco.data.ids import Id, Ids, plain_ids
 from gpucoco.data.reach import B, within_reach
-from gpucoco.errors import WarnOnce
+from gpucoco.errors import InvalidAnnotation, InvalidConfig, WarnOnce
 from gpucoco.evaluator import StreamingEvaluator
-from gpucoco.params import Params
+from gpucoco.instances.match import Captions
+from gpucoco.params import Params, names_by_label
+
+ClassNames = Mapping[Any, str] | Sequence[str]
+FileNames = Mapping[Any, str | os.PathLike[str]] | Sequence[str | os.PathLike[str]]
 
 
 class Image(NamedTuple):
     id: Id | None = None
     gt_hash: int = 0
     withdrawn: bool = False  # A metric that gpucoco 0.1.0 pickled may hold images of an update that failed.
+    file: str | None = None
 
 
 class Names(NamedTuple):
@@ -41,6 +49,7 @@ class Names(NamedTuple):
     ids: torch.Tensor | Sequence[Id | None] = ()
     gt_counts: Sequence[int] = ()
     gt_rows: torch.Tensor | None = None  # [G, any]: numbers that describe each GT, image after image
+    files: Sequence[str | None] = ()  # paths or file names. Either these or the `ids` may be left out.
 
 
 _NO_NAMES = Names()
@@ -66,8 +75,6 @@ class EvaluatorGroup:
     ) -> EvaluatorGroup:
         """The `options` are those of `StreamingEvaluator`. A training goes on after a NaN, as a false positive."""
         options["non_finite"] = "false_positive"
-        if len(params) > 1:  # All must take a batch or all leave it out, so they check it at once.
-            options["checks"] = "immediate"
         make: Any = StreamingEvaluator if dataset is None else new_evaluator
         return cls({name: make(dataset, each, **options) for name, each in params.items()}, warn_once)
 
@@ -119,9 +126,23 @@ class EvaluatorGroup:
         self.warn_once(unlisted_findings(unlisted))
 
     def check(self) -> None:
-        """Waits for the deferred batches, and raises the errors of the bad ones, once."""
+        """Waits for the deferred batches, and raises the errors of the bad ones, once.
+
+        A batch that is bad for only some evaluators stays in the others, so its error is raised at every call.
+        """
+        errors = []
         for evaluator in self.evaluators.values():
-            evaluator.check()
+            try:
+                evaluator.check()
+            except InvalidAnnotation as error:
+                errors.append(error)
+        if len({each.batches_left_out for each in self.evaluators.values()}) > 1:
+            faults = {fault for each in self.evaluators.values() for _, fault in each._settled().totals.left_out}
+            raise InvalidAnnotation(
+                f"{min(faults)}. Another IoU type has already taken that deferred batch, so start this evaluation again"
+            )
+        if errors:
+            raise errors[0]
 
     def _read(self) -> list[list[Image]]:
         """Each rank's images, without those of the deferred batches that were bad."""
@@ -133,7 +154,7 @@ class EvaluatorGroup:
         images: list[Image] = []
         all_labels = []
         for (names, _), ids, gt_rows, labels in zip(sound, copies, copies, copies, strict=True):
-            images += _images(ids, names.gt_counts, gt_rows)
+            images += _images(names._replace(ids=ids, gt_rows=gt_rows))
             all_labels += [] if labels is None else [labels]
         if all_labels:
             self._warn_of_unlisted(torch.cat(all_labels))
@@ -145,6 +166,24 @@ class EvaluatorGroup:
         """The id of each image that was named, repeats included. It waits, but raises nothing for a bad batch."""
         return [image.id for own in self._read() for image in own]
 
+    def file_names(self) -> list[str | None]:
+        """The file of each image that was named, as it was given."""
+        return [image.file for own in self._read() for image in own]
+
+    def _kept(self) -> list[list[tuple[int, Image]]]:
+        """Each rank's images, with their positions."""
+        self.check()
+        positions = itertools.count()
+        return [
+            [(position, image) for image, position in zip(own, positions, strict=False) if not image.withdrawn]
+            for own in self._read()
+        ]
+
+    def images_in_turns(self, turn: int = 1) -> dict[Id, int]:
+        """{number: position} of every image, whatever its id, with the ranks taking turns of so many images."""
+        numbered = [(n // turn, position) for own in self._kept() for n, (position, _) in enumerate(own)]
+        return dict(enumerate(position for _, position in sorted(numbered)))
+
     def scored_images(self) -> dict[Id, int]:
         """{name: position} of the images that count, in the order that breaks ties between equal scores.
 
@@ -152,17 +191,12 @@ class EvaluatorGroup:
         every image has one and padding explains all repeats, each id's first image counts, in order of id. Otherwise
         every image counts, and the ranks take turns as in torchmetrics.
         """
-        self.check()
-        positions = itertools.count()
-        kept = [
-            [(position, image) for image, position in zip(own, positions, strict=False) if not image.withdrawn]
-            for own in self._read()
-        ]
+        kept = self._kept()
         in_turns = [entry for turn in itertools.zip_longest(*kept) for entry in turn if entry is not None]
         first: dict[Any, int] = {image.id: position for position, image in reversed(in_turns)}
         if None not in first and padding.only_evens_out([[image for _, image in own] for own in kept]):
             return {id: first[id] for id in Ids(first).values}
-        return dict(enumerate(position for position, _ in in_turns))
+        return self.images_in_turns()
 
     def gather(self, process_group: Any = None, *, in_turns: bool = True) -> EvaluatorGroup:
         """A new group with every rank's images, or this one if there is no other rank. Every rank must call it.
@@ -171,16 +205,48 @@ class EvaluatorGroup:
         """
         if distributed.is_alone(process_group):
             return self
+        with distributed.fail_together(process_group):
+            self.check()
         evaluators = {name: distributed.gather(each, process_group) for name, each in self.evaluators.items()}
         ranks = distributed.exchange_json(list(itertools.chain(*self._read())), process_group)
         return EvaluatorGroup(evaluators, self.warn_once, ranks if in_turns else [itertools.chain(*ranks)])
 
-    def analyses(self, name: str, images: Mapping[Id, int] | Literal["submitted"] | None = None) -> Cells:
-        """One evaluator's matches. `images` may name and order them, as `scored_images` does."""
-        if not isinstance(images, Mapping):
-            return self.evaluators[name].snapshot_with_cells(image_ids=images)[1]
-        with self.evaluators[name]._open_matches() as matches:
-            return cells_in_order(matches, images)
+    def analyses(
+        self,
+        name: str,
+        images: Iterable[int] | Literal["submitted"] | None = None,
+        *,
+        class_names: ClassNames | None = None,
+        file_names: FileNames | None = None,
+        image_folder: str | None = None,
+    ) -> Cells:
+        """One evaluator's matches, with their names. `file_names` are by image id, and add to those of the batches.
+
+        Without a dataset, `images` has the positions of those that count, in the order that breaks ties. Each image is
+        called by its id if all differ, or else by its file if all differ, or else by its number in that order. Absolute
+        paths lose the folder that they share, so that a copy of the images elsewhere has the same names.
+        """
+        self.check()
+        evaluator = self.evaluators[name]
+        given = list(itertools.chain(*self._read()))
+        if evaluator.dataset is None and images != "submitted":
+            positions: Any = range(len(given)) if images is None else list(images)
+            given = [given[position] for position in positions]
+        by_id = _files_by_id(file_names)
+        files = [image.file or by_id.get(n if image.id is None else image.id) for n, image in enumerate(given)]
+        shared_folder, files = _below_shared_folder(files)
+        ids: Any = [image.id for image in given]
+        if evaluator.dataset is None:
+            ids = next(each for each in (ids, files, range(len(given))) if len(set(each) - {None}) == len(given))
+        named = {id: file for id, file in zip(ids, files, strict=True) if file}
+        captions = Captions(
+            {} if class_names is None else names_by_label(class_names), named, shared_folder or image_folder
+        )
+        with evaluator._open_matches("submitted" if images == "submitted" else None) as matches:
+            matches = dataclasses.replace(matches, captions=captions)
+            if evaluator.dataset is None and images != "submitted" and given:
+                return cells_in_order(matches, dict(zip(ids, positions, strict=True)))
+            return Cells(matches, evaluator._state.images.given(evaluator._state.image_mark))
 
     def summaries(self, names: Iterable[str], image_ids: Iterable[Id] | None = None) -> dict[str, Summary]:
         """For the end of a validation: they hold nothing on the device, and the scratch memory goes back."""
@@ -196,14 +262,40 @@ class EvaluatorGroup:
             backend_for(device).release_memory()
 
 
-def _images(ids: Any, gt_counts: Sequence[int], gt_rows: torch.Tensor | None) -> Iterable[Image]:
+def _images(names: Names) -> list[Image]:
+    ids = names.ids
     if isinstance(ids, torch.Tensor):
         ids = [int(id) if id % 1 == 0 else None for id in ids.tolist()]
-    if gt_rows is None:
-        return map(Image, ids)
-    rows = host_array(gt_rows, "targets").astype(float)
-    runs = itertools.pairwise([0, *itertools.accumulate(gt_counts)])
-    return map(Image, ids, [xxhash.xxh3_64_intdigest(rows[start:end].tobytes()) for start, end in runs])
+    hashes = []
+    if names.gt_rows is not None:
+        rows = host_array(names.gt_rows, "targets").astype(float)
+        runs = itertools.pairwise([0, *itertools.accumulate(names.gt_counts)])
+        hashes = [xxhash.xxh3_64_intdigest(rows[start:end].tobytes()) for start, end in runs]
+    described = itertools.zip_longest(ids, hashes, names.files)
+    return [Image(id, gt_hash or 0, file=file) for id, gt_hash, file in described]
+
+
+def _files_by_id(file_names: FileNames | None) -> dict[Id, str]:
+    if file_names is None:
+        return {}
+    try:
+        if isinstance(file_names, str):
+            raise TypeError
+        by_id = file_names if isinstance(file_names, Mapping) else dict(enumerate(file_names))
+        return dict(zip(plain_ids(by_id), map(os.fspath, by_id.values()), strict=True))
+    except TypeError:
+        raise InvalidConfig(
+            f"file_names must be {{image id: path}}, or a list that ids index, not {file_names!r:.200}"
+        ) from None
+
+
+def _below_shared_folder(files: list[str | None]) -> tuple[str | None, list[str | None]]:
+    """The deepest folder that holds all these files, and their paths from there. Relative paths stay as they are."""
+    paths = [pathlib.PurePath(file) for file in files if file]
+    if len({path.anchor for path in paths}) != 1 or not paths[0].is_absolute():
+        return None, files
+    folder = os.path.commonpath({path.parent for path in paths})
+    return folder, [file and pathlib.PurePath(file).relative_to(folder).as_posix() for file in files]
 
 
 def _all_on_host(values: list[Any]) -> list[Any]:

@@ -92,6 +92,10 @@ def _named_labels(names: Any) -> list[tuple[Id, str]]:
     return _within(pairs, all(isinstance(name, str) for name in by_label.values()))
 
 
+def names_by_label(names: Mapping[Any, str] | Sequence[str]) -> dict[Id, str]:
+    return dict(_entries("class_names", names, _named_labels, "names"))
+
+
 def sorted_caps(max_dets: Iterable[int]) -> tuple[int, ...]:
     return _entries("max_dets", max_dets, _caps, "positive integers")
 
@@ -186,7 +190,7 @@ class Params(pickling.PickledByFields):
             if getattr(self, name) is not None:
                 tidy[name] = distinct_ids(name, getattr(self, name))
         if self.class_names is not None:
-            tidy["class_names"] = dict(_entries("class_names", self.class_names, _named_labels, "names"))
+            tidy["class_names"] = names_by_label(self.class_names)
         values |= tidy
         values["_filled"] = {name: values[name] for name in filled}
         self._check_fit(protocol)

@@ -1,5 +1,7 @@
 """`analyses()` of each interface. test_coco_evaluator.py has it on two ranks."""
 
+import pickle
+
 import pytest
 
 from gpucoco import InvalidConfig, Params, compare
@@ -80,3 +82,52 @@ def test_images_that_are_left_out_take_no_part(device):
     evaluator = fed(TRUTH, RESULTS, Params(retain_iou=True, error_analysis=True), device=device)
     with evaluator._open_matches() as matches:
         assert_analyses(cells_in_order(matches, {id: matches.images.positions[id] for id in sorted(IDS)}))
+
+
+def named_run(order, folder=None, **options):
+    from gpucoco.torch import MeanAveragePrecision
+    from tests.torch_scenes import metric_inputs
+
+    preds, target = metric_inputs(8, images=11)
+    if folder:
+        target = [entry | {"file_name": folder / f"{n % 2}" / f"{n // 2}.jpg"} for n, entry in enumerate(target)]
+    metric = MeanAveragePrecision(**options)
+    for n in order:
+        metric.update([preds[n] | {"scores": preds[n]["scores"].double() + n * 1e-9}], [target[n]])  # no ties
+    return metric
+
+
+def test_names_change_no_figure_and_last_through_a_pickle(tmp_path):
+    pytest.importorskip("torchmetrics")
+    plain = named_run(range(11)).compute()
+    first = plain["classes"][0].item()
+    metric = pickle.loads(pickle.dumps(named_run(range(11), tmp_path, class_names={first: "cat", 999: "absent"})))
+    assert all(value.equal(plain[name]) for name, value in metric.compute().items())
+    tables = metric.analyses().tables()
+    assert tables.per_class["category_name"].to_pylist() == ["cat", *map(str, plain["classes"][1:].tolist())]
+    files = [f"{n % 2}/{n // 2}.jpg" for n in range(11)]
+    assert tables.per_image["image_id"].to_pylist() == tables.per_image["file_name"].to_pylist() == files
+    by_option = named_run(range(11), file_names=files).analyses().tables().per_image
+    assert by_option.equals(tables.per_image)
+
+
+def test_runs_compare_whatever_their_order_and_folder(tmp_path):
+    pytest.importorskip("torchmetrics")
+    a = named_run(range(11), tmp_path / "here").analyses()
+    b = named_run([5, 2, 9, 0, 1, 10, 3, 4, 8, 7, 6], tmp_path / "a" / "copy").analyses()
+    comparison = compare(a, b, 20)
+    assert (comparison.draws["AP"][:, 0] == comparison.draws["AP"][:, 1]).all()
+    assert (comparison.draws["AP"] == compare(b, a, 20).draws["AP"]).all()
+    assert not len(comparison.worse_images)
+
+
+def test_coco_evaluator_takes_names():
+    scenes = pytest.importorskip("tests.torch_scenes")
+    from gpucoco.torch import CocoEvaluator
+
+    names = {category["id"]: f"kind {category['id']}" for category in TRUTH["categories"]}
+    evaluator = CocoEvaluator(TRUTH, ["bbox"], class_names=names, file_names={id: f"{id}.png" for id in IDS})
+    evaluator.update(scenes.predictions(RESULTS, IDS))
+    tables = evaluator.analyses().tables()
+    assert tables.per_class["category_name"].to_pylist() == [names[id] for id in sorted(names)]
+    assert tables.per_image["file_name"].to_pylist() == [f"{id}.png" for id in sorted(IDS)]

@@ -79,7 +79,7 @@ def classes_of(matches: Matches) -> Classes:
     """Without `use_cats` there is one class, whose id is -1. A class without a name is named by its id."""
     if not matches.spec.params.use_cats:
         return Classes(np.array([-1]), np.array(["all"], object))
-    names = matches.spec.category_names
+    names = matches.class_names
     return Classes(
         matches.categories.array, np.array([names.get(id, str(id)) for id in matches.categories.values], object)
     )

@@ -98,9 +98,7 @@ def _reported_criteria(spec: Spec) -> dict[str, int]:
 
 def _file_names(matches: Matches) -> NDArray[np.object_]:
     """[I]: each image's file name, or None."""
-    dataset = matches.spec.dataset
-    given = {} if dataset is None else dict(zip(dataset.image_ids, dataset.file_names, strict=True))
-    return np.array([*map(given.get, matches.images.values)], object)
+    return np.array([*map(matches.file_names.get, matches.images.values)], object)
 
 
 def per_image(matches: Matches) -> dict[str, NDArray[Any]]:

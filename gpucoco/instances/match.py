@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -182,6 +182,14 @@ def match(
     return MatchedBatch(tables, order, ranked.pop("gt_matched_by", None), across_categories)
 
 
+class Captions(NamedTuple):
+    """What a framework calls the classes and the images. Unlike `Params.class_names`, it changes no figure."""
+
+    class_names: Mapping[Id, str] = {}
+    file_names: Mapping[Id, str] = {}
+    image_folder: str | None = None  # The file names are relative to it.
+
+
 @dataclass(frozen=True)
 class Matches:
     """Everything matched so far, as accumulation and the analyses read it. `state.schema` lists the columns.
@@ -201,6 +209,19 @@ class Matches:
     ious: Table  # Empty without `retain_iou`.
     wide_scores: bool
     chosen: NDArray[np.int32] | None = None  # The ascending positions of the images to score, or None for all.
+    captions: Captions = field(default_factory=Captions)
+
+    @property
+    def class_names(self) -> dict[Id, str]:
+        """The name of each category id that has one."""
+        return self.spec.category_names | dict(self.captions.class_names)
+
+    @property
+    def file_names(self) -> dict[Id, str | None]:
+        """The file of each image id that has one."""
+        dataset = self.spec.dataset
+        listed = {} if dataset is None else dict(zip(dataset.image_ids, dataset.file_names, strict=True))
+        return listed | dict(self.captions.file_names)
 
     def positions(self, name: str, ids: Iterable[Id]) -> NDArray[np.int32]:
         """The ascending positions of some `image_ids` or `category_ids`, all of which must have been evaluated."""

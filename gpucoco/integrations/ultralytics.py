@@ -22,6 +22,7 @@ from gpucoco.analysis.summaries import class_curves
 from gpucoco.analysis.tables import per_image
 from gpucoco.group import Names
 from gpucoco.integrations.analysable import Analysable
+from gpucoco.integrations.versions import check_version
 
 Tensors = dict[str, torch.Tensor]
 Columns = dict[str, Any]  # arguments of `Detections` or `Targets`.
@@ -73,6 +74,7 @@ class DetectionValidator(Analysable, detect.DetectionValidator):  # type: ignore
     _BATCHES_PER_UPDATE = 16  # An update for each adds a fifth to the time for boxes, and doubles it for poses.
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        check_version("ultralytics")
         super().__init__(*args, **kwargs)
         self.metrics = self._RESULTS()
 
@@ -105,7 +107,7 @@ class DetectionValidator(Analysable, detect.DetectionValidator):  # type: ignore
         targets["category_ids"] = batch["cls"].reshape(-1)
         targets["boxes"] = ops.xywh2xyxy(batch["bboxes"]) * batch["bboxes"].new_tensor([width, height] * 2)
         targets["counts"] = (batch["batch_idx"] == torch.arange(len(preds), device=self.device)[:, None]).sum(1)
-        self._waiting.append((detections, targets, {"ids": list(map(os.path.basename, batch["im_file"]))}))
+        self._waiting.append((detections, targets, {"files": list(batch["im_file"])}))
         if len(self._waiting) >= self._BATCHES_PER_UPDATE:
             self._match_waiting()
         if self.args.plots or self.args.save_json or self.args.save_txt:
@@ -134,7 +136,8 @@ class DetectionValidator(Analysable, detect.DetectionValidator):  # type: ignore
     def get_stats(self) -> Any:
         """Fills in `metrics`, and returns its figures by name."""
         self._last_group = self._group
-        self._image_names = self._group.image_ids()
+        self._known = {"class_names": self.names}
+        self._image_names = [os.path.basename(str(file)) for file in self._group.file_names()]
         self._count_ground_truth()
         for name, evaluator in self.evaluators.items():
             self._fill(getattr(self.metrics, name), evaluator)

@@ -22,8 +22,8 @@ from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import Id, plain_ids
 from gpucoco.errors import InvalidAnnotation, InvalidConfig
 from gpucoco.geometry import GEOMETRIES
-from gpucoco.group import EvaluatorGroup, Names, WarnOncePerTraining
-from gpucoco.params import check_choice, one_iou_type
+from gpucoco.group import ClassNames, EvaluatorGroup, FileNames, Names, WarnOncePerTraining
+from gpucoco.params import check_choice, names_by_label, one_iou_type
 
 _NO_PADDING = (
     "A sampler's padding does not explain that. Give each image once, under its id in the dataset, and call cleanup() "
@@ -44,6 +44,8 @@ class CocoEvaluator:
         lvis_style: Score by the rules of LVIS.
         retain_iou: As in `Params`, for `analyses`.
         error_analysis: Likewise.
+        class_names: {category id: name}, for `analyses`, where `coco_gt` has none.
+        file_names: {image id: path}, likewise.
     """
 
     def __init__(
@@ -59,6 +61,8 @@ class CocoEvaluator:
         checks: str = "immediate",
         retain_iou: bool = False,
         error_analysis: bool = False,
+        class_names: ClassNames | None = None,
+        file_names: FileNames | None = None,
     ) -> None:
         if not isinstance(iou_types, list | tuple) or not iou_types:
             raise InvalidConfig(f'iou_types is {iou_types!r}; it must be a list, such as ["bbox", "segm"]')
@@ -69,6 +73,8 @@ class CocoEvaluator:
         self._options = options | {"label_map": label_map, "checks": checks, "duplicates": "first"}
         self.coco_gt = coco_gt
         self.iou_types = iou_types
+        self.class_names = None if class_names is None else names_by_label(class_names)
+        self.file_names = file_names
         self._kept: dict[str, Any] = {"retain_iou": retain_iou, "error_analysis": error_analysis}
         self._dataset = unread_columns(coco_gt) or Dataset.load(coco_gt)
         self.coco_eval = {each: COCOeval_faster(iouType=each, lvis_style=lvis_style, **options) for each in iou_types}
@@ -186,7 +192,8 @@ class CocoEvaluator:
         iou_type = one_iou_type(iou_type, list(self.coco_eval))
         with self._lock:
             self._read_ids()
-            return (self._group if self._is_merged else self._group.gather()).analyses(iou_type, "submitted")
+            group = self._group if self._is_merged else self._group.gather()
+            return group.analyses(iou_type, "submitted", class_names=self.class_names, file_names=self.file_names)
 
     def summarize(self) -> None:
         """Print each IoU type's lines, and set its `stats`."""

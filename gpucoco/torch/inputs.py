@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, cast
 
@@ -110,7 +111,9 @@ def _pixel_counts(masks: Any, step: int = 1) -> torch.Tensor:
 
 
 def names(target: Dicts, targets: Targets) -> Names:
-    """Copies, left on their device. Unless each `image_id` is one number or text, the images have no names."""
+    """Copies, left on their device. Unless each `image_id` is one number or text, the images have no ids."""
+    paths = (entry.get("file_name") for entry in target)
+    files = [os.fsdecode(path) if isinstance(path, str | os.PathLike) else None for path in paths]
     try:
         given = [entry["image_id"] for entry in target]
         ids: Any
@@ -122,6 +125,6 @@ def names(target: Dicts, targets: Targets) -> Names:
         if (labels := torch.as_tensor(targets.category_ids)).numel():
             shapes = _pixel_counts(targets.masks, step=4) if targets.boxes is None else torch.as_tensor(targets.boxes)
             gt_rows = torch.column_stack([labels, shapes])
-        return Names(ids, cast("list[int]", targets.counts), gt_rows)
+        return Names(ids, cast("list[int]", targets.counts), gt_rows, files)
     except (LookupError, RuntimeError, TypeError, ValueError):  # The evaluator names any fault of the ground truth.
-        return Names([None] * len(target))
+        return Names(files=files)

@@ -24,8 +24,8 @@ from gpucoco.backend.base import staying_warm
 from gpucoco.data.batches import BOX_FORMATS
 from gpucoco.data.ids import Id
 from gpucoco.errors import InvalidConfig, WarnOnce
-from gpucoco.group import EvaluatorGroup
-from gpucoco.params import Params, check_choice, one_iou_type, sorted_caps
+from gpucoco.group import ClassNames, EvaluatorGroup, FileNames
+from gpucoco.params import Params, check_choice, names_by_label, one_iou_type, sorted_caps
 from gpucoco.torch import coco_files, inputs, legacy
 from gpucoco.torch.inputs import GEOMETRY_KEYS, Dicts, evaluator_name
 
@@ -90,9 +90,11 @@ class MeanAveragePrecision(Metric):
         backend: Decides only the cap of `map`: 100 for "pycocotools", and the largest for "faster_coco_eval".
         parity: As in `StreamingEvaluator`.
         budget: Likewise.
-        checks: Likewise. Only macro-averaged boxes defer their checks.
+        checks: Likewise.
         retain_iou: As in `Params`, for `analyses`.
         error_analysis: Likewise.
+        class_names: {label: name}, or a list that labels index, for `analyses`. It changes no figure.
+        file_names: {image id: path}, or a list that ids index, for targets that have no `file_name`.
     """
 
     is_differentiable = False
@@ -102,6 +104,8 @@ class MeanAveragePrecision(Metric):
     plot_upper_bound = 1.0
     warn_on_many_detections = True
     keep_inputs = False  # If true, `update` also copies its inputs to the host, for `tm_to_coco`.
+    class_names = None  # Not annotated, for TorchScript.
+    file_names = None
 
     def __init__(
         self,
@@ -120,6 +124,8 @@ class MeanAveragePrecision(Metric):
         checks: str = "immediate",
         retain_iou: bool = False,
         error_analysis: bool = False,
+        class_names: ClassNames | None = None,
+        file_names: FileNames | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -143,6 +149,8 @@ class MeanAveragePrecision(Metric):
         self.checks = checks
         self.retain_iou = retain_iou
         self.error_analysis = error_analysis
+        self.class_names = None if class_names is None else names_by_label(class_names)
+        self.file_names = file_names
         self.class_metrics = class_metrics
         self.extended_summary = extended_summary
         self.backend = backend
@@ -282,7 +290,7 @@ class MeanAveragePrecision(Metric):
     def update(self, preds: Dicts, target: Dicts) -> None:
         """Add a batch, given as one dict per image. Both have `labels`, and `boxes` or `masks` or both.
 
-        `preds` also have `scores`; `target` may have `iscrowd`, `area` and `image_id`.
+        `preds` also have `scores`; `target` may have `iscrowd`, `area`, `image_id` and `file_name`.
         """
         geometry = {GEOMETRY_KEYS[iou_type] for iou_type in self.iou_type}
         detections, targets = inputs.read(preds, target, geometry, self.box_format, self._group)
@@ -310,9 +318,12 @@ class MeanAveragePrecision(Metric):
         self._group.release_scratch()
         return result
 
+    def _scored_images(self, group: EvaluatorGroup) -> dict[Id, int]:
+        return group.scored_images()
+
     def _result(self) -> dict[str, Any]:
         result: dict[str, Any] = {}
-        images = self._group.scored_images()
+        images = self._scored_images(self._group)
 
         @functools.cache
         def summary_of(name: str) -> Summary:
@@ -352,7 +363,8 @@ class MeanAveragePrecision(Metric):
             self._check_settings()
             merges = self.sync_on_compute and not self._is_synced and self.distributed_available_fn()
             group = self._group.gather(self.process_group) if merges else self._group
-            return group.analyses(name, group.scored_images())
+            positions = self._scored_images(group).values()
+            return group.analyses(name, positions, class_names=self.class_names, file_names=self.file_names)
 
     def plot(self, val: Any = None, ax: Any = None) -> Any:
         """Plot one result or a sequence of them; by default, that of `compute`."""
