@@ -77,3 +77,38 @@ def test_queries(files, tmp_path):
         ]
 
     np.testing.assert_equal(calls(compat), calls(sys.modules["lvis"]))
+
+
+@pytest.mark.parametrize("iou_type", ["bbox", "segm"])
+@pytest.mark.parametrize("whose", ["truth", "results", "both", "truth, with a path"])
+def test_the_lvis_packages_own_objects_are_taken(files, iou_type, whose):
+    *_, truth_path, results_path = files
+    real = sys.modules["lvis"]
+    cap = 300 if "path" in whose else 5
+    theirs = real.LVISEval(real.LVIS(truth_path), real.LVISResults(truth_path, results_path, cap), iou_type)
+    theirs.run()
+    truth = (compat if whose == "results" else real).LVIS(truth_path)
+    found = (
+        compat.LVISResults(truth, results_path, cap)
+        if whose == "truth"
+        else real.LVISResults(truth_path, results_path, cap)
+    )
+    ours = compat.LVISEval(truth, results_path if "path" in whose else found, iou_type)
+    ours.run()
+    assert ours.lvis_gt is truth
+    assert ours.get_results() == theirs.get_results()
+    assert_same_bits(ours.eval["precision"], theirs.eval["precision"])
+
+
+def test_the_results_of_load_res_are_capped_as_their_figures_say(files):
+    *_, truth_path, results_path = files
+    real = sys.modules["lvis"]
+    theirs = real.LVISEval(truth_path, real.LVISResults(truth_path, results_path, 5), "bbox")
+    truth = compat.COCO(truth_path)
+    ours = compat.LVISEval(truth, truth.loadRes(results_path), "bbox")
+    for run in (ours, theirs):
+        run.params.max_dets = 5
+        run.run()
+    assert ours.get_results() == theirs.get_results()
+    with pytest.raises(TypeError, match="a dict was given"):
+        compat.LVISEval(files[0], results_path)

@@ -6,6 +6,7 @@ import os
 import re
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -114,7 +115,7 @@ class LVISResults(LVIS):
 
     def __init__(self, lvis_gt: LVIS | Path, results: Path | list[Record], max_dets: int = 300) -> None:
         self._cap = max_dets if max_dets >= 0 else _NO_CAP
-        self._source = _CappedResults(_opened(lvis_gt), results, self._cap)
+        self._source = _CappedResults(_as_coco(_opened(lvis_gt)), results, self._cap)
         if self._source.is_empty():
             raise IndexError("there are no results")  # Callers catch this error of the lvis package.
 
@@ -138,8 +139,20 @@ def _opened(ground_truth: LVIS | Path) -> LVIS:
     return LVIS(ground_truth) if isinstance(ground_truth, str | os.PathLike) else ground_truth
 
 
+def _as_coco(given: Any) -> Any:
+    """The lvis package's own objects get a `COCO` that shares their dicts."""
+    if hasattr(type(given), "getImgIds"):
+        return given
+    if not hasattr(given, "img_ann_map"):
+        raise TypeError(f"a {type(given).__name__} was given in the place of a path, an LVIS or an LVISResults")
+    view = COCO()
+    vars(view).update({name: getattr(given, name) for name in ("dataset", "anns", "imgs", "cats")})
+    vars(view).update(imgToAnns=given.img_ann_map, catToImgs=given.cat_img_map)
+    return view
+
+
 class Params:
-    """What `LVISEval` evaluates. `max_dets` only names the figures: the cap is that of `LVISResults`."""
+    """What `LVISEval` evaluates. `LVISResults` have a cap of their own, and `max_dets` then only names the figures."""
 
     def __init__(self, iou_type: str) -> None:
         defaults = gpucoco.params.Params(iou_type=iou_type, protocol="lvis")
@@ -166,7 +179,7 @@ class LVISEval:
         self.params = Params(iou_type)
         self.lvis_gt = _opened(lvis_gt)
         self.lvis_dt = LVISResults(self.lvis_gt, lvis_dt) if isinstance(lvis_dt, str | os.PathLike | list) else lvis_dt
-        self._run = COCOeval_faster(self.lvis_gt, lvis_style=True, print_function=self.logger.debug)
+        self._run = COCOeval_faster(_as_coco(self.lvis_gt), lvis_style=True, print_function=self.logger.debug)
         self.params.img_ids, self.params.cat_ids = self._run.params.imgIds, self._run.params.catIds
         self.eval: Record = {}
         self.results: dict[str, float] = OrderedDict()
@@ -175,10 +188,12 @@ class LVISEval:
     def evaluate(self) -> None:
         """Match the detections on `params.img_ids`."""
         run = self._run
-        run.cocoGt, run.cocoDt = self.lvis_gt, self.lvis_dt
+        run.cocoGt, run.cocoDt = _as_coco(self.lvis_gt), _as_coco(self.lvis_dt)
         for name, value in vars(self.params).items():  # img_ids is imgIds, and so on.
             setattr(run.params, re.sub("_(.)", lambda found: found[1].upper(), name), value)
-        run.params.maxDets = [getattr(self.lvis_dt, "_cap", _NO_CAP)]  # The results of `loadRes` have no cap.
+        # The lvis package's own results are capped already, and those of `loadRes` are not.
+        is_capped = hasattr(self.lvis_dt, "img_ann_map") or self.params.max_dets < 0
+        run.params.maxDets = [getattr(self.lvis_dt, "_cap", _NO_CAP if is_capped else self.params.max_dets)]
         run.evaluate()
         self.params.img_ids = list(run.params.imgIds)
 
