@@ -174,10 +174,10 @@ class StreamingEvaluator(Analyses):
         **choices: str,
     ) -> None:
         """All of the constructor that a merge or a pickle needs too. Those take whatever selection was once taken."""
-        loaded = None if dataset is None else Dataset.load(dataset)
         if not isinstance(params, Params | None) or not isinstance(budget, MemoryBudget | None):
             raise InvalidConfig("params must be a gpucoco.Params, and budget a gpucoco.MemoryBudget")
         self._given_params = params or _DEFAULT_PARAMS
+        loaded = None if dataset is None else Dataset.load(dataset, protocol=self._given_params.protocol)
         self._given_dataset = loaded
         loaded = loaded and as_read_by(loaded, self._given_params.protocol)
         self._first_spec = make_spec(loaded, self._given_params, label_map=read_label_map(label_map), **choices)

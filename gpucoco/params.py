@@ -131,7 +131,7 @@ class Params(pickling.PickledByFields):
         detection_area: "box" or "mask": what places an unmatched detection in an area range. Default: as pycocotools'
             `loadRes` for files and records, the geometry being scored for tensors.
         honor_ignore: Ignore annotations whose `ignore` field is set, as well as crowds. Default: only where that
-            field is Pascal VOC's or DOTA's `difficult`.
+            field is Pascal VOC's or DOTA's `difficult`. The protocols of Pascal VOC and LVIS always ignore them.
         retain_iou: Keep every IoU, for `retained_ious`, the report's pictures, and three of the tables.
         error_analysis: Also match across classes, for `error_types` and `confusion_matrix`.
     """
@@ -167,6 +167,9 @@ class Params(pickling.PickledByFields):
         values |= filled
         check_choice("iou_type", self.iou_type, [*GEOMETRIES])
         check_choice("detection_area", self.detection_area, ("box", "mask", None))
+        for name in ("use_cats", "honor_ignore", "retain_iou", "error_analysis"):
+            if isinstance(values[name], str):  # Even "false" would count as true.
+                raise InvalidConfig(f"{name} is the text {values[name]!r}; it must be True or False")
         tidy: dict[str, Any] = {
             name: bool(getattr(self, name)) for name in ("use_cats", "retain_iou", "error_analysis")
         }
@@ -236,6 +239,11 @@ class Params(pickling.PickledByFields):
         """The optional fields of an annotation file that these parameters read, whatever the protocol."""
         sizes = GEOMETRIES["segm"].dataset_fields if self.detection_area == "mask" else ()
         return [*self.geometry.dataset_fields, *sizes, *["ignore"] * bool(self.honor_ignore)]
+
+    @property
+    def result_columns(self) -> list[str]:
+        """The shapes that a reader of results must fill in, by their names in `Detections`."""
+        return [self.geometry.column, *[GEOMETRIES["segm"].column] * (self.detection_area == "mask")]
 
     @cached_property
     def areas(self) -> dict[str, tuple[float, float]]:

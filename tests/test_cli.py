@@ -184,6 +184,8 @@ def test_oriented_boxes_and_difficult_objects_need_no_flag(capsys):
     assert printed("compare labelTxt along across --n-bootstrap 8")["iou_type"] == "obb"
     assert printed("eval labelTxt along --report out.html")["metrics"]["AP50"] == pytest.approx(1)
     assert printed("eval labelTxt along --no-honor-ignore")["metrics"]["AP50"] == pytest.approx(0.5, abs=0.01)
+    assert main(["eval", "labelTxt", "along", "--no-honor-ignore", "--protocol", "voc"]) == 1
+    assert "always reads ignore" in capsys.readouterr().err
     upright = printed("eval labelTxt across --iou-type bbox")
     assert ("iou_type" in upright, upright["metrics"]["AP50"]) == (False, pytest.approx(1))
     assert main(["eval", "labelTxt", "along"]) == 0

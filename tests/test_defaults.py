@@ -161,3 +161,14 @@ def test_class_names_never_shift_a_datasets_categories(names, expected):
     else:
         table = StreamingEvaluator(truth, Params(class_names=names)).tables(["per_class"]).per_class
         assert table["category_name"].to_pylist() == expected
+
+
+@pytest.mark.parametrize("name", ["use_cats", "honor_ignore", "retain_iou", "error_analysis"])
+def test_a_switch_is_not_turned_on_by_text(name):
+    with pytest.raises(gpucoco.InvalidConfig, match=f"{name} is the text 'false'"):
+        Params(**{name: "false"})
+
+
+def test_the_loader_checks_its_protocol():
+    with pytest.raises(gpucoco.InvalidConfig, match="protocol is 'yolo'"):
+        gpucoco.Dataset.load({"images": []}, protocol="yolo")

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from gpucoco import Dataset, EvalWarning, Params, evaluate
+from gpucoco import Dataset, EvalWarning, InvalidAnnotation, Params, StreamingEvaluator, evaluate
 from gpucoco.io.ultralytics_loader import as_read_by
 from tests import ultralytics_oracle
 from tests.label_scenes import write
@@ -168,3 +168,53 @@ def test_its_files_give_its_labels_and_its_figures(torch, tmp_path, task, seed):
             evaluate(whole, source, Params(protocol="ultralytics")) for source in (*sources, tmp_path / "run")
         )
         assert by_text.metrics["AP50"] == pytest.approx(by_json.metrics["AP50"], abs=0.1)
+
+
+SOUND_LINES = {"detect": "1 .5 .5 .2 .2", "segment": "1 .1 .1 .6 .1 .4 .7", "pose": "1 .5 .5 .2 .2 .4 .4 2 .6 .6 1"}
+
+
+def spoiled_labels(line):
+    """Label files that have a sound line, and then that line with one change."""
+    words = line.split()
+    changed = [" ".join(words[:count]) for count in (2, 4, len(words) - 1)]
+    changed += [line + ending for ending in (" 0.9", " 0.9 7", " # note")] + ["# note", line.replace(" ", ",")]
+    for position in (0, 1, 3, len(words) - 2):
+        for word in ("3", "2", "-1", "-0.005", "1.5", "0.0", "nan", "inf", "120", "bus", "0,5"):
+            if len(words) == 11 and position in (1, 3) and word in ("3", "120", "inf"):
+                continue  # The loader takes a pose's box in pixels, which is refused here.
+            changed.append(" ".join([*words[:position], word, *words[position + 1 :]]))
+    texts = [f"{line}\n{other}\n".encode() for other in changed]
+    return texts + [line.encode(encoding) for encoding in ("utf-8-sig", "utf-16")]
+
+
+@pytest.mark.parametrize("task", SOUND_LINES)
+def test_the_images_that_its_loader_calls_corrupt_are_left_out(torch, tmp_path, task):
+    from ultralytics.data.utils import verify_image_label
+
+    pose = (2, 3) if task == "pose" else (0, 0)
+    write(
+        tmp_path / "data.yaml", json.dumps({"val": "images", "names": NAMES} | ({"kpt_shape": pose} if pose[0] else {}))
+    )
+    (tmp_path / "images").mkdir()
+    (tmp_path / "labels").mkdir()
+    counts = {}
+    for number, text in enumerate(spoiled_labels(SOUND_LINES[task])):
+        image, labels = tmp_path / f"images/a{number:02}.png", tmp_path / f"labels/a{number:02}.txt"
+        Image.new("RGB", (40, 30)).save(image)
+        labels.write_bytes(text)
+        write(tmp_path / f"run/{labels.name}", "1 .5 .5 .2 .2 0.9")
+        with np.errstate(all="ignore"):
+            loaded = verify_image_label((str(image), str(labels), "", task == "pose", len(NAMES), *pose, False))[1]
+        if loaded is not None:
+            counts[image.stem] = len(loaded)
+
+    params = Params(protocol="ultralytics")
+    with pytest.warns(EvalWarning, match=f"{number + 1 - len(counts)} corrupt image.*'a00.png': line 2"):
+        evaluator = StreamingEvaluator(tmp_path, params)
+    assert dict(zip(evaluator.dataset.image_ids, np.bincount(evaluator.dataset.image), strict=True)) == counts
+    evaluator.update(tmp_path / "run")
+    assert evaluator.detections_seen == len(counts)
+    with pytest.raises(InvalidAnnotation, match=r"a00\.png: line 2"):
+        StreamingEvaluator(Dataset.load(tmp_path, protocol="ultralytics"))
+    with pytest.raises(InvalidAnnotation, match=r"\.txt: line"):
+        Dataset.load(tmp_path)

@@ -111,3 +111,16 @@ def test_an_area_that_overflows_is_not_quoted():
     with pytest.raises(InvalidAnnotation, match="record 0") as error:
         gpucoco.evaluate(Files("bbox").truth, np.float32([[1, 0, 0, 1e30, 1e30, 0.5, 1]]))
     assert not re.search(r"\b(nan|inf)\b", str(error.value))
+
+
+@pytest.mark.parametrize("iou_type", ["segm", "boundary"])
+@pytest.mark.parametrize("box", [*BAD_VALUES, [1, 2, 3], [1, 2, 3, 4, 0.9], [1, 2, None, 4], [0, 0, 1e300, 1e300]])
+def test_a_later_results_malformed_box_is_as_good_as_none(iou_type, box, tmp_path):
+    def stats(value, as_file):
+        files = Files("keypoints" if iou_type == "keypoints" else "segm").set("results", "bbox", [0, 0, 40, 40])
+        files.set("results", "bbox", value, SECOND)
+        (path := tmp_path / "results.json").write_text(json.dumps(files.results))
+        return gpucoco.evaluate(files.truth, path if as_file else files.results, Params(iou_type=iou_type)).stats
+
+    for as_file in (False, True):
+        assert_same_bits(stats(box, as_file), stats(ABSENT, as_file))

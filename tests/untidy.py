@@ -303,9 +303,6 @@ SHAPES = {
         lambda f: f.derive("results", "segmentation", lambda record: _diamond({"bbox": record["box"]})), iou_type="segm"
     ),
     "results_bbox_and_segm": as_reference(_with_boxes, iou_type="segm"),
-    "mask_with_nan_box": Case(
-        lambda f: _with_boxes(f).set("results", "bbox", [0, 0, NAN, 1], SECOND), "record 1: bbox is", iou_type="segm"
-    ),
     "results_bbox_placeholder": Case(lambda f: f.set("results", "bbox", []), iou_type="segm"),
     "boxes_scored_as_masks": Case(lambda f: f, "no result has a segmentation", iou_type="segm", results="bbox"),
     "masks_scored_as_boxes": Case(lambda f: f, results="segm"),

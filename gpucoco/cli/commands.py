@@ -22,6 +22,7 @@ from gpucoco.io.output import replacing
 from gpucoco.io.results import ResultsSource
 from gpucoco.io.sources import opened
 from gpucoco.params import Params
+from gpucoco.protocols import PROTOCOLS
 
 _WORSE_ROWS = 10
 
@@ -124,6 +125,8 @@ def _params(arguments: argparse.Namespace, **switches: Any) -> Params:
     """Each field of `Params` is read from the flag of the same name. What was not given is left to the evaluator."""
     names = {field.name for field in dataclasses.fields(Params)}
     given = {name: value for name, value in vars(arguments).items() if name in names and value is not None}
+    if given.get("honor_ignore") is False and PROTOCOLS[given.get("protocol", "coco")].always_honors_ignore:
+        raise InvalidConfig(f"--protocol {arguments.protocol} always reads ignore, so it takes no --no-honor-ignore")
     return Params(**given | switches)
 
 
@@ -140,7 +143,9 @@ def _params_to_explain(arguments: argparse.Namespace) -> Params:
 
 
 def _dataset(arguments: argparse.Namespace) -> Dataset:
-    return Dataset.load(arguments.ground_truth, split=arguments.split, box_format=arguments.gt_box_format)
+    return Dataset.load(
+        arguments.ground_truth, split=arguments.split, box_format=arguments.gt_box_format, protocol=arguments.protocol
+    )
 
 
 def _options(arguments: argparse.Namespace) -> dict[str, Any]:

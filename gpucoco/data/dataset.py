@@ -129,7 +129,9 @@ class Dataset:
         self.categories.names = Names(self.category_ids, self.category_names)
 
     @staticmethod
-    def load(source: DatasetSource, *, split: str | None = None, box_format: str | None = None) -> "Dataset":
+    def load(
+        source: DatasetSource, *, split: str | None = None, box_format: str | None = None, protocol: str | None = None
+    ) -> "Dataset":
         """Read ground truth. A `Dataset` is returned as it is.
 
         Args:
@@ -137,12 +139,14 @@ class Dataset:
                 data.yaml or obj.data; or a folder of YOLO, Pascal VOC or DOTA labels.
             split: An entry of a data.yaml, by default "val"; a list of images, as in VOC's ImageSets; or a subfolder.
             box_format: "xyxy", "xywh" or "cxcywh", for a folder of text files that give boxes in pixels.
+            protocol: With "ultralytics", a YOLO label file that its loader calls corrupt is not refused here. That
+                protocol then leaves the image out, and any other refuses the dataset.
 
         Raises:
             InvalidAnnotation: The source is malformed or ambiguous. The message names the file and the record or line.
         """
         is_loaded = isinstance(source, Dataset) and split is None and box_format is None
-        return source if is_loaded else _reader().load(source, split, box_format)  # type: ignore[return-value]
+        return source if is_loaded else _reader().load(source, split, box_format, protocol)  # type: ignore[return-value]
 
     def _derived(self, slot: Hashable, key: object, build: Callable[[], T]) -> T:
         """`build()`, which the dataset keeps for later evaluators. Each slot holds one value, for the latest `key`."""

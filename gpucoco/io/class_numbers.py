@@ -12,7 +12,7 @@ from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import spelled_number
 from gpucoco.errors import option, worded
 
-_COCO_IDS = np.setdiff1d(np.arange(1, 91), [12, 26, 29, 30, 45, 66, 68, 69, 71, 83])
+_COCO_IDS = np.delete(np.arange(91), [0, 12, 26, 29, 30, 45, 66, 68, 69, 71, 83])
 _AS_GIVEN = "as they are"
 _SAMPLED_RESULTS = 500
 _FEW_OBJECTS = 10

@@ -20,7 +20,9 @@ def path_of(source: object) -> str:
     return os.fsdecode(source) if isinstance(source, str | os.PathLike) else ""
 
 
-def read_ground_truth(source: object, split: str | None, box_format: str | None) -> Dataset | None:
+def read_ground_truth(
+    source: object, split: str | None, box_format: str | None, protocol: str | None
+) -> Dataset | None:
     """None if the source is neither a folder nor a description."""
     path = path_of(source)
     folder = Folder(path) if os.path.isdir(path) else None
@@ -29,7 +31,7 @@ def read_ground_truth(source: object, split: str | None, box_format: str | None)
             f"{worded('box_format', '--gt-box-format')} is {box_format!r}, but only a folder of text files takes one"
         )
     if folder is None and path.lower().endswith(descriptions.SUFFIXES):
-        return _read_described(descriptions.Description(path), split)
+        return _read_described(descriptions.Description(path), split, protocol)
     if folder is None:
         splits.refuse(split)
         return None
@@ -37,7 +39,7 @@ def read_ground_truth(source: object, split: str | None, box_format: str | None)
     is_labels = "labels" in os.path.abspath(path).lower().split(os.sep)[-2:] and not folder.subfolder("labels")
     description = None if box_format or is_labels else descriptions.description_in(folder)
     if description and description.splits:
-        return _read_described(description, split)
+        return _read_described(description, split, protocol)
     lists = splits.lists_in(folder)
     labels, left = _labels_within(folder, split, lists)
     if left != split:  # The lists need not divide the images of a split's own folder.
@@ -49,17 +51,17 @@ def read_ground_truth(source: object, split: str | None, box_format: str | None)
             raise InvalidAnnotation(
                 f"{inner.path}: it holds several splits; give their dataset's own folder, and a split"
             )
-    return _read_labels(labels, splits.Choice(left, lists), box_format)
+    return _read_labels(labels, splits.Choice(left, lists), box_format, protocol)
 
 
-def _read_described(description: descriptions.Description, split: str | None) -> Dataset:
+def _read_described(description: descriptions.Description, split: str | None, protocol: str | None) -> Dataset:
     """Roboflow gives a data.yaml to DOTA's text too, which then lies in labelTxt beside a split's images."""
     sources = description.image_sources(split)
     if len(sources) == 1 and sources[0].name == "images":
         labels = Folder(str(sources[0].parent)).subfolder("labels", "labelTxt")
         if labels and labels.lower().endswith("labeltxt"):
             return dota.load(labels, Folder(labels).all_texts())
-    return yolo.load_description(description, sources)
+    return yolo.load_description(description, sources, protocol)
 
 
 def _labels_within(folder: Folder, split: str | None, lists: dict[str, str]) -> tuple[Folder, str | None]:
@@ -79,7 +81,7 @@ def _labels_within(folder: Folder, split: str | None, lists: dict[str, str]) -> 
     return folder, split
 
 
-def _read_labels(folder: Folder, choice: splits.Choice, box_format: str | None) -> Dataset:
+def _read_labels(folder: Folder, choice: splits.Choice, box_format: str | None, protocol: str | None) -> Dataset:
     """Labels may come in two formats side by side. The one that is read must have every image that the other has."""
     xmls = folder.all_files("xml")
     texts = {name: path for name, path in folder.all_texts().items() if path not in choice.lists.values()}
@@ -107,7 +109,7 @@ def _read_labels(folder: Folder, choice: splits.Choice, box_format: str | None) 
         return pixel_boxes.load(folder.path, choice.of(texts, folder.path), box_format)
     if _is_dota(folder, texts):
         return dota.load(folder.path, choice.of(texts, folder.path))
-    return yolo.load_folder(folder, choice)
+    return yolo.load_folder(folder, choice, protocol)
 
 
 def first_row(files: Mapping[str, str]) -> tuple[str, str, list[str]]:

@@ -16,15 +16,18 @@ from gpucoco.data.ids import Ids, record_ids
 from gpucoco.errors import InvalidAnnotation, warn
 from gpucoco.io import columns, derived_boxes, formats, schema, sources
 from gpucoco.io.columns import UNREADABLE, Columns, number_array, texts
+from gpucoco.params import check_choice
 from gpucoco.profiling import stage
+from gpucoco.protocols import PROTOCOLS
 
 _NOT_UTF8 = re.compile("[\ufffd\ud800-\udfff]")  # These characters replace bytes that could not be decoded.
 
 
 @stage("read ground truth")
-def load(source: object, split: str | None, box_format: str | None) -> Dataset:
+def load(source: object, split: str | None, box_format: str | None, protocol: str | None) -> Dataset:
     """This is `Dataset.load`."""
-    if (dataset := formats.read_ground_truth(source, split, box_format)) is not None:
+    check_choice("protocol", protocol, (*PROTOCOLS, None))
+    if (dataset := formats.read_ground_truth(source, split, box_format, protocol)) is not None:
         return dataset
     with sources.opened(getattr(source, "dataset", source), "ground truth") as (content, name):
         dataset = _from_lists(content, name)

@@ -167,6 +167,10 @@ class Lines:
         self.file = np.arange(len(counts)).repeat(counts)
         return words, numbers
 
+    def are_plain(self) -> bool:
+        """Whether the files have no comments, and are not in UTF-16 or UTF-32."""
+        return not any(b"#" in data or 0 in data for data in self._contents)
+
     def locate(self, row: int) -> tuple[str, int]:
         """A row's file, and its line there, counted from 1."""
         file = self.file[row]

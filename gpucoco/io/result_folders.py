@@ -123,7 +123,7 @@ def _with_empty_images(detections: TextDetections, ids: Any, params: Params, dat
     if not rows:  # No line says what kind of shapes the model gives, so they are whatever is scored.
         joints = len(params.sigmas or params.geometry.default_sigmas or ())
         columns["keypoints"] = np.empty((0, 3 * joints)) if joints else None
-        columns["corners"] = np.empty((0, 8)) if dataset.is_oriented or params.geometry.column == "corners" else None
+        columns["corners"] = np.empty((0, 8)) if dataset.is_oriented or "corners" in params.result_columns else None
     padded: dict[str, Any] = {
         name: np.concatenate([column, np.zeros((len(ids), *column.shape[1:]), column.dtype)])
         for name, column in columns.items()

@@ -282,15 +282,10 @@ class _Reader:
             further.add("corners")
         if self.keeps_areas:
             further.add("area")
-        if self.uses_boxes:
-            reads_own_boxes = self.deciding != "keypoints"  # Keypoints that decide replace the records' boxes.
-        else:
-            reads_own_boxes = self.deciding == "bbox" and not self.keeps_areas and self.params.detection_area is None
-            reads_own_boxes &= self.scored != "corners"
         further = {self.corner_field if name == "corners" else name for name in further}
         base = schema.ResultOnFile if self.image_field == "file_name" else schema.Result
         kind = schema.extended(base, *sorted(further, reverse=True))
-        if not reads_own_boxes:
+        if not self.uses_boxes or self.deciding == "keypoints":  # Keypoints that decide replace the records' boxes.
             kind = schema.lenient(kind, "bbox")
         if self.reads_corners and not self.uses_corners:
             kind = schema.lenient(kind, self.corner_field)
@@ -361,14 +356,14 @@ class _Reader:
         return fields | {"bbox": boxes} | ({} if areas is None else {"area": areas})
 
     def _box_areas(self, boxes: NDArray[np.float64], first: int) -> NDArray[np.float64]:
-        """NaN for a record without a box, which then takes its area from the geometry that is scored."""
+        """NaN for a record without a sound box, which then takes its area from the geometry that is scored."""
         with np.errstate(all="ignore"):
             areas = boxes[:, 2] * boxes[:, 3]
             is_bad = ~np.isfinite(boxes[:, 0] + boxes[:, 1] + areas)
-        if is_bad.any() and (is_bad := is_bad & ~np.isnan(boxes).all(axis=1)).any():
-            row = int(is_bad.argmax())
+        if self.uses_boxes and (is_given := is_bad & ~np.isnan(boxes).all(axis=1)).any():
+            row = int(is_given.argmax())
             raise InvalidAnnotation(f"{self.where}: record {first + row}: bbox is not four finite numbers")
-        return areas
+        return np.where(is_bad, np.nan, areas)
 
 
 def _joined(batches: list[Columns]) -> Columns:

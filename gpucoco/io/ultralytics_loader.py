@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 from gpucoco.data.dataset import EVERY_FIELD, Dataset, YoloFacts
 from gpucoco.data.ids import Ids
 from gpucoco.errors import InvalidAnnotation, warn
-from gpucoco.io.yolo_lines import Shapes
+from gpucoco.io.descriptions import Description
+from gpucoco.io.lines import read_bytes
+from gpucoco.io.yolo_lines import LARGEST_FRACTION, NO_KEYPOINT, Shapes
 
 _LOWEST, _HIGHEST = np.float32(-0.01), np.float32(1.01)
 _SHORTEST_SIDE = 10
@@ -22,6 +24,31 @@ _BY_ANNOTATION = (
     *("annotation_ids", "category", "boxes", "areas", "iscrowd", "ignore", "num_keypoints", "corners"),
     *("_given_segmentations", "_given_keypoints"),
 )
+
+
+def fault_of(path: str, description: Description | None) -> str | None:
+    """Why the loader drops a label file that `Shapes` would refuse or read otherwise. None if it has no such fault."""
+    pose, names = (description.pose, description.names) if description else (None, None)
+    lines = [line.split() for line in read_bytes(path).decode("utf-8-sig", "replace").splitlines()]
+    is_outlined = not pose and any(len(words) > 6 for words in lines)
+    for number, words in enumerate(lines, 1):
+        if not words:
+            continue
+        where = f"line {number} of its labels"
+        try:
+            label, *values = map(float, words)
+        except ValueError:
+            return f"{where} is not numbers in UTF-8"
+        if len(values) % 2 if is_outlined else len(values) != 4 + (pose[0] * pose[1] if pose else 0):
+            return f"{where} has too many or too few numbers"
+        if not (label.is_integer() and label >= 0 and (names is None or label in names)):
+            return f"{where} has a class that is not listed"
+        bounded = values[4 :: pose[1]] + values[5 :: pose[1]] if pose else values
+        if not all(value > NO_KEYPOINT for value in values) or max(bounded, default=0) > LARGEST_FRACTION:
+            return f"{where} lies outside it"
+        if len(values) >= 4 and (len(values) == 4 or pose) and min(values[2:4]) < 0:
+            return f"{where} has a negative size"
+    return None
 
 
 def corrupt_images(shapes: Shapes, image: NDArray[np.intp], sizes: NDArray[np.int64]) -> dict[int, str]:

@@ -59,7 +59,7 @@ def _pair_trees(images: Folder, labels: Folder) -> list[_Images]:
     ]
 
 
-def load_description(description: Description, sources: Sequence[Path]) -> Dataset:
+def load_description(description: Description, sources: Sequence[Path], protocol: str | None) -> Dataset:
     """The ground truth of one split. Labels lie in the same path with labels for images, or else beside them."""
     listing: Callable[[str], Folder] = functools.cache(Folder)
     chosen: dict[str, dict[str, str]] = {}  # Each folder of images has {path: stem}.
@@ -89,16 +89,16 @@ def load_description(description: Description, sources: Sequence[Path]) -> Datas
     for parent, files in chosen.items():
         folder = folders.get(parent) or listing(parent)
         groups.append(_Images(folder, [(stem, path) for path, stem in files.items()], labels_of(folder)))
-    return _load(description.path, groups, label_trees, description)
+    return _load(description.path, groups, label_trees, description, protocol)
 
 
-def load_folder(labels: Folder, choice: splits.Choice) -> Dataset:
+def load_folder(labels: Folder, choice: splits.Choice, protocol: str | None) -> Dataset:
     """The ground truth in a folder of labels. A description near it says what the classes and the keypoints are."""
     path = _swapped(labels.path, ("labels",), _IMAGE_FOLDERS)
     groups = _pair_trees(Folder(path) if path else labels, labels)
     kept = choice.of({group.folder.prefix + stem: None for group in groups for stem, _ in group.files}, labels.path)
     groups = [g._replace(files=[file for file in g.files if g.folder.prefix + file[0] in kept]) for g in groups]
-    return _load(labels.path, groups, [] if choice.split else labels.tree, description_near(labels))
+    return _load(labels.path, groups, [] if choice.split else labels.tree, description_near(labels), protocol)
 
 
 def _label_files(images: _Images) -> list[str | None]:
@@ -158,18 +158,48 @@ def _image_names(groups: Sequence[_Images]) -> tuple[list[str], list[str]]:
     return short_ids(names), file_names
 
 
-def _class_names(shapes: Shapes, lines: Lines, description: Description | None, labels: Folder) -> Mapping[int, str]:
+def _read_shapes(
+    files: Mapping[int, str], sizes: NDArray[np.int64], description: Description | None
+) -> tuple[Shapes, NDArray[np.intp]]:
+    """The shapes in some images' files, which are listed by the images' positions; and [N]: each shape's image."""
+    labelled = np.fromiter(files, np.intp, len(files))
+    lines = Lines(list(files.values()))
+    poses = [description.pose] if description and description.pose else []
+    shapes = Shapes(lines, np.maximum(sizes[labelled], 1), lambda: poses, has_scores=False)
     if description and description.names is not None:
-        lines.refuse(
-            ~np.isin(shapes.labels, list(description.names)), f"has a class that {description.path} does not list"
-        )
+        is_unlisted = ~np.isin(shapes.labels, list(description.names))
+        lines.refuse(is_unlisted, f"has a class that {description.path} does not list")
+    return shapes, labelled[lines.file]
+
+
+def _read_as_its_loader(
+    files: Mapping[int, str], sizes: NDArray[np.int64], description: Description | None
+) -> tuple[Shapes, NDArray[np.intp], dict[int, str]]:
+    """`_read_shapes` without the files that Ultralytics' loader cannot take, and what is wrong with each of those."""
+    try:
+        shapes, image = _read_shapes(files, sizes, description)
+        if shapes.lines.are_plain():  # Sound files are spared a second reading.
+            return shapes, image, {}
+    except InvalidAnnotation:
+        pass
+    faults = {row: fault for row, file in files.items() if (fault := ultralytics_loader.fault_of(file, description))}
+    sound = {row: file for row, file in files.items() if row not in faults}
+    if not any(map(could_be_labels, sound.values())):  # No label would be left, so the first fault is the answer.
+        return *_read_shapes(files, sizes, description), {}
+    return *_read_shapes(sound, sizes, description), faults
+
+
+def _class_names(shapes: Shapes, description: Description | None, labels: Folder) -> Mapping[int, str]:
+    if description and description.names is not None:
         return description.names
     listing = class_list_near(labels)
     listed = dict(enumerate(map(composed, read_list(listing)))) if listing else {}
     return {label: str(label) for label in np.unique(shapes.labels).tolist()} | listed
 
 
-def _load(source: str, groups: list[_Images], label_trees: list[Folder], description: Description | None) -> Dataset:
+def _load(
+    source: str, groups: list[_Images], label_trees: list[Folder], description: Description | None, protocol: str | None
+) -> Dataset:
     """Images with their labels. `label_trees` are the folders in which every label file should have one of them."""
     from gpucoco.io.image_sizes import read_sizes
 
@@ -182,22 +212,23 @@ def _load(source: str, groups: list[_Images], label_trees: list[Folder], descrip
         )
     ids, file_names = _image_names(groups)
     files = [file for group in groups for file in _label_files(group)]
-    labelled = np.flatnonzero([file is not None for file in files])
-    if not len(labelled):
+    labelled = {row: file for row, file in enumerate(files) if file}
+    if not labelled:
         raise InvalidAnnotation(
             f"{source}: none of the {len(paths):,} images has a YOLO label file. Put those beside the images, or in "
             "the same path with labels in place of images. For Pascal VOC or DOTA labels, give their own folder"
         )
     _account_for_files(source, groups, label_trees, files)
     sizes = read_sizes(paths)
-    lines = Lines([file for file in files if file])
-    poses = [description.pose] if description and description.pose else []
-    shapes = Shapes(lines, np.maximum(sizes[labelled], 1), lambda: poses, has_scores=False)
-    image = labelled[lines.file]
-    corrupt = ultralytics_loader.corrupt_images(shapes, image, sizes)
-    # Only Ultralytics' protocol does without an image that cannot be read.
+    if protocol == "ultralytics":
+        shapes, image, faults = _read_as_its_loader(labelled, sizes, description)
+    else:
+        (shapes, image), faults = _read_shapes(labelled, sizes, description), {}
+    corrupt = faults | ultralytics_loader.corrupt_images(shapes, image, sizes)
+    # Only Ultralytics' protocol does without an image that cannot be read, or whose labels cannot.
     broken = "its size cannot be read. YOLO labels are fractions of that size; mend or remove the image"
     unreadable = [(EVERY_FIELD, f"{paths[row]}: {broken}") for row in np.flatnonzero(sizes.min(axis=1) <= 0)[:1]]
+    unreadable += [(EVERY_FIELD, f"{paths[row]}: {fault}; mend its label file") for row, fault in faults.items()][:1]
     if problem := shapes.lacks_corners():
         unreadable.append(("corners", problem))
     records = (
@@ -207,7 +238,7 @@ def _load(source: str, groups: list[_Images], label_trees: list[Folder], descrip
     return make_dataset(
         source,
         dict(zip(ids, records, strict=True)),
-        _class_names(shapes, lines, description, next(group.labels for group in groups if group.labels)),
+        _class_names(shapes, description, next(group.labels for group in groups if group.labels)),
         image,
         shapes.labels,
         boxes=shapes.boxes,
@@ -244,16 +275,15 @@ def read_results(
     if not dataset._yolo:
         is_unsized = sizes.min(axis=1)[lines.file] <= 0
         lines.refuse(is_unsized, "is in fractions of the image's size, which the ground truth does not give")
-    if params.geometry.column == "corners" and (problem := shapes.lacks_corners()):
+    if "corners" in params.result_columns and (problem := shapes.lacks_corners()):
         raise InvalidAnnotation(problem)
-    needs_masks = params.geometry.column == "masks" or params.detection_area == "mask"
     return TextDetections(
         image_ids=dataset.images.array[images[lines.file]],
         category_ids=shapes.labels,
         scores=shapes.scores,
         boxes=shapes.boxes,
         box_format="xywh",
-        masks=shapes.segmentations() if needs_masks else None,
+        masks=shapes.segmentations() if "masks" in params.result_columns else None,
         keypoints=shapes.keypoints,
         corners=shapes.corners,
         areas=shapes.areas if shapes.corners is not None and params.detection_area is None else None,

@@ -21,8 +21,8 @@ from gpucoco.io.derived_boxes import measure_corners
 from gpucoco.io.lines import Lines
 
 Pose = tuple[int, int]  # This is the number of keypoints, and how many numbers each has.
-_LARGEST_FRACTION = 2  # A label may stick out of its image, but larger numbers are pixels.
-_NO_KEYPOINT = -1
+LARGEST_FRACTION = 2  # A label may stick out of its image, but larger numbers are pixels.
+NO_KEYPOINT = -1
 _SAVE_CONF = "a confidence, which Ultralytics writes with save_conf=True"
 _TRACK_ID = "Save predictions with save_conf=True and without track ids"
 _KPT_SHAPE = "the ground truth needs keypoints, with their kpt_shape in a data.yaml"
@@ -65,7 +65,7 @@ class Shapes:
     def __init__(
         self, lines: Lines, sizes: NDArray[np.int64], allowed_poses: Callable[[], Sequence[Pose]], *, has_scores: bool
     ) -> None:
-        self._lines = lines
+        self.lines = lines
         self._has_scores = has_scores
         self.numbers, counts = lines.all_numbers()
         self.ends = starts(counts)
@@ -127,7 +127,7 @@ class Shapes:
                 problem += ". Its last number may be a confidence or a track id; give the ground truth first"
             elif spare[row] == 1 and self.scores[row] >= 1 and self.scores[row] % 1 == 0:
                 problem = f"seems to end with a track id, after its confidence. {_TRACK_ID}"
-            self._lines.refuse(spare != 0, problem)
+            self.lines.refuse(spare != 0, problem)
         return is_box
 
     def _refuse_boxes_among_outlines(self, has_four: NDArray[np.bool_]) -> None:
@@ -136,14 +136,14 @@ class Shapes:
         across, down = np.abs((points[:, 2:] - points[:, :2]) * self.scale[has_four]).T
         is_box = has_four.copy()
         is_box[has_four] = np.minimum(np.minimum(across, down), np.abs(across - down)) > 1
-        self._lines.refuse(is_box, "is a box, but other lines are polygons. Keep each model's predictions apart")
+        self.lines.refuse(is_box, "is a box, but other lines are polygons. Keep each model's predictions apart")
 
     def _check_values(self) -> None:
-        lines = self._lines
+        lines = self.lines
         numbers = self.numbers
         if not len(numbers):
             return
-        is_large = np.abs(numbers) > _LARGEST_FRACTION
+        is_large = np.abs(numbers) > LARGEST_FRACTION
         is_large[self.ends[:-1]] = False
         if not self._has_scores and not np.isfinite(numbers).all():
             lines.refuse(
@@ -158,7 +158,7 @@ class Shapes:
                 f"must end with a confidence from 0 to 1, and not with a track id or a percentage. {_TRACK_ID}",
             )
         elif not self.is_box.all():
-            is_marked = np.minimum.reduceat(numbers, self.ends[:-1]) == _NO_KEYPOINT
+            is_marked = np.minimum.reduceat(numbers, self.ends[:-1]) == NO_KEYPOINT
             lines.refuse(is_marked & ~self.is_box, f"has -1, which marks a missing keypoint. If so, {_KPT_SHAPE}")
         if self.pose is None and (table := self._table()) is not None:
             if self.is_box.all():
@@ -177,7 +177,7 @@ class Shapes:
         for order, boxes in orders.items():
             wanted = "class, centre x, centre y, width, height" + ", confidence" * self._has_scores
             fits = 20 * _sticks_out(boxes).sum() < is_out.sum()
-            self._lines.refuse(is_out & fits, f"seems to have {order}; YOLO's order is {wanted}")
+            self.lines.refuse(is_out & fits, f"seems to have {order}; YOLO's order is {wanted}")
 
     def _refuse_undeclared_poses(self, table: NDArray[np.float64]) -> None:
         """Read as a polygon, a pose has its box's size for a second point, which lies far from all the others."""
@@ -190,7 +190,7 @@ class Shapes:
             if (joints := table[:, 5::width].shape[1]) >= 3 and share_in_box(table[:, 2:3], table[:, 3:4]) < 0.5:
                 x, y = (table[:, 4 + axis :: width][:, :joints] for axis in (0, 1))
                 is_pose = np.bool_(share_in_box(x, y) > 0.8)
-                self._lines.refuse(is_pose, f"seems to be a box and keypoints, for which {_KPT_SHAPE}")
+                self.lines.refuse(is_pose, f"seems to be a box and keypoints, for which {_KPT_SHAPE}")
 
     def _measure(self) -> None:
         count = len(self.lengths)
@@ -202,7 +202,7 @@ class Shapes:
         self.boxes[boxed, :2] = (self.centred[:, :2] - self.centred[:, 2:] / 2) * scale[boxed]
         self.boxes[boxed, 2:] = self.centred[:, 2:] * scale[boxed]
         if not self._has_scores:
-            self._lines.refuse((self.boxes[:, 2] < 0) | (self.boxes[:, 3] < 0), "has a negative width or height")
+            self.lines.refuse((self.boxes[:, 2] < 0) | (self.boxes[:, 3] < 0), "has a negative width or height")
         self.areas = self.boxes[:, 2] * self.boxes[:, 3]
 
         self.keypoints = None
@@ -230,7 +230,7 @@ class Shapes:
         if self.corners is not None or not len(self.lengths):
             return None
         row = int((self.is_box | (self.lengths != 8)).argmax())
-        return str(self._lines.error(row, "it must have four corners to be scored as an oriented box"))
+        return str(self.lines.error(row, "it must have four corners to be scored as an oriented box"))
 
     def are_oriented(self) -> bool:
         """Whether the lines are oriented boxes: four corners each, which mostly make about a parallelogram."""
