@@ -24,7 +24,7 @@ and G its ground-truth annotations (GTs). T counts IoU thresholds, R recall poin
 # Users call these, in roughly this order. The rest of `gpucoco.__all__` is results and errors.
 CALLED = {
     "Evaluating": ["evaluate", "StreamingEvaluator", "Params", "MemoryBudget"],
-    "Input": ["Dataset", "Detections", "Targets", "data.batches.Batch", "io.BoxFolder", "export"],
+    "Input": ["Dataset", "Detections", "Targets", "Frame", "data.batches.Batch", "io.BoxFolder", "export"],
     "Analysis": ["analyses.Analyses", "compare", "profiling.time_stages"],
 }
 NEVER_CONSTRUCTED = {"Analysable", "Analyses", "Batch", "Dataset"}
@@ -32,7 +32,6 @@ NEVER_CONSTRUCTED = {"Analysable", "Analyses", "Batch", "Dataset"}
 # These have no underscore because other modules of the package use them.
 INTERNAL = {
     "Batch": "COLUMNS DICT_KEYS KIND error field_name record_name",
-    "ConfusionMatrix": "classes",
     "Dataset": "categories check_fields images poses position_of_file scored_boxes",
     "Detections": "COLUMNS DICT_KEYS KIND",
     "Params": "dataset_fields geometry",

@@ -9,6 +9,7 @@ from gpucoco.analysis.tables import Tables
 from gpucoco.comparison import Comparison, compare
 from gpucoco.data.batches import Detections, Targets
 from gpucoco.data.dataset import Dataset
+from gpucoco.data.frame import Frame
 from gpucoco.errors import (
     DeviceUnavailable,
     EvalError,
@@ -44,6 +45,7 @@ __all__ = [
     "ErrorTypes",
     "EvalError",
     "EvalWarning",
+    "Frame",
     "GridMeta",
     "InvalidAnnotation",
     "InvalidConfig",

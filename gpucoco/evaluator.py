@@ -140,7 +140,7 @@ class StreamingEvaluator(Analyses):
         unknown_categories: "error" or "ignore", for a category that the dataset does not list.
         duplicates: "error" or "first", for an image that is given again.
         non_finite: "error" or "false_positive", for a detection that has a NaN or an infinity.
-        checks: "immediate", or "deferred": a box update then does not wait for the device. A bad batch is left out
+        checks: "immediate", or "deferred": an update then does not wait for its own batch. A bad batch is left out
             whole, and its error is raised by `check`, or else by the next call that would give a figure or a partial.
 
     Threads that share an evaluator take turns.
@@ -252,7 +252,7 @@ class StreamingEvaluator(Analyses):
     def _follows_the_data(self) -> bool:
         """Whether the IoU type was left open, and no rows have settled it yet."""
         state = self._published
-        if state and (any(state.totals.rows) or state.pending_rows):
+        if state and state.has_rows:
             return False
         return len(self._first_spec.possible_iou_types) > 1
 
@@ -279,6 +279,7 @@ class StreamingEvaluator(Analyses):
         try:
             with manager.backend.active():
                 if may_defer and manager.can_defer(batches):
+                    state = self._settled() if state.queue and not state.queue.is_pending else state
                     # An earlier batch that is to be left out may be the cause. If not, it is raised again below.
                     with suppress(InvalidAnnotation, OutOfBudget):
                         if queued := manager.enqueue(state, batches, defer=True):

@@ -10,7 +10,7 @@ from gpucoco.backend import backend_for
 from gpucoco.geometry.masks import rle
 from gpucoco.geometry.masks.codec import decode_masks, encode_counts, encode_masks
 from gpucoco.geometry.masks.forms import Forms, spread
-from gpucoco.geometry.masks.iou import tight_boxes
+from gpucoco.geometry.masks.iou import describe_masks
 from gpucoco.geometry.masks.runs import BadMask
 from tests.mask_scenes import SIZES, as_rle, random_mask, random_polygons, rasterised
 
@@ -29,11 +29,11 @@ def assert_reads_as(device, mask, size, expected):
             assert expected is None, mask
             return False
         assert expected is not None, mask
-        area, encoded = backend.upload(np.full(1, np.nan)), as_rle(expected)
+        described, encoded = describe_masks(backend, masks), as_rle(expected)
         assert (decode_masks(backend, masks, *size)[:, :, 0] == expected).all(), mask
         assert encode_masks(backend, masks)[0]["counts"].decode() == encoded["counts"], mask
-        assert (backend.download(tight_boxes(backend, masks, area))[0] == coco_mask.toBbox(encoded)).all(), mask
-        assert backend.download(area)[0] == expected.sum(), mask
+        assert (backend.download(described["box"])[0] == coco_mask.toBbox(encoded)).all(), mask
+        assert backend.download(described["area"])[0] == expected.sum(), mask
     return True
 
 

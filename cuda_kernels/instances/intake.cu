@@ -1,20 +1,12 @@
 // Copies and checks a batch's ids, scores, facts and boxes. Other geometries have kernels of their own.
 //
-// A slot is one entry of `image_ids`: a row of flat columns, or an image of a padded or ragged batch.
 // A row that is left out (padding, not selected, a repeat) gets image -1.
 #include "common/cells.cuh"
 #include "common/given_boxes.cuh"
 #include "common/ids.cuh"
+#include "common/layout.cuh"
 #include "common/status.cuh"
 #include "common/stored.cuh"
-
-struct Layout {
-  i64 slots;
-  i64 width;                    // rows per slot: 1 for flat columns, N for [B, N]; unused with `offsets`
-  OPTIONAL const i64* offsets;  // [slots + 1] first rows of a ragged batch, or null
-  Column counts;                // [slots] rows in use in a padded batch
-  Column valid;                 // [slots * width]
-};
 
 // Who named each image. Every slot ever given has a ticket, counting up; an image belongs to its lowest.
 struct Claims {
@@ -111,23 +103,9 @@ struct Written {
 
 // Writes a row's image and category, and says whether the row is kept. `slot` remembers the last row's.
 DEVICE bool label_row(const Labels& labels, i64 row, i64& slot, const Written& out, i64 out_row, Status* status) {
-  const Layout& layout = labels;
-  bool in_use = true;
-  if (layout.offsets) {
-    if (row >= layout.offsets[slot + 1])
-      slot = partition_point(slot + 1, layout.slots, [&](i64 index) { return layout.offsets[index + 1] <= row; });
-  } else if (layout.width == 1) {
-    slot = row;
-  } else if (row >= (slot + 1) * layout.width) {
-    slot = row / layout.width;
-  }
-  if (layout.counts.data) {
-    i64 count = 0;
-    if (!read_integer(layout.counts, slot, &count) || count < 0 || count > layout.width)
-      report_fault(status, slot, BAD_COUNT);
-    in_use = row - slot * layout.width < count;
-  }
-  if (layout.valid.data) in_use = in_use && read_number(layout.valid, row) != 0;
+  slot = slot_of(labels, row, slot);
+  if (labels.counts.data && rows_in_use(labels, slot) < 0) report_fault(status, slot, BAD_COUNT);
+  const bool in_use = is_in_use(labels, row, slot);
 
   const i32 image = labels.slot_image[slot];
   i64 id = 0;

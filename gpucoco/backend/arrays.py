@@ -26,14 +26,7 @@ _ELEMENT_TYPES = {name.lower(): code for name, code in enum("ElementType").items
 DTYPE_NAMES = {np.dtype(name): name for name in _ELEMENT_TYPES if name != "bfloat16"}  # Reading `dtype.name` is slow.
 _ELEMENT_SIZES = {name: dtype.itemsize for dtype, name in DTYPE_NAMES.items()} | {"bfloat16": 2}
 _COLUMN_LAYOUT = Struct("=Qqqqqq")  # Packed by position, which is twice as quick as by name.
-assert [field.name for field in struct("Column")] == [
-    "data",
-    "type",
-    "width",
-    "image_stride",
-    "row_stride",
-    "part_stride",
-]
+assert " ".join(field.name for field in struct("Column")) == "data type width image_stride row_stride part_stride"
 _first_byte: Any = ctypes.c_char.from_buffer
 _DLPACK_HOST = (1, 3)  # DLPack's codes for plain and for pinned memory
 _DLPACK_CUDA = (2, 13)  # plain and managed
@@ -123,6 +116,10 @@ class View(NamedTuple):
             return True
         steps = (stride for stride, length in zip(self.strides, self.shape, strict=True) if length > 1)
         return math.gcd(self.pointer, *steps) % size == 0
+
+    @property
+    def element_size(self) -> int:
+        return _ELEMENT_SIZES[self.dtype]
 
     @property
     def element_type(self) -> int:

@@ -70,6 +70,7 @@ class Backend(ABC):
     """One device. Use it only within `with backend.active():`."""
 
     device: str
+    is_asynchronous = False  # Whether launches return before their work is done.
 
     # Each device sets the sizes that suit it. A GPU wants many small work items, and a CPU a few large ones.
     allocation_unit: int  # Memory is handed out in multiples of this many bytes.
@@ -116,6 +117,21 @@ class Backend(ABC):
     def download_all(self, arrays: Sequence[Array]) -> list[NDArray[Any]]:
         """As `download`, with one wait."""
         return [result() for result in [*map(self.download_later, arrays)]]
+
+    def download_unhurried(self, arrays: Sequence[Array]) -> Callable[[], list[NDArray[Any]]]:
+        """Queues downloads. The function that gives their results never waits for work that is queued after them."""
+        results = [*map(self.download_later, arrays)]
+        wait = self._wait_for_now()
+
+        def arrived() -> list[NDArray[Any]]:
+            wait()
+            return [result() for result in results]
+
+        return arrived
+
+    def _wait_for_now(self) -> Callable[[], object]:
+        """A function that waits for all the work that has been queued so far."""
+        return lambda: None
 
     @abstractmethod
     def view(self, value: Any, field: str) -> View:

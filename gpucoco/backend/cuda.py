@@ -78,6 +78,7 @@ def _cupy_view(array: Any, field: str) -> View:
 
 
 class CudaBackend(Backend):
+    is_asynchronous = True
     allocation_unit = 512
     chunk_rows = 256
     chunk_parts = 8
@@ -214,6 +215,9 @@ class CudaBackend(Backend):
 
     def download_later(self, array: Array) -> Callable[[], NDArray[Any]]:
         return self._transfers.own.download_later(array)
+
+    def _wait_for_now(self) -> Callable[[], object]:
+        return self._transfers.own.wait_for_now()
 
     def view(self, value: Any, field: str) -> View:
         if isinstance(value, self._cupy.ndarray):  # Its stream was waited for on entry.

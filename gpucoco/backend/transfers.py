@@ -85,6 +85,19 @@ class Transfers:
 
         return result
 
+    def wait_for_now(self) -> Callable[[], None]:
+        """A function that waits for the work queued so far, after which the earlier downloads need no wait."""
+        event = self._cuda.Event(disable_timing=True)
+        self._runtime.eventRecord(event.ptr, 0)
+        ticket = next(_TICKETS)
+
+        def wait() -> None:
+            if self._finished < ticket:
+                event.synchronize()
+                self._finished = max(self._finished, ticket)
+
+        return wait
+
 
 class _Token:
     """Lives as long as the thread that holds it."""

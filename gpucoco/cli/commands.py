@@ -3,6 +3,8 @@
 import argparse
 import dataclasses
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +29,34 @@ from gpucoco.protocols import PROTOCOLS
 _WORSE_ROWS = 10
 
 
+def _evaluate_several_types(arguments: argparse.Namespace) -> list[str]:
+    """Each type's output is what a run of its own would print. The ground truth is read once."""
+    for name in ("partial", "report", "tables"):
+        if getattr(arguments, name) is not None:
+            raise InvalidConfig(f"{option(name)} holds one IoU type; run the command once for each")
+    runs = {name: argparse.Namespace(**vars(arguments) | {"iou_type": name}) for name in arguments.iou_type.split(",")}
+    params = {name: _params_to_explain(own) for name, own in runs.items()}
+    dataset = _dataset(arguments)
+    results = _results(arguments.results, arguments, read_twice=True)
+    evaluators = {name: StreamingEvaluator(dataset, params[name], **_options(arguments)) for name in runs}
+    for evaluator in evaluators.values():
+        evaluator.update(results)
+    evaluator.warn_of_missing_images()
+    printed: dict[str, Any] = {}
+    failures = []
+    for position, (name, own) in enumerate(runs.items()):
+        if not arguments.json:
+            print_result("\n" * bool(position) + f"IoU type: {name}")
+        own_failures = _print_and_explain(evaluators[name], own, name, on_json=partial(printed.__setitem__, name))
+        failures += [f"{name}: {failure}" for failure in own_failures]
+    if arguments.json:
+        print_json(printed)
+    return failures
+
+
 def _evaluate(arguments: argparse.Namespace) -> list[str]:
+    if "," in (arguments.iou_type or ""):
+        return _evaluate_several_types(arguments)
     for name in ("per_class", "tables", "report", "require", "worst_images", "min_score", "min_precision"):
         value = getattr(arguments, name)
         if arguments.partial is not None and value is not None and value is not False:
@@ -166,16 +195,20 @@ def _report_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {"images": arguments.images, "pictures": arguments.pictures, "max_mb": arguments.report_mb}
 
 
-def _update_for_report(evaluator: StreamingEvaluator, path: str, arguments: argparse.Namespace) -> ResultsSource:
-    """Gives the evaluator some results, and returns them in a form that the pictures can read again."""
-    results: ResultsSource = path
+def _results(path: str, arguments: argparse.Namespace, *, read_twice: bool) -> ResultsSource:
     if arguments.box_format is not None:
         if os.path.exists(path) and not os.path.isdir(path):
             raise InvalidConfig(f"{path}: --box-format is for a folder of text files. A file has x, y, width, height")
-        results = BoxFolder(path, arguments.box_format)
-    elif _draws_pictures(arguments) and not (os.path.isfile(path) or os.path.isdir(path)):
+        return BoxFolder(path, arguments.box_format)
+    if read_twice and not (os.path.isfile(path) or os.path.isdir(path)):
         with opened(path, "results") as (content, _):  # A pipe can be read only once, and is then held in memory.
-            results = content
+            return content
+    return path
+
+
+def _update_for_report(evaluator: StreamingEvaluator, path: str, arguments: argparse.Namespace) -> ResultsSource:
+    """Gives the evaluator some results, and returns them in a form that the pictures can read again."""
+    results = _results(path, arguments, read_twice=_draws_pictures(arguments))
     evaluator.update(results)
     return results
 
@@ -184,7 +217,11 @@ def _update_for_report(evaluator: StreamingEvaluator, path: str, arguments: argp
 
 
 def _print_and_explain(
-    evaluator: StreamingEvaluator, arguments: argparse.Namespace, title: str, results: ResultsSource | None = None
+    evaluator: StreamingEvaluator,
+    arguments: argparse.Namespace,
+    title: str,
+    results: ResultsSource | None = None,
+    on_json: Callable[[Any], None] = print_json,
 ) -> list[str]:
     """Returns the requirements that failed. Files come first, so that an error leaves stdout empty."""
     check_names(arguments.require, evaluator.params, arguments.parity)
@@ -229,7 +266,7 @@ def _print_and_explain(
     printed |= {name: table.to_pylist() for name, table in tables.items()}
     if errors:
         printed["errors"] = {"delta_ap": errors.delta_ap, "counts": errors.counts}
-    print_json(printed | ({"failed": failures} if arguments.require else {}))
+    on_json(printed | ({"failed": failures} if arguments.require else {}))
     return failures
 
 

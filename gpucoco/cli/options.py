@@ -41,6 +41,12 @@ def ids(text: str) -> list[str]:
     return text.split(",")
 
 
+def iou_types(text: str) -> str:
+    if unknown := set(text.split(",")).difference(GEOMETRIES):
+        raise argparse.ArgumentTypeError(f"invalid choice: {min(unknown)!r} (choose from {', '.join(GEOMETRIES)})")
+    return ",".join(dict.fromkeys(text.split(",")))
+
+
 def label_map(text: str) -> dict[Id, str]:
     pairs = (pair.split("=") for pair in text.split(","))
     return {int(label) if label.lstrip("-").isdecimal() else label: value for label, value in pairs}
@@ -82,7 +88,7 @@ def make_parser() -> argparse.ArgumentParser:
     compare.add_argument("--fail-on-drop", action="store_true", help="exit with 3 if AP, or a class's, really fell")
 
     for parser in (evaluate, merge, demo, compare):
-        _add_evaluation_options(parser)
+        _add_evaluation_options(parser, several_types=parser is evaluate)
         if parser is not compare:
             _add_explaining_options(parser)
         _add_report_options(parser)
@@ -92,10 +98,16 @@ def make_parser() -> argparse.ArgumentParser:
     return root
 
 
-def _add_evaluation_options(parser: argparse.ArgumentParser) -> None:
+def _add_evaluation_options(parser: argparse.ArgumentParser, several_types: bool) -> None:
     """Each flag has the name of the field of `Params`, or of the evaluator's option, that it sets."""
     group = parser.add_argument_group("what to evaluate")
-    group.add_argument("--iou-type", choices=GEOMETRIES, help="default: bbox; obb or keypoints where called for")
+    group.add_argument(
+        "--iou-type",
+        type=iou_types if several_types else str,
+        choices=None if several_types else GEOMETRIES,
+        metavar="TYPE,TYPE" if several_types else "TYPE",
+        help=f"{', '.join(GEOMETRIES)}; default: bbox, or obb or keypoints where called for",
+    )
     group.add_argument(
         "--protocol",
         choices=PROTOCOLS,

@@ -17,7 +17,7 @@ from gpucoco.errors import InvalidAnnotation
 from gpucoco.geometry.masks import codec, rle
 from gpucoco.geometry.masks.dense import as_stack
 from gpucoco.geometry.masks.forms import Forms
-from gpucoco.geometry.masks.iou import tight_boxes
+from gpucoco.geometry.masks.iou import describe_masks
 from gpucoco.geometry.masks.polygons import box_outlines
 from gpucoco.geometry.masks.runs import FIELDS, Masks
 from gpucoco.instances.ground_truth import index_boxes
@@ -45,7 +45,7 @@ def _sizes(masks: Masks) -> NDArray[Any]:
 
 
 def _boxes(masks: Masks) -> NDArray[np.float64]:
-    return _CPU.download(tight_boxes(_CPU, masks, _CPU.zeros(len(masks.table), np.float64)))
+    return _CPU.download(describe_masks(_CPU, masks)["box"])
 
 
 def encode(bimask: Any) -> Any:

@@ -14,6 +14,7 @@ import numpy as np
 from gpucoco.backend import backend_for
 from gpucoco.backend.arrays import device_of, host_array, is_tensor, never_compiled, plain_tensor
 from gpucoco.backend.source import enum
+from gpucoco.data.frame import Frame
 from gpucoco.data.ids import Id
 from gpucoco.errors import InvalidAnnotation
 
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 BOX_FORMATS = {name.lower(): code for name, code in enum("BoxFormat").items()}
 _ANGLE_CONVENTIONS = {"angle_unit": ("degrees", "radians"), "angle_direction": ("clockwise", "counterclockwise")}
 _GEOMETRY_COLUMNS = "boxes", "masks", "keypoints", "corners", "rotated_boxes"
+PER_SLOT = "image_ids", "counts", "image_sizes"  # They may lie on the host whatever the other columns' device.
+_MASK_EXTENTS = "input", "box", "rounded box"
 _ANY_DEVICE = contextlib.nullcontext()
 _RECORD_FIELDS = {
     "image_ids": "image_id",
@@ -122,8 +125,8 @@ class Batch:
     - ragged: `[N, ...]` columns, image after image, with `counts` [B] and `image_ids` [B];
     - padded: `[B, N, ...]` columns with `image_ids` [B], and optionally `counts` [B] or a boolean `valid` [B, N].
 
-    `image_ids` and `counts` may be on the host whatever the other columns' device. With ground truth given per batch,
-    ragged and padded batches need no `image_ids`.
+    `image_ids`, `counts` and `image_sizes` may be on the host whatever the other columns' device. With ground truth
+    given per batch, ragged and padded batches need no `image_ids`.
 
     Attributes:
         category_ids: [N]: each row's category id, or its label if the evaluator has a `label_map`.
@@ -141,6 +144,11 @@ class Batch:
         areas: Places each row in an area range, instead of its geometry. NaN stands for "not given".
         counts: [B]: how many rows each image has.
         valid: [B, N]: false for the rows of a padded batch that are padding.
+        frame: A `Frame`. Boxes, corners and keypoints are then in the model's input, and masks of any size cover it.
+        image_sizes: [B, 2], one for each entry of `image_ids`: the original height and width. A frame and small masks
+            need them, unless the dataset or the batch's other side has them.
+        mask_extent: What each dense mask covers: the "input"; its own "box", as detectron2 and mmdetection paste it;
+            or its "rounded box", as torchvision does.
         source: Names the file or list that the rows came from; errors then use COCO's field names.
     """
 
@@ -158,6 +166,9 @@ class Batch:
     areas: ArrayLike | None = None
     counts: ArrayLike | None = None
     valid: ArrayLike | None = None
+    frame: Frame | None = None
+    image_sizes: ArrayLike | None = None
+    mask_extent: str = "input"
     source: str | None = None
 
     KIND: ClassVar[str]
@@ -167,6 +178,8 @@ class Batch:
     def __post_init__(self) -> None:
         if isinstance(self.image_ids, (list, tuple)) and self.image_ids and hasattr(self.image_ids[0], "__dlpack__"):
             self.image_ids = _join_ids(self.image_ids)
+        if isinstance(sizes := self.image_sizes, (list, tuple)) and sizes and hasattr(sizes[0], "__dlpack__"):
+            self.image_sizes = join([as_array(size, "image_sizes")[None] for size in sizes], "image_sizes")
         if self.boxes is not None and self.box_format not in BOX_FORMATS:
             raise InvalidAnnotation(
                 f'{self.KIND}: box_format is {self.box_format!r}; with boxes it must be "xyxy", "xywh" or "cxcywh"'
@@ -181,6 +194,21 @@ class Batch:
             self.mask_threshold = float(self.mask_threshold)
             if np.isnan(self.mask_threshold):
                 raise self.error("mask_threshold is nan; it must be a number, or None")
+        if not isinstance(self.frame, Frame | None):
+            raise self.error(f"frame is {self.frame!r:.100}; it must be a gpucoco.Frame")
+        if self.mask_extent != "input":
+            if self.mask_extent not in _MASK_EXTENTS:
+                raise self.error(f'mask_extent is {self.mask_extent!r}; it must be "input", "box" or "rounded box"')
+            if (self.mask_threshold or 0) < 0:
+                raise self.error("mask_threshold is negative, which would set every pixel outside a mask's box")
+
+    @property
+    def _has_prototypes(self) -> bool:
+        return False
+
+    @property
+    def _resamples_masks(self) -> bool:
+        return self.frame is not None or self.mask_extent != "input"
 
     def __repr__(self) -> str:
         columns = {name: getattr(self, name) for name in ("image_ids", "counts", *self.COLUMNS)}
@@ -213,17 +241,17 @@ class Batch:
         for name in self.COLUMNS:
             if (column := getattr(self, name)) is None:
                 continue
-            if name == "masks" and isinstance(column, list | tuple):  # RLEs and polygons go with any device.
-                column = next((part for part in column[:1] if hasattr(part, "shape")), None)
-                if column is None:
-                    continue
+            if name in ("masks", "prototypes") and isinstance(column, list | tuple):
+                parts = column[:1] if name == "masks" else column
+                if (column := next((part for part in parts if hasattr(part, "shape")), None)) is None:
+                    continue  # RLEs and polygons go with any device.
             device = device_of(column, name)
             if not first_name:
                 first_name = name
                 first_device = device
             elif device != first_device:
                 raise self.error(f"{name} is on {device} but {first_name} is on {first_device}; put them on one device")
-        for name in ("image_ids", "counts"):
+        for name in PER_SLOT:
             if (device := device_of(getattr(self, name), name)) not in ("cpu", first_device):
                 raise self.error(f"{name} is on {device} but {first_name} is on {first_device}; put them on one device")
         return first_device
@@ -234,17 +262,14 @@ class Batch:
         cls,
         dicts: Sequence[Mapping[str, Any]] | Mapping[Any, Mapping[str, Any]],
         image_ids: ArrayLike | None = None,
-        *,
-        box_format: str | None = None,
-        mask_threshold: float | None = None,
-        angle_unit: str | None = None,
-        angle_direction: str | None = None,
+        **options: Any,
     ) -> Self:
         """From `dicts` with torchvision's keys: a list of one per image, or {image id: dict}.
 
         The keys are `labels`; `boxes`, `masks`, `keypoints`, `corners` or `rotated_boxes`; `scores` for detections;
         optionally `iscrowd`, `area` and `ignore` for ground truth. An empty dict is an image with no rows. Without
-        `image_ids`, the dicts' `image_id` is used if they all have one.
+        `image_ids`, the dicts' `image_id` is used if they all have one, and likewise `image_size`. Detections may have
+        `prototypes` and `coefficients`. The `options` are the constructor's, such as `box_format` and `frame`.
         """
         if isinstance(dicts, Mapping):
             image_ids = list(dicts)
@@ -252,14 +277,7 @@ class Batch:
         columns = cls._join_dicts(dicts, cls.DICT_KEYS.values())
         if image_ids is None and dicts and all("image_id" in entry for entry in dicts):
             image_ids = [entry["image_id"] for entry in dicts]
-        return cls(
-            image_ids=image_ids,
-            box_format=box_format,
-            mask_threshold=mask_threshold,
-            angle_unit=angle_unit,
-            angle_direction=angle_direction,
-            **columns,
-        )
+        return cls(image_ids=image_ids, **columns | options)
 
     @classmethod
     def _join_dicts(cls, dicts: Sequence[Mapping[str, Any]], keys: Collection[str]) -> dict[str, Any]:
@@ -271,6 +289,8 @@ class Batch:
         counts = _lengths(labels, f"{cls.KIND}: labels")
         columns = {"counts": counts, "category_ids": join(labels, "labels", counts)}
         present = {"scores"}.union(*dicts)
+        if "masks" in keys and "prototypes" in present:
+            keys = {*keys, "boxes", "coefficients"}
         for name, key in cls.DICT_KEYS.items():
             if name in columns or key not in present or key not in keys:
                 continue
@@ -286,6 +306,10 @@ class Batch:
                             f"{cls.KIND}: image {index} of the batch has {count} labels but {length} {key}"
                         )
             columns[name] = _join_masks(parts, counts) if name == "masks" else join(parts, key, counts)
+        if "coefficients" in columns and "prototypes" in present:
+            columns["prototypes"] = [entry.get("prototypes") for entry in dicts]
+        if "image_size" in present and all("image_size" in entry for entry in dicts):
+            columns["image_sizes"] = [entry["image_size"] for entry in dicts]
         return columns
 
 
@@ -311,16 +335,41 @@ class Detections(Batch):
 
     Attributes:
         scores: [N]: the confidences. Within an image, the earlier of two rows with equal scores ranks first.
+        prototypes: [B, C, h, w], or a list of one [C, h, w] for each entry of `image_ids`. In the place of `masks`,
+            each row's mask is the sum of these, weighted by its coefficients, above 0, and cut to its box.
+        coefficients: [N, C]: those weights.
+        rescore_by: "logits" or "probabilities", whichever the masks hold. When masks are scored, each score is then
+            multiplied by the mean probability of its mask's pixels, as in Mask2Former.
     """
 
     scores: ArrayLike
+    prototypes: ArrayLike | None = None
+    coefficients: ArrayLike | None = None
+    rescore_by: str | None = None
 
     KIND = "detections"
     DICT_KEYS: ClassVar[dict[str, str]] = {
         "category_ids": "labels",
-        **{name: name for name in ("scores", *_GEOMETRY_COLUMNS)},
+        **{name: name for name in ("scores", *_GEOMETRY_COLUMNS, "coefficients")},
     }
-    COLUMNS = (*DICT_KEYS, "areas", "valid")
+    COLUMNS = (*DICT_KEYS, "prototypes", "areas", "valid")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.rescore_by not in (None, "logits", "probabilities"):
+            raise self.error(f'rescore_by is {self.rescore_by!r}; it must be "logits", "probabilities" or None')
+        if self.prototypes is not None and (self.masks is not None or self.mask_extent != "input"):
+            raise self.error("prototypes take the place of masks, and cover the input; give no masks or mask_extent")
+        if self.prototypes is None and self.coefficients is not None:
+            raise self.error("coefficients need prototypes")
+
+    @property
+    def _has_prototypes(self) -> bool:
+        return self.prototypes is not None
+
+    @property
+    def _resamples_masks(self) -> bool:
+        return super()._resamples_masks or self._has_prototypes or self.rescore_by is not None
 
     @classmethod
     @never_compiled
@@ -331,10 +380,12 @@ class Detections(Batch):
         *,
         box_format: str,
         counts: ArrayLike | None = None,
+        **options: Any,
     ) -> Self:
         """From `rows` of a box, a score and a class: [N, 6], padded [B, N, 6], or a list of one [n, 6] per image.
 
-        Columns after the sixth are ignored. `image_ids` may be one id for all of [N, 6].
+        Columns after the sixth are the coefficients if `prototypes` are given, and are otherwise ignored. `image_ids`
+        may be one id for all of [N, 6]. The `options` are the constructor's, such as `frame`.
         """
         if isinstance(rows, list | tuple) and all(hasattr(part, "shape") for part in rows):
             counts = _lengths(rows, "detections: rows")
@@ -354,6 +405,7 @@ class Detections(Batch):
             box_format=box_format,
             scores=array[..., 4],
             category_ids=array[..., 5],
+            **({"coefficients": array[..., 6:]} if options.get("prototypes") is not None else {}) | options,
         )
 
 

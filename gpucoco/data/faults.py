@@ -51,6 +51,13 @@ FAULTS = {
         _IS,
         lambda: f", or pass {option('duplicates', 'first')}",
     ),
+    "NO_IMAGE_SIZE": Fault(
+        "image_sizes",
+        "is missing, and no dataset gives this image a height and a width. A frame and small masks need them",
+    ),
+    "BAD_IMAGE_SIZE": Fault("image_sizes", "must be a height and a width, in whole pixels", _IT),
+    "BAD_COEFFICIENTS": Fault("coefficients", "must be finite numbers"),
+    "BAD_PROTOTYPES": Fault("prototypes", "has a number within this record's box that is not finite"),
     "BAD_COUNT": Fault("counts", "must be an integer from 0 to the padded length", _IT),
     "UNKNOWN_CATEGORY": Fault(
         "category_ids",

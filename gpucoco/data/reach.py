@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from gpucoco.backend import backend_for
 from gpucoco.backend.arrays import copied_to_host, device_of
-from gpucoco.data.batches import Batch
+from gpucoco.data.batches import PER_SLOT, Batch
 from gpucoco.errors import DeviceUnavailable, option
 
 B = TypeVar("B", bound=Batch)
@@ -47,12 +47,12 @@ def within_reach(batch: B, chosen_device: str, warn: Warn) -> tuple[B, str]:
             )
         warn([("unreachable", f"arrays on {device} are copied to the host and scored on the CPU, because {reason}")])
     on_host = copy.copy(batch)
-    for name in ("image_ids", "counts", *batch.COLUMNS):
+    for name in (*PER_SLOT, *batch.COLUMNS):
         setattr(on_host, name, _column_on_host(getattr(batch, name), name))
     return on_host, "cpu"
 
 
 def _column_on_host(column: Any, name: str) -> Any:
-    if name == "masks" and isinstance(column, list | tuple):
+    if name in ("masks", "prototypes") and isinstance(column, list | tuple):
         return [_column_on_host(part, "an image's masks") for part in column]
     return column if device_of(column, name) == "cpu" else copied_to_host(column, name)

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco.backend import MOST_ROWS, Array, Backend, Packed, Table, View, starts
 from gpucoco.backend.arrays import ABSENT, host_array
+from gpucoco.backend.source import enum, struct
 from gpucoco.backend.status import Status, decode_fault
-from gpucoco.data.batches import Batch, Targets, as_array
+from gpucoco.data.batches import PER_SLOT, Batch, Targets, as_array
 from gpucoco.data.faults import FAULTS, RECORD_FAULTS, non_finite_advice
 from gpucoco.data.float_ids import exact_below
 from gpucoco.data.ids import id_array
@@ -20,6 +23,7 @@ from gpucoco.data.lookup import Lookup
 from gpucoco.data.shapes import agreed_rows
 from gpucoco.errors import InvalidAnnotation
 
+_FRAME_KINDS = {name.lower(): code for name, code in enum("FrameKind").items()}
 _DESCRIBING = ("is_ground_truth", "shape", "rows", "slots", "per_image", "row_offsets")
 
 
@@ -37,6 +41,17 @@ class DeviceBatch:
     pools: Table = field(default_factory=dict)  # Data of varying length, which columns point into.
     image_sizes: Any = None  # A geometry may note here, on the host, what GTs say of their images.
 
+    def arrays(self) -> Iterator[tuple[str, Array]]:
+        return itertools.chain(self.columns.items(), self.pools.items())
+
+
+class Later(NamedTuple):
+    """What is left of reading a deferred batch. `finish` takes the values of `awaited`, and gives its whole sides."""
+
+    awaited: Sequence[Array]
+    finish: Callable[[Sequence[NDArray[Any]]], list[DeviceBatch]]
+    nbytes: int  # It holds about so much on the device until then.
+
 
 def _id_column(ids: Any, field: str) -> Any:
     """Ids as an array that keeps them exact, on the device where they lie."""
@@ -53,11 +68,13 @@ class BatchReader:
     Attributes:
         shape: That of the axes which number the rows.
         slots: How many image ids the batch has, or would have: one per image if `per_image`, otherwise one per row.
+        layout: The members of its `Layout`.
         status: The `Status` that kernels report to.
     """
 
     row_offsets: NDArray[np.int64] | None = None
     is_detached = False
+    _placements: Array | None = None
 
     def __init__(self, backend: Backend, batch: Batch, status: Array | None = None) -> None:
         self.backend = backend
@@ -77,12 +94,13 @@ class BatchReader:
         if self.rows > MOST_ROWS:
             raise batch.error(f"{self.rows:,} rows are more than the limit of {MOST_ROWS:,}")
         self.per_image = padded or batch.counts is not None
-        self._layout: dict[str, Any] = {"width": width, "counts": ABSENT, "valid": ABSENT}
+        self.layout: dict[str, Any] = {"width": width, "counts": ABSENT, "valid": ABSENT}
         if self.per_image and not padded:
             self.row_offsets = self._ragged_offsets()
-            self._layout["offsets"] = backend.upload(self.row_offsets)
+            self.layout["offsets"] = backend.upload(self.row_offsets)
             slots = len(self.row_offsets) - 1
         self.slots: int = slots
+        self.layout["slots"] = slots
         if self.image_ids is not None and self.image_ids.shape != (slots,):
             each = "image of the batch" if self.per_image else "row (or pass counts, for one per image)"
             if self.row_offsets is not None:
@@ -91,9 +109,9 @@ class BatchReader:
         if padded and batch.counts is not None:
             if (view := self.view("counts")).shape != (slots,):
                 raise self._shape_error("counts", view.shape, f"[{slots}]")
-            self._layout["counts"] = view.column()
+            self.layout["counts"] = view.column()
         if batch.valid is not None:
-            self._layout["valid"] = self.column("valid")
+            self.layout["valid"] = self.column("valid")
 
     def _ragged_offsets(self) -> NDArray[np.int64]:
         given = self.backend.to_host(self.batch.counts, "counts")
@@ -153,13 +171,89 @@ class BatchReader:
     def labels(self, slot_image: Array, categories: Lookup) -> dict[str, Any]:
         """A `Labels`, from which a kernel finds each row's image and category. `slot_image` has the slots' indices."""
         ids, id_map = self.ids("category_ids", categories)
-        return self._layout | {"slots": self.slots, "slot_image": slot_image, "category_ids": ids, "categories": id_map}
+        return self.layout | {"slot_image": slot_image, "category_ids": ids, "categories": id_map}
+
+    def locate(self, slot_image: Array, image_sizes: Any, listed_sizes: Callable[[], Array] | None = None) -> None:
+        """Says where the images' sizes are, should they be needed: given for each slot, or listed by image index."""
+        self._slot_image = slot_image
+        self._image_sizes = image_sizes
+        self._listed_sizes = listed_sizes
+
+    def placements(self) -> Array:
+        """The `Placement` of each slot's image in the model's input."""
+        if self._placements is not None:
+            return self._placements
+        backend, frame = self.backend, self.batch.frame
+        each = "image of the batch" if self.per_image else "row (or pass counts, for one per image)"
+        sizes = ABSENT
+        if self._image_sizes is not None:
+            if (view := self.view("image_sizes", self._image_sizes)).shape != (self.slots, 2):
+                raise self.batch.error(
+                    f"image_sizes has shape {list(view.shape)}; it must be [{self.slots}, 2]: one per {each}"
+                )
+            sizes = view.column()
+        rectangles = frame.rectangles if frame else None
+        if rectangles is not None and len(rectangles) != self.slots:
+            raise self.batch.error(f"frame has {len(rectangles)} rectangles; it must have {self.slots}: one per {each}")
+        placements = backend.empty((self.slots, 2 * len(struct("PlacedAxis"))), np.float64)
+        backend.launch(
+            "place_images",
+            self.slots,
+            kind=_FRAME_KINDS[frame.kind if frame else "no_frame"],
+            input_height=frame.size[0] if frame else 0,
+            input_width=frame.size[1] if frame else 0,
+            rectangles=None if rectangles is None else backend.upload(rectangles),
+            given_sizes=sizes,
+            listed_sizes=self._listed_sizes() if self._listed_sizes and sizes is ABSENT else None,
+            slot_image=self._slot_image,
+            placements=placements,
+            status=self.status,
+        )
+        self._placements = placements
+        return placements
+
+    def _as_points(self, view: View, values: int) -> tuple[Packed, int]:
+        value_stride = view.strides[-1]
+        if len(view.shape) == len(self.shape) + 1:
+            view = view._replace(strides=(*view.strides[:-1], values * value_stride))
+        return view.column(len(self.shape)), value_stride
+
+    def in_image_pixels(self, view: View, *, parts: int, values: int, positions: int | None = None) -> View:
+        """A column of points in the frame's coordinates, as float64 [..., parts * values] in the image's.
+
+        Each point has an x, a y and perhaps further values. From point `positions` on they are a width and a height.
+        """
+        given, value_stride = self._as_points(view, values)
+        out = self.backend.empty((*self.shape, parts * values), np.float64)
+        self.backend.launch(
+            "unframe_points",
+            self.rows,
+            layout=self.layout,
+            placements=self.placements(),
+            given=given,
+            parts=parts,
+            positions=parts if positions is None else positions,
+            values=values,
+            value_stride=value_stride,
+            slot_image=self._slot_image,
+            out=out,
+            cost=parts * values,
+        )
+        return out.view()
+
+    def points(self, view: View, *, parts: int, values: int) -> tuple[Packed, int]:
+        """A `Column` whose parts are points in the image's pixels, and the bytes from one value of a point to the next.
+
+        A row's shape is [parts, values] or [parts * values].
+        """
+        in_image = view if self.batch.frame is None else self.in_image_pixels(view, parts=parts, values=values)
+        return self._as_points(in_image, values)
 
     def detached(self) -> BatchReader:
         """A copy that can word this batch's faults, and holds none of its arrays."""
         twin = object.__new__(BatchReader)
         twin.batch = object.__new__(type(self.batch))
-        vars(twin.batch).update(vars(self.batch), **dict.fromkeys(("image_ids", "counts", *self.batch.COLUMNS)))
+        vars(twin.batch).update(vars(self.batch), **dict.fromkeys((*PER_SLOT, *self.batch.COLUMNS)))
         vars(twin).update({name: getattr(self, name) for name in _DESCRIBING}, is_detached=True)
         return twin
 
@@ -182,20 +276,20 @@ class BatchReader:
             raise self.fault(*decode_fault(earliest), non_finite_advice() if could_be_allowed else "")
         return status
 
-    def wait_and_check(self) -> None:
-        self.check(self.backend.download(self.status)[0].tolist())
+    def wait_and_check(self, allow_non_finite: bool = False) -> None:
+        self.check(self.backend.download(self.status)[0].tolist(), allow_non_finite)
 
     def fault(self, name: str, record: int, advice: str = "") -> InvalidAnnotation:
         """The error for a member of `enum Fault`."""
         batch = self.batch
         column, problem, lead, own_advice = (RECORD_FAULTS if batch.source else FAULTS)[name]
         problem += own_advice()
-        of_slot = column in ("image_ids", "counts")
+        of_slot = column in PER_SLOT
         where = f"image {record} of the batch" if of_slot and self.per_image else self.describe_row(record)
         if not lead.quoting or self.is_detached:  # The caller may have overwritten the value by now.
             problem = lead.plain + problem
         else:
-            given = getattr(self, column, getattr(batch, column))
+            given = self._image_sizes if column == "image_sizes" else getattr(self, column, getattr(batch, column))
             value = self.backend.to_host(given, column)[record if of_slot else np.unravel_index(record, self.shape)]
             value = value.tolist() if hasattr(value, "tolist") else value
             dtype = getattr(given, "dtype", None)

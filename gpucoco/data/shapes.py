@@ -14,7 +14,14 @@ from gpucoco.errors import InvalidAnnotation
 Shape = tuple[int, ...]
 
 # How many axes a column may have beyond those that number the rows. The other columns have none.
-_PART_AXES = {"boxes": (1,), "rotated_boxes": (1,), "corners": (1, 2), "keypoints": (1, 2), "masks": (2, 3)}
+_PART_AXES = {
+    "boxes": (1,),
+    "rotated_boxes": (1,),
+    "coefficients": (1,),
+    "corners": (1, 2),
+    "keypoints": (1, 2),
+    "masks": (2, 3),
+}
 
 
 def _shape_of(name: str, column: Any) -> Shape | None:
@@ -33,7 +40,7 @@ def _fits(name: str, shape: Shape, rows: Shape) -> bool:
 
 def agreed_rows(backend: Backend, batch: Batch) -> list[Shape]:
     """The shapes of the rows, [N] or [B, N], that most of the batch's fields fit. There are several if they tie."""
-    given = {name: getattr(batch, name) for name in ("image_ids", "counts", *batch.COLUMNS)}
+    given = {name: getattr(batch, name) for name in ("image_ids", "counts", *batch.COLUMNS) if name != "prototypes"}
     shapes = {
         name: shape for name, column in given.items() if column is not None and (shape := _shape_of(name, column))
     }

@@ -14,7 +14,7 @@ from gpucoco.backend import Array, Backend, Packed, Table
 from gpucoco.data.batches import Batch
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import Ids
-from gpucoco.data.reader import BatchReader, DeviceBatch
+from gpucoco.data.reader import BatchReader, DeviceBatch, Later
 from gpucoco.profiling import stage
 from gpucoco.protocols import Figure, Protocol
 
@@ -171,9 +171,28 @@ class Geometry(ABC):
         The sides are a batch's detections and then its targets if it has any, or else a dataset's annotations alone.
         """
 
+    def can_defer(self, batch: Batch) -> bool:
+        """Whether `read_later` can take this side of a batch."""
+        return True
+
+    def read_later(self, sides: Sequence[Side], dataset_truth: GroundTruth | None) -> Later | None:
+        """As `read`, but it never waits for the device. It leaves for later what it cannot do without."""
+        self.read(sides, dataset_truth)
+        return None
+
+    def listed_sizes(self, dataset_truth: GroundTruth) -> NDArray[np.int64]:
+        """[I, 2]: the height and width of the dataset's evaluated images, or 0 where they are not known."""
+        dataset, images = self.settings.dataset, self.settings.images
+        assert dataset is not None
+        assert images is not None
+        return dataset._sizes_of(images)
+
+    def _takes_areas(self, reader: BatchReader) -> bool:
+        return reader.batch.areas is not None and (reader.is_ground_truth or self.settings.detection_area is None)
+
     def read_areas(self, reader: BatchReader, out: DeviceBatch) -> None:
         """Puts the areas that were given in the place of the geometry's own."""
-        if reader.batch.areas is not None and (reader.is_ground_truth or self.settings.detection_area is None):
+        if self._takes_areas(reader):
             self._take_areas(reader, out, reader.optional_column("areas"), 1.0)
 
     def _take_areas(self, reader: BatchReader, out: DeviceBatch, areas: Packed, share: float) -> None:
@@ -253,6 +272,10 @@ class Geometry(ABC):
         """A bound on the pairs of so many detections, if the host knows one and `measure` can take it as `total`."""
         return None
 
+    def measures_without_waiting(self, rows: int, ground_truth: GroundTruth | DeviceBatch) -> bool:
+        """Whether the `similarities` of so many detections need no wait for the device."""
+        return False
+
     def list_pairs(self, pairs: Packed, ious: Packed, detections: DeviceBatch, ground_truth: GroundTruth) -> None:
         """Counts or writes the `PairList` of those pairs within the spans whose similarity may reach `threshold`."""
         self.backend.launch(
@@ -278,8 +301,8 @@ class Geometry(ABC):
 
     @classmethod
     @abstractmethod
-    def export(cls, reader: BatchReader, image: Array, rows: NDArray[np.intp]) -> list[Any]:
-        """The value of `record_field` for each of these rows of a batch. `image` is -1 for the others."""
+    def export(cls, reader: BatchReader, read: DeviceBatch, rows: NDArray[np.intp]) -> list[Any]:
+        """The value of `record_field` for each of these rows of a batch. `read` has its labels and scores."""
 
     # Drawing
 

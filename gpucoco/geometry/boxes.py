@@ -20,8 +20,14 @@ _COLUMNS = {"area": np.dtype("f8"), "box": np.dtype(("f8", (4,)))}
 
 
 def box_input(reader: BatchReader, strict: bool = False) -> dict[str, Any]:
+    column = reader.column("boxes", 4)
+    if reader.batch.frame is not None and reader.rows:
+        positions = 2 if reader.batch.box_format == "xyxy" else 1
+        column = reader.in_image_pixels(reader.view("boxes"), parts=2, values=2, positions=positions).column(
+            len(reader.shape)
+        )
     return {
-        "column": reader.column("boxes", 4),
+        "column": column,
         "format": BOX_FORMATS[reader.batch.box_format or "xywh"],
         "is_ground_truth": reader.is_ground_truth,
         "refuse_negative": reader.is_ground_truth and not strict,
@@ -106,8 +112,8 @@ class Boxes(Geometry):
         return iou
 
     @classmethod
-    def export(cls, reader: BatchReader, image: Array, rows: NDArray[np.intp]) -> list[Any]:
-        boxes = reader.backend.download(read_boxes(reader, image)["box"])
+    def export(cls, reader: BatchReader, read: DeviceBatch, rows: NDArray[np.intp]) -> list[Any]:
+        boxes = reader.backend.download(read_boxes(reader, read.columns["image"])["box"])
         reader.wait_and_check()
         return list(boxes[rows].tolist())
 

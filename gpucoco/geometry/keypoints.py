@@ -140,15 +140,13 @@ class Keypoints(Geometry):
             unusable = [np.nan] * (3 * joints)
             given = np.array([unusable if each is None or len(each) != 3 * joints else each for each in given], float)
         view = reader.view("keypoints", given)
-        value_stride = view.strides[-1] if view.strides else 0
-        if view.shape == (*reader.shape, 3 * joints):
-            view = view._replace(strides=(*view.strides[:-1], 3 * value_stride))
-        elif view.shape != (*reader.shape, joints, 3):
+        if view.shape not in ((*reader.shape, 3 * joints), (*reader.shape, joints, 3)):
             raise reader.batch.error(
                 f"keypoints has shape {list(view.shape)}, but with {joints} sigmas it must be "
                 f"{[*reader.shape, joints, 3]}. For another skeleton, pass {option('sigmas')}, one per keypoint"
             )
-        return {"column": view.column(len(reader.shape)), "joints": joints, "value_stride": value_stride}
+        column, value_stride = reader.points(view, parts=joints, values=3)
+        return {"column": column, "joints": joints, "value_stride": value_stride}
 
     def read_areas(self, reader: BatchReader, out: DeviceBatch) -> None:
         if not reader.is_ground_truth:
@@ -228,13 +226,16 @@ class Keypoints(Geometry):
         return oks
 
     @classmethod
-    def export(cls, reader: BatchReader, image: Array, rows: NDArray[np.intp]) -> list[Any]:
+    def export(cls, reader: BatchReader, read: DeviceBatch, rows: NDArray[np.intp]) -> list[Any]:
         points = reader.backend.to_host(reader.batch.keypoints, "keypoints")
         joints = points.shape[len(reader.shape) :]
         is_shaped = joints[1:] == (3,) or (len(joints) == 1 and joints[0] % 3 == 0)
         if points.shape[: len(reader.shape)] != reader.shape or not is_shaped or points.dtype.kind not in "iuf":
             shape = ", ".join(map(str, reader.shape))
             raise reader.batch.error(f"keypoints has shape {list(points.shape)}; it must be [{shape}, J, 3] numbers")
+        if reader.batch.frame is not None:
+            in_image = reader.in_image_pixels(reader.view("keypoints"), parts=math.prod(joints) // 3, values=3)
+            points = reader.backend.download(in_image.owner)
         points = points.reshape(reader.rows, -1)[rows].astype(np.float64)
         if not (finite := np.isfinite(points).all(axis=1)).all():
             raise reader.batch.error(

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucoco.backend import Array, Backend, Packed, Table
+from gpucoco.backend import Array, Backend, Packed, Table, View
 from gpucoco.data.batches import Batch
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.reader import BatchReader, DeviceBatch
@@ -20,11 +20,10 @@ def _read_corners(reader: BatchReader, image: Array) -> Array:
     """float64 [N, 8], from either form."""
     batch = reader.batch
     backend = reader.backend
-    corners = backend.empty((reader.rows, 8), np.float64)
     if not reader.rows:
-        return corners
-    shared = {"image": image, "corners": corners, "status": reader.status}
+        return backend.empty((0, 8), np.float64)
     if batch.rotated_boxes is not None:
+        corners = backend.empty((reader.rows, 8), np.float64)
         backend.launch(
             "intake_rotated_boxes",
             reader.rows,
@@ -32,23 +31,34 @@ def _read_corners(reader: BatchReader, image: Array) -> Array:
             in_degrees=batch.angle_unit == "degrees",
             is_clockwise=batch.angle_direction == "clockwise",
             refuse_negative=reader.is_ground_truth,
-            **shared,
+            image=image,
+            corners=corners,
+            status=reader.status,
             cost=4,
         )
-        return corners
+        if batch.frame is None:
+            return corners
+        # A stretched rectangle is a parallelogram, so its corners are moved and not its sides.
+        in_input = corners.view()._replace(
+            shape=(*reader.shape, 8), strides=(*[64 * n for n in reader.shape[1:]], 64, 8)
+        )
+        return _read_points(reader, in_input, image)
     if batch.corners is None and not batch.source:
         raise batch.error("corners or rotated_boxes must be given for this IoU type")
     view = reader.view("corners")
-    y_offset = view.strides[-1] if view.strides else 0
-    if view.shape == (*reader.shape, 8):
-        view = view._replace(strides=(*view.strides[:-1], 2 * y_offset))
-    elif view.shape != (*reader.shape, 4, 2):
+    if view.shape not in ((*reader.shape, 8), (*reader.shape, 4, 2)):
         raise batch.error(
             f"corners has shape {list(view.shape)}; it must be {[*reader.shape, 8]} or {[*reader.shape, 4, 2]}. Give a "
             "centre, a size and an angle as rotated_boxes"
         )
-    given = view.column(len(reader.shape))
-    backend.launch("intake_corners", reader.rows, given=given, y_offset=y_offset, **shared, cost=2)
+    return _read_points(reader, view, image)
+
+
+def _read_points(reader: BatchReader, view: View, image: Array) -> Array:
+    given, y_offset = reader.points(view, parts=4, values=2)
+    corners = reader.backend.empty((reader.rows, 8), np.float64)
+    shared = {"image": image, "corners": corners, "status": reader.status}
+    reader.backend.launch("intake_corners", reader.rows, given=given, y_offset=y_offset, **shared, cost=2)
     return corners
 
 
@@ -128,8 +138,8 @@ class OrientedBoxes(Geometry):
         return iou
 
     @classmethod
-    def export(cls, reader: BatchReader, image: Array, rows: NDArray[np.intp]) -> list[Any]:
-        corners = reader.backend.download(_read_corners(reader, image))
+    def export(cls, reader: BatchReader, read: DeviceBatch, rows: NDArray[np.intp]) -> list[Any]:
+        corners = reader.backend.download(_read_corners(reader, read.columns["image"]))
         reader.wait_and_check()
         return list(corners[rows].tolist())
 

@@ -169,7 +169,7 @@ class GroundTruthSorter:
         )
         reader = BatchReader(backend, targets)
         facts = backend.upload(loaded(dataset_facts(spec, dataset))).view().column()
-        (given,) = intake.read([reader], [backend.upload(cells[:, 0].copy())], facts=facts)
+        (given,), _ = intake.read([reader], [backend.upload(cells[:, 0].copy())], facts=facts)
         reader.wait_and_check()
         given.kept = int(np.count_nonzero(cells[:, 0] >= 0))
         ground_truth = self.sort(given, spec.image_count, first_id=0)

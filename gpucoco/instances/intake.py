@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,10 +10,10 @@ import numpy as np
 
 from gpucoco.atomic import cached_property
 from gpucoco.backend import Array, Backend, Packed, Table
-from gpucoco.backend.arrays import ABSENT
+from gpucoco.backend.arrays import ABSENT, device_of
 from gpucoco.data.ids import Id, Ids
 from gpucoco.data.lookup import DROP, KEEP_ID, REFUSE, Lookup
-from gpucoco.data.reader import BatchReader, DeviceBatch
+from gpucoco.data.reader import BatchReader, DeviceBatch, Later
 from gpucoco.errors import InvalidAnnotation, InvalidConfig, option
 from gpucoco.geometry.base import Geometry, GroundTruth
 from gpucoco.geometry.boxes import NO_BOXES
@@ -79,6 +80,24 @@ def read_slots(reader: BatchReader, any_category: int = KEEP_ID) -> Table:
     return columns
 
 
+def _image_sizes(reader: BatchReader, sides: Sequence[BatchReader]) -> Any:
+    """A side's own, or else the other's if its images are known to be the same ones in the same order."""
+    if reader.batch.image_sizes is not None:
+        return reader.batch.image_sizes
+    lenders = (side for side in sides if side.batch.image_sizes is not None and side.per_image and reader.per_image)
+    return next((side.batch.image_sizes for side in lenders if _have_same_ids(reader, side)), None)
+
+
+def _have_same_ids(one: BatchReader, other: BatchReader) -> bool:
+    """Ids on a device are not compared, since that would take a wait."""
+    given = one.batch.image_ids, other.batch.image_ids
+    if given[0] is None or given[1] is None or given[0] is given[1]:
+        return True
+    if any(device_of(ids, "image_ids") != "cpu" for ids in given):
+        return False
+    return np.array_equal(*(one.backend.to_host(side.image_ids, "image_ids") for side in (one, other)))
+
+
 class Intake:
     """The first stage, for one configuration on one device."""
 
@@ -108,7 +127,8 @@ class Intake:
         destinations: Sequence[DeviceBatch] | None = None,
         dataset_truth: GroundTruth | None = None,
         facts: Packed = ABSENT,
-    ) -> list[DeviceBatch]:
+        never_wait: bool = False,
+    ) -> tuple[list[DeviceBatch], Later | None]:
         """Reads a batch's detections and any targets, or a dataset's annotations with their further `facts`.
 
         `slot_images` has each reader's image indices. The rows are written to `destinations` if those are given.
@@ -116,6 +136,9 @@ class Intake:
         geometry = self._geometry
         sides = []
         for side, reader in enumerate(readers):
+            if reader.batch._resamples_masks:
+                listed = functools.partial(self._listed_sizes, dataset_truth) if dataset_truth else None
+                reader.locate(slot_images[side], _image_sizes(reader, readers), listed)
             boxes = geometry.box_input(reader)
             out = (
                 destinations[side]
@@ -130,13 +153,18 @@ class Intake:
                 _read_labels(reader, slot_images[side], self._detection_categories, boxes, out)
             sides.append((reader, out))
         try:
-            geometry.read(sides, dataset_truth)
+            later = (geometry.read_later if never_wait else geometry.read)(sides, dataset_truth)
         except InvalidAnnotation as error:
             at_fault = (each for each in readers if str(error).startswith(str(each.batch.error(""))))
             raise next((reader.blame(error) for reader in at_fault), error) from None
         for reader, out in sides:
             geometry.read_areas(reader, out)
-        return [out for _, out in sides]
+        return [out for _, out in sides], later
+
+    def _listed_sizes(self, dataset_truth: GroundTruth) -> Array:
+        return self._spec.shared(
+            self._backend, "listed sizes", lambda: self._backend.upload(self._geometry.listed_sizes(dataset_truth))
+        )
 
     def demote_non_finite(self, detections: DeviceBatch, rows: int) -> int:
         """Makes a false positive of each of a batch's detections that is not finite, and says how many. It waits."""

@@ -11,8 +11,9 @@ import numpy as np
 from gpucoco.atomic import cached_property
 from gpucoco.backend import Array, Backend, Table
 from gpucoco.backend.status import Note
+from gpucoco.data.batches import Batch
 from gpucoco.data.ids import Ids, id_array
-from gpucoco.data.reader import BatchReader, DeviceBatch
+from gpucoco.data.reader import BatchReader, DeviceBatch, Later
 from gpucoco.geometry.base import GroundTruth
 from gpucoco.instances.error_types import ErrorTyper
 from gpucoco.instances.ground_truth import GroundTruthSorter
@@ -98,9 +99,16 @@ class Instances(Task):
         sides: Sequence[BatchReader],
         slot_images: Sequence[Array],
         destinations: Sequence[DeviceBatch] | None,
-    ) -> list[DeviceBatch]:
+        never_wait: bool,
+    ) -> tuple[list[DeviceBatch], Later | None]:
         progress.evidence.box_formats = sides[0].batch.box_format, sides[1].batch.box_format if sides[1:] else None
-        return self._intake.read(sides, slot_images, destinations, self._dataset_truth)
+        return self._intake.read(sides, slot_images, destinations, self._dataset_truth, never_wait=never_wait)
+
+    def can_defer(self, batch: Batch) -> bool:
+        return not self.spec.params.retain_iou and self._geometry.can_defer(batch)
+
+    def scores_without_waiting(self, sides: Sequence[DeviceBatch]) -> bool:
+        return self._geometry.measures_without_waiting(sides[0].kept, self._dataset_truth or sides[1])
 
     def demote_non_finite(self, predictions: DeviceBatch, rows: int) -> int:
         return self._intake.demote_non_finite(predictions, rows)

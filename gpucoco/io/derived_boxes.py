@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from gpucoco.backend import backend_for
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.geometry.masks.forms import Forms
-from gpucoco.geometry.masks.iou import tight_boxes
+from gpucoco.geometry.masks.iou import describe_masks
 from gpucoco.geometry.masks.rle import raise_fault
 from gpucoco.geometry.masks.runs import BadMask
 from gpucoco.geometry.oriented import describe_quads
@@ -38,15 +38,14 @@ def measure_rles(masks: Sequence[Any], boxes: NDArray[np.float64], where: str, f
     cpu = backend_for("cpu")
     is_rle = np.array([isinstance(mask, Mapping) for mask in masks], np.bool_)
     status = cpu.new_statuses()
-    pixels = np.full(len(masks), np.nan)
     try:
         runs, _ = Forms([], masks, is_rle).measure(cpu, status)
         raise_fault(cpu.download(status))
     except BadMask as error:
         raise InvalidAnnotation(f"{where}: record {first + error.row}: segmentation {error.problem}") from None
-    tight = cpu.download(tight_boxes(cpu, runs, cpu.upload(pixels)))
-    np.copyto(boxes, tight, where=(is_rle & np.isnan(boxes).all(axis=1))[:, None])
-    return np.where(is_rle, pixels, np.nan)
+    described = describe_masks(cpu, runs)
+    np.copyto(boxes, cpu.download(described["box"]), where=(is_rle & np.isnan(boxes).all(axis=1))[:, None])
+    return np.where(is_rle, cpu.download(described["area"]), np.nan)
 
 
 def measure_corners(corners: NDArray[np.float64]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:

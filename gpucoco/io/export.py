@@ -11,12 +11,14 @@ from numpy.typing import NDArray
 
 from gpucoco.backend import Backend, backend_for
 from gpucoco.data.batches import Detections
+from gpucoco.data.dataset import Dataset, DatasetSource
 from gpucoco.data.encoding import to_json
 from gpucoco.data.ids import Id, LabelMap, plain_id
 from gpucoco.data.reach import within_reach
-from gpucoco.data.reader import BatchReader
+from gpucoco.data.reader import BatchReader, DeviceBatch
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.geometry import GEOMETRIES
+from gpucoco.geometry.base import Geometry
 from gpucoco.instances.intake import read_slots
 from gpucoco.io.output import replacing
 from gpucoco.spec import read_label_map
@@ -27,6 +29,7 @@ def export(
     path: str | os.PathLike[str],
     *,
     label_map: LabelMap | None = None,
+    dataset: DatasetSource | None = None,
 ) -> int:
     """Write one batch, or each batch of an iterable, and return the number of records. On an error nothing is written.
 
@@ -37,11 +40,13 @@ def export(
         detections: One batch or an iterable of batches, in any layout and on any device. Each needs `image_ids`.
         path: The JSON file to write. An existing file is replaced only once the new one is complete.
         label_map: The detections' labels to category ids: a dict, or a sequence that labels index.
+        dataset: Gives the images' sizes, for batches that have a frame or small masks but no `image_sizes`.
 
     Raises:
         InvalidAnnotation: A batch is malformed, or has a number that is not finite.
     """
     labels = read_label_map(label_map)
+    loaded = None if dataset is None else Dataset.load(dataset)
     count = 0
     with replacing(path) as file:
         file.write(b"[")
@@ -51,7 +56,7 @@ def export(
             batch, device = within_reach(batch, "auto", lambda _: None)  # The records go to the host in any case.
             backend = backend_for(device)
             with backend.active():
-                fields = record_fields(backend, batch, labels)
+                fields = record_fields(backend, batch, labels, loaded)
             if records := [dict(zip(fields, row, strict=True)) for row in zip(*fields.values(), strict=True)]:
                 file.write(b",\n" if count else b"")
                 file.write(memoryview(to_json(records))[1:-1])
@@ -60,7 +65,13 @@ def export(
     return count
 
 
-def record_fields(backend: Backend, batch: Detections, label_map: Mapping[Id, Id] | None) -> dict[str, list[Any]]:
+def record_fields(
+    backend: Backend,
+    batch: Detections,
+    label_map: Mapping[Id, Id] | None,
+    dataset: Dataset | None,
+    geometries: Iterable[type[Geometry]] = GEOMETRIES.values(),
+) -> dict[str, list[Any]]:
     """The values of each field of the records, without the batch's padding."""
     reader = BatchReader(backend, batch)
     if not reader.rows:
@@ -76,12 +87,18 @@ def record_fields(backend: Backend, batch: Detections, label_map: Mapping[Id, Id
     fields = {
         "image_id": _ids(reader, "image_ids", slot[rows], None),
         "category_id": _ids(reader, "category_ids", rows, label_map),
-        "score": backend.download(read["score"])[rows].tolist(),
+        "score": [],
     }
-    for geometry in GEOMETRIES.values():
+    image_sizes = batch.image_sizes
+    if image_sizes is None and dataset is not None and batch._resamples_masks:
+        positions = dataset.images.find(backend.to_host(reader.image_ids, "image_ids"))
+        image_sizes = np.pad(dataset.image_sizes, ((0, 1), (0, 0)))[positions]
+    reader.locate(backend.upload(np.arange(reader.slots, dtype=np.int32)), image_sizes)
+    for geometry in geometries:
         if geometry.is_given(batch) and geometry.record_field not in fields:
-            fields[geometry.record_field] = geometry.export(reader, read["image"], rows)
-    return fields
+            fields[geometry.record_field] = geometry.export(reader, DeviceBatch(read), rows)
+    reader.wait_and_check()
+    return fields | {"score": backend.download(read["score"])[rows].tolist()}  # The masks may have changed them.
 
 
 def _ids(reader: BatchReader, field: str, positions: NDArray[Any], renamed: Mapping[Id, Id] | None) -> list[Id]:

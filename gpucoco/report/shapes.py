@@ -14,6 +14,7 @@ from gpucoco.analysis.outcomes import OUTCOMES, classes_of
 from gpucoco.backend import backend_for
 from gpucoco.data.batches import Detections
 from gpucoco.data.ids import id_array
+from gpucoco.data.reach import within_reach
 from gpucoco.errors import InvalidConfig
 from gpucoco.geometry.base import Outline
 from gpucoco.geometry.boxes import Boxes
@@ -63,9 +64,10 @@ def _read_shapes(matches: Matches, results: Results) -> Iterator[tuple[NDArray[A
             image_ids, labels, scores = np.asarray(batch.image_ids), np.asarray(batch.category_ids), batch.scores
             shapes = getattr(batch, spec.geometry.column)
         else:
-            backend = backend_for(batch.device())
+            batch, device = within_reach(batch, "auto", lambda _: None)
+            backend = backend_for(device)
             with backend.active():
-                fields = record_fields(backend, batch, None)
+                fields = record_fields(backend, batch, None, spec.dataset, [spec.geometry])
             image_ids, labels = (id_array(fields.get(name, [])) for name in ("image_id", "category_id"))
             scores, shapes = fields.get("score"), fields.get(spec.geometry.record_field)
         if shapes is not None:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpucoco.backend import MOST_ROWS, Backend
-from gpucoco.data.batches import Batch
+from gpucoco.data.batches import PER_SLOT, Batch
 from gpucoco.data.reader import BatchReader, DeviceBatch
 from gpucoco.errors import InvalidAnnotation, OutOfBudget
 from gpucoco.profiling import stage
@@ -56,6 +56,23 @@ class Totals(NamedTuple):
     reported: int = 0  # How many of those have been raised.
 
 
+class Held(NamedTuple):
+    """A linked list of settled batches that are not yet scored, because that would take a wait."""
+
+    earlier: Held | None
+    sides: Sequence[DeviceBatch]
+    nbytes: int  # of the whole list
+
+    def batches(self) -> list[Sequence[DeviceBatch]]:
+        """Oldest first."""
+        link: Held | None = self
+        batches = []
+        while link:
+            batches.append(link.sides)
+            link = link.earlier
+        return batches[::-1]
+
+
 class State(NamedTuple):
     manager: StateManager
     images: ListedImages | ArrivingImages
@@ -64,12 +81,21 @@ class State(NamedTuple):
     store: Store
     totals: Totals
     pending: tuple[Pending, ...] = _NOTHING_PENDING  # by side
+    held: Held | None = None
     queue: Queued | None = None  # The newest batch that is not settled.
     finalized: bool = False
 
     @property
     def pending_rows(self) -> int:
         return self.pending[0].rows + self.pending[1].rows
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether any row is kept, or may turn out to be."""
+        return any(self.totals.rows) or self.pending_rows > 0 or bool(self.queue and self.queue.nbytes)
+
+    def held_sides(self) -> list[Sequence[DeviceBatch]]:
+        return self.held.batches() if self.held else []
 
 
 class StateManager:
@@ -106,21 +132,23 @@ class StateManager:
         rules = self.task.images
         # Without a list of images, telling a repeat from another image takes its labels, and so a wait.
         compares_repeats = rules.listed is None and rules.keep_first and any(b.image_ids is not None for b in batches)
-        if compares_repeats or not self.task.pending_columns:
+        if compares_repeats or not all(map(self.task.can_defer, batches)):
             return False
-        columns = (getattr(batch, name) for batch in batches for name in ("image_ids", "counts", *batch.COLUMNS))
+        columns = (getattr(batch, name) for batch in batches for name in (*PER_SLOT, *batch.COLUMNS))
         return all(self.backend.can_hand_back(column) for column in columns if column is not None)
 
     @stage("update")
     def enqueue(self, state: State, batches: Sequence[Batch], *, defer: bool = False) -> State | None:
         """The state with one more batch in its queue. `batches` has its sides, and perhaps one that only names images.
 
-        Unless the batch is deferred, the queue must be empty, and the caller must keep its arrays until `settle`.
-        A batch that is to be deferred gives None if its rows have no room to wait.
+        Unless the batch is deferred, the caller must keep its arrays until `settle`. The queue must be empty, unless
+        the batch is deferred and the task has pending columns. One that is to be deferred gives None if it has no room
+        to wait.
         """
+        is_alone = not self.task.pending_columns
         statuses = state.queue.statuses if state.queue else None
         if statuses is None or statuses.used + len(batches) > len(statuses.array):
-            statuses = Statuses(self.backend, _DEFERRED_STATUSES if defer else len(batches))
+            statuses = Statuses(self.backend, _DEFERRED_STATUSES if defer and not is_alone else len(batches))
         status_rows = statuses.take(len(batches))
         readers = [BatchReader(self.backend, *each) for each in zip(batches, statuses.arrays(status_rows), strict=True)]
         sides = readers[: 1 + (self.task.images.listed is None)]
@@ -129,16 +157,27 @@ class StateManager:
 
         most_rows = min(DEFERRED_ROWS, self.budget_bytes // (2 * self._pending_row_bytes)) if defer else PENDING_ROWS
         destinations = self._pending_destinations(state, counts, most_rows)
-        if destinations is None and any(counts):
+        if defer and (state.held and 2 * state.held.nbytes > self.budget_bytes):
+            return None
+        if destinations is None and any(counts) and not (defer and is_alone):
             if defer:
                 return None
             state = self.score_pending(state)
             destinations = self._pending_destinations(state, counts, most_rows)
 
         claim = state.images.claim(readers, state.image_mark)
-        read = self.task.read(state.progress, sides, claim.slot_images, destinations)
-        if defer:
+        never_wait = defer and self.backend.is_asynchronous
+        read, later = self.task.read(state.progress, sides, claim.slot_images, destinations, never_wait)
+        arrival = None
+        nbytes = 0
+        if defer and is_alone:
+            arrival = self.backend.download_unhurried([statuses.array, *(later.awaited if later else ())])
+            nbytes = self._bytes_of(read) + (later.nbytes if later else 0)
+            if self.memory_used(state) + nbytes > self.budget_bytes:
+                return None
+        elif defer:
             state.images.release_if_faulty(readers, claim, self.task.allows_non_finite)
+        if defer:
             readers = [reader.detached() for reader in readers]
 
         pending = state.pending
@@ -152,10 +191,13 @@ class StateManager:
             status_rows=status_rows,
             readers=readers,
             sides=read,
-            own_columns=destinations is None and any(counts),
+            is_pending=destinations is not None or not (is_alone or any(counts)),
             marks=(state.image_mark, claim.mark),
             new_images=claim.new,
             repeated_images=claim.repeated,
+            later=later,
+            arrival=arrival,
+            nbytes=nbytes,
         )
         return state._replace(image_mark=claim.mark, pending=pending, queue=queued)
 
@@ -185,24 +227,50 @@ class StateManager:
         """The state with an empty queue, after one wait. A bad batch raises, or if deferred is noted and left out."""
         totals = state.totals
         bad_marks = []
-        newest = state.queue
-        for batch, words in with_statuses(self.backend, newest):
+        for batch, words in with_statuses(self.backend, state.queue):
             try:
                 statuses = [
                     reader.check(own, self.task.allows_non_finite and not reader.is_ground_truth)
                     for reader, own in zip(batch.readers, words, strict=True)
                 ]
+                if batch.later and batch.arrival:
+                    batch = batch._replace(sides=batch.later.finish(batch.arrival()[1:]))
             except InvalidAnnotation as error:
                 if not batch.readers[0].is_detached:
                     raise
-                totals = self._drop(totals, batch, str(error))
+                totals = totals._replace(
+                    batches=batch.number + 1, left_out=(*totals.left_out, (batch.number, str(error)))
+                )
+                if not batch.is_pending:  # No later batch has claimed anything, so the mark can simply go back.
+                    return state._replace(totals=totals, queue=None, image_mark=batch.marks[0])
+                self._leave_rows_out(batch)
                 bad_marks.append(batch.marks)
             else:
                 totals = self._commit(totals, batch, statuses)
+                if not batch.is_pending:
+                    return self._score_or_hold(state._replace(totals=totals, queue=None), batch)
         state = state._replace(totals=totals, queue=None)
-        if newest and newest.own_columns:
-            return self._score(state, newest.sides)
         return self._without_images(state, bad_marks) if bad_marks else state
+
+    def _score_or_hold(self, state: State, batch: Queued) -> State:
+        """A deferred batch is settled by the next update, which a wait would hold up until the device is idle."""
+        if not any(reader.rows for reader in batch.readers):
+            return state
+        sides = batch.sides
+        state = self._hand_over_counts(state, sides)
+        if batch.arrival is None or not self.backend.is_asynchronous or self.task.scores_without_waiting(sides):
+            return self._score(state, sides)
+        nbytes = self._bytes_of(sides) + (state.held.nbytes if state.held else 0)
+        if self.memory_used(state) + self._bytes_of(sides) > self.budget_bytes:
+            return self._score(self.score_pending(state), sides)
+        return state._replace(held=Held(state.held, sides, nbytes))
+
+    @staticmethod
+    def _hand_over_counts(state: State, sides: Sequence[DeviceBatch]) -> State:
+        """Tells the sides how many of their rows are kept, and stops counting those as unscored."""
+        for side, kept in zip(sides, state.totals.unscored, strict=False):
+            side.kept = kept
+        return state._replace(totals=state.totals._replace(unscored=(0, 0)))
 
     def _commit(self, totals: Totals, batch: Queued, statuses: Sequence[Any]) -> Totals:
         readers = batch.readers
@@ -226,11 +294,10 @@ class StateManager:
             reported=totals.reported,
         )
 
-    def _drop(self, totals: Totals, batch: Queued, fault: str) -> Totals:
+    def _leave_rows_out(self, batch: Queued) -> None:
         for side, reader in zip(batch.sides, batch.readers, strict=False):
             image = side.columns["image"][side.first : side.first + reader.rows]
             self.backend.launch("leave_rows_out", reader.rows, image=image)
-        return totals._replace(batches=batch.number + 1, left_out=(*totals.left_out, (batch.number, fault)))
 
     def _without_images(self, state: State, bad_marks: list[tuple[int, int]]) -> State:
         """Closes the gaps among images that are numbered as they arrive. Only pending rows come after a gap."""
@@ -250,13 +317,12 @@ class StateManager:
         return state._replace(images=state.images.keeping(is_kept), image_mark=len(old), pending=tuple(sides))
 
     def score_pending(self, state: State) -> State:
-        """The state with its pending rows in the store. It must be settled."""
-        sides = [DeviceBatch(pending.joined(self.backend)) for pending in state.pending if pending.buffer is not None]
-        return self._score(state._replace(pending=_NOTHING_PENDING), sides) if sides else state
+        """The state with its pending and its held rows in the store. It must be settled."""
+        if sides := [DeviceBatch(each.joined(self.backend)) for each in state.pending if each.buffer is not None]:
+            return self._score(self._hand_over_counts(state._replace(pending=_NOTHING_PENDING), sides), sides)
+        return functools.reduce(self._score, state.held_sides(), state._replace(held=None)) if state.held else state
 
     def _score(self, state: State, sides: Sequence[DeviceBatch]) -> State:
-        for side, kept in zip(sides, state.totals.unscored, strict=False):
-            side.kept = kept
         own = {table: len(side.columns["image"]) for table, side in zip(self.task.side_tables, sides, strict=False)}
         tables, progress = self.task.score(
             state.progress,
@@ -265,9 +331,7 @@ class StateManager:
             notes=state.totals.notes,
             reserve=lambda further: self._reserve_bytes(state, own | dict(further)),
         )
-        return state._replace(
-            store=state.store.plus(tables), progress=progress, totals=state.totals._replace(unscored=(0, 0))
-        )
+        return state._replace(store=state.store.plus(tables), progress=progress)
 
     # The budget
 
@@ -277,7 +341,11 @@ class StateManager:
     def memory_used(self, state: State) -> int:
         if self._constant_bytes is None:
             self._constant_bytes = bytes_of(self.backend, (array for _, array in self._constants(state)))
-        return self._constant_bytes + state.store.nbytes + state.pending[0].nbytes + state.pending[1].nbytes
+        waiting = (state.held.nbytes if state.held else 0) + (state.queue.nbytes if state.queue else 0)
+        return self._constant_bytes + state.store.nbytes + state.pending[0].nbytes + state.pending[1].nbytes + waiting
+
+    def _bytes_of(self, sides: Sequence[DeviceBatch]) -> int:
+        return bytes_of(self.backend, (array for side in sides for _, array in side.arrays()))
 
     def memory_breakdown(self, state: State) -> dict[str, int]:
         headings = self.task.headings
@@ -285,6 +353,7 @@ class StateManager:
         for arrays in (self._constants(state), state.store.arrays(), *(side.arrays() for side in state.pending)):
             for name, array in arrays:
                 breakdown[headings.get(name, headings[None])] += self.backend.footprint(array.nbytes)
+        breakdown[headings[None]] += self.memory_used(state) - sum(breakdown.values())  # held and queued batches
         return breakdown
 
     def _reserve_bytes(self, state: State, rows: Mapping[str, int]) -> None:
@@ -311,6 +380,7 @@ class StateManager:
         """How many images have a prediction. It is counted when asked for, which keeps it out of the updates."""
         marked = self.backend.zeros(state.images.count(state.image_mark), np.uint32)
         waiting = [part["image"] for part in state.pending[0].parts()]
+        waiting += [sides[0].columns["image"] for sides in state.held_sides()]
         for image in state.store.chunks(self.task.side_tables[0], "image") + waiting:
             self.backend.launch("mark_images", len(image), image=image, marked=marked)
         return int(np.count_nonzero(self.backend.download(marked)))

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
 
 from gpucoco.backend import Array, Backend
-from gpucoco.data.reader import BatchReader, DeviceBatch
+from gpucoco.data.reader import BatchReader, DeviceBatch, Later
 from gpucoco.errors import InvalidAnnotation
 
 _MOST_NAMED = 5  # bad batches in one error
@@ -39,23 +41,28 @@ class Queued(NamedTuple):
     status_rows: range
     readers: Sequence[BatchReader]  # Those of a deferred batch are detached from the caller's arrays.
     sides: Sequence[DeviceBatch]
-    own_columns: bool  # The sides do not lie in the pending buffers. Such a batch is alone in the queue.
+    is_pending: bool  # The sides lie in the pending buffers. Any other batch is alone in the queue.
     marks: tuple[int, int]  # The image marks before the batch and after it.
     new_images: int  # As far as the host has counted them. The device's counts are in the statuses.
     repeated_images: int
+    later: Later | None
+    # For a deferred batch that is alone: its statuses, and then what `later` awaits. It waits for no newer work.
+    arrival: Callable[[], list[NDArray[Any]]] | None
+    nbytes: int  # What it holds outside the pending buffers.
 
 
 def with_statuses(backend: Backend, last: Queued | None) -> list[tuple[Queued, list[list[int]]]]:
     """Each batch, oldest first, and the words of its readers' statuses. It waits once."""
     if last is not None and last.earlier is None:
-        return [(last, backend.download(last.statuses.array)[last.status_rows.start : last.status_rows.stop].tolist())]
+        words = last.arrival()[0] if last.arrival else backend.download(last.statuses.array)
+        return [(last, words[last.status_rows.start : last.status_rows.stop].tolist())]
     batches = []
     while last is not None:
         batches.append(last)
         last = last.earlier
     arrays: list[Array] = list({batch.statuses.array: None for batch in batches})
-    words = {array: values.tolist() for array, values in zip(arrays, backend.download_all(arrays), strict=True)}
-    return [(batch, [words[batch.statuses.array][row] for row in batch.status_rows]) for batch in reversed(batches)]
+    lists = {array: values.tolist() for array, values in zip(arrays, backend.download_all(arrays), strict=True)}
+    return [(batch, [lists[batch.statuses.array][row] for row in batch.status_rows]) for batch in reversed(batches)]
 
 
 def error_for(faults: Sequence[tuple[int, str]]) -> InvalidAnnotation:

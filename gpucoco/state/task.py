@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from gpucoco.backend import Array, Backend, Table
-from gpucoco.data.reader import BatchReader, DeviceBatch
+from gpucoco.data.batches import Batch
+from gpucoco.data.reader import BatchReader, DeviceBatch, Later
 from gpucoco.state.images import ImageRules
 from gpucoco.state.partial.format import PartialRules
 from gpucoco.state.partial.merge import Contents
@@ -24,7 +25,7 @@ class Task(ABC):
         schema: The tables of the store.
         side_tables: The table that gets a row for each row of each side.
         pending_columns: What `read` writes for each side, if that is all it writes and its rows may wait to be scored
-            with those of later batches. Only then can a batch be deferred.
+            with those of later batches.
         headings: The heading in a memory breakdown of each column. That of None is for all the others.
         allows_non_finite: Whether predictions that are not finite are demoted, and not refused.
     """
@@ -53,8 +54,19 @@ class Task(ABC):
         sides: Sequence[BatchReader],
         slot_images: Sequence[Array],
         destinations: Sequence[DeviceBatch] | None,
-    ) -> list[DeviceBatch]:
-        """Copies each side out of the caller's arrays, to its destination if it has one. Faults go to its status."""
+        never_wait: bool,
+    ) -> tuple[list[DeviceBatch], Later | None]:
+        """Copies each side out of the caller's arrays, to its destination if it has one. Faults go to its status.
+
+        With `never_wait`, what would take a wait for the device is left for later.
+        """
+
+    @abstractmethod
+    def can_defer(self, batch: Batch) -> bool:
+        """Whether `read` can take this side with `never_wait`."""
+
+    @abstractmethod
+    def scores_without_waiting(self, sides: Sequence[DeviceBatch]) -> bool: ...
 
     @abstractmethod
     def demote_non_finite(self, predictions: DeviceBatch, rows: int) -> int:

@@ -114,10 +114,12 @@ class CocoEvaluator:
         return EvaluatorGroup.start(self._dataset, params, self._warn_once, **self._options)
 
     @never_compiled
-    def update(self, predictions: Mapping[Any, Mapping[str, Any]]) -> None:
+    def update(self, predictions: Mapping[Any, Mapping[str, Any]], **options: Any) -> None:
         """Add {image id: dict}, with `scores`, `labels`, and xyxy `boxes`, `masks` or `keypoints`, or empty.
 
-        After any error, every IoU type has the batch or none has.
+        For a model's raw output, the dicts may have `prototypes` and `coefficients`, and the `options` are those of
+        `Detections`, such as `frame`. Here `box_format` is "xyxy", and `mask_threshold` is 0.5, or 0 with prototypes
+        or `rescore_by="logits"`. After any error, every IoU type has the batch or none has.
         """
         try:
             ids = plain_ids(predictions.keys())
@@ -125,7 +127,10 @@ class CocoEvaluator:
         except (AttributeError, TypeError) as error:
             raise InvalidAnnotation(f"predictions must be a dict from image id to that image's dict: {error}") from None
         keys = {"scores", *(GEOMETRIES[iou_type].column for iou_type in self.coco_eval)}
-        batch = Detections(image_ids=ids, box_format="xyxy", mask_threshold=0.5, **Detections._join_dicts(dicts, keys))
+        columns = Detections._join_dicts(dicts, keys | {"boxes"} if "mask_extent" in options else keys)
+        has_logits = "prototypes" in columns or options.get("rescore_by") == "logits"
+        defaults: dict[str, Any] = {"box_format": "xyxy", "mask_threshold": 0 if has_logits else 0.5}
+        batch = Detections(image_ids=ids, **defaults | columns | options)
         with self._lock:
             try:
                 self._refuse_repeats(ids)

@@ -12,12 +12,14 @@ import torch
 
 from gpucoco.backend.arrays import plain_tensor
 from gpucoco.data.batches import Detections, Targets
+from gpucoco.data.frame import Frame
 from gpucoco.data.ids import plain_id
 from gpucoco.data.reach import B
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.group import EvaluatorGroup, Names
 
 Dicts = Sequence[Mapping[str, Any]]
+_LARGE = "masks", "prototypes"
 GEOMETRY_KEYS = {"bbox": "boxes", "segm": "masks"}
 
 
@@ -33,20 +35,31 @@ def for_average(name: str, side: B) -> B:
 
 
 def read(
-    preds: Dicts, target: Dicts, geometry: Collection[str], box_format: str, group: EvaluatorGroup
+    preds: Dicts,
+    target: Dicts,
+    geometry: Collection[str],
+    box_format: str,
+    group: EvaluatorGroup,
+    target_frame: Frame | None,
+    options: Mapping[str, Any],
 ) -> tuple[Detections, Targets]:
-    """`geometry` has "boxes", "masks" or both."""
+    """`geometry` has "boxes", "masks" or both. The `options` are those of `Detections`."""
     if not isinstance(preds, Sequence) or not isinstance(target, Sequence) or len(preds) != len(target):
         raise InvalidAnnotation("preds and target must be lists of the same length, with one dict per image")
     # torchmetrics takes centre boxes to corners first, and the round trip can change a width's last bit.
     read_as = "xyxy" if box_format == "cxcywh" else box_format
-    detections = _joined(Detections, preds, {"scores", *geometry}, read_as, group)
-    targets = _joined(Targets, target, {"iscrowd", "area", *geometry}, read_as, group)
+    keys = {"scores", *geometry, *(["boxes"] if options["mask_extent"] != "input" else [])}
+    detections = _joined(Detections, preds, keys, group, box_format=read_as, **options)
+    targets = _joined(Targets, target, {"iscrowd", "area", *geometry}, group, box_format=read_as, frame=target_frame)
+    if detections._resamples_masks and detections.image_sizes is targets.image_sizes is target_frame is None:
+        shapes = [getattr(entry.get("masks"), "shape", ()) for entry in target]
+        detections.image_sizes = [shape[-2:] for shape in shapes] if all(len(s) > 2 for s in shapes) else None
     for batch in (detections, targets):
         if box_format == "cxcywh" and batch.boxes is not None:
             batch.boxes = corners(torch.as_tensor(batch.boxes))
     # An area that is not positive counts as missing. If masks are scored at all, they stand in for it.
-    derived: Any = _pixel_counts(targets.masks).double() if len(geometry) > 1 and targets.masks else None
+    counts_pixels = len(geometry) > 1 and targets.masks and not target_frame
+    derived: Any = _pixel_counts(targets.masks).double() if counts_pixels else None
     if targets.areas is not None:
         given = torch.as_tensor(targets.areas)
         derived = torch.where(given > 0, given, torch.nan if derived is None else derived)
@@ -62,13 +75,13 @@ def corners(boxes: torch.Tensor) -> torch.Tensor:
     return torch.cat([centres - halves, centres + halves], dim=1)
 
 
-def _joined(kind: type[B], dicts: Dicts, keys: Collection[str], box_format: str, group: EvaluatorGroup) -> B:
+def _joined(kind: type[B], dicts: Dicts, keys: Collection[str], group: EvaluatorGroup, **options: Any) -> B:
     """A batch on one device, within the kernels' reach. Any of the dicts' tensors may have been left on the host."""
     try:
         columns = kind._join_dicts(dicts, keys)
     except InvalidAnnotation:  # One key's tensors may lie on several devices. Any other fault is raised again.
         columns = kind._join_dicts([_small_tensors_on_host(entry) for entry in dicts], keys)
-    batch = kind(box_format=box_format, **columns)
+    batch = kind(**columns | options)
     try:
         return group.within_reach(batch)
     except InvalidAnnotation:
@@ -83,7 +96,7 @@ def _joined(kind: type[B], dicts: Dicts, keys: Collection[str], box_format: str,
 def _small_tensors_on_host(entry: Any) -> Any:
     if not isinstance(entry, Mapping):
         return entry
-    small = (key for key, part in entry.items() if key != "masks" and torch.is_tensor(part) and not part.is_meta)
+    small = (key for key, part in entry.items() if key not in _LARGE and torch.is_tensor(part) and not part.is_meta)
     return {**entry, **{key: entry[key].cpu() for key in small}}
 
 

@@ -15,7 +15,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities import rank_zero_warn
 from torchmetrics.utilities.exceptions import TorchMetricsUserError
 
-from gpucoco import Cells, MemoryBudget, Summary, pickling
+from gpucoco import Cells, Frame, MemoryBudget, Summary, pickling
 from gpucoco.analysis.by_cell import column_by_image
 from gpucoco.analysis.summaries import mean_of_defined, summarize_in_order
 from gpucoco.atomic import Lock
@@ -287,13 +287,30 @@ class MeanAveragePrecision(Metric):
         if mode:
             raise InvalidConfig("this metric's state cannot go into a state_dict; pickle the metric to keep it")
 
-    def update(self, preds: Dicts, target: Dicts) -> None:
+    def update(
+        self,
+        preds: Dicts,
+        target: Dicts,
+        *,  # They are named one by one, since a MetricCollection would hand `**options` the other metrics' too.
+        frame: Frame | None = None,
+        target_frame: Frame | None = None,
+        mask_threshold: float | None = None,
+        mask_extent: str = "input",
+        rescore_by: str | None = None,
+    ) -> None:
         """Add a batch, given as one dict per image. Both have `labels`, and `boxes` or `masks` or both.
 
         `preds` also have `scores`; `target` may have `iscrowd`, `area`, `image_id` and `file_name`.
+
+        For a model's raw output, `preds` may have `prototypes` and `coefficients`. The options are those of
+        `Detections`, and `target_frame` is the targets' own frame. An image's size is either dict's `image_size`, or
+        else that of the target's masks.
         """
         geometry = {GEOMETRY_KEYS[iou_type] for iou_type in self.iou_type}
-        detections, targets = inputs.read(preds, target, geometry, self.box_format, self._group)
+        options = dict(frame=frame, mask_threshold=mask_threshold, mask_extent=mask_extent, rescore_by=rescore_by)
+        detections, targets = inputs.read(preds, target, geometry, self.box_format, self._group, target_frame, options)
+        if self.keep_inputs and (detections._resamples_masks or target_frame):
+            raise InvalidConfig("keep_inputs needs inputs in the image's pixels. Write raw output with gpucoco.export")
         cap = self.max_detection_thresholds[-1]
         if self.warn_on_many_detections and max(cast("list[int]", detections.counts), default=0) > cap:
             rank_zero_warn(  # Callers filter it by its first sentence, which is torchmetrics'.

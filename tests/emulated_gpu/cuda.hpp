@@ -27,6 +27,8 @@ extern const char __ehdr_start[], _end[];
 
 #define fabs __builtin_fabs
 #define sqrt __builtin_sqrt
+#define ceil __builtin_ceil
+#define trunc __builtin_trunc
 #define floor __builtin_floor
 #define __ffsll __builtin_ffsll
 #define __clz __builtin_clz

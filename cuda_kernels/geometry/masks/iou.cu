@@ -2,13 +2,15 @@
 #include "geometry/masks/iou.cuh"
 
 KERNEL(describe_masks, const Mask* __restrict__ masks, i64 area_of_box,
-       f64* __restrict__ box,     // [N, 4] xywh
-       f64* __restrict__ area) {  // [N]
+       OPTIONAL const f64* __restrict__ given_area,  // [N] NaN where none was given
+       f64* __restrict__ box,                        // [N, 4] xywh
+       f64* __restrict__ area) {                     // [N]
   FOR_EACH(row) {
     const Box tight = tight_box(masks[row]);
     ((Box*)box)[row] = tight;
     if (masks[row].has_nan) box[4 * row] = not_a_number();
     area[row] = area_of_box ? tight.width * tight.height : (i64)masks[row].pixels;
+    if (given_area && given_area[row] == given_area[row]) area[row] = given_area[row];
   }
 }
 

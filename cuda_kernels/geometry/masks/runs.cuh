@@ -5,6 +5,8 @@
 #include "common/boxes.cuh"
 #include "common/groups.cuh"
 
+enum MaskLimit { LONGEST_SIDE = 65535 };  // Pixels are numbered in 32 bits.
+
 // The pixels [start, end).
 struct alignas(8) Run {
   u32 start;

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,8 @@ from gpucoco.backend.source import enum, struct
 from gpucoco.geometry.masks.runs import LONGEST_SIDE, STRIP_COLUMNS, Builder
 
 _TILE_ROWS = enum("MaskTile")["TILE_ROWS"]
+TILE_PIXELS = _TILE_ROWS * STRIP_COLUMNS
+_SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11, "float32": 24}
 _STACK_MEMBERS = [field.name for field in struct("DenseStack")]
 _in_stack_order = operator.itemgetter(*_STACK_MEMBERS)
 
@@ -44,6 +46,14 @@ def _float_bits(value: float, dtype: str) -> int:
         return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16  # To the nearest, and ties to even.
     with np.errstate(over="ignore"):
         return int.from_bytes(np.array(value, np.dtype(dtype).newbyteorder("<")).tobytes(), "little")
+
+
+def rounded_down(threshold: float | None, dtype: str) -> float | None:
+    """The threshold with which a test in the masks' dtype says what the exact test would."""
+    if threshold is None or dtype not in _SIGNIFICANT_BITS or math.isinf(threshold):
+        return threshold
+    fraction, exponent = math.frexp(threshold)
+    return math.ldexp(math.floor(math.ldexp(fraction, _SIGNIFICANT_BITS[dtype])), exponent - _SIGNIFICANT_BITS[dtype])
 
 
 def _bounds(as_signed: int, as_unsigned: int) -> dict[str, int]:
@@ -90,7 +100,7 @@ def _pixel_rule(backend: Backend, dtype: str, threshold: float | None) -> Packed
 
 
 @functools.lru_cache(maxsize=256)
-def _leading_axes(shape: tuple[int, ...], strides: tuple[int, ...]) -> list[tuple[int, int]]:
+def leading_axes(shape: tuple[int, ...], strides: tuple[int, ...]) -> list[tuple[int, int]]:
     """The length and the stride of an axis of images, and of an axis of each image's masks."""
     axes = [axis for axis in zip(shape[:-2], strides[:-2], strict=True) if axis[0] != 1]
     return [(1, 0), (1, 0), *axes][-2:]
@@ -108,7 +118,7 @@ def _launches(views: Sequence[tuple[View, int]], most_tiles: int) -> Iterator[tu
         height, width = view.shape[-2:]
         if not (0 < height <= LONGEST_SIDE and 0 < width <= LONGEST_SIDE):
             continue  # `Forms` refuses that size, unless all its rows are left out.
-        (images, image_stride), (count, stride) = _leading_axes(view.shape, view.strides)
+        (images, image_stride), (count, stride) = leading_axes(view.shape, view.strides)
         mask_strips = -(-width // STRIP_COLUMNS)
         mask_tiles = mask_strips * -(-height // _TILE_ROWS)
         done = 0
@@ -139,47 +149,98 @@ def _launches(views: Sequence[tuple[View, int]], most_tiles: int) -> Iterator[tu
         yield members, strips, tiles
 
 
-def add_dense(builder: Builder, stacks: Sequence[Stack], image: Array, threshold: float | None, status: Array) -> Steps:
-    """Reads the masks of the rows whose `image` is not -1. It yields each number of runs that it must wait for.
+class PackedTiles(NamedTuple):
+    """One launch of `pack_tiles`."""
+
+    tiles: Packed
+    run_counts: Array  # uint32 [strips]
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.tiles.words.nbytes + self.tiles.filled.nbytes + 3 * self.run_counts.nbytes)
+
+
+class Piece(NamedTuple):
+    """Some masks whose runs have been counted on the device. `write` adds the runs, once it is told their number."""
+
+    total: Array  # int64 [1]
+    write: Callable[[Builder, int], object]
+    nbytes: int  # It holds about so much on the device.
+
+
+def by_dtype(backend: Backend, stacks: Sequence[Stack]) -> dict[str, list[tuple[View, int]]]:
+    """A view of each stack, with its first row."""
+    views: dict[str, list[tuple[View, int]]] = {}
+    for stack in stacks:
+        view = backend.view(stack.array, "masks")
+        views.setdefault(view.dtype, []).append((view, stack.first_row))
+    return views
+
+
+def pack_tiles(
+    backend: Backend,
+    views: Sequence[tuple[View, int]],
+    table: Array,
+    image: Array,
+    threshold: float | None,
+    status: Array,
+) -> Iterator[PackedTiles]:
+    """Reads masks of one dtype, for the rows whose `image` is not -1. Each launch is made when it is asked for.
 
     A refused pixel is reported in `status`. See `Batch.mask_threshold` for which pixels are set and refused.
     """
-    backend = builder.backend
-    by_dtype: dict[str, list[tuple[View, int]]] = {}
-    for stack in stacks:
-        view = backend.view(stack.array, "masks")
-        by_dtype.setdefault(view.dtype, []).append((view, stack.first_row))
-    for dtype, views in by_dtype.items():
-        rule = _pixel_rule(backend, dtype, threshold)
-        set_value = backend.zeros(len(image), np.uint64) if threshold is None and "int" in dtype else None
-        for members, strip_count, tile_count in _launches(views, backend.tiles_at_once):
-            totals = dict.fromkeys(_STACK_MEMBERS, 0) | {"first_strip": strip_count, "first_tile": tile_count}
-            tiles = backend.pack(
-                "Tiles",
-                stack_count=len(members) // len(_STACK_MEMBERS),
-                stacks=backend.upload(np.array([*members, *totals.values()], np.int64)),
-                filled=backend.zeros(tile_count, np.uint8),
-                words=backend.empty((tile_count, STRIP_COLUMNS), np.uint32),
-                masks=builder.table,
-                set_value=set_value,
-            )
-            run_counts = backend.zeros(strip_count, np.uint32)
-            backend.launch(
-                "pack_tiles",
-                tile_count,
-                tiles=tiles,
-                rule=rule,
-                image=image,
-                run_counts=run_counts,
-                status=status,
-                cost=8,
-            )
-            first_run = backend.offsets(run_counts)
-            run_count = yield first_run[-1:]  # After this wait the caller's pixels have been read.
-            base = builder.filled
-            runs = builder.allocate(int(run_count[0]))
-            backend.launch("trace_tiles", strip_count, tiles=tiles, first_run=first_run, base=base, runs=runs, cost=32)
-            del tiles  # The next launch can then use its memory.
+    dtype = views[0][0].dtype
+    rule = _pixel_rule(backend, dtype, threshold)
+    set_value = backend.zeros(len(image), np.uint64) if threshold is None and "int" in dtype else None
+    for members, strip_count, tile_count in _launches(views, backend.tiles_at_once):
+        totals = dict.fromkeys(_STACK_MEMBERS, 0) | {"first_strip": strip_count, "first_tile": tile_count}
+        tiles = backend.pack(
+            "Tiles",
+            stack_count=len(members) // len(_STACK_MEMBERS),
+            stacks=backend.upload(np.array([*members, *totals.values()], np.int64)),
+            filled=backend.zeros(tile_count, np.uint8),
+            words=backend.empty((tile_count, STRIP_COLUMNS), np.uint32),
+            masks=table,
+            set_value=set_value,
+        )
+        counts = backend.zeros(strip_count, np.uint32)
+        backend.launch(
+            "pack_tiles", tile_count, tiles=tiles, rule=rule, image=image, run_counts=counts, status=status, cost=8
+        )
+        yield PackedTiles(tiles, counts)
+        del tiles  # The next launch can then use its memory.
+
+
+def trace(kernel: str, tiles: Packed, first_run: Array, builder: Builder, count: int, **more: Any) -> Array:
+    """Writes the runs of some tiles into a builder, whose table may be a copy of the one that they were packed with."""
+    base = builder.filled
+    runs = builder.allocate(count)
+    own = tiles if tiles.masks is builder.table else tiles.members | {"masks": builder.table}
+    builder.backend.launch(kernel, len(first_run) - 1, tiles=own, first_run=first_run, base=base, runs=runs, **more)
+    return runs
+
+
+def dense_pieces(
+    backend: Backend, stacks: Sequence[Stack], table: Array, image: Array, threshold: float | None, status: Array
+) -> Iterator[Piece]:
+    """Masks at their image's size. Once a piece's total has arrived, it needs the caller's pixels no more."""
+
+    def counted(packed: PackedTiles) -> Piece:
+        first_run = backend.offsets(packed.run_counts)
+        return Piece(
+            first_run[-1:], functools.partial(trace, "trace_tiles", packed.tiles, first_run, cost=32), packed.nbytes
+        )
+
+    for views in by_dtype(backend, stacks).values():
+        yield from map(counted, pack_tiles(backend, views, table, image, threshold, status))
+
+
+def add_pieces(builder: Builder, pieces: Iterable[Piece]) -> Steps:
+    """Yields each total that it must wait for. It holds one piece at a time."""
+    for piece in pieces:
+        total = yield piece.total
+        piece.write(builder, int(total[0]))
+        del piece
 
 
 def run_together(backend: Backend, tasks: Sequence[Steps], wanted: Sequence[Array] = ()) -> list[NDArray[Any]]:

@@ -16,7 +16,7 @@ from gpucoco.data.batches import as_array
 from gpucoco.data.faults import FAULTS
 from gpucoco.errors import option
 from gpucoco.geometry.masks import rle
-from gpucoco.geometry.masks.dense import Stack, add_dense, as_stack, run_together
+from gpucoco.geometry.masks.dense import Stack, add_pieces, as_stack, dense_pieces, run_together
 from gpucoco.geometry.masks.polygons import add_polygons, read_outlines
 from gpucoco.geometry.masks.runs import LONGEST_SIDE, BadMask, Builder, Integers, Masks, new_table, refuse_any
 
@@ -161,6 +161,15 @@ class Forms:
             entries = entries or [None] * len(kept)
             self._sort(rows_left, entries if len(rows_left) == len(kept) else [entries[r] for r in rows_left.tolist()])
 
+    @classmethod
+    def of_sizes(cls, sizes: NDArray[np.int32]) -> Forms:
+        """For masks that are made at these sizes [N, 2]."""
+        forms = cls([], [], np.zeros(len(sizes), np.bool_))
+        forms.sizes[:] = sizes
+        if (too_long := (sizes > LONGEST_SIDE).any(axis=1)).any():
+            raise _size_error(int(too_long.argmax()), sizes[too_long.argmax()].tolist())
+        return forms
+
     def _sort(self, rows: Integers, entries: Sequence[Any]) -> None:
         with contextlib.suppress(TypeError, LookupError, ValueError, OverflowError, RuntimeError):
             return self._take_strings(rows, entries)
@@ -234,7 +243,8 @@ class Forms:
                 )
         if self._stacks:
             image = backend.upload(self._kept.astype(np.int32) - 1)
-            run_together(backend, [add_dense(builder, self._stacks, image, threshold, status)])
+            pieces = dense_pieces(backend, self._stacks, builder.table, image, threshold, status)
+            run_together(backend, [add_pieces(builder, pieces)])
         if self._strings:
             rle.add_strings(builder, *self._strings, status)
         if self._counted:

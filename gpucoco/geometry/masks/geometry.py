@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
 
@@ -13,16 +13,19 @@ from numpy.typing import NDArray
 
 from gpucoco.atomic import cached_property
 from gpucoco.backend import Array, Packed, backend_for
+from gpucoco.backend.arrays import device_of
+from gpucoco.data.batches import Batch, Detections
 from gpucoco.data.dataset import Dataset
-from gpucoco.data.reader import BatchReader, DeviceBatch
+from gpucoco.data.reader import BatchReader, DeviceBatch, Later
 from gpucoco.errors import option
 from gpucoco.geometry.base import Geometry, GroundTruth, Outline, Settings, Side
 from gpucoco.geometry.boxes import read_boxes
 from gpucoco.geometry.masks.codec import encode_masks
-from gpucoco.geometry.masks.dense import Stack, add_dense, run_together
+from gpucoco.geometry.masks.dense import Piece, Stack, add_pieces, dense_pieces, run_together
 from gpucoco.geometry.masks.forms import BadLayout, Forms, spread
-from gpucoco.geometry.masks.iou import boundary_iou, mask_iou, mask_pairs, read_needed_runs, tight_boxes
+from gpucoco.geometry.masks.iou import boundary_iou, describe_masks, mask_iou, mask_pairs, read_needed_runs
 from gpucoco.geometry.masks.polygons import box_outlines, tidy_parts
+from gpucoco.geometry.masks.resampled import Resampler, rescored
 from gpucoco.geometry.masks.runs import FIELDS, LONGEST_SIDE, BadMask, Builder, Integers, Masks, refuse_any
 
 _TRACED_POINTS = 96  # A mask is traced on a grid of at most so many points each way.
@@ -43,7 +46,7 @@ def naming_records(reader: BatchReader) -> Iterator[None]:
 def _spread_batch(reader: BatchReader) -> tuple[list[Stack], Sequence[Any]]:
     """`spread`, for a batch. As in loadRes, a result that has a box and no mask is scored as the box's outline."""
     batch = reader.batch
-    if not reader.rows:
+    if not reader.rows or batch._has_prototypes:
         return [], []
     has_result_boxes = not reader.is_ground_truth and batch.source and batch.boxes is not None
     with naming_records(reader):
@@ -71,14 +74,76 @@ def _dataset_notes(sizes: Integers, gt_counts: Integers) -> _ImageNotes:
     return _ImageNotes(int(gt_counts.max(initial=0)), np.pad(sizes, ((0, 1), (0, 0))), gt_counts)
 
 
+class _Launched(NamedTuple):
+    """Detections or ground truth, as far as their masks can be read without a wait."""
+
+    reader: BatchReader
+    rows: DeviceBatch
+    stacks: Sequence[Stack]
+    entries: Sequence[Any]
+    table: Array | None = None  # Arrays on the device are read into this, in `pieces`.
+    pieces: Iterable[Piece] = ()
+    sizes: Array | None = None  # [N, 2], if the masks are made at the size of their images.
+    given_area: Array | None = None
+
+    def awaited(self) -> list[Array]:
+        return [self.rows.columns["image"], *([] if self.sizes is None else [self.sizes])]
+
+
 class _Side(NamedTuple):
-    """Detections or ground truth whose masks are sorted by form."""
+    """The same with its masks sorted by form."""
 
     reader: BatchReader
     rows: DeviceBatch
     image: NDArray[np.int32]
     forms: Forms
-    masks: Masks | None  # Dense masks on the device have been read already.
+    masks: Masks | None  # Those that have been read already.
+    given_area: Array | None
+
+
+def _launch(reader: BatchReader, rows: DeviceBatch, *, own_copy: bool = False) -> _Launched:
+    backend = reader.backend
+    stacks, entries = _spread_batch(reader)
+    only_arrays = entries.count(None) == len(entries) and bool(stacks or reader.batch._has_prototypes)
+    is_resampled = reader.batch._resamples_masks and reader.rows > 0
+    if is_resampled and not only_arrays:
+        raise reader.batch.error("masks has RLEs or polygons, which cannot be resampled; give them without a frame")
+    if not is_resampled and not (only_arrays and {stack.device for stack in stacks} == {backend.device}):
+        return _Launched(reader, rows, stacks, entries)
+    table = backend.zeros((reader.rows, len(FIELDS)), np.uint64)
+    image = rows.columns["image"]
+    if not is_resampled:
+        pieces = dense_pieces(backend, stacks, table, image, reader.batch.mask_threshold, reader.status)
+        return _Launched(reader, rows, stacks, entries, table, pieces)
+    resampler = Resampler(reader, stacks, image, table)
+    pieces = resampler.pieces(reader, stacks, own_copy=own_copy)
+    return _Launched(reader, rows, stacks, entries, table, pieces, resampler.sizes)
+
+
+def _sorted_by_form(launched: _Launched, builder: Builder | None, arrived: Iterator[NDArray[Any]]) -> _Side:
+    """`builder` has the runs of the pieces, and `arrived` gives what was `awaited`."""
+    reader, rows = launched[:2]
+    image = next(arrived)
+    with naming_records(reader):
+        forms = (
+            Forms(launched.stacks, launched.entries, image >= 0)
+            if launched.sizes is None
+            else Forms.of_sizes(next(arrived))
+        )
+        if launched.sizes is not None and len(reader.shape) == 2 and launched.stacks:  # A list may have too few.
+            Forms(launched.stacks, [], image >= 0)
+    if builder and "score" in rows.columns:
+        rows.columns["score"] = rescored(builder, rows.columns["score"])
+    return _Side(reader, rows, image, forms, builder.finish() if builder else None, launched.given_area)
+
+
+def _read_now(launched: Sequence[_Launched]) -> list[_Side]:
+    """One wait serves all the sides, unless one has several pieces."""
+    backend = launched[0].reader.backend
+    builders = [None if each.table is None else Builder(backend, each.table) for each in launched]
+    tasks = [add_pieces(builder, each.pieces) for builder, each in zip(builders, launched, strict=True) if builder]
+    arrived = iter(run_together(backend, tasks, [array for each in launched for array in each.awaited()]))
+    return [_sorted_by_form(each, builder, arrived) for each, builder in zip(launched, builders, strict=True)]
 
 
 def _adopt_sizes(sizes: Integers, sides: Sequence[_Side], first_image: int) -> None:
@@ -160,8 +225,74 @@ class Segmentations(Geometry):
         yield dataset.image_sizes
         yield [dataset.segmentations[row] for row in rows]
 
+    @classmethod
+    def is_given(cls, batch: Batch) -> bool:
+        return batch.masks is not None or batch._has_prototypes
+
+    def listed_sizes(self, dataset_truth: GroundTruth) -> Integers:
+        sizes: Integers = (dataset_truth.image_sizes or self._notes_without_masks).sizes
+        return sizes
+
     def read(self, sides: Sequence[Side], dataset_truth: GroundTruth | None) -> None:
-        by_form = self._sort_by_form(sides)
+        self._complete(_read_now([self._with_areas(_launch(*side)) for side in sides]), dataset_truth)
+
+    def can_defer(self, batch: Batch) -> bool:
+        """RLEs and polygons are the host's work, and so are dense masks that lie there."""
+        given: Any = batch.prototypes if isinstance(batch, Detections) and batch._has_prototypes else batch.masks
+        backend = self.backend
+        parts = given if isinstance(given, list | tuple) else [] if given is None else [given]
+        return all(
+            hasattr(part, "shape")
+            and part.dtype != object
+            and device_of(part, "masks") == backend.device
+            and backend.can_hand_back(part)
+            for part in parts
+        )
+
+    def read_later(self, sides: Sequence[Side], dataset_truth: GroundTruth | None) -> Later:
+        """Keeps a bit for each dense pixel, or a copy of the small masks, until the number of runs is known."""
+        backend = self.backend
+        launched = []
+        for side in sides:
+            each = self._with_areas(_launch(*side, own_copy=True))
+            if each.table is None and each.reader.rows:
+                raise each.reader.batch.error("masks must be arrays, to be deferred")
+            stacks = [stack._replace(array=None) for stack in each.stacks]
+            launched.append(each._replace(reader=each.reader.detached(), stacks=stacks, pieces=list(each.pieces)))
+
+        def finish(values: Sequence[NDArray[Any]]) -> list[DeviceBatch]:
+            """It writes only to new arrays, so that it can be run again after an interruption."""
+            arrived = iter(values)
+            by_form = []
+            for each in launched:
+                builder = None if each.table is None else Builder(backend, backend.concatenate([each.table]))
+                for piece in each.pieces:
+                    assert builder is not None
+                    piece.write(builder, int(next(arrived)[0]))
+                by_form.append(
+                    _sorted_by_form(each._replace(rows=DeviceBatch(dict(each.rows.columns))), builder, arrived)
+                )
+            self._complete(by_form, dataset_truth)
+            return [side.rows for side in by_form]
+
+        awaited = [array for each in launched for array in (*(piece.total for piece in each.pieces), *each.awaited())]
+        return Later(awaited, finish, sum(piece.nbytes for each in launched for piece in each.pieces))
+
+    def _with_areas(self, launched: _Launched) -> _Launched:
+        """Reads the areas that do not come from the masks, while the caller's arrays are at hand."""
+        reader, rows = launched[:2]
+        if not reader.is_ground_truth and self.settings.detection_area == "box" and reader.batch.boxes is not None:
+            return launched._replace(given_area=read_boxes(reader, rows.columns["image"])["area"])
+        if not self._takes_areas(reader):
+            return launched
+        area = self.backend.upload(np.full(reader.rows, np.nan))
+        super().read_areas(reader, DeviceBatch(rows.columns | {"area": area}))
+        return launched._replace(given_area=area)
+
+    def read_areas(self, reader: BatchReader, out: DeviceBatch) -> None:
+        """They have been read with the masks."""
+
+    def _complete(self, by_form: Sequence[_Side], dataset_truth: GroundTruth | None) -> None:
         first = by_form[0]
         notes = None if dataset_truth is None else dataset_truth.image_sizes or self._notes_without_masks
         if first.reader.is_ground_truth:
@@ -173,26 +304,6 @@ class Segmentations(Geometry):
         for targets in by_form[1:]:
             image = targets.image[targets.image >= 0]
             targets.rows.image_sizes = _ImageNotes(int(np.bincount(image - image.min()).max()) if len(image) else 0)
-
-    def _sort_by_form(self, sides: Sequence[Side]) -> list[_Side]:
-        """Also reads the sides whose masks are all dense and on the device, so that one wait serves everything."""
-        backend = self.backend
-        given = [_spread_batch(reader) for reader, _ in sides]
-        builders = {}
-        tasks = []
-        for (reader, rows), (stacks, entries) in zip(sides, given, strict=True):
-            if {stack.device for stack in stacks} == {backend.device} and entries.count(None) == len(entries):
-                builder = Builder(backend, backend.zeros((reader.rows, len(FIELDS)), np.uint64))
-                builders[reader] = builder
-                threshold = reader.batch.mask_threshold
-                tasks.append(add_dense(builder, stacks, rows.columns["image"], threshold, reader.status))
-        images = run_together(backend, tasks, [rows.columns["image"] for _, rows in sides])
-        by_form = []
-        for (reader, rows), (stacks, entries), image in zip(sides, given, images, strict=True):
-            with naming_records(reader):
-                forms = Forms(stacks, entries, image >= 0)
-            by_form.append(_Side(reader, rows, image, forms, builders[reader].finish() if reader in builders else None))
-        return by_form
 
     def _settle_dataset_sizes(self, side: _Side) -> None:
         sizes = self._listed_sizes.copy()
@@ -266,6 +377,13 @@ class Segmentations(Geometry):
         wanted = image_sizes.take(side.image[kept] - first_image, axis=0)
         if (differs := own != wanted).any():
             position = differs.argmax() // 2
+            if side.reader.batch._resamples_masks:
+                if not side.reader.is_detached:  # A size that is missing or no size at all has been reported there.
+                    side.reader.wait_and_check(allow_non_finite=True)
+                raise side.reader.batch.error(
+                    f"{side.reader.describe_row(kept[position])}: image_sizes gives {own[position].tolist()}, but the "
+                    f"ground truth has {wanted[position].tolist()} (height, width). Give the original image's size"
+                )
             with naming_records(side.reader):
                 raise BadMask(
                     kept[position],
@@ -274,7 +392,7 @@ class Segmentations(Geometry):
                 )
 
     def _add_columns(self, side: _Side) -> None:
-        reader, rows, _, forms, masks = side
+        reader, rows, _, forms, masks, given_area = side
         backend = self.backend
         threshold = reader.batch.mask_threshold
         if masks is None:
@@ -284,11 +402,8 @@ class Segmentations(Geometry):
                 else:
                     masks, rows.pools = forms.measure(backend, reader.status, threshold)
         area_of_box = not reader.is_ground_truth and self.settings.detection_area == "box"
-        area = backend.empty(reader.rows, np.float64)
-        rows.columns |= {"area": area, "mask": masks.table, "box": tight_boxes(backend, masks, area, area_of_box)}
+        rows.columns |= {"mask": masks.table, **describe_masks(backend, masks, area_of_box, given_area)}
         rows.pools["runs"] = masks.runs
-        if area_of_box and reader.batch.boxes is not None:
-            rows.columns["area"] = read_boxes(reader, rows.columns["image"])["area"]
 
     def areas(self, reader: BatchReader, image: Array, dataset_truth: GroundTruth | None) -> Array:
         """float64 [N]: the number of pixels in each detection's mask."""
@@ -312,6 +427,9 @@ class Segmentations(Geometry):
     def most_pairs(self, ground_truth: GroundTruth, rows: int) -> int:
         return int(rows * ground_truth.image_sizes.most_gts)
 
+    def measures_without_waiting(self, rows: int, ground_truth: GroundTruth | DeviceBatch) -> bool:
+        return self.threshold > 0 and bool(rows * ground_truth.image_sizes.most_gts <= self.backend.spare_pairs)
+
     def _mask_pairs(self, pairs: Packed, detections: DeviceBatch, ground_truth: GroundTruth) -> Packed:
         listed = mask_pairs(
             self.backend,
@@ -329,14 +447,14 @@ class Segmentations(Geometry):
         return mask_iou(self.backend, self._mask_pairs(pairs, detections, ground_truth))
 
     @classmethod
-    def export(cls, reader: BatchReader, image: Array, rows: NDArray[np.intp]) -> list[Any]:
+    def export(cls, reader: BatchReader, read: DeviceBatch, rows: NDArray[np.intp]) -> list[Any]:
         """Compressed RLEs, except that polygons stay polygons: their image's size is not known here."""
         backend = reader.backend
-        stacks, entries = _spread_batch(reader)
-        with naming_records(reader):
-            forms = Forms(stacks, entries, backend.download(image) >= 0)
-            forms.sizes[forms.polygon_rows] = 1  # Enough to have them checked.
-            masks = forms.to_runs(backend, reader.status, reader.batch.mask_threshold)
+        ((_, _, _, forms, masks, _),) = _read_now([_launch(reader, read)])
+        if masks is None:
+            with naming_records(reader):
+                forms.sizes[forms.polygon_rows] = 1  # Enough to have them checked.
+                masks = forms.to_runs(backend, reader.status, reader.batch.mask_threshold)
         reader.wait_and_check()
         written: list[Any] = [{**rle, "counts": rle["counts"].decode()} for rle in encode_masks(backend, masks)]
         for row, polygons in zip(forms.polygon_rows.tolist(), forms.polygons, strict=True):
@@ -358,6 +476,9 @@ class Boundaries(Segmentations):
     @classmethod
     def own_parameters(cls, settings: Settings) -> dict[str, Any]:
         return {"dilation_ratio": settings.dilation_ratio}
+
+    def measures_without_waiting(self, rows: int, ground_truth: GroundTruth | DeviceBatch) -> bool:
+        return False  # The eroded masks are allocated by their number of runs.
 
     def _check_unsized(self, detections: _Side, unsized: NDArray[np.bool_], first_image: int) -> None:
         rows = detections.forms.polygon_rows
@@ -389,6 +510,9 @@ def sized_by_mask(scored: type[Geometry]) -> type[Geometry]:
     class SizedByMask(scored):  # type: ignore[valid-type, misc]
         def pending_columns(self) -> tuple[()]:
             return ()
+
+        def can_defer(self, batch: Batch) -> bool:
+            return False
 
         def read(self, sides: Sequence[Side], dataset_truth: GroundTruth | None) -> None:
             super().read(sides, dataset_truth)

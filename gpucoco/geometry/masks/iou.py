@@ -10,11 +10,14 @@ from gpucoco.geometry.masks.rle import read_runs
 from gpucoco.geometry.masks.runs import Masks
 
 
-def tight_boxes(backend: Backend, masks: Masks, area: Array, area_of_box: bool = False) -> Array:
-    """float64 [N, 4] xywh. Each mask's pixel count, or its box's area, is written to `area`."""
-    box = backend.empty((len(area), 4), np.float64)
-    backend.launch("describe_masks", len(area), masks=masks.table, area_of_box=area_of_box, box=box, area=area)
-    return box
+def describe_masks(backend: Backend, masks: Masks, area_of_box: bool = False, given_area: Array | None = None) -> Table:
+    """`box`, the tight one as xywh; and `area`, which is the one given, or else the mask's or that box's."""
+    rows = len(masks.table)
+    described = {"box": backend.empty((rows, 4), np.float64), "area": backend.empty(rows, np.float64)}
+    backend.launch(
+        "describe_masks", rows, masks=masks.table, area_of_box=area_of_box, given_area=given_area, **described
+    )
+    return described
 
 
 def mask_pairs(

@@ -15,7 +15,7 @@ Integers = NDArray[np.int64]
 
 FIELDS = {field.name: position for position, field in enumerate(struct("Mask"))}
 STRIP_COLUMNS = enum("MaskStrip")["STRIP_COLUMNS"]
-LONGEST_SIDE = 65_535  # Pixels are numbered in 32 bits.
+LONGEST_SIDE = enum("MaskLimit")["LONGEST_SIDE"]
 
 
 class BadMask(InvalidAnnotation):
@@ -57,6 +57,7 @@ class Builder:
         self.backend = backend
         self.table = table
         self.filled = 0
+        self.probabilities: Array | None = None  # uint64 [N]: their sums over each mask, if those are wanted
         self._pools: list[Array] = []
 
     def allocate(self, count: int) -> Array:

@@ -1,0 +1,296 @@
+"""Small masks and prototypes become the masks that the frameworks' own post-processing gives."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from gpucoco import Detections, Frame, InvalidAnnotation, Params, StreamingEvaluator, Targets  # noqa: E402
+from tests.mask_scenes import as_rle  # noqa: E402
+from tests.raw_masks import assert_thresholded, awkward_boxes, blobs, decoded, enlarged, records, sampled  # noqa: E402
+
+pytestmark = pytest.mark.kernels
+FRACTIONS = Frame("stretch", (1, 1))
+SEEDS = range(12)
+ROWS = 5
+
+
+def one_image(put, size, **columns):
+    rows = len(columns.get("masks", columns.get("coefficients")))
+    columns = {"scores": np.linspace(0.9, 0.1, rows), "category_ids": np.ones(rows, np.int64)} | columns
+    columns = {name: put(value) if isinstance(value, np.ndarray) else value for name, value in columns.items()}
+    return Detections(image_ids=[1], counts=[rows], image_sizes=[size], box_format="xyxy", **columns)
+
+
+@pytest.fixture
+def masks_of(device, tmp_path):
+    """On a GPU, the records must also be the CPU's."""
+
+    def run(size, **columns):
+        found = records(tmp_path, one_image(device.put, size, **columns))
+        assert device == "cpu" or found == records(tmp_path, one_image(np.asarray, size, **columns))
+        return decoded(found)
+
+    return run
+
+
+def sizes(seed):
+    """The generator, the nodes' shape and the image's. Either may be the larger, and a side may be 1."""
+    rng = np.random.default_rng(seed)
+    nodes, size = (tuple(rng.choice([1, 2, 7, 28, 33, 65, 97, 160], 2).tolist()) for _ in range(2))
+    return rng, nodes, size
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_logits_that_cover_the_input(masks_of, seed):
+    rng, nodes, size = sizes(seed)
+    logits = blobs(rng, ROWS, *nodes, noise=seed % 3)
+    threshold = [0, 0.3, -1][seed % 3]
+    masks = masks_of(size, masks=logits, mask_threshold=threshold, frame=FRACTIONS)
+    assert_thresholded(masks, enlarged(logits, size), threshold)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_letterboxed_and_padded_inputs(masks_of, seed):
+    rng, nodes, size = sizes(seed)
+    kind = ["letterbox", "pad"][seed % 2]
+    logits = blobs(rng, ROWS, *nodes)
+    scale = min(96 / size[0], 128 / size[1])
+    left, top = (np.array([128, 96]) / scale - size[::-1]) / 2 * (kind == "letterbox")
+    covered = np.tile([-left, -top, 128 / scale - left, 96 / scale - top], (ROWS, 1))
+    masks = masks_of(size, masks=logits, mask_threshold=0, frame=Frame(kind, (96, 128)))
+    assert_thresholded(masks, sampled(logits.astype(float), covered, size, "border"), 0)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_masks_that_cover_their_boxes(masks_of, seed):
+    rng, nodes, size = sizes(seed)
+    probabilities = 1 / (1 + np.exp(-blobs(rng, ROWS, *nodes, noise=seed % 2)))
+    boxes = awkward_boxes(rng, ROWS, size)
+    masks = masks_of(size, masks=probabilities, boxes=boxes, mask_extent="box")
+    assert_thresholded(masks, sampled(probabilities, boxes, size), 0.5, rounding=1e-4)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_torchvisions_pasting(masks_of, seed):
+    roi_heads = pytest.importorskip("torchvision.models.detection.roi_heads")
+    rng, nodes, size = sizes(seed)
+    probabilities = 1 / (1 + np.exp(-blobs(rng, ROWS, 1, nodes[0], nodes[0], noise=seed % 2)))
+    boxes = np.clip(awkward_boxes(rng, ROWS, size), 0, np.float32([*size[::-1]] * 2))  # Its models clip them too.
+    pasted = roi_heads.paste_masks_in_image(torch.tensor(probabilities), torch.tensor(boxes), size)[:, 0].numpy()
+    masks = masks_of(size, masks=probabilities, boxes=boxes, mask_extent="rounded box")
+    assert_thresholded(masks, np.where(pasted == 0, -1, pasted), 0.5)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_prototypes_as_ultralytics_combines_them(masks_of, seed):
+    ops = pytest.importorskip("ultralytics.utils.ops")
+    rng, nodes, size = sizes(seed)
+    prototypes, boxes = blobs(rng, 7, *nodes, noise=seed % 2), awkward_boxes(rng, 60, size)
+    coefficients = rng.normal(size=(60, 7)).astype(np.float32)
+    values = torch.tensor(enlarged(np.tensordot(coefficients, prototypes, 1), size))
+    in_box = ops.crop_mask(torch.ones_like(values), torch.tensor(boxes)).bool()
+    masks = masks_of(size, prototypes=prototypes, coefficients=coefficients, boxes=boxes)
+    assert not masks[~in_box].any()
+    assert_thresholded(masks, torch.where(in_box, values, -1).numpy(), 0)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, np.int8, np.int64, np.uint8, np.bool_])
+def test_any_dtype_and_strides(device, tmp_path, dtype):
+    logits = blobs(np.random.default_rng(0), ROWS, 20, 70) * 10
+    given = (logits > 0 if dtype in (np.uint8, np.bool_) else logits).astype(dtype)
+    threshold = None if dtype in (np.uint8, np.bool_) else 0
+    expected = enlarged(given.astype(float), (57, 131))
+    turned = device.put(np.ascontiguousarray(given.T[::-1])).T[:, :, ::-1]
+    for masks in (device.put(given), turned):
+        batch = dataclasses.replace(one_image(device.put, (57, 131), masks=given), masks=masks, frame=FRACTIONS)
+        batch.mask_threshold = threshold
+        assert_thresholded(decoded(records(tmp_path, batch)), expected, 0.5 if threshold is None else 0, 1e-12)
+
+
+def test_bfloat16(tmp_path):
+    logits = torch.tensor(blobs(np.random.default_rng(0), ROWS, 20, 30)).bfloat16()
+    batch = one_image(np.asarray, (57, 131), masks=logits, mask_threshold=0, frame=FRACTIONS)
+    assert_thresholded(decoded(records(tmp_path, batch)), enlarged(logits.double(), (57, 131)), 0, 1e-12)
+
+
+@pytest.mark.parametrize("kind", ["logits", "probabilities"])
+def test_mask2formers_score(device, tmp_path, kind):
+    logits = blobs(np.random.default_rng(0), ROWS, 24, 24)
+    logits[-1] = -3
+    given, threshold = (logits, 0) if kind == "logits" else (1 / (1 + np.exp(-logits)), 0.5)
+    options = {"masks": given, "mask_threshold": threshold, "frame": FRACTIONS, "rescore_by": kind}
+    found = records(tmp_path, one_image(device.put, (75, 101), **options))
+    values = enlarged(given.astype(float), (75, 101))
+    probabilities, is_set = 1 / (1 + np.exp(-values)) if kind == "logits" else values, values > threshold
+    expected = np.linspace(0.9, 0.1, ROWS) * (probabilities * is_set).sum((1, 2)) / (is_set.sum((1, 2)) + 1e-6)
+    np.testing.assert_allclose([record["score"] for record in found], expected, rtol=1e-7)
+    assert found == records(tmp_path, one_image(np.asarray, (75, 101), **options))
+
+
+SIZES = np.array([[40, 60], [71, 33], [50, 50], [64, 90]])
+COUNTS = np.array([4, 0, 2, 3])
+FORMS = ["logits", "rescored", "box", "prototypes"]
+
+
+def scene(form, seed=0):
+    """Padded columns [4, 4, ...] in a letterbox of 64 x 64, and the options that go with them."""
+    rng = np.random.default_rng(seed)
+    corner = rng.uniform(5, 25, (4, 4, 2))
+    columns = {"scores": rng.random((4, 4)), "category_ids": rng.integers(1, 3, (4, 4))}
+    columns["boxes"] = np.concatenate([corner, corner + rng.uniform(15, 35, (4, 4, 2))], axis=2)
+    options = {"frame": Frame("letterbox", (64, 64)), "box_format": "xyxy", "mask_threshold": 0}
+    if form == "prototypes":
+        return columns | {"coefficients": rng.normal(size=(4, 4, 3))}, options | {
+            "prototypes": blobs(rng, 4, 3, 16, 16)
+        }
+    options |= {"box": {"mask_extent": "box"}, "rescored": {"rescore_by": "logits"}}.get(form, {})
+    return columns | {"masks": blobs(rng, 4, 4, 16, 16)}, options
+
+
+def laid_out(layout, columns, options, put, first_image=0, **more):
+    ids = np.arange(4) + first_image
+    valid = np.arange(4) < COUNTS[:, None]
+    options = options | more
+    if layout == "dicts":
+        dicts = [{name: put(column[i, :n]) for name, column in columns.items()} for i, n in enumerate(COUNTS)]
+        for i, entry in enumerate(dicts):
+            entry["labels"] = entry.pop("category_ids")
+            entry |= {"prototypes": put(options["prototypes"][i])} if "prototypes" in options else {}
+        return Detections.from_dicts(dicts, ids, **{name: options[name] for name in options if name != "prototypes"})
+    if layout == "flat":
+        ids = ids.repeat(COUNTS)
+        options |= {name: options[name].repeat(COUNTS, 0) for name in ("prototypes", "image_sizes") if name in options}
+    elif layout == "valid":
+        options["valid"] = put(valid)
+    else:
+        options["counts"] = COUNTS
+    options |= {"prototypes": put(options["prototypes"])} if "prototypes" in options else {}
+    is_padded = layout in ("padded", "valid")
+    return Detections(image_ids=ids, **{n: put(c if is_padded else c[valid]) for n, c in columns.items()}, **options)
+
+
+def dataset_near(found, images=4):
+    """Each GT is a detection's mask, moved by a pixel or two."""
+    annotations = []
+    for id, record in enumerate(found, 1):
+        mask = np.roll(decoded([record])[0], id % 3, axis=1)
+        labels = {name: record[name] for name in ("image_id", "category_id", "bbox")}
+        annotations.append({"id": id, **labels, "segmentation": as_rle(mask), "area": int(mask.sum())})
+    listed = [{"id": id, "height": int(SIZES[id % 4, 0]), "width": int(SIZES[id % 4, 1])} for id in range(images)]
+    return {"images": listed, "categories": [{"id": 1}, {"id": 2}], "annotations": annotations}
+
+
+@pytest.mark.parametrize("iou_type", ["segm", "boundary"])
+@pytest.mark.parametrize("form", FORMS)
+def test_every_layout_scores_as_its_export(device, tmp_path, form, iou_type):
+    columns, options = scene(form)
+    found = records(tmp_path, laid_out("ragged", columns, options, np.asarray, image_sizes=SIZES))
+    dataset, params = dataset_near(found), Params(iou_type=iou_type)
+    expected = StreamingEvaluator(dataset, params, device="cpu")
+    expected.update([{name: record[name] for name in record if name != "bbox"} for record in found])
+    assert 0 < expected.snapshot().stats[0] < 1
+    for layout in ("flat", "ragged", "padded", "valid", "dicts"):
+        for sizes_given in ({}, {"image_sizes": SIZES}):
+            evaluator = StreamingEvaluator(dataset, dataclasses.replace(params, detection_area="mask"), device=device)
+            evaluator.update(laid_out(layout, columns, options, device.put, **sizes_given))
+            for name in ("precision", "scores"):
+                np.testing.assert_array_equal(getattr(evaluator.snapshot(), name), getattr(expected.snapshot(), name))
+    assert records(tmp_path, laid_out("padded", columns, options, device.put), dataset=dataset) == found
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("iou_type", ["segm", "boundary"])
+def test_deferred_updates_give_the_same_figures(device, tmp_path, form, iou_type):
+    scenes = [scene(form, seed) for seed in range(4)]
+    on_host = [laid_out("ragged", *each, np.asarray, 4 * n, image_sizes=SIZES) for n, each in enumerate(scenes)]
+    dataset = dataset_near(records(tmp_path, on_host), images=16)
+    results = []
+    for checks in ("immediate", "deferred"):
+        evaluator = StreamingEvaluator(dataset, Params(iou_type=iou_type), device=device, checks=checks)
+        for number, (columns, options) in enumerate(scenes):
+            batch = laid_out("padded", {n: c.copy() for n, c in columns.items()}, options, device.put, 4 * number)
+            evaluator.update(batch)
+            if device == "cpu":  # A caller may reuse its arrays.
+                for name in columns:
+                    getattr(batch, name)[...] = 0
+        results.append(evaluator.snapshot().precision)
+    np.testing.assert_array_equal(*results)
+    assert results[0].max() > 0
+
+
+def test_targets_take_a_frame_and_lend_their_sizes(device, tmp_path):
+    columns, options = scene("logits")
+    found = records(tmp_path, laid_out("ragged", columns, options, np.asarray, image_sizes=SIZES))
+    columns |= {"masks": np.roll(columns["masks"], 1, axis=3)}
+    detections = laid_out("padded", columns, options, device.put)
+    annotations = [{"id": id, **record} for id, record in enumerate(found, 1)]
+    dataset = dataset_near(found) | {"annotations": [{n: a[n] for n in a if n != "score"} for a in annotations]}
+    expected = StreamingEvaluator(dataset, Params(iou_type="segm"), device=device)
+    expected.update(detections)
+    truth = {name: device.put(column) for name, column in scene("logits")[0].items() if name != "scores"}
+    evaluator = StreamingEvaluator(None, Params(iou_type="segm"), device=device)
+    evaluator.update(detections, Targets(image_ids=range(4), counts=COUNTS, image_sizes=SIZES, **truth, **options))
+    assert 0 < evaluator.snapshot().stats[0] < 1
+    np.testing.assert_array_equal(evaluator.snapshot().stats, expected.snapshot().stats)
+
+
+def spoiled(array, *index):
+    array = array.copy()
+    array[index] = np.nan
+    return array
+
+
+BAD = {
+    "NaN in a mask": ("logits", lambda c, o: c.update(masks=spoiled(c["masks"], 2, 1, 5, 5)), "2.*masks.*NaN"),
+    "NaN in a box": ("box", lambda c, o: c.update(boxes=spoiled(c["boxes"], 3, 1, 0)), "3.*boxes"),
+    "no boxes": ("box", lambda c, o: c.pop("boxes"), "boxes"),
+    "NaN in a coefficient": (
+        "prototypes",
+        lambda c, o: c.update(coefficients=spoiled(c["coefficients"], 2, 0, 1)),
+        "2.*coefficients",
+    ),
+    "NaN in a prototype": (
+        "prototypes",
+        lambda c, o: o.update(prototypes=spoiled(o["prototypes"], 3, 1)),
+        "3.*prototypes",
+    ),
+    "too few channels": ("prototypes", lambda c, o: o.update(prototypes=o["prototypes"][:, :2]), "2 channels"),
+    "too few images": ("prototypes", lambda c, o: o.update(prototypes=o["prototypes"][:3]), "3 entries"),
+    "an empty image": ("logits", lambda c, o: o.update(image_sizes=SIZES * [[1], [1], [0], [1]]), "2.*image_sizes"),
+    "a vast image": ("logits", lambda c, o: o.update(image_sizes=SIZES * 10**6), "size"),
+    "another size": ("logits", lambda c, o: o.update(image_sizes=SIZES + 1), r"\[41, 61\]"),
+    "too few sizes": ("logits", lambda c, o: o.update(image_sizes=SIZES[:3]), "image_sizes has shape"),
+    "too few rectangles": (
+        "logits",
+        lambda c, o: o.update(frame=Frame("pad", (64, 64), [[0, 0, 9, 9]])),
+        "1 rectangles",
+    ),
+}
+
+
+@pytest.mark.parametrize("checks", ["immediate", "deferred"])
+@pytest.mark.parametrize("fault", BAD)
+def test_bad_input_is_named_and_loses_nothing(device, tmp_path, fault, checks):
+    form, spoil, message = BAD[fault]
+    dataset = dataset_near(records(tmp_path, laid_out("ragged", *scene(form), np.asarray, image_sizes=SIZES)), 8)
+    columns, options = scene(form)
+    spoil(columns, options)
+    evaluator, expected = (
+        StreamingEvaluator(dataset, Params(iou_type="segm"), device=device, checks=checks) for _ in range(2)
+    )
+    for each in (evaluator, expected):
+        each.update(laid_out("padded", *scene(form, 1), device.put, 4))
+    with pytest.raises(InvalidAnnotation, match=message):  # noqa: PT012
+        evaluator.update(laid_out("padded", columns, options, device.put))
+        evaluator.check()
+    for each in (evaluator, expected):
+        each.update(laid_out("padded", *scene(form), device.put))
+    np.testing.assert_array_equal(evaluator.snapshot().precision, expected.snapshot().precision)
+
+
+def test_a_missing_image_size_is_named(device, tmp_path):
+    with pytest.raises(InvalidAnnotation, match=r"image.*image_sizes"):
+        records(tmp_path, laid_out("padded", *scene("logits"), device.put))
