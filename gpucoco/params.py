@@ -112,8 +112,8 @@ class Params(pickling.PickledByFields):
     The defaults are the protocol's, or else the dataset's, or else pycocotools' for the IoU type.
 
     Attributes:
-        iou_type: "bbox", "segm", "keypoints", "boundary" or "obb" (oriented boxes). Default: "keypoints" under a pose
-            protocol, "obb" if both sides are oriented boxes, and otherwise "bbox".
+        iou_type: "bbox", "segm", "keypoints", "boundary", or for oriented boxes "obb" or "probiou". Default:
+            "keypoints" under a pose protocol, "obb" if both sides are oriented boxes, and otherwise "bbox".
         iou_thresholds: Used as given, in any order. Default: 0.5 to 0.95 in steps of 0.05.
         recall_thresholds: Likewise. Default: 0 to 1 in steps of 0.01.
         area_ranges: {label: (low, high)}, both ends included. A plain list of pairs is labelled "all", "small",

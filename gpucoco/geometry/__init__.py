@@ -8,12 +8,13 @@ from gpucoco.data.batches import Batch
 from gpucoco.data.dataset import Dataset
 from gpucoco.geometry.base import Geometry
 from gpucoco.geometry.boxes import Boxes
+from gpucoco.geometry.gaussians import Gaussians
 from gpucoco.geometry.keypoints import Keypoints
 from gpucoco.geometry.masks.geometry import Boundaries, Segmentations, sized_by_mask
 from gpucoco.geometry.oriented import OrientedBoxes
 
 GEOMETRIES: dict[str, type[Geometry]] = {
-    each.name: each for each in (Boxes, Segmentations, Keypoints, Boundaries, OrientedBoxes)
+    each.name: each for each in (Boxes, Segmentations, Keypoints, Boundaries, OrientedBoxes, Gaussians)
 }
 DEFAULT_IOU_TYPE = Boxes.name
 
