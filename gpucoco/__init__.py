@@ -3,10 +3,12 @@
 from gpucoco.analyses import Cells
 from gpucoco.analysis.calibration import Calibration
 from gpucoco.analysis.errors import ConfusionMatrix, ErrorTypes
+from gpucoco.analysis.lrp import Lrp
 from gpucoco.analysis.operating_points import OperatingPoints
 from gpucoco.analysis.slices import Slices
 from gpucoco.analysis.tables import Tables
-from gpucoco.comparison import Comparison, compare
+from gpucoco.analysis.thresholds import Thresholds
+from gpucoco.comparison import Comparison, compare, compare_all
 from gpucoco.data.batches import Detections, Targets
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.frame import Frame
@@ -49,6 +51,7 @@ __all__ = [
     "GridMeta",
     "InvalidAnnotation",
     "InvalidConfig",
+    "Lrp",
     "MemoryBudget",
     "OperatingPoints",
     "OutOfBudget",
@@ -66,8 +69,10 @@ __all__ = [
     "Summary",
     "Tables",
     "Targets",
+    "Thresholds",
     "UpdateReport",
     "compare",
+    "compare_all",
     "evaluate",
     "export",
 ]

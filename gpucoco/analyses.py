@@ -14,15 +14,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco.analysis import operating_points
-from gpucoco.analysis.arrow import ArrowTable
+from gpucoco.analysis.arrow import ArrowTable, make_table
 from gpucoco.analysis.by_cell import ByCell, CellRuns
 from gpucoco.analysis.calibration import Calibration, calibrate
 from gpucoco.analysis.errors import ConfusionMatrix, ErrorTypes, count_confusions, weigh_errors
-from gpucoco.analysis.operating_points import MinScore, OperatingPoints, from_score, score_threshold
+from gpucoco.analysis.label_errors import find_label_errors
+from gpucoco.analysis.lrp import Lrp, optimal_lrp
+from gpucoco.analysis.operating_points import MinScore, OperatingPoints, from_score, score_limits
 from gpucoco.analysis.outcomes import checked_count
-from gpucoco.analysis.slices import Slices, summarize_slices
+from gpucoco.analysis.reweighting import Bootstrap
+from gpucoco.analysis.slice_fields import Bins, Metadata
+from gpucoco.analysis.slices import SliceBy, Slices, members_of, summarize_slices, tabulate_slices
 from gpucoco.analysis.summaries import in_order
 from gpucoco.analysis.tables import Tables, flat_figures, greatest_rows, image_outcomes, make_tables
+from gpucoco.analysis.thresholds import Thresholds, choose_thresholds
 from gpucoco.atomic import cached_property
 from gpucoco.backend import MOST_ROWS
 from gpucoco.data.batches import Detections
@@ -37,6 +42,7 @@ class Analyses(ABC):
 
     `image_ids` selects images, as in `StreamingEvaluator.snapshot`. `iou` is one of the IoU thresholds: by default 0.5,
     or else the first. `min_score` leaves out the detections below it, and "best" is the score with the best F1.
+    Where it is not said to be one number, it may be {class name or id: score}, such as `Thresholds`.
     """
 
     @abstractmethod
@@ -56,7 +62,8 @@ class Analyses(ABC):
         """`Tables` with a row per image and per class, and with `retain_iou` per detection, pair and missed GT.
 
         Args:
-            tables: Some of "per_image", "per_class", "per_detection", "per_pair" and "missed". Default: all available.
+            tables: Some of "per_image", "per_class", "per_detection", "per_pair", "missed" and "label_errors".
+                Default: all that are available, but the last.
             with_boxes: Add each box to "per_detection" and "missed".
             per_pair_min_iou: Pairs with a lower IoU are left out of "per_pair".
             per_pair_max_rows: More rows than this in "per_pair" raise `PerPairOverflow`.
@@ -75,6 +82,14 @@ class Analyses(ABC):
         with self._open_matches(image_ids) as matches:
             columns = image_outcomes(from_score(matches, min_score))
         return greatest_rows(columns, columns["fp"] + columns["fn"], n)
+
+    def label_errors(self, *, min_score: MinScore = "best", image_ids: ImageIds = None) -> ArrowTable:
+        """Annotations that are probably missing, of the wrong class or badly placed, likeliest first.
+
+        The suspects come from the false positives that reach `min_score`. Needs `Params(retain_iou=True)`.
+        """
+        with self._open_matches(image_ids) as matches:
+            return make_table(find_label_errors(matches, min_score))
 
     def calibration(
         self,
@@ -113,22 +128,83 @@ class Analyses(ABC):
         with self._open_matches(image_ids) as matches:
             return operating_points.find_operating_points(matches, iou, thresholds, min_precision)
 
-    def slice_by(
-        self, slices: str | Mapping[Any, Iterable[Id]], *, min_score: MinScore = None, image_ids: ImageIds = None
-    ) -> Slices:
-        """`Slices`: a summary for each set of images. `slices` is {name: image ids}, or a field of the images."""
+    def thresholds(
+        self,
+        *,
+        min_precision: float | None = None,
+        min_recall: float | None = None,
+        iou: float | None = None,
+        image_ids: ImageIds = None,
+    ) -> Thresholds:
+        """`Thresholds`: a score for each class, by default that of its best F1.
+
+        Args:
+            min_precision: Instead, the lowest score at which the class reaches this precision.
+            min_recall: Instead, the highest score at which it reaches this recall.
+        """
         with self._open_matches(image_ids) as matches:
-            return summarize_slices(from_score(matches, min_score), slices)
+            return choose_thresholds(matches, iou, min_precision, min_recall)
+
+    def per_class_points(self, *, min_score: MinScore = "best", image_ids: ImageIds = None) -> ArrowTable:
+        """Each class's `threshold`, `precision`, `recall`, `f1`, `tp`, `fp` and `fn` at `min_score`."""
+        with self._open_matches(image_ids) as matches:
+            return make_table(operating_points.points_at(matches, min_score)[1], nan_is_null=True)
+
+    def lrp(self, *, image_ids: ImageIds = None) -> Lrp:
+        """The optimal `Lrp` error and its components. Needs `Params(lrp=True)`."""
+        with self._open_matches(image_ids) as matches:
+            return optimal_lrp(matches)
+
+    def slice_by(
+        self,
+        slices: SliceBy,
+        *,
+        bins: Bins = None,
+        metadata: Metadata = None,
+        min_score: MinScore = None,
+        image_ids: ImageIds = None,
+    ) -> Slices:
+        """`Slices`: a summary for each set of images or annotations.
+
+        Args:
+            slices: {name: image ids}; a field of the images or of the annotations; or a list of fields to cross.
+            bins: {field: edges}, or {field: how many bins of equal count}.
+            metadata: Further fields, as a CSV file or {column: values}, by `file_name`, `image_id` or
+                `ground_truth_id`. Or the COCO dict that the dataset was made from, for its annotations' fields.
+        """
+        with self._open_matches(image_ids) as matches:
+            return summarize_slices(from_score(matches, min_score), members_of(matches, slices, bins, metadata))
+
+    def slice_table(
+        self,
+        slices: SliceBy,
+        *,
+        bins: Bins = None,
+        metadata: Metadata = None,
+        n_bootstrap: int = 1000,
+        seed: int = 0,
+        confidence: float = 0.95,
+        min_score: MinScore = None,
+        image_ids: ImageIds = None,
+    ) -> ArrowTable:
+        """A row for each slice: its size, its AP with an interval, and the whole set's AP over the same classes.
+
+        `slices`, `bins` and `metadata` are as in `slice_by`; `n_bootstrap`, `seed` and `confidence` as in `compare`.
+        """
+        bootstrap = Bootstrap(n_bootstrap, seed, confidence)
+        with self._open_matches(image_ids) as matches:
+            members = members_of(matches, slices, bins, metadata)
+            return tabulate_slices(from_score(matches, min_score), members, bootstrap)
 
     def error_types(self, *, min_score: MinScore = None, image_ids: ImageIds = None) -> ErrorTypes:
         """TIDE's six `ErrorTypes`, and the AP that each costs. Needs `Params(error_analysis=True)`."""
         with self._open_matches(image_ids) as matches:
-            return weigh_errors(matches, score_threshold(matches, min_score))
+            return weigh_errors(matches, score_limits(matches, min_score))
 
     def confusion_matrix(self, *, min_score: MinScore = None, image_ids: ImageIds = None) -> ConfusionMatrix:
         """The `ConfusionMatrix`: what each class was detected as. Needs `Params(error_analysis=True)`."""
         with self._open_matches(image_ids) as matches:
-            return count_confusions(matches, score_threshold(matches, min_score))
+            return count_confusions(matches, score_limits(matches, min_score))
 
     def write_report(
         self,

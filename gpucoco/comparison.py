@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,11 +16,11 @@ from gpucoco.analyses import Analyses
 from gpucoco.analysis.arrow import ArrowTable, make_table
 from gpucoco.analysis.by_cell import ByCell
 from gpucoco.analysis.operating_points import MinScore, from_score, score_threshold
-from gpucoco.analysis.outcomes import checked_count, checked_number, classes_of, ratio
-from gpucoco.analysis.reweighting import Resampler
+from gpucoco.analysis.outcomes import classes_of, ratio
+from gpucoco.analysis.reweighting import Bootstrap, Resampler
 from gpucoco.analysis.tables import class_means, greatest_rows, image_outcomes
 from gpucoco.data.ids import Ids
-from gpucoco.errors import InvalidConfig, option
+from gpucoco.errors import InvalidConfig
 from gpucoco.instances.accumulate import Ranking
 from gpucoco.instances.curves import Curves
 from gpucoco.instances.figures import list_figures
@@ -29,8 +30,6 @@ from gpucoco.instances.summary import Summary
 from gpucoco.io.results import ResultsSource
 from gpucoco.profiling import stage
 from gpucoco.showing import Shown
-
-_MOST_DRAWS = 1_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,10 +156,8 @@ class _Model:
 
     def score(self, drawn: NDArray[np.uint32]) -> NDArray[np.float64]:
         """[draws, figures + classes], from how often each chosen image was drawn [draws, images]."""
-        counts = np.zeros((len(drawn), len(self.matches.images)), np.uint32)
-        counts[:, self._images] = drawn
         with self.matches.backend.active():
-            return self.resampler.score(counts)[:, self._kept]
+            return self.resampler.score(drawn, self._images)[:, self._kept]
 
 
 def _images_per_class(matches: Matches, classes: int) -> NDArray[np.int64]:
@@ -196,28 +193,20 @@ def compare(
         min_score: The score from which `worse_images` counts errors. "best" is each model's own best threshold.
         image_ids: Compare on these images only, as in `StreamingEvaluator.snapshot`.
     """
-    n_bootstrap = checked_count("n_bootstrap", n_bootstrap, _MOST_DRAWS)
-    if not 0 < checked_number("confidence", confidence) < 1:
-        raise InvalidConfig(f"{option('confidence')} is {confidence!r}; it must be between 0 and 1")
-    if not isinstance(seed, int | np.integer) or seed < 0:
-        raise InvalidConfig(f"{option('seed')} is {seed!r}; it must be a non-negative integer")
+    bootstrap = Bootstrap(n_bootstrap, seed, confidence)
     image_ids = image_ids if isinstance(image_ids, str | None) else list(image_ids)
     models = first, second = _Model(a, min_score, image_ids), _Model(b, min_score, image_ids)
     for what, value in first.setup.items():
         if second.setup[what] != value:
             raise InvalidConfig(f"the two evaluations have different {what}; a paired comparison needs the same")
 
-    rng, images = np.random.default_rng(seed), len(first.matches.scored_images)
     step = min(model.resampler.draws_at_once for model in models)
-    draws = np.empty((n_bootstrap, len(first.observed), 2))
-    for begin in range(0, n_bootstrap, step):
-        drawn = np.empty((min(step, n_bootstrap - begin), images), np.uint32)
-        for counts in drawn:
-            counts[:] = np.bincount(rng.integers(images, size=images), minlength=images)
+    draws = np.empty((bootstrap.count, len(first.observed), 2))
+    for part_number, drawn in enumerate(bootstrap.draws(len(first.matches.scored_images), step)):
         for side, model in enumerate(models):
-            draws[begin : begin + step, :, side] = model.score(drawn)
+            draws[part_number * step :][:step, :, side] = model.score(drawn)
 
-    columns, names = _differences(first.observed, second.observed, draws, confidence), first.names
+    columns, names = _differences(first.observed, second.observed, draws, bootstrap), first.names
     figures, classes = slice(len(names)), slice(len(names), None)
     p_fall = _chance_of_fall(columns["difference"][classes], draws[:, classes], first.images_per_class)
 
@@ -234,6 +223,16 @@ def compare(
         worse_images=_worse_images(first.outcomes, second.outcomes),
         min_scores=(first.min_score, second.min_score),
     )
+
+
+def compare_all(models: Mapping[str, Analyses], **options: Any) -> dict[str, Comparison]:
+    """Compare each of the `models` after the first with the first, on the same draws. `options` are `compare`'s."""
+    if not isinstance(models, Mapping) or len(models) < 2:
+        raise InvalidConfig("compare_all takes {name: evaluator} with at least two models, the baseline first")
+    if not isinstance(options.get("image_ids"), str | None):
+        options["image_ids"] = list(options["image_ids"])
+    (_, baseline), *others = models.items()
+    return {name: compare(baseline, model, **options) for name, model in others}
 
 
 def _worse_images(a: dict[str, NDArray[Any]], b: dict[str, NDArray[Any]]) -> ArrowTable:
@@ -261,13 +260,10 @@ def _chance_of_fall(
 
 
 def _differences(
-    a: NDArray[np.float64], b: NDArray[np.float64], draws: NDArray[np.float64], confidence: float
+    a: NDArray[np.float64], b: NDArray[np.float64], draws: NDArray[np.float64], bootstrap: Bootstrap
 ) -> dict[str, NDArray[np.float64]]:
     gains = draws[..., 1] - draws[..., 0]
     counted = np.count_nonzero(~np.isnan(gains), axis=0)
-    interval = np.full((2, len(a)), np.nan)
-    if counted.any():
-        tails = [(1 - confidence) / 2, (1 + confidence) / 2]
-        interval[:, counted > 0] = np.nanquantile(gains[:, counted > 0], tails, axis=0)
+    interval = bootstrap.interval(gains)
     better = ratio((gains > 0).sum(axis=0) + (gains == 0).sum(axis=0) / 2, counted)
     return {"a": a, "b": b, "difference": b - a, "ci_lo": interval[0], "ci_hi": interval[1], "b_better": better}

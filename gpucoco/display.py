@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING
 from gpucoco.analysis.arrow import ArrowTable
 from gpucoco.analysis.calibration import Calibration
 from gpucoco.analysis.errors import ConfusionMatrix, ErrorTypes
+from gpucoco.analysis.lrp import Lrp
 from gpucoco.analysis.operating_points import OperatingPoints
 from gpucoco.analysis.slices import Slices
 from gpucoco.analysis.tables import Tables
+from gpucoco.analysis.thresholds import Thresholds
 from gpucoco.comparison import Comparison
 from gpucoco.errors import InvalidConfig
 from gpucoco.instances.summary import Summary
@@ -76,6 +78,11 @@ def _tables(result: object) -> Iterator[tuple[str, ArrowTable | Sequence[Mapping
             if result.at_precision:
                 yield "The lowest threshold that reaches the precision", [result.at_precision]
             yield "Each class at its own best", result.best_per_class
+        case Thresholds():
+            yield f"Thresholds for the {result.rule}, at IoU {result.iou:g}", result.per_class
+        case Lrp():
+            yield f"LRP error at IoU {result.iou:g}; lower is better", [result.metrics]
+            yield "Each class", result.per_class
         case Calibration():
             yield f"Calibration at IoU {result.iou:g}: ECE {result.ece:.3f}, MCE {result.mce:.3f}", result.reliability
         case ErrorTypes():

@@ -134,6 +134,7 @@ class Params(pickling.PickledByFields):
             field is Pascal VOC's or DOTA's `difficult`. The protocols of Pascal VOC and LVIS always ignore them.
         retain_iou: Keep every IoU, for `retained_ious`, the report's pictures, and three of the tables.
         error_analysis: Also match across classes, for `error_types` and `confusion_matrix`.
+        lrp: Keep the IoU of each detection's match, for `lrp`.
     """
 
     # The first three are None only until `__post_init__`.
@@ -153,6 +154,7 @@ class Params(pickling.PickledByFields):
     honor_ignore: bool | None = None
     retain_iou: bool = False
     error_analysis: bool = False
+    lrp: bool = False
     # The defaults that were filled in. `dataclasses.replace` hands them on, so that they stay defaults in its copy.
     _filled: dataclasses.InitVar[Any] = None
 
@@ -171,7 +173,7 @@ class Params(pickling.PickledByFields):
             if isinstance(values[name], str):  # Even "false" would count as true.
                 raise InvalidConfig(f"{name} is the text {values[name]!r}; it must be True or False")
         tidy: dict[str, Any] = {
-            name: bool(getattr(self, name)) for name in ("use_cats", "retain_iou", "error_analysis")
+            name: bool(getattr(self, name)) for name in ("use_cats", "retain_iou", "error_analysis", "lrp")
         }
         if self.honor_ignore is not None:
             tidy["honor_ignore"] = bool(self.honor_ignore)
@@ -180,6 +182,8 @@ class Params(pickling.PickledByFields):
         for name in ("iou_thresholds", "recall_thresholds"):
             if values[name] is not _COCO_DEFAULTS[name]:
                 tidy[name] = _entries(name, getattr(self, name), _fractions, "numbers from 0 to 1")
+        if self.lrp and tidy.get("iou_thresholds", self.iou_thresholds)[0] == 1:
+            raise InvalidConfig(f"{option('lrp')} needs the first of {option('iou_thresholds')} to be below 1")
         if not 0 <= self.dilation_ratio <= 1:
             raise InvalidConfig(f"{option('dilation_ratio')} is {self.dilation_ratio!r}; it must be from 0 to 1")
         tidy["dilation_ratio"] = float(self.dilation_ratio)

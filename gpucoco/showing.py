@@ -8,16 +8,20 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-class Shown:
-    """A result that has a chart, and that a notebook displays as tables."""
+class Tabulated:
+    """A result that a notebook displays as tables."""
+
+    def _repr_html_(self) -> str:
+        from gpucoco.display import as_html
+
+        return as_html(self)
+
+
+class Shown(Tabulated):
+    """A result that has a chart too."""
 
     def plot(self) -> Figure:
         """A new matplotlib figure, for a logger or for `savefig`. It is not pyplot's, so it needs no closing."""
         from gpucoco.display import plot
 
         return plot(self)
-
-    def _repr_html_(self) -> str:
-        from gpucoco.display import as_html
-
-        return as_html(self)

@@ -14,7 +14,7 @@ KERNEL(flag_fixable, Judged rows, const u8* __restrict__ diagnosis, const i32* _
        u32* __restrict__ unrecorded) {  // [1] zeroed
   FOR_EACH(row) {
     const bool counts = is_scored(rows, row) && blamed_category[row] < rows.categories;
-    fixable[row] = counts && (diagnosis[row] & FIXABLE || finder_score[row] < rows.min_score);
+    fixable[row] = counts && (diagnosis[row] & FIXABLE || finder_score[row] < min_score_of(rows, blamed_category[row]));
     if (counts && finder_score[row] != finder_score[row] && !atomic_load(unrecorded)) atomic_or(unrecorded, 1u);
   }
 }

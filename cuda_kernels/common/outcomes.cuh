@@ -17,12 +17,17 @@ struct Judged : Stored {
   i64 categories;  // A protocol sets detections aside under this index.
   i64 use_cats;
   f64 min_score;
+  OPTIONAL const f64* class_min_score;  // [categories] in the place of `min_score`, or null
 };
+
+DEVICE f64 min_score_of(const Judged& rows, i32 category) {
+  return rows.class_min_score ? rows.class_min_score[category] : rows.min_score;
+}
 
 DEVICE bool is_scored(const Judged& rows, i64 row) {
   // A pose that takes no part, having no visible keypoint, is stored with the last score and below every area range.
   if (rows.score[row] == LAST_SCORE && rows.size[row] == 0) return false;
-  return rows.rank[row] < rows.cap && rows.category[row] < rows.categories && rows.score[row] >= rows.min_score &&
+  return rows.rank[row] < rows.cap && rows.category[row] < rows.categories && rows.score[row] >= min_score_of(rows, rows.category[row]) &&
          (!rows.image_weight || rows.image_weight[rows.image[row]]);
 }
 

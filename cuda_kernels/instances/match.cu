@@ -91,6 +91,7 @@ struct Matching {
   u8* ignored;                  // [N, flag_bytes] zeroed: the criteria at which the match is an ignored GT
   OPTIONAL i32* partner;        // [N] zeroed: the GT that is matched at `recorded_criterion`
   OPTIONAL i32* gt_matched_by;  // [G] zeroed: 1 + the row that uses the GT up there
+  OPTIONAL f64* match_iou;      // [N, A] zeroed: the similarity of the match at each area range's first threshold
   i64 recorded_criterion;
   i64 earlier_gt_wins;
 };
@@ -217,6 +218,15 @@ struct BestOffers {
   }
 };
 
+DEVICE void record_match_iou(const Matching& matching, const Grid& grid, i64 row, i64 word, u64 won, u64 merit) {
+#pragma unroll 1
+  for (i64 area = 0; area < grid.area_count; ++area) {
+    const i64 criterion = area * grid.threshold_count;
+    if (criterion >> 6 == word && won >> (criterion & 63) & 1)
+      matching.match_iou[row * grid.area_count + area] = from_bits(merit << 1 >> 1);
+  }
+}
+
 // Each offer in turn wins all of its criteria that are still open. Further rounds are needed only after an overflow.
 template <typename Similarities>
 DEVICE void match_detection(const Matching& matching, const GroundTruth& ground_truth, const Grid& grid, i64 row,
@@ -256,6 +266,7 @@ DEVICE void match_detection(const Matching& matching, const GroundTruth& ground_
       if (is_regular && treatment & UNCOUNTED) continue;
       ignored |= is_regular ? 0 : won;
       matched |= won;
+      if (matching.match_iou) record_match_iou(matching, grid, row, word, won, offer.merit);
       if (matching.partner && is_recorded) matching.partner[row] = 1 + offer.gt;
     }
     has_more = offers.has_overflowed;

@@ -15,6 +15,8 @@ from gpucoco.data.ids import Id
 from gpucoco.geometry.base import Similarities
 from gpucoco.instances.match import Matches, match_greedily
 
+BOX_COLUMNS = ("bbox_x", "bbox_y", "bbox_w", "bbox_h")
+
 
 class CellRuns(NamedTuple):
     """The C cells that have a scored detection or a GT, by class and image. A run is a first position and an end."""
@@ -164,6 +166,13 @@ class ByCell:
         )
         return [*map(backend.download, (outcome, *found.values()))]
 
+    def similarities(self, ious: Array) -> Similarities:
+        """IoUs [P] that are laid out like the retained ones, as the matcher takes them."""
+        first_gt = self.retained["first_gt"]
+        spans = {"span_first": first_gt, "span_length": self.matches.detections["pairs"]}
+        pairs = self._backend.pack("Pairs", first=first_gt, offsets=self.retained["offsets"], similarity=ious)
+        return Similarities("pairs", pairs, spans, pairs.similarity)
+
     def match_again(self, ious: NDArray[np.float64]) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
         """[A, T, D] each: the GT that each detection takes on these IoUs [P], or -1, and whether it is then ignored.
 
@@ -171,12 +180,8 @@ class ByCell:
         """
         backend = self._backend
         grid = self.matches.grid
-        stored = self.matches.detections
-        first_gt = self.retained["first_gt"]
-        spans = {"span_first": first_gt, "span_length": stored["pairs"]}
-        pairs = backend.pack("Pairs", first=first_gt, offsets=self.retained["offsets"], similarity=backend.upload(ious))
         ground_truth = backend.pack("GroundTruth", count=len(self.gt_order), **self.matches.ground_truth)
-        similarities = Similarities("pairs", pairs, spans, pairs.similarity)
+        similarities = self.similarities(backend.upload(ious))
         partners = np.empty((grid.criterion_count, len(self.scored)), np.int32)
         for criterion in range(grid.criterion_count):
             results = match_greedily(backend, grid, ground_truth, similarities, criterion, with_partners=True)
@@ -227,3 +232,8 @@ def column_by_image(matches: Matches, table: str, name: str) -> tuple[NDArray[An
     image, values = (matches.backend.download(getattr(matches, table)[column]) for column in ("image", name))
     values = matches.categories.array[values] if name == "category" else values
     return values[np.argsort(image, kind="stable")], np.bincount(image, minlength=len(matches.images)).tolist()
+
+
+def file_names(matches: Matches) -> NDArray[np.object_]:
+    """[I]: each image's file name, or None."""
+    return np.array([*map(matches.file_names.get, matches.images.values)], object)

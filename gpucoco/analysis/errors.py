@@ -7,8 +7,17 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucoco.analysis.arrow import ArrowTable, arrow_column, make_table
-from gpucoco.analysis.outcomes import Classes, classes_of, count_objects, iou_of, judged_rows, ratio, select
+from gpucoco.analysis.arrow import ArrowColumn, ArrowTable, arrow_column, make_table
+from gpucoco.analysis.outcomes import (
+    Classes,
+    ScoreLimits,
+    classes_of,
+    count_objects,
+    iou_of,
+    judged_rows,
+    ratio,
+    select,
+)
 from gpucoco.analysis.reweighting import Reweighted, mean_per_category, padded_weightings
 from gpucoco.backend import Array
 from gpucoco.backend.source import enum
@@ -103,6 +112,13 @@ def mix_ups(matrix: ConfusionMatrix) -> NDArray[np.intp]:
     return np.asarray(pairs[np.argsort(-matrix.counts[tuple(pairs.T)], kind="stable")])
 
 
+def error_type_column(diagnosis: NDArray[np.uint8], is_false: NDArray[np.bool_]) -> ArrowColumn:
+    """TIDE's name for the error of each false positive, and null for the other detections."""
+    names = {enum("ErrorType")[member]: name for name, member in _DETECTION_ERRORS.items()}
+    by_type = arrow_column(np.array([*map(names.get, range(enum("ErrorType")["ERROR_TYPES"]))], object))
+    return by_type.take((diagnosis & enum("DiagnosisFlag")["ERROR_TYPE_BITS"]) * is_false)
+
+
 def _diagnoses(matches: Matches) -> Array:
     if not matches.spec.params.error_analysis:
         raise InvalidConfig(
@@ -113,7 +129,7 @@ def _diagnoses(matches: Matches) -> Array:
 
 
 @stage("confusion matrix")
-def count_confusions(matches: Matches, min_score: float | None = None) -> ConfusionMatrix:
+def count_confusions(matches: Matches, min_score: ScoreLimits = None) -> ConfusionMatrix:
     backend = matches.backend
     criterion = matches.spec.main_criterion
     diagnosis = _diagnoses(matches)
@@ -134,7 +150,7 @@ def count_confusions(matches: Matches, min_score: float | None = None) -> Confus
     return ConfusionMatrix(iou_of(matches.spec, criterion), counts, classes_of(matches))
 
 
-def _rank_with_fixes(matches: Matches, min_score: float | None) -> tuple[Reweighted, NDArray[np.int64]]:
+def _rank_with_fixes(matches: Matches, min_score: ScoreLimits) -> tuple[Reweighted, NDArray[np.int64]]:
     """The detections and the true positives that fixes would add, grouped by kind; and the counts [K, kinds]."""
     backend = matches.backend
     spec = matches.spec
@@ -182,7 +198,7 @@ def _rank_with_fixes(matches: Matches, min_score: float | None) -> tuple[Reweigh
 
 
 @stage("error types")
-def weigh_errors(matches: Matches, min_score: float | None = None) -> ErrorTypes:
+def weigh_errors(matches: Matches, min_score: ScoreLimits = None) -> ErrorTypes:
     """A fix drops the false positives of its type, and may add true positives or drop objects: it is a weighting."""
     backend = matches.backend
     reweighted, kinds = _rank_with_fixes(matches, min_score)

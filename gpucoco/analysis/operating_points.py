@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 
 from gpucoco.analysis import outcomes
 from gpucoco.analysis.arrow import ArrowTable, make_table
-from gpucoco.analysis.outcomes import checked_number, count_objects, judged_rows, ratio
+from gpucoco.analysis.outcomes import ScoreLimits, checked_number, count_objects, judged_rows, ratio
 from gpucoco.backend import Array, index_key, score_key
 from gpucoco.errors import InvalidConfig, option
 from gpucoco.instances.match import Matches
 from gpucoco.profiling import stage
 from gpucoco.showing import Shown
 
-MinScore: TypeAlias = float | Literal["best"] | None
+MinScore: TypeAlias = float | Literal["best"] | Mapping[Any, float | None] | None
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Sweep:
         )
 
     @classmethod
-    def overall(cls, matches: Matches, criterion: int, min_score: float | None = None) -> Sweep:
+    def overall(cls, matches: Matches, criterion: int, min_score: ScoreLimits = None) -> Sweep:
         """All classes, in one segment."""
         backend = matches.backend
         scores = matches.detections["score"]
@@ -103,6 +103,13 @@ class Sweep:
         items = self._segments * count
         backend.launch("find_cuts", items, sweep=self._struct, thresholds=given, count=count, cuts=cuts, cost=16)
         return backend.download(cuts).astype(np.int64)
+
+    def own_cuts(self, thresholds: NDArray[np.float64]) -> NDArray[np.int64]:
+        """[segments, 1]: `cuts` at a threshold for each segment. NaN keeps no sample."""
+        sizes = np.diff(self.bounds)
+        is_kept = self.read(self.score, np.arange(len(self.score))) >= thresholds.repeat(sizes)
+        kept = np.diff(np.append(0, is_kept.cumsum())[self.bounds])
+        return np.asarray(self.bounds[:-1] + kept)[:, None]
 
     def best_cuts(self, gt_counts: NDArray[np.int64]) -> NDArray[np.int64]:
         """[segments]: the cut with the greatest F1, or -1 without a true positive."""
@@ -145,10 +152,10 @@ def find_operating_points(
     repeated = classes.repeated(np.arange(len(gt_counts)).repeat(len(grid)))
     return OperatingPoints(
         outcomes.iou_of(matches.spec, criterion),
-        _row(_best(overall, total)),
-        make_table(_columns(overall, total, grid), nan_is_null=True),
-        make_table(classes.columns() | _best(by_class, gt_counts), nan_is_null=True),
-        make_table(repeated | _columns(by_class, gt_counts, grid), nan_is_null=True),
+        _row(best_columns(overall, total)),
+        make_table(point_columns(overall, total, grid), nan_is_null=True),
+        make_table(classes.columns() | best_columns(by_class, gt_counts), nan_is_null=True),
+        make_table(repeated | point_columns(by_class, gt_counts, grid), nan_is_null=True),
         _at_precision(overall, total, min_precision),
     )
 
@@ -158,19 +165,30 @@ def pooled_points(matches: Matches, min_precision: float | None = None) -> tuple
     """Only `best` and `at_precision` of `OperatingPoints`, at the main criterion, which take no tables."""
     sweep = Sweep.overall(matches, matches.spec.main_criterion)
     total = count_objects(matches, "category").sum(keepdims=True)
-    return _row(_best(sweep, total)), _at_precision(sweep, total, min_precision)
+    return _row(best_columns(sweep, total)), _at_precision(sweep, total, min_precision)
 
 
 @stage("operating points")
-def pooled_point_at(matches: Matches, threshold: float) -> dict[str, Any]:
-    """The row that `OperatingPoints.curve` has for one threshold, at the main criterion."""
-    sweep = Sweep.overall(matches, matches.spec.main_criterion)
-    total = count_objects(matches, "category").sum(keepdims=True)
-    return _row(_columns(sweep, total, np.array([checked_number("min_score", threshold)])))
+def points_at(matches: Matches, min_score: MinScore) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
+    """The pooled row and the classes' columns at `min_score`, at the main criterion."""
+    limits = score_limits(matches, min_score)
+    sweep = Sweep.overall(matches, matches.spec.main_criterion, limits)
+    gt_counts = count_objects(matches, "category")
+
+    def of_all(own: Sweep, counts: NDArray[np.int64], thresholds: ScoreLimits) -> dict[str, NDArray[Any]]:
+        shown = np.array(thresholds, np.float64).reshape(-1, 1)
+        return point_columns(own, counts, shown, own.bounds[1:, None])
+
+    pooled = _row(of_all(sweep, gt_counts.sum(keepdims=True), None if isinstance(limits, np.ndarray) else limits))
+    if isinstance(limits, np.ndarray):
+        limits = np.where(limits == np.inf, np.nan, limits)
+    return pooled, outcomes.classes_of(matches).columns() | of_all(sweep.by_class(), gt_counts, limits)
 
 
 def score_threshold(matches: Matches, min_score: MinScore) -> float | None:
     """The number that `min_score` stands for. None keeps everything, as "best" does without a true positive."""
+    if isinstance(min_score, Mapping):
+        raise InvalidConfig(f'{option("min_score")} must be one number or "best" here, and not one for each class')
     if not isinstance(min_score, str):
         return None if min_score is None else checked_number("min_score", min_score)
     if min_score != "best":
@@ -179,9 +197,23 @@ def score_threshold(matches: Matches, min_score: MinScore) -> float | None:
     return threshold
 
 
+def score_limits(matches: Matches, min_score: MinScore) -> ScoreLimits:
+    """`score_threshold`, or from a mapping each class's threshold. Its None keeps no detection."""
+    if not isinstance(min_score, Mapping):
+        return score_threshold(matches, min_score)
+    classes = outcomes.classes_of(matches)
+    limits = []
+    for label, id in zip(classes.labels(), classes.ids.tolist(), strict=True):
+        if label not in min_score and id not in min_score:
+            raise InvalidConfig(f"{option('min_score')} has no threshold for the class {label!r}; give each class one")
+        given = min_score[label if label in min_score else id]
+        limits.append(np.inf if given is None else checked_number(f"the threshold of {label!r}", given))
+    return np.array(limits, np.float64)
+
+
 def from_score(matches: Matches, min_score: MinScore) -> Matches:
     """The matches without the detections below `min_score`. Those came last in matching, so the rest keep theirs."""
-    threshold = score_threshold(matches, min_score)
+    threshold = score_limits(matches, min_score)
     if threshold is None:
         return matches
     count = len(matches.detections["category"])
@@ -191,7 +223,7 @@ def from_score(matches: Matches, min_score: MinScore) -> Matches:
     return replace(matches, detections=matches.detections | {"category": category})
 
 
-def _columns(
+def point_columns(
     sweep: Sweep, gt_counts: NDArray[np.int64], thresholds: NDArray[np.float64], cuts: NDArray[np.int64] | None = None
 ) -> dict[str, NDArray[Any]]:
     """The columns at the thresholds, whose `cuts` may be known already, segment after segment. NaN is undefined."""
@@ -205,25 +237,37 @@ def _columns(
     return {name: column.ravel() for name, column in (columns | {"fn": wanted - tp}).items()}
 
 
-def _best(sweep: Sweep, gt_counts: NDArray[np.int64]) -> dict[str, NDArray[Any]]:
+def best_columns(sweep: Sweep, gt_counts: NDArray[np.int64]) -> dict[str, NDArray[Any]]:
     """The columns at each segment's best threshold."""
     best = sweep.best_cuts(gt_counts)[:, None]
     thresholds = np.full(best.shape, np.nan)
     thresholds[best >= 0] = sweep.read(sweep.score, best[best >= 0] - 1) + 0.0  # Adding 0 turns -0 into 0.
-    return _columns(sweep, gt_counts, thresholds, np.maximum(best, sweep.bounds[:-1, None]))
+    return point_columns(sweep, gt_counts, thresholds, np.maximum(best, sweep.bounds[:-1, None]))
+
+
+def checked_rate(name: str, value: object) -> float:
+    if not 0 <= (rate := checked_number(name, value)) <= 1:
+        raise InvalidConfig(f"{option(name)} is {value!r}; it must be from 0 to 1")
+    return rate
+
+
+def precise_cuts(sweep: Sweep, min_precision: float) -> NDArray[np.int64]:
+    """[segments]: the last cut that reaches the precision, or -1. It need not fall with the score, so all are tried."""
+    count = len(sweep.score)
+    scores, tp_before = sweep.read(sweep.score, np.arange(count)), sweep.read(sweep.tp_before, np.arange(count + 1))
+    cuts = np.arange(count) + 1
+    begins = sweep.bounds[:-1].repeat(np.diff(sweep.bounds))
+    can_cut = scores != np.append(scores, np.nan)[1:]  # A threshold cannot part equal scores.
+    can_cut[sweep.bounds[sweep.bounds > 0] - 1] = True
+    cuts = np.append(-1, cuts[can_cut & ((tp_before[1:] - tp_before[begins]) / (cuts - begins) >= min_precision)])
+    last = cuts[np.searchsorted(cuts, sweep.bounds[1:], side="right") - 1]
+    return np.where(last > sweep.bounds[:-1], last, -1)
 
 
 def _at_precision(sweep: Sweep, total: NDArray[np.int64], min_precision: float | None) -> dict[str, Any] | None:
-    """Precision need not fall with the threshold, so every distinct score is tried."""
-    if min_precision is None:
+    if min_precision is None or (cuts := precise_cuts(sweep, checked_rate("min_precision", min_precision))) < 0:
         return None
-    if not 0 <= checked_number("min_precision", min_precision) <= 1:
-        raise InvalidConfig(f"{option('min_precision')} is {min_precision!r}; it must be from 0 to 1")
-    cuts = np.arange(len(sweep.score)) + 1
-    cuts = cuts[sweep.read(sweep.tp_before, cuts) / cuts >= min_precision]
-    scores = sweep.read(sweep.score, np.arange(len(sweep.score)))
-    cuts = cuts[scores[cuts - 1] != np.append(scores, np.nan)[cuts]]  # A threshold cannot part equal scores.
-    return _row(_columns(sweep, total, scores[cuts[-1:] - 1] + 0.0, cuts[None, -1:])) if len(cuts) else None
+    return _row(point_columns(sweep, total, sweep.read(sweep.score, cuts - 1) + 0.0, cuts[None]))
 
 
 def _row(columns: dict[str, NDArray[Any]]) -> dict[str, Any]:

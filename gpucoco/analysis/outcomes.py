@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Literal, NamedTuple
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -16,11 +18,15 @@ from gpucoco.instances.match import Matches
 from gpucoco.spec import Spec
 
 OUTCOMES = enum("Outcome")
+ScoreLimits: TypeAlias = float | NDArray[np.float64] | None  # The least score of all classes, or of each [K].
 
 
-def judged_rows(matches: Matches, *, min_score: float | None = None) -> dict[str, Any]:
+def judged_rows(matches: Matches, *, min_score: ScoreLimits = None) -> dict[str, Any]:
     """The members of `Judged`: the chosen images' detections, within the largest cap."""
     spec = matches.spec
+    by_class = None
+    if isinstance(min_score, np.ndarray):
+        by_class, min_score = matches.backend.upload(np.resize(min_score, len(matches.categories))), None
     return {
         **matches.detections,
         "image_weight": matches.chosen_weights,
@@ -28,6 +34,7 @@ def judged_rows(matches: Matches, *, min_score: float | None = None) -> dict[str
         "categories": len(matches.categories),
         "use_cats": spec.params.use_cats,
         "min_score": -math.inf if min_score is None else checked_number("min_score", min_score),
+        "class_min_score": by_class,
     }
 
 
@@ -61,6 +68,12 @@ def criterion_at(spec: Spec, iou: float | None) -> int:
     return spec.main_area * len(thresholds) + int(distance.argmin())
 
 
+def distinct_names(names: Sequence[str], ids: Sequence[object]) -> list[str]:
+    """A name that classes share gets the id of each."""
+    uses = Counter(names)
+    return [name if uses[name] == 1 else f"{name} ({id})" for name, id in zip(names, ids, strict=True)]
+
+
 class Classes(NamedTuple):
     """The results' category axis."""
 
@@ -69,6 +82,9 @@ class Classes(NamedTuple):
 
     def columns(self, positions: slice | NDArray[Any] = slice(None)) -> dict[str, NDArray[Any]]:
         return {"category_id": self.ids[positions], "category_name": self.names[positions]}
+
+    def labels(self) -> list[str]:
+        return distinct_names(self.names.tolist(), self.ids.tolist())
 
     def repeated(self, positions: NDArray[Any]) -> dict[str, ArrowColumn]:
         """`columns` for many rows of each class, whose name is then converted only once."""
@@ -114,8 +130,10 @@ def list_outcomes(matches: Matches, judged: dict[str, Any], rows: Array, criteri
     return outcome
 
 
-def count_objects(matches: Matches, by: Literal["image", "category"]) -> NDArray[np.int64]:
-    """The number of GTs that count in the main area range."""
+def count_objects(
+    matches: Matches, by: Literal["image", "category"], criterion: int | None = None
+) -> NDArray[np.int64]:
+    """The number of GTs that count in the criterion's area range, by default the main one."""
     backend = matches.backend
     ground_truth = matches.ground_truth
     is_pooled = by == "category" and not matches.spec.params.use_cats
@@ -127,7 +145,7 @@ def count_objects(matches: Matches, by: Literal["image", "category"]) -> NDArray
         size=ground_truth["size"],
         image_weight=matches.chosen_weights,
         grid=matches.grid,
-        criterion=matches.spec.main_criterion,
+        criterion=matches.spec.main_criterion if criterion is None else criterion,
         counter=None if is_pooled else ground_truth[by],
         counts=counts,
         cost=0,  # CPU threads would fight over the common categories' counters.

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucoco.analysis.outcomes import select
+from gpucoco.analysis.outcomes import checked_count, checked_number, select
 from gpucoco.backend import Array, Backend, Table, index_key
 from gpucoco.backend.source import enum
+from gpucoco.errors import InvalidConfig, option
 from gpucoco.instances.accumulate import ListedHits, Ranking, Tracer, list_hits, scan_columns
 from gpucoco.instances.ap_rules import ap_terms
 from gpucoco.instances.curves import Curves
@@ -21,6 +22,37 @@ from gpucoco.instances.summary import MeanTable
 from gpucoco.protocols import Figure
 
 _WEIGHTINGS_PER_SUM = enum("Reweighting")["WEIGHTINGS_PER_SUM"]
+_MOST_DRAWS = 1_000_000
+
+
+class Bootstrap:
+    """Draws of the images with replacement, and the percentile intervals of what is measured on them."""
+
+    def __init__(self, n_bootstrap: int, seed: int, confidence: float) -> None:
+        self.count = checked_count("n_bootstrap", n_bootstrap, _MOST_DRAWS)
+        if not 0 < checked_number("confidence", confidence) < 1:
+            raise InvalidConfig(f"{option('confidence')} is {confidence!r}; it must be between 0 and 1")
+        if not isinstance(seed, int | np.integer) or seed < 0:
+            raise InvalidConfig(f"{option('seed')} is {seed!r}; it must be a non-negative integer")
+        self._seed = seed
+        self._tails = [(1 - confidence) / 2, (1 + confidence) / 2]
+
+    def draws(self, images: int, at_once: int) -> Iterator[NDArray[np.uint32]]:
+        """How often each image is drawn, in parts of [at most `at_once`, images]. Every call gives the same."""
+        rng = np.random.default_rng(self._seed)
+        for begin in range(0, self.count, at_once):
+            drawn = np.empty((min(at_once, self.count - begin), images), np.uint32)
+            for counts in drawn:
+                counts[:] = np.bincount(rng.integers(images, size=images), minlength=images)
+            yield drawn
+
+    def interval(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
+        """[2, N] from [draws, N], over the draws that are not NaN."""
+        is_defined = ~np.isnan(values).all(axis=0)
+        interval = np.full((2, values.shape[1]), np.nan)
+        if is_defined.any():
+            interval[:, is_defined] = np.nanquantile(values[:, is_defined], self._tails, axis=0)
+        return interval
 
 
 def padded_weightings(count: int) -> int:
@@ -140,6 +172,7 @@ class Resampler:
         spec = matches.spec
         self._backend = backend = matches.backend
         self._spec = spec
+        self._image_count = len(matches.images)
         self._figure_count = len(figures)
         self._classes = len(curves.category_ids)
         self._main = spec.main_area, curves.caps.index(curves.caps[-1]), None
@@ -166,12 +199,12 @@ class Resampler:
         bytes_per_draw = 8 * entries + 4 * (curves.hit_count + len(matches.images)) + 1
         self.draws_at_once = padded_weightings(1 + backend.bootstrap_bytes // bytes_per_draw)
 
-    def score(self, counts: NDArray[np.uint32]) -> NDArray[np.float64]:
-        """[draws, figures + K] from [draws, I]. It is NaN where undefined."""
+    def score(self, counts: NDArray[np.uint32], images: NDArray[np.int32]) -> NDArray[np.float64]:
+        """[draws, figures + K] from the counts [draws, N] of the images at N positions. It is NaN where undefined."""
         backend = self._backend
         draws = len(counts)
-        padded = np.zeros((counts.shape[1], padded_weightings(draws)), np.uint32)
-        padded[:, :draws] = counts.T
+        padded = np.zeros((self._image_count, padded_weightings(draws)), np.uint32)
+        padded[images, :draws] = counts.T
         subsets = {name: padded * members[:, None] for name, members in self._spec.image_subsets.items()}
         weights = {name: backend.upload(each) for name, each in ({None: padded} | subsets).items()}
         parts = [part for key in self._scopes for part in self._means(key, weights[key[2]])]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,9 @@ from numpy.typing import NDArray
 
 from gpucoco.analysis import outcomes
 from gpucoco.analysis.arrow import FILE_FORMATS, ArrowColumn, ArrowTable, arrow_column, make_table, write_table
-from gpucoco.analysis.by_cell import ByCell
+from gpucoco.analysis.by_cell import BOX_COLUMNS, ByCell, file_names
+from gpucoco.analysis.errors import error_type_column
+from gpucoco.analysis.label_errors import find_label_errors
 from gpucoco.analysis.outcomes import checked_count, checked_number, classes_of, count_objects, judged_rows
 from gpucoco.atomic import cached_property
 from gpucoco.backend import MOST_ROWS, Array, index_key
@@ -29,9 +30,9 @@ from gpucoco.protocols import cap_label
 from gpucoco.showing import Shown
 from gpucoco.spec import Spec
 
-TABLE_NAMES = ("per_image", "per_class", "per_detection", "per_pair", "missed")
+DEFAULT_TABLES = ("per_image", "per_class", "per_detection", "per_pair", "missed")
+TABLE_NAMES = (*DEFAULT_TABLES, "label_errors")
 RETAINED_TABLES = TABLE_NAMES[2:]
-_BOX_COLUMNS = ("bbox_x", "bbox_y", "bbox_w", "bbox_h")
 _STATUSES = ("tp", "fp", "ignored")  # in the order of `Outcome`
 _TALLY_ROWS = 512  # A group of lanes counts this many consecutive rows.
 
@@ -67,10 +68,11 @@ def make_tables(
     per_pair_min_iou: float,
     per_pair_max_rows: int,
 ) -> Tables:
-    """The named tables, or by default all that the matches allow."""
+    """The named tables, or by default those of `DEFAULT_TABLES` that the matches allow."""
     retained = matches.spec.params.retain_iou
     available = [name for name in TABLE_NAMES if retained or name not in RETAINED_TABLES]
-    wanted = available if names is None else [names] if isinstance(names, str) else list(names)
+    usual = [name for name in available if name in DEFAULT_TABLES]
+    wanted = usual if names is None else [names] if isinstance(names, str) else list(names)
     for name in wanted:
         check_choice("a table's name", name, TABLE_NAMES)
         if name not in available:
@@ -86,6 +88,7 @@ def make_tables(
         "per_detection": lambda: listing().per_detection(with_boxes),
         "per_pair": lambda: listing().per_pair(threshold, most),
         "missed": lambda: listing().missed(with_boxes),
+        "label_errors": lambda: find_label_errors(matches),
     }
     return Tables({name: make_table(makers[name]()) for name in wanted})
 
@@ -94,11 +97,6 @@ def _reported_criteria(spec: Spec) -> dict[str, int]:
     """The main criterion and that of IoU 0.75, by their thresholds in percent."""
     criteria = [outcomes.criterion_at(spec, iou) for iou in (None, *{0.75} & set(spec.params.iou_thresholds))]
     return {f"{100 * outcomes.iou_of(spec, criterion):g}": criterion for criterion in criteria}
-
-
-def _file_names(matches: Matches) -> NDArray[np.object_]:
-    """[I]: each image's file name, or None."""
-    return np.array([*map(matches.file_names.get, matches.images.values)], object)
 
 
 def per_image(matches: Matches) -> dict[str, NDArray[Any]]:
@@ -127,7 +125,7 @@ def per_image(matches: Matches) -> dict[str, NDArray[Any]]:
         columns[f"fp_at_{percent}"] = counts[f"N_FP{suffix}"]
         columns[f"fn_at_{percent}"] = gt_counts - counts[f"N_TP{suffix}"]
     columns["tp_mean_iou"] = counts["N_TP_IN_AREA"] // matches.grid.threshold_count
-    columns["file_name"] = _file_names(matches)
+    columns["file_name"] = file_names(matches)
     return {name: column[matches.scored_images] for name, column in columns.items()}
 
 
@@ -189,15 +187,12 @@ def per_class(matches: Matches, curves: Curves) -> dict[str, ArrowColumn]:
 def flat_figures(table: ArrowTable) -> dict[str, float]:
     """{"ap/person": 0.5, ...} from the per-class table, without the nulls. A name that is shared gets its id."""
     columns = table.to_pydict()
-    del columns["n_gt"], columns["n_dt"]
-    labels = list(zip(columns.pop("category_name"), columns.pop("category_id"), strict=True))
-    uses = Counter(name for name, _ in labels)
-    names = [name if uses[name] == 1 else f"{name} ({id})" for name, id in labels]
+    names = outcomes.distinct_names(columns.pop("category_name"), columns.pop("category_id"))
     return {
         f"{figure}/{name}": value
         for figure, values in columns.items()
         for name, value in zip(names, values, strict=True)
-        if value is not None
+        if value is not None and figure not in ("n_gt", "n_dt")
     }
 
 
@@ -244,9 +239,12 @@ class _Listing:
             f"matched_gt_id_at_{percent}": arrow_column(np.append(self._gt_ids, 0).take(matched_gt), matched_gt < 0),
             "best_iou": arrow_column(best_iou, best_iou < 0),
         }
+        if "diagnosis" in stored:
+            is_false = outcome == outcomes.OUTCOMES["FALSE_POSITIVE"]
+            columns["error_type"] = error_type_column(self._column(stored["diagnosis"], rows), is_false)
         if with_boxes:
-            columns |= zip(_BOX_COLUMNS, self._column(stored["box"], rows).T, strict=True)
-        names = arrow_column(_file_names(self._matches))  # Each is converted once, however many rows have it.
+            columns |= zip(BOX_COLUMNS, self._column(stored["box"], rows).T, strict=True)
+        names = arrow_column(file_names(self._matches))  # Each is converted once, however many rows have it.
         return columns | {"file_name": names.take(self._column(stored["image"], rows))}
 
     def missed(self, with_boxes: bool) -> dict[str, ArrowColumn]:
@@ -268,8 +266,8 @@ class _Listing:
         }
         if with_boxes:
             boxes = unknown if dataset is None else dataset.boxes[store.gt_column("id")[gts]].T
-            columns |= zip(_BOX_COLUMNS, map(arrow_column, boxes, np.isnan(boxes)), strict=True)
-        return columns | {"file_name": arrow_column(_file_names(self._matches)).take(image)}
+            columns |= zip(BOX_COLUMNS, map(arrow_column, boxes, np.isnan(boxes)), strict=True)
+        return columns | {"file_name": arrow_column(file_names(self._matches)).take(image)}
 
     def per_pair(self, threshold: float, most_rows: int) -> dict[str, NDArray[Any]]:
         backend = self._matches.backend

@@ -10,7 +10,7 @@ from typing import Any
 
 from gpucoco import MemoryBudget, synthetic
 from gpucoco.analysis.arrow import ArrowTable
-from gpucoco.analysis.operating_points import pooled_point_at, pooled_points
+from gpucoco.analysis.operating_points import points_at, pooled_points
 from gpucoco.analysis.outcomes import iou_of
 from gpucoco.analysis.tables import RETAINED_TABLES, TABLE_NAMES
 from gpucoco.cli.gates import RATES, check_coverage, check_names, check_ranks, drops, unmet
@@ -229,7 +229,7 @@ def _print_and_explain(
     with evaluator._open_matches() as matches:
         iou = iou_of(matches.spec, matches.spec.main_criterion)
         best, precise = pooled_points(matches, arguments.min_precision)
-        point = pooled_point_at(matches, min_score) if isinstance(min_score, float) else best
+        point = points_at(matches, min_score)[0] if isinstance(min_score, float) else best
     if arguments.tables is not None:
         written = evaluator.tables(arguments.table, min_score=min_score)
         written.write(arguments.tables, arguments.table_format)

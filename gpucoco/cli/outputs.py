@@ -9,7 +9,7 @@ import time
 from typing import Any
 
 from gpucoco.analysis.arrow import ArrowTable
-from gpucoco.analysis.tables import TABLE_NAMES, table_path
+from gpucoco.analysis.tables import DEFAULT_TABLES, table_path
 from gpucoco.data.encoding import to_json
 from gpucoco.errors import InvalidConfig
 from gpucoco.io.output import naming
@@ -28,7 +28,7 @@ def check_outputs(arguments: argparse.Namespace) -> None:
     inputs = [given[name] for name in ("ground_truth", "results", "a", "b") if name in given]
     outputs = [given[name] for name in ("partial", "report") if given.get(name) is not None]
     if given.get("tables") is not None:
-        names = arguments.table or TABLE_NAMES
+        names = arguments.table or DEFAULT_TABLES
         outputs += [str(table_path(arguments.tables, name, arguments.table_format)) for name in names]
     for output in filter(os.path.isfile, outputs):
         for source in (*inputs, *given.get("partials", ())):

@@ -81,7 +81,7 @@ def index_boxes(backend: Backend, boxes: Array, flags: Array, order: Array | Non
     return index
 
 
-def _index_cells(backend: Backend, cells: Packed, boxes: Array, *, use_cats: bool) -> Packed:
+def index_cells(backend: Backend, cells: Packed, boxes: Array, *, use_cats: bool) -> Packed:
     """The index for searches within the cells of sorted GTs. It reorders crowded cells so that neighbours meet."""
     count = len(boxes)
     if count <= _INDEX_SIZES["FEW_GTS"]:
@@ -139,7 +139,7 @@ class GroundTruthSorter:
         image_starts = backend.segment_starts(keys[0], order, image_count) if spec.dataset else None
         struct = backend.pack("GroundTruth", count=count, image_starts=image_starts, **columns)
         indexes = [
-            _index_cells(backend, struct, geometry.bounds(columns), use_cats=use_cats)
+            index_cells(backend, struct, geometry.bounds(columns), use_cats=use_cats)
             for geometry, use_cats in zip(self._geometries, (spec.params.use_cats, False), strict=False)
         ]
         return GroundTruth(columns, given.pools, struct, indexes, image_sizes=given.image_sizes)

@@ -66,12 +66,14 @@ def match_greedily(
     *,
     with_partners: bool,
     with_finders: bool = False,
+    with_ious: bool = False,
     earlier_gt_wins: bool = False,
 ) -> Table:
     """`matched` and `ignored`, as in `struct Matching`.
 
     `with_partners` adds `partner`: 1 + the GT that each detection takes at the `recorded_criterion`, or 0.
     `with_finders` adds `gt_matched_by`: 1 + the row that uses up each GT there, or 0.
+    `with_ious` adds `match_iou`.
     """
     spans = similarities.spans
     count = len(spans["span_length"])
@@ -81,6 +83,8 @@ def match_greedily(
     zeroed = backend.zeros(gts * grid.words + components, np.uint64)
     if with_partners:
         results["partner"] = backend.zeros(count, np.int32)
+    if with_ious:
+        results["match_iou"] = backend.zeros((count, grid.area_count), np.float64)
     if with_finders:
         results["gt_matched_by"] = backend.zeros(gts, np.int32)
     matching = backend.pack(
@@ -168,6 +172,7 @@ def match(
         spec.main_criterion,
         with_partners=params.retain_iou,
         with_finders=params.error_analysis,
+        with_ious=params.lrp,
         earlier_gt_wins=protocol.earlier_gt_wins,
     )
     tables = {"detections": ranked}

@@ -12,6 +12,7 @@ from gpucoco.backend.source import enum
 from gpucoco.instances.hashes import dataset_hash, params_hash
 from gpucoco.instances.mismatch import describe_other_params
 from gpucoco.instances.schema import CATEGORY_COLUMNS, store_schema
+from gpucoco.params import MOST_ENTRIES
 from gpucoco.spec import Spec, area_edges
 from gpucoco.state.partial.format import Count, PartialRules, StoredTable, as_bytes, between, require
 from gpucoco.state.partial.merge import Contents, HostTable
@@ -20,7 +21,7 @@ from gpucoco.state.store import Schema
 _FINITE = (float(np.finfo(np.float64).min), np.inf)
 
 
-class Header(msgspec.Struct, forbid_unknown_fields=True):
+class Header(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     """What must agree before partials can be merged, and the rank that orders them."""
 
     iou_type: str
@@ -33,6 +34,7 @@ class Header(msgspec.Struct, forbid_unknown_fields=True):
     dataset_hash: str | None
     params_hash: str
     rank_id: Count | None
+    lrp_areas: Count = 0  # The number of area ranges with `lrp`. Without it the field is not written.
 
 
 class InstancePartials(PartialRules):
@@ -59,22 +61,26 @@ class InstancePartials(PartialRules):
             dataset_hash=dataset_hash(spec),
             params_hash=params_hash(spec),
             rank_id=rank_id,
+            lrp_areas=len(params.areas) * params.lrp,
         )
 
     def schema_of(self, theirs: Header, ours: Header) -> Schema:
         compared = ["iou_type", "parity", "retain_iou", "error_analysis", "grid"]
+        if bool(theirs.lrp_areas) != bool(ours.lrp_areas):
+            raise ValueError(f"its lrp is {bool(theirs.lrp_areas)}, and this evaluation's is {bool(ours.lrp_areas)}")
         if theirs.params_hash == ours.params_hash:
-            compared += ["lanes", "size_classes"]
+            compared += ["lanes", "size_classes", "lrp_areas"]
         for name in compared:
             if getattr(theirs, name) != getattr(ours, name):
                 problem = f"its {name} is {getattr(theirs, name)!r}, and this evaluation's is {getattr(ours, name)!r}"
                 raise ValueError(problem + (f": {_grid_cause(theirs, ours)}" if name == "grid" else ""))
-        require(theirs.lanes, "criteria")
+        require(theirs.lanes and theirs.lrp_areas <= MOST_ENTRIES["area_ranges"], "criteria")
         return store_schema(
             criteria=theirs.lanes,
             retain_iou=theirs.retain_iou,
             error_analysis=theirs.error_analysis,
             own_ground_truth=theirs.grid is None,
+            lrp_areas=theirs.lrp_areas,
         )
 
     def upgrade(self, version: int, tables: dict[str, StoredTable]) -> None:
@@ -87,6 +93,7 @@ class InstancePartials(PartialRules):
             "size": (0, theirs.size_classes),
             "id": (1, 2**48),
             "iou": (0, np.inf),
+            "match_iou": (0, np.inf),
         }
         limits |= {"score": _FINITE, "area": _FINITE}
         # Other parameters may select other categories. Such a partial is refused later, with a better cause.

@@ -18,7 +18,9 @@ LABEL_COLUMNS = _CELL | {"score": np.dtype("f8")}, _CELL | {"facts": np.dtype("u
 
 
 @functools.cache
-def store_schema(*, criteria: int, retain_iou: bool, error_analysis: bool, own_ground_truth: bool) -> Schema:
+def store_schema(
+    *, criteria: int, retain_iou: bool, error_analysis: bool, own_ground_truth: bool, lrp_areas: int = 0
+) -> Schema:
     """`own_ground_truth` says that ground truth arrives with the batches, and so is stored too."""
     flags = ("u1", (-(-criteria // 8),))
     tables: dict[str, dict[str, Any]] = {
@@ -45,6 +47,8 @@ def store_schema(*, criteria: int, retain_iou: bool, error_analysis: bool, own_g
         tables["ious"] = {"iou": "<f8"}  # It runs detection after detection, so it needs no `image`.
         if own_ground_truth:
             tables["objects"]["id"] = "<i8"
+    if lrp_areas:  # The IoU of its match at the first threshold in each area range, or 0.
+        tables["detections"]["match_iou"] = ("<f8", (lrp_areas,))
     if error_analysis:
         tables["detections"] |= {
             "diagnosis": "u1",  # Its error type and flags, as in error_types.cuh.

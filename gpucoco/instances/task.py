@@ -60,6 +60,7 @@ class Instances(Task):
             retain_iou=params.retain_iou,
             error_analysis=params.error_analysis,
             own_ground_truth=spec.dataset is None,
+            lrp_areas=len(params.areas) * params.lrp,
         )
         if not params.retain_iou:  # Retained IoUs must be reserved by the update that brings them.
             self.pending_columns = [*map(operator.or_, LABEL_COLUMNS, self._geometry.pending_columns())]

@@ -1,0 +1,108 @@
+"""Slices by fields, metadata, bins and annotations, and their table."""
+
+import json
+
+import numpy as np
+import pytest
+
+import gpucoco
+from gpucoco import EvalError, EvalWarning, Params
+from tests.analysis_scenes import fed
+from tests.oracle import assert_same_summary
+from tests.scenes import image_ids, scene
+
+pytestmark = pytest.mark.filterwarnings("ignore::gpucoco.EvalWarning")
+
+
+def labelled(seed=0):
+    truth, results = scene(seed)
+    truth["images"].sort(key=lambda image: image["id"])
+    for number, image in enumerate(truth["images"]):
+        image |= {"file_name": f"p{number}.jpg", "light": number, "time": ("day", "night")[number % 2]}
+    for number, annotation in enumerate(truth["annotations"]):
+        annotation["attributes"] = {"occluded": number % 3 == 0}
+    return truth, results
+
+
+def on(truth, results, ids):
+    return gpucoco.evaluate(truth, results, Params(image_ids=ids))
+
+
+def test_bins_and_crossed_fields():
+    truth, results = labelled()
+    ids = image_ids(truth)
+    evaluator = fed(truth, results)
+    slices = evaluator.slice_by(["time", "light"], bins={"light": [3]})
+    assert list(slices) == [(time, light) for time in ("day", "night") for light in ("[-inf, 3)", "[3, inf)")]
+    assert_same_summary(slices["night", "[3, inf)"], on(truth, results, ids[3::2]))
+    halves = evaluator.slice_table("light", bins={"light": 2}, n_bootstrap=8)
+    assert halves["images"].to_pylist() == [len(ids) // 2, len(ids) - len(ids) // 2]
+
+
+@pytest.mark.parametrize(("mark", "comma", "suffix"), [("", ",", ".jpg"), ("\ufeff", ";", ""), ("", "\t", ".jpg")])
+def test_metadata_as_spreadsheets_save_it(tmp_path, mark, comma, suffix):
+    truth, results = labelled()
+    lines = [f"{mark}file_name{comma}camera", f"p0{suffix}{comma}a", f"p2{suffix}{comma} a", f"other{comma}b", comma]
+    (tmp_path / "m.csv").write_bytes("\r\n".join(lines).encode())
+    with pytest.warns(EvalWarning, match="has no row for"):
+        slices = fed(truth, results).slice_by("camera", metadata=tmp_path / "m.csv")
+    assert list(slices) == ["a", None]
+    assert_same_summary(slices["a"], on(truth, results, image_ids(truth)[:3:2]))
+
+
+def test_metadata_needs_no_dataset():
+    truth, results = labelled()
+    ids = image_ids(truth)
+    metadata = {"image_id": ids, "first": [id == ids[0] for id in ids]}
+    tables = (
+        fed(truth, results, route=route).slice_table("first", metadata=metadata) for route in ("per batch", "merged")
+    )
+    assert next(tables) == next(tables)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("name,camera\np0,a", "needs one of the columns"),
+        ("file_name,camera\np0,a\np0.jpg,b", "two rows for 'p0.jpg'"),
+        ("file_name,camera\nq,a", "names none of the images"),
+        ("file_name,camera\np0", "line 2 has 1 cells"),
+        ("file_name,lens\np0,a", r"no column of .*\(file_name, lens\)"),
+        ("file_name,camera\np0,a", "need numbers"),
+    ],
+)
+def test_bad_metadata_is_refused(tmp_path, text, cause):
+    (tmp_path / "m.csv").write_text(text)
+    with pytest.raises(EvalError, match=cause):
+        fed(*labelled()).slice_by("camera", bins={"camera": 2}, metadata=tmp_path / "m.csv")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_slice_of_annotations_ignores_the_others(device, seed, tmp_path):
+    truth, results = labelled(seed)
+    (tmp_path / "gt.json").write_text(json.dumps(truth))
+    evaluator = gpucoco.StreamingEvaluator(tmp_path / "gt.json", Params(retain_iou=True), device=device)
+    evaluator.update(results)
+    slices = evaluator.slice_by("occluded")
+    for value, summary in slices.items():
+        marked = [each | {"ignore": each["attributes"]["occluded"] != value} for each in truth["annotations"]]
+        params = Params(honor_ignore=True, image_ids=[each["image_id"] for each in marked if not each["ignore"]])
+        assert_same_summary(summary, gpucoco.evaluate(truth | {"annotations": marked}, results, params))
+    from_dict = fed(truth, results, Params(retain_iou=True)).slice_by("occluded", metadata=truth)
+    assert_same_summary(from_dict[True], slices[True])
+    (tmp_path / "gt.json").write_text(json.dumps(truth | {"annotations": truth["annotations"][::-1]}))
+    with pytest.raises(EvalError, match="no longer those"):
+        evaluator.slice_by("occluded")
+
+
+def test_the_table_has_compares_draws_and_the_whole_set_on_the_same_classes(device):
+    truth, results = labelled()
+    ids = image_ids(truth)
+    evaluator = fed(truth, results, device=device)
+    day, nothing = evaluator.slice_table({"day": ids[::2], "nothing": []}, n_bootstrap=24).to_pylist()
+    comparison = gpucoco.compare(evaluator, evaluator, 24, image_ids=ids[::2])
+    classes = comparison.per_class["category_id"].to_pylist()
+    assert (day["images"], day["classes"], day["AP"]) == (len(ids[::2]), len(classes), comparison.a.stats[0])
+    assert [day["ci_lo"], day["ci_hi"]] == pytest.approx(np.nanquantile(comparison.draws["AP"][:, 0], [0.025, 0.975]))
+    assert day["whole_set"] == pytest.approx(evaluator.snapshot(category_ids=classes).stats[0])
+    assert (nothing["images"], nothing["AP"], nothing["ci_lo"]) == (0, None, None)
