@@ -1,5 +1,6 @@
 """A caller's arrays on a GPU, real or emulated."""
 
+import contextlib
 import ctypes
 
 import numpy as np
@@ -41,3 +42,16 @@ def as_cuda_tensor(array):
     tensor = torch._C._construct_CUDA_Tensor_From_Storage_And_Metadata(layout, storage)
     tensor.owner = array
     return tensor
+
+
+@contextlib.contextmanager
+def no_wait_for_own_work(runtime):
+    """On the emulated GPU, the host may wait here only for work that was queued before the block."""
+    streams = runtime.streams
+    before, wait, points = streams.default[0].queued, streams.wait, []
+    streams.wait = lambda stream, point: (points.append((stream, point)), wait(stream, point))
+    try:
+        yield
+    finally:
+        del streams.wait
+    assert all(stream is streams.default[0] and point <= before for stream, point in points), (before, points)

@@ -3,11 +3,13 @@
 import json
 
 import numpy as np
-import torch
-import torch.nn.functional as F
+import pytest
 from pycocotools import mask as coco_mask
 
 import gpucoco
+
+torch = pytest.importorskip("torch")
+F = torch.nn.functional
 
 ROUNDING = 2e-5  # of the largest value. torch computes positions as well as values in float32.
 

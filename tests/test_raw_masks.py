@@ -1,15 +1,19 @@
 """Small masks and prototypes become the masks that the frameworks' own post-processing gives."""
 
+import contextlib
 import dataclasses
+import itertools
 
 import numpy as np
 import pytest
 
-torch = pytest.importorskip("torch")
-
-from gpucoco import Detections, Frame, InvalidAnnotation, Params, StreamingEvaluator, Targets  # noqa: E402
-from tests.mask_scenes import as_rle  # noqa: E402
-from tests.raw_masks import assert_thresholded, awkward_boxes, blobs, decoded, enlarged, records, sampled  # noqa: E402
+import gpucoco
+from gpucoco import Detections, Frame, InvalidAnnotation, MemoryBudget, Params, StreamingEvaluator, Targets
+from gpucoco.backend import backend_for
+from gpucoco.geometry.masks import resampled
+from tests.device_arrays import no_wait_for_own_work, to_device
+from tests.mask_scenes import as_rle
+from tests.raw_masks import assert_thresholded, awkward_boxes, blobs, decoded, enlarged, records, sampled, torch
 
 pytestmark = pytest.mark.kernels
 FRACTIONS = Frame("stretch", (1, 1))
@@ -294,3 +298,94 @@ def test_bad_input_is_named_and_loses_nothing(device, tmp_path, fault, checks):
 def test_a_missing_image_size_is_named(device, tmp_path):
     with pytest.raises(InvalidAnnotation, match=r"image.*image_sizes"):
         records(tmp_path, laid_out("padded", *scene("logits"), device.put))
+
+
+def test_prototypes_in_several_pieces(device, tmp_path, monkeypatch):
+    found = records(tmp_path, laid_out("ragged", *scene("prototypes"), np.asarray, image_sizes=SIZES))
+    expected = StreamingEvaluator(dataset_near(found), Params(iou_type="segm"), device="cpu")
+    expected.update(laid_out("ragged", *scene("prototypes"), np.asarray))
+    monkeypatch.setattr(resampled, "_COMBINED_BYTES", 3 * 8 * 16 * 16)
+    monkeypatch.setattr(backend_for(device), "tiles_at_once", 2)
+    for layout, checks in itertools.product(("valid", "dicts"), ("immediate", "deferred")):
+        evaluator = StreamingEvaluator(expected.dataset, expected.params, device=device, checks=checks)
+        evaluator.update(laid_out(layout, *scene("prototypes"), device.put))
+        np.testing.assert_array_equal(evaluator.snapshot().precision, expected.snapshot().precision)
+
+
+@pytest.mark.parametrize("per_batch", [False, True])
+@pytest.mark.parametrize("iou_type", ["segm", "boundary"])
+@pytest.mark.parametrize("form", FORMS)
+def test_a_deferred_update_waits_only_for_earlier_work(emulated, tmp_path, form, iou_type, per_batch):
+    """The caller also overwrites its arrays as soon as each update returns."""
+    scenes = [scene(form, seed) for seed in range(4)]
+    truth, options = scene("logits")
+    del truth["scores"]
+
+    def batch(number, put):
+        detections = laid_out("padded", *scenes[number], put, 4 * number, image_sizes=SIZES)
+        columns = {name: put(column) for name, column in truth.items()}
+        return detections, Targets(image_ids=detections.image_ids, counts=COUNTS, **columns, **options)
+
+    dataset = None if per_batch else dataset_near(records(tmp_path, [batch(n, np.asarray)[0] for n in range(4)]), 16)
+    expected = StreamingEvaluator(dataset, Params(iou_type=iou_type), device="cpu")
+    evaluator = StreamingEvaluator(dataset, Params(iou_type=iou_type), device="cuda", checks="deferred")
+    for number in range(4):
+        expected.update(*batch(number, np.asarray)[: 1 + per_batch])
+        sides = batch(number, to_device)[: 1 + per_batch]
+        with no_wait_for_own_work(emulated) if number else contextlib.nullcontext():  # The first prepares the GTs.
+            evaluator.update(*sides)
+        for column in (getattr(side, name) for side in sides for name in side.COLUMNS):
+            if column is not None:
+                column.fill(0)
+    assert evaluator.snapshot_to_partial() == expected.snapshot_to_partial()
+
+
+@pytest.mark.filterwarnings("ignore:the evaluator holds")
+@pytest.mark.parametrize("form", FORMS)
+def test_deferred_masks_keep_to_the_budget(cuda, tmp_path, form):
+    def batches(put):
+        return [laid_out("padded", *scene(form, n), put, 4 * n, image_sizes=SIZES) for n in range(6)]
+
+    dataset, params = dataset_near(records(tmp_path, batches(np.asarray)), 24), Params(iou_type="boundary")
+    expected = StreamingEvaluator(dataset, params, device=cuda)
+    for batch in batches(cuda.put):
+        expected.update(batch)
+    for spare in (8_000, 20_000, 40_000):
+        budget = MemoryBudget(expected.memory_used_bytes + spare)
+        evaluator = StreamingEvaluator(dataset, params, device=cuda, checks="deferred", budget=budget)
+        for batch in batches(cuda.put):
+            evaluator.update(batch)
+            assert evaluator.memory_used_bytes <= budget.bytes
+        assert evaluator.snapshot_to_partial() == expected.snapshot_to_partial()
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_both_torch_classes(tmp_path, form):
+    pytest.importorskip("torchmetrics")
+    from gpucoco.torch import CocoEvaluator, MeanAveragePrecision
+
+    columns, options = scene(form)
+    found = records(tmp_path, laid_out("ragged", columns, options, np.asarray, image_sizes=SIZES))
+    dataset = dataset_near(found)
+    columns["labels"] = columns.pop("category_ids")
+    preds = [{name: torch.tensor(column[i, :n]) for name, column in columns.items()} for i, n in enumerate(COUNTS)]
+    for entry, prototypes in zip(preds, options.pop("prototypes", []), strict=False):
+        entry["prototypes"] = torch.tensor(prototypes)
+    expected = gpucoco.evaluate(dataset, found, Params(iou_type="segm")).stats
+
+    evaluator = CocoEvaluator(dataset, ["bbox", "segm"])
+    evaluator.update(dict(enumerate(preds)), **options)
+    evaluator.accumulate()
+    evaluator.summarize()
+    np.testing.assert_array_equal(evaluator.coco_eval["segm"].stats[:3], expected[:3])
+    np.testing.assert_array_equal(evaluator.coco_eval["bbox"].stats, gpucoco.evaluate(dataset, found).stats)
+
+    target = []
+    for image, size in enumerate(SIZES):
+        own = [annotation for annotation in dataset["annotations"] if annotation["image_id"] == image]
+        masks = torch.tensor(decoded(own)) if own else torch.zeros((0, *size), dtype=torch.bool)
+        target.append({"masks": masks, "labels": torch.tensor([a["category_id"] for a in own], dtype=torch.int64)})
+    metric = MeanAveragePrecision(iou_type="segm", rec_thresholds=np.linspace(0, 1, 101).tolist())
+    del options["box_format"]
+    metric.update(preds, target, **options)
+    assert metric.compute()["map_50"] == np.float32(expected[1])

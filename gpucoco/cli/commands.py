@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from gpucoco import MemoryBudget, synthetic
 from gpucoco.analysis.arrow import ArrowTable
@@ -202,7 +202,7 @@ def _results(path: str, arguments: argparse.Namespace, *, read_twice: bool) -> R
         return BoxFolder(path, arguments.box_format)
     if read_twice and not (os.path.isfile(path) or os.path.isdir(path)):
         with opened(path, "results") as (content, _):  # A pipe can be read only once, and is then held in memory.
-            return content
+            return cast("bytes", content)
     return path
 
 

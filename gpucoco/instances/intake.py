@@ -95,7 +95,8 @@ def _have_same_ids(one: BatchReader, other: BatchReader) -> bool:
         return True
     if any(device_of(ids, "image_ids") != "cpu" for ids in given):
         return False
-    return np.array_equal(*(one.backend.to_host(side.image_ids, "image_ids") for side in (one, other)))
+    first, second = (one.backend.to_host(side.image_ids, "image_ids") for side in (one, other))
+    return np.array_equal(first, second)
 
 
 class Intake:

@@ -51,7 +51,7 @@ def read(
     keys = {"scores", *geometry, *(["boxes"] if options["mask_extent"] != "input" else [])}
     detections = _joined(Detections, preds, keys, group, box_format=read_as, **options)
     targets = _joined(Targets, target, {"iscrowd", "area", *geometry}, group, box_format=read_as, frame=target_frame)
-    if detections._resamples_masks and detections.image_sizes is targets.image_sizes is target_frame is None:
+    if detections._resamples_masks and detections.image_sizes is targets.image_sizes is None and not target_frame:
         shapes = [getattr(entry.get("masks"), "shape", ()) for entry in target]
         detections.image_sizes = [shape[-2:] for shape in shapes] if all(len(s) > 2 for s in shapes) else None
     for batch in (detections, targets):

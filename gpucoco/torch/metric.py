@@ -307,7 +307,12 @@ class MeanAveragePrecision(Metric):
         else that of the target's masks.
         """
         geometry = {GEOMETRY_KEYS[iou_type] for iou_type in self.iou_type}
-        options = dict(frame=frame, mask_threshold=mask_threshold, mask_extent=mask_extent, rescore_by=rescore_by)
+        options = {
+            "frame": frame,
+            "mask_threshold": mask_threshold,
+            "mask_extent": mask_extent,
+            "rescore_by": rescore_by,
+        }
         detections, targets = inputs.read(preds, target, geometry, self.box_format, self._group, target_frame, options)
         if self.keep_inputs and (detections._resamples_masks or target_frame):
             raise InvalidConfig("keep_inputs needs inputs in the image's pixels. Write raw output with gpucoco.export")

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from gpucoco.backend import Array, Backend, Packed, View
+from gpucoco.backend.arrays import ABSENT
 from gpucoco.backend.source import enum, struct
 from gpucoco.data.batches import Detections, as_array
 from gpucoco.data.reader import BatchReader
@@ -42,13 +46,13 @@ class Resampler:
         batch = reader.batch
         self._image = image
         self._table = table
+        self._status = reader.status
         self._threshold = batch.mask_threshold
         self._rescore_by = batch.rescore_by if isinstance(batch, Detections) else None
         extent = _BY_OPTION[batch.mask_extent]
         if batch._has_prototypes:
             extent = "CUT_TO_BOX"
             self._threshold = self._threshold or 0.0
-            self._prototypes = _read_prototypes(reader)
         self._has_border = extent in ("OVER_BOX", "OVER_ROUNDED_BOX")
         for stack in stacks:
             if not 0 < min(stack.size) <= max(stack.size) <= LONGEST_SIDE:
@@ -78,43 +82,60 @@ class Resampler:
 
     def pieces(self, reader: BatchReader, stacks: Sequence[Stack], *, own_copy: bool) -> Iterator[Piece]:
         """With `own_copy`, a piece needs none of the caller's arrays once it has been launched."""
-        backend = self._backend
         if reader.batch._has_prototypes:
-            groups: Iterator[list[tuple[View, int]]] = self._combined(reader)
-        else:
-            groups = iter(by_dtype(backend, stacks).values())
-            if own_copy:
-                groups = ([(_copied(backend, view), first_row) for view, first_row in views] for views in groups)
-        for views in groups:
-            threshold = rounded_down(self._threshold, views[0][0].dtype)
-            packed = pack_tiles(backend, views, self._table, self._image, threshold, reader.status)
-            yield from map(functools.partial(self._counted, views), packed)
-            del views, packed  # The next group can then use their memory.
+            yield from self._combined_pieces(reader, own_copy)
+            return
+        for views in by_dtype(self._backend, stacks).values():
+            yield from self._pieces_of([(_copied(self._backend, v), row) for v, row in views] if own_copy else views)
 
-    def _combined(self, reader: BatchReader) -> Iterator[list[tuple[View, int]]]:
-        backend = self._backend
-        prototypes = self._prototypes
-        coefficients = reader.column("coefficients", prototypes.channels)
+    def _pieces_of(self, views: Sequence[tuple[View, int]]) -> Iterator[Piece]:
+        threshold = rounded_down(self._threshold, views[0][0].dtype)
+        packed = pack_tiles(self._backend, views, self._table, self._image, threshold, self._status)
+        return map(functools.partial(self._counted, views), packed)
+
+    def _combined_pieces(self, reader: BatchReader, own_copy: bool) -> Iterator[Piece]:
+        """The sums take many times the memory of the prototypes. A piece that must wait makes them a second time."""
+        backend, rows = self._backend, reader.rows
+        copies: list[View] = []
+
+        def kept(view: View) -> View:
+            if not own_copy or not 2 <= len(view.shape) <= 4:  # Any other shape is about to be refused.
+                return view
+            copies.append(_copied(backend, view))
+            return copies[-1]
+
+        prototypes = _read_prototypes(reader, kept)
+        reader.column("coefficients", prototypes.channels)
+        inputs = {
+            "layout": reader.layout | {"counts": ABSENT, "valid": ABSENT},  # `image` has told padding apart.
+            "prototypes": prototypes,
+            "coefficients": kept(reader.view("coefficients")).column(len(reader.shape)),
+        }
         at_once = max(1, _COMBINED_BYTES // (8 * prototypes.height * prototypes.width))
-        for first_row in range(0, reader.rows, at_once):
-            nodes = backend.zeros(
-                (min(at_once, reader.rows - first_row), prototypes.height, prototypes.width), np.float64
-            )
-            backend.launch(
-                "combine_prototypes",
-                len(nodes) * prototypes.height,
-                layout=reader.layout,
-                prototypes=prototypes,
-                coefficients=coefficients,
-                first_row=first_row,
-                image=self._image,
-                extents=self._extents,
-                nodes=nodes,
-                status=reader.status,
-                cost=64,
-            )
-            yield [(nodes.view(), first_row)]
-            del nodes
+        nbytes = sum(math.prod(view.shape) * view.element_size for view in copies)
+        for first_row in range(0, rows, at_once):
+            combine = functools.partial(self._combine, inputs, first_row, min(at_once, rows - first_row))
+            if not own_copy:
+                yield from combine()
+                continue
+            for number, total in enumerate([piece.total for piece in combine()]):
+                yield Piece(total, functools.partial(_write_again, combine, number), nbytes)
+                nbytes = 0
+
+    def _combine(self, inputs: dict[str, Any], first_row: int, rows: int) -> Iterator[Piece]:
+        nodes = self._backend.zeros((rows, inputs["prototypes"].height, inputs["prototypes"].width), np.float64)
+        self._backend.launch(
+            "combine_prototypes",
+            rows * inputs["prototypes"].height,
+            **inputs,
+            first_row=first_row,
+            image=self._image,
+            extents=self._extents,
+            nodes=nodes,
+            status=self._status,
+            cost=64,
+        )
+        return self._pieces_of([(nodes.view(), first_row)])
 
     def _counted(self, views: Sequence[tuple[View, int]], packed: PackedTiles) -> Piece:
         backend = self._backend
@@ -156,6 +177,10 @@ class Resampler:
         )
 
 
+def _write_again(pieces: Callable[[], Iterator[Piece]], number: int, builder: Builder, count: int) -> None:
+    next(itertools.islice(pieces(), number, None)).write(builder, count)
+
+
 def rescored(builder: Builder, score: Array) -> Array:
     """Each score times its mask's mean probability, if the builder has been given those."""
     if builder.probabilities is None:
@@ -185,10 +210,11 @@ def _copied(backend: Backend, view: View) -> View:
         column_stride=view.strides[-1],
         copy=copy,
     )
-    return copy.view()._replace(dtype=view.dtype)
+    strides = tuple(view.element_size * math.prod(view.shape[axis + 1 :]) for axis in range(len(view.shape)))
+    return copy.view()._replace(dtype=view.dtype, shape=view.shape, strides=strides)
 
 
-def _read_prototypes(reader: BatchReader) -> Packed:
+def _read_prototypes(reader: BatchReader, kept: Callable[[View], View]) -> Packed:
     """The `Prototypes` of a batch: [B, C, h, w], a list of one [C, h, w] for each slot, or one for all the slots."""
     batch = reader.batch
     assert isinstance(batch, Detections)
@@ -196,7 +222,7 @@ def _read_prototypes(reader: BatchReader) -> Packed:
     if isinstance(given, list | tuple):  # An image without rows needs none.
         has_rows = np.ones(reader.slots, np.bool_) if reader.row_offsets is None else np.diff(reader.row_offsets) > 0
         views = [
-            reader.view("prototypes", as_array(part, "prototypes"))
+            kept(reader.view("prototypes", as_array(part, "prototypes")))
             for part, used in zip(given, has_rows, strict=False)
             if used
         ]
@@ -204,7 +230,7 @@ def _read_prototypes(reader: BatchReader) -> Packed:
         addresses = np.zeros(reader.slots, np.int64)
         addresses[np.flatnonzero(has_rows)[: len(views)]] = [view.pointer for view in views]
     else:
-        view = reader.view("prototypes")
+        view = kept(reader.view("prototypes"))
         count, stride = (view.shape[0], view.strides[0]) if len(view.shape) > 3 else (reader.slots, 0)
         if len(view.shape) == 3 and reader.per_image and reader.slots > 1:
             count = 1
@@ -226,5 +252,5 @@ def _read_prototypes(reader: BatchReader) -> Packed:
     axes = dict(zip(("channels", "height", "width"), first.shape, strict=True))
     axes |= zip(("channel_stride", "row_stride", "column_stride"), first.strides, strict=True)
     return reader.backend.pack(
-        "Prototypes", addresses=reader.backend.upload(addresses), type=first.element_type, **axes
+        "Prototypes", addresses=reader.backend.upload(addresses), type=first.element_type, **axes, owners=views
     )
