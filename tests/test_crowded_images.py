@@ -7,8 +7,8 @@ import pytest
 
 import gpucoco
 from gpucoco import Params, StreamingEvaluator, Targets
+from gpucoco.geometry.spatial_index import index_boxes
 from gpucoco.instances import ground_truth
-from gpucoco.instances.ground_truth import index_boxes
 from tests.crowded_scenes import crowded_scene, with_keypoints, with_masks
 from tests.mask_scenes import as_rle, rasterised
 from tests.oracle import assert_matches_reference, assert_same_bits, reference

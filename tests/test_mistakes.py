@@ -399,3 +399,11 @@ def test_selecting_the_images_that_were_run_keeps_their_misses(command):
     assert "list also the images in which it found nothing" in told(truth, right[:10])[1]
     assert told(truth, right[:10], Params(image_ids=range(12))) == (pytest.approx(84 / 101), "")
     assert command(truth, right[:10], "--image-ids", ",".join(map(str, range(12)))) == (0.832, "")
+
+
+def test_the_areas_of_detections_say_nothing_of_the_targets():
+    rows = {"image_ids": [1, 1], "category_ids": [1, 1], "boxes": [[0, 0, 9, 9], [20, 0, 9, 9]], "box_format": "xywh"}
+    evaluator = StreamingEvaluator()
+    evaluator.update(Detections(**rows, scores=[0.9, 0.8], areas=[81, 81]), Targets(**rows, areas=[0, 0]))
+    with pytest.warns(EvalWarning, match="every annotation has area 0"):
+        evaluator.snapshot()

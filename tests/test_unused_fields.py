@@ -113,7 +113,7 @@ def test_an_area_that_overflows_is_not_quoted():
     assert not re.search(r"\b(nan|inf)\b", str(error.value))
 
 
-@pytest.mark.parametrize("iou_type", ["segm", "boundary"])
+@pytest.mark.parametrize("iou_type", ["segm", "boundary", "keypoints"])
 @pytest.mark.parametrize("box", [*BAD_VALUES, [1, 2, 3], [1, 2, 3, 4, 0.9], [1, 2, None, 4], [0, 0, 1e300, 1e300]])
 def test_a_later_results_malformed_box_is_as_good_as_none(iou_type, box, tmp_path):
     def stats(value, as_file):

@@ -163,7 +163,7 @@ KERNEL(intake_ground_truth, Labels labels, Column iscrowd, Column ignore,
 KERNEL(intake_areas, Column areas,
        f64 placeholder,  // This value means "not given" too.
        f64 share,        // Without an area, the geometry's is multiplied by this. If it is NaN, the row is refused.
-       Written out, i64 first, Status* status) {
+       i64 is_ground_truth, Written out, i64 first, Status* status) {
   u64 notes = 0;
   FOR_EACH(row) {
     if (out.image[first + row] < 0) continue;
@@ -181,7 +181,7 @@ KERNEL(intake_areas, Column areas,
       report_fault(status, row, BAD_AREA);
     }
   }
-  report_notes(status, notes);
+  report_notes(status, is_ground_truth ? notes : 0);
 }
 
 // Takes over the faults that the CPU found in a part of the batch which it read. There is one item.

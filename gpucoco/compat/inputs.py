@@ -16,35 +16,28 @@ from gpucoco.evaluator import StreamingEvaluator
 from gpucoco.io.results import as_detections
 from gpucoco.params import Params
 
-# The iouTypes under which pycocotools reads a GT's box, and whether it overlaps the box with others.
-_OVERLAPS_BOXES = {"bbox": True, "keypoints": False}
-
 
 def new_evaluator(dataset: Dataset, params: Params, **options: Any) -> StreamingEvaluator:
     """An evaluator that scores ground truth of negative size as pycocotools does, whatever the parity."""
     options.setdefault("unknown_categories", "ignore")  # pycocotools takes any category in catIds.
-    if options.get("parity") != "strict" and params.iou_type in _OVERLAPS_BOXES:
+    if options.get("parity") != "strict":
         dataset = _accepting_negative_boxes(dataset, params)
     return StreamingEvaluator(dataset, params, **options)
 
 
 def _accepting_negative_boxes(dataset: Dataset, params: Params) -> Dataset:
-    """Such a box overlaps nothing, as does one of size 0, which takes its place. A pose needs only an area."""
     sizes = dataset.boxes[:, 2:]
     negative = np.unique(np.flatnonzero(sizes.ravel() < 0) // 2)
     negative = negative[np.isfinite(sizes[negative]).all(axis=1)]
-    if not len(negative):
+    if not len(negative) or (boxes := params.geometry.accepting_negative_sizes(dataset.boxes)) is None:
         return dataset
     warn(
         f"{dataset.source}: {len(negative)} box(es) have a negative size, first that of annotation "
         f"{dataset.annotation_ids[negative[0]]}. They are scored as pycocotools scores them"
     )
-    boxes = dataset.boxes.copy()
     areas = dataset.areas.copy()
     unmeasured = negative[np.isnan(areas[negative])]
     areas[unmeasured] = sizes[unmeasured].prod(axis=1) * params.geometry.area_share
-    if _OVERLAPS_BOXES[params.iou_type]:
-        boxes[negative, 2:] = np.maximum(sizes[negative], 0)
     return dataclasses.replace(dataset, boxes=boxes, areas=areas, _cache={})
 
 

@@ -20,7 +20,6 @@ from gpucoco.geometry.masks.forms import Forms
 from gpucoco.geometry.masks.iou import describe_masks
 from gpucoco.geometry.masks.polygons import box_outlines
 from gpucoco.geometry.masks.runs import FIELDS, Masks
-from gpucoco.instances.ground_truth import index_boxes
 
 __all__ = ["area", "decode", "encode", "frPyObjects", "iou", "merge", "toBbox"]
 
@@ -143,8 +142,7 @@ def iou(dt: Any, gt: Any, pyiscrowd: Any) -> Any:
     flags = _CPU.upload(np.asarray(pyiscrowd).astype(np.bool_) * np.uint8(enum("Treatment")["IOU_OVER_DETECTION"]))
 
     def box_iou(boxes: NDArray[np.float64], gt_boxes: NDArray[np.float64]) -> NDArray[np.float64]:
-        indexed = _CPU.upload(gt_boxes)
-        return codec.box_iou_matrix(_CPU, _CPU.upload(boxes), indexed, flags, index_boxes(_CPU, indexed, flags))
+        return codec.box_iou_matrix(_CPU, _CPU.upload(boxes), _CPU.upload(gt_boxes), flags)
 
     if not isinstance(dt[0], Mapping) or not isinstance(gt[0], Mapping):
         return box_iou(_as_boxes(dt, "dt"), _as_boxes(gt, "gt"))

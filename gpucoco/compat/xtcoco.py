@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from gpucoco.compat import coco, cocoeval, inputs
 from gpucoco.compat.sources import Record, unread_source
 from gpucoco.errors import InvalidConfig, WarnOnce
-from gpucoco.instances.mistakes import invisible_pose_findings
+from gpucoco.geometry.keypoints import invisible_pose_findings
 from gpucoco.params import Params
 from gpucoco.protocols import PROTOCOLS
 

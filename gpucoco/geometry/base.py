@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from gpucoco.backend import Array, Backend, Packed, Table
-from gpucoco.data.batches import Batch
+from gpucoco.data.batches import Batch, Detections
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import Ids
 from gpucoco.data.reader import BatchReader, DeviceBatch, Later
@@ -149,6 +149,11 @@ class Geometry(ABC):
         yield dataset.boxes[rows]
 
     @classmethod
+    def accepting_negative_sizes(cls, boxes: NDArray[np.float64]) -> NDArray[np.float64] | None:
+        """[G, 4]: boxes that score as pycocotools scores these, of which some have a negative size. None if unread."""
+        return None
+
+    @classmethod
     def corrections(cls, settings: Settings) -> Iterator[tuple[str, str]]:
         """The kind and the message of each way in which the default parity departs from pycocotools' figures here."""
         yield from ()
@@ -159,6 +164,10 @@ class Geometry(ABC):
         yield from ()
 
     # Reading
+
+    @classmethod  # noqa: B027
+    def check_results(cls, detections: Detections, strict: bool) -> None:
+        """Refuses the rows of a file or of records if `loadRes` would make up all their shapes."""
 
     def box_input(self, reader: BatchReader) -> dict[str, Any] | None:
         """A `BoxInput`, if the intake is to read the batch's boxes into `box` and `area` together with its labels."""
@@ -199,7 +208,7 @@ class Geometry(ABC):
         """A row without an area gets this `share` of its geometry's, or is refused if that is NaN."""
         # A dataset has settled for all its annotations at once whether -1 is a placeholder.
         placeholder = -1.0 if reader.is_ground_truth and self.settings.dataset is None else np.nan
-        given = {"areas": areas, "placeholder": placeholder, "share": share}
+        given = {"areas": areas, "placeholder": placeholder, "share": share, "is_ground_truth": reader.is_ground_truth}
         self.backend.launch(
             "intake_areas", reader.rows, **given, out=out.columns, first=out.first, status=reader.status
         )

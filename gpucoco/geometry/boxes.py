@@ -57,6 +57,13 @@ class Boxes(Geometry):
     def dataset_columns(cls, dataset: Dataset) -> dict[str, Any]:
         return {}
 
+    @classmethod
+    def accepting_negative_sizes(cls, boxes: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Such a box overlaps nothing, as does one of size 0. What is not finite stays, to be refused."""
+        sizes = boxes[:, 2:]
+        is_negative = (sizes < 0) & np.isfinite(sizes).all(axis=1, keepdims=True)
+        return np.hstack([boxes[:, :2], np.where(is_negative, 0.0, sizes)])
+
     def box_input(self, reader: BatchReader) -> dict[str, Any]:
         return box_input(reader, self.settings.strict)
 

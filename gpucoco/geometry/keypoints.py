@@ -30,6 +30,16 @@ _PERSON_LIMBS = (
 )
 
 
+def invisible_pose_findings(invisible: int, poses: int) -> Iterator[tuple[str, str]]:
+    """A few such poses are a model's way to say that it saw nothing."""
+    if invisible >= max(1, 0.9 * poses):
+        yield (
+            "invisible",
+            f"{invisible:,} of the {poses:,} detected poses have no visibility above 0, and are left out, as in "
+            "xtcocotools. Set each keypoint's third number to its confidence, or to 1",
+        )
+
+
 class Keypoints(Geometry):
     """Rows get a column `points` [J, 2], and ground truth also `labelled` [J]."""
 
@@ -74,6 +84,10 @@ class Keypoints(Geometry):
     def hashed(cls, dataset: Dataset, rows: NDArray[np.intp]) -> Iterator[Any]:
         yield dataset.boxes[rows]
         yield [dataset.keypoints[row] for row in rows]
+
+    @classmethod
+    def accepting_negative_sizes(cls, boxes: NDArray[np.float64]) -> NDArray[np.float64]:
+        return boxes  # A pose needs only an area.
 
     @classmethod
     def corrections(cls, settings: Settings) -> Iterator[tuple[str, str]]:

@@ -9,20 +9,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucoco.backend import Array, Backend, Packed, index_key, starts
+from gpucoco.backend import Array, Backend, Packed, index_key
 from gpucoco.backend.source import enum
 from gpucoco.data.batches import Targets
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.reader import BatchReader, DeviceBatch
 from gpucoco.errors import InvalidAnnotation, option
 from gpucoco.geometry.base import Geometry, GroundTruth
+from gpucoco.geometry.spatial_index import INDEX_SIZES, index_boxes
 from gpucoco.instances.intake import Intake
 from gpucoco.instances.rules import judged_cells
 from gpucoco.profiling import stage
 from gpucoco.spec import Spec
 
 _FACTS = enum("Fact")
-_INDEX_SIZES = enum("IndexSize")
 
 
 def evaluated_cells(spec: Spec, dataset: Dataset) -> NDArray[np.int32]:
@@ -62,29 +62,10 @@ def dataset_facts(spec: Spec, dataset: Dataset) -> NDArray[np.uint8]:
     return np.asarray(facts, np.uint8)
 
 
-def index_boxes(backend: Backend, boxes: Array, flags: Array, order: Array | None = None) -> Packed:
-    """The `SpatialIndex` of some boxes (float64 [G, 4] xywh), which it lists in `order` or else as they are given."""
-    children = _INDEX_SIZES["NODE_CHILDREN"]
-    axes = _INDEX_SIZES["NODE_AXES"]
-    level_sizes = [-(-len(boxes) // children)]
-    while level_sizes[-1] > 1 and len(boxes) > _INDEX_SIZES["FEW_GTS"]:
-        level_sizes.append(-(-level_sizes[-1] // children))
-    nodes = backend.empty((sum(level_sizes), axes * _INDEX_SIZES["AXIS_WORDS"]), np.uint64)
-    levels = [nodes[first:end] for first, end in itertools.pairwise(starts(level_sizes).tolist())]
-    index = backend.pack("SpatialIndex", count=len(boxes), order=order, nodes=nodes)
-    cost = 2 * children
-    backend.launch(
-        "index_boxes", axes * len(levels[0]), index=index, boxes=boxes, flags=flags, level=levels[0], cost=cost
-    )
-    for below, level in itertools.pairwise(levels):
-        backend.launch("index_nodes", axes * len(level), below=below, count=len(below), level=level, cost=cost)
-    return index
-
-
 def index_cells(backend: Backend, cells: Packed, boxes: Array, *, use_cats: bool) -> Packed:
     """The index for searches within the cells of sorted GTs. It reorders crowded cells so that neighbours meet."""
     count = len(boxes)
-    if count <= _INDEX_SIZES["FEW_GTS"]:
+    if count <= INDEX_SIZES["FEW_GTS"]:
         return index_boxes(backend, boxes, cells.flags)
     keys = {name: backend.empty(count, np.int32) for name in ("cell_first", "key_high", "key_low")}
     backend.launch(

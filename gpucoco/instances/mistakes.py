@@ -18,6 +18,7 @@ from gpucoco.data.dataset import ALL_AREAS_ZERO, Dataset
 from gpucoco.data.reader import DeviceBatch
 from gpucoco.errors import WarnOnce, box_format_option, option, warn, worded
 from gpucoco.geometry.base import Geometry, GroundTruth
+from gpucoco.geometry.keypoints import invisible_pose_findings
 from gpucoco.instances.figures import list_figures
 from gpucoco.instances.ground_truth import dataset_facts, evaluated_cells
 from gpucoco.instances.match import MatchedBatch
@@ -161,16 +162,6 @@ def _cap_message(spec: Spec, cap: int, most_detections: int) -> str:
         f"each, so recall is cut short. Raise {option('max_dets')}, with no {cap} left in the list: "
         f"{option('max_dets', caps)}" + f" with {option('parity', 'corrected')}" * spec.strict
     )
-
-
-def invisible_pose_findings(invisible: int, poses: int) -> Findings:
-    """A few such poses are a model's way to say that it saw nothing."""
-    if invisible >= max(1, 0.9 * poses):
-        yield (
-            "invisible",
-            f"{invisible:,} of the {poses:,} detected poses have no visibility above 0, and are left out, as in "
-            "xtcocotools. Set each keypoint's third number to its confidence, or to 1",
-        )
 
 
 def _scale_message(counts: Counter[str]) -> str | None:

@@ -65,13 +65,7 @@ def read_results(
     has_rows = len(detections.scores) if detections.valid is None else np.any(detections.valid)  # type: ignore[arg-type]
     if not has_rows:
         return detections
-    masks: Any = detections.masks
-    has_no_masks = masks is None or (isinstance(masks, list) and not any(map(columns.is_given, masks)))
-    if params.geometry.column == "masks" and has_no_masks and not strict:
-        raise detections.error(
-            f"no result has a segmentation. Give masks, or score boxes ({option('iou_type', 'bbox')}). "
-            f"Only {option('parity', 'strict')} takes each box for a mask, as pycocotools does"
-        )
+    params.geometry.check_results(detections, strict)
     if dataset is None or has_label_map:
         return detections
     if isinstance(detections, TextDetections) and detections.has_class_indices:

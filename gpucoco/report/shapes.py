@@ -19,7 +19,6 @@ from gpucoco.errors import InvalidConfig
 from gpucoco.geometry.base import Outline
 from gpucoco.geometry.boxes import Boxes
 from gpucoco.geometry.masks.codec import box_iou_matrix
-from gpucoco.instances.ground_truth import index_boxes
 from gpucoco.instances.match import Matches
 from gpucoco.io.export import record_fields
 from gpucoco.io.results import ResultsSource, read_results
@@ -163,4 +162,4 @@ class Shapes:
         cpu = backend_for("cpu")
         box, boxes = cpu.upload(self.detections["box"][[row]]), cpu.upload(self.gts["box"][gts])
         flags = cpu.zeros(len(gts), np.uint8)
-        return int(gts[box_iou_matrix(cpu, box, boxes, flags, index_boxes(cpu, boxes, flags)).argmax()])
+        return int(gts[box_iou_matrix(cpu, box, boxes, flags).argmax()])

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucoco.backend import Array, Backend, Packed
+from gpucoco.backend import Array, Backend
 from gpucoco.geometry.masks.iou import mask_iou, mask_pairs
 from gpucoco.geometry.masks.runs import FIELDS, Integers, Masks, new_table
+from gpucoco.geometry.spatial_index import index_boxes
 
 
 def encode_counts(backend: Backend, counts: Integers) -> bytes:
@@ -70,16 +71,14 @@ def mask_iou_matrix(backend: Backend, detections: Masks, gts: Masks, gt_flags: A
     return backend.download(mask_iou(backend, pairs)).reshape(shape).T
 
 
-def box_iou_matrix(
-    backend: Backend, boxes: Array, gt_boxes: Array, gt_flags: Array, index: Packed
-) -> NDArray[np.float64]:
-    """[D, G] in Fortran order, from xywh boxes and the `SpatialIndex` of the GTs'."""
+def box_iou_matrix(backend: Backend, boxes: Array, gt_boxes: Array, gt_flags: Array) -> NDArray[np.float64]:
+    """[D, G] in Fortran order, from xywh boxes."""
     iou = backend.empty((len(boxes), len(gt_boxes)), np.float64)
     backend.launch(
         "measure_all_boxes",
         len(boxes),
         boxes=boxes,
-        index=index,
+        index=index_boxes(backend, gt_boxes, gt_flags),
         gt_boxes=gt_boxes,
         gt_flags=gt_flags,
         iou=iou,

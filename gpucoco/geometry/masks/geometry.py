@@ -229,6 +229,15 @@ class Segmentations(Geometry):
     def is_given(cls, batch: Batch) -> bool:
         return batch.masks is not None or batch._has_prototypes
 
+    @classmethod
+    def check_results(cls, detections: Detections, strict: bool) -> None:
+        masks = detections.masks
+        if not strict and (masks is None or (isinstance(masks, list) and not any(masks))):
+            raise detections.error(
+                f"no result has a segmentation. Give masks, or score boxes ({option('iou_type', 'bbox')}). "
+                f"Only {option('parity', 'strict')} takes each box for a mask, as pycocotools does"
+            )
+
     def listed_sizes(self, dataset_truth: GroundTruth) -> Integers:
         sizes: Integers = (dataset_truth.image_sizes or self._notes_without_masks).sizes
         return sizes
