@@ -567,7 +567,10 @@ class StreamingEvaluator(Analyses):
         # Up to release 0.2.0 a dataset set no defaults, and lost nothing to Ultralytics' loader.
         plain = self._given_params._resolved(first.protocol.name)
         has_changed = self._given_dataset is not first.dataset or all(plain != spec.params for spec in specs)
-        earlier = [replace(first, dataset=self._given_dataset, params=plain)] if has_changed else []
+        try:
+            earlier = [replace(first, dataset=self._given_dataset, params=plain)] if has_changed else []
+        except InvalidAnnotation:  # The dataset cannot be scored without those drops.
+            earlier = []
         backend = _backend_to_start_on(self._given_device)
         errors = []
         for spec in specs + earlier:

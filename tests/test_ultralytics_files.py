@@ -214,6 +214,8 @@ def test_the_images_that_its_loader_calls_corrupt_are_left_out(torch, tmp_path, 
     assert dict(zip(evaluator.dataset.image_ids, np.bincount(evaluator.dataset.image), strict=True)) == counts
     evaluator.update(tmp_path / "run")
     assert evaluator.detections_seen == len(counts)
+    merged = StreamingEvaluator.from_partials(tmp_path, params, [evaluator.snapshot_to_partial()])
+    assert merged.snapshot().metrics == evaluator.snapshot().metrics
     with pytest.raises(InvalidAnnotation, match=r"a00\.png: line 2"):
         StreamingEvaluator(Dataset.load(tmp_path, protocol="ultralytics"))
     with pytest.raises(InvalidAnnotation, match=r"\.txt: line"):
