@@ -26,14 +26,14 @@ from gpucoco.analysis.reweighting import Bootstrap
 from gpucoco.analysis.slice_fields import Bins, Metadata
 from gpucoco.analysis.slices import SliceBy, Slices, members_of, summarize_slices, tabulate_slices
 from gpucoco.analysis.summaries import in_order
-from gpucoco.analysis.tables import Tables, flat_figures, greatest_rows, image_outcomes, make_tables
+from gpucoco.analysis.tables import Tables, flat_figures, greatest_rows, image_outcomes, make_tables, per_class
 from gpucoco.analysis.thresholds import Thresholds, choose_thresholds
 from gpucoco.atomic import cached_property
 from gpucoco.backend import MOST_ROWS
 from gpucoco.data.batches import Detections
 from gpucoco.data.ids import Id, Ids
 from gpucoco.instances.match import ImageIds, Matches
-from gpucoco.instances.summary import curves_of
+from gpucoco.instances.summary import Summary, curves_of
 from gpucoco.io.results import ResultsSource
 
 
@@ -75,6 +75,21 @@ class Analyses(ABC):
     def per_class_metrics(self, *, min_score: MinScore = None, image_ids: ImageIds = None) -> dict[str, float]:
         """The per-class table's figures for a logger: {"ap/person": 0.5, ...}. Undefined ones are left out."""
         return flat_figures(self.tables(["per_class"], min_score=min_score, image_ids=image_ids).per_class)
+
+    def flat_metrics(self, prefix: str = "", *, image_ids: ImageIds = None) -> dict[str, float]:
+        """One dict for a logger: the summary, `per_class_metrics`, and the threshold with the best F1.
+
+        The keys are like "AP", "ap/person" and "best/threshold", each after `prefix`. Undefined figures are left out.
+        """
+        with self._open_matches(image_ids) as matches:
+            curves = curves_of(matches)
+            summary = Summary(matches.spec, curves, matches.backend.device)
+            figures = {name: value for name, value in summary.metrics.items() if value >= 0}
+            figures |= flat_figures(make_table(per_class(matches, curves)))
+            best = operating_points.find_operating_points(matches, None, None, None).best
+        if best["threshold"] is not None:
+            figures |= {f"best/{name}": best[name] for name in ("threshold", "f1", "precision", "recall")}
+        return {prefix + name: float(value) for name, value in figures.items()}
 
     def worst_images(self, n: int = 10, *, min_score: MinScore = "best", image_ids: ImageIds = None) -> ArrowTable:
         """The `n` images with the most false positives and misses, worst first. Those with neither are left out."""

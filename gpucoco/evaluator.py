@@ -38,6 +38,7 @@ from gpucoco.instances.mistakes import (
 )
 from gpucoco.instances.summary import Summary, curves_of, summarize
 from gpucoco.instances.task import Instances
+from gpucoco.io.image_objects import as_batch, holds_objects
 from gpucoco.io.results import ResultsSource, read_results
 from gpucoco.io.ultralytics_loader import as_read_by
 from gpucoco.params import Params
@@ -203,9 +204,10 @@ class StreamingEvaluator(Analyses):
         """Add a batch of images. After any error, Ctrl-C included, the evaluator has all of the batch or none of it.
 
         Args:
-            detections: `Detections`, an [N, 7] array, COCO's records, a table, or results as a path or as bytes.
+            detections: `Detections`, an [N, 7] array, COCO's records, a table, or results as a path or as bytes. Also
+                supervision's `Detections` or Ultralytics' `Results`: one, a list, or {image id: object}.
             targets: The same images' ground truth as `Targets`, when the evaluator has no dataset.
-            image_ids: Images that belong to this batch even if no row names them.
+            image_ids: Images that belong to this batch even if no row names them; or those objects' images.
         """
         batches, device = self._as_batches(detections, targets, image_ids)
         before = self._state_for(batches, device)
@@ -226,13 +228,20 @@ class StreamingEvaluator(Analyses):
     ) -> tuple[list[Batch], str]:
         """An update's arguments as batches that the kernels can reach, and the GPU that any of them lies on."""
         spec = self._spec
+        params = replace(spec.params, iou_type=DEFAULT_IOU_TYPE) if self._follows_the_data() else spec.params
+        if holds_objects(targets):
+            targets = as_batch(Targets, targets, image_ids, params.geometry.column, None, by_name=False)
         if not isinstance(targets, type(None) if spec.dataset else Targets):
             raise InvalidConfig(
                 "update takes gpucoco.Targets if, and only if, the evaluator was made without a dataset"
             )
-        params = replace(spec.params, iou_type=DEFAULT_IOU_TYPE) if self._follows_the_data() else spec.params
         found = read_results(
-            detections, params, spec.dataset, has_label_map=spec.label_map is not None, strict=spec.strict
+            detections,
+            params,
+            spec.dataset,
+            has_label_map=spec.label_map is not None,
+            strict=spec.strict,
+            image_ids=image_ids,
         )
         batches: list[Batch] = []
         device = "cpu"

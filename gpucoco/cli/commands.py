@@ -19,7 +19,7 @@ from gpucoco.comparison import compare
 from gpucoco.data.dataset import Dataset
 from gpucoco.errors import InvalidConfig, PartialError, option
 from gpucoco.evaluator import StreamingEvaluator, rank_of
-from gpucoco.io import BoxFolder
+from gpucoco.io import BoxFolder, BoxTable
 from gpucoco.io.output import replacing
 from gpucoco.io.results import ResultsSource
 from gpucoco.io.sources import opened
@@ -197,8 +197,10 @@ def _report_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _results(path: str, arguments: argparse.Namespace, *, read_twice: bool) -> ResultsSource:
     if arguments.box_format is not None:
+        if path.lower().endswith((".csv", ".tsv", ".parquet")):
+            return BoxTable(path, arguments.box_format)
         if os.path.exists(path) and not os.path.isdir(path):
-            raise InvalidConfig(f"{path}: --box-format is for a folder of text files. A file has x, y, width, height")
+            raise InvalidConfig(f"{path}: --box-format is for text files and tables. JSON has x, y, width, height")
         return BoxFolder(path, arguments.box_format)
     if read_twice and not (os.path.isfile(path) or os.path.isdir(path)):
         with opened(path, "results") as (content, _):  # A pipe can be read only once, and is then held in memory.

@@ -14,6 +14,7 @@ import numpy as np
 from gpucoco.backend import backend_for
 from gpucoco.backend.arrays import device_of, host_array, is_tensor, never_compiled, plain_tensor
 from gpucoco.backend.source import enum
+from gpucoco.data import objects
 from gpucoco.data.frame import Frame
 from gpucoco.data.ids import Id
 from gpucoco.errors import InvalidAnnotation
@@ -180,6 +181,7 @@ class Batch:
             self.image_ids = _join_ids(self.image_ids)
         if isinstance(sizes := self.image_sizes, (list, tuple)) and sizes and hasattr(sizes[0], "__dlpack__"):
             self.image_sizes = join([as_array(size, "image_sizes")[None] for size in sizes], "image_sizes")
+        self.box_format = objects.own_box_format(self.boxes) or self.box_format
         if self.boxes is not None and self.box_format not in BOX_FORMATS:
             raise InvalidAnnotation(
                 f'{self.KIND}: box_format is {self.box_format!r}; with boxes it must be "xyxy", "xywh" or "cxcywh"'
@@ -270,14 +272,18 @@ class Batch:
         optionally `iscrowd`, `area` and `ignore` for ground truth. An empty dict is an image with no rows. Without
         `image_ids`, the dicts' `image_id` is used if they all have one, and likewise `image_size`. Detections may have
         `prototypes` and `coefficients`. The `options` are the constructor's, such as `box_format` and `frame`.
+
+        An image may also be supervision's `Detections`, Ultralytics' `Results`, or a row or the `objects` of a Hugging
+        Face dataset. The first two, and torchvision's `BoundingBoxes`, have their own `box_format`.
         """
         if isinstance(dicts, Mapping):
             image_ids = list(dicts)
             dicts = list(dicts.values())
+        dicts = objects.as_dicts(dicts, cls.DICT_KEYS.values())
         columns = cls._join_dicts(dicts, cls.DICT_KEYS.values())
         if image_ids is None and dicts and all("image_id" in entry for entry in dicts):
             image_ids = [entry["image_id"] for entry in dicts]
-        return cls(image_ids=image_ids, **columns | options)
+        return cls(image_ids=image_ids, **objects.with_options(columns, options))
 
     @classmethod
     def _join_dicts(cls, dicts: Sequence[Mapping[str, Any]], keys: Collection[str]) -> dict[str, Any]:
@@ -310,6 +316,8 @@ class Batch:
             columns["prototypes"] = [entry.get("prototypes") for entry in dicts]
         if "image_size" in present and all("image_size" in entry for entry in dicts):
             columns["image_sizes"] = [entry["image_size"] for entry in dicts]
+        if objects.BOX_FORMAT in present and (own := objects.shared_box_format(dicts, counts)):
+            columns["box_format"] = own
         return columns
 
 

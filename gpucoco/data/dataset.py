@@ -136,9 +136,10 @@ class Dataset:
 
         Args:
             source: COCO or LVIS annotations as a path, JSON bytes, a dict or a pycocotools-like COCO object; a YOLO
-                data.yaml or obj.data; or a folder of YOLO, Pascal VOC or DOTA labels.
+                data.yaml or obj.data; a folder of YOLO, Pascal VOC or DOTA labels; a table or a CSV file of boxes; or a
+                Hugging Face dataset.
             split: An entry of a data.yaml, by default "val"; a list of images, as in VOC's ImageSets; or a subfolder.
-            box_format: "xyxy", "xywh" or "cxcywh", for a folder of text files that give boxes in pixels.
+            box_format: "xyxy", "xywh" or "cxcywh", for text files in pixels, and tables whose columns do not tell it.
             protocol: With "ultralytics", a YOLO label file that its loader calls corrupt is not refused here. That
                 protocol then leaves the image out, and any other refuses the dataset.
 

@@ -1,5 +1,6 @@
 import os
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -16,3 +17,16 @@ class BoxFolder(os.PathLike[str]):
 
     def __fspath__(self) -> str:
         return os.fspath(self.path)
+
+
+@dataclass(frozen=True, eq=False)
+class BoxTable:
+    """A table of results whose columns do not tell the format of its boxes.
+
+    Attributes:
+        table: An Arrow, pandas or Polars table, or the path of a CSV or Parquet file.
+        box_format: "xyxy", "xywh" or "cxcywh".
+    """
+
+    table: Any
+    box_format: str

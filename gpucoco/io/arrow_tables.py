@@ -32,7 +32,7 @@ def is_table(value: object) -> bool:
 
 
 @contextmanager
-def _arrow(name: str) -> Iterator[Any]:
+def arrow_errors(name: str) -> Iterator[Any]:
     """pyarrow, with its errors turned into ours."""
     arrow = importlib.import_module("pyarrow")
     try:
@@ -63,7 +63,7 @@ class Table(NamedTuple):
         first = 0
         if repeated := [name for name in names if self.names.count(name) > 1]:
             raise InvalidAnnotation(f"{where}: there are two columns named {repeated[0]}; remove one")
-        with _arrow(where) as arrow:
+        with arrow_errors(where) as arrow:
             for batch in self.read(names, size or BATCH_ROWS) if self.rows else ():
                 yield columns.coerce(functools.partial(_column, arrow, batch), kind, where, first)
                 first += len(batch)
@@ -103,7 +103,7 @@ def _column(arrow: Any, batch: Any, name: str) -> Any:
 
 
 def from_memory(source: Any, name: str) -> Table:
-    with _arrow(name) as arrow:
+    with arrow_errors(name) as arrow:
         table = arrow.table(source)
     return Table(table.column_names, len(table), lambda names, size: table.select(names).to_reader(size))
 
@@ -119,7 +119,7 @@ def _decoded_bytes(footer: Any, names: Sequence[str]) -> int:
 
 
 def from_parquet(text: Text, name: str) -> Table:
-    with _arrow(name) as arrow:
+    with arrow_errors(name) as arrow:
         source = text.file if isinstance(text, FileText) else arrow.BufferReader(text.read(0, text.size))
         parquet = importlib.import_module("pyarrow.parquet")
         file = parquet.ParquetFile(source, page_checksum_verification=True, pre_buffer=False)

@@ -28,7 +28,7 @@ def read_ground_truth(
     folder = Folder(path) if os.path.isdir(path) else None
     if folder is None and box_format is not None:
         raise InvalidConfig(
-            f"{worded('box_format', '--gt-box-format')} is {box_format!r}, but only a folder of text files takes one"
+            f"{worded('box_format', '--gt-box-format')} is {box_format!r}, but only text files and tables take one"
         )
     if folder is None and path.lower().endswith(descriptions.SUFFIXES):
         return _read_described(descriptions.Description(path), split, protocol)

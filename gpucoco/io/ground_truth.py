@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from gpucoco.data.dataset import ALL_AREAS_ZERO, Dataset, PosePart
 from gpucoco.data.ids import Ids, record_ids
 from gpucoco.errors import InvalidAnnotation, warn
-from gpucoco.io import columns, derived_boxes, formats, schema, sources
+from gpucoco.io import columns, derived_boxes, flat_tables, formats, schema, sources
 from gpucoco.io.columns import UNREADABLE, Columns, number_array, texts
 from gpucoco.params import check_choice
 from gpucoco.profiling import stage
@@ -27,12 +27,18 @@ _NOT_UTF8 = re.compile("[\ufffd\ud800-\udfff]")  # These characters replace byte
 def load(source: object, split: str | None, box_format: str | None, protocol: str | None) -> Dataset:
     """This is `Dataset.load`."""
     check_choice("protocol", protocol, (*PROTOCOLS, None))
+    if flat := flat_tables.as_ground_truth(source, split, box_format):
+        return _doubted(_from_lists(*flat))
     if (dataset := formats.read_ground_truth(source, split, box_format, protocol)) is not None:
         return dataset
     with sources.opened(getattr(source, "dataset", source), "ground truth") as (content, name):
         dataset = _from_lists(content, name)
+    return _doubted(dataset)
+
+
+def _doubted(dataset: Dataset) -> Dataset:
     for doubt in _doubts(dataset):
-        warn(f"{name}: {doubt}")
+        warn(f"{dataset.source}: {doubt}")
     return dataset
 
 

@@ -16,10 +16,13 @@ from gpucoco.data.dataset import CocoObject, Dataset
 from gpucoco.data.ids import record_ids
 from gpucoco.errors import InvalidAnnotation, option
 from gpucoco.io import (
+    BoxTable,
     arrow_tables,
     class_numbers,
     columns,
     derived_boxes,
+    flat_tables,
+    image_objects,
     json_workers,
     result_folders,
     schema,
@@ -39,6 +42,7 @@ ResultsSource: TypeAlias = (
     | arrow_tables.ArrowTable
     | Iterable[Mapping[str, Any]]
     | Mapping[str, Any]
+    | BoxTable
     | CocoObject
     | str
     | os.PathLike[str]
@@ -56,11 +60,21 @@ class _RecordDetections(Detections):
 
 
 def read_results(
-    results: ResultsSource, params: Params, dataset: Dataset | None, *, has_label_map: bool, strict: bool
+    results: ResultsSource,
+    params: Params,
+    dataset: Dataset | None,
+    *,
+    has_label_map: bool,
+    strict: bool,
+    image_ids: Any = None,
 ) -> Detections:
     """`as_detections` for an evaluator, which refuses or settles what would mislead as `loadRes` takes it."""
     if isinstance(results, Detections):
         return results
+    if image_objects.holds_objects(results):
+        return image_objects.as_batch(
+            Detections, results, image_ids, params.geometry.column, dataset, not has_label_map
+        )
     detections = as_detections(results, params, dataset)
     has_rows = len(detections.scores) if detections.valid is None else np.any(detections.valid)  # type: ignore[arg-type]
     if not has_rows:
@@ -137,12 +151,15 @@ def _from_array(rows: Any) -> Detections:
 
 @stage("read results")
 def _from_records(source: Any, params: Params, dataset: Dataset | None) -> Detections:
+    table_name = None
+    if flat := flat_tables.as_results(source, dataset):
+        source, table_name = flat
     if (detections := result_folders.read_results(source, params, dataset)) is not None:
         return detections
     is_coco_object = isinstance(getattr(source, "dataset", None), Mapping)
     source = {"annotations": [], **source.dataset} if is_coco_object else source
     with sources.opened(source, "results") as (content, name):
-        records, where = _records(content, name, dataset)
+        records, where = _records(content, table_name or name, dataset)
         first = _first_record(records, where)
         corner_field = "poly" if columns.is_given(first.get("poly")) and first.get("corners") is None else "corners"
         deciding = derived_boxes.deciding_field(first | {"corners": first.get(corner_field)}, where) or "bbox"

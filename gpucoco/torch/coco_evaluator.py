@@ -16,7 +16,7 @@ from gpucoco.backend.arrays import never_compiled
 from gpucoco.compat.faster import COCOeval_faster
 from gpucoco.compat.params import copied, sorted_ids
 from gpucoco.compat.sources import unread_columns
-from gpucoco.data import padding
+from gpucoco.data import objects, padding
 from gpucoco.data.batches import Detections
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import Id, plain_ids
@@ -127,10 +127,12 @@ class CocoEvaluator:
         except (AttributeError, TypeError) as error:
             raise InvalidAnnotation(f"predictions must be a dict from image id to that image's dict: {error}") from None
         keys = {"scores", *(GEOMETRIES[iou_type].column for iou_type in self.coco_eval)}
-        columns = Detections._join_dicts(dicts, keys | {"boxes"} if "mask_extent" in options else keys)
+        columns = Detections._join_dicts(
+            objects.as_dicts(dicts, keys), keys | {"boxes"} if "mask_extent" in options else keys
+        )
         has_logits = "prototypes" in columns or options.get("rescore_by") == "logits"
         defaults: dict[str, Any] = {"box_format": "xyxy", "mask_threshold": 0 if has_logits else 0.5}
-        batch = Detections(image_ids=ids, **defaults | columns | options)
+        batch = Detections(image_ids=ids, **defaults | objects.with_options(columns, options))
         with self._lock:
             try:
                 self._refuse_repeats(ids)

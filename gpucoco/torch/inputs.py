@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from gpucoco.backend.arrays import plain_tensor
+from gpucoco.data import objects
 from gpucoco.data.batches import Detections, Targets
 from gpucoco.data.frame import Frame
 from gpucoco.data.ids import plain_id
@@ -34,6 +35,12 @@ def for_average(name: str, side: B) -> B:
     return dataclasses.replace(side, category_ids=torch.zeros_like(torch.as_tensor(side.category_ids)))
 
 
+def as_dicts(preds: Dicts, target: Dicts, geometry: Collection[str]) -> tuple[Dicts, Dicts]:
+    if not isinstance(preds, Sequence) or not isinstance(target, Sequence) or len(preds) != len(target):
+        raise InvalidAnnotation("preds and target must be lists of the same length, with one dict per image")
+    return objects.as_dicts(preds, geometry), objects.as_dicts(target, geometry)
+
+
 def read(
     preds: Dicts,
     target: Dicts,
@@ -44,19 +51,16 @@ def read(
     options: Mapping[str, Any],
 ) -> tuple[Detections, Targets]:
     """`geometry` has "boxes", "masks" or both. The `options` are those of `Detections`."""
-    if not isinstance(preds, Sequence) or not isinstance(target, Sequence) or len(preds) != len(target):
-        raise InvalidAnnotation("preds and target must be lists of the same length, with one dict per image")
-    # torchmetrics takes centre boxes to corners first, and the round trip can change a width's last bit.
-    read_as = "xyxy" if box_format == "cxcywh" else box_format
     keys = {"scores", *geometry, *(["boxes"] if options["mask_extent"] != "input" else [])}
-    detections = _joined(Detections, preds, keys, group, box_format=read_as, **options)
-    targets = _joined(Targets, target, {"iscrowd", "area", *geometry}, group, box_format=read_as, frame=target_frame)
+    detections = _joined(Detections, preds, keys, group, box_format=box_format, **options)
+    targets = _joined(Targets, target, {"iscrowd", "area", *geometry}, group, box_format=box_format, frame=target_frame)
     if detections._resamples_masks and detections.image_sizes is targets.image_sizes is None and not target_frame:
         shapes = [getattr(entry.get("masks"), "shape", ()) for entry in target]
         detections.image_sizes = [shape[-2:] for shape in shapes] if all(len(s) > 2 for s in shapes) else None
     for batch in (detections, targets):
-        if box_format == "cxcywh" and batch.boxes is not None:
-            batch.boxes = corners(torch.as_tensor(batch.boxes))
+        # torchmetrics takes centre boxes to corners first, and the round trip can change a width's last bit.
+        if batch.box_format == "cxcywh" and batch.boxes is not None:
+            batch.boxes, batch.box_format = corners(torch.as_tensor(batch.boxes)), "xyxy"
     # An area that is not positive counts as missing. If masks are scored at all, they stand in for it.
     counts_pixels = len(geometry) > 1 and targets.masks and not target_frame
     derived: Any = _pixel_counts(targets.masks).double() if counts_pixels else None
@@ -81,7 +85,7 @@ def _joined(kind: type[B], dicts: Dicts, keys: Collection[str], group: Evaluator
         columns = kind._join_dicts(dicts, keys)
     except InvalidAnnotation:  # One key's tensors may lie on several devices. Any other fault is raised again.
         columns = kind._join_dicts([_small_tensors_on_host(entry) for entry in dicts], keys)
-    batch = kind(**columns | options)
+    batch = kind(**objects.with_options(columns, options))
     try:
         return group.within_reach(batch)
     except InvalidAnnotation:
@@ -123,9 +127,9 @@ def _pixel_counts(masks: Any, step: int = 1) -> torch.Tensor:
     )
 
 
-def names(target: Dicts, targets: Targets) -> Names:
+def names(preds: Dicts, target: Dicts, targets: Targets) -> Names:
     """Copies, left on their device. Unless each `image_id` is one number or text, the images have no ids."""
-    paths = (entry.get("file_name") for entry in target)
+    paths = (entry.get("file_name", pred.get("file_name")) for pred, entry in zip(preds, target, strict=True))
     files = [os.fsdecode(path) if isinstance(path, str | os.PathLike) else None for path in paths]
     try:
         given = [entry["image_id"] for entry in target]

@@ -23,6 +23,7 @@ from gpucoco.backend.arrays import never_compiled
 from gpucoco.backend.base import staying_warm
 from gpucoco.data.batches import BOX_FORMATS
 from gpucoco.data.ids import Id
+from gpucoco.data.objects import BOX_FORMAT
 from gpucoco.errors import InvalidConfig, WarnOnce
 from gpucoco.group import ClassNames, EvaluatorGroup, FileNames
 from gpucoco.params import Params, check_choice, names_by_label, one_iou_type, sorted_caps
@@ -313,6 +314,7 @@ class MeanAveragePrecision(Metric):
             "mask_extent": mask_extent,
             "rescore_by": rescore_by,
         }
+        preds, target = inputs.as_dicts(preds, target, geometry)
         detections, targets = inputs.read(preds, target, geometry, self.box_format, self._group, target_frame, options)
         if self.keep_inputs and (detections._resamples_masks or target_frame):
             raise InvalidConfig("keep_inputs needs inputs in the image's pixels. Write raw output with gpucoco.export")
@@ -324,9 +326,12 @@ class MeanAveragePrecision(Metric):
                 UserWarning,
             )
         pairs = zip(preds, target, strict=True) if self.keep_inputs else ()
-        kept = [[coco_files.as_records(entry, geometry, self.box_format) for entry in pair] for pair in pairs]
+        kept = [
+            [coco_files.as_records(entry, geometry, entry.get(BOX_FORMAT, self.box_format)) for entry in pair]
+            for pair in pairs
+        ]
         keep = functools.partial(self._inputs.extend, kept)
-        names = inputs.names(target, targets)
+        names = inputs.names(preds, target, targets)
         self._group.update(detections, targets, names=names, adapt=inputs.for_average, also=[keep])
 
     # The results

@@ -1,0 +1,125 @@
+"""One image's objects as other packages hold them, turned into dicts with torchvision's keys.
+
+None of those packages is imported: an object is known by the name of its class and of its package.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gpucoco.errors import InvalidAnnotation
+
+BOX_FORMAT = "own_box_format"  # In a dict, it outranks the caller's `box_format`.
+CLASS_NAMES = "own_class_names"  # {label: name}
+_KINDS = {"supervision.Detections", "ultralytics.Results", "torchvision.BoundingBoxes"}
+
+
+@functools.lru_cache(256)
+def _kind(cls: type) -> str | None:
+    names = (f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in cls.__mro__)
+    return next(filter(_KINDS.__contains__, names), None)
+
+
+def is_image(value: object) -> bool:
+    """Whether it is supervision's `Detections` or Ultralytics' `Results`."""
+    return _kind(type(value)) in _READERS
+
+
+def own_box_format(boxes: Any) -> str | None:
+    """That of torchvision's `BoundingBoxes`. Any other array has none."""
+    if _kind(type(boxes)) != "torchvision.BoundingBoxes":
+        return None
+    if (name := boxes.format.name) not in ("XYXY", "XYWH", "CXCYWH"):
+        raise InvalidAnnotation(f"boxes has the format {name}. Convert oriented boxes to XYXYXYXY, and give as corners")
+    return str(name.lower())
+
+
+def as_dicts(images: Sequence[Any], keys: Collection[str]) -> Sequence[Any]:
+    """`keys` are those that will be read. Anything that is not known is returned as it is."""
+    is_plain = all(type(each) is dict and "labels" in each for each in images)
+    if is_plain and not any(map(_kind, {type(each.get("boxes")) for each in images})):
+        return images
+    return [_as_dict(each, keys) for each in images]
+
+
+def _as_dict(image: Any, keys: Collection[str]) -> Any:
+    if is_image(image):
+        return _READERS[_kind(type(image))](image, keys) | {BOX_FORMAT: "xyxy"}
+    if not isinstance(image, Mapping):
+        return image
+    if "labels" not in image and isinstance(objects := image.get("objects", image), Mapping) and "bbox" in objects:
+        return _from_hugging_face(objects) | {key: image[key] for key in ("image_id", "file_name") if key in image}
+    return {**image, BOX_FORMAT: own} if (own := own_box_format(image.get("boxes"))) else image
+
+
+def shared_box_format(dicts: Sequence[Mapping[str, Any]], counts: Sequence[int]) -> str | None:
+    formats = {entry.get(BOX_FORMAT) for entry, count in zip(dicts, counts, strict=True) if count}
+    if len(formats) > 1:
+        raise InvalidAnnotation("the images' boxes differ in format, or only some state theirs; convert all to one")
+    return formats.pop() if formats else next(filter(None, (entry.get(BOX_FORMAT) for entry in dicts)), None)
+
+
+def with_options(columns: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """A batch's arguments. The caller's options come first, except that boxes keep a format of their own."""
+    return {**columns, **options, **{name: columns[name] for name in columns.keys() & {"box_format"}}}
+
+
+def _given(columns: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: column for key, column in columns.items() if column is not None}
+
+
+def _from_hugging_face(objects: Mapping[str, Any]) -> dict[str, Any]:
+    columns = {"boxes": "bbox", "labels": "category", "area": "area", "iscrowd": "iscrowd"}
+    return _given({key: objects.get(name) for key, name in columns.items()})
+
+
+def _from_supervision(found: Any, keys: Collection[str]) -> dict[str, Any]:
+    if found.class_id is None and len(found):
+        raise InvalidAnnotation("supervision's Detections have no class_id; set it")
+    labels = np.empty(0, np.int64) if found.class_id is None else found.class_id
+    columns = {"labels": labels, "boxes": found.xyxy, "scores": found.confidence, "corners": found.data.get("xyxyxyxy")}
+    if found.mask is not None and "masks" in keys:
+        columns["masks"] = np.asarray(found.mask)
+    if (names := found.data.get("class_name")) is not None:
+        columns[CLASS_NAMES] = dict(zip(labels.tolist(), map(str, names), strict=True))
+    return _given(columns)
+
+
+def _from_ultralytics(result: Any, keys: Collection[str]) -> dict[str, Any]:
+    found = result.boxes if result.obb is None else result.obb
+    if found is None:
+        raise InvalidAnnotation("these Results of Ultralytics have no boxes; they come from a model of another task")
+    columns = {"labels": found.cls, "scores": found.conf, "boxes": found.xyxy}
+    columns |= {"file_name": result.path, CLASS_NAMES: result.names}
+    if result.obb is not None:
+        columns["corners"] = found.xyxyxyxy
+    if result.keypoints is not None and "keypoints" in keys and len(found):
+        points = sys.modules["torch"].as_tensor(result.keypoints.data)  # A model may give no visibility.
+        columns["keypoints"] = sys.modules["torch"].nn.functional.pad(points, (0, 3 - points.shape[2]), value=1.0)
+    if result.masks is not None and "masks" in keys and len(found):
+        columns["masks"] = _without_letterbox(sys.modules["torch"].as_tensor(result.masks.data), result.orig_shape)
+    return _given(columns)
+
+
+def _without_letterbox(masks: Any, size: tuple[int, int]) -> Any:
+    """Unless they are `retina_masks`, Ultralytics' masks cover the model's input. They get the image's size."""
+    padded = masks.shape[1:]
+    if tuple(padded) == tuple(size):
+        return masks
+    scale = min(padded[0] / size[0], padded[1] / size[1])
+    filled = [max(round(side * scale), 1) for side in size]
+    top, left = ((whole - part) // 2 for whole, part in zip(padded, filled, strict=True))
+    torch = sys.modules["torch"]
+    parts = masks[None, :, top : top + filled[0], left : left + filled[1]].split(16, dim=1)  # to bound the memory
+    return torch.cat([torch.nn.functional.interpolate(part.float(), size, mode="bilinear")[0] > 0.5 for part in parts])
+
+
+_READERS: dict[str | None, Any] = {
+    "supervision.Detections": _from_supervision,
+    "ultralytics.Results": _from_ultralytics,
+}
