@@ -64,7 +64,7 @@ def read_sections(package):
         sections[f"gpucoco.{name}"] = public_objects(package[name])
     sections["gpucoco.integrations"] = [package["integrations.analysable.Analysable"]]
     for name, module in sorted(package["integrations"].modules.items()):
-        if name not in ("analysable", "tasks"):
+        if name != "analysable":
             sections[module.path] = public_objects(module)
     return sections
 

@@ -66,6 +66,10 @@ def training_names():
     batches = np.array_split(np.arange(SHAPE.images), 4)
     return {
         "model": lambda images: [output[images] for output in outputs],
+        "segmenter": lambda images: (
+            np.ones((len(images), SHAPE.detections_per_image, 16, 16)),
+            *(output[images] for output in outputs[1:]),
+        ),
         "train_one_epoch": lambda model: None,
         "val_loader": [(images, padded["image_id"][images, 0]) for images in batches],
     }
@@ -75,6 +79,8 @@ def write_files(folder):
     """One scene as COCO JSON, YOLO, Pascal VOC and DOTA. A class's name is its id, so that dt.json suits them all."""
     truth, found = synthetic.generate(SHAPE)
     dataset = synthetic.as_annotation_file(SHAPE, truth, found)
+    for annotation in dataset["annotations"]:
+        annotation["segmentation"] = [list(map(float, _corners(annotation).split()))]
     results = synthetic.as_records(found)
     half = len(results) // 2
     names = {category["id"]: str(category["id"]) for category in dataset["categories"]}

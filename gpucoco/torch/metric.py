@@ -303,9 +303,9 @@ class MeanAveragePrecision(Metric):
 
         `preds` also have `scores`; `target` may have `iscrowd`, `area`, `image_id` and `file_name`.
 
-        For a model's raw output, `preds` may have `prototypes` and `coefficients`. The options are those of
-        `Detections`, and `target_frame` is the targets' own frame. An image's size is either dict's `image_size`, or
-        else that of the target's masks.
+        For a model's raw output, `preds` may have `prototypes` and `coefficients`. `frame`, `mask_threshold`,
+        `mask_extent` and `rescore_by` are those of `Detections`, and `target_frame` is the targets' own frame. An
+        image's size is either dict's `image_size`, or else that of the target's masks.
         """
         geometry = {GEOMETRY_KEYS[iou_type] for iou_type in self.iou_type}
         options = {
