@@ -227,6 +227,7 @@ class Analyses(ABC):
         *,
         title: str | None = None,
         images: str | os.PathLike[str] | None = None,
+        file_names: Mapping[Any, str | os.PathLike[str]] | None = None,
         results: ResultsSource | Sequence[Detections] | None = None,
         min_score: MinScore = "best",
         pictures: int = 24,
@@ -235,11 +236,12 @@ class Analyses(ABC):
     ) -> None:
         """Write one self-contained HTML page about this evaluation to `path`. Needs the `report` extra.
 
-        Its pictures need a dataset and `Params(retain_iou=True)`, and its crops of errors `error_analysis` too.
+        Its pictures need `Params(retain_iou=True)`, and its crops of errors `error_analysis` too.
 
         Args:
             title: The page's heading.
-            images: The folder that the dataset's file names are relative to. Default: the usual ones near the dataset.
+            images: The folder that the file names are relative to. Default: the usual ones near the dataset.
+            file_names: {image id: file name or path}, in the place of the dataset's names or without a dataset.
             results: What `update` was given, or a list of the batches. Without it, detections are drawn as boxes.
             min_score: The threshold at which the pictures are chosen, and at which the slider starts.
             pictures: How many of the worst images to draw. 0 leaves out the crops too.
@@ -249,7 +251,7 @@ class Analyses(ABC):
         from gpucoco.report.page import Page
 
         with self._open_matches(image_ids) as matches:
-            write_evaluation(Page(path, title, images, pictures, max_mb), matches, results, min_score)
+            write_evaluation(Page(path, title, images, pictures, max_mb, file_names), matches, results, min_score)
 
 
 class Cell(NamedTuple):

@@ -92,6 +92,7 @@ class Comparison(Shown):
         *,
         title: str | None = None,
         images: str | os.PathLike[str] | None = None,
+        file_names: Mapping[Any, str | os.PathLike[str]] | None = None,
         results: tuple[ResultsSource | None, ResultsSource | None] = (None, None),
         pictures: int = 24,
         max_mb: float = 10,
@@ -105,7 +106,7 @@ class Comparison(Shown):
         from gpucoco.report.contents import write_comparison  # It loads matplotlib, which is optional.
         from gpucoco.report.page import Page
 
-        page = Page(path, title, images, pictures, max_mb)
+        page = Page(path, title, images, pictures, max_mb, file_names)
         image_ids = image_ids if isinstance(image_ids, str | None) else list(image_ids)
         for name, model, threshold, given in zip("AB", (a, b), self.min_scores, results, strict=True):
             with model._open_matches(image_ids) as matches:

@@ -244,9 +244,10 @@ def test_partials_of_version_2_still_open(device, name):
         assert merged.error_types(min_score=low).counts == fresh.error_types().counts
 
 
-def test_only_the_error_analysis_has_version_2_and_a_later_one_is_refused():
+def test_a_partial_has_the_oldest_version_that_holds_it_and_a_later_one_is_refused():
     whole = partial()
     magic, version, checksum = FRAME.unpack_from(whole)
     assert (version, FRAME.unpack_from(partial(params=Params(error_analysis=True)))[1]) == (1, 2)
+    assert FRAME.unpack_from(StreamingEvaluator(None, Params(retain_iou=True)).snapshot_to_partial())[1] == 3
     with pytest.raises(PartialFormatMismatch, match=f"format version {VERSION + 1}"):
         merge(FRAME.pack(magic, VERSION + 1, checksum) + whole[FRAME.size :])

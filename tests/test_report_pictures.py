@@ -5,6 +5,7 @@ import io
 import json
 import os
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from PIL import Image
 pytest.importorskip("matplotlib")
 
 import gpucoco
-from gpucoco import Detections, InvalidConfig, Params
+from gpucoco import Detections, InvalidConfig, Params, StreamingEvaluator, Targets
 from gpucoco.cli import main
 from gpucoco.compat import mask
 from gpucoco.geometry import GEOMETRIES
@@ -23,6 +24,7 @@ from tests.mask_scenes import as_rle, mask_scene
 from tests.picture_scenes import FIELDS, HEIGHT, WIDTH, picture_scene
 from tests.scenes import scene
 from tests.test_lvis import federated
+from tests.test_partials import opened
 
 IOU_TYPES = list(FIELDS)
 
@@ -164,8 +166,9 @@ def test_crops_show_the_mistake_that_their_gallery_names(tmp_path):
     del galleries["images"]
     lefts = {key: [[s["bounds"][0] for s in crop["views"][0]] for crop in crops] for key, crops in galleries.items()}
     assert lefts == {
-        "label-background": [[700]],
-        "label-wrong_class": [[100, 100]],
+        "label-0": [[700], [312]],
+        "label-1": [[100, 100]],
+        "label-2": [[212, 200]],
         "wrong_class": [[100, 100]],
         "wrong_place": [[212, 200]],
         "wrong_both": [[312, 300]],
@@ -174,7 +177,7 @@ def test_crops_show_the_mistake_that_their_gallery_names(tmp_path):
         "missed": [[100], [200], [300], [400]],
         "confusion-0": [[100, 100]],
     }
-    assert galleries["wrong_class"][0]["caption"] == "dog 0.90, labelled cat"
+    assert galleries["label-1"][0]["note"] == "#1, annotation 101"
 
 
 @pytest.mark.parametrize("stored", ["as it is", "halved", "turned", "16 bits", "without a size"])
@@ -226,14 +229,14 @@ def test_a_file_name_cannot_lead_outside_the_folder(tmp_path):
 
 def test_the_size_is_kept_and_only_the_images_shown_are_opened(tmp_path, monkeypatch):
     evaluator = drawable(*picture_scene(tmp_path, images=40))
-    opened = set()
+    seen = set()
     open_image = Image.open
-    monkeypatch.setattr(Image, "open", lambda path, **options: opened.add(path.name) or open_image(path, **options))
+    monkeypatch.setattr(Image, "open", lambda path, **options: seen.add(path.name) or open_image(path, **options))
     galleries = galleries_of(evaluator, tmp_path, images=tmp_path, max_mb=0.3)
     assert 250_000 < (tmp_path / "report.html").stat().st_size <= 300_000
     assert all(galleries.values())
-    assert opened == {picture["file"] for picture in every(galleries)}
-    assert len(opened) < 40
+    assert seen == {picture["file"] for picture in every(galleries)}
+    assert len(seen) < 40
 
 
 def test_the_pictures_are_chosen_at_the_threshold_given(tmp_path):
@@ -275,6 +278,64 @@ def test_the_commands_find_the_images_beside_the_annotations(tmp_path, monkeypat
         assert all(shape["filled"] for picture in pictures for view in picture["views"] for shape in view)
     assert main(f"eval {gt} a.json --report a.html --images absent".split()) == 1
     assert "not a folder" in capsys.readouterr().err
+
+
+def test_a_folder_without_any_of_the_images_is_refused(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    truth, results = picture_scene("photos/val", images=8)
+    Path("gt.json").write_text(json.dumps(truth))
+    Path("dt.json").write_text(json.dumps(results))
+    for command in ("eval gt.json dt.json", "compare gt.json dt.json dt.json --n-bootstrap 5"):
+        assert main(f"{command} --report report.html --images photos".split()) == 1
+        assert "'photos', which holds none of the 8 images, such as '0001.png'" in capsys.readouterr().err
+    assert not Path("report.html").exists()
+    Path("photos/val/0008.png").rename("photos/0008.png")
+    pictures = every(galleries_of(drawable(truth, results), tmp_path, images="photos", min_score=None))
+    assert {picture["file"] for picture in pictures if not picture["lacksFile"]} == {"0008.png"}
+
+
+@pytest.mark.parametrize("with_folder", [False, True])
+def test_ground_truth_that_came_with_the_batches_is_drawn_as_a_dataset_is(device, tmp_path, with_folder):
+    truth, results = picture_scene(tmp_path, images=7)
+    names = {image["id"]: image["file_name"] for image in truth["images"]}
+    options = {"file_names": {id: tmp_path / name for id, name in names.items()}}
+    if with_folder:
+        options = {"file_names": names, "images": tmp_path}
+    drawn = galleries_of(drawable(truth, results, route="per batch", device=device), tmp_path, **options)
+    expected = galleries_of(drawable(truth, results), tmp_path, images=tmp_path)
+    assert drawn.keys() == expected.keys() >= {"images", "missed", "label-0"}
+    for picture, other in zip(every(drawn), every(expected), strict=True):
+        assert picture["photo"]
+        assert Path(picture["file"]).name == other["file"]
+        assert [picture[name] for name in ("views", "window", "photo")] == [
+            other[name] for name in ("views", "window", "photo")
+        ]
+
+
+def test_masks_that_came_with_a_batch_are_drawn_as_their_boxes(tmp_path):
+    masks = np.zeros((2, 40, 50), bool)
+    masks[0, 5:30, 10:45] = masks[1, :4, :4] = True
+    evaluator = StreamingEvaluator(None, Params(iou_type="segm", retain_iou=True))
+    found = Detections(image_ids=["a"], category_ids=[1], scores=[0.5], masks=masks[1:])
+    evaluator.update(found, Targets(image_ids=["a"], category_ids=[1], masks=masks[:1]))
+    (picture,) = galleries_of(evaluator, tmp_path, results=[found], file_names={"a": "absent.jpg"})["images"]
+    assert [shape["bounds"] for shape in picture["views"][0]] == [[10, 5, 45, 30], [0, 0, 4, 4]]
+    assert (picture["file"], picture["photo"]) == ("absent.jpg", None)
+    assert "Objects are drawn as their boxes" in (tmp_path / "report.html").read_text("utf-8")
+    with pytest.raises(InvalidConfig, match="file_names has none of the images: its first key is 0"):
+        galleries_of(evaluator, tmp_path, file_names={0: "a.jpg"})
+    with pytest.raises(InvalidConfig, match="file_names must be a mapping"):
+        galleries_of(evaluator, tmp_path, file_names=["a.jpg"])
+
+
+def test_an_old_partial_has_no_boxes_of_its_objects(tmp_path):
+    merged = opened(2, "boxes-analysed-per-batch", "cpu")[-1]
+    shapes = [shape for picture in every(galleries_of(merged, tmp_path)) for shape in picture["views"][0]]
+    assert shapes
+    assert not any("gt" in shape for shape in shapes)
+    assert "did not record" in (tmp_path / "report.html").read_text("utf-8")
+    with pytest.raises(InvalidConfig, match="did not record"):
+        merged.label_errors()
 
 
 def test_a_comparison_with_nothing_to_draw(tmp_path):

@@ -92,8 +92,6 @@ def find_label_errors(everything: Matches, min_score: MinScore = "best") -> dict
     if not everything.spec.params.retain_iou:
         keeper = worded("Params(retain_iou=True)", "--retain-iou")
         raise InvalidConfig(f"label_errors needs the detections' boxes, which only {keeper} keeps")
-    if "box" not in everything.ground_truth:
-        raise InvalidConfig("label_errors needs the annotations' boxes; give the evaluator a dataset")
     matches = from_score(everything, min_score)
     store = ByCell(matches)
     outcome, matched_gt, _ = store.describe(matches.backend.upload(store.scored))
@@ -102,6 +100,10 @@ def find_label_errors(everything: Matches, min_score: MinScore = "best") -> dict
     rows = rows[np.lexsort((own["id"][rows], own["image"][rows], -own["score"][rows]))]
     category = own["category"] * np.int32(matches.spec.params.use_cats)
     gts = _Side(store.gt_column("image"), store.gt_classes().astype(np.int32), store.gt_column("box"))
+    if np.isnan(gts.box).any():
+        raise InvalidConfig(
+            "label_errors needs the annotations' boxes, which gpucoco 0.2.0 did not record; evaluate again"
+        )
     is_unfound = store.gt_counted()
     is_unfound[matched_gt[matched_gt >= 0]] = False
     is_suspect, about = _judge(_Side(own["image"][rows], category[rows], own["box"][rows]), gts, is_unfound)

@@ -256,7 +256,7 @@ class _Listing:
         is_missed[matched_gt[matched_gt >= 0]] = False
         gts = np.flatnonzero(is_missed)
         image, classes = store.gt_column("image")[gts], store.gt_classes()[gts]
-        # Ground truth that comes with the batches is stored without its area and box.
+        # Ground truth that comes with the batches is stored without its area, and only with the box that was scored.
         unknown = np.full((4, len(gts)), np.nan)
         columns = {
             "ground_truth_id": self._gt_ids[gts],

@@ -87,6 +87,7 @@ class Geometry(ABC):
     column: ClassVar[str]  # The attribute of `Detections` and `Targets` that is scored.
     record_field: ClassVar[str]  # The same in a COCO file.
     dataset_fields: ClassVar[tuple[str, ...]]  # The optional fields of an annotation file that are read.
+    similarity_name: ClassVar[str] = "IoU"
     default_sigmas: ClassVar[tuple[float, ...] | None] = None
     default_caps: ClassVar[tuple[int, ...]] = (1, 10, 100)
     area_labels: ClassVar[tuple[str, ...]] = ("all", "small", "medium", "large")

@@ -44,6 +44,7 @@ class Keypoints(Geometry):
     """Rows get a column `points` [J, 2], and ground truth also `labelled` [J]."""
 
     name = "keypoints"
+    similarity_name = "OKS"
     column = "keypoints"
     record_field = "keypoints"
     dataset_fields = ("num_keypoints",)

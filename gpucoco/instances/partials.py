@@ -44,6 +44,8 @@ class InstancePartials(PartialRules):
     def __init__(self, spec: Spec) -> None:
         self._spec = spec
         self.version = 2 if spec.params.error_analysis else 1  # Version 2 only adds `finder_score`.
+        if spec.params.retain_iou and spec.dataset is None:
+            self.version = 3  # It only adds the objects' `box`.
         self.needs_ranks = spec.strict
 
     def header(self, rank_id: int | None) -> Header:
@@ -87,6 +89,9 @@ class InstancePartials(PartialRules):
         for table in tables.values():
             if version == 1 and "diagnosis" in table.columns:  # NaN stands for a score that was not recorded.
                 table.columns["finder_score"] = as_bytes(np.full(len(table.columns["diagnosis"]), np.nan))
+        objects = tables.get("objects")
+        if version < 3 and objects and "id" in objects.columns:  # Likewise for a box.
+            objects.columns["box"] = as_bytes(np.full((len(objects.columns["id"]) // 8, 4), np.nan))
 
     def check_rows(self, contents: Contents, theirs: Header, ours: Header) -> None:
         limits: dict[str, tuple[float, float]] = {

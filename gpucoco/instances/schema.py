@@ -46,7 +46,7 @@ def store_schema(
         }
         tables["ious"] = {"iou": "<f8"}  # It runs detection after detection, so it needs no `image`.
         if own_ground_truth:
-            tables["objects"]["id"] = "<i8"
+            tables["objects"] |= {"id": "<i8", "box": ("<f8", (4,))}
     if lrp_areas:  # The IoU of its match at the first threshold in each area range, or 0.
         tables["detections"]["match_iou"] = ("<f8", (lrp_areas,))
     if error_analysis:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec
@@ -21,6 +22,7 @@ try:
     import matplotlib.style
     from matplotlib.axes import Axes
     from matplotlib.backends.backend_agg import FigureCanvasAgg
+    from matplotlib.colors import LinearSegmentedColormap
     from matplotlib.figure import Figure
 except ImportError:
     raise InvalidConfig("charts are drawn with matplotlib: pip install matplotlib") from None
@@ -33,21 +35,31 @@ ORANGE = "#ea580c"
 INK = "#0f172a"
 GREY = "#64748b"
 PALE = "#e2e8f0"
+_GRID = "#eef2f6"
+_PAPER = "#ffffff"
+_ON_BLUE = "#f8fafc"
+# In the report these colours are variables of page.css, which has a light and a dark theme.
+_THEMED = {BLUE: "blue", TEAL: "teal", ORANGE: "orange", INK: "ink", GREY: "muted", PALE: "line", _GRID: "faint"}
+_THEMED[_PAPER] = "card"
+_REPORT_INCHES = 5, 3.3  # On a phone a point is then about a pixel.
 MOST_BARS = 100
 BARS_PER_COLUMN = 25
 # `.plot()` keeps to the user's own style instead.
 _REPORT_STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "gpucoco",  # The same evaluation then gives the same file.
-    "font.size": 9,
+    "font.size": 11,
+    "legend.fontsize": 10.5,
+    "figure.facecolor": "none",
+    "axes.facecolor": "none",
     "axes.axisbelow": True,
     "axes.edgecolor": PALE,
     "axes.grid": True,
     "axes.labelcolor": GREY,
-    "grid.color": "#eef2f6",
+    "grid.color": _GRID,
     "lines.linewidth": 2,
     "text.color": INK,
-    **{f"{axis}tick.color": "#334155" for axis in "xy"},
+    **{f"{axis}tick.color": INK for axis in "xy"},
     **{f"{axis}tick.major.size": 0 for axis in "xy"},
 }
 _ERROR_NAMES = ("Wrong class", "Poor location", "Both wrong", "Duplicate", "Background", "Missed object")
@@ -64,15 +76,24 @@ def as_svg(chart: Callable[Concatenate[Figure, P], None], *args: P.args, **kwarg
     with matplotlib.style.context(["default", _REPORT_STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser's fonts draw the text.
         figure = new_figure()
+        figure.set_size_inches(_REPORT_INCHES)
         page = io.StringIO()
         chart(figure, *args, **kwargs)
         figure.savefig(page, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    return "<svg" + page.getvalue().split("<svg", 1)[1]
+    return re.sub(r"<[^>]*>", _themed, "<svg" + page.getvalue().split("<svg", 1)[1])
+
+
+def _themed(tag: re.Match[str]) -> str:
+    text = tag[0]
+    for color, name in _THEMED.items():
+        text = text.replace(f": {color}", f": var(--{name})")
+    return text
 
 
 def _axes(figure: Figure, columns: int = 1, named_rows: int = 0) -> list[Axes]:
     """So many side by side. The figure grows to have room for the names."""
-    figure.set_size_inches(12 if columns > 1 else 5.6, max(3.4, 0.7 + 0.19 * named_rows))
+    width, height = figure.get_size_inches()
+    figure.set_size_inches(12 if columns > 1 else width, max(height, 0.7 + 0.19 * named_rows))
     each: list[Axes] = list(figure.subplots(1, columns, squeeze=False)[0])
     for axes in each:
         axes.spines[["top", "right"]].set_visible(False)
@@ -88,7 +109,9 @@ def _name_ticks(axis: Any, names: Iterable[object], width: int = 22, **style: An
 
 
 def _legend_above(axes: Axes) -> None:
-    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, borderaxespad=0.2, handlelength=1.4, frameon=False)
+    columns = 4 if sum(map(len, axes.get_legend_handles_labels()[1])) < 30 else 2
+    spacing = {"borderaxespad": 0.2, "borderpad": 0, "handlelength": 1.4, "columnspacing": 1, "labelspacing": 0.2}
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=columns, frameon=False, **spacing)
 
 
 def _named_bars(axes: Axes, named: Sequence[tuple[object, float]], color: str, labels: Sequence[str] = ()) -> None:
@@ -96,6 +119,18 @@ def _named_bars(axes: Axes, named: Sequence[tuple[object, float]], color: str, l
     axes.bar_label(drawn, labels or None, fmt="%.3f", padding=4)
     _name_ticks(axes.yaxis, (name for name, _ in named))
     axes.grid(visible=False, axis="y")
+
+
+def _all_values(axes: Axes, descending: Sequence[float], label: str, plural: str) -> None:
+    curve = np.array(descending)
+    axes.stairs(curve, np.arange(len(curve) + 1), fill=True, color=BLUE, alpha=0.85)
+    axes.axhline(curve.mean(), color=ORANGE, linewidth=1.5, linestyle="--", label=f"Mean {curve.mean():.3f}")
+    axes.set(xlabel=f"{len(curve):,} {plural}, best first", ylabel=label, xlim=(0, len(curve)), ylim=(0, 1.02))
+    _legend_above(axes)
+
+
+def ap_of_all_classes(figure: Figure, descending: Sequence[float]) -> None:
+    _all_values(_axes(figure)[0], descending, "AP", "classes with objects")
 
 
 def bars(figure: Figure, values: Iterable[tuple[object, float | None]], label: str, plural: str) -> None:
@@ -115,11 +150,7 @@ def bars(figure: Figure, values: Iterable[tuple[object, float | None]], label: s
         for axes, which, part, color in ((best, "best", named[:rows], BLUE), (worst, "worst", named[-rows:], ORANGE)):
             _named_bars(axes, part, color)
             axes.set_title(f"The {which} {rows}", loc="left")
-        curve = np.array([value for _, value in named])
-        every.stairs(curve, np.arange(len(curve) + 1), fill=True, color=BLUE, alpha=0.85)
-        every.axhline(curve.mean(), color=ORANGE, linewidth=1.5, linestyle="--", label=f"Mean {curve.mean():.3f}")
-        every.set(xlabel=f"{len(curve):,} {plural}, best first", ylabel=label, xlim=(0, len(curve)), ylim=(0, 1.02))
-        _legend_above(every)
+        _all_values(every, [value for _, value in named], label, plural)
     for axes in each:
         axes.set(xlabel=label, xlim=(0, 1.2), xticks=[0, 0.5, 1], ylim=(rows - 0.5, -0.5))
 
@@ -129,7 +160,9 @@ def class_ap(figure: Figure, per_class: Iterable[Mapping[str, Any]]) -> None:
     bars(figure, [(row["category_name"], row["ap"]) for row in ranked], "AP", "classes with objects")
 
 
-def precision_recall(figure: Figure, params: Params, precision: NDArray[np.float64], ap: Sequence[float]) -> None:
+def precision_recall(
+    figure: Figure, params: Params, precision: NDArray[np.float64], ap: Sequence[float], similarity: str
+) -> None:
     """A curve [R] and an AP, which need not be its mean, for each IoU threshold. Up to three are coloured."""
     (axes,) = _axes(figure)
     ious, order = params.iou_thresholds, np.argsort(params.recall_thresholds)
@@ -138,7 +171,7 @@ def precision_recall(figure: Figure, params: Params, precision: NDArray[np.float
     colors = dict(zip(named, (BLUE, TEAL, ORANGE), strict=False))
     for iou, curve, value in zip(ious, precision[:, order], ap, strict=True):
         if iou in colors:
-            axes.plot(recall, curve, color=colors[iou], label=f"IoU {iou:g}: AP {value:.3f}")
+            axes.plot(recall, curve, color=colors[iou], label=f"{similarity} {iou:g}: AP {value:.3f}")
         else:
             axes.plot(recall, curve, color=PALE, linewidth=1, zorder=1)
     axes.set(xlabel="Recall", ylabel="Precision", xlim=(0, 1), ylim=(0, 1.02))
@@ -165,7 +198,7 @@ def f1(figure: Figure, points: OperatingPoints) -> None:
         axes.plot(curve["threshold"].to_numpy(), curve[name].to_numpy(), color=color, label=name.title())
     if points.best["threshold"] is not None:
         axes.axvline(points.best["threshold"], color=GREY, linewidth=1, linestyle=":")
-        axes.plot(points.best["threshold"], points.best["f1"], "o", color=BLUE, markeredgecolor="white", markersize=8)
+        axes.plot(points.best["threshold"], points.best["f1"], "o", color=BLUE, markeredgecolor="white", markersize=9.5)
     axes.set(xlabel="Score threshold", ylim=(0, 1.02), xmargin=0)
     _legend_above(axes)
 
@@ -181,14 +214,19 @@ def reliability(figure: Figure, calibration: Calibration) -> None:
     _legend_above(axes)
 
 
-def error_costs(figure: Figure, errors: ErrorTypes) -> None:
+def error_costs(figure: Figure, errors: ErrorTypes, similarity: str = "IoU") -> None:
     (axes,) = _axes(figure)
     costs = np.nan_to_num([errors.delta_ap[name] for name in MAIN_ERRORS])
     labels = [f"{cost:+.3f}  ({errors.counts[name]:,})" for cost, name in zip(costs, MAIN_ERRORS, strict=True)]
     _named_bars(axes, [*zip(_ERROR_NAMES, costs, strict=True)], ORANGE, labels)
-    reach = 1.5 * np.abs(costs).max() or 1
+    reach = 1.75 * np.abs(costs).max() or 1
     axes.set(xlim=(-reach if costs.min() < 0 else 0, reach), ylim=(len(costs) - 0.5, -0.5))
-    axes.set_xlabel(f"Gain in AP at IoU {errors.iou:g} if fixed (number of errors)")
+    axes.set_xlabel(f"Gain in AP at {similarity} {errors.iou:g} if fixed (errors)")
+
+
+def _brief(count: int) -> str:
+    """A cell has room for four characters."""
+    return str(count) if count < 10_000 else f"{count / 1e3:.0f}k" if count < 999_500 else f"{count / 1e6:.1f}M"
 
 
 def confusions(figure: Figure, matrix: ConfusionMatrix, most_classes: int) -> None:
@@ -198,14 +236,15 @@ def confusions(figure: Figure, matrix: ConfusionMatrix, most_classes: int) -> No
     chosen = list(dict.fromkeys(ranked))[:most_classes]
     positions = [*chosen, len(counts) - 1]
     (axes,) = _axes(figure)
-    figure.set_size_inches(figure.get_size_inches() * max(1, len(positions) / 11))
+    figure.set_size_inches(figure.get_size_inches() * (1, 1.15) * max(1, len(positions) / 11))
     shown = counts[np.ix_(positions, positions)]
     share = shown / np.maximum(1, counts[positions].sum(axis=1, keepdims=True))
     edges = np.arange(len(positions) + 1) - 0.5
-    axes.pcolormesh(edges, edges, np.sqrt(share), cmap="Blues", vmin=0, vmax=1.1, edgecolors="white", linewidth=1.5)
+    blues = LinearSegmentedColormap.from_list("blues", [BLUE + "0c", BLUE + "ff"])  # The ground shows through.
+    axes.pcolormesh(edges, edges, np.sqrt(share), cmap=blues, vmin=0, vmax=1, edgecolors=_PAPER, linewidth=1.5)
     for row, column in zip(*np.nonzero(shown), strict=True):
-        color = "white" if share[row, column] > 0.4 else INK
-        axes.text(column, row, f"{shown[row, column]:,}", color=color, ha="center", va="center", size=8)
+        color = _ON_BLUE if share[row, column] > 0.5 else None
+        axes.text(column, row, _brief(shown[row, column]), color=color, ha="center", va="center", size=9.5)
     names = matrix._classes.names[chosen]
     _name_ticks(axes.xaxis, [*names, "(missed)"], 16, rotation=30, ha="right", rotation_mode="anchor")
     _name_ticks(axes.yaxis, [*names, "(background)"], 16)

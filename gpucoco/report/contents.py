@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from html import escape
 from typing import Any
-
-import numpy as np
 
 from gpucoco.analysis.arrow import ArrowTable, cell_text, make_table
 from gpucoco.analysis.calibration import NotProbabilities, calibrate
-from gpucoco.analysis.errors import ConfusionMatrix, count_confusions, weigh_errors
-from gpucoco.analysis.operating_points import MinScore, OperatingPoints, from_score, score_threshold
+from gpucoco.analysis.errors import count_confusions, weigh_errors
+from gpucoco.analysis.label_errors import find_label_errors
+from gpucoco.analysis.operating_points import MinScore, from_score
 from gpucoco.analysis.outcomes import classes_of
 from gpucoco.analysis.tables import greatest_rows, image_outcomes, per_class
 from gpucoco.data.ids import Id
@@ -21,38 +21,48 @@ from gpucoco.profiling import stage
 from gpucoco.report import charts
 from gpucoco.report.charts import as_svg
 from gpucoco.report.galleries import Crops, whole_images
-from gpucoco.report.page import Markup, Page, defined_figures, table
+from gpucoco.report.page import FOLLOWS_CLASS, FOLLOWS_NEITHER, Markup, Page, defined_figures, table
+from gpucoco.report.photos import with_file_names
 from gpucoco.report.shapes import Results
+from gpucoco.report.slider import Slider
+from gpucoco.report.suspects import Suspects
 
 _WORST_IMAGES = 25
 _WORSE_IMAGES = 100
 _CONFUSED_CLASSES = 8
+_CALIBRATED_FROM = 0.05
 _COMPARED_CLASSES = 16
-_IMAGE_HEADINGS = {"file_name": "File", "n_gt": "Objects", "tp": "Found", "fp": "False positives", "fn": "Missed"}
+_IMAGE_HEADINGS = {"n_gt": "Objects", "tp": "Found", "fp": "False positives", "fn": "Missed"}
 _IMAGE_HEADINGS |= {"fp_a": "False in A", "fp_b": "False in B", "fn_a": "Missed by A", "fn_b": "Missed by B"}
 
 
 @stage("report")
 def write_evaluation(page: Page, matches: Matches, results: Results | None, min_score: MinScore) -> None:
-    threshold = score_threshold(matches, min_score)
-    points = page.add_model(matches, results, threshold, "")
+    slider = page.add_model(matches, results, min_score, "")
     curves = curves_of(matches)
     classes = make_table(per_class(matches, curves)).to_pylist()
-    for position, best in enumerate(points.best_per_class.to_pylist()):
-        classes[position] |= {"position": position, "best_threshold": best["threshold"], "best_f1": best["f1"]}
+    best_f1 = slider.points.best_per_class["f1"].to_pylist()
+    for position, threshold in enumerate(slider.best_per_class()):
+        best = {"best_threshold": None if threshold is None else repr(threshold), "best_f1": best_f1[position]}
+        classes[position] |= {"position": position, **best}
     if ranked := sorted((row for row in classes if row["ap"] is not None), key=lambda row: -row["ap"]):
-        kept = f"At IoU {points.iou:g}" + ("" if threshold is None else f", keeping scores from {threshold:.3g}")
-        images = image_outcomes(from_score(matches, threshold)) | {"position": matches.scored_images}
+        kept = f"At {matches.spec.geometry.similarity_name} {slider.points.iou:g}, with {slider}"
+        images = image_outcomes(from_score(matches, min_score)) | {"position": matches.scored_images}
         worst = greatest_rows(images, images["fp"] + images["fn"], max(_WORST_IMAGES, page.pictures * len(page.shapes)))
-        confusions = count_confusions(matches, threshold) if matches.spec.params.error_analysis else None
+        positions = worst["position"].to_pylist()
         if page.shapes:
-            _add_pictures(page, worst["position"].to_pylist()[: page.pictures], threshold, confusions, kept)
-        _add_charts(page, matches, curves, points, ranked, confusions, kept)
-        page.add_card("Images", f"{kept}: the most false positives and misses.", _image_table(worst))
-        unranked = [row for row in classes if row["ap"] is None]
-        page.add_card("Classes", "Worst first.", _class_table([*ranked[::-1], *unranked]))
-        if page.pictures and not page.shapes:
-            page.add_card("Pictures", "These need a dataset, and Params(retain_iou=True) or --retain-iou.", wide=True)
+            note = f"{kept}, these had the most false positives and misses. {page.album.remarks()}"
+            pictured = positions[: page.pictures]
+            page.add_galleries("Worst images", note, [whole_images(page.shapes, pictured)] if pictured else [])
+            _add_label_errors(page, matches, slider)
+            _add_crops(page, matches, slider)
+        _add_charts(page, matches, curves, slider, kept)
+        _add_class_ap(page, matches, ranked)
+        note = f"{kept}: those with the most false positives and misses."
+        page.add_card("Images", note, _image_table(page, worst, positions), follows=FOLLOWS_NEITHER, wide=True)
+        listed = _class_table([*ranked[::-1], *(row for row in classes if row["ap"] is None)])
+        page.add_card("Classes", "Worst first.", listed, follows=FOLLOWS_CLASS, wide=True)
+        _explain_lack_of_pictures(page)
     else:
         page.sliders.clear()
         page.add_card("Nothing to score", "These images have no objects that count.")
@@ -62,76 +72,121 @@ def write_evaluation(page: Page, matches: Matches, results: Results | None, min_
     page.write(matches, "Evaluation report", facts, figures)
 
 
-def _add_pictures(
-    page: Page, worst: Sequence[int], threshold: float | None, confusions: ConfusionMatrix | None, kept: str
-) -> None:
-    note = f"{kept}, these have the most false positives and misses. {page.album.remarks()}"
-    page.add_galleries("Worst images", note, [whole_images(page.shapes, worst)] if worst else [])
-    crops = Crops(page.shapes[0], -np.inf if threshold is None else threshold)
-    if confusions is None:
-        page.add_galleries("Mistakes", "Examples from each class.", [*crops.misses()])
+def _explain_lack_of_pictures(page: Page) -> None:
+    if page.pictures and len(page.shapes) < len(page.sliders):
+        page.add_card("Pictures", "These need Params(retain_iou=True), or --retain-iou.", wide=True)
+
+
+def _add_label_errors(page: Page, matches: Matches, slider: Slider) -> None:
+    best = slider.points.best["threshold"]
+    if best is None or not page.shapes[0].gts["has_box"].all():
         return
-    note = "Red is the detection, and blue the labelled object that it is about."
-    confident = f"False positives that score {crops.confident_score:.3g} or more, as most true positives do. {note}"
-    page.add_galleries("Likely label errors", confident, [*crops.label_errors()])
+    found = make_table(find_label_errors(with_file_names(matches, page.file_names), best))
+    among = f"false positives with scores from {slider.short(best)!r}, where F1 is best"
+    if not len(found):
+        page.add_card("Likely label errors", f"None of the {among}, points to one.", wide=True)
+        return
+    suspects = Suspects(page.shapes[0], found)
+    page.label_errors = suspects.for_script()
+    note = f"Suspects among the {among}. Red is the detection, and blue the annotation that may be wrong."
+    page.add_galleries("Likely label errors", note, [*suspects.galleries()], suspects.as_html(), FOLLOWS_CLASS)
+
+
+def _add_crops(page: Page, matches: Matches, slider: Slider) -> None:
+    crops = Crops(page.shapes[0], slider)
+    chosen = f"The examples were chosen with {slider}."
+    if not matches.spec.params.error_analysis:
+        page.add_galleries("Mistakes", chosen, [*crops.misses()])
+        return
+    note = f"Red is the detection, and blue the labelled object that it is about. {chosen}"
     page.add_galleries("Mistakes by type", note, [*crops.error_types(), *crops.misses()])
-    if galleries := [*crops.confusions(confusions)]:
-        page.add_galleries("Commonest confusions", note, galleries)
-    else:
-        page.add_card("Commonest confusions", f"{kept}, no object is taken for one of another class.", wide=True)
+    note = f"The errors of the wrong class, by pair of classes. The pairs were chosen with {slider}."
+    page.add_galleries("Commonest confusions", note, [*crops.confusions()])
 
 
-def _add_charts(
-    page: Page,
-    matches: Matches,
-    curves: Curves,
-    points: OperatingPoints,
-    ranked: Sequence[dict[str, Any]],
-    confusions: ConfusionMatrix | None,
-    kept: str,
-) -> None:
-    spec = matches.spec
+def _add_charts(page: Page, matches: Matches, curves: Curves, slider: Slider, kept: str) -> None:
+    def add(heading: str, note: str, chart: str) -> None:
+        page.add_card(heading, note, chart, follows=FOLLOWS_NEITHER if chart else "")
+
+    spec, points = matches.spec, slider.points
+    similarity = spec.geometry.similarity_name
     ap = [terms.mean() for terms in curves.ap_terms()[spec.main_area]]
-    chart = as_svg(charts.precision_recall, spec.params, curves.precision()[spec.main_area].mean(axis=-1), ap)
-    page.add_card("Precision and recall", "The mean over classes, at each IoU threshold.", chart)
-    note = "At IoU {iou:g} the best F1 is {f1:.3f}, at {threshold:.3g}: precision {precision:.3f}, recall {recall:.3f}."
-    if points.best["threshold"] is None:
-        note = "No detection is a true positive at IoU {iou:g}."
-    page.add_card("Score threshold", note.format(iou=points.iou, **points.best), as_svg(charts.f1, points))
-    page.add_card("Reliability", *_reliability(matches))
-    if confusions is not None:
-        note = "What each of TIDE's error types costs on its own, at all scores."
-        page.add_card("Error types", note, as_svg(charts.error_costs, weigh_errors(matches)))
-        cut = " The most confused classes." * (len(curves.category_ids) > _CONFUSED_CLASSES)
-        page.add_card("Confusions", f"{kept}.{cut}", as_svg(charts.confusions, confusions, _CONFUSED_CLASSES))
+    precision = curves.precision()[spec.main_area].mean(axis=-1)
+    chart = as_svg(charts.precision_recall, spec.params, precision, ap, similarity)
+    add("Precision and recall", f"The mean over classes, at each {similarity} threshold.", chart)
+    best = points.best
+    note = f"No detection is a true positive at {similarity} {points.iou:g}."
+    if best["threshold"] is not None:
+        note = (
+            f"At {similarity} {points.iou:g} the best F1 is {best['f1']:.3f}, with scores from "
+            f"{slider.short(best['threshold'])!r}: precision {best['precision']:.3f}, recall {best['recall']:.3f}."
+        )
+    add("Score threshold", note, as_svg(charts.f1, points))
+    add("Reliability", *_reliability(matches))
+    if spec.params.error_analysis:
+        note = (
+            "What each of TIDE's error types costs on its own, at all scores. TIDE also counts ignored detections, "
+            "and calls an object missed only if no error of class or location explains it."
+        )
+        add("Error types", note, as_svg(charts.error_costs, weigh_errors(matches), similarity))
+        cut = f" Of the classes, the {_CONFUSED_CLASSES} most confused or else commonest." * (
+            len(curves.category_ids) > _CONFUSED_CLASSES
+        )
+        note = f"{kept}.{cut} Only an object's best-scoring detection counts for it. Any other counts as background."
+        add(
+            "Confusions",
+            note,
+            as_svg(
+                charts.confusions,
+                count_confusions(matches, slider.start if slider.floors is None else slider.floors),
+                _CONFUSED_CLASSES,
+            ),
+        )
     elif spec.params.use_cats:
-        page.add_card("Error types and confusions", "These need Params(error_analysis=True), or --error-analysis.")
-    note = "The mean over IoU thresholds. The last table lists every class."
-    page.add_card("AP per class", note, as_svg(charts.class_ap, ranked), wide=len(ranked) > charts.BARS_PER_COLUMN)
+        add("Error types and confusions", "These need Params(error_analysis=True), or --error-analysis.", "")
+
+
+def _add_class_ap(page: Page, matches: Matches, ranked: Sequence[dict[str, Any]]) -> None:
+    """The bars are HTML, so that they fall into as many columns as the screen or the paper has room for."""
+
+    def bars(rows: Sequence[dict[str, Any]]) -> str:
+        items = (f"<li><span>{escape(row['category_name'])}</span>{_with_bar(row['ap'])}</li>" for row in rows)
+        return f'<ul class="bars">{"".join(items)}</ul>'
+
+    note = f"The mean over {matches.spec.geometry.similarity_name} thresholds, for the classes that have objects."
+    content = bars(ranked)
+    if len(ranked) > charts.MOST_BARS:
+        ends = charts.BARS_PER_COLUMN
+        content = as_svg(charts.ap_of_all_classes, [row["ap"] for row in ranked])
+        content += f"<h3>The best {ends}</h3>{bars(ranked[:ends])}<h3>The worst {ends}</h3>{bars(ranked[-ends:])}"
+    page.add_card("AP per class", note, content, follows=FOLLOWS_NEITHER, wide=len(ranked) > charts.BARS_PER_COLUMN)
 
 
 def _reliability(matches: Matches) -> tuple[str, str]:
     """The card's note and chart."""
     try:
-        calibration = calibrate(matches)
+        calibration = calibrate(matches, min_score=_CALIBRATED_FROM)
     except NotProbabilities:
         return "The scores are not probabilities, so they have no calibration.", ""
     if not calibration.effective_n_bins:
         return "There are too few distinct scores to measure calibration.", ""
-    note = f"ECE {calibration.ece:.3f}, MCE {calibration.mce:.3f}, over {calibration.n_detections:,} detections."
+    counted = f"the {calibration.n_detections:,} true and false positives that score {_CALIBRATED_FROM} or more"
+    note = f"ECE {calibration.ece:.3f}, MCE {calibration.mce:.3f}, over {counted}."
     return note, as_svg(charts.reliability, calibration)
 
 
-def _image_table(images: ArrowTable) -> str:
+def _image_table(page: Page, images: ArrowTable, positions: Sequence[int]) -> str:
     headings = {name: heading for name, heading in _IMAGE_HEADINGS.items() if name in images.column_names}
-    rows = ([str(row["image_id"]), *map(row.get, headings)] for row in images.to_pylist())
-    return table(["Image", *headings.values()], rows)
+    named = zip(images.to_pylist(), map(page.files.name, positions), strict=True)
+    rows = ([str(row["image_id"]), name, *map(row.get, headings)] for row, name in named)
+    return table(["Image", "File", *headings.values()], rows)
+
+
+def _with_bar(ap: float | None) -> Markup | None:
+    return None if ap is None else Markup(f'<span class="bar" style="--part:{ap:.1%}"></span>{ap:.3f}')
 
 
 def _class_table(classes: list[dict[str, Any]]) -> str:
-    def with_bar(ap: float | None) -> Markup | None:
-        return None if ap is None else Markup(f'<span class="bar" style="--part:{ap:.1%}"></span>{ap:.3f}')
-
     others = [name for name in classes[0] if name.startswith("ap") and name != "ap"]
     recall = [name for name in classes[0] if name.startswith("ar_max_")][-1]
     headings = {name: "AP" + name[2:].lstrip("_") for name in others} | {recall: "AR" + recall.removeprefix("ar_max_")}
@@ -139,7 +194,7 @@ def _class_table(classes: list[dict[str, Any]]) -> str:
     return table(
         ["Id", "Class", "AP", *headings.values()],
         (
-            [str(row["category_id"]), row["category_name"], with_bar(row["ap"]), *map(row.get, headings)]
+            [str(row["category_id"]), row["category_name"], _with_bar(row["ap"]), *map(row.get, headings)]
             for row in classes
         ),
         [row["position"] for row in classes],
@@ -156,19 +211,27 @@ def write_comparison(
     interval = f"with {100 * confidence:g}% intervals"
     if figures and classes:
         chart = as_svg(charts.differences, figures, "metric")
-        page.add_card("Differences", f"B - A, {interval}. Grey ones include 0.", chart)
+        page.add_card("Differences", f"B - A, {interval}. Grey ones include 0.", chart, follows=FOLLOWS_NEITHER)
         chart = as_svg(charts.differences, classes[:_COMPARED_CLASSES], "category_name")
-        page.add_card("AP per class", f"The classes that lost most, or gained least, {interval}.", chart)
-    note = f"Where the sliders start, B has more false positives and misses on {len(worse):,} image(s)."
-    if len(page.shapes) == 2 and len(worse):
-        pictured = _positions(worse["image_id"][: page.pictures].to_pylist(), matches.images.values)
-        note_on_pictures = f"{note} {page.album.remarks()}"
-        page.add_galleries("Images that got worse", note_on_pictures, [whole_images(page.shapes, pictured)])
-    page.add_card("Images", note, _image_table(worse[: max(_WORSE_IMAGES, page.pictures)]))
-    page.add_card("Figures", f"The summary, {interval}.", _difference_table({"metric": "Figure"}, figures))
+        page.add_card(
+            "AP per class", f"The classes that lost most, or gained least, {interval}.", chart, follows=FOLLOWS_NEITHER
+        )
+    kept = "With {} for A and {} for B".format(*page.sliders)
+    note = f"{kept}, B has more false positives and misses on {len(worse):,} image(s)."
+    shown = worse[: max(_WORSE_IMAGES, page.pictures)]
+    images = _positions(shown["image_id"].to_pylist(), matches.images.values)
+    if len(page.shapes) == 2 and images:
+        pictured = [whole_images(page.shapes, images[: page.pictures])]
+        page.add_galleries("Images that got worse", f"{note} {page.album.remarks()}", pictured)
+    note += f" These are the first {len(shown):,}." * (len(shown) < len(worse))
+    page.add_card("Images", note, _image_table(page, shown, images), follows=FOLLOWS_NEITHER, wide=True)
+    listed = _difference_table({"metric": "Figure"}, figures)
+    page.add_card("Figures", f"The summary, {interval}.", listed, follows=FOLLOWS_NEITHER, wide=True)
     positions = _positions([row["category_id"] for row in classes], classes_of(matches).ids.tolist())
     listed = _difference_table({"category_id": "Id", "category_name": "Class"}, classes, positions)
-    page.add_card("Classes", f"AP, {interval}. The greatest loss comes first.", listed)
+    note = f"AP, {interval}. The greatest loss comes first."
+    page.add_card("Classes", note, listed, follows=FOLLOWS_CLASS, wide=True)
+    _explain_lack_of_pictures(page)
     facts = f"{len(matches.scored_images):,} images", "the figures are B - A"
     page.write(matches, "Comparison", facts, {row["metric"]: f"{row['difference']:+.3f}" for row in figures})
 

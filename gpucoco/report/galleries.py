@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 from typing import Any, NamedTuple
@@ -13,12 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucoco.analysis.errors import ConfusionMatrix, mix_ups
 from gpucoco.analysis.outcomes import OUTCOMES
 from gpucoco.atomic import cached_property
 from gpucoco.backend.source import enum
-from gpucoco.report.photos import Photo, Window, find_folder
+from gpucoco.report.photos import ImageFiles, Photo, Window
 from gpucoco.report.shapes import Drawn, Shapes
+from gpucoco.report.slider import Slider
 
 _TYPES = enum("ErrorType")
 _FLAGS = enum("DiagnosisFlag")
@@ -34,16 +33,17 @@ _ERRORS = {
     "WRONG_PLACE": ("Poor location", "overlaps an object of its class too little"),
     "WRONG_BOTH": ("Both wrong", "near an object of another class"),
     "DUPLICATE": ("Duplicate", "a better-scoring detection has the object"),
-    "BACKGROUND": ("Background", "near no object"),
+    "BACKGROUND": ("Background", "near no labelled object"),
 }
 
 
 class Picture(NamedTuple):
-    """`views` has the shapes to draw for each model. Only a crop has a caption, and it is about its first shape."""
+    """`views` has the shapes to draw for each model. A crop is about its first shape."""
 
     image: int
     views: list[list[Drawn]]
-    caption: str | None = None
+    is_crop: bool = False
+    note: str = ""
 
 
 def as_json(value: object) -> str:
@@ -54,44 +54,47 @@ def as_json(value: object) -> str:
 class Album:
     """The photographs under the pictures."""
 
-    def __init__(self, shapes: Shapes, images: str | os.PathLike[str] | None) -> None:
+    def __init__(self, shapes: Shapes, files: ImageFiles) -> None:
         self._shapes = shapes
-        self._folder = find_folder(shapes.dataset, images)
+        self._files = files
+        self._has_photos = files.has_any()
 
     def remarks(self) -> str:
-        remarks = ["Click a picture to enlarge it."]
-        if self._folder:
-            remarks.append("An image that is missing, unreadable or outside the folder has a blank ground.")
-        else:
-            remarks.append("No folder of images was given or found, so the ground is blank.")
+        remarks = []
+        if not self._has_photos:
+            remarks.append("No image files were given or found, so the ground is blank.")
         if self._shapes.has_only_boxes:
             remarks.append("Detections are drawn as their boxes, since the results were not given.")
+        if self._shapes.has_only_gt_boxes:
+            remarks.append("Objects are drawn as their boxes, since there is no dataset.")
+        if not self._shapes.gts["has_box"].all():
+            remarks.append("Some objects are not drawn, since gpucoco 0.2.0 did not record their boxes.")
         return " ".join(remarks)
 
     def render_picture(self, picture: Picture, spare_bytes: float) -> dict[str, Any] | None:
         """The picture as the page's script takes it. If it might not fit, it is None and no file is opened."""
-        dataset = self._shapes.dataset
         image_id = self._shapes.matches.images.values[picture.image]
-        position = dataset.images.position(image_id)
-        limits = _CROP_LIMITS if picture.caption else _PHOTO_LIMITS
+        limits = _CROP_LIMITS if picture.is_crop else _PHOTO_LIMITS
         rendered = {
             "id": str(image_id),
-            "file": dataset.file_names[position] or f"image {image_id}",
+            "file": self._files.name(picture.image) or f"image {image_id}",
             "views": picture.views,
-            "caption": picture.caption,
+            "isCrop": picture.is_crop,
+            "note": picture.note,
         }
-        if len(as_json(rendered)) + limits["max_bytes"] * bool(self._folder) + _WINDOW_BYTES > spare_bytes:
+        if len(as_json(rendered)) + limits["max_bytes"] * self._has_photos + _WINDOW_BYTES > spare_bytes:
             return None
-        photo = Photo(dataset, position, self._folder)
+        photo = Photo(self._files, picture.image)
         bounds = np.array([shape["bounds"] for view in picture.views for shape in view]).reshape(-1, 4)
         size = photo.size or bounds[:, 2:].max(axis=0, initial=1).tolist()
-        window = _crop_window(bounds, size) if picture.caption else (0, 0, size[0], size[1])
-        return rendered | {"window": window, "photo": photo.jpeg(window, **limits)}
+        window = _crop_window(bounds, size) if picture.is_crop else (0, 0, size[0], size[1])
+        jpeg = photo.jpeg(window, **limits)
+        return rendered | {"window": window, "photo": jpeg, "lacksFile": self._has_photos and not jpeg}
 
     def fill(self, galleries: Sequence[Gallery], spare_bytes: float) -> dict[str, list[dict[str, Any]]]:
         """The galleries take turns, so that a small report has the first pictures of each."""
         filled: dict[str, list[dict[str, Any]]] = {gallery.key: [] for gallery in galleries}
-        for turn in itertools.zip_longest(*(gallery.pictures for gallery in galleries)):
+        for turn in itertools.zip_longest(*(map(gallery.picture_of, gallery.rows) for gallery in galleries)):
             for gallery, picture in zip(galleries, turn, strict=True):
                 if picture and (rendered := self.render_picture(picture, spare_bytes)):
                     filled[gallery.key].append(rendered)
@@ -110,22 +113,34 @@ def _crop_window(bounds: NDArray[np.float64], size: Sequence[float]) -> Window:
 
 @dataclass(frozen=True)
 class Gallery:
-    """Pictures in order of interest. Each is made only when its turn comes."""
+    """The pictures of some rows, in order of interest. Each is made only when its turn comes.
+
+    `counts` tells the page's script how many such mistakes there are: a `Slider.tally`, perhaps with another class
+    that it goes `with`; or the model's `misses`; or the label errors of a `kind`.
+    """
 
     key: str
-    pictures: Iterator[Picture]
+    rows: Sequence[int]
+    picture_of: Callable[[int], Picture]
     heading: str = ""
     note: str = ""
+    counts: Mapping[str, object] | None = None
     layout: str = "crops"
 
     def __str__(self) -> str:
-        heading = f"<h3>{escape(self.heading)} <small>{escape(self.note)}</small></h3>" if self.heading else ""
-        return f'{heading}<div class="gallery {self.layout}" id="{self.key}"></div>'
+        small = f'<small>{escape(self.note and self.note + "; ")}<span id="count-{self.key}"></span></small>'
+        heading = f"<h3>{escape(self.heading)} {small}</h3>" if self.heading else ""
+        return f'<div>{heading}<div class="gallery {self.layout}" id="{self.key}"></div></div>'
 
 
 def whole_images(models: Sequence[Shapes], images: Sequence[int]) -> Gallery:
-    pictures = (Picture(image, [shapes.on_image(image) for shapes in models]) for image in images)
-    return Gallery("images", pictures, layout="pairs" if len(models) > 1 else "")
+    """`images` are positions among the last model's. Another may list them in another order."""
+
+    def picture_of(image: int) -> Picture:
+        id = models[-1].matches.images.values[image]
+        return Picture(image, [shapes.on_image(shapes.matches.images.position(id)) for shapes in models])
+
+    return Gallery("images", images, picture_of, layout="pairs" if len(models) > 1 else "")
 
 
 def _classes_in_turn(rows: NDArray[np.intp], category: NDArray[Any]) -> NDArray[np.intp]:
@@ -138,12 +153,11 @@ def _classes_in_turn(rows: NDArray[np.intp], category: NDArray[Any]) -> NDArray[
 
 
 class Crops:
-    """The galleries of single mistakes. `threshold` is the score from which the report first shows detections."""
+    """The galleries of single mistakes, chosen where the slider starts."""
 
-    def __init__(self, shapes: Shapes, threshold: float) -> None:
+    def __init__(self, shapes: Shapes, slider: Slider) -> None:
         self._shapes = shapes
-        self._threshold = threshold
-        self._kept = "in all" if np.isneginf(threshold) else f"at scores from {threshold:.3g}"
+        self._slider = slider
         self._detections = shapes.detections
 
     @cached_property
@@ -152,72 +166,57 @@ class Crops:
         rows = np.flatnonzero(self._detections["outcome"] == OUTCOMES["FALSE_POSITIVE"])
         return rows[np.argsort(-self._detections["score"][rows], kind="stable")]
 
-    def _of_type(self, name: str, least_score: float = -np.inf) -> NDArray[np.intp]:
+    def _of_type(self, name: str) -> NDArray[np.intp]:
         rows = self._false_positives
-        is_type = self._detections["diagnosis"][rows] & _FLAGS["ERROR_TYPE_BITS"] == _TYPES[name]
-        return np.compress(is_type & (self._detections["score"][rows] >= least_score), rows)
+        return np.compress(self._detections["diagnosis"][rows] & _FLAGS["ERROR_TYPE_BITS"] == _TYPES[name], rows)
 
-    def _crop(self, row: int, category: int | None = None) -> Picture:
-        """A detection, with the GT of `category`, or else with the one that its error is about."""
+    def _are_kept(self, rows: NDArray[np.intp]) -> NDArray[np.bool_]:
+        return self._slider.keeps(self._detections["category"][rows], self._detections["score"][rows])
+
+    def _tally(self, rows: NDArray[np.intp]) -> dict[str, object]:
+        return {"tally": self._slider.tally(self._detections["category"][rows], self._detections["score"][rows])}
+
+    def _crop(self, row: int) -> Picture:
+        """A detection, with the GT that its error is about."""
         shapes = self._shapes
         error = self._detections["diagnosis"][row] & _FLAGS["ERROR_TYPE_BITS"]
-        if category is None and error != _TYPES["WRONG_BOTH"]:
-            category = self._detections["blamed_category"][row]
+        category = None if error == _TYPES["WRONG_BOTH"] else self._detections["blamed_category"][row]
         gt = None if error == _TYPES["BACKGROUND"] else shapes.nearest_gt(row, category)
-        drawn = [shapes.detection(row)]
-        caption = f"{shapes.class_names[drawn[0]['class']]} {self._detections['score'][row]:.2f}"
-        if gt is not None:
-            drawn.append(shapes.gt(gt) | {"kind": "object"})
-            if drawn[1]["class"] != drawn[0]["class"]:
-                caption += f", labelled {shapes.class_names[drawn[1]['class']]}"
-        return Picture(int(self._detections["image"][row]), [drawn], caption)
+        drawn = [shapes.detection(row), *([] if gt is None else [shapes.gt(gt) | {"kind": "object"}])]
+        return Picture(int(self._detections["image"][row]), [drawn], is_crop=True)
 
     def error_types(self) -> Iterator[Gallery]:
         """Errors that reach the threshold come first."""
         for name, (heading, note) in _ERRORS.items():
             rows = self._of_type(name)
-            kept = np.count_nonzero(self._detections["score"][rows] >= self._threshold)
+            kept = self._are_kept(rows)
             if len(rows):
-                chosen = [*_classes_in_turn(rows[:kept], self._detections["category"])[:_CROPS], *rows[kept:][:_CROPS]]
-                note = f"{note}; {kept:,} {self._kept}"
-                yield Gallery(name.lower(), map(self._crop, chosen[:_CROPS]), heading, note)
+                chosen = np.append(_classes_in_turn(rows[kept], self._detections["category"]), rows[~kept])
+                yield Gallery(name.lower(), chosen[:_CROPS].tolist(), self._crop, heading, note, self._tally(rows))
 
     def misses(self) -> Iterator[Gallery]:
         """The GTs that nothing finds at the threshold, largest first."""
-        shapes = self._shapes
-        gts = shapes.gts
-        rows = np.flatnonzero(gts["counts"] & ((gts["score"] < self._threshold) | np.isinf(gts["score"])))
+        gts = self._shapes.gts
+        is_missed = ~self._slider.keeps(gts["class"], gts["score"])
+        rows = np.flatnonzero(gts["counts"] & gts["has_box"] & is_missed)
         rows = rows[np.argsort(-gts["box"][rows, 2:].max(axis=1), kind="stable")]
 
         def crop(row: int) -> Picture:
-            drawn = shapes.gt(row)
-            found = "never found" if drawn["score"] is None else f"found at {drawn['score']:.2g}"
-            return Picture(int(gts["image"][row]), [[drawn]], f"{shapes.class_names[drawn['class']]}, {found}")
+            return Picture(int(gts["image"][row]), [[self._shapes.gt(row)]], is_crop=True)
 
         if len(rows):
-            note = f"no true positive, for whatever reason; {len(rows):,} {self._kept}"
-            yield Gallery("missed", map(crop, _classes_in_turn(rows, gts["category"])[:_CROPS]), "Not found", note)
+            chosen = _classes_in_turn(rows, gts["class"])[:_CROPS].tolist()
+            yield Gallery("missed", chosen, crop, "Not found", "for whatever reason", {"misses": True})
 
-    def confusions(self, matrix: ConfusionMatrix) -> Iterator[Gallery]:
-        rows = self._false_positives
-        rows = rows[self._detections["diagnosis"][rows] & _FLAGS["PAIRED"] > 0]
-        paired, own = (self._detections[name][rows] for name in ("paired_category", "category"))
-        for number, (true, detected) in enumerate(mix_ups(matrix)[:_CONFUSIONS]):
-            chosen = rows[(paired == true) & (own == detected)][: _CROPS // 3]
-            pictures = map(self._crop, chosen, itertools.repeat(true))
-            heading = f"{self._shapes.class_names[true]} detected as {self._shapes.class_names[detected]}"
-            yield Gallery(f"confusion-{number}", pictures, heading, f"{matrix.counts[true, detected]:,} {self._kept}")
-
-    @cached_property
-    def confident_score(self) -> float:
-        """The score that three quarters of the true positives from the threshold up reach."""
-        scores = self._detections["score"][self._detections["outcome"] == OUTCOMES["TRUE_POSITIVE"]]
-        scores = scores[scores >= self._threshold]
-        return float(np.quantile(scores, 0.25, method="lower")) if len(scores) else np.inf
-
-    def label_errors(self) -> Iterator[Gallery]:
-        """Confident detections with no object, or on one of another class."""
-        for name, heading in (("BACKGROUND", "Perhaps not labelled"), ("WRONG_CLASS", "Perhaps the wrong label")):
-            if len(rows := self._of_type(name, self.confident_score)):
-                note = f"{_ERRORS[name][1]}; {len(rows):,} in all"
-                yield Gallery(f"label-{name.lower()}", map(self._crop, rows[:_CROPS]), heading, note)
+    def confusions(self) -> Iterator[Gallery]:
+        """Errors of the wrong class, by pair of classes. Pairs rank by their errors at the threshold, then in all."""
+        rows = self._of_type("WRONG_CLASS")
+        classes = np.stack([self._detections[name][rows] for name in ("blamed_category", "category")], axis=1)
+        pairs, pair, totals = np.unique(classes, axis=0, return_inverse=True, return_counts=True)
+        pair = pair.ravel()
+        kept = np.bincount(pair[self._are_kept(rows)], minlength=len(pairs))
+        for number, chosen in enumerate(np.lexsort((-totals, -kept))[:_CONFUSIONS]):
+            own = rows[pair == chosen]
+            heading = "{} detected as {}".format(*self._shapes.class_names[pairs[chosen]])
+            counts = self._tally(own) | {"with": int(pairs[chosen, 0])}
+            yield Gallery(f"confusion-{number}", own[: _CROPS // 3].tolist(), self._crop, heading, "", counts)

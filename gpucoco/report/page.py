@@ -13,15 +13,19 @@ from html import escape
 
 import numpy as np
 
-from gpucoco.analysis.operating_points import OperatingPoints, find_operating_points
-from gpucoco.analysis.outcomes import classes_of, count_objects
-from gpucoco.atomic import cached_property
+from gpucoco.analysis.operating_points import MinScore
 from gpucoco.errors import InvalidConfig
 from gpucoco.instances.match import Matches
 from gpucoco.instances.summary import Summary
 from gpucoco.io.output import replacing
 from gpucoco.report.galleries import Album, Gallery, as_json
+from gpucoco.report.photos import FileNames, ImageFiles, with_file_names
 from gpucoco.report.shapes import Results, Shapes
+from gpucoco.report.slider import Slider
+
+FOLLOWS_BOTH = "Follows the score and the class"
+FOLLOWS_CLASS = "Follows the class, not the score"
+FOLLOWS_NEITHER = "Follows neither the score nor the class"
 
 
 class Markup(str):
@@ -43,10 +47,12 @@ def table(headings: Iterable[str], rows: Iterable[Iterable[object]], classes: Se
     def cells(tag: str, values: Iterable[object]) -> str:
         return "".join(f"<{tag}>{_shown(value)}</{tag}>" for value in values)
 
+    headings = list(headings)
     openings = (f'<tr data-class="{position}">' for position in classes)
     body = "".join(f"{next(openings, '<tr>')}{cells('td', row)}</tr>\n" for row in rows)
     head = f"<thead><tr>{cells('th', headings)}</tr></thead>"
-    return f'<div class="rows" tabindex="0"><table>{head}<tbody>{body}</tbody></table></div>'
+    opening = f'<div class="rows" tabindex="0" style="--columns:{len(headings)}">'
+    return f"{opening}<table>{head}<tbody>{body}</tbody></table></div>"
 
 
 def defined_figures(summary: Summary) -> dict[str, float | None]:
@@ -67,6 +73,7 @@ class Page:
     images: str | os.PathLike[str] | None
     pictures: int
     max_mb: float
+    file_names: FileNames | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.pictures, int | np.integer) or self.pictures < 0:
@@ -74,44 +81,38 @@ class Page:
         if not isinstance(self.max_mb, int | float) or not self.max_mb > 0:
             raise InvalidConfig(f"max_mb is {self.max_mb!r}; it must be a positive number")
         self.shapes: list[Shapes] = []  # One for each model that can be drawn.
-        self.sliders: list[dict[str, object]] = []
+        self.sliders: list[Slider] = []
+        self.label_errors: dict[str, object] | None = None  # As the page's script takes them.
         self._cards: list[str] = []
         self._galleries: list[Gallery] = []
 
-    def add_model(self, matches: Matches, results: Results | None, start: float | None, name: str) -> OperatingPoints:
-        """Adds its shapes, and each class's counts at each step of its slider, which starts at `start` or lowest."""
-        if self.pictures and matches.spec.dataset is not None and matches.spec.params.retain_iou:
-            self.shapes.append(Shapes(matches, results))
-        elif self.pictures and self.images is not None:
+    def add_model(self, matches: Matches, results: Results | None, min_score: MinScore, name: str) -> Slider:
+        """Adds its shapes, and its slider, which starts at `min_score`."""
+        is_drawn = bool(self.pictures) and matches.spec.params.retain_iou
+        if self.pictures and not is_drawn and self.images is not None:
             advice = "for merge, give --retain-iou to it and to every shard"
-            raise InvalidConfig(f"pictures need a dataset and Params(retain_iou=True); {advice}")
-        points = find_operating_points(matches)
-        steps = np.nan_to_num(np.append(points.curve["threshold"].to_numpy(), [] if start is None else [start]))
-        thresholds = np.unique(steps).tolist()
-        curves = find_operating_points(matches, None, thresholds).curve_per_class
-        slider = {
-            "name": name,
-            "thresholds": thresholds,
-            "start": 0 if start is None else thresholds.index(steps[-1]),
-            "gts": count_objects(matches, "category").tolist(),
-            **{kind: curves[kind].to_numpy().reshape(-1, len(thresholds)).tolist() for kind in ("tp", "fp")},
-        }
-        self.sliders.append(slider)
-        return points
+            raise InvalidConfig(f"pictures need Params(retain_iou=True); {advice}")
+        self.files = ImageFiles(with_file_names(matches, self.file_names), self.images)
+        if is_drawn:
+            self.shapes.append(Shapes(matches, results))
+            self.album = Album(self.shapes[-1], self.files)
+        self.sliders.append(Slider(matches, min_score, name))
+        return self.sliders[-1]
 
-    @cached_property
-    def album(self) -> Album:
-        return Album(self.shapes[-1], self.images)
-
-    def add_card(self, heading: str, note: str, content: str = "", *, wide: bool = False) -> None:
-        """A wide one has a row to itself."""
+    def add_card(self, heading: str, note: str, content: str = "", *, follows: str = "", wide: bool = False) -> None:
+        """`follows` says which controls change it. A wide one has a row to itself."""
         opening = '<section class="wide">' if wide else "<section>"
-        self._cards.append(f"{opening}<h2>{escape(heading)}</h2><p>{escape(note)}</p>{content}</section>")
+        scope = f'<span class="follows">{escape(follows)}</span>' if follows else ""
+        self._cards.append(
+            f"{opening}<header><h2>{escape(heading)}</h2>{scope}</header><p>{escape(note)}</p>{content}</section>"
+        )
 
-    def add_galleries(self, heading: str, note: str, galleries: Sequence[Gallery]) -> None:
+    def add_galleries(
+        self, heading: str, note: str, galleries: Sequence[Gallery], after: str = "", follows: str = FOLLOWS_BOTH
+    ) -> None:
         self._galleries += galleries
-        if galleries:
-            self.add_card(heading, note, "".join(map(str, galleries)), wide=True)
+        if galleries or after:
+            self.add_card(heading, note, "".join(map(str, galleries)) + after, follows=follows, wide=True)
 
     def write(self, matches: Matches, title: str, facts: Iterable[str], figures: Mapping[str, object]) -> None:
         """With as many of the galleries' pictures as keep it within `max_mb`. `title` is the default."""
@@ -127,9 +128,21 @@ class Page:
             "cards": "\n".join(self._cards),
         }
 
+        names = {id: name for slider in self.sliders[::-1] for id, name in slider.class_names.items()}
+        positions = {id: position for position, id in enumerate(names)}
+        data = {  # Without a dataset, one model may have classes that the other lacks. The last one's come first.
+            "classes": [*names.values()],
+            "models": [
+                each.for_script() | {"classes": [*map(positions.get, each.class_names)]} for each in self.sliders
+            ],
+            "counts": {gallery.key: gallery.counts for gallery in self._galleries},
+            "labelErrors": self.label_errors,
+        }
+
         def page(pictures: Mapping[str, Sequence[object]]) -> bytes:
-            data = {"classes": classes_of(matches).names.tolist(), "models": self.sliders, "galleries": pictures}
-            text = string.Template(_resource("page.html")).substitute(parts, data=as_json(data))
+            left_out = {gallery.key: len(gallery.rows) - len(pictures[gallery.key]) for gallery in self._galleries}
+            whole = as_json(data | {"galleries": pictures, "leftOut": left_out, "maxMb": self.max_mb})
+            text = string.Template(_resource("page.html")).substitute(parts, data=whole)
             return text.encode(errors="backslashreplace")
 
         content = page({gallery.key: [] for gallery in self._galleries})

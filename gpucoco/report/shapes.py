@@ -77,32 +77,36 @@ def _read_shapes(matches: Matches, results: Results) -> Iterator[tuple[NDArray[A
 
 
 class Shapes:
-    """It needs a dataset and `retain_iou`. Everything is at the main criterion.
+    """It needs `retain_iou`. Everything is at the main criterion.
 
     Attributes:
         detections: [D] columns of the scored detections, with their `outcome`.
         gts: [G] columns of the GTs. `counts` is `ByCell.gt_counted`, and `score` that of the finder, or -inf.
+            `has_box` is false for one that came with a batch and then from a partial of release 0.2.0.
         has_only_boxes: Whether boxes stand in for the detections' own shapes, which the store does not keep.
+        has_only_gt_boxes: The same for the GTs, whose own shapes only a dataset has.
     """
 
     def __init__(self, matches: Matches, results: Results | None) -> None:
         spec = matches.spec
-        assert spec.dataset is not None
         self.matches = matches
-        self.dataset = spec.dataset
         self.class_names = classes_of(matches).names
         store = ByCell(matches)
         outcome, matched_gt, _ = store.describe(matches.backend.upload(store.scored))
         diagnoses = ("diagnosis", "blamed_category", "paired_category") * spec.params.error_analysis
-        names = "image", "category", "score", "box", *diagnoses
+        names = "id", "image", "category", "score", "box", *diagnoses
         self.detections = {name: store.detection_column(name) for name in names} | {"outcome": outcome}
         self.gts = {name: store.gt_column(name) for name in ("image", "category", "box", "id")}
         self.gts |= {"counts": store.gt_counted(), "score": np.full(len(store.gt_order), -np.inf)}
+        self.gts |= {"class": store.gt_classes(), "has_box": ~np.isnan(self.gts["box"][:, 0])}
         self.gts["score"][matched_gt[matched_gt >= 0]] = self.detections["score"][matched_gt >= 0]
 
         needs_shapes = not spec.geometry.box_is_whole_shape
         self.has_only_boxes = needs_shapes and results is None
-        self._gt_shapes = spec.geometry.dataset_shapes(spec.dataset, spec.protocol) if needs_shapes else None
+        self.has_only_gt_boxes = needs_shapes and spec.dataset is None
+        self._gt_shapes = None
+        if needs_shapes and spec.dataset is not None:
+            self._gt_shapes = spec.geometry.dataset_shapes(spec.dataset, spec.protocol)
         self._batches = [*_read_shapes(matches, results)] if needs_shapes and results is not None else None
         self._shapes_on: dict[int, dict[int, Any]] = {}
 
@@ -149,12 +153,14 @@ class Shapes:
         return drawn | {"gt": True} | ({} if self.gts["counts"][row] else {"kind": "ignored"})
 
     def on_image(self, image: int) -> list[Drawn]:
-        gts, detections = (np.flatnonzero(side["image"] == image).tolist() for side in (self.gts, self.detections))
+        gts = np.flatnonzero((self.gts["image"] == image) & self.gts["has_box"]).tolist()
+        detections = np.flatnonzero(self.detections["image"] == image).tolist()
         return [*map(self.gt, gts), *map(self.detection, detections)]
 
     def nearest_gt(self, row: int, category: int | None) -> int | None:
         """The GT that counts, of this category or else of any other, whose box has the greatest IoU with a row's."""
-        gts = np.flatnonzero((self.gts["image"] == self.detections["image"][row]) & self.gts["counts"])
+        is_near = self.gts["image"] == self.detections["image"][row]
+        gts = np.flatnonzero(is_near & self.gts["counts"] & self.gts["has_box"])
         categories = self.gts["category"][gts]
         gts = gts[categories != self.detections["category"][row] if category is None else categories == category]
         if not len(gts):

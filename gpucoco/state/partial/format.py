@@ -28,7 +28,7 @@ from gpucoco.state.partial.merge import Contents
 from gpucoco.state.store import Schema
 
 MAGIC = b"\x89GPUCOCO"
-VERSION = 2  # The newest. A partial is written in the oldest version that can hold it.
+VERSION = 3  # The newest. A partial is written in the oldest version that can hold it.
 FRAME = struct.Struct("<8sIQ")  # The magic, the version and the document's XXH3-64.
 
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
