@@ -25,6 +25,7 @@ and G its ground-truth annotations (GTs). T counts IoU thresholds, R recall poin
 CALLED = {
     "Evaluating": ["evaluate", "StreamingEvaluator", "Params", "MemoryBudget"],
     "Input": ["Dataset", "Detections", "Targets", "Frame", "data.batches.Batch", "io.BoxFolder", "export"],
+    "Label maps": ["SemanticEvaluator", "PanopticEvaluator", "Segments", "evaluate_semantic", "evaluate_panoptic"],
     "Analysis": ["analyses.Analyses", "compare", "profiling.time_stages"],
 }
 NEVER_CONSTRUCTED = {"Analysable", "Analyses", "Batch", "Dataset"}

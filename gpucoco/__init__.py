@@ -31,6 +31,10 @@ from gpucoco.errors import (
 from gpucoco.evaluator import GridMeta, StreamingEvaluator, UpdateReport, evaluate
 from gpucoco.instances.summary import Summary
 from gpucoco.io.export import export
+from gpucoco.label_maps.files import evaluate_panoptic, evaluate_semantic
+from gpucoco.label_maps.panoptic import PanopticEvaluator, PanopticSummary
+from gpucoco.label_maps.segments import Segments
+from gpucoco.label_maps.semantic import SemanticEvaluator, SemanticSummary
 from gpucoco.params import Params
 from gpucoco.state.budget import MemoryBudget
 
@@ -55,6 +59,8 @@ __all__ = [
     "MemoryBudget",
     "OperatingPoints",
     "OutOfBudget",
+    "PanopticEvaluator",
+    "PanopticSummary",
     "Params",
     "PartialDatasetMismatch",
     "PartialError",
@@ -64,6 +70,9 @@ __all__ = [
     "PartialRankCollision",
     "PerPairOverflow",
     "RankFailed",
+    "Segments",
+    "SemanticEvaluator",
+    "SemanticSummary",
     "Slices",
     "StreamingEvaluator",
     "Summary",
@@ -74,5 +83,7 @@ __all__ = [
     "compare",
     "compare_all",
     "evaluate",
+    "evaluate_panoptic",
+    "evaluate_semantic",
     "export",
 ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import msgspec
 import numpy as np
@@ -16,6 +16,9 @@ from gpucoco.data.ids import Id
 from gpucoco.errors import RankFailed
 from gpucoco.evaluator import StreamingEvaluator
 from gpucoco.profiling import stage
+from gpucoco.state.evaluator import Evaluator
+
+E = TypeVar("E", bound=Evaluator)
 
 
 def _in_group() -> bool:
@@ -72,7 +75,7 @@ def fail_together(group: dist.ProcessGroup | None = None) -> Iterator[None]:
             raise RankFailed(f"rank {rank} failed with {bytes(failure).decode()}")
 
 
-def gather(evaluator: StreamingEvaluator, group: dist.ProcessGroup | None = None) -> StreamingEvaluator:
+def gather(evaluator: E, group: dist.ProcessGroup | None = None) -> E:
     """A new evaluator with the images of every rank of `group`, on every rank. `evaluator` is unchanged.
 
     Of an image that several ranks have, as `DistributedSampler` arranges by padding, the lowest rank's copy is kept.
@@ -85,9 +88,7 @@ def gather(evaluator: StreamingEvaluator, group: dist.ProcessGroup | None = None
     if evaluator.device != "cpu":
         options["device"] = evaluator.device
     with fail_together(group):
-        return StreamingEvaluator.from_partials(
-            evaluator.dataset, evaluator.params, partials, only_padding=True, **options
-        )
+        return evaluator._merged(partials, options)
 
 
 def snapshot(
@@ -101,7 +102,7 @@ def snapshot(
     """The `Summary` of every rank's `evaluator`, on every rank. All ranks of `group` must call it.
 
     `group` is a process group of torch.distributed, by default the whole world. The other options are those of
-    `StreamingEvaluator.snapshot`.
+    `StreamingEvaluator.snapshot`. For label maps, call `gather` and then the result's own `snapshot`.
     """
     merged = gather(evaluator, group)
     with fail_together(group):

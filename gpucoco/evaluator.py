@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import functools
-import operator
-import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 import numpy as np
 
@@ -17,16 +15,15 @@ from gpucoco.analyses import Analyses, Cells
 from gpucoco.analysis.by_cell import RetainedIous
 from gpucoco.analysis.operating_points import MinScore, from_score
 from gpucoco.analysis.tables import Tables, make_tables
-from gpucoco.atomic import Change, Lock, assignment
-from gpucoco.backend import Backend, Device, backend_at, backend_for
+from gpucoco.atomic import Change, assignment
+from gpucoco.backend import Backend, Device
 from gpucoco.backend.arrays import copied_to_host, device_of, never_compiled
 from gpucoco.backend.base import staying_warm
 from gpucoco.backend.status import Note
 from gpucoco.data.batches import ArrayLike, Batch, Targets
 from gpucoco.data.dataset import Dataset, DatasetSource
 from gpucoco.data.ids import Id, LabelMap
-from gpucoco.data.reach import within_reach
-from gpucoco.errors import InvalidAnnotation, InvalidConfig, OutOfBudget, PartialError, WarnOnce, warn, worded
+from gpucoco.errors import InvalidAnnotation, InvalidConfig, PartialError, warn
 from gpucoco.geometry import DEFAULT_IOU_TYPE, iou_type_for
 from gpucoco.instances.figures import figure_names
 from gpucoco.instances.match import ImageIds, Matches
@@ -44,18 +41,15 @@ from gpucoco.io.ultralytics_loader import as_read_by
 from gpucoco.params import Params
 from gpucoco.spec import Spec, make_spec, read_label_map
 from gpucoco.state.budget import MemoryBudget
+from gpucoco.state.evaluator import Evaluator, backend_to_start_on, in_turn
 from gpucoco.state.manager import State, StateManager
 from gpucoco.state.partial.format import rank_of
-from gpucoco.state.queue import error_for
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
 __all__ = ["GridMeta", "Options", "StreamingEvaluator", "UpdateReport", "evaluate", "figure_names", "rank_of"]
 
-P = ParamSpec("P")
-T = TypeVar("T")
-E = TypeVar("E", bound="StreamingEvaluator")
 _DEFAULT_PARAMS = Params()
 
 
@@ -115,19 +109,8 @@ class PreparedUpdate(NamedTuple):
     change: Change
 
 
-def in_turn(method: Callable[Concatenate[E, P], T]) -> Callable[Concatenate[E, P], T]:
-    """Threads that share an evaluator take turns at this method, and `torch.compile` leaves it alone."""
-
-    @functools.wraps(method)
-    def run(self: E, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        with self._lock:
-            return method(self, *args, **kwargs)
-
-    return never_compiled(run)
-
-
 @pickling.public()
-class StreamingEvaluator(Analyses):
+class StreamingEvaluator(Analyses, Evaluator):
     """Matches detections batch by batch, and scores them at any time. Batching and order never change a bit.
 
     Args:
@@ -182,17 +165,10 @@ class StreamingEvaluator(Analyses):
         self._given_dataset = loaded
         loaded = loaded and as_read_by(loaded, self._given_params.protocol)
         self._first_spec = make_spec(loaded, self._given_params, label_map=read_label_map(label_map), **choices)
-        self._given_device = str(device)
-        self._given_budget = budget or MemoryBudget()
-        self._rank_id: int | None = None
+        self._start(device, budget, self._first_spec.checks)
         self._retained: tuple[object, RetainedIous] | None = None
-        self._lock = Lock()
-        self._warn_once = WarnOnce()
-        # Under "auto" the first update makes the state where its batch lies. A device or a label map may be refused,
-        # which should happen now.
-        self._published: State | None = None
-        if self._given_device != "auto" or label_map is not None:
-            self._published = self._empty_state(_backend_to_start_on(device), self._spec)
+        if self._given_device != "auto" or label_map is not None:  # Either may be refused, which should happen now.
+            self._published = self._empty_state(backend_to_start_on(device))
         warn_of_corrections(self._spec)
 
     # Updates
@@ -243,14 +219,7 @@ class StreamingEvaluator(Analyses):
             strict=spec.strict,
             image_ids=image_ids,
         )
-        batches: list[Batch] = []
-        device = "cpu"
-        for given in filter(None, (found, targets)):
-            batch, own = within_reach(given, self._given_device, self._warn_once)
-            if "cpu" not in (own, device) and own != device:
-                raise InvalidAnnotation(f"the targets are on {own}, but the detections are on {device}; move either")
-            batches.append(batch)
-            device = device if own == "cpu" else own
+        batches, device = self._within_reach(filter(None, (found, targets)), "detections")
         if image_ids is not None:
             if device_of(image_ids, "image_ids") not in ("cpu", device):
                 image_ids = copied_to_host(image_ids, "image_ids")
@@ -266,39 +235,11 @@ class StreamingEvaluator(Analyses):
         return len(self._first_spec.possible_iou_types) > 1
 
     def _state_for(self, batches: Sequence[Batch], device: str) -> State:
-        """The state on a batch's device, for the IoU type that the batch calls for. Host arrays suit any device."""
+        """The state on a batch's device, for the IoU type that the batch calls for."""
         spec = self._spec
         if self._follows_the_data():
             spec = spec.with_iou_type(iou_type_for(spec.dataset, batches))
-        if self._published is None:
-            return self._empty_state(backend_at(device), spec)
-        backend = self._live_state().manager.backend
-        if device not in ("cpu", backend.device):
-            if self._given_device != "auto" or backend.device != "cpu":
-                raise InvalidAnnotation(
-                    f"the arrays are on {device}, but this evaluator runs on {self.device}; move either"
-                )
-            backend = backend_at(device)
-        return self._moved(backend, spec)
-
-    def _accept(self, state: State, batches: Sequence[Batch]) -> tuple[State, State]:
-        """The states just before the batch and after it. Earlier batches may have had to be settled first."""
-        manager = state.manager
-        may_defer = self._spec.checks == "deferred"
-        try:
-            with manager.backend.active():
-                if may_defer and manager.can_defer(batches):
-                    state = self._settled() if state.queue and not state.queue.is_pending else state
-                    # An earlier batch that is to be left out may be the cause. If not, it is raised again below.
-                    with suppress(InvalidAnnotation, OutOfBudget):
-                        if queued := manager.enqueue(state, batches, defer=True):
-                            return state, queued
-                state = self._settled() if state.queue else state
-                queued = manager.enqueue(state, batches)
-                assert queued is not None
-                return state, manager.settle(queued)
-        finally:
-            manager.backend.hand_back(is_unread=may_defer)
+        return self._state_on(device, None if spec is self._spec else functools.partial(Instances, spec=spec))
 
     def _report(self, before: State, after: State) -> UpdateReport:
         """Also gives the update's warnings, any of which may be raised as an error."""
@@ -312,117 +253,19 @@ class StreamingEvaluator(Analyses):
             rows, images = reader.rows, reader.slots if reader.per_image else 0
         return UpdateReport(rows, images, self._warn_if_near_budget(after))
 
-    def _warn_if_near_budget(self, state: State) -> bool:
-        used = state.manager.memory_used(state)
-        limit = state.manager.budget_bytes
-        if used < self._given_budget.soft_warn_fraction * limit or "budget" in self._warn_once.given:
-            return False
-        self._warn_once([("budget", f"the evaluator holds {used:,} bytes of its budget of {limit:,}")])
-        return True
-
-    @in_turn
-    def with_rank(self, rank_id: int) -> Self:
-        """Label this evaluator's partials with `rank_id`, and return it. Call it before the first detection."""
-        if self.detections_seen:
-            raise InvalidConfig("with_rank must be called before the first detection is given")
-        self._rank_id = _checked_rank(rank_id)
-        return self
-
-    @in_turn
-    def to(self, device: Device) -> Self:
-        """Move to another `device`, with everything given so far, and return this evaluator."""
-        previous = self._state.manager.backend
-        self._published = self._moved(_backend_to_start_on(device), self._spec)
-        self._given_device = str(device)
-        if previous is not self._state.manager.backend:
-            self._retained = None
-            previous.release_memory()
-        return self
-
-    @in_turn
-    def reset(self) -> None:
-        """Empty the evaluator for the next epoch, also after `finalize`. Its prepared ground truth is kept."""
-        self._clear(finalized=False)
-
     # The state
-
-    @property
-    def _state(self) -> State:
-        if self._published is None:
-            self._published = self._empty_state(backend_for("cpu"), self._first_spec)
-        return self._published
 
     @property
     def _spec(self) -> Spec:
         return self._first_spec if self._published is None else _task(self._published).spec
 
-    def _manager(self, backend: Backend, spec: Spec) -> StateManager:
-        return StateManager(Instances(backend, spec), self._given_budget)
+    def _task_on(self, backend: Backend) -> Instances:
+        return Instances(backend, self._spec)
 
-    def _empty_state(self, backend: Backend, spec: Spec) -> State:
-        with backend.active():
-            return self._manager(backend, spec).empty_state()
-
-    def _live_state(self) -> State:
-        if self._state.finalized:
-            raise InvalidConfig("this evaluator was finalized; call reset() to use it again")
-        return self._state
-
-    @in_turn
-    def _settled(self) -> State:
-        state = self._state
-        if state.queue is not None:
-            with state.manager.backend.active():
-                self._published = state.manager.settle(state)
-        return self._state
-
-    def _stored(self) -> State:
-        """The state with every row in the store, and its columns joined. Publishing each step frees the last one's."""
-        manager = self._live_state().manager
-        with manager.backend.active():
-            self._published = manager.score_pending(self._settled())
-            for table, name in self._state.store.scattered_columns():
-                self._published = self._state._replace(store=self._state.store.with_column_joined(table, name))
-        return self._state
-
-    def _moved(self, backend: Backend, spec: Spec) -> State:
-        """The state on another device. While it has no rows, it may take another IoU type too."""
-        state = self._state
-        if backend is state.manager.backend and spec is _task(state).spec:
-            return state
-        state = self._stored() if self._settled().totals.images else self._state
-        with state.manager.backend.active():
-            parts = [state.manager.export(state)] if state.totals.images else []
-            evidence = state.progress.evidence.saved()
-        with backend.active():
-            moved = self._manager(backend, spec).load(parts)
-        moved.progress.evidence.restore(evidence)
-        return moved._replace(totals=state.totals, finalized=state.finalized)
-
-    def _clear(self, *, finalized: bool) -> None:
-        manager = self._state.manager
-        with manager.backend.active():
-            self._published = manager.empty_state()._replace(finalized=finalized)
+    def _drop_caches(self) -> None:
         self._retained = None
-        self._warn_once.start_epoch()
-        manager.backend.release_memory()
-
-    def __del__(self) -> None:
-        """A model may need the memory. The state has to go first, since only blocks that are free can be released."""
-        if vars(self).get("_published") and not sys.is_finalizing():
-            backend = self._state.manager.backend
-            vars(self).clear()
-            backend.release_memory()
 
     # Results
-
-    @in_turn
-    def check(self) -> None:
-        """Wait for the deferred batches, and raise `InvalidAnnotation` for the bad ones. Each is raised once."""
-        totals = self._settled().totals
-        if totals.reported < len(totals.left_out):
-            self._published = self._state._replace(totals=totals._replace(reported=len(totals.left_out)))
-            raise error_for(totals.left_out[totals.reported :])
 
     @in_turn
     def warn_of_missing_images(self) -> None:
@@ -532,22 +375,8 @@ class StreamingEvaluator(Analyses):
 
     # Partials and pickles
 
-    @in_turn
-    def snapshot_to_partial(self, rank_id: int | None = None) -> bytes:
-        """A partial: the matches as bytes, for `from_partials`. Its label is `rank_id`, or else the evaluator's own."""
-        rank_id = self._rank_id if rank_id is None else _checked_rank(rank_id)
-        self.check()
-        state = self._stored()
-        with state.manager.backend.active():
-            self._warn_of_mistakes(state, state.progress.evidence.findings())  # A partial does not carry the evidence.
-            return state.manager.to_partial(state, rank_id)
-
-    @in_turn
-    def finalize_to_partial(self) -> bytes:
-        """`snapshot_to_partial`, and then give the memory back."""
-        partial = self.snapshot_to_partial()
-        self._clear(finalized=True)
-        return partial
+    def _before_partial(self, state: State) -> None:
+        self._warn_of_mistakes(state, state.progress.evidence.findings())
 
     @classmethod
     def from_partials(
@@ -569,6 +398,9 @@ class StreamingEvaluator(Analyses):
         merged._warn_if_near_budget(merged._state)
         return merged
 
+    def _merged(self, partials: Sequence[bytes | memoryview], options: dict[str, Any]) -> Self:
+        return self.from_partials(self.dataset, self.params, partials, only_padding=True, **options)
+
     def _state_of_partials(self, partials: Sequence[bytes | memoryview], **how: bool) -> State:
         """Tries each spec that an evaluator with these arguments may have had when it wrote them."""
         first = self._first_spec
@@ -580,12 +412,12 @@ class StreamingEvaluator(Analyses):
             earlier = [replace(first, dataset=self._given_dataset, params=plain)] if has_changed else []
         except InvalidAnnotation:  # The dataset cannot be scored without those drops.
             earlier = []
-        backend = _backend_to_start_on(self._given_device)
+        backend = backend_to_start_on(self._given_device)
         errors = []
         for spec in specs + earlier:
             try:
                 with backend.active():
-                    state = self._manager(backend, spec).from_partials(partials, **how)
+                    state = StateManager(Instances(backend, spec), self._given_budget).from_partials(partials, **how)
             except PartialError as error:
                 errors.append(error)
                 continue
@@ -628,29 +460,13 @@ class StreamingEvaluator(Analyses):
             state.progress.evidence.restore(saved["evidence"])
         self._published = state._replace(totals=state.totals._replace(**saved["totals"]))
 
-    def __copy__(self) -> Self:
-        """An independent evaluator on the same device, sharing the dataset."""
-        twin = type(self).__new__(type(self))
-        twin.__setstate__({**self.__getstate__(), "options": {**self.options, "device": self.device}})
-        twin._given_device = self._given_device
-        return twin
-
-    def __deepcopy__(self, memo: object) -> Self:
-        return self.__copy__()
-
     # What the evaluator tells of itself. With deferred checks the counts wait, but raise nothing.
 
     @property
     def options(self) -> dict[str, Any]:
         """The keyword options that this evaluator was made with."""
-        names = ("parity", "label_map", "unknown_categories", "duplicates", "non_finite", "checks")
-        choices = {name: getattr(self._spec, name) for name in names}
-        return {"device": self._given_device, "budget": self._given_budget, **choices}
-
-    @property
-    def batches_left_out(self) -> tuple[int, ...]:
-        """The numbers of the deferred batches that were bad. Updates are numbered from 0, and anew after `reset`."""
-        return tuple(number for number, _ in self._settled().totals.left_out)
+        names = ("parity", "label_map", "unknown_categories", "duplicates", "non_finite")
+        return super().options | {name: getattr(self._spec, name) for name in names}
 
     @property
     def dataset(self) -> Dataset | None:
@@ -663,29 +479,9 @@ class StreamingEvaluator(Analyses):
         return self._spec.params
 
     @property
-    def device(self) -> str:
-        """The device that holds the matches now: "cpu" or "cuda:N"."""
-        return self._state.manager.backend.device
-
-    @property
-    def rank_id(self) -> int | None:
-        """The label of this evaluator's partials, from `with_rank`."""
-        return self._rank_id
-
-    @property
-    def budget(self) -> MemoryBudget:
-        """The budget, with the device's default filled in."""
-        return MemoryBudget(self._state.manager.budget_bytes, self._given_budget.soft_warn_fraction)
-
-    @property
     def detections_seen(self) -> int:
         """How many detections are held, counted before `max_dets` applies."""
         return self._settled().totals.rows[0]
-
-    @property
-    def duplicates_dropped(self) -> int:
-        """How many repeated images `duplicates="first"` has left out."""
-        return self._settled().totals.duplicates_dropped
 
     @property
     def images_seen(self) -> int:
@@ -705,13 +501,6 @@ class StreamingEvaluator(Analyses):
         state = self._state
         with state.manager.backend.active():
             return state.manager.memory_breakdown(state)
-
-    @property
-    def memory_used_bytes(self) -> int:
-        """The bytes held on the device between calls."""
-        state = self._state
-        with state.manager.backend.active():
-            return state.manager.memory_used(state)
 
     @property
     def grid_meta(self) -> GridMeta:
@@ -747,16 +536,6 @@ class StreamingEvaluator(Analyses):
 def _task(state: State) -> Instances:
     task: Instances = state.manager.task  # type: ignore[assignment]
     return task
-
-
-def _backend_to_start_on(device: Device) -> Backend:
-    return backend_for("cpu" if str(device) == "auto" else str(device))
-
-
-def _checked_rank(rank_id: object) -> int:
-    if not isinstance(rank_id, int | np.integer) or not 0 <= rank_id < 2**31:
-        raise InvalidConfig(f"{worded('rank_id', '--rank')} is {rank_id!r}; it must be a non-negative integer")
-    return operator.index(rank_id)
 
 
 @never_compiled

@@ -80,6 +80,7 @@ class Backend(ABC):
     few_items: int  # Up to this many curves, or leaves of a sum, get a group of lanes each and not a thread.
     spare_pairs: int  # Up to this many pairs are allocated by a bound, instead of waiting for their number.
     tiles_at_once: int  # This many tiles of dense masks are packed in one launch.
+    band_pixels: int  # About so many pixels of a label map make one work item.
     vector: int  # the kernels' VECTOR
     group_values: int  # their GROUP_VALUES
     bootstrap_bytes: int  # The bootstrap takes as many draws at once as fit this much scratch.

@@ -86,6 +86,7 @@ class CpuBackend(Backend):
     few_items = 0
     spare_pairs = 0
     tiles_at_once = 1 << 18  # So many stay in the cache.
+    band_pixels = 1 << 17
     vector = source.enum("Vector")["CPU_VECTOR"]
     group_values = vector
     bootstrap_bytes = 4 << 20  # So much stays in the cache.

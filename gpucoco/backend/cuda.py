@@ -84,6 +84,7 @@ class CudaBackend(Backend):
     chunk_parts = 8
     chunk_hits = 64
     few_items = 8192  # An H100 keeps about so many warps resident.
+    band_pixels = 2048
     vector = source.enum("Vector")["GPU_VECTOR"]
     group_values = _LANES * vector
     spare_pairs = 1 << 18  # They take 4 MiB.

@@ -94,6 +94,12 @@ class Instances(Task):
         notes = Note.WIDE_SCORES if score_bits % 2**29 else 0  # A float32 leaves that many low bits at 0.
         return Progress(evidence, tuple(int(own.max(initial=0)) + 1 for own in ids)), notes
 
+    def save_progress(self, progress: Progress) -> Any:
+        return progress.evidence.saved()
+
+    def restore_progress(self, progress: Progress, saved: Any) -> None:
+        progress.evidence.restore(saved)
+
     def read(
         self,
         progress: Progress,

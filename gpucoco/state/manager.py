@@ -170,8 +170,9 @@ class StateManager:
         read, later = self.task.read(state.progress, sides, claim.slot_images, destinations, never_wait)
         arrival = None
         nbytes = 0
-        if defer and is_alone:
+        if later or (defer and is_alone):
             arrival = self.backend.download_unhurried([statuses.array, *(later.awaited if later else ())])
+        if defer and is_alone:
             nbytes = self._bytes_of(read) + (later.nbytes if later else 0)
             if self.memory_used(state) + nbytes > self.budget_bytes:
                 return None

@@ -46,7 +46,8 @@ class Queued(NamedTuple):
     new_images: int  # As far as the host has counted them. The device's counts are in the statuses.
     repeated_images: int
     later: Later | None
-    # For a deferred batch that is alone: its statuses, and then what `later` awaits. It waits for no newer work.
+    # For a batch that is alone, and deferred or with a `later`: its statuses, and then what that awaits.
+    # It waits for no newer work.
     arrival: Callable[[], list[NDArray[Any]]] | None
     nbytes: int  # What it holds outside the pending buffers.
 

@@ -47,6 +47,12 @@ class Task(ABC):
     def start(self, contents: Contents | None) -> tuple[Any, int]:
         """The progress, and the bits of `Note`, of a state that is empty or holds these contents."""
 
+    def save_progress(self, progress: Any) -> Any:  # noqa: B027
+        """What of it should follow a state to another device, on the host."""
+
+    def restore_progress(self, progress: Any, saved: Any) -> None:  # noqa: B027
+        """Adds what `save_progress` gave to the progress of a state that has just been loaded."""
+
     @abstractmethod
     def read(
         self,
@@ -58,7 +64,7 @@ class Task(ABC):
     ) -> tuple[list[DeviceBatch], Later | None]:
         """Copies each side out of the caller's arrays, to its destination if it has one. Faults go to its status.
 
-        With `never_wait`, what would take a wait for the device is left for later.
+        With `never_wait`, what would take a wait for the device is left for later. So may any checks on the host be.
         """
 
     @abstractmethod

@@ -51,16 +51,22 @@ class Document(msgspec.Struct, forbid_unknown_fields=True):
     tables: dict[str, StoredTable]
 
 
+class _AnyHeader(msgspec.Struct):
+    task: str = "instances"
+
+
 class PartialRules(ABC):
     """A task's part of the format. Its checks raise ValueError.
 
     Attributes:
+        task_name: What is scored. A header has it as `task`, except that of instances.
         version: The format version that it writes.
         needs_ranks: Whether each partial of a merge must have a rank id of its own.
         identifying_columns: For the table of each side, the columns in which two copies of an image are compared.
         owned_rows: For each table without an `image` column, the table and column that count its rows.
     """
 
+    task_name = "instances"
     version: int
     needs_ranks: bool
     identifying_columns: Mapping[str, Sequence[str]]
@@ -186,6 +192,9 @@ def read_partials(
     for number, partial in enumerate(partials):
         try:
             version, document = _open(partial)
+            task = msgspec.msgpack.decode(document.header, type=_AnyHeader).task
+            if task != rules.task_name:
+                raise ValueError(f"its task is {task!r:.40}, and this evaluation's is {rules.task_name!r}")
             header = msgspec.msgpack.decode(document.header, type=type(ours))
             rules.upgrade(version, document.tables)
             contents = _contents(document, rules.schema_of(header, ours), header.rank_id)
