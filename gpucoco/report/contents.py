@@ -232,7 +232,7 @@ def write_comparison(
     note = f"AP, {interval}. The greatest loss comes first."
     page.add_card("Classes", note, listed, follows=FOLLOWS_CLASS, wide=True)
     _explain_lack_of_pictures(page)
-    facts = f"{len(matches.scored_images):,} images", "the figures are B - A"
+    facts = f"{len(matches.scored_images):,} images", "B minus A"
     page.write(matches, "Comparison", facts, {row["metric"]: f"{row['difference']:+.3f}" for row in figures})
 
 

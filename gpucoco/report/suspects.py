@@ -58,7 +58,7 @@ class Suspects:
         positions = {cell_text(id): position for position, id in enumerate(classes_of(self._shapes.matches).ids)}
 
         def listed(rank: int, row: dict[str, Any]) -> dict[str, object]:
-            box = " ".join(f"{round(row[name], 1):g}" for name in BOX_COLUMNS)
+            box = " ".join(f"{round(row[name], 1) + 0.0:g}" for name in BOX_COLUMNS)
             names = "image_id", "ground_truth_id", "category_name", "suggested_category_name"
             texts = [None if row[name] is None else str(row[name]) for name in names]
             ids = (row[name] for name in ("category_id", "suggested_category_id"))
