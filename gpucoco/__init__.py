@@ -1,5 +1,6 @@
 """A streaming COCO evaluator that runs on the GPU, and returns pycocotools' numbers bit for bit."""
 
+from gpucoco import pickling
 from gpucoco.analyses import Cells
 from gpucoco.analysis.calibration import Calibration
 from gpucoco.analysis.errors import ConfusionMatrix, ErrorTypes
@@ -37,6 +38,8 @@ from gpucoco.label_maps.segments import Segments
 from gpucoco.label_maps.semantic import SemanticEvaluator, SemanticSummary
 from gpucoco.params import Params
 from gpucoco.state.budget import MemoryBudget
+
+pickling.alias_moved_modules()
 
 __version__ = "0.3.0"
 

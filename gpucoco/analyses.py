@@ -8,11 +8,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucoco import pickling
 from gpucoco.analysis import operating_points
 from gpucoco.analysis.arrow import ArrowTable, make_table
 from gpucoco.analysis.by_cell import ByCell, CellRuns
@@ -29,12 +30,16 @@ from gpucoco.analysis.summaries import in_order
 from gpucoco.analysis.tables import Tables, flat_figures, greatest_rows, image_outcomes, make_tables, per_class
 from gpucoco.analysis.thresholds import Thresholds, choose_thresholds
 from gpucoco.atomic import cached_property
-from gpucoco.backend import MOST_ROWS
+from gpucoco.backend import MOST_ROWS, backend_for
 from gpucoco.data.batches import Detections
 from gpucoco.data.ids import Id, Ids
-from gpucoco.instances.match import ImageIds, Matches
+from gpucoco.instances.match import Captions, ImageIds, Matches
 from gpucoco.instances.summary import Summary, curves_of
 from gpucoco.io.results import ResultsSource
+from gpucoco.spec import Spec, make_grid
+
+_TABLES = ("detections", "ground_truth", "ious")
+_SPEC_ARGUMENTS = ("dataset", "params", "parity", "label_map", "non_finite")
 
 
 class Analyses(ABC):
@@ -270,6 +275,7 @@ class Cell(NamedTuple):
     gt_ignored: NDArray[np.bool_]
 
 
+@pickling.public()
 class Cells(Analyses, Mapping[tuple[Id, Id], Cell]):
     """The matches as of one snapshot, from `snapshot_with_cells` or an adapter's `analyses`. `compare` takes it.
 
@@ -307,8 +313,36 @@ class Cells(Analyses, Mapping[tuple[Id, Id], Cell]):
     def __len__(self) -> int:
         return len(self._host[0])
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("cells lie on a device and cannot be pickled; pickle the evaluator, or take its partial")
+    def __getstate__(self) -> dict[str, Any]:
+        """The copy lies on the CPU."""
+        with self._open_matches() as matches:
+            download = matches.backend.download
+            tables = {
+                name: {key: download(column) for key, column in getattr(matches, name).items()} for name in _TABLES
+            }
+        return pickling.versioned(
+            {
+                "spec": {name: getattr(matches.spec, name) for name in _SPEC_ARGUMENTS},
+                "tables": tables,
+                "ids": {axis: getattr(matches, axis).values for axis in ("images", "categories")},
+                "captions": matches.captions._asdict(),
+                "wide_scores": matches.wide_scores,
+                "chosen": matches.chosen,
+                "submitted": self._submitted,
+            }
+        )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = pickling.upgraded("Cells", state)
+        cpu = backend_for("cpu")
+        spec = Spec(**state["spec"])
+        parts: dict[str, Any] = {name: state[name] for name in ("wide_scores", "chosen")}
+        for name, table in state["tables"].items():
+            parts[name] = {key: cpu.upload(column) for key, column in table.items()}
+        for axis, ids in state["ids"].items():
+            parts[axis] = Ids(ids, keep_order=True, names=getattr(getattr(spec, axis), "names", None))
+        matches = Matches(cpu, spec, make_grid(cpu, spec.params), captions=Captions(**state["captions"]), **parts)
+        Cells.__init__(self, matches, state["submitted"])
 
 
 def cells_in_order(matches: Matches, images: Mapping[Id, int]) -> Cells:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucoco import pickling
 from gpucoco.analyses import Analyses
 from gpucoco.analysis.arrow import ArrowTable, make_table
 from gpucoco.analysis.by_cell import ByCell
@@ -32,8 +33,9 @@ from gpucoco.profiling import stage
 from gpucoco.showing import Shown
 
 
+@pickling.public()
 @dataclass(frozen=True, eq=False)
-class Comparison(Shown):
+class Comparison(pickling.PickledByFields, Shown):
     """Two models on the same images. `print` it for a table.
 
     The tables have the columns `a`, `b`, `difference` (b - a), `ci_lo` and `ci_hi` (its percentile interval), and
@@ -69,6 +71,8 @@ class Comparison(Shown):
     def fallen_classes(self) -> ArrowTable:
         """The rows of `worse_classes` whose fall is beyond chance, allowing for the number of classes."""
         worse = self.worse_classes
+        if "p_fall" not in worse.column_names:
+            raise InvalidConfig("this comparison was pickled by release 0.2.0, which had no p_fall; compare again")
         # The classes share the one tail that `confidence` leaves on the side of a fall (Bonferroni's correction).
         return worse.filter(worse["p_fall"].to_numpy() * len(self.per_class) < (1 - self.confidence) / 2)
 

@@ -94,6 +94,8 @@ def _tables(result: object) -> Iterator[tuple[str, ArrowTable | Sequence[Mapping
             yield f"b against a, with {100 * result.confidence:g}% intervals", result.metrics
             yield "Classes that got worse", result.worse_classes
             yield "Images that got worse", result.worse_images
+        case _:
+            yield "Rows", result
 
 
 def as_html(result: object) -> str:

@@ -3,15 +3,30 @@
 Version 0 (release 0.1.0) has no number, and names the modules that its classes lay in. So these must stay importable:
 `data.dataset`, `data.ids`, `evaluator`, `params`, `state.budget`, `summary`, `torch.image_log`, `torch.metric` and
 `torch.tally`. Version 1 (release 0.2.0) names each class by its public package, and lacks an evaluator's evidence.
+Its results other than `Summary` still have no number and name their modules, which are those of `MOVED` and
+`analysis.calibration`, `analysis.errors`, `analysis.operating_points`, `analysis.outcomes`, `analysis.slices` and
+`analysis.tables`.
 """
 
 from typing import Any
+
+# Modules that such pickles name, and where their classes are now. `import gpucoco` enters them in `sys.modules`.
+MOVED = {
+    "gpucoco.analysis.cells": "gpucoco.analyses",
+    "gpucoco.analysis.comparison": "gpucoco.comparison",
+    "gpucoco.counters": "gpucoco.evaluator",
+    "gpucoco.feeding": "gpucoco.evaluator",
+}
 
 
 def upgrade(name: str, version: int, state: dict[str, Any]) -> dict[str, Any]:
     """`name` is that of the public class."""
     if name == "Dataset" and version == 0:
         return state | {axis: state[axis].values for axis in ("images", "categories")}
+    if name == "ConfusionMatrix" and version == 0:
+        return state | {"_classes": state["classes"]}
+    if name == "Results" and "_boxes" in state:  # Those of `COCO.loadRes`, which have no version.
+        return {"_columns" if key == "_boxes" else key: value for key, value in state.items()}
     if name == "StreamingEvaluator" and version < 2:
         return state | {"evidence": None, "totals": {}}
     return state

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import importlib
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -23,6 +24,11 @@ def restore(package: str, name: str) -> Any:
     """A blank instance of a public class, for a pickle to fill."""
     cls = getattr(importlib.import_module(package), name)
     return cls.__new__(cls)
+
+
+def alias_moved_modules() -> None:
+    """Lets a pickle find a class under the module that it once lay in. Call it when the package has been imported."""
+    sys.modules.update({old: sys.modules[new] for old, new in legacy.MOVED.items()})
 
 
 def public(package: str = "gpucoco") -> Callable[[T], T]:
@@ -47,7 +53,7 @@ class PickledByFields:
         return versioned({field.name: getattr(self, field.name) for field in dataclasses.fields(self)})
 
     def __setstate__(self: Any, state: dict[str, Any]) -> None:
-        pop_version(state)
+        state = upgraded(type(self).__name__, state)
         self.__init__(**{field.name: state[field.name] for field in dataclasses.fields(self) if field.name in state})
 
 

@@ -2,19 +2,39 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import sys
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_MARK = {b"made_by": b"gpucoco"}
+
+
+def for_notebook(table: Any) -> Any:
+    """In IPython, the Arrow table with a mark by which it is displayed as HTML. Other Arrow tables stay as they are.
+
+    `pyarrow.Table` can have neither a subclass nor a `_repr_html_`, so IPython is given a formatter for the type.
+    """
+    if "IPython" not in sys.modules or (shell := sys.modules["IPython"].get_ipython()) is None:
+        return table
+    formatter = shell.display_formatter.formatters["text/html"]
+    if type(table) not in formatter:
+        formatter.for_type(type(table), lambda each: _as_html(each) if each.schema.metadata == _MARK else None)
+    return table.replace_schema_metadata(_MARK)
+
+
+def _as_html(result: object) -> str:
+    from gpucoco.display import as_html
+
+    return as_html(result)
 
 
 class Tabulated:
     """A result that a notebook displays as tables."""
 
     def _repr_html_(self) -> str:
-        from gpucoco.display import as_html
-
-        return as_html(self)
+        return _as_html(self)
 
 
 class Shown(Tabulated):

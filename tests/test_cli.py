@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from gpucoco import Params, compare
-from gpucoco.analysis.tables import TABLE_NAMES
+from gpucoco.analysis.tables import DEFAULT_TABLES
 from gpucoco.cli import main
 from gpucoco.io.output import replacing
 from tests.analysis_scenes import fed
@@ -65,7 +65,7 @@ def test_per_class_tables_and_report(capsys):
     assert f"{summary}\n" == reference(TRUTH, RESULTS).printed
     assert all(category["name"] in classes for category in TRUTH["categories"])
     assert "Dupe" in errors
-    assert sorted(path.name for path in Path("out").iterdir()) == sorted(f"{name}.parquet" for name in TABLE_NAMES)
+    assert sorted(path.name for path in Path("out").iterdir()) == sorted(f"{name}.parquet" for name in DEFAULT_TABLES)
     assert Path("out.html").read_text().count("<svg") == 6
 
 
@@ -78,6 +78,8 @@ def test_explaining_merged_shards(capsys):
         options = f"--error-analysis --per-class --json --tables {folder} --table per_image --table-format csv"
         assert main(f"{command} {options}".split()) == 0
         printed.append(json.loads(capsys.readouterr().out))
+    for own in printed:
+        del own["inputs"], own["parameters"], own["version"]
     assert printed[0] == printed[1]
     assert list(printed[0]) == ["stats", "metrics", "best", "per_class", "errors"]
     assert [path.read_text() for path in Path("a").iterdir()] == [Path("b/per_image.csv").read_text()]
@@ -91,7 +93,7 @@ def test_compare(capsys):
     assert [{"metric": name} | row for name, row in printed["metrics"].items()] == expected.metrics.to_pylist()
     assert printed["per_class"] == expected.per_class.to_pylist()
     assert main(command) == 0
-    assert capsys.readouterr().out.startswith(f"{expected}\n\ncategory_id")
+    assert capsys.readouterr().out.startswith(f"a: first.json, b: dt.json\n{expected}\n\ncategory_id")
 
 
 def test_demo(capsys):

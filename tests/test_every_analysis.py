@@ -66,7 +66,7 @@ crossed = pytest.mark.parametrize(
 def test_every_analysis_and_plot(protocol, iou_type):
     truth, results = cross_scene(protocol)
     settings = {"protocol": protocol, "iou_type": iou_type}
-    evaluator = StreamingEvaluator(truth, Params(**settings, retain_iou=True, error_analysis=True))
+    evaluator = StreamingEvaluator(truth, Params(**settings, retain_iou=True, error_analysis=True, lrp=True))
     evaluator.update(results)
     summary, cells = evaluator.snapshot_with_cells()
     tables = evaluator.tables(with_boxes=True)
@@ -94,6 +94,13 @@ def test_every_analysis_and_plot(protocol, iou_type):
     assert len(cells[2, 0].scores) == 1
     for name, ids in {"one": [0], "most": range(1, IMAGES)}.items():
         assert_same_summary(slices[name], gpucoco.evaluate(truth, results, Params(**settings, image_ids=ids)))
+    assert evaluator.thresholds().per_class.drop_columns("met") == points.best_per_class
+    assert set(evaluator.label_errors(min_score=None)["kind"].to_pylist()) == {"not labelled"}
+    assert 0 < evaluator.lrp().metrics["oLRP"] < 0.3
+    everything = evaluator.slice_table("width", n_bootstrap=8).to_pylist()[0]
+    assert everything[summary.figures[0].name] == summary.stats[0] == pytest.approx(everything["whole_set"])
+    by_id = {"ground_truth_id": evaluator.dataset.annotation_ids, "all": [1] * len(truth["annotations"])}
+    assert_same_summary(evaluator.slice_by("all", metadata=by_id)[1], summary)
     for result in (summary, tables, points, calibration, slices, errors, confusions, comparison):
         assert result.plot().axes[0].has_data()
         assert "<td>" in result._repr_html_()

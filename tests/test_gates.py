@@ -154,7 +154,7 @@ def test_without_min_score_rates_are_those_that_are_printed(command):
 
 
 @pytest.mark.parametrize("line", ["gt dt", "lvis lvis_dt", "gt dt --protocol voc", "gt dt --max-dets 5,50"])
-@pytest.mark.parametrize("wrong", ["recall/person", "APr", "AR10"])
+@pytest.mark.parametrize("wrong", ["recal", "APr", "AR10"])
 def test_every_name_that_is_offered_is_accepted(command, capsys, line, wrong):
     try:
         status, out, _ = command(f"eval {line} --json --require {wrong}>=0")

@@ -1,14 +1,18 @@
 """Pickles name only public classes, and those of every released version still open."""
 
+import dataclasses
 import io
 import json
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 import gpucoco
-from gpucoco import Detections, InvalidConfig, Params, StreamingEvaluator, Targets
+from gpucoco import Detections, InvalidConfig, Params, StreamingEvaluator, Targets, legacy
+from tests.analysis_scenes import ROUTES, fed
 from tests.oracle import assert_matches_reference, assert_same_summary, reference
 from tests.scenes import as_dicts, image_ids, on_images
 
@@ -104,3 +108,72 @@ def test_a_stored_summary():
     expected = gpucoco.evaluate(TRUTH, RESULTS, summary.params)
     assert_same_summary(summary, expected)
     assert str(summary) == str(expected)
+
+
+def test_stored_results_are_whole():
+    results = stored(1, "results")
+    params = Params(retain_iou=True, error_analysis=True, iou_thresholds=[0.5], recall_thresholds=[0, 0.5, 1])
+    a, b = StreamingEvaluator(TRUTH, params), fed(TRUTH, RESULTS[::2], params)
+    assert (results["report"], results["grid"]) == (a.update(RESULTS), a.grid_meta)
+    today = {
+        "summary": a.snapshot(),
+        "comparison": gpucoco.compare(a, b, 8),
+        "confusions": a.confusion_matrix(),
+        "errors": a.error_types(),
+        "calibration": a.calibration(per_class=True),
+        "points": a.operating_points(thresholds=[0.5], min_precision=0.1),
+        "slices": a.slice_by("width"),
+    }
+    # That release had no test of each class's fall, and did not keep the draws that one would need.
+    with pytest.raises(InvalidConfig, match="compare again"):
+        results["comparison"].fallen_classes  # noqa: B018
+    comparison = today["comparison"]
+    today["comparison"] = dataclasses.replace(comparison, per_class=comparison.per_class.drop_columns("p_fall"))
+    for name, expected in today.items():
+        for copy in (results[name], pickle.loads(pickle.dumps(expected))):
+            assert type(copy) is type(expected)
+            assert vars(copy).keys() == vars(expected).keys()
+            assert copy._repr_html_() == expected._repr_html_()
+    assert results["confusions"].category_ids == today["confusions"].category_ids
+    assert names_in(results["comparison"]) == ONLY_RESTORE
+    for name, table in results["tables"].items():
+        assert table == a.tables()[name].select(table.column_names)
+    first = next(iter(a.snapshot_with_cells()[1].values()))
+    assert [each.tolist() for each in results["cell"]] == [each.tolist() for each in first]
+
+
+@pytest.mark.parametrize("module", legacy.MOVED)
+def test_a_moved_module_is_found_before_gpucoco_is_imported(module):
+    name = {"cells": "Cell", "comparison": "Comparison", "counters": "GridMeta", "feeding": "UpdateReport"}
+    pickled = f"c{module}\n{name[module.rpartition('.')[2]]}\n.".encode()
+    subprocess.run(
+        [sys.executable, "-c", f"import pickle; pickle.loads({pickled!r})"], cwd=STORED.parents[1], check=True
+    )
+
+
+def test_a_stored_cocoeval_evaluates_again():
+    run = stored(1, "cocoeval")
+    run.accumulate()
+    run.summarize()
+    before = run.stats.tolist()
+    run.params.imgIds = REST
+    run.evaluate()
+    run.accumulate()
+    run.summarize()
+    assert before == reference(TRUTH, RESULTS).stats.tolist()
+    assert run.stats.tolist() == reference(TRUTH, RESULTS, Params(image_ids=REST)).stats.tolist()
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_cells_keep_every_analysis(device, route):
+    evaluator = fed(TRUTH, RESULTS, Params(retain_iou=True, error_analysis=True, lrp=True), route, device=device)
+    cells = evaluator.snapshot_with_cells(image_ids=REST)[1]
+    copy = pickle.loads(pickle.dumps(cells))
+    assert names_in(cells) == ONLY_RESTORE
+    assert (list(copy), copy.tables(), copy.lrp()) == (list(cells), cells.tables(), cells.lrp())
+    assert str(copy.error_types()) == str(cells.error_types())
+    assert set(gpucoco.compare(cells, copy, 8).per_class["difference"].to_pylist()) == {0}
+    ious = pickle.loads(pickle.dumps(evaluator.retained_ious))
+    assert {cell: each.tolist() for cell, each in ious.items()} == {
+        cell: each.tolist() for cell, each in evaluator.retained_ious.items()
+    }

@@ -101,3 +101,23 @@ def test_the_flat_dict(device):
         name = row["category_name"].replace("twin", f"twin ({row['category_id']})")
         expected |= {f"{key}/{name}": value for key, value in row.items() if key[0] == "a" and value is not None}
     assert fed(truth, results, device=device).per_class_metrics() == expected
+
+
+NOTEBOOK = """
+import pyarrow
+from IPython.core.interactiveshell import InteractiveShell
+from tests.test_showing import NAME, fed, oddly_named
+
+shown = InteractiveShell.instance().display_formatter.format
+table = fed(*oddly_named()).worst_images()
+for each in (table, table.sort_by("fp")):
+    page = shown(each)[0]["text/html"]
+    assert "<td>&lt;b&gt;&amp;" in page and NAME not in page
+assert "text/html" not in shown(pyarrow.table({"theirs": [1]}))[0]
+"""
+
+
+def test_a_notebook_shows_only_our_arrow_tables_as_html(tmp_path, monkeypatch):
+    pytest.importorskip("IPython")
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    subprocess.run([sys.executable, "-c", NOTEBOOK], cwd=Path(__file__).parents[1], check=True)

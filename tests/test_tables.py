@@ -256,8 +256,7 @@ def test_cells_are_the_references_and_outlast_the_evaluator(device, use_cats):
             np.testing.assert_array_equal(cell.matched[area], expected["dtMatches"] > 0)
             np.testing.assert_array_equal(cell.ignored[area], expected["dtIgnore"])
             np.testing.assert_array_equal(np.sort(cell.gt_ignored[area]), expected["gtIgnore"])
-    with pytest.raises(TypeError, match="partial"):
-        pickle.dumps(cells)
+    assert pickle.loads(pickle.dumps(cells)).tables() == cells.tables()
 
 
 @pytest.mark.parametrize("given", ["nothing", "no detections", "no objects"])

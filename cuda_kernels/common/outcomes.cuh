@@ -27,7 +27,8 @@ DEVICE f64 min_score_of(const Judged& rows, i32 category) {
 DEVICE bool is_scored(const Judged& rows, i64 row) {
   // A pose that takes no part, having no visible keypoint, is stored with the last score and below every area range.
   if (rows.score[row] == LAST_SCORE && rows.size[row] == 0) return false;
-  return rows.rank[row] < rows.cap && rows.category[row] < rows.categories && rows.score[row] >= min_score_of(rows, rows.category[row]) &&
+  return rows.rank[row] < rows.cap && rows.category[row] < rows.categories &&
+         rows.score[row] >= min_score_of(rows, rows.category[row]) &&
          (!rows.image_weight || rows.image_weight[rows.image[row]]);
 }
 

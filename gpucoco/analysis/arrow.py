@@ -8,6 +8,8 @@ from typing import Any, BinaryIO, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucoco.showing import for_notebook
+
 ArrowTable: TypeAlias = Any  # pyarrow.Table
 ArrowColumn: TypeAlias = Any  # pyarrow.Array
 FILE_FORMATS = ("parquet", "csv")
@@ -34,7 +36,10 @@ def make_table(columns: Mapping[str, NDArray[Any] | ArrowColumn], *, nan_is_null
     def converted(values: NDArray[Any]) -> ArrowColumn:
         return arrow_column(values, np.isnan(values) if nan_is_null and values.dtype.kind == "f" else None)
 
-    return pa.table({name: converted(each) if isinstance(each, np.ndarray) else each for name, each in columns.items()})
+    table = pa.table(
+        {name: converted(each) if isinstance(each, np.ndarray) else each for name, each in columns.items()}
+    )
+    return for_notebook(table)
 
 
 def write_table(table: ArrowTable, file: BinaryIO, file_format: str) -> None:

@@ -223,6 +223,10 @@ class RetainedIous(Mapping[tuple[Id, Id], NDArray[np.float64]]):
     def __len__(self) -> int:
         return len(self._cells)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As a plain dict, since an address on a device means nothing to another process."""
+        return dict, ([*self.items()],)
+
 
 def column_by_image(matches: Matches, table: str, name: str) -> tuple[NDArray[Any], list[int]]:
     """A column of "detections" or of "ground_truth", image after image, and each image's number of rows.

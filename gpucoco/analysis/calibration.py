@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucoco import pickling
 from gpucoco.analysis.arrow import ArrowTable, make_table
 from gpucoco.analysis.operating_points import Sweep
 from gpucoco.analysis.outcomes import checked_count, classes_of, criterion_at, iou_of, ratio
@@ -26,8 +27,9 @@ class NotProbabilities(InvalidConfig):
     """Some scores lie outside [0, 1], so calibration has no meaning for them."""
 
 
+@pickling.public()
 @dataclass(frozen=True)
-class Calibration(Shown):
+class Calibration(pickling.PickledByFields, Shown):
     """The calibration of the scores at one IoU threshold. Figures are NaN where there is nothing to measure.
 
     Attributes:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucoco import pickling
 from gpucoco.analysis.arrow import ArrowColumn, ArrowTable, arrow_column, make_table
 from gpucoco.analysis.outcomes import (
     Classes,
@@ -50,8 +51,9 @@ _ERROR_ROWS = {
 _FIXES = (None, *MAIN_ERRORS, "FalsePos", "FalseNeg")
 
 
+@pickling.public()
 @dataclass(frozen=True)
-class ErrorTypes(Shown):
+class ErrorTypes(pickling.PickledByFields, Shown):
     """TIDE's errors at one IoU threshold: "Cls", "Loc", "Both", "Dupe", "Bkg", "Miss"; and "FalsePos", "FalseNeg".
 
     Attributes:
@@ -73,8 +75,9 @@ class ErrorTypes(Shown):
         return "\n".join([f"{'Error':8}  {'Count':>11}  Cost in AP{100 * self.iou:g} (now {self.ap:.4f})", *lines])
 
 
+@pickling.public()
 @dataclass(frozen=True, eq=False)
-class ConfusionMatrix(Shown):
+class ConfusionMatrix(pickling.PickledByFields, Shown):
     """What each class was detected as.
 
     Attributes:

@@ -48,7 +48,7 @@ def _optimum(
         return np.array([1, np.nan, np.nan, 1, np.nan])
     tp, fp = np.cumsum(is_tp), np.cumsum(~is_tp)
     fn = objects - tp
-    misplacement = tp - np.cumsum(ious * is_tp)
+    misplacement: NDArray[np.float64] = tp - np.cumsum(ious * is_tp)
     errors = (misplacement / (1 - threshold) + fp + fn) / (tp + fp + fn)
     at = errors.argmin()
     parts = ratio([misplacement[at], fp[at], fn[at]], [tp[at], tp[at] + fp[at], objects])

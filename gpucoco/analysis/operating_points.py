@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucoco import pickling
 from gpucoco.analysis import outcomes
 from gpucoco.analysis.arrow import ArrowTable, make_table
 from gpucoco.analysis.outcomes import ScoreLimits, checked_number, count_objects, judged_rows, ratio
@@ -21,8 +22,9 @@ from gpucoco.showing import Shown
 MinScore: TypeAlias = float | Literal["best"] | Mapping[Any, float | None] | None
 
 
+@pickling.public()
 @dataclass(frozen=True)
-class OperatingPoints(Shown):
+class OperatingPoints(pickling.PickledByFields, Shown):
     """Precision, recall and F1 by score threshold. A threshold keeps the detections with at least that score.
 
     Overall figures pool the classes' counts. Every table has the columns `threshold`, `precision`, `recall`, `f1`,

@@ -56,7 +56,8 @@ def _read_csv(path: str | os.PathLike[str]) -> dict[str, list[Any]]:
 class Fields:
     """The fields of an evaluation's images, and of its dataset's annotations."""
 
-    def __init__(self, dataset: Dataset | None, images: Ids, metadata: Metadata) -> None:
+    def __init__(self, dataset: Dataset | None, images: Ids, metadata: Metadata, *, warns: bool = True) -> None:
+        self._warns = warns
         self._dataset = dataset
         self._images = images
         self._coco_source = dataset.source if dataset and not dataset._ids_are_stems else None
@@ -101,7 +102,7 @@ class Fields:
         what = "annotations" if self._key == "ground_truth_id" else "images"
         if (absent := rows.count(-1)) == len(rows) > 0:
             raise InvalidAnnotation(f"{self._where}: its {self._key} column names none of the {what}")
-        if absent:
+        if absent and self._warns:
             warn(f"{self._where} has no row for {absent:,} of the {len(rows):,} {what}, which get a slice of their own")
         return rows
 

@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
+from gpucoco.analysis.thresholds import Thresholds
 from gpucoco.cli import outputs
 from gpucoco.cli.commands import COMMANDS
 from gpucoco.cli.options import make_parser
@@ -35,6 +36,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         token = FLAGS.set(vars(arguments).keys())
         try:
             outputs.check_outputs(arguments)
+            if getattr(arguments, "min_score_file", None) is not None:
+                arguments.min_score = Thresholds.load(arguments.min_score_file)
             with observed_by(progress) if sys.stderr.isatty() else contextlib.nullcontext():
                 failures = COMMANDS[arguments.command](arguments)
         except argparse.ArgumentError as error:

@@ -3,19 +3,31 @@
 import argparse
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
+
 from gpucoco import MemoryBudget, synthetic
-from gpucoco.analysis.arrow import ArrowTable
+from gpucoco.analysis.arrow import make_table
 from gpucoco.analysis.operating_points import points_at, pooled_points
 from gpucoco.analysis.outcomes import iou_of
-from gpucoco.analysis.tables import RETAINED_TABLES, TABLE_NAMES
-from gpucoco.cli.gates import RATES, check_coverage, check_names, check_ranks, drops, unmet
-from gpucoco.cli.outputs import aligned, print_json, print_note, print_result
-from gpucoco.comparison import compare
+from gpucoco.analysis.tables import RETAINED_TABLES
+from gpucoco.cli import decisions, provenance
+from gpucoco.cli.gates import (
+    RATES,
+    check_class_names,
+    check_coverage,
+    check_names,
+    check_ranks,
+    class_figures,
+    drops,
+    unmet,
+)
+from gpucoco.cli.outputs import aligned, first_rows, print_json, print_note, print_result, printable, written_tables
+from gpucoco.comparison import Comparison, compare_all
 from gpucoco.data.dataset import Dataset
 from gpucoco.errors import InvalidConfig, PartialError, option
 from gpucoco.evaluator import StreamingEvaluator, rank_of
@@ -26,19 +38,22 @@ from gpucoco.io.sources import opened
 from gpucoco.params import Params
 from gpucoco.protocols import PROTOCOLS
 
-_WORSE_ROWS = 10
+_SCORING_FLAGS = (
+    *("per_class", "tables", "report", "require", "worst_images", "label_errors", "slice_by"),
+    *("min_score", "min_precision", "min_recall", "thresholds", "save_thresholds"),
+)
 
 
 def _evaluate_several_types(arguments: argparse.Namespace) -> list[str]:
     """Each type's output is what a run of its own would print. The ground truth is read once."""
-    for name in ("partial", "report", "tables"):
+    for name in ("partial", "report", "tables", "save_thresholds"):
         if getattr(arguments, name) is not None:
             raise InvalidConfig(f"{option(name)} holds one IoU type; run the command once for each")
     runs = {name: argparse.Namespace(**vars(arguments) | {"iou_type": name}) for name in arguments.iou_type.split(",")}
     params = {name: _params_to_explain(own) for name, own in runs.items()}
     dataset = _dataset(arguments)
     results = _results(arguments.results, arguments, read_twice=True)
-    evaluators = {name: StreamingEvaluator(dataset, params[name], **_options(arguments)) for name in runs}
+    evaluators = {name: _evaluator_to_explain(dataset, params[name], own) for name, own in runs.items()}
     for evaluator in evaluators.values():
         evaluator.update(results)
     evaluator.warn_of_missing_images()
@@ -57,13 +72,12 @@ def _evaluate_several_types(arguments: argparse.Namespace) -> list[str]:
 def _evaluate(arguments: argparse.Namespace) -> list[str]:
     if "," in (arguments.iou_type or ""):
         return _evaluate_several_types(arguments)
-    for name in ("per_class", "tables", "report", "require", "worst_images", "min_score", "min_precision"):
+    for name in _SCORING_FLAGS:
         value = getattr(arguments, name)
         if arguments.partial is not None and value is not None and value is not False:
             raise InvalidConfig(f"--partial scores nothing; pass {option(name)} to merge")
     params = _params_to_explain(arguments)  # A wrong flag is refused before any file is read.
-    evaluator = StreamingEvaluator(_dataset(arguments), params, **_options(arguments))
-    check_names(arguments.require, evaluator.params, arguments.parity)
+    evaluator = _evaluator_to_explain(_dataset(arguments), params, arguments)
     results = _update_for_report(evaluator, arguments.results, arguments)
     if arguments.partial is None:
         evaluator.warn_of_missing_images()
@@ -77,6 +91,7 @@ def _evaluate(arguments: argparse.Namespace) -> list[str]:
 def _merge(arguments: argparse.Namespace) -> list[str]:
     params = _params(arguments)
     check_names(arguments.require, params, arguments.parity)
+    decisions.check_flags(arguments)
     partials = [Path(path).read_bytes() for path in arguments.partials]
     options = _options(arguments) | {"duplicates": arguments.duplicates}
     try:
@@ -92,6 +107,7 @@ def _merge(arguments: argparse.Namespace) -> list[str]:
     with merged._open_matches("submitted") as matches:
         coverage = f"{len(matches.scored_images):,} of {len(matches.images):,} images"
     print_note(f"merged {len(partials):,} partial(s), which cover {coverage}")
+    check_class_names(arguments.require, merged)
     merged.warn_of_missing_images()
     return _print_and_explain(merged, arguments, Path(arguments.ground_truth).name)
 
@@ -100,40 +116,44 @@ def _demo(arguments: argparse.Namespace) -> list[str]:
     shape = synthetic.Shape(images=1_000, categories=80, objects_per_image=7.3, detections_per_image=100)
     ground_truth, results = synthetic.generate(shape)
     dataset = synthetic.as_annotation_file(shape, ground_truth, results)
-    evaluator = StreamingEvaluator(dataset, _params_to_explain(arguments), **_options(arguments))
+    evaluator = _evaluator_to_explain(Dataset.load(dataset), _params_to_explain(arguments), arguments)
     evaluator.update(synthetic.as_detections(results))
     print_note(f"{evaluator.detections_seen:,} generated detections on {shape.images:,} images, on {evaluator.device}")
     return _print_and_explain(evaluator, arguments, "Generated example")
 
 
 def _compare(arguments: argparse.Namespace) -> list[str]:
+    if len(arguments.results) < 2:
+        raise argparse.ArgumentError(None, "compare needs the baseline's results and at least one other model's")
+    is_pair = len(arguments.results) == 2
+    if arguments.report is not None and not is_pair:
+        raise InvalidConfig("--report shows two models; run the command once for each pair")
     dataset = _dataset(arguments)
     params = _params(arguments, retain_iou=_draws_pictures(arguments))
-    a, b = (StreamingEvaluator(dataset, params, **_options(arguments)) for _ in range(2))
-    results = _update_for_report(a, arguments.a, arguments), _update_for_report(b, arguments.b, arguments)
-    comparison = compare(
-        a, b, arguments.n_bootstrap, arguments.seed, confidence=arguments.confidence, min_score=arguments.min_score
-    )
+    baseline, *_ = names = provenance.telling_names(arguments.results)
+    models = {name: StreamingEvaluator(dataset, params, **_options(arguments)) for name in names}
+    results = [_update_for_report(*each, arguments) for each in zip(models.values(), arguments.results, strict=True)]
+    options = {name: getattr(arguments, name) for name in ("n_bootstrap", "seed", "confidence", "min_score")}
+    comparisons = compare_all(models, **options)
     if arguments.report is not None:
-        title = f"A: {Path(arguments.a).name}, B: {Path(arguments.b).name}"
-        comparison.write_report(arguments.report, a, b, title=title, results=results, **_report_options(arguments))
+        (comparison,), (a, b) = comparisons.values(), models.values()
+        title = "A: {}, B: {}".format(*names)
+        given = results[0], results[1]
+        comparison.write_report(arguments.report, a, b, title=title, results=given, **_report_options(arguments))
         print_note(f"wrote {arguments.report}")
-    failures = drops(comparison) if arguments.fail_on_drop else []
-    tables = {"per_class": comparison.per_class} if arguments.per_class else {}
-    iou_type = _iou_type_chosen_by_data(a, arguments)
-    if arguments.json:
-        metrics = {row.pop("metric"): row for row in comparison.metrics.to_pylist()}
-        tables |= {"worse_classes": comparison.worse_classes, "worse_images": comparison.worse_images}
-        printed = {"metrics": metrics, "min_scores": comparison.min_scores}
-        if iou_type:
-            printed["iou_type"] = iou_type
-        printed |= {name: table.to_pylist() for name, table in tables.items()}
-        print_json(printed | ({"failed": failures} if arguments.fail_on_drop else {}))
-    else:
-        kept = ("all scores" if low is None else f"scores from {low:.3g}" for low in comparison.min_scores)
-        classes = _worse("Classes that got worse", comparison.worse_classes)
-        images = _worse("Images with more errors (a with {}, b with {})".format(*kept), comparison.worse_images)
-        print_result(comparison, *_scored_as(iou_type), *map(aligned, tables.values()), classes, images)
+    gated = comparisons.items() if arguments.fail_on_drop else ()
+    failures = [line if is_pair else f"{name}: {line}" for name, each in gated for line in drops(each)]
+    iou_type = _iou_type_chosen_by_data(models[baseline], arguments)
+    if not arguments.json:
+        parts = [_comparison_text(each, baseline, name, arguments.per_class) for name, each in comparisons.items()]
+        print_result(*parts, *_scored_as(iou_type), *([] if is_pair else [_ranking(baseline, comparisons)]))
+        return failures
+    by_name = {name: _comparison_json(each, arguments.per_class) for name, each in comparisons.items()}
+    printed = {"names": names, **(by_name[names[1]] if is_pair else {"comparisons": by_name})}
+    if iou_type:
+        printed["iou_type"] = iou_type
+    printed |= provenance.record(models[baseline], arguments)
+    print_json(printed | ({"failed": failures} if arguments.fail_on_drop else {}))
     return failures
 
 
@@ -163,12 +183,23 @@ def _params_to_explain(arguments: argparse.Namespace) -> Params:
     """The parameters, keeping whatever the tables and the report need."""
     params = _params(arguments)
     check_names(arguments.require, params, arguments.parity)
-    needs_ious = arguments.tables is not None and set(arguments.table or TABLE_NAMES) & set(RETAINED_TABLES)
+    decisions.check_flags(arguments)
+    needs_ious = arguments.tables is not None and set(written_tables(arguments)) & set(RETAINED_TABLES)
     return _params(
         arguments,
-        retain_iou=_draws_pictures(arguments) or params.retain_iou or bool(needs_ious),
+        retain_iou=_draws_pictures(arguments) or params.retain_iou or bool(needs_ious) or arguments.label_errors,
         error_analysis=params.error_analysis or (arguments.report is not None and params.use_cats),
     )
+
+
+def _evaluator_to_explain(dataset: Dataset, params: Params, arguments: argparse.Namespace) -> StreamingEvaluator:
+    """An empty evaluator. The fields and classes that the flags name are checked here, before the results are read."""
+    if decisions.slices_annotations(arguments, dataset):
+        params = dataclasses.replace(params, retain_iou=True)
+    evaluator = StreamingEvaluator(dataset, params, **_options(arguments))
+    check_names(arguments.require, evaluator.params, arguments.parity)
+    check_class_names(arguments.require, evaluator)
+    return evaluator
 
 
 def _dataset(arguments: argparse.Namespace) -> Dataset:
@@ -231,13 +262,18 @@ def _print_and_explain(
     with evaluator._open_matches() as matches:
         iou = iou_of(matches.spec, matches.spec.main_criterion)
         best, precise = pooled_points(matches, arguments.min_precision)
-        point = points_at(matches, min_score)[0] if isinstance(min_score, float) else best
+        point = points_at(matches, min_score)[0] if isinstance(min_score, float | dict) else best
+    sections = list(decisions.sections(evaluator, arguments))
     if arguments.tables is not None:
         written = evaluator.tables(arguments.table, min_score=min_score)
+        if "label_errors" in written_tables(arguments):
+            written["label_errors"] = evaluator.label_errors(min_score="best" if min_score is None else min_score)
         written.write(arguments.tables, arguments.table_format)
         print_note(f"wrote {', '.join(written)} to {arguments.tables}")
     if arguments.report is not None:
-        options: dict[str, Any] = _report_options(arguments) | {"min_score": "best" if min_score is None else min_score}
+        options: dict[str, Any] = _report_options(arguments) | {
+            "min_score": min_score if isinstance(min_score, float) else "best"
+        }
         evaluator.write_report(arguments.report, title=title, results=results, **options)
         print_note(f"wrote {arguments.report}")
     summary = evaluator.snapshot()
@@ -246,16 +282,22 @@ def _print_and_explain(
         threshold = best["threshold"] if min_score is None else min_score
         tables["worst_images"] = evaluator.worst_images(arguments.worst_images, min_score=threshold)
     errors = evaluator.error_types(min_score=min_score) if arguments.error_analysis else None
-    failures = unmet(arguments.require or (), summary.metrics, point, is_chosen=min_score is not None)
+    figures = summary.metrics | class_figures(arguments.require, evaluator, min_score)
+    failures = unmet(arguments.require or (), figures, point, is_chosen=min_score is not None)
     iou_type = _iou_type_chosen_by_data(evaluator, arguments)
     if not arguments.json:
         points = _point_line(f"Best F1 at IoU {iou:g}", best)
         if point is not best:
-            points += "\n" + _point_line("At --min-score", point)
+            points += "\n" + _point_line("At --min-score", point, by_class=isinstance(min_score, dict))
         if arguments.min_precision is not None:
             points += "\n" + _point_line(f"Lowest threshold with precision {arguments.min_precision:g}", precise)
         print_result(
-            summary, *_scored_as(iou_type), points, *map(aligned, tables.values()), *([errors] if errors else [])
+            summary,
+            *_scored_as(iou_type),
+            points,
+            *map(aligned, tables.values()),
+            *([errors] if errors else []),
+            *(section.text for section in sections),
         )
         return failures
     printed = {"stats": summary.stats.tolist(), "metrics": summary.metrics, "best": {"iou": iou, **best}}
@@ -268,6 +310,7 @@ def _print_and_explain(
     printed |= {name: table.to_pylist() for name, table in tables.items()}
     if errors:
         printed["errors"] = {"delta_ap": errors.delta_ap, "counts": errors.counts}
+    printed |= {section.key: section.value for section in sections} | provenance.record(evaluator, arguments)
     on_json(printed | ({"failed": failures} if arguments.require else {}))
     return failures
 
@@ -282,18 +325,39 @@ def _scored_as(iou_type: str | None) -> list[str]:
     return [f"Scored with --iou-type {iou_type}, which the ground truth and the results both have"] if iou_type else []
 
 
-def _point_line(heading: str, point: dict[str, Any] | None) -> str:
+def _point_line(heading: str, point: dict[str, Any] | None, by_class: bool = False) -> str:
     """The threshold has all its digits, since one that is rounded up would drop the detections that have it."""
-    if point is None or point["threshold"] is None:
+    if point is None or (point["threshold"] is None and not by_class):
         return f"{heading}: none"
     rates = {name: "-" if point[name] is None else f"{point[name]:.3f}" for name in RATES}
-    return "{}: precision {precision}, recall {recall}, F1 {f1}, at scores from {!r}".format(
-        heading, point["threshold"], **rates
-    )
+    where = "each class's own threshold" if by_class else f"scores from {point['threshold']!r}"
+    return "{}: precision {precision}, recall {recall}, F1 {f1}, at {}".format(heading, where, **rates)
 
 
-def _worse(heading: str, table: ArrowTable) -> str:
-    if not len(table):
-        return f"{heading}: none"
-    cut = f", of which the worst {_WORSE_ROWS} follow" if len(table) > _WORSE_ROWS else ""
-    return f"{heading}: {len(table):,}{cut}\n{aligned(table[:_WORSE_ROWS])}"
+def _comparison_json(comparison: Comparison, per_class: bool) -> dict[str, Any]:
+    metrics = {row.pop("metric"): row for row in comparison.metrics.to_pylist()}
+    names = [*["per_class"] * per_class, "worse_classes", "worse_images"]
+    tables = {name: getattr(comparison, name).to_pylist() for name in names}
+    return {"metrics": metrics, "min_scores": comparison.min_scores, **tables}
+
+
+def _comparison_text(comparison: Comparison, a: str, b: str, per_class: bool) -> str:
+    kept = ("all scores" if low is None else f"scores from {low:.3g}" for low in comparison.min_scores)
+    parts = [
+        f"{printable(f'a: {a}, b: {b}')}\n{comparison}",
+        *([aligned(comparison.per_class)] if per_class else []),
+        first_rows("Classes that got worse", comparison.worse_classes),
+        first_rows("Images with more errors (a with {}, b with {})".format(*kept), comparison.worse_images),
+    ]
+    return "\n\n".join(parts)
+
+
+def _ranking(baseline: str, comparisons: Mapping[str, Comparison]) -> str:
+    """Every model's headline figure, best first."""
+    rows = [each.metrics.to_pylist()[0] for each in comparisons.values()]
+    rows.insert(0, {"b": rows[0]["a"]})
+    figure = rows[1]["metric"]
+    sources = {figure: "b", "difference": "difference", "ci_lo": "ci_lo", "ci_hi": "ci_hi"}
+    columns = {name: np.array([row.get(source) for row in rows], float) for name, source in sources.items()}
+    table = make_table({"model": np.array([baseline, *comparisons], object), **columns}, nan_is_null=True)
+    return aligned(table.sort_by([(figure, "descending")]), texts=1)

@@ -1,6 +1,7 @@
 """The conditions for the command to succeed: bounds on figures, no drop from a baseline, and no missing shard."""
 
 import argparse
+import difflib
 import itertools
 import operator
 import re
@@ -9,7 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpucoco.analysis.outcomes import count_objects
+from gpucoco.analysis.operating_points import MinScore
+from gpucoco.analysis.outcomes import count_objects, distinct_names
+from gpucoco.analysis.tables import flat_figures
 from gpucoco.comparison import Comparison
 from gpucoco.errors import PartialError
 from gpucoco.evaluator import StreamingEvaluator, figure_names
@@ -20,7 +23,7 @@ RATES = ("precision", "recall", "f1")  # Read at a score threshold, under every 
 
 
 class Requirement(NamedTuple):
-    """A bound on one figure of the summary, or on one of the `RATES`."""
+    """A bound on one figure of the summary, or on one of the `RATES`; or on a class's, as in "recall/person"."""
 
     name: str
     relation: str
@@ -31,7 +34,7 @@ class Requirement(NamedTuple):
 
 
 def requirement(text: str) -> Requirement:
-    found = re.fullmatch(rf"\s*([^<>=\s]+)\s*({'|'.join(_RELATIONS)})\s*(\d+\.?\d*|\.\d+)\s*", text)
+    found = re.fullmatch(rf"\s*([^<>=\s/]+(?:/.*\S)?)\s*({'|'.join(_RELATIONS)})\s*(\d+\.?\d*|\.\d+)\s*", text)
     if not found:
         raise argparse.ArgumentTypeError(f"{text!r} is not like 'AP>=0.4', whose quotes keep the > from the shell")
     if float(found[3]) > 1:
@@ -47,11 +50,43 @@ def check_names(requirements: Sequence[Requirement] | None, params: Params, pari
     possible = [names for protocol in protocols if (names := figure_names(params, protocol, parity))]
     known = dict.fromkeys(itertools.chain(*possible))
     for name, _, _ in requirements:
-        if name not in known and name not in RATES:
+        if name not in known and name not in RATES and "/" not in name:
             certain = [each for each in known if all(each in names for names in possible)]
             offered = ", ".join(dict.fromkeys([*certain, *RATES]))
             others = ' (--json lists them all, in "metrics")' * (len(certain) < len(known))
             raise argparse.ArgumentError(None, f"--require: there is no figure {name!r}{others}; choose from {offered}")
+
+
+def check_class_names(requirements: Sequence[Requirement] | None, evaluator: StreamingEvaluator) -> None:
+    """Refuses a figure or a class that the per-class table lacks. The evaluator may still be empty."""
+    if not (names := [name for name, _, _ in requirements or () if "/" in name]):
+        return
+    columns = evaluator.tables(["per_class"]).per_class.to_pydict()
+    classes = distinct_names(columns.pop("category_name"), columns.pop("category_id"))
+    figures = [name for name in dict.fromkeys([*RATES, *columns]) if name not in ("n_gt", "n_dt")]
+    for figure, _, label in (name.partition("/") for name in names):
+        if figure not in figures:
+            raise argparse.ArgumentError(
+                None, f"--require: a class has no {figure!r}; choose from {', '.join(figures)}"
+            )
+        if label not in classes:
+            nearest = ", ".join(map(repr, difflib.get_close_matches(label, classes, cutoff=0)))
+            raise argparse.ArgumentError(None, f"--require: there is no class {label!r}; the nearest are {nearest}")
+
+
+def class_figures(
+    requirements: Sequence[Requirement] | None, evaluator: StreamingEvaluator, min_score: MinScore
+) -> dict[str, float]:
+    """Each class's defined figures, if any is required. As with the pooled `RATES`, a protocol's own may come first."""
+    if not any("/" in name for name, _, _ in requirements or ()):
+        return {}
+    rates = flat_figures(evaluator.per_class_points(min_score="best" if min_score is None else min_score))
+    others = evaluator.per_class_metrics(min_score=min_score)
+    return (
+        rates | others
+        if min_score is None
+        else {k: v for k, v in others.items() if k.split("/")[0] not in RATES} | rates
+    )
 
 
 def unmet(
@@ -64,7 +99,7 @@ def unmet(
     failures = []
     for each in requirements:
         at_point = each.name in RATES and (is_chosen or each.name not in metrics)
-        value = point[each.name] if at_point else metrics[each.name]
+        value: Any = point[each.name] if at_point else metrics.get(each.name)
         is_defined = value is not None and value >= 0
         if not (is_defined and _RELATIONS[each.relation](value, each.bound)):
             where = f" at scores from {point['threshold']!r}" if at_point and point["threshold"] is not None else ""

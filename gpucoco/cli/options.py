@@ -1,7 +1,8 @@
 """The command's grammar: its subcommands, their flags, and how a flag's text is read."""
 
 import argparse
-from typing import NoReturn
+import os
+from typing import Any, NoReturn
 
 from gpucoco import __version__
 from gpucoco.analysis.arrow import FILE_FORMATS
@@ -34,6 +35,27 @@ def numbers(text: str) -> list[float]:
 
 def score(text: str) -> MinScore:
     return "best" if text == "best" else float(text)
+
+
+class _ScoreOrFile(argparse.Action):
+    """Text that is no score names a file of thresholds, which `main` reads once the outputs have been checked."""
+
+    def __call__(self, parser: argparse.ArgumentParser, into: argparse.Namespace, text: Any, flag: Any = None) -> None:
+        try:
+            into.min_score, into.min_score_file = score(text), None
+        except ValueError:
+            if not (text.lower().endswith(".json") or os.path.exists(text)):
+                raise argparse.ArgumentError(self, f"{text!r} is neither a number, best, nor a file") from None
+            into.min_score_file = text
+
+
+def field_bins(text: str) -> tuple[str, int | list[float]]:
+    """FIELD=EDGE,EDGE or FIELD/COUNT."""
+    name, has_edges, edges = text.rpartition("=")
+    if has_edges:
+        return name, numbers(edges)
+    name, count = text.rsplit("/", 1)
+    return name, int(count)
 
 
 def ids(text: str) -> list[str]:
@@ -76,13 +98,10 @@ def make_parser() -> argparse.ArgumentParser:
 
     demo = commands.add_parser("demo", help="score a generated example")
 
-    compare = commands.add_parser("compare", help="compare two results files, with bootstrap intervals")
+    compare = commands.add_parser("compare", help="compare results with a baseline's, with bootstrap intervals")
     compare.add_argument("ground_truth", metavar="GT", help=_GT)
-    compare.add_argument("a", metavar="A", help="the baseline's results")
-    compare.add_argument("b", metavar="B", help="the other model's; differences are B - A")
-    compare.add_argument("--n-bootstrap", type=int, default=1000, metavar="N", help="draws; default: 1000")
-    compare.add_argument("--seed", type=int, default=0)
-    compare.add_argument("--confidence", type=float, default=0.95)
+    compare.add_argument("results", metavar="DT", nargs="+", help="two or more; the first is the baseline")
+    _add_bootstrap_options(compare)
     compare.add_argument("--per-class", action="store_true", help="compare each class's AP too")
     compare.add_argument("--min-score", type=score, default="best", metavar="S|best", help="for the images' errors")
     compare.add_argument("--fail-on-drop", action="store_true", help="exit with 3 if AP, or a class's, really fell")
@@ -114,7 +133,7 @@ def _add_evaluation_options(parser: argparse.ArgumentParser, several_types: bool
         metavar="NAME",
         help=f"{', '.join(PROTOCOLS)}; default: coco, or lvis for an LVIS file",
     )
-    group.add_argument("--split", help="an entry of a data.yaml (default: val), or a list in VOC's ImageSets/Main")
+    group.add_argument("--split", help="an entry of a data.yaml, a list of images, or a subfolder")
     group.add_argument("--box-format", choices=BOX_FORMATS, help="for results that are text files with boxes in pixels")
     group.add_argument("--gt-box-format", choices=BOX_FORMATS, help="the same for the ground truth")
     group.add_argument(
@@ -142,6 +161,12 @@ def _add_evaluation_options(parser: argparse.ArgumentParser, several_types: bool
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
+def _add_bootstrap_options(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--n-bootstrap", type=int, default=1000, metavar="N", help="draws for intervals; default: 1000")
+    parser.add_argument("--seed", type=int, default=0, help="of the draws; default: 0")
+    parser.add_argument("--confidence", type=float, default=0.95, help="of the intervals; default: 0.95")
+
+
 def _add_explaining_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("explaining the score")
     group.add_argument("--per-class", action="store_true", help="print each class's figures too")
@@ -151,8 +176,23 @@ def _add_explaining_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--error-analysis", action="store_true", help="match across classes too, and print error types")
     group.add_argument("--retain-iou", action="store_true", help="keep similarities in a partial, for merge --tables")
     group.add_argument("--worst-images", type=int, metavar="N", help="print the N images with the most errors")
-    group.add_argument("--min-score", type=score, metavar="S|best", help="for precision, recall and analyses")
+    group.add_argument("--label-errors", action="store_true", help="list the labels that are probably wrong")
+    group.add_argument("--lrp", action="store_true", help="print the optimal LRP error")
+    group = parser.add_argument_group("score thresholds")
+    group.add_argument(
+        "--min-score", action=_ScoreOrFile, metavar="S|best|FILE", help="for precision, recall and analyses"
+    )
     group.add_argument("--min-precision", type=float, metavar="P", help="print the lowest threshold that reaches P")
+    group.add_argument("--min-recall", type=float, metavar="R", help="print each class's highest one that reaches R")
+    group.add_argument("--thresholds", action="store_true", help="print each class's: at its best F1, or for P or R")
+    group.add_argument("--save-thresholds", metavar="FILE.json", help="also write them, for --min-score")
+    group = parser.add_argument_group("slices")
+    group.add_argument("--slice-by", type=ids, action="append", metavar="FIELD,FIELD", help="of images or annotations")
+    group.add_argument(
+        "--bins", type=field_bins, action="append", metavar="FIELD=EDGE,EDGE|FIELD/N", help="for numbers"
+    )
+    group.add_argument("--metadata", metavar="FILE.csv", help="more fields, by file_name, image_id or ground_truth_id")
+    _add_bootstrap_options(group)
     parser.add_argument(
         "--require", type=requirement, action="append", metavar="'AP>=0.4'", help="else exit with 3; may be repeated"
     )

@@ -16,22 +16,34 @@ from gpucoco.io.output import naming
 from gpucoco.profiling import OUTSIDE
 
 STDOUT = "<stdout>"
+_FIRST_ROWS = 10
 QUIET_SECONDS = 0.5  # A shorter run shows nothing, and does not load tqdm.
 REDRAW_SECONDS = 0.1
 # Control characters, those that break a line or turn its direction, and bytes that were no UTF-8.
 _UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
+def given_inputs(arguments: argparse.Namespace) -> dict[str, str | list[str]]:
+    """The paths that the command reads, by their role."""
+    roles = "ground_truth", "results", "partials", "metadata", "min_score_file"
+    return {role: paths for role in roles if (paths := getattr(arguments, role, None)) is not None}
+
+
+def written_tables(arguments: argparse.Namespace) -> list[str]:
+    return arguments.table or [*DEFAULT_TABLES, *["label_errors"] * arguments.label_errors]
+
+
 def check_outputs(arguments: argparse.Namespace) -> None:
     """Refuses, before any work is done, an output that is one of the inputs under any name."""
     given = vars(arguments)
-    inputs = [given[name] for name in ("ground_truth", "results", "a", "b") if name in given]
-    outputs = [given[name] for name in ("partial", "report") if given.get(name) is not None]
+    inputs = [path for own in given_inputs(arguments).values() for path in ([own] if isinstance(own, str) else own)]
+    outputs = [given[name] for name in ("partial", "report", "save_thresholds") if given.get(name) is not None]
     if given.get("tables") is not None:
-        names = arguments.table or DEFAULT_TABLES
-        outputs += [str(table_path(arguments.tables, name, arguments.table_format)) for name in names]
+        outputs += [
+            str(table_path(arguments.tables, name, arguments.table_format)) for name in written_tables(arguments)
+        ]
     for output in filter(os.path.isfile, outputs):
-        for source in (*inputs, *given.get("partials", ())):
+        for source in inputs:
             if os.path.samefile(output, source):
                 raise InvalidConfig(f"{output}: writing it would replace the input {source!r}. Choose another output")
 
@@ -61,12 +73,20 @@ def print_json(value: object) -> None:
     print_result(json.dumps(json.loads(to_json(value)), separators=(",", ":")))
 
 
-def aligned(table: ArrowTable) -> str:
+def aligned(table: ArrowTable, texts: int = 2) -> str:
+    """The first `texts` columns are printed as they are, since an id or a name may look like a number."""
     from tabulate import tabulate
 
     rows = [[printable(cell) if isinstance(cell, str) else cell for cell in row.values()] for row in table.to_pylist()]
-    as_given = [0, 1] if rows else False  # An id or a name may look like a number.
+    as_given = [*range(texts)] if rows else False
     return str(tabulate(rows, table.column_names, floatfmt=".3f", missingval="-", disable_numparse=as_given))
+
+
+def first_rows(heading: str, table: ArrowTable) -> str:
+    if not len(table):
+        return f"{heading}: none"
+    cut = f", of which the worst {_FIRST_ROWS} follow" if len(table) > _FIRST_ROWS else ""
+    return f"{heading}: {len(table):,}{cut}\n{aligned(table[:_FIRST_ROWS])}"
 
 
 class ProgressBar:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucoco import pickling
 from gpucoco.atomic import cached_property
 from gpucoco.compat import mask
 from gpucoco.data.batches import Detections
@@ -130,6 +131,9 @@ class Results:
             raise WrongResults(f"{self._name}: results must be a list of dicts, each with an image_id")
         self._content = list(self._content)
         self._check_images(image_ids)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(pickling.upgraded("Results", state))
 
     def is_empty(self) -> bool:
         return not len(self._content if self._columns is None else np.asarray(self._columns.scores))
