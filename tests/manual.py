@@ -10,6 +10,7 @@ from markdown_it import MarkdownIt
 from PIL import Image
 
 from gpucoco import synthetic
+from tests.label_map_scenes import panoptic_scene, write_panoptic
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
@@ -111,6 +112,17 @@ def write_files(folder):
     for name, lines in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+    _write_label_maps(folder)
+
+
+def _write_label_maps(folder):
+    scene = panoptic_scene(1)
+    (folder / "panoptic").mkdir()
+    write_panoptic(folder / "panoptic", *scene)
+    for name, side in zip(("dt", "gt"), scene, strict=True):
+        (folder / "semantic" / name).mkdir(parents=True)
+        for number, (ids, _) in enumerate(side):
+            Image.fromarray((ids % 4).astype(np.uint8)).save(folder / f"semantic/{name}/{number}.png")
 
 
 def _yolo_line(record):

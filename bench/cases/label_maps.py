@@ -83,6 +83,7 @@ def from_maps(dtype, images, target, setting):
         from vernier import semantic
 
         found, truth = ([image for batch in side for image in setting.fetch(batch)] for side in zip(*fed, strict=True))
+        found, truth = ([image.astype(np.uint8, copy=False) for image in side] for side in (found, truth))
         dataset = semantic.Dataset.from_arrays(dict(enumerate(truth)), CLASSES, IGNORED)
         given = semantic.Predictions.from_arrays(dict(enumerate(found)))
         return [semantic.Evaluator().evaluate(dataset, given, num_threads=thread_count()).miou]

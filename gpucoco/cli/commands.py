@@ -165,7 +165,14 @@ def _doctor(arguments: argparse.Namespace) -> list[str]:
     return []
 
 
+def _label_maps(arguments: argparse.Namespace) -> list[str]:
+    from gpucoco.cli.label_maps import score_panoptic, score_semantic
+
+    return score_semantic(arguments) if arguments.command == "semantic" else score_panoptic(arguments)
+
+
 COMMANDS = {"eval": _evaluate, "merge": _merge, "demo": _demo, "compare": _compare, "doctor": _doctor}
+COMMANDS |= {"semantic": _label_maps, "panoptic": _label_maps}
 
 # From flags to the library's arguments
 

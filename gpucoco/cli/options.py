@@ -112,9 +112,41 @@ def make_parser() -> argparse.ArgumentParser:
             _add_explaining_options(parser)
         _add_report_options(parser)
 
+    _add_label_map_options(
+        commands.add_parser("semantic", help="score semantic segmentation: two folders of PNGs"),
+        commands.add_parser("panoptic", help="score panoptic segmentation in COCO's format"),
+    )
+
     doctor = commands.add_parser("doctor", help="say which device would be used, compile the kernels, and check them")
     doctor.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N; a GPU that is named must work")
     return root
+
+
+def _add_label_map_options(semantic: argparse.ArgumentParser, panoptic: argparse.ArgumentParser) -> None:
+    semantic.add_argument("ground_truth", metavar="GT", help="a folder with a grey or palette PNG for each image")
+    semantic.add_argument("results", metavar="DT", help="a folder with the predictions, under the same names")
+    semantic.add_argument("--num-classes", type=int, required=True, metavar="K", help="the classes are 0 to K - 1")
+    semantic.add_argument("--ignore-label", type=int, metavar="255", help="marks unlabelled pixels in GT")
+    semantic.add_argument("--reduce-zero-label", action="store_true", help="GT's 0 is ignored, and its 1 is class 0")
+    semantic.add_argument(
+        "--mean-over", choices=("either", "ground_truth"), default="either", help="where a class must occur to count"
+    )
+    semantic.add_argument("--class-names", type=ids, metavar="NAME,NAME", help="the names of classes 0, 1, ...")
+    panoptic.add_argument("ground_truth", metavar="GT", help="the ground truth's JSON")
+    panoptic.add_argument("results", metavar="DT", help="the predictions' JSON")
+    panoptic.add_argument("--gt-folder", metavar="DIR", help="the PNGs of GT; default: its path without .json")
+    panoptic.add_argument("--dt-folder", metavar="DIR", help="the same for DT")
+    panoptic.add_argument("--boundary", action="store_true", help="boundary PQ")
+    panoptic.add_argument("--dilation-ratio", type=float, help="for --boundary; default: 0.02")
+    panoptic.add_argument(
+        "--parity", choices=("corrected", "strict"), default="corrected", help="strict copies defects"
+    )
+    for parser, gate in ((semantic, "'mIoU>=0.4'"), (panoptic, "'PQ>=0.4'")):
+        parser.add_argument("--per-class", action="store_true", help="print each class's figures too")
+        parser.add_argument("--require", type=requirement, action="append", metavar=gate, help="else exit with 3")
+        parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+        parser.add_argument("--budget", type=int, metavar="BYTES", help="the most memory to hold for counts")
+        parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def _add_evaluation_options(parser: argparse.ArgumentParser, several_types: bool) -> None:
