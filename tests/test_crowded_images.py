@@ -98,7 +98,7 @@ def test_the_order_of_the_index_decides_no_tie(device, monkeypatch, iou_type, re
         return index_boxes(backend, boxes, cells.flags)
 
     reordered = partial()
-    monkeypatch.setattr(ground_truth, "_index_cells", in_given_order)
+    monkeypatch.setattr(ground_truth, "index_cells", in_given_order)
     assert reordered == partial()
 
 

@@ -65,3 +65,11 @@ def test_planted_errors_that_the_model_is_sure_of_are_listed(real_data):
     counts = planting.count(*files, seeds=3)
     for kind in planting.KINDS:
         assert counts[kind]["sure and listed"] >= 0.9 * counts[kind]["sure"] > 0
+
+
+def test_ground_truth_may_come_with_the_batches():
+    names = ["kind", "image_id", "category_id", "bbox_x", "label_bbox_x"]
+    tables = (
+        fed(*scene(), PARAMS, route).label_errors(min_score=0.5).select(names) for route in ("per batch", "merged")
+    )
+    assert next(tables) == next(tables)

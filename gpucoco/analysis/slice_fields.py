@@ -157,18 +157,20 @@ class Fields:
             columns.append(own)
             ranks.append({key: rank for rank, key in enumerate(dict.fromkeys(itertools.chain(order, *own)))})
         members = collections.defaultdict(list)
-        for item, *keys in zip(items.tolist(), *columns, strict=True):
-            for crossed in itertools.product(*keys):
+        for item, keys in zip(items.tolist(), map(itertools.product, *columns), strict=True):
+            for crossed in keys:
                 members[crossed].append(item)
         slices = {}
         for crossed in sorted(members, key=lambda crossed: [*map(dict.get, ranks, crossed)]):
             positions = np.unique(np.array(members[crossed], np.int32))
-            chosen = Members(np.unique(image[positions]), positions if of_annotations else None)
+            chosen = Members(np.unique(image[positions]), positions) if of_annotations else Members(positions)
             slices[crossed if len(names) > 1 else crossed[0]] = chosen
         return slices
 
 
 def _keys(name: str, value: Any) -> list[Hashable]:
+    if type(value) in (int, str, bool):
+        return [value]
     keys = (value or [None]) if isinstance(value, list | tuple) else [value]
     if not all(isinstance(key, Hashable) for key in keys):
         raise InvalidConfig(f"{name} has the value {value!r:.100}; slice by a number, text or list of them")
