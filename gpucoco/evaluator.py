@@ -205,7 +205,7 @@ class StreamingEvaluator(Analyses, Evaluator):
         """An update's arguments as batches that the kernels can reach, and the GPU that any of them lies on."""
         spec = self._spec
         params = replace(spec.params, iou_type=DEFAULT_IOU_TYPE) if self._follows_the_data() else spec.params
-        if holds_objects(targets):
+        if targets is not None and holds_objects(targets):
             targets = as_batch(Targets, targets, image_ids, params.geometry.column, None, by_name=False)
         if not isinstance(targets, type(None) if spec.dataset else Targets):
             raise InvalidConfig(

@@ -19,8 +19,10 @@ struct IdMap {
 DEVICE i64 look_up(const IdMap& map, i64 id) {
   const u64 bucket = ((u64)id - (u64)map.lowest) >> map.shift;
   if (bucket < (u64)map.buckets) {
-    const i64 at =
-        partition_point(map.starts[bucket], map.starts[bucket + 1] - 1, [&](i64 index) { return map.ids[index] < id; });
+    const i64 first = map.starts[bucket];
+    const i64 at = map.shift == 0 ? first  // The bucket has room for this id alone.
+                                  : partition_point(first, map.starts[bucket + 1] - 1,
+                                                    [&](i64 index) { return map.ids[index] < id; });
     if (map.ids[at] == id) return map.indices[at];
   }
   return map.otherwise != KEEP_ID ? map.otherwise : id == (i32)id ? id : (i64)REFUSE;

@@ -119,23 +119,47 @@ DEVICE bool label_row(const Labels& labels, i64 row, i64& slot, const Written& o
   return kept;
 }
 
-// In this kernel and the next two, the batch's rows are written to `out` from row `first` on.
-KERNEL(intake_detections, Labels labels, Column scores, BoxInput boxes, Written out, i64 first, Status* status) {
+// Whether a column is given in this number type, with evenly spaced rows. `as_plain` says the same in constants.
+DEVICE bool is_plain(const Column& column, i64 type) { return column.data && column.type == type && !column.width; }
+DEVICE Column as_plain(const Column& column, i64 type) {
+  return {column.data, type, 0, 0, column.row_stride, column.part_stride};
+}
+
+// What a thread carries from one detection to the next.
+struct Taken {
   i64 slot = 0;
   u64 dropped = 0;
-  u64 low_bits = 0;  // those that a 35-bit sort key would lose
-  FOR_EACH(row) {
-    const i64 out_row = first + row;
-    const bool kept = label_row(labels, row, slot, out, out_row, status);
-    const f64 score = kept ? read_number(scores, row) : 0;
-    out.score[out_row] = score;
-    if (!is_finite(score)) report_fault(status, row, BAD_SCORE);
-    if (boxes.column.data) take_box(boxes, row, kept, out.box + 4 * out_row, out.area + out_row, status);
-    low_bits |= bits_of(score) << 35;
-    dropped += !kept;
+  u64 low_bits = 0;  // those of the scores that a 35-bit sort key would lose
+};
+
+DEVICE void take_detection(const Labels& labels, const Column& scores, const BoxInput& boxes, i64 row,
+                           const Written& out, i64 out_row, Taken& taken, Status* status) {
+  const bool kept = label_row(labels, row, taken.slot, out, out_row, status);
+  const f64 score = kept ? read_number(scores, row) : 0;
+  out.score[out_row] = score;
+  if (!is_finite(score)) report_fault(status, row, BAD_SCORE);
+  if (boxes.column.data) take_box(boxes, row, kept, out.box + 4 * out_row, out.area + out_row, status);
+  taken.low_bits |= bits_of(score) << 35;
+  taken.dropped += !kept;
+}
+
+// In this kernel and the next two, the batch's rows are written to `out` from row `first` on.
+KERNEL(intake_detections, Labels labels, Column scores, BoxInput boxes, Written out, i64 first, Status* status) {
+  Taken taken;
+  // The usual output of a model is read with constants, which spares the CPU a dozen branches for each row.
+  if (LANES == 1 && is_plain(labels.category_ids, INT64) && is_plain(scores, FLOAT32) &&
+      is_plain(boxes.column, FLOAT32) && !labels.counts.data && !labels.valid.data) {
+    const Layout layout = {labels.slots, labels.width, labels.offsets, {}, {}};
+    const Labels plain_labels = {layout, labels.slot_image, as_plain(labels.category_ids, INT64), labels.categories};
+    const Column plain_scores = as_plain(scores, FLOAT32);
+    const BoxInput plain_boxes = {as_plain(boxes.column, FLOAT32), boxes.format, 0, 0};
+    const Written to = out;
+    FOR_EACH(row) take_detection(plain_labels, plain_scores, plain_boxes, row, to, first + row, taken, status);
+  } else {
+    FOR_EACH(row) take_detection(labels, scores, boxes, row, out, first + row, taken, status);
   }
-  report_count(status->dropped_rows, dropped);
-  report_notes(status, low_bits ? WIDE_SCORES : 0);
+  report_count(status->dropped_rows, taken.dropped);
+  report_notes(status, taken.low_bits ? WIDE_SCORES : 0);
 }
 
 KERNEL(intake_ground_truth, Labels labels, Column iscrowd, Column ignore,
