@@ -105,7 +105,8 @@ class EvaluatorGroup:
 
         `adapt` makes of each side what the evaluator of that name is given.
         """
-        sides = tuple(map(self.within_reach, sides))
+        if len(self.evaluators) > 1:  # They share one copy.
+            sides = tuple(map(self.within_reach, sides))
         prepared = [each._prepare_update(*(adapt(name, s) for s in sides)) for name, each in self.evaluators.items()]
         kept_labels = None
         if self._options["unknown_categories"] == "ignore" and "unlisted" not in self.warn_once.given:

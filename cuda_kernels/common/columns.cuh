@@ -92,6 +92,7 @@ DEVICE bool read_integer(const Column& column, i64 row, i64* value) {
 // constant pushes the surplus bits out; unlike a cast, this flushes no denormals on the GPU.
 DEVICE f64 round_as(f64 value, i64 type) {
   if (type != FLOAT32 && type != FLOAT16 && type != BFLOAT16) return value;
+  if (LANES == 1 && type == FLOAT32 && fabs(value) < 1e38) return (f64)(float)value + 0.0;
   const i64 top_exponent = type == FLOAT16 ? 15 : 127;
   const i64 exponent = maximum((i64)(bits_of(value) >> 52 & 0x7ff) - 1023, 1 - top_exponent);
   const i64 pusher_exponent = minimum(exponent, top_exponent + 1) + 52 - fraction_bits(type);

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
+import operator
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias, cast
 
@@ -113,6 +115,11 @@ def _join_ids(ids: Sequence[Any]) -> Any:
         with contextlib.suppress(RuntimeError, TypeError):  # The general route copes, or names the fault.
             return sys.modules["torch"].stack(ids).reshape(-1)
     return join([id.reshape(-1) for id in ids], "image_ids")
+
+
+@functools.cache
+def _all_columns(kind: type[Batch]) -> Callable[[Batch], tuple[Any, ...]]:
+    return operator.attrgetter(*kind.COLUMNS, *PER_SLOT)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -238,6 +245,13 @@ class Batch:
 
     def device(self) -> str:
         """The device on which the columns lie. They must all lie on one."""
+        for column in _all_columns(type(self))(self):  # An update asks several times, and most batches end here.
+            if column is None or type(column) is np.ndarray or getattr(column, "is_cpu", False):
+                continue
+            if type(column) is not list or (column and hasattr(column[0], "shape")) or self._has_prototypes:
+                break
+        else:
+            return "cpu"
         first_name = ""
         first_device = "cpu"
         for name in self.COLUMNS:

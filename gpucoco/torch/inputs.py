@@ -129,8 +129,8 @@ def _pixel_counts(masks: Any, step: int = 1) -> torch.Tensor:
 
 def names(preds: Dicts, target: Dicts, targets: Targets) -> Names:
     """Copies, left on their device. Unless each `image_id` is one number or text, the images have no ids."""
-    paths = (entry.get("file_name", pred.get("file_name")) for pred, entry in zip(preds, target, strict=True))
-    files = [os.fsdecode(path) if isinstance(path, str | os.PathLike) else None for path in paths]
+    paths = [entry.get("file_name", pred.get("file_name")) for pred, entry in zip(preds, target, strict=True)]
+    files = [os.fsdecode(path) if path is not None and isinstance(path, (str, os.PathLike)) else None for path in paths]
     try:
         given = [entry["image_id"] for entry in target]
         ids: Any
