@@ -107,5 +107,5 @@ def as_html(result: object) -> str:
         # An integer may be an id, whose digits are not to be grouped.
         cells = ([str(value) if isinstance(value, int) else value for value in row.values()] for row in shown)
         parts.append(f"<p><b>{escape(caption)}</b></p>{table(shown[0] if shown else (), cells)}")
-    # These classes keep a notebook from reading a name's $ as mathematics.
+    # The classes keep a notebook from reading a name's $ as mathematics.
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'

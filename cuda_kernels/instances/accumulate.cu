@@ -294,7 +294,7 @@ DEVICE void trace_chunk(const Hits& hits, const Columns& columns, const u32* bef
   const u32* base = before + counter_of(hits, columns, first_chunk(hits.chunks, chunk.category), threshold, column);
   const i64 curves = hits.thresholds * columns.count;
   u32 gts[N], found[N], counted[N], needed[N];
-  u32 best_found[N], best_counted[N];  // This fraction is the best precision since a point was last reached.
+  u32 best_found[N], best_counted[N];  // The best precision, as a fraction, since a point was last reached.
   i32 reached[N], reached_at_first[N];
   for (int n = 0; n < N; ++n) {
     gts[n] = gt_count(hits, columns, chunk.category, column + n);

@@ -185,7 +185,7 @@ KERNEL(intake_ground_truth, Labels labels, Column iscrowd, Column ignore,
 
 // Replaces the areas that were taken from the geometry with those that were given. NaN always means "not given".
 KERNEL(intake_areas, Column areas,
-       f64 placeholder,  // This value means "not given" too.
+       f64 placeholder,  // an area that means "not given" too
        f64 share,        // Without an area, the geometry's is multiplied by this. If it is NaN, the row is refused.
        i64 is_ground_truth, Written out, i64 first, Status* status) {
   u64 notes = 0;

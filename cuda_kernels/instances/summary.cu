@@ -94,7 +94,7 @@ class TermReader {
  private:
   const Terms terms;
   i64 row_index;
-  i64 position;  // This counts from the start of that row, and may lie beyond its end.
+  i64 position;  // From the start of that row. It may lie beyond its end.
   const f64* row = nullptr;
 };
 

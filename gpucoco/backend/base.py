@@ -74,9 +74,9 @@ class Backend(ABC):
 
     # Each device sets the sizes that suit it. A GPU wants many small work items, and a CPU a few large ones.
     allocation_unit: int  # Memory is handed out in multiples of this many bytes.
-    chunk_rows: int  # This many rows of a running count make one work item.
+    chunk_rows: int  # The rows of a running count in one work item.
     chunk_parts: int  # A chunk's hits are listed in this many parts, each a work item.
-    chunk_hits: int  # This many hits of a curve make one work item.
+    chunk_hits: int  # The hits of a curve in one work item.
     few_items: int  # Up to this many curves, or leaves of a sum, get a group of lanes each and not a thread.
     spare_pairs: int  # Up to this many pairs are allocated by a bound, instead of waiting for their number.
     tiles_at_once: int  # This many tiles of dense masks are packed in one launch.
@@ -145,17 +145,15 @@ class Backend(ABC):
     def to_host(self, value: Any, field: str) -> NDArray[Any]:
         """The caller's array as NumPy, wherever it lies. Waits for the device if it lies there."""
 
-    def launch(self, kernel: str, items: int, /, *, cost: Any = 1, **arguments: Any) -> bytes:
-        """Runs a kernel over `items` work items, with its arguments by name. Returns them as they were packed.
+    def launch(self, kernel: str, items: int, /, *, cost: Any = 1, **arguments: Any) -> None:
+        """Runs a kernel over `items` work items, with its arguments by name.
 
         An item is about as much work as `cost` rows. A cost of 0 keeps the kernel on one CPU thread.
         """
-        packed = kernel_signature(kernel).pack_arguments(arguments, self.device)
-        self.launch_packed(kernel, items, packed, cost)
-        return packed
+        self.launch_packed(kernel, items, kernel_signature(kernel).pack_arguments(arguments, self.device), cost)
 
     @abstractmethod
-    def launch_packed(self, kernel: str, items: int, packed: bytes | bytearray, cost: int = 1) -> None: ...
+    def launch_packed(self, kernel: str, items: int, packed: bytes, cost: int = 1) -> None: ...
 
     @abstractmethod
     def concatenate(self, arrays: Sequence[Array]) -> Array: ...

@@ -120,7 +120,7 @@ class CpuBackend(Backend):
     view = staticmethod(host_view)
     to_host = staticmethod(host_array)
 
-    def launch_packed(self, kernel: str, items: int, packed: bytes | bytearray, cost: int = 1) -> None:
+    def launch_packed(self, kernel: str, items: int, packed: bytes, cost: int = 1) -> None:
         run, entry = _prepared(kernel)
         per_task = (_ROWS_PER_TASK // cost if cost else items) or 1
         pool, threads = _threads() if items > per_task else (0, 1)

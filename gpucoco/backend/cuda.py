@@ -250,7 +250,7 @@ class CudaBackend(Backend):
             value = plain_tensor(value, field).cpu() if is_tensor(value) else self.view(value, field).owner.get()
         return host_array(value, field)
 
-    def launch_packed(self, kernel: str, items: int, packed: bytes | bytearray, cost: int = 1) -> None:
+    def launch_packed(self, kernel: str, items: int, packed: bytes, cost: int = 1) -> None:
         launcher = getattr(self._launchers, kernel, None) or self._load(kernel)
         if items:
             launcher.buffer[:] = _ITEMS.pack(items) + packed

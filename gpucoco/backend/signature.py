@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,13 +43,6 @@ class Signature:
                 self._structs[index] = struct_signature(field.type)
                 self.formats.append(f"{self._structs[index].layout.size}s")
         self.layout: struct.Struct = struct.Struct("=" + "".join(self.formats))
-
-    def words(self) -> Iterator[str]:
-        """The dotted name of each 8-byte word of the layout, such as "boxes.column.data"."""
-        for index, name in enumerate(self.names):
-            yield from (
-                (f"{name}.{inner}" for inner in self._structs[index].words()) if index in self._structs else [name]
-            )
 
     def pack_arguments(self, arguments: Mapping[str, Any], device: str) -> bytes:
         """As `pack`, except that a name which the kernel does not have is an error."""

@@ -16,7 +16,7 @@ _COLUMNS = {"diagnosis": np.uint8, "blamed_category": np.int32, "paired_category
 
 
 class ErrorTyper:
-    """This stage, for one configuration on one device."""
+    """Gives each detection its TIDE error type while it is matched, for one `Spec` on one device."""
 
     def __init__(self, backend: Backend, spec: Spec, grid: Packed) -> None:
         self._backend = backend

@@ -110,7 +110,7 @@ class MatchedBatch(NamedTuple):
     tables: dict[str, Table]  # "detections", and "ious" if they are retained.
     order: Array  # The given row of each.
     gt_matched_by: Array | None  # [G]: 1 + the row that finds each GT at the main criterion, for the error analysis.
-    across_categories: list[Key]  # These keys would rank the given rows within whole images.
+    across_categories: list[Key]  # Keys that would rank the given rows within whole images.
 
 
 @stage("match")

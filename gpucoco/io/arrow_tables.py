@@ -48,7 +48,7 @@ class Table(NamedTuple):
 
     names: Sequence[str]
     rows: int
-    read: Callable[[list[str], int], Iterator[Any]]  # This gives some columns, in batches of at most so many rows.
+    read: Callable[[list[str], int], Iterator[Any]]  # Gives some columns, in batches of at most so many rows.
 
     def batches(self, kind: type[schema.Record], where: str, size: int | None = None) -> Iterator[columns.Columns]:
         if self.rows > MOST_ROWS:

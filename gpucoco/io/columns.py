@@ -22,7 +22,7 @@ from gpucoco.io import schema
 
 # Each field of a schema has a list. Results that came as NumPy's or Arrow's numbers have an array instead.
 Columns = dict[str, Any]
-UNREADABLE = "unreadable"  # This key holds (field, error message) for each lenient field that had a bad value.
+UNREADABLE = "unreadable"  # The key of (field, error message) for each lenient field that had a bad value.
 _PLACEHOLDERS = {"", "-", "n/a", "na", "nan", "none", "null", "unknown"}
 _LISTS = list, tuple
 _UNFIT = msgspec.ValidationError, RecursionError, TypeError, UnicodeError
@@ -102,7 +102,7 @@ _KINDS: dict[Any, tuple[Callable[[Any], Any], str]] = {
 
 
 class _Fault(NamedTuple):
-    position: int  # This counts the records of one batch.
+    position: int  # Among the records of one batch.
     problem: str
 
 
@@ -177,7 +177,7 @@ def from_objects(records: Sequence[Any], kind: type[schema.Record], where: str, 
     types: set[Any] = set(map(type, records))
     if not all(issubclass(record_type, Mapping) for record_type in types):
         position = next(position for position, record in enumerate(records) if not isinstance(record, Mapping))
-        from_objects(records[:position], kind, where, first)  # This raises any earlier fault first.
+        from_objects(records[:position], kind, where, first)  # Raises any earlier fault first.
         required = ", ".join(field.name for field in schema.fields(kind) if field.required)
         found = reprlib.repr(records[position])
         raise InvalidAnnotation(f"{where}: record {first + position} is {found}; it must be an object with {required}")
@@ -219,7 +219,7 @@ def row_array(rows: Sequence[Sequence[float] | None], width: int) -> NDArray[np.
     """[N, width], with NaN for a row that is absent or of another length."""
     if isinstance(rows, np.ndarray):
         return np.asarray(rows, np.float64) if rows.shape[1] == width else np.full((len(rows), width), np.nan)
-    pack = struct.Struct(f"{width}d").pack  # This takes a third of the time that NumPy's conversion does.
+    pack = struct.Struct(f"{width}d").pack  # Three times as quick as NumPy's conversion.
     absent = pack(*[math.nan] * width)
     packed = [pack(*row) if row and len(row) == width else absent for row in rows]
     return np.frombuffer(bytearray().join(packed), np.float64).reshape(-1, width)

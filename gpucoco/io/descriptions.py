@@ -22,7 +22,7 @@ VALIDATION = "val", "valid", "validation"
 _USUAL_NAMES = "data.yaml", "data.yml", "dataset.yaml", "dataset.yml", "obj.data"
 _CLASS_LISTS = "classes.txt", "labels.txt", "obj.names", "classes.names", "_darknet.labels"
 _LISTS_CLASSES = re.compile(r"^names\s*[:=]", re.MULTILINE)
-_Entries = tuple[dict[str, Any], dict[str, int]]  # These are each key's value, and each key's line.
+_Entries = tuple[dict[str, Any], dict[str, int]]  # Each key's value, and each key's line.
 
 
 def _expanded_size(node: Any, sizes: dict[int, int]) -> int:

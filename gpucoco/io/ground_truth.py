@@ -20,12 +20,11 @@ from gpucoco.params import check_choice
 from gpucoco.profiling import stage
 from gpucoco.protocols import PROTOCOLS
 
-_NOT_UTF8 = re.compile("[\ufffd\ud800-\udfff]")  # These characters replace bytes that could not be decoded.
+_NOT_UTF8 = re.compile("[\ufffd\ud800-\udfff]")  # They stand for bytes that could not be decoded.
 
 
 @stage("read ground truth")
 def load(source: object, split: str | None, box_format: str | None, protocol: str | None) -> Dataset:
-    """This is `Dataset.load`."""
     check_choice("protocol", protocol, (*PROTOCOLS, None))
     if flat := flat_tables.as_ground_truth(source, split, box_format):
         return _doubted(_from_lists(*flat))

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, JpegImagePlugin, PngImagePlugin, TiffImagePlugin
 
-_WIDTH, _HEIGHT, _ORIENTATION = 256, 257, 274  # These are TIFF's and EXIF's tags.
+_WIDTH, _HEIGHT, _ORIENTATION = 256, 257, 274  # TIFF's and EXIF's tags.
 _QUARTER_TURNS = 5, 6, 7, 8
 _BUFFER_BYTES = 4096
 _JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG"  # Pillow reads these from their start up to their pixels.

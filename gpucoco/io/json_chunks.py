@@ -133,7 +133,7 @@ class JsonLines(JsonList):
 
     def chunk(self, start: int, stop: int) -> bytes:
         # A JSON string cannot hold a line break, so this never changes a value.
-        lines = bytes(self.text.read(start + 1, stop)).replace(b"}\n{", b"},{")  # This is the usual case, and quick.
+        lines = bytes(self.text.read(start + 1, stop)).replace(b"}\n{", b"},{")  # The usual case, and quick.
         return b"[%b]" % (re.sub(rb"\}(?=[ \t\r]*\n\s*\{)\s", b"},", lines) if b"\n" in lines else lines)
 
 

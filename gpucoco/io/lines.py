@@ -79,8 +79,8 @@ def _decoded(data: bytes) -> str:
 
 class _Rows(NamedTuple):
     texts: list[str]
-    file: NDArray[np.intp]  # This is the position of each row's file.
-    line: NDArray[np.intp]  # This is each row's line there, counted from 1.
+    file: NDArray[np.intp]  # The position of each row's file.
+    line: NDArray[np.intp]  # In that file, from 1.
 
 
 class Lines:

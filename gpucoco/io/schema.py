@@ -124,7 +124,7 @@ _ON_REQUEST: dict[str, Any] = {
     "segmentation": Any,
     "keypoints": list[float] | None,
     "corners": Corners | None,
-    "poly": Corners | None,  # This is Ultralytics' name for the corners.
+    "poly": Corners | None,  # Ultralytics' name for the corners.
     "area": float | None,
     **dict.fromkeys(BodyParts.__struct_fields__, list[float] | None),
     **{f"{part}_score": float | None for part in ("wholebody", "foot", "face", "lefthand", "righthand")},

@@ -130,7 +130,7 @@ def opened(source: Any, kind: str) -> Iterator[tuple[Any, str]]:
                 return
             data = bytearray(file.read(_HEAD_BYTES))
             if not data.startswith(_GZIP):
-                _opening(bytes(data), name)  # This refuses a stream of another format, which may never end.
+                _opening(bytes(data), name)  # Refuses a stream of another format, which may never end.
             while block := file.read(_BLOCK_BYTES):
                 data += block
                 limits.check_size(len(data), name)

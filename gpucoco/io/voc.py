@@ -32,7 +32,7 @@ from gpucoco.profiling import report_progress
 
 BATCH_FILES = 256
 _MOST_THREADS = 4  # lxml parses and queries without the interpreter's lock, which is about half of the work.
-# This is what may stand before the root of a file in UTF-8. .NET declares UTF-16 even where it writes UTF-8.
+# What may stand before the root of a file in UTF-8. .NET declares UTF-16 even where it writes UTF-8.
 _DECLARATION = re.compile(
     rb"""(\xef\xbb\xbf)?"""
     rb"""(<\?xml version=["']1\.0["']( encoding=["'](?i:utf-8|utf-16)["'])?( standalone=["'](yes|no)["'])? ?\?>)?"""

@@ -20,7 +20,7 @@ from gpucoco.errors import worded
 from gpucoco.io.derived_boxes import measure_corners
 from gpucoco.io.lines import Lines
 
-Pose = tuple[int, int]  # This is the number of keypoints, and how many numbers each has.
+Pose = tuple[int, int]  # The number of keypoints, and how many numbers each has.
 LARGEST_FRACTION = 2  # A label may stick out of its image, but larger numbers are pixels.
 NO_KEYPOINT = -1
 _SAVE_CONF = "a confidence, which Ultralytics writes with save_conf=True"
@@ -69,7 +69,7 @@ class Shapes:
         self._has_scores = has_scores
         self.numbers, counts = lines.all_numbers()
         self.ends = starts(counts)
-        self._first = self.ends[:-1] + 1  # This is the position in `numbers` of each line's first coordinate.
+        self._first = self.ends[:-1] + 1  # The position in `numbers` of each line's first coordinate.
         self.lengths = counts - 1 - has_scores
         self.scale = sizes[:, ::-1].astype(np.float64)[lines.file]
         self.scores = self.numbers[self.ends[1:] - 1]
