@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gpucoco
-from gpucoco import Detections, EvalError, Params, StreamingEvaluator, Targets
+from gpucoco import Detections, EvalError, Params, StreamingEvaluator, Targets, compat
 from tests.compat_calls import masked
 from tests.oracle import assert_same_bits
 from tests.scenes import as_detections, as_dicts, image_ids, padded, scene
@@ -102,3 +102,19 @@ def test_export(unreachable, make, tmp_path):
 def test_an_explicit_gpu_stays_an_error(unreachable):
     with pytest.raises(EvalError):
         gpucoco.evaluate(TRUTH, as_detections(RESULTS, placing(unreachable.device)), device="cuda")
+
+
+def test_the_mask_codec(unreachable):
+    mask, boxes, crowd = torch.eye(4, dtype=torch.uint8), torch.tensor([[0.0, 0, 2, 2], [1, 1, 2, 2]]), torch.arange(2)
+    assert compat.mask.encode(unreachable.put(mask)) == compat.mask.encode(mask)
+    assert_same_bits(compat.mask.iou(*unreachable.put((boxes, boxes, crowd))), compat.mask.iou(boxes, boxes, crowd))
+
+
+@pytest.mark.emulated
+def test_dicts_of_cupy_arrays_without_a_compiler(emulated):
+    ids = image_ids(TRUTH)
+    dicts = as_dicts(RESULTS, ids, importlib.import_module("cupy").asarray)
+    with tensors.pretending("no nvrtc", emulated) as accelerator, tensors.told_of_the_copy(accelerator):
+        summary = gpucoco.evaluate(TRUTH, Detections.from_dicts(dicts, ids, box_format="xywh"))
+    expected = gpucoco.evaluate(TRUTH, Detections.from_dicts(as_dicts(RESULTS, ids), ids, box_format="xywh"))
+    assert_same_bits(summary.precision, expected.precision)

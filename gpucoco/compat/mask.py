@@ -1,4 +1,4 @@
-"""A replacement for `pycocotools.mask`, with the same results. It runs on the CPU.
+"""A replacement for `pycocotools.mask`, with the same results. It copies arrays to the CPU, and runs there.
 
 An RLE is {"size": [height, width], "counts": bytes}. Functions that take a list of RLEs take a single one too, and then
 return a single result.
@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco.backend import backend_for
-from gpucoco.backend.arrays import host_array
+from gpucoco.backend.arrays import copied_to_host, device_of, host_array
 from gpucoco.backend.source import enum
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.geometry.masks import codec, rle
@@ -25,6 +25,10 @@ __all__ = ["area", "decode", "encode", "frPyObjects", "iou", "merge", "toBbox"]
 
 Rle = dict[str, Any]
 _CPU = backend_for("cpu")
+
+
+def _on_host(given: Any, name: str) -> NDArray[Any]:
+    return host_array(given if device_of(given, name) == "cpu" else copied_to_host(given, name), name)
 
 
 def _to_runs(forms: Forms, with_runs: bool = True) -> Masks:
@@ -52,7 +56,7 @@ def encode(bimask: Any) -> Any:
 
     An integer mask may hold 0 and one other value. A floating-point pixel must be from 0 to 1, and is set above 0.5.
     """
-    pixels = host_array(bimask, "bimask")
+    pixels = _on_host(bimask, "bimask")
     if pixels.ndim not in (2, 3):
         raise InvalidAnnotation(f"bimask has shape {list(pixels.shape)}; it must be [H, W] or [H, W, N]")
     stack = pixels[None] if pixels.ndim == 2 else pixels.transpose(2, 0, 1)
@@ -122,7 +126,7 @@ def frPyObjects(pyobj: Any, h: int, w: int) -> Any:
 
 
 def _as_boxes(given: Any, name: str) -> NDArray[np.float64]:
-    boxes = host_array(given, name)
+    boxes = _on_host(given, name)
     if boxes.shape[-1:] != (4,) or boxes.ndim > 2 or boxes.dtype.kind not in "iuf":
         raise InvalidAnnotation(f"{name} must be [N, 4] boxes, like its first entry or the other argument")
     return boxes.reshape(-1, 4).astype(np.float64)
@@ -139,7 +143,8 @@ def iou(dt: Any, gt: Any, pyiscrowd: Any) -> Any:
         raise InvalidAnnotation(
             f"iscrowd has {len(pyiscrowd)} entries; it must have one for each of the {len(gt)} in gt"
         )
-    flags = _CPU.upload(np.asarray(pyiscrowd).astype(np.bool_) * np.uint8(enum("Treatment")["IOU_OVER_DETECTION"]))
+    is_crowd = _on_host(pyiscrowd, "iscrowd").astype(np.bool_)
+    flags = _CPU.upload(is_crowd * np.uint8(enum("Treatment")["IOU_OVER_DETECTION"]))
 
     def box_iou(boxes: NDArray[np.float64], gt_boxes: NDArray[np.float64]) -> NDArray[np.float64]:
         return codec.box_iou_matrix(_CPU, _CPU.upload(boxes), _CPU.upload(gt_boxes), flags)

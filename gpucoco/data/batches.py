@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias, cast
 import numpy as np
 
 from gpucoco.backend import backend_for
-from gpucoco.backend.arrays import device_of, host_array, is_tensor, never_compiled, plain_tensor
+from gpucoco.backend.arrays import copied_to_host, device_of, host_array, is_tensor, never_compiled, plain_tensor
 from gpucoco.backend.source import enum
 from gpucoco.data import objects
 from gpucoco.data.frame import Frame
 from gpucoco.data.ids import Id
-from gpucoco.errors import InvalidAnnotation
+from gpucoco.errors import DeviceUnavailable, InvalidAnnotation
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -105,6 +105,9 @@ def join(parts: Sequence[Any], field: str, lengths: Sequence[int] | None = None)
     try:
         with on_device_of(filled[0]):
             return _namespace(filled[0]).concatenate(filled)
+    except DeviceUnavailable:  # CuPy can still copy. The result goes back, so that `within_reach` decides and warns.
+        with filled[0].device:
+            return sys.modules["cupy"].asarray(join([copied_to_host(part, field) for part in filled], field))
     except (RuntimeError, TypeError, ValueError) as error:
         raise InvalidAnnotation(f"the images' {field} differ in shape, framework or device: {error}") from None
 
