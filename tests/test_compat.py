@@ -362,3 +362,17 @@ def test_use_area_is_not_passed_over():
     run.use_area = False
     with pytest.raises(gpucoco.InvalidConfig, match="use_area=False needs faster-coco-eval"):
         run.evaluate()
+
+
+@pytest.mark.parametrize("bad", [{"bbox": [1, 2, 3]}, {"area": "large"}, {"bbox": [0, 0, float("inf"), 1]}])
+@pytest.mark.parametrize("chosen", [[1, 2, 3], [3]])
+def test_an_error_numbers_a_record_as_the_file_does(tmp_path, bad, chosen):
+    box = {"category_id": 1, "bbox": [0, 0, 5, 5], "area": 25, "iscrowd": 0}
+    annotations = [box | {"id": id, "image_id": image} for id, image in enumerate([2, 3, 1, 1, 2], 1)]
+    annotations[1] |= bad
+    truth = {"images": [{"id": id} for id in (1, 2, 3)], "categories": [{"id": 1}], "annotations": annotations}
+    coco = compat.COCO(saved(truth, tmp_path / "gt.json"))
+    run = compat.COCOeval(coco, coco.loadRes([box | {"image_id": 3, "score": 1}]), "bbox")
+    run.params.imgIds = chosen
+    with pytest.raises(InvalidAnnotation, match="record 1:"):
+        run.evaluate()

@@ -109,8 +109,9 @@ class COCOeval:
         if self._has_other_steps():
             self._evaluate_per_cell()
         else:
-            given = self._read_inputs(params)
-            self._evaluator = given.evaluate(retain_iou=self._retain_iou, **self._options)
+            with inputs.numbering_as_given(self.cocoGt, self.cocoDt, params, self._options):
+                given = self._read_inputs(params)
+                self._evaluator = given.evaluate(retain_iou=self._retain_iou, **self._options)
             self._inputs = given
             given.warn_of_dropped(self._evaluator)
             self._evaluator.warn_of_missing_images()

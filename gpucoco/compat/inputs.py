@@ -1,5 +1,6 @@
 """From COCO objects to a fed `StreamingEvaluator`, accepting what pycocotools accepts."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from types import SimpleNamespace
@@ -11,7 +12,7 @@ from gpucoco.compat.sources import Record, Results, unread_columns, unread_sourc
 from gpucoco.data.batches import Detections
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import Id
-from gpucoco.errors import InvalidConfig, warn
+from gpucoco.errors import InvalidAnnotation, InvalidConfig, warn
 from gpucoco.evaluator import StreamingEvaluator
 from gpucoco.io.results import as_detections
 from gpucoco.params import Params
@@ -111,10 +112,34 @@ def from_objects(coco_gt: Any, results: Any, params: Params, parity: str) -> Inp
             dataset = _dataset(coco_gt, coco_gt.dataset["annotations"], [*coco_gt.imgs, *image_ids], category_ids)
         else:
             dataset = _dataset(coco_gt, annotations_on(coco_gt, image_ids), image_ids, category_ids)
+    return _read_results(results, dataset, params, image_ids)
+
+
+def _read_results(results: Any, dataset: Dataset, params: Params, image_ids: Iterable[Id] | None) -> Inputs:
     source = unread_source(results)
     if isinstance(source, Results) and (detections := source.detections(params, dataset)):
         return Inputs(dataset, detections, params)
-    return _with_records(dataset, annotations_on(results, image_ids), params)
+    records = results.dataset.get("annotations", []) if image_ids is None else annotations_on(results, image_ids)
+    return _with_records(dataset, records, params)
+
+
+@contextlib.contextmanager
+def numbering_as_given(coco_gt: Any, results: Any, params: Params, options: dict[str, Any]) -> Iterator[None]:
+    """Has an error name a record by its place in the caller's list, and not among those taken image by image.
+
+    The whole lists are read again for that. They may have another fault first, and the first error then stands.
+    """
+    try:
+        yield
+    except InvalidAnnotation as error:
+        try:
+            image_ids = [*coco_gt.imgs, *(params.image_ids or ())]
+            dataset = _dataset(coco_gt, coco_gt.dataset.get("annotations", []), image_ids, params.category_ids or ())
+            _read_results(results, dataset, params, None).evaluate(retain_iou=False, **options)
+        except InvalidAnnotation as renumbered:
+            if str(renumbered).rpartition(": ")[2] == str(error).rpartition(": ")[2]:
+                raise renumbered from None
+        raise
 
 
 def from_cells(coco_gt: Any, gts: list[Record], detections: list[Record], params: Params, *, measured: bool) -> Inputs:
