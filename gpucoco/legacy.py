@@ -2,7 +2,8 @@
 
 Version 0 (release 0.1.0) has no number, and names the modules that its classes lay in. So these must stay importable:
 `data.dataset`, `data.ids`, `evaluator`, `params`, `state.budget`, `summary`, `torch.image_log`, `torch.metric` and
-`torch.tally`. Version 1 (release 0.2.0) names each class by its public package, and lacks an evaluator's evidence.
+`torch.tally`. Version 1 (release 0.2.0) names each class by its public package, and lacks an evaluator's evidence. Its
+`CocoEvaluator` has no number, and names `mistakes`, `atomic` and `torch.coco_evaluator._Batch`.
 Its results other than `Summary` still have no number and name their modules, which are those of `MOVED` and
 `analysis.calibration`, `analysis.errors`, `analysis.operating_points`, `analysis.outcomes`, `analysis.slices` and
 `analysis.tables`.

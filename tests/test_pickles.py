@@ -20,7 +20,7 @@ STORED = Path(__file__).parent / "stored_pickles"
 INPUTS = json.loads((STORED.parent / "stored_partials" / "inputs.json").read_text())
 TRUTH, RESULTS = INPUTS["truth"], INPUTS["results"]
 GIVEN, REST = image_ids(TRUTH)[:3], image_ids(TRUTH)[3:]
-VERSIONS = [0, 1]
+VERSIONS = [0, 1, 2]
 ONLY_RESTORE = {"gpucoco.pickling.restore"}
 
 
@@ -86,6 +86,25 @@ def test_stored_metrics_go_on(version, name):
     metric.update([not_finite], [{}])
 
 
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("name", ["coco-evaluator", "coco-evaluator-deferred"])
+def test_stored_coco_evaluators_go_on(version, name):
+    torch = pytest.importorskip("torch")
+    from gpucoco.torch import CocoEvaluator
+
+    def finished(evaluator, ids):
+        evaluator.update(dict(zip(ids, as_dicts(RESULTS, ids, torch.from_numpy), strict=True)))
+        evaluator.synchronize_between_processes()
+        evaluator.accumulate()
+        return evaluator.img_ids, evaluator.coco_eval["bbox"].eval["precision"].tobytes()
+
+    expected = finished(CocoEvaluator(TRUTH, ["bbox"]), GIVEN + REST)
+    evaluator = stored(version, name)
+    assert finished(evaluator, REST) == expected
+    evaluator.cleanup()
+    assert finished(evaluator, GIVEN + REST) == expected
+
+
 def test_a_summary_names_only_public_classes():
     summary = gpucoco.evaluate(TRUTH, RESULTS)
     assert names_in(summary) == ONLY_RESTORE
@@ -103,8 +122,9 @@ def test_a_later_version_is_refused(monkeypatch, value):
         pickle.loads(pickled)
 
 
-def test_a_stored_summary():
-    summary = stored(0, "summary")
+@pytest.mark.parametrize("version", [0, 2])
+def test_a_stored_summary(version):
+    summary = stored(version, "summary")
     expected = gpucoco.evaluate(TRUTH, RESULTS, summary.params)
     assert_same_summary(summary, expected)
     assert str(summary) == str(expected)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from gpucoco import Cells, MemoryBudget, distributed
+from gpucoco import Cells, MemoryBudget, distributed, pickling
 from gpucoco.atomic import Lock, cached_property
 from gpucoco.backend.arrays import never_compiled
 from gpucoco.compat.faster import COCOeval_faster
@@ -24,13 +24,16 @@ from gpucoco.errors import InvalidAnnotation, InvalidConfig
 from gpucoco.geometry import GEOMETRIES
 from gpucoco.group import ClassNames, EvaluatorGroup, FileNames, Names, WarnOncePerTraining
 from gpucoco.params import check_choice, names_by_label, one_iou_type
+from gpucoco.torch import legacy
 
+_Batch = legacy.UncheckedBatch  # Pickles of release 0.2.0 name it.
 _NO_PADDING = (
     "A sampler's padding does not explain that. Give each image once, under its id in the dataset, and call cleanup() "
     "before each epoch"
 )
 
 
+@pickling.public("gpucoco.torch")
 class CocoEvaluator:
     """The evaluator of torchvision's references and of the DETR family.
 
@@ -84,6 +87,18 @@ class CocoEvaluator:
         self._lock = Lock()
         self._warn_once = WarnOncePerTraining(coco_gt)
         self.cleanup()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return pickling.versioned(
+            {name: own for name, own in vars(self).items() if name not in ("_lock", "_warn_once")}
+        )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if pickling.pop_version(state) < 2:
+            state = legacy.upgraded_coco_evaluator(state)
+        vars(self).update(state, _lock=Lock(), _warn_once=WarnOncePerTraining(state["coco_gt"]))
+        if "_group" in state:
+            self._group.warn_through(self._warn_once)
 
     def cleanup(self) -> None:
         """Start the next epoch with the same parameters. The `COCOeval` objects of the last one keep their results."""

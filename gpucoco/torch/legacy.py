@@ -1,8 +1,8 @@
-"""Opens the pickles of `MeanAveragePrecision` that have version 0 or 1."""
+"""Opens the pickles of `MeanAveragePrecision` and `CocoEvaluator` that have version 0 or 1."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpucoco.errors import WarnOnce
 from gpucoco.evaluator import StreamingEvaluator
@@ -14,6 +14,22 @@ _ADDED_SINCE = {"backend": "pycocotools", "checks": "immediate", "retain_iou": F
 
 class Saved:
     """Takes the attributes of a pickled `Tally` or `ImageLog`."""
+
+
+class UncheckedBatch(NamedTuple):
+    ids: Any
+    labels: Any
+
+
+def upgraded_coco_evaluator(state: dict[str, Any]) -> dict[str, Any]:
+    """Pickling an evaluator checked its batches, so every image in `img_ids` counts."""
+    options = next(iter(state["coco_eval"].values()))._options | {"duplicates": "first"}
+    options |= {"label_map": state.pop("_label_map"), "checks": state.pop("_checks", "immediate")}
+    if evaluators := state.pop("_evaluators"):
+        images = [(id,) for id in state["img_ids"]]
+        state["_group"] = EvaluatorGroup(evaluators, WarnOnce(), [images])
+    kept = {name: value for name, value in state.items() if name not in ("_unchecked", "_batches_checked")}
+    return {"_kept": {}, "class_names": None, "file_names": None, "_options": options, **kept}
 
 
 def upgraded(state: dict[str, Any]) -> dict[str, Any]:
