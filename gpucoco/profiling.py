@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
+import importlib
+import os
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -14,8 +16,8 @@ from typing import ParamSpec, Protocol, TypeVar
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# NVTX has no build for macOS, where there is no Nsight to read it either.
-_NVTX = importlib.import_module("nvtx") if importlib.util.find_spec("nvtx") else None
+# NVTX finds a profiler through this variable, which Nsight sets. Without one, loading it would only cost time.
+_NVTX = importlib.import_module("nvtx") if "NVTX_INJECTION64_PATH" in os.environ and sys.platform != "darwin" else None
 
 OUTSIDE = "other"  # the stage of whatever is in no stage
 

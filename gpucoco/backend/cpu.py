@@ -6,13 +6,13 @@ import ctypes
 import functools
 import math
 import os
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from struct import Struct
 from typing import Any
 
 import numpy as np
-import psutil
 from numpy.typing import DTypeLike, NDArray
 
 from gpucoco.backend import container, source
@@ -145,4 +145,8 @@ class CpuBackend(Backend):
         return order
 
     def total_memory(self) -> int:
-        return int(min(psutil.virtual_memory().total, container.limits().memory_bytes))
+        if sys.platform == "win32":
+            import psutil
+
+            return int(psutil.virtual_memory().total)
+        return int(min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), container.limits().memory_bytes))
