@@ -37,7 +37,6 @@ from gpucoco.instances.summary import Summary, curves_of, summarize
 from gpucoco.instances.task import Instances
 from gpucoco.io.image_objects import as_batch, holds_objects
 from gpucoco.io.results import ResultsSource, read_results
-from gpucoco.io.ultralytics_loader import as_read_by
 from gpucoco.params import Params
 from gpucoco.spec import Spec, make_spec, read_label_map
 from gpucoco.state.budget import MemoryBudget
@@ -163,7 +162,10 @@ class StreamingEvaluator(Analyses, Evaluator):
         self._given_params = params or _DEFAULT_PARAMS
         loaded = None if dataset is None else Dataset.load(dataset, protocol=self._given_params.protocol)
         self._given_dataset = loaded
-        loaded = loaded and as_read_by(loaded, self._given_params.protocol)
+        if loaded and loaded._yolo:
+            from gpucoco.io.ultralytics_loader import as_read_by
+
+            loaded = as_read_by(loaded, self._given_params.protocol)
         self._first_spec = make_spec(loaded, self._given_params, label_map=read_label_map(label_map), **choices)
         self._start(device, budget, self._first_spec.checks)
         self._retained: tuple[object, RetainedIous] | None = None

@@ -6,8 +6,10 @@ A pickle names `restore` and no other part of gpucoco, so classes are free to mo
 from __future__ import annotations
 
 import dataclasses
+import functools
 import importlib
 import sys
+import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -27,8 +29,16 @@ def restore(package: str, name: str) -> Any:
 
 
 def alias_moved_modules() -> None:
-    """Lets a pickle find a class under the module that it once lay in. Call it when the package has been imported."""
-    sys.modules.update({old: sys.modules[new] for old, new in legacy.MOVED.items()})
+    """Lets a pickle find a class under the module that it once lay in. The new one is loaded only then."""
+
+    def find(new: str, name: str) -> Any:
+        if name.startswith("__"):  # Tools ask every loaded module for such names.
+            raise AttributeError(name)
+        return getattr(importlib.import_module(new), name)
+
+    for old, new in legacy.MOVED.items():
+        sys.modules[old] = types.ModuleType(old)
+        vars(sys.modules[old])["__getattr__"] = functools.partial(find, new)
 
 
 def public(package: str = "gpucoco") -> Callable[[T], T]:

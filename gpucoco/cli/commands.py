@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from gpucoco import MemoryBudget, synthetic
+from gpucoco import MemoryBudget
 from gpucoco.analysis.arrow import make_table
 from gpucoco.analysis.operating_points import points_at, pooled_points
 from gpucoco.analysis.outcomes import iou_of
@@ -113,6 +113,8 @@ def _merge(arguments: argparse.Namespace) -> list[str]:
 
 
 def _demo(arguments: argparse.Namespace) -> list[str]:
+    from gpucoco import synthetic
+
     shape = synthetic.Shape(images=1_000, categories=80, objects_per_image=7.3, detections_per_image=100)
     ground_truth, results = synthetic.generate(shape)
     dataset = synthetic.as_annotation_file(shape, ground_truth, results)

@@ -12,12 +12,9 @@ from gpucoco.errors import InvalidAnnotation, InvalidConfig, worded
 from gpucoco.io import descriptions, dota, pixel_boxes, splits, voc, yolo
 from gpucoco.io.folders import Folder, could_be_labels, refuse_unread
 from gpucoco.io.lines import is_number, read_bytes, read_text
+from gpucoco.io.sources import path_of
 
 _LABEL_FOLDERS = "Annotations", "labelTxt", "labels"
-
-
-def path_of(source: object) -> str:
-    return os.fsdecode(source) if isinstance(source, str | os.PathLike) else ""
 
 
 def read_ground_truth(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 from gpucoco.data.dataset import ALL_AREAS_ZERO, Dataset, PosePart
 from gpucoco.data.ids import Ids, record_ids
 from gpucoco.errors import InvalidAnnotation, warn
-from gpucoco.io import columns, derived_boxes, flat_tables, formats, schema, sources
+from gpucoco.io import columns, derived_boxes, flat_tables, schema, sources
 from gpucoco.io.columns import UNREADABLE, Columns, number_array, texts
 from gpucoco.params import check_choice
 from gpucoco.profiling import stage
@@ -28,8 +29,12 @@ def load(source: object, split: str | None, box_format: str | None, protocol: st
     check_choice("protocol", protocol, (*PROTOCOLS, None))
     if flat := flat_tables.as_ground_truth(source, split, box_format):
         return _doubted(_from_lists(*flat))
-    if (dataset := formats.read_ground_truth(source, split, box_format, protocol)) is not None:
-        return dataset
+    path = sources.path_of(source)
+    if not (split is box_format is None and path.endswith(".json") and os.path.isfile(path)):
+        from gpucoco.io import formats  # The folders' readers take as long to load as a small file to score.
+
+        if (dataset := formats.read_ground_truth(source, split, box_format, protocol)) is not None:
+            return dataset
     with sources.opened(getattr(source, "dataset", source), "ground truth") as (content, name):
         dataset = _from_lists(content, name)
     return _doubted(dataset)

@@ -15,8 +15,9 @@ from gpucoco.data.names import without_suffix
 from gpucoco.errors import InvalidAnnotation, worded
 from gpucoco.io import BoxFolder, dota, pixel_boxes, yolo
 from gpucoco.io.folders import LABEL_SUFFIXES, Folder, refuse_unread
-from gpucoco.io.formats import first_row, is_in_pixels, path_of
+from gpucoco.io.formats import first_row, is_in_pixels
 from gpucoco.io.lines import Lines, TextDetections
+from gpucoco.io.sources import path_of
 from gpucoco.params import Params
 
 
@@ -45,10 +46,8 @@ def _images_of(files: Mapping[str, str], dataset: Dataset | None) -> dict[str, i
     return others if len(others) > len(images) else images
 
 
-def read_results(source: object, params: Params, dataset: Dataset | None) -> TextDetections | None:
-    """None if the source is not a folder."""
-    if not os.path.isdir(path := path_of(source)):
-        return None
+def read_results(source: object, params: Params, dataset: Dataset | None) -> TextDetections:
+    path = path_of(source)
     folder = Folder(path)
     files = folder.all_files("txt")
     if run := folder.subfolder("labels"):  # A run of Ultralytics keeps its predictions there, and other text beside.

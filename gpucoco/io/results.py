@@ -24,7 +24,6 @@ from gpucoco.io import (
     flat_tables,
     image_objects,
     json_workers,
-    result_folders,
     schema,
     sources,
 )
@@ -154,8 +153,10 @@ def _from_records(source: Any, params: Params, dataset: Dataset | None) -> Detec
     table_name = None
     if flat := flat_tables.as_results(source, dataset):
         source, table_name = flat
-    if (detections := result_folders.read_results(source, params, dataset)) is not None:
-        return detections
+    if os.path.isdir(sources.path_of(source)):
+        from gpucoco.io import result_folders
+
+        return result_folders.read_results(source, params, dataset)
     is_coco_object = isinstance(getattr(source, "dataset", None), Mapping)
     source = {"annotations": [], **source.dataset} if is_coco_object else source
     with sources.opened(source, "results") as (content, name):

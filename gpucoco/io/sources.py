@@ -70,6 +70,10 @@ class Input:
         return document
 
 
+def path_of(source: object) -> str:
+    return os.fsdecode(source) if isinstance(source, str | os.PathLike) else ""
+
+
 def _opening(head: bytes, name: str) -> bytes:
     if head.startswith(PARQUET):
         return PARQUET
