@@ -23,7 +23,15 @@ from gpucoco.backend.cpu import thread_count
 
 FAST_PEERS = ("ultrafast-pycocotools", "hotcoco", "vernier")
 SLOW_PEERS = ("faster-coco-eval", "pycocotools")
-DEFAULT_CASES = [f"evaluate/{name}" for name in ("small", "coco", "rfdetr", "ties", "dense", "many-classes")]
+DEFAULT_CASES = [  # One or two for each interface and each kind of input.
+    *("evaluate/small", "evaluate/coco", "evaluate/rfdetr", "evaluate/real-detr", "stream-16/rfdetr", "merge/rfdetr"),
+    *("metric/rfdetr", "coco-evaluator/rfdetr", "compat/coco", "ultralytics/rfdetr", "error-types/coco"),
+    *("keypoints/coco", "oriented/coco", "masks/dense", "masks/rle"),
+    *(f"raw-masks/{form}{size}" for size in ("", "-1080p") for form in ("logits", "box", "prototypes")),
+    "raw-masks/logits-noisy",
+    *("semantic/logits", "semantic/uint8", "semantic/int64", "panoptic/arrays"),
+    *("files/coco", "yolo-predictions/coco", "formats/voc", "command/small"),
+]
 
 
 def devices(wanted):
@@ -92,6 +100,7 @@ def make_parser():
     parser.add_argument(
         "--patience", type=float, default=15, help="a peer whose warm-up takes this many seconds is timed cold"
     )
+    parser.add_argument("--allow-misses", action="store_true", help="exit with 0 even if a target is missed")
     parser.add_argument("--kernels", action="store_true", help="also time each kernel, beside its floor")
     parser.add_argument("--gpu-cost", action="store_true", help="instead, count and estimate on the emulated GPU")
     parser.add_argument("--compile", action="store_true", help="with --gpu-cost, also time NVRTC with no cache")
@@ -100,7 +109,7 @@ def make_parser():
 
 
 def main(argv=None):
-    """The exit status is 1 if a case failed or disagreed. A missed target does not count."""
+    """The exit status is 1 if a case failed, disagreed or missed a target."""
     parser = make_parser()
     arguments = parser.parse_args(argv)
     warnings.filterwarnings("ignore", "hotcoco: (max_dets|oriented|kpt_oks_sigmas)")
@@ -131,7 +140,9 @@ def main(argv=None):
             if arguments.save:
                 report.save(runs, arguments.save)
         print(f"\n{report.text(title, runs[title])}", flush=True)
-    return int(any(measurement.failure for run in runs.values() for measurement in run))
+    measurements = [measurement for run in runs.values() for measurement in run]
+    is_missed = not arguments.allow_misses and report.misses(measurements)
+    return int(bool(is_missed) or any(measurement.failure for measurement in measurements))
 
 
 if __name__ == "__main__":

@@ -137,7 +137,7 @@ def checks(folder, emulated):
     def benchmark(*arguments):
         if emulated:  # A case of full size would take minutes there.
             arguments = [SMALL_CASES.get(argument, argument) for argument in arguments]
-        return ["-m", "bench", f"--repeats={1 if emulated else 5}", "--patience=2", *arguments]
+        return ["-m", "bench", f"--repeats={1 if emulated else 5}", "--patience=2", "--allow-misses", *arguments]
 
     def sanitized(tool):
         # The kernels have no shared memory, which is all that racecheck looks at. The emulated GPU finds their races.
@@ -156,6 +156,7 @@ def checks(folder, emulated):
     yield [Step("headline", benchmark("--device=cuda", "evaluate/rfdetr"))]
     yield [Step("streaming", benchmark("--device=cuda", "stream-16/rfdetr", "stream-16-deferred/rfdetr"))]
     yield [Step("dense masks", benchmark("--device=cuda", "masks/dense"))]
+    yield [Step("raw masks", benchmark("--device=cuda", "raw-masks/logits", "raw-masks/prototypes"), needs_card=True)]
     yield [Step("each kernel", benchmark("--device=cuda", "--kernels", "evaluate/rfdetr", "--peers"))]
     yield [
         sanitized("memcheck"),

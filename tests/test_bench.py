@@ -105,6 +105,17 @@ def test_a_failure_loses_no_other_case(monkeypatch, tmp_path, capsys):
     assert command.main(["a/d*", "a/error", "--skip=*/error", *options]) == 0
 
 
+def test_a_missed_target_fails_the_run(monkeypatch):
+    cases = {f"a/{target}": lambda _, target=target: Case(taking(1), {"peer": taking(3)}, target) for target in (2, 4)}
+    monkeypatch.setattr(command, "all_cases", lambda: cases)
+    runs = (["a/2"], ["a/*"], ["a/*", "--allow-misses"])
+    assert [command.main([*arguments, "--device=cpu", "--repeats=1"]) for arguments in runs] == [0, 1, 0]
+
+
+def test_the_default_cases_exist():
+    assert set(command.DEFAULT_CASES) <= set(all_cases())
+
+
 def test_cases_of_one_workload_run_together():
     names = ["a/coco", "a/real-detr", "a/real-detr-small", "b/coco-rounded", "b/real-detr"]
     assert by_workload(names) == ["a/coco", "b/coco-rounded", "a/real-detr", "b/real-detr", "a/real-detr-small"]

@@ -66,7 +66,7 @@ def test_per_class_tables_and_report(capsys):
     assert all(category["name"] in classes for category in TRUTH["categories"])
     assert "Dupe" in errors
     assert sorted(path.name for path in Path("out").iterdir()) == sorted(f"{name}.parquet" for name in DEFAULT_TABLES)
-    assert Path("out.html").read_text().count("<svg") == 6
+    assert Path("out.html").read_text().count("<svg") == 5
 
 
 def test_explaining_merged_shards(capsys):

@@ -90,5 +90,5 @@ def test_threads_keep_within_the_quota_unless_they_are_set(monkeypatch, quota, t
 
 def test_the_default_budget_is_half_of_the_memory_limit(monkeypatch):
     monkeypatch.setattr(container, "limits", lambda: Limits(math.inf, 1 << 28))
-    monkeypatch.setattr("gpucoco.evaluator.backend_for", lambda device: CpuBackend())
+    monkeypatch.setattr("gpucoco.state.evaluator.backend_for", lambda device: CpuBackend())
     assert StreamingEvaluator(device="cpu").budget.bytes == 1 << 27

@@ -18,7 +18,7 @@ from gpucoco import synthetic
 from gpucoco.backend.cpu import thread_count
 
 # workload: the ratio to reach on the CPU to the figures, and with the curves read. For the others both are 2.
-TARGETS = {"coco": (5, 4), "rfdetr": (5, 5)}
+TARGETS = {"coco": (7, 7), "rfdetr": (8, 8)}
 
 
 def on_device(columns, setting):

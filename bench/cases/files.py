@@ -204,6 +204,7 @@ def command(name, setting):
     return Case(
         ours=lambda: last_line(setting, "-m", "gpucoco", "eval", *paths, *options)["stats"],
         peers={peer: functools.partial(last_line, setting, "-c", script(peer), *paths, caps) for peer in setting.peers},
+        target=0.8,
         agreement=summary_figures(work.caps),
     )
 

@@ -85,7 +85,7 @@ def metric(name, setting):
     return Case(
         ours,
         peers.contenders(setting, work.truth, lambda peer: host_rows(batches), work.caps),
-        target=2,
+        target=4 if name == "rfdetr" else 2,
         agreement=dataclasses.replace(
             summary_figures(work.caps), absolute=2e-3, why="The metric has torchmetrics' float32 grids of thresholds."
         ),
