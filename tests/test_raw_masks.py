@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import pickle
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from gpucoco.geometry.masks import resampled
 from tests.device_arrays import no_wait_for_own_work, to_device
 from tests.mask_scenes import as_rle
 from tests.raw_masks import assert_thresholded, awkward_boxes, blobs, decoded, enlarged, records, sampled, torch
+from tests.test_interruptions import interrupted
 
 pytestmark = pytest.mark.kernels
 FRACTIONS = Frame("stretch", (1, 1))
@@ -266,6 +268,11 @@ BAD = {
     "an empty image": ("logits", lambda c, o: o.update(image_sizes=SIZES * [[1], [1], [0], [1]]), "2.*image_sizes"),
     "a vast image": ("logits", lambda c, o: o.update(image_sizes=SIZES * 10**6), "size"),
     "another size": ("logits", lambda c, o: o.update(image_sizes=SIZES + 1), r"\[41, 61\]"),
+    "another size without a frame": (
+        "prototypes",
+        lambda c, o: o.update(image_sizes=SIZES + 1, frame=None),
+        r"image_sizes gives \[41, 61\]",
+    ),
     "too few sizes": ("logits", lambda c, o: o.update(image_sizes=SIZES[:3]), "image_sizes has shape"),
     "too few rectangles": (
         "logits",
@@ -359,6 +366,17 @@ def test_deferred_masks_keep_to_the_budget(cuda, tmp_path, form):
         assert evaluator.snapshot_to_partial() == expected.snapshot_to_partial()
 
 
+def as_preds(form):
+    """The scene as the torch classes take it, and its options."""
+    columns, options = scene(form)
+    columns["labels"] = columns.pop("category_ids")
+    preds = [{name: torch.tensor(column[i, :n]) for name, column in columns.items()} for i, n in enumerate(COUNTS)]
+    for entry, prototypes in zip(preds, options.pop("prototypes", []), strict=False):
+        entry["prototypes"] = torch.tensor(prototypes)
+    del options["box_format"]
+    return preds, options
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_both_torch_classes(tmp_path, form):
     pytest.importorskip("torchmetrics")
@@ -367,10 +385,7 @@ def test_both_torch_classes(tmp_path, form):
     columns, options = scene(form)
     found = records(tmp_path, laid_out("ragged", columns, options, np.asarray, image_sizes=SIZES))
     dataset = dataset_near(found)
-    columns["labels"] = columns.pop("category_ids")
-    preds = [{name: torch.tensor(column[i, :n]) for name, column in columns.items()} for i, n in enumerate(COUNTS)]
-    for entry, prototypes in zip(preds, options.pop("prototypes", []), strict=False):
-        entry["prototypes"] = torch.tensor(prototypes)
+    preds, options = as_preds(form)
     expected = gpucoco.evaluate(dataset, found, Params(iou_type="segm")).stats
 
     evaluator = CocoEvaluator(dataset, ["bbox", "segm"])
@@ -386,6 +401,94 @@ def test_both_torch_classes(tmp_path, form):
         masks = torch.tensor(decoded(own)) if own else torch.zeros((0, *size), dtype=torch.bool)
         target.append({"masks": masks, "labels": torch.tensor([a["category_id"] for a in own], dtype=torch.int64)})
     metric = MeanAveragePrecision(iou_type="segm", rec_thresholds=np.linspace(0, 1, 101).tolist())
-    del options["box_format"]
     metric.update(preds, target, **options)
     assert metric.compute()["map_50"] == np.float32(expected[1])
+
+
+def test_logits_are_never_cut_at_a_half_unasked(tmp_path):
+    from gpucoco.torch import CocoEvaluator
+
+    columns, options = scene("rescored")
+    found = records(tmp_path, laid_out("ragged", columns, options, np.asarray, image_sizes=SIZES))
+    unasked = laid_out("ragged", columns, options, np.asarray, image_sizes=SIZES, mask_threshold=None)
+    assert records(tmp_path, unasked) == found
+    preds, options = as_preds("logits")
+    with pytest.raises(InvalidAnnotation, match="mask_threshold"):
+        CocoEvaluator(dataset_near(found), ["segm"]).update(dict(enumerate(preds)), frame=options["frame"])
+
+
+def test_the_metric_finds_each_images_size_apart():
+    pytest.importorskip("torchmetrics")
+    from gpucoco.torch import MeanAveragePrecision
+
+    def score(target):
+        metric = MeanAveragePrecision(iou_type="segm", iou_thresholds=[0.1])
+        metric.update(preds, target, **options)
+        return metric.compute()["map"]
+
+    preds, options = as_preds("logits")
+    target = [
+        {"masks": torch.ones((n, *size), dtype=torch.bool), "labels": torch.ones(n, dtype=torch.int64)}
+        for n, size in zip([1, 0, 0, 1], SIZES, strict=True)
+    ]
+    expected = score(target)
+    assert expected > 0
+    target[1] = {"labels": target[1]["labels"]}
+    assert score(target) == expected
+    target[2] = dict(target[1])
+    with pytest.raises(InvalidAnnotation, match=r"image 2 .* image_size"):
+        score(target)
+    target[2]["image_size"] = SIZES[2]
+    assert score(target) == expected
+
+
+@pytest.mark.filterwarnings("ignore:.*copied to the host")
+@pytest.mark.parametrize("form", FORMS)
+def test_tensors_that_the_kernels_cannot_reach(tmp_path, form):
+    from gpucoco.torch import CocoEvaluator
+    from tests.accelerator_tensors import pretending
+
+    columns, options = scene(form)
+    dataset = dataset_near(records(tmp_path, laid_out("ragged", columns, options, np.asarray, image_sizes=SIZES)))
+    preds, options = as_preds(form)
+
+    def stats(preds):
+        evaluator = CocoEvaluator(dataset, ["segm"])
+        evaluator.update(dict(enumerate(preds)), **options)
+        evaluator.accumulate()
+        evaluator.summarize()
+        return evaluator.coco_eval["segm"].stats
+
+    preds = [entry | {"image_size": torch.tensor(size)} for entry, size in zip(preds, SIZES, strict=True)]
+    expected = stats(preds)
+    with pretending("xpu") as accelerator:
+        np.testing.assert_array_equal(stats(accelerator.put(preds)), expected)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize(("form", "iou_type"), [("rescored", "boundary"), ("prototypes", "segm")])
+def test_deferred_masks_outlive_ctrl_c_and_pickling(device, tmp_path, form, iou_type):
+    def batches(put):
+        return [laid_out("padded", *scene(form, n), put, 4 * n, image_sizes=SIZES) for n in range(3)]
+
+    dataset = gpucoco.Dataset.load(dataset_near(records(tmp_path, batches(np.asarray)), 12))
+    first, second, third = batches(device.put)
+
+    def finish(line):
+        evaluator = StreamingEvaluator(dataset, Params(iou_type=iou_type), device=device, checks="deferred")
+        evaluator.update(first)
+        stopped = interrupted(line, lambda: evaluator.update(second), evaluator.check)
+        if evaluator.detections_seen == COUNTS.sum():
+            evaluator.update(second)
+        evaluator.update(third)
+        return stopped, pickle.loads(pickle.dumps(evaluator)).snapshot_to_partial()
+
+    expected = StreamingEvaluator(dataset, Params(iou_type=iou_type), device="cpu")
+    for batch in batches(np.asarray):
+        expected.update(batch)
+    for line in itertools.count(1, 97 if device == "cpu" else 1201):
+        stopped, partial = finish(line)
+        assert partial == expected.snapshot_to_partial(), line
+        if not stopped:
+            break
+    assert line > 1000

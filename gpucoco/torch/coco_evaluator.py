@@ -133,8 +133,8 @@ class CocoEvaluator:
         """Add {image id: dict}, with `scores`, `labels`, and xyxy `boxes`, `masks` or `keypoints`, or empty.
 
         For a model's raw output, the dicts may have `prototypes` and `coefficients`, and the `options` are those of
-        `Detections`, such as `frame`. Here `box_format` is "xyxy", and `mask_threshold` is 0.5, or 0 with prototypes
-        or `rescore_by="logits"`. After any error, every IoU type has the batch or none has.
+        `Detections`, such as `frame`. Here `box_format` is "xyxy", and `mask_threshold` is 0.5 for masks at the
+        image's size. After any error, every IoU type has the batch or none has.
         """
         try:
             ids = plain_ids(predictions.keys())
@@ -145,9 +145,10 @@ class CocoEvaluator:
         columns = Detections._join_dicts(
             objects.as_dicts(dicts, keys), keys | {"boxes"} if "mask_extent" in options else keys
         )
-        has_logits = "prototypes" in columns or options.get("rescore_by") == "logits"
-        defaults: dict[str, Any] = {"box_format": "xyxy", "mask_threshold": 0 if has_logits else 0.5}
+        defaults: dict[str, Any] = {"box_format": "xyxy"}
         batch = Detections(image_ids=ids, **defaults | objects.with_options(columns, options))
+        if batch.mask_threshold is None and not batch._resamples_masks:  # Raw logits must not be cut at 0.5 unasked.
+            batch.mask_threshold = 0.5
         with self._lock:
             try:
                 self._refuse_repeats(ids)

@@ -55,8 +55,8 @@ def read(
     detections = _joined(Detections, preds, keys, group, box_format=box_format, **options)
     targets = _joined(Targets, target, {"iscrowd", "area", *geometry}, group, box_format=box_format, frame=target_frame)
     if detections._resamples_masks and detections.image_sizes is targets.image_sizes is None and not target_frame:
-        shapes = [getattr(entry.get("masks"), "shape", ()) for entry in target]
-        detections.image_sizes = [shape[-2:] for shape in shapes] if all(len(s) > 2 for s in shapes) else None
+        counts = cast("list[int]", detections.counts)
+        detections.image_sizes = list(map(_image_size, range(len(preds)), preds, target, counts)) or None
     for batch in (detections, targets):
         # torchmetrics takes centre boxes to corners first, and the round trip can change a width's last bit.
         if batch.box_format == "cxcywh" and batch.boxes is not None:
@@ -69,6 +69,21 @@ def read(
         derived = torch.where(given > 0, given, torch.nan if derived is None else derived)
     targets.areas = derived
     return detections, targets
+
+
+def _image_size(image: int, pred: Mapping[str, Any], entry: Mapping[str, Any], detections: int) -> list[int]:
+    """For a batch in which neither side's dicts all have an `image_size`."""
+    for side in (pred, entry):
+        if "image_size" in side:
+            return cast("list[int]", torch.as_tensor(side["image_size"]).tolist())
+    if len(shape := getattr(entry.get("masks"), "shape", ())) > 2:
+        return list(shape[-2:])
+    if detections:
+        raise InvalidAnnotation(
+            f"image {image} of the batch: a frame and small masks need its height and width. Give either of its dicts "
+            "an image_size, or its target masks of shape [N, H, W], where N may be 0"
+        )
+    return [1, 1]  # Nothing is placed on it.
 
 
 def corners(boxes: torch.Tensor) -> torch.Tensor:

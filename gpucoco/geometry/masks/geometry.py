@@ -99,6 +99,7 @@ class _Side(NamedTuple):
     forms: Forms
     masks: Masks | None  # Those that have been read already.
     given_area: Array | None
+    is_resampled: bool
 
 
 def _launch(reader: BatchReader, rows: DeviceBatch, *, own_copy: bool = False) -> _Launched:
@@ -134,7 +135,8 @@ def _sorted_by_form(launched: _Launched, builder: Builder | None, arrived: Itera
             Forms(launched.stacks, [], image >= 0)
     if builder and "score" in rows.columns:
         rows.columns["score"] = rescored(builder, rows.columns["score"])
-    return _Side(reader, rows, image, forms, builder.finish() if builder else None, launched.given_area)
+    masks = builder.finish() if builder else None
+    return _Side(reader, rows, image, forms, masks, launched.given_area, launched.sizes is not None)
 
 
 def _read_now(launched: Sequence[_Launched]) -> list[_Side]:
@@ -386,7 +388,7 @@ class Segmentations(Geometry):
         wanted = image_sizes.take(side.image[kept] - first_image, axis=0)
         if (differs := own != wanted).any():
             position = differs.argmax() // 2
-            if side.reader.batch._resamples_masks:
+            if side.is_resampled:
                 if not side.reader.is_detached:  # A size that is missing or no size at all has been reported there.
                     side.reader.wait_and_check(allow_non_finite=True)
                 raise side.reader.batch.error(
@@ -401,7 +403,7 @@ class Segmentations(Geometry):
                 )
 
     def _add_columns(self, side: _Side) -> None:
-        reader, rows, _, forms, masks, given_area = side
+        reader, rows, _, forms, masks, given_area, _ = side
         backend = self.backend
         threshold = reader.batch.mask_threshold
         if masks is None:
@@ -459,7 +461,8 @@ class Segmentations(Geometry):
     def export(cls, reader: BatchReader, read: DeviceBatch, rows: NDArray[np.intp]) -> list[Any]:
         """Compressed RLEs, except that polygons stay polygons: their image's size is not known here."""
         backend = reader.backend
-        ((_, _, _, forms, masks, _),) = _read_now([_launch(reader, read)])
+        (side,) = _read_now([_launch(reader, read)])
+        forms, masks = side.forms, side.masks
         if masks is None:
             with naming_records(reader):
                 forms.sizes[forms.polygon_rows] = 1  # Enough to have them checked.

@@ -52,6 +52,7 @@ class Resampler:
         extent = _BY_OPTION[batch.mask_extent]
         if batch._has_prototypes:
             extent = "CUT_TO_BOX"
+        if batch._has_prototypes or self._rescore_by == "logits":
             self._threshold = self._threshold or 0.0
         self._has_border = extent in ("OVER_BOX", "OVER_ROUNDED_BOX")
         for stack in stacks:
