@@ -101,7 +101,7 @@ class _Metric(MeanAveragePrecision):
     def has_updates(self) -> bool:
         return self.update_called
 
-    def update(self, preds: Dicts, target: Dicts | _Withheld) -> None:
+    def update(self, preds: Dicts, target: Dicts | _Withheld) -> None:  # type: ignore[override]
         if not isinstance(target, _Withheld):  # The class-agnostic metric has no F1.
             return super().update(preds, target)
         images = target.images
