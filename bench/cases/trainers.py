@@ -16,7 +16,8 @@ from tests import ultralytics_oracle
 BATCH = 16
 BOXES = Shape(5_000, 80, 7.3, 300)
 POSES = Shape(2_000, 1, 3.0, 100)
-MASKS = Shape(96, 80, 7.3, 100)
+RAW_BOXES = Shape(480, 80, 7.3, 300)
+RAW_MASKS = Shape(32, 80, 7.3, 100)
 QUERIES = Shape(1_000, 80, 7.3, 100)
 LOGGED = Agreement("Every logged figure")
 
@@ -30,7 +31,7 @@ def on_device(setting, **columns):
 
 
 def share_gone(ours, stock, agreement, with_masks=False):
-    """The targets are that 90% of the stock time is gone for boxes, and 75% for masks."""
+    """The targets are that 90% of the stock time is gone for boxes, and for masks that come raw, and 75% for others."""
     return Case(
         ours,
         {"stock": stock},
@@ -41,56 +42,67 @@ def share_gone(ours, stock, agreement, with_masks=False):
 
 
 def rfdetr(with_masks, setting):
-    """The callback's hooks, with its default backend. Masks have the size of the image."""
+    """The post-processor and the callback's hooks, with its default backend. The model's masks are 108 by 108."""
     import torch
+    from rfdetr.models.postprocess import PostProcess
     from rfdetr.training.callbacks import COCOEvalCallback
 
     from gpucoco.integrations import rfdetr
     from tests.frameworks import replayed
+    from tests.frameworks.rfdetr import loop
 
-    images = []
-    for pred, target in zip(*replayed.images(MASKS if with_masks else BOXES, setting.seed), strict=True):
-        result = pred | {"boxes": pred["boxes"] * replayed.SIZE}
-        truth = target | {"boxes": replayed.centred(target["boxes"]), "orig_size": torch.tensor([480, 640])}
-        if with_masks:
-            result["masks"] = replayed.masks(pred["boxes"], 480, 640)[:, None]
-            truth["masks"] = replayed.masks(target["boxes"], 480, 640)
-        images.append((on_device(setting, **result), on_device(setting, **truth)))
+    shape = RAW_MASKS if with_masks else RAW_BOXES
+    batches = []
+    for preds, target in zip(*map(in_batches, replayed.images(shape, setting.seed)), strict=True):
+        truths = []
+        for own in target:
+            truth = own | {"boxes": replayed.centred(own["boxes"]), "orig_size": torch.tensor([480, 640])}
+            truth["iscrowd"] = torch.zeros_like(own["labels"])  # Its loader leaves crowds out of the targets.
+            if with_masks:
+                truth["masks"] = replayed.masks(own["boxes"], 432, 432)
+            truths.append(on_device(setting, **truth))
+        outputs = loop.as_outputs(preds, shape.categories, (108, 108) if with_masks else None)
+        batches.append((on_device(setting, **outputs), truths))
 
     def run(kind):
-        trainer = SimpleNamespace(callback_metrics={}, callbacks=[], is_global_zero=False)
-        module = mock.Mock()
+        trainer = SimpleNamespace(callback_metrics={}, callbacks=[], is_global_zero=False, datamodule=None)
+        module = mock.Mock(postprocess=PostProcess(shape.detections_per_image))
         callback = kind(segmentation=with_masks, log_per_class_metrics=False, in_notebook=False)
         callback.setup(trainer, module, "validate")
+        callback.on_validation_start(trainer, module)
         callback.on_validation_epoch_start(trainer, module)
-        for position, batch in enumerate(in_batches(images)):
-            results, targets = map(list, zip(*batch, strict=True))
+        for position, (outputs, targets) in enumerate(batches):
+            results = module.postprocess(outputs, torch.stack([each["orig_size"] for each in targets]))
             callback.on_validation_batch_end(trainer, module, {"results": results, "targets": targets}, None, position)
         callback.on_validation_epoch_end(trainer, module)
         return list(map(float, trainer.callback_metrics.values()))
 
-    return share_gone(lambda: run(rfdetr.COCOEvalCallback), lambda: run(COCOEvalCallback), LOGGED, with_masks)
+    return share_gone(lambda: run(rfdetr.COCOEvalCallback), lambda: run(COCOEvalCallback), LOGGED)
 
 
-def transformers(setting):
-    """Both sides include the image processor's post-processing. The stock one is torchmetrics on pycocotools."""
+def transformers(with_masks, setting):
+    """Both sides include the post-processing. The stock one is the image processor, and torchmetrics on pycocotools."""
     from gpucoco.integrations import transformers
-    from gpucoco.torch import MeanAveragePrecision
     from tests.frameworks.transformers import loop
 
-    logits, boxes, labels = loop.scene(QUERIES)
-    labels = [on_device(setting, **image) for image in labels]
-    batches = list(zip(*map(in_batches, (logits.to(setting.device), boxes.to(setting.device), labels)), strict=True))
     names = dict(enumerate(map(str, range(80))))
+    if with_masks:  # At this size the processor resizes a mask only once, so the figures can be compared.
+        *outputs, masks, labels = loop.mask_scene(RAW_MASKS, (96, 96), (384, 384))
+        sides = [[each.to(setting.device) for each in side] for side in (masks, labels)]
+        read, stock = functools.partial(transformers._mask_batch, 0.0), loop.stock_mask_metrics
+    else:
+        *outputs, labels = loop.scene(QUERIES)
+        sides = [[on_device(setting, **image) for image in labels]]
+        read, stock = functools.partial(transformers._box_batch, loop.PROCESSOR, 0.0), loop.stock_metrics
+    batches = list(zip(*map(in_batches, [*(each.to(setting.device) for each in outputs), *sides]), strict=True))
 
     def ours():
-        trainer = SimpleNamespace(processing_class=loop.PROCESSOR, threshold=0.0)
-        metric = MeanAveragePrecision(class_metrics=True)
-        for step, (*outputs, own) in enumerate(batches):
-            transformers.DetectionTrainer._match(trainer, metric, outputs, own, range(step * BATCH, (step + 1) * BATCH))
+        metric = transformers._Metric(iou_type="segm" if with_masks else "bbox", class_metrics=True, checks="deferred")
+        for batch in batches:
+            metric.update(*read(batch[:2], *batch[2:]))
         return [value for _, value in sorted(transformers._figures(metric.compute(), names).items())]
 
-    return share_gone(ours, lambda: [value for _, value in sorted(loop.stock_metrics(batches, names).items())], LOGGED)
+    return share_gone(ours, lambda: [value for _, value in sorted(stock(batches, names).items())], LOGGED)
 
 
 def ultralytics(task, setting):
@@ -159,7 +171,8 @@ LOOPS = {"boxes": ("COCO", False, 1_000), "masks": ("COCO", True, 100), "lvis": 
 _ALL = {
     "rfdetr/boxes": functools.partial(rfdetr, False),
     "rfdetr/masks": functools.partial(rfdetr, True),
-    "transformers/boxes": transformers,
+    "transformers/boxes": functools.partial(transformers, False),
+    "transformers/masks": functools.partial(transformers, True),
     **{f"ultralytics/{task}": functools.partial(ultralytics, task) for task in ("detect", "segment", "pose")},
     **{
         f"{framework}/{name}": functools.partial(whole_loop, framework, *options)

@@ -22,6 +22,7 @@ from gpucoco.data.ids import Id
 from gpucoco.distributed import exchange_json
 from gpucoco.group import EvaluatorGroup, WarnOncePerTraining
 from gpucoco.integrations.analysable import Analysable
+from gpucoco.integrations.versions import check_version
 from gpucoco.params import check_choice
 
 __all__ = ["COCOEvaluator", "LVISEvaluator"]
@@ -54,7 +55,9 @@ class _Evaluator(Analysable, evaluation.DatasetEvaluator):  # type: ignore[misc]
     def __init__(
         self, dataset_name: str, tasks: Sequence[str] | None, distributed: bool, params: Mapping[str, Params]
     ) -> None:
+        check_version("detectron2")
         self._metadata = MetadataCatalog.get(dataset_name)
+        self._known = {"image_folder": self._metadata.get("image_root")}
         self._dataset = Dataset.load(PathManager.get_local_path(self._metadata.json_file))
         if not len(self._dataset.image):
             raise InvalidConfig(f"{dataset_name} has no annotations. To write results, use detectron2's own evaluator")

@@ -23,9 +23,10 @@ from terminaltables import AsciiTable
 from gpucoco import Dataset, Detections, InvalidAnnotation, Params, Summary
 from gpucoco.atomic import cached_property
 from gpucoco.compat.lvis import lvis_name
-from gpucoco.data.ids import Id
-from gpucoco.group import EvaluatorGroup
+from gpucoco.data.ids import Id, plain_ids
+from gpucoco.group import EvaluatorGroup, Names
 from gpucoco.integrations.analysable import Analysable
+from gpucoco.integrations.versions import check_version
 
 __all__ = ["GpuCocoMetric", "GpuLVISMetric"]
 
@@ -73,6 +74,10 @@ class GpuCocoMetric(Analysable, CocoMetric):  # type: ignore[misc]
     _streamed_metrics: tuple[str, ...] = ("bbox", "segm", "proposal")
     summaries: Mapping[str, Summary] = {}
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        check_version("mmdet")
+        super().__init__(*args, **kwargs)
+
     @cached_property
     def _dataset(self) -> Dataset | None:
         """None where the options need the predictions on the host, which leaves everything to mmdetection."""
@@ -98,7 +103,12 @@ class GpuCocoMetric(Analysable, CocoMetric):  # type: ignore[misc]
         found = [sample["pred_instances"] for sample in data_samples]
         dicts = [_as_dict(instances, self.metrics) for instances in found]
         batch = Detections.from_dicts(dicts, [sample["img_id"] for sample in data_samples], box_format="xyxy")
-        self._group.update(batch, adapt=functools.partial(_for_task, found))
+        ids, files = ([sample.get(key) for sample in data_samples] for key in ("img_id", "img_path"))
+        self._group.update(
+            batch,
+            names=Names(plain_ids(ids), files=[file and str(file) for file in files]),
+            adapt=functools.partial(_for_task, found),
+        )
 
     def evaluate(self, size: int) -> dict[str, float]:
         """The figures of all ranks, on every rank. A sampler's padding is known by its image ids, not by `size`."""

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from rfdetr.training import callbacks
-from rfdetr.training import trainer as trainer_module
-from torchvision.ops import box_iou
 
-from gpucoco import Detections, Params, Targets, distributed
+from gpucoco import Detections, Frame, Params, Targets, distributed
+from gpucoco.data.ids import Id
 from gpucoco.group import EvaluatorGroup
 from gpucoco.integrations.analysable import Analysable
+from gpucoco.integrations.versions import check_version
 from gpucoco.torch.inputs import GEOMETRY_KEYS, Dicts
 from gpucoco.torch.metric import MeanAveragePrecision
+
+check_version("rfdetr")  # Other releases lack the modules below.
+
+from rfdetr.models.postprocess import PostProcess  # noqa: E402
+from rfdetr.training import RFDETRDataModule, callbacks  # noqa: E402
+from rfdetr.training import trainer as trainer_module  # noqa: E402
 
 Tensors = dict[str, torch.Tensor]
 Matching = dict[int, dict[str, Any]]  # what RF-DETR's F1 sweep reads, by class.
@@ -24,43 +30,69 @@ _ALL_SIZES = {"all": (0, 1e10)}
 _F1_IOU = 0.5
 _IMAGES_PER_UPDATE = 64  # of those matched twice. An update for each batch's few adds a fifth to the whole time.
 _F1_SCORES = np.linspace(0, 1, 101)
+_WHOLE_IMAGE = Frame("stretch", (1, 1))
 
 
 def install() -> None:
     """Make `model.train`, `model.evaluate` and `build_trainer` use this module's callback."""
+    check_version("rfdetr")
     trainer_module.COCOEvalCallback = COCOEvalCallback
 
 
 class _Withheld:
     """A batch's targets, which seem empty to the callback's own matcher. It offers no other way to switch that off."""
 
-    def __init__(self, images: Dicts) -> None:
+    def __init__(self, images: Dicts, crowds: Sequence[Sequence[int]]) -> None:
         self.images = images
+        self.crowds = crowds  # the rows of each image's crowds
 
     def __iter__(self) -> Iterator[Tensors]:
         return iter(())
 
 
-def _overlaps(shapes: torch.Tensor, crowd: torch.Tensor) -> torch.Tensor:
-    """[D]: the plain IoU of each xyxy box, or of each mask, with one more."""
-    if shapes.ndim == 2:
-        ious: torch.Tensor = box_iou(shapes, crowd[None])[:, 0]
-        return ious
-    each = [(mask & crowd).count_nonzero() / (mask | crowd).count_nonzero() for mask in shapes.bool()]
-    return torch.stack(each) if each else crowd.new_empty(0, dtype=torch.float32)
+class _RawResult(dict[str, Any]):
+    """An image's detections with their `mask_logits`. Its "masks" are made only if another callback asks for them."""
+
+    def __missing__(self, key: str) -> torch.Tensor:
+        if key != "masks":
+            raise KeyError(key)
+        size = self["image_size"].tolist()
+        parts = self["mask_logits"][:, None].split(32)  # to bound the memory
+        return torch.cat([torch.nn.functional.interpolate(part, size, mode="bilinear") > 0 for part in parts])
+
+    def __contains__(self, key: object) -> bool:
+        return key == "masks" or super().__contains__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
 
 
-def _without_crowds(
-    pred: Mapping[str, Any], image: Mapping[str, Any], crowds: list[int], key: str
-) -> tuple[Tensors, Tensors]:
-    """A copy of an image. A detection on a crowd gets an area out of range, so it counts only if it finds a GT."""
-    areas = torch.ones_like(pred["scores"], dtype=torch.float32)
-    for crowd in crowds:
-        (rows,) = torch.where(pred["labels"] == image["labels"][crowd])
-        areas[rows[_overlaps(pred[key][rows], image[key][crowd]) >= _F1_IOU]] = 2e10
-    others = [position for position in range(len(image["labels"])) if position not in crowds]
-    detections = {name: pred[name].clone() for name in ("labels", "scores", key)}
-    return detections | {"area": areas}, {name: image[name][others] for name in ("labels", key)}
+def _raw_results(*batch: Any, score_threshold: float | None = None) -> list[Any]:
+    """Takes the place of `PostProcess._postprocess_masks`, which resizes every mask to its image."""
+    *columns, at_image_size = batch
+    if score_threshold is not None or not at_image_size:
+        return list(PostProcess._postprocess_masks(*batch, score_threshold=score_threshold))
+    return [
+        _RawResult(scores=scores, labels=labels, boxes=boxes, mask_logits=masks.index_select(0, rows), image_size=size)
+        for masks, scores, labels, boxes, rows, size in zip(*columns, strict=True)
+    ]
+
+
+def _as_masks(name: str, side: Any) -> Any:
+    """The boxes are in the image's pixels, so only the masks have a frame."""
+    is_raw = name == "segm" and isinstance(side, Detections) and side.image_sizes is not None
+    return dataclasses.replace(side, boxes=None, frame=_WHOLE_IMAGE, mask_threshold=0) if is_raw else side
+
+
+def _with_plain_crowds(image: Mapping[str, Any], crowds: Sequence[int], copies: int, key: str) -> dict[str, Any]:
+    """An ignored GT is measured by plain IoU, but a match uses it up. So a crowd becomes one for each detection."""
+
+    def parts(column: torch.Tensor) -> list[torch.Tensor]:
+        return [column, *(column[row].expand(copies, *column.shape[1:]) for row in crowds)]
+
+    flags = image["iscrowd"] if "iscrowd" in image else torch.zeros_like(image["labels"])
+    columns = {"category_ids": parts(image["labels"]), "ignore": parts(flags), key: parts(image[key])}
+    return {name: each if name == "masks" else torch.cat(each) for name, each in columns.items()}
 
 
 class _Metric(MeanAveragePrecision):
@@ -77,11 +109,18 @@ class _Metric(MeanAveragePrecision):
             class_metrics=stock.class_metrics,
             backend="faster_coco_eval",
             sync_on_compute=False,
+            checks="deferred",
             retain_iou=owner.retain_iou,
             error_analysis=owner.error_analysis,
         )
         self._set_up(owner._warn_once)
         self.reset()
+
+    _for_evaluator = staticmethod(_as_masks)
+
+    def _scored_images(self, group: EvaluatorGroup) -> dict[Id, int]:
+        """Equal scores rank in the order of arrival, whatever the images' ids."""
+        return group.images_in_turns()
 
     def _params(self) -> dict[str, Params]:
         """The callback reports no figure by size."""
@@ -89,12 +128,11 @@ class _Metric(MeanAveragePrecision):
 
     def reset(self) -> None:
         super().reset()
-        params = Params(
-            iou_type=self.iou_type[-1], iou_thresholds=[_F1_IOU], area_ranges=_ALL_SIZES, max_dets=[2**31 - 1]
-        )
-        self._second = EvaluatorGroup.start(None, {"F1": params}, self._warn_once)
+        grid: dict[str, Any] = {"iou_thresholds": [_F1_IOU], "area_ranges": _ALL_SIZES, "max_dets": [2**31 - 1]}
+        params = Params(iou_type=self.iou_type[-1], honor_ignore=True, **grid)
+        self._second = EvaluatorGroup.start(None, {params.iou_type: params}, self._warn_once, checks="deferred")
         self._is_matched_twice = bytearray()  # by image
-        self._waiting: list[tuple[Tensors, Tensors]] = []
+        self._waiting: list[tuple[Tensors, dict[str, Any]]] = []
         self._is_merged = False
 
     @property
@@ -104,16 +142,16 @@ class _Metric(MeanAveragePrecision):
     def update(self, preds: Dicts, target: Dicts | _Withheld) -> None:  # type: ignore[override]
         if not isinstance(target, _Withheld):  # The class-agnostic metric has no F1.
             return super().update(preds, target)
-        images = target.images
-        super().update(preds, images)
-        flags = [image["iscrowd"] if "iscrowd" in image else torch.zeros_like(image["labels"]) for image in images]
-        is_crowd = iter(torch.cat(flags).tolist() if flags else [])
-        for pred, image, own in zip(preds, images, flags, strict=True):
-            crowds = [position for position in range(own.shape[0]) if next(is_crowd)]
-            twice = bool(crowds) or pred["labels"].shape[0] > self.max_detection_thresholds[-1]
+        super().update(preds, target.images)
+        key = GEOMETRY_KEYS[self.iou_type[-1]]
+        for pred, image, crowds in zip(preds, target.images, target.crowds, strict=True):
+            count = pred["labels"].shape[0]
+            twice = bool(crowds) or count > self.max_detection_thresholds[-1]
             self._is_matched_twice.append(twice)
-            if twice:
-                self._waiting.append(_without_crowds(pred, image, crowds, GEOMETRY_KEYS[self.iou_type[-1]]))
+            if twice:  # Boxes wait beyond this batch, whose memory may be used again.
+                own = {name: pred[name] if key == "masks" else pred[name].clone() for name in ("labels", "scores", key)}
+                own |= {"image_size": pred["image_size"]} if "image_size" in pred else {}
+                self._waiting.append((own, _with_plain_crowds(image, crowds, count, key)))
         if len(self._waiting) >= _IMAGES_PER_UPDATE or "segm" in self.iou_type:  # Masks are too large to keep.
             self._match_waiting()
 
@@ -121,9 +159,12 @@ class _Metric(MeanAveragePrecision):
         if self._waiting:
             preds, target = zip(*self._waiting, strict=True)
             self._waiting = []
-            detections = Detections.from_dicts(preds, box_format="xyxy")
-            detections.areas = torch.cat([pred["area"] for pred in preds])
-            self._second.update(detections, Targets.from_dicts(target, box_format="xyxy"))
+            columns: dict[str, Any] = {"counts": [len(image["category_ids"]) for image in target]}
+            for name in target[0]:
+                parts = [image[name] for image in target]
+                columns[name] = [*filter(len, itertools.chain(*parts))] if name == "masks" else torch.cat(parts)
+            sides = Detections.from_dicts(preds, box_format="xyxy"), Targets(box_format="xyxy", **columns)
+            self._second.update(*sides, adapt=_as_masks)
 
     def merge_distributed_state(self) -> None:
         """Give every rank the images of all, once. RF-DETR has left out the sampler's padding."""
@@ -141,7 +182,7 @@ class _Metric(MeanAveragePrecision):
         first = self._group.evaluators[self.iou_type[-1]]
         once = [position for position, twice in enumerate(self._is_matched_twice) if not twice]
         counts: dict[int, Any] = {}
-        for evaluator, image_ids in ((first, once), (self._second.evaluators["F1"], None)):
+        for evaluator, image_ids in ((first, once), (self._second.evaluators[self.iou_type[-1]], None)):
             points = evaluator.operating_points(iou=_F1_IOU, thresholds=_F1_SCORES.tolist(), image_ids=image_ids)
             columns = [points.curve_per_class[name].to_numpy() for name in ("category_id", "tp", "fp", "fn")]
             for block in np.column_stack(columns).reshape(-1, len(_F1_SCORES), 4):
@@ -161,10 +202,24 @@ def _as_outcomes(reaching: Any) -> dict[str, Any]:
     }
 
 
+def _leave_masks_raw(module: Any) -> None:
+    """A subclass of the post-processor may make its masks in another way, and is left alone."""
+    if type(process := getattr(module, "postprocess", None)) is PostProcess:
+        vars(process)["_postprocess_masks"] = _raw_results
+
+
+def _files_of(trainer: Any, split: str) -> dict[str, Any]:
+    dataset = getattr(getattr(trainer, "datamodule", None), f"_dataset_{split}", None)
+    images = getattr(getattr(dataset, "coco", None), "imgs", {})
+    names = {id: image["file_name"] for id, image in images.items() if image.get("file_name")}
+    return {"file_names": names, "image_folder": str(root) if (root := getattr(dataset, "root", None)) else None}
+
+
 class COCOEvalCallback(Analysable, callbacks.COCOEvalCallback):  # type: ignore[misc]
     """RF-DETR's callback, with its arguments, keys and tables. Boxes and masks are matched where the tensors lie."""
 
     map_metric_ema: Any
+    _has_own_data = False  # RF-DETR's own datasets leave crowds out of their targets.
 
     def _replace_metrics(self) -> None:
         for name in ("map_metric", "map_metric_train", "map_metric_ema", "map_metric_agnostic"):
@@ -175,13 +230,43 @@ class COCOEvalCallback(Analysable, callbacks.COCOEvalCallback):  # type: ignore[
         """Lightning's hook, which makes the metrics."""
         super().setup(trainer, pl_module, stage)
         self._replace_metrics()
+        self._has_own_data = type(getattr(trainer, "datamodule", None)) is RFDETRDataModule
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        """Lightning's hook. Until the loop ends, the module leaves its masks as the model gave them."""
+        super().on_validation_start(trainer, pl_module)
+        _leave_masks_raw(pl_module)
+
+    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
+        """Likewise."""
+        super().on_test_start(trainer, pl_module)
+        _leave_masks_raw(pl_module)
+
+    def on_validation_end(self, trainer: Any, pl_module: Any, exception: BaseException | None = None) -> None:
+        """Lightning's hook."""
+        vars(getattr(pl_module, "postprocess", pl_module)).pop("_postprocess_masks", None)
+
+    on_test_end = on_exception = on_validation_end
 
     def _prepare_ema_metric(self, trainer: Any) -> None:
         super()._prepare_ema_metric(trainer)
         self._replace_metrics()
 
-    def _convert_targets(self, *args: Any, **kwargs: Any) -> _Withheld:
-        return _Withheld(super()._convert_targets(*args, **kwargs))
+    def _convert_preds(self, preds: Sequence[Tensors]) -> Any:
+        raw = ({**pred, "masks": pred["mask_logits"]} if "mask_logits" in pred else pred for pred in preds)
+        return super()._convert_preds(list(raw))
+
+    def _convert_targets(self, targets: Dicts, preds: Dicts | None = None, **options: Any) -> _Withheld:
+        """Without `preds`, the targets' masks get the size of their images."""
+        images = super()._convert_targets(targets, None if preds and "mask_logits" in preds[0] else preds, **options)
+        pairs = list(zip(targets, images, strict=True))
+        for given, image in pairs:
+            image.update({"image_id": given["image_id"]} if "image_id" in given else {})
+        if self._has_own_data:  # The crowds are then the rows that were appended, which takes no wait to tell.
+            return _Withheld(images, [range(len(given["labels"]), len(image["labels"])) for given, image in pairs])
+        flags = [image["iscrowd"] if "iscrowd" in image else torch.zeros_like(image["labels"]) for image in images]
+        is_crowd = iter(torch.cat(flags).tolist() if flags else [])
+        return _Withheld(images, [[row for row in range(len(own)) if next(is_crowd)] for own in flags])
 
     def _update_agnostic_metric(self, preds: Sequence[Tensors], targets: _Withheld) -> None:
         super()._update_agnostic_metric(preds, targets.images)
@@ -194,6 +279,7 @@ class COCOEvalCallback(Analysable, callbacks.COCOEvalCallback):  # type: ignore[
         swept.merge_distributed_state()
         self._matching = swept.matching()
         self._last_group = group = swept._group
+        self._known = {"class_names": self._cat_id_to_name, **_files_of(trainer, split)}
         super()._compute_and_log(trainer, pl_module, split, metric=metric)
         del self._matching
         group.release_scratch()

@@ -1,4 +1,4 @@
-"""transformers' `Trainer` for object detection, with the keys of that library's example and figures from gpucoco."""
+"""transformers' `Trainer` for detection and instance masks, with the keys of that library's examples."""
 
 from __future__ import annotations
 
@@ -9,23 +9,129 @@ from typing import Any
 import torch
 import transformers
 
+from gpucoco import Detections, Frame, InvalidConfig, Targets
+from gpucoco.data.ids import Id
+from gpucoco.group import EvaluatorGroup, Names
 from gpucoco.integrations.analysable import Analysable
+from gpucoco.integrations.versions import check_version
 from gpucoco.torch.inputs import corners
 from gpucoco.torch.metric import MeanAveragePrecision
 
+_MASK_MODELS = "Mask2FormerForUniversalSegmentation", "MaskFormerForInstanceSegmentation"
+# The image processors of these models use their threshold only as in `scores[scores > threshold]`.
+_ONLY_INDEX_BY_THRESHOLD = {"conditional_detr", "deformable_detr", "detr", "rf_detr", "rt_detr", "yolos"}
+_WHOLE_INPUT = Frame("stretch", (1, 1))
+
+
+class _NoThreshold:
+    """`scores > this` selects every row by a slice. A mask would make the host wait for their number."""
+
+    def __lt__(self, scores: torch.Tensor) -> slice:
+        return slice(None)
+
+
+class _Metric(MeanAveragePrecision):
+    """Takes whole batches. Equal scores rank in the dataset's order, as in the examples, whatever the images' ids."""
+
+    batch_size = 1
+
+    def update(self, detections: Detections, targets: Targets, names: Names) -> None:  # type: ignore[override]
+        self._group.update(detections, targets, names=names)
+
+    def _scored_images(self, group: EvaluatorGroup) -> dict[Id, int]:
+        return group.images_in_turns(self.batch_size)
+
+
+def _iou_type_of(model: Any) -> str:
+    """A model of the user's own is taken for a detector. Its outputs are checked when they come."""
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT's wrapper
+    classes = [cls for cls in type(getattr(model, "_orig_mod", model)).__mro__ if "For" in cls.__name__]
+    names = [cls.__name__ for cls in classes if cls.__module__.startswith("transformers.models.")]
+    if set(names) & set(_MASK_MODELS):
+        return "segm"
+    if names and not names[0].endswith("ForObjectDetection"):
+        raise InvalidConfig(
+            f"DetectionTrainer scores the models for object detection, Mask2Former and MaskFormer. {names[0]} has "
+            "another task or other masks, so use Trainer, with gpucoco.torch.MeanAveragePrecision in compute_metrics"
+        )
+    return "bbox"
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    """In half precision a corner in pixels would be rounded by several pixels."""
+    return tensor.float() if tensor.element_size() < 4 else tensor
+
+
+def _box_batch(
+    processor: Any, threshold: float, outputs: Sequence[torch.Tensor], labels: Sequence[Mapping[str, Any]]
+) -> tuple[Detections, Targets, Names]:
+    """A model's first two tensors are its logits and boxes. Both sides' boxes are centred, and run from 0 to 1."""
+    has_labels = all(isinstance(own, Mapping) and {"boxes", "class_labels", "orig_size"} <= {*own} for own in labels)
+    if [each.ndim for each in outputs[:2]] != [3, 3] or outputs[1].shape[2] != 4 or not has_labels:
+        raise InvalidConfig(
+            "DetectionTrainer needs a model whose first outputs are logits [B, Q, K] and boxes [B, Q, 4], and labels "
+            "that are a dict for each image, with boxes, class_labels and orig_size"
+        )
+    sizes = torch.stack([image["orig_size"] for image in labels])
+    process = processor.post_process_object_detection
+    package, _, module = getattr(process, "__module__", "").rpartition(".")[0].rpartition(".")
+    keeps_all = package == "transformers.models" and module in _ONLY_INDEX_BY_THRESHOLD
+    given = SimpleNamespace(logits=_widened(outputs[0]), pred_boxes=_widened(outputs[1]))
+    preds = process(given, threshold=_NoThreshold() if keeps_all else threshold, target_sizes=sizes)
+    detections = Detections.from_dicts(preds, box_format="xyxy")
+    if keeps_all:
+        detections.valid = torch.as_tensor(detections.scores) > threshold
+    counts = [len(image["class_labels"]) for image in labels]
+    boxes = corners(_widened(torch.cat([image["boxes"].reshape(-1, 4) for image in labels]))).split(counts)
+    scaled = zip(boxes, sizes.flip(1).repeat(1, 2), labels, strict=True)
+    target = [{"boxes": own * scale, "labels": image["class_labels"]} for own, scale, image in scaled]
+    names = Names([None] * len(labels))
+    if all(torch.is_tensor(id := image.get("image_id")) and id.numel() == 1 for image in labels):
+        names = Names(torch.cat([image["image_id"].reshape(1) for image in labels]))
+    return detections, Targets.from_dicts(target, box_format="xyxy"), names
+
+
+def _mask_batch(
+    threshold: float, outputs: Sequence[torch.Tensor], masks: Sequence[torch.Tensor], labels: Sequence[torch.Tensor]
+) -> tuple[Detections, Targets, Names]:
+    """The outputs are class logits [B, Q, K + 1] and mask logits [B, Q, h, w]. The Q best pairs of both are kept."""
+    by_class = _widened(outputs[0]).softmax(-1)[..., :-1]
+    images, queries, classes = by_class.shape
+    scores, pairs = by_class.flatten(1).topk(queries)
+    detections = Detections(
+        category_ids=pairs % classes,
+        scores=scores,
+        valid=scores >= threshold,
+        masks=outputs[1][torch.arange(images, device=pairs.device)[:, None], pairs // classes],
+        mask_threshold=0,
+        rescore_by="logits",
+        frame=_WHOLE_INPUT,
+        image_sizes=[tuple(own.shape[-2:]) for own in masks],
+    )
+    target = [{"masks": own.bool(), "labels": each} for own, each in zip(masks, labels, strict=True)]
+    return detections, Targets.from_dicts(target), Names([None] * images)
+
 
 class DetectionTrainer(Analysable, transformers.Trainer):  # type: ignore[misc]
-    """A `Trainer` that needs no `compute_metrics`. Its `processing_class` must be the model's image processor.
+    """A `Trainer` that needs no `compute_metrics`, for a detector, Mask2Former or MaskFormer.
 
-    Each rank matches its own batches as they come, and `evaluate` gathers and keeps no predictions. A
-    `compute_metrics` could not do that: it is given gathered labels, which lose rows when the last batch is short.
+    A detector's `processing_class` must be its image processor. Each rank matches its own batches as they come, and
+    `evaluate` gathers and keeps no predictions. A `compute_metrics` could not do that: it is given gathered labels,
+    which lose rows when the last batch is short.
 
     Attributes:
-        threshold: Only detections with a higher score are kept.
+        threshold: Only detections with a higher score are kept. For masks, that is the score of the class.
     """
 
     threshold = 0.0
-    _metric: MeanAveragePrecision | None = None
+    _metric: _Metric | None = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        check_version("transformers")
+        super().__init__(*args, **kwargs)
+        self._iou_type = _iou_type_of(self.model)
+        if self._iou_type == "bbox" and not hasattr(self.processing_class, "post_process_object_detection"):
+            raise InvalidConfig("DetectionTrainer needs the detector's image processor as processing_class")
 
     def evaluation_loop(
         self,
@@ -36,22 +142,25 @@ class DetectionTrainer(Analysable, transformers.Trainer):  # type: ignore[misc]
         metric_key_prefix: str = "eval",
     ) -> Any:
         """`Trainer`'s loop. Its metrics gain torchmetrics' twelve, and each class's `map_` and `mar_100_`."""
-        metric = self._metric = MeanAveragePrecision(
-            class_metrics=True, retain_iou=self.retain_iou, error_analysis=self.error_analysis
-        )
+        kept: dict[str, Any] = {"retain_iou": self.retain_iou, "error_analysis": self.error_analysis}
+        metric = self._metric = _Metric(iou_type=self._iou_type, class_metrics=True, checks="deferred", **kept)
+        metric.batch_size = self.args.eval_batch_size
         self._warn_once.start_epoch()
         metric._set_up(self._warn_once)
-        self._images_before = 0
+        self._has_batches = False
         self._keeps_outputs = description == "Prediction" or self.compute_metrics is not None
         try:
             output = super().evaluation_loop(dataloader, description, None, ignore_keys, metric_key_prefix)
         finally:
             self._metric = None
-        if self._images_before:
+        if self._has_batches:
+            metric._update_count = max(metric._update_count, 1)  # A rank may have had only padding.
             metric.sync()  # The ranks are merged once, for the figures and for the analyses.
-            self._last_group = metric._group
             metric._to_sync = False
-            figures = _figures(metric.compute(), self.model.config.id2label)
+            names = self.model.config.id2label
+            figures = _figures(metric.compute(), names)
+            self._last_group = metric._group
+            self._known = {"class_names": names, "images": list(metric._scored_images(metric._group).values())}
             output.metrics.update({f"{metric_key_prefix}_{key}": value for key, value in figures.items()})
         return output
 
@@ -62,29 +171,20 @@ class DetectionTrainer(Analysable, transformers.Trainer):  # type: ignore[misc]
             return loss, outputs, labels
         # The ranks take consecutive batches. Images beyond the remainder of the last step are padding.
         state = self.accelerator.gradient_state
-        step = self.args.eval_batch_size * self.accelerator.num_processes
-        first = self.args.eval_batch_size * self.accelerator.process_index
-        end = state.remainder if state.end_of_dataloader and state.remainder > 0 else step
-        self._match(self._metric, outputs, labels, range(self._images_before + first, self._images_before + end))
-        self._images_before += step
+        real = None
+        if state.end_of_dataloader and state.remainder > 0:
+            real = max(state.remainder - self.args.eval_batch_size * self.accelerator.process_index, 0)
+        if real != 0:
+            self._metric.update(*self._batch(outputs, labels, slice(real)))
+        self._has_batches = True
         return (loss, outputs, labels) if self._keeps_outputs else (loss, None, None)
 
-    def _match(
-        self, metric: MeanAveragePrecision, outputs: Sequence[Any], labels: Sequence[Mapping[str, Any]], ids: range
-    ) -> None:
-        """A model's first two tensors are its logits and boxes. Both sides' boxes are centred, and run from 0 to 1."""
-        logits, boxes, *_ = (output for output in outputs if isinstance(output, torch.Tensor))
-        sizes = torch.stack([image["orig_size"] for image in labels])
-        preds = self.processing_class.post_process_object_detection(
-            SimpleNamespace(logits=logits, pred_boxes=boxes), threshold=self.threshold, target_sizes=sizes
-        )
-        counts = [len(image["class_labels"]) for image in labels]
-        gt_boxes = torch.split(corners(torch.cat([image["boxes"].reshape(-1, 4) for image in labels])), counts)
-        target = [
-            {"boxes": own * scale, "labels": image["class_labels"], "image_id": id}
-            for own, scale, image, id in zip(gt_boxes, sizes.flip(1).repeat(1, 2), labels, ids, strict=False)
-        ]
-        metric.update(preds[: len(target)], target)
+    def _batch(self, outputs: Any, labels: Any, images: slice) -> tuple[Detections, Targets, Names]:
+        tensors = [each[images] for each in outputs if isinstance(each, torch.Tensor) and each.ndim]
+        if self._iou_type == "bbox":
+            return _box_batch(self.processing_class, self.threshold, tensors, labels[images])
+        given = dict(zip(self.label_names, labels, strict=True))
+        return _mask_batch(self.threshold, tensors, given["mask_labels"][images], given["class_labels"][images])
 
 
 def _figures(result: Mapping[str, torch.Tensor], names: Mapping[int, str]) -> dict[str, float]:

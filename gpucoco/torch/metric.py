@@ -332,7 +332,9 @@ class MeanAveragePrecision(Metric):
         ]
         keep = functools.partial(self._inputs.extend, kept)
         names = inputs.names(preds, target, targets)
-        self._group.update(detections, targets, names=names, adapt=inputs.for_average, also=[keep])
+        self._group.update(detections, targets, names=names, adapt=self._for_evaluator, also=[keep])
+
+    _for_evaluator = staticmethod(inputs.for_average)
 
     # The results
 

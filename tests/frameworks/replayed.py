@@ -40,6 +40,14 @@ def masks(boxes, height, width):
     return (columns - x).abs() / box_width < 0.5 - (rows - y).abs() / box_height
 
 
+def mask_logits(boxes, height, width):
+    """float32 [N, height, width]: positive within about those diamonds."""
+    x, y, box_width, box_height = centred(boxes).T[:, :, None, None]
+    columns = (torch.arange(width) + 0.5) / width
+    rows = (torch.arange(height)[:, None] + 0.5) / height
+    return (20 * (0.5 - (columns - x).abs() / box_width - (rows - y).abs() / box_height)).clamp(min=-12)
+
+
 def diamond(box):
     """The outline of a box's mask: x and y of each corner."""
     left, top, right, bottom = box

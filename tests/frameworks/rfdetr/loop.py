@@ -13,6 +13,7 @@ import pytorch_lightning
 import torch
 from PIL import Image
 from rfdetr import config
+from rfdetr.models.postprocess import PostProcess
 from rfdetr.training import RFDETRDataModule, RFDETRModelModule, build_trainer, callbacks, trainer
 
 from gpucoco.integrations import rfdetr
@@ -66,7 +67,25 @@ class Replay(torch.nn.Module):
         return results
 
 
-def figures(folder, ours, stage, with_masks=False, devices=1, **options):
+def as_outputs(preds, classes, mask_size=None):
+    """What a model would give for these detections: a query for each, with a logit for its class alone."""
+    scores, labels, boxes = (torch.stack([pred[key] for pred in preds]) for key in ("scores", "labels", "boxes"))
+    is_own = torch.nn.functional.one_hot(labels, classes).bool()
+    outputs = {"pred_logits": torch.where(is_own, scores.logit(1e-3)[..., None], -20.0)}
+    outputs["pred_boxes"] = torch.stack(list(map(replayed.centred, boxes)))
+    if mask_size:
+        outputs["pred_masks"] = torch.stack([replayed.mask_logits(own, *mask_size) for own in boxes])
+    return outputs
+
+
+def replay_outputs(postprocess, arguments):
+    """A hook before RF-DETR's own post-processor. In training the model gives no dense masks."""
+    outputs, sizes = arguments
+    preds = [PREDS[width - FIRST_WIDTH] for _, width in sizes.tolist()]
+    return as_outputs(preds, CLASSES, (24, 24) if "pred_masks" in outputs else None), sizes
+
+
+def figures(folder, ours, stage, with_masks=False, devices=1, raw=False, **options):
     """All that a run logs about its detections, the tables that it prints, and its F1 at every threshold."""
     kind = config.RFDETRSegNanoConfig if with_masks else config.RFDETRNanoConfig
     small = {"resolution": 96, "num_queries": 20, "num_select": 20, "group_detr": 1, "dec_layers": 1}
@@ -76,7 +95,11 @@ def figures(folder, ours, stage, with_masks=False, devices=1, **options):
     train_config = config.TrainConfig(dataset_dir=folder, output_dir=folder / "output", **options)
     pytorch_lightning.seed_everything(0)
     module = RFDETRModelModule(model_config, train_config, load_encoder_weights=False)
-    module.postprocess = Replay(with_masks)
+    if raw:
+        assert type(module.postprocess) is PostProcess
+        module.postprocess.register_forward_pre_hook(replay_outputs)
+    else:
+        module.postprocess = Replay(with_masks)
     sweeps = []
 
     def sweep(*args, real=callbacks.coco_eval.sweep_confidence_thresholds):
@@ -100,6 +123,7 @@ def figures(folder, ours, stage, with_masks=False, devices=1, **options):
         )
         assert any(isinstance(each, rfdetr.COCOEvalCallback) for each in loop.callbacks) == ours
         getattr(loop, stage)(module, RFDETRDataModule(model_config, train_config))
+    assert "_postprocess_masks" not in vars(module.postprocess)
     is_loss = re.compile("loss|mask_ce|mask_dice").search
     logged = {key: float(value) for key, value in loop.callback_metrics.items() if not is_loss(key)}
     return logged, [call.args[1:] for call in tables.call_args_list], sweeps
@@ -115,5 +139,5 @@ def compare(folder, stage, **options):
 
 if __name__ == "__main__":
     shared = {"devices": int(os.environ["WORLD_SIZE"]), "log_per_class_metrics": True}
-    compare(Path(sys.argv[1]), "validate", with_masks=True, **shared)
+    compare(Path(sys.argv[1]), "validate", with_masks=True, raw=True, **shared)
     compare(Path(sys.argv[1]), "fit", class_agnostic_eval=True, min_class_support=5, **shared)

@@ -12,6 +12,7 @@ from gpucoco.integrations.transformers import DetectionTrainer
 from gpucoco.synthetic import Shape
 from tests.frameworks import replayed
 
+SEGMENT = {"labels": "label_id", "scores": "score"}
 PROCESSOR = transformers.DetrImageProcessor()
 
 
@@ -22,7 +23,8 @@ def scene(shape):
     logits = torch.nn.functional.one_hot(classes, shape.categories + 1) * (1 + 4 * scores[..., None])
     labels = [
         {"class_labels": own["labels"], "boxes": replayed.centred(own["boxes"]), "orig_size": torch.tensor([480, 640])}
-        for own in target
+        | {"image_id": torch.tensor([900 - 7 * position])}
+        for position, own in enumerate(target)
     ]
     return logits, torch.stack([replayed.centred(pred["boxes"]) for pred in preds]), labels
 
@@ -45,7 +47,34 @@ def stock_metrics(batches, names=NAMES, threshold=0.0):
             for image, size in zip(labels, sizes, strict=True)
         ]
         metric.update(PROCESSOR.post_process_object_detection(outputs, threshold, sizes), target)
-    result = metric.compute()
+    return as_logged(metric.compute(), names)
+
+
+def mask_scene(shape, mask_size, image_size):
+    """Class logits [I, Q, K + 1], mask logits [I, Q, h, w], and each image's masks and classes."""
+    preds, target = replayed.images(shape)
+    logits = torch.stack([replayed.mask_logits(pred["boxes"], *mask_size) for pred in preds])
+    masks = [replayed.masks(own["boxes"], *image_size).float() for own in target]
+    return scene(shape)[0], logits, masks, [own["labels"] for own in target]
+
+
+def stock_mask_metrics(batches, names=NAMES):
+    """As the library's example for instance segmentation takes them."""
+    metric = MeanAveragePrecision(iou_type="segm", class_metrics=True, sync_on_compute=False)
+    process = transformers.Mask2FormerImageProcessor().post_process_instance_segmentation
+    for logits, mask_logits, masks, labels in batches:
+        outputs = SimpleNamespace(class_queries_logits=logits, masks_queries_logits=mask_logits)
+        results = process(outputs, 0.0, target_sizes=[own.shape[-2:] for own in masks], return_binary_maps=True)
+        preds = [
+            {"masks": result["segmentation"].bool()}
+            | {key: torch.tensor([each[name] for each in result["segments_info"]]) for key, name in SEGMENT.items()}
+            for result in results
+        ]
+        metric.update(preds, [{"masks": own.bool(), "labels": each} for own, each in zip(masks, labels, strict=True)])
+    return as_logged(metric.compute(), names)
+
+
+def as_logged(result, names):
     figures = {key: value for key, value in result.items() if value.ndim == 0}
     for kind in ("map", "mar_100"):
         pairs = zip(result["classes"].tolist(), result[f"{kind}_per_class"], strict=True)
@@ -82,6 +111,34 @@ def trainer(kind, folder, images, compute_metrics=None, **options):
         processing_class=PROCESSOR,
         compute_metrics=compute_metrics,
     )
+
+
+def mask_trainer(family, folder, scene):
+    """A tiny Mask2Former or MaskFormer, which replays a `mask_scene`."""
+    stages = {"hidden_sizes": [32] * 4, "depths": [1] * 4, "out_features": [f"stage{n}" for n in range(1, 5)]}
+    options = {"backbone_config": transformers.ResNetConfig(embedding_size=8, **stages), "id2label": NAMES}
+    if family == "Mask2Former":
+        sizes = dict.fromkeys(["feature_size", "mask_feature_size", "hidden_dim", "dim_feedforward"], 32)
+        sizes |= {"encoder_layers": 1, "decoder_layers": 2, "num_queries": 20, "train_num_points": 16}
+        model = transformers.Mask2FormerForUniversalSegmentation(transformers.Mask2FormerConfig(**options, **sizes))
+    else:
+        decoder = transformers.DetrConfig(backbone_config=options["backbone_config"], decoder_layers=1, d_model=32)
+        sizes = {"fpn_feature_size": 32, "mask_feature_size": 32, "decoder_config": decoder}
+        model = transformers.MaskFormerForInstanceSegmentation(transformers.MaskFormerConfig(**options, **sizes))
+
+    def replay(module, args, kwargs, outputs):
+        positions = kwargs["pixel_values"][:, 0, 0, 0].long()
+        outputs.class_queries_logits, outputs.masks_queries_logits = (each[positions] for each in scene[:2])
+
+    def collate(positions):
+        pixels = torch.tensor(positions, dtype=torch.float32)[:, None, None, None].repeat(1, 3, 64, 64)
+        masks, labels = ([each[position] for position in positions] for each in scene[2:])
+        return {"pixel_values": pixels, "mask_labels": masks, "class_labels": labels}
+
+    model.register_forward_hook(replay, with_kwargs=True)
+    options = {"use_cpu": True, "report_to": "none", "remove_unused_columns": False, "per_device_eval_batch_size": 4}
+    arguments = transformers.TrainingArguments(folder, **options)
+    return DetectionTrainer(model, arguments, collate, eval_dataset=list(range(len(scene[0]))))
 
 
 def figures(logged):

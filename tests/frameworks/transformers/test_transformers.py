@@ -1,14 +1,21 @@
 """`DetectionTrainer` logs the figures that `Trainer` logs with torchmetrics."""
 
 import pytest
+import torch
+import transformers
 from transformers import Trainer
 
+from gpucoco import InvalidConfig, compare
+from gpucoco.integrations import transformers as integration
 from gpucoco.integrations.transformers import DetectionTrainer
+from gpucoco.synthetic import Shape
 from tests import accelerator_tensors, manual
 from tests.frameworks.transformers import loop
 from tests.torchrun import torchrun
 
 typical = accelerator_tensors.typical
+torch_cuda = accelerator_tensors.torch_cuda
+MASKS = Shape(6, 4, 5.0, 20, typical_side=150.0)
 WHOLE_BATCHES = list(range(20))  # `Trainer` cuts the labels of a short last batch.
 
 
@@ -44,6 +51,79 @@ def test_analyses(tmp_path):
     ours.error_analysis = True
     logged = ours.evaluate()
     assert ours.analyses().error_types().ap == pytest.approx(logged["eval_map_50"], abs=1e-4)
+    cells = ours.analyses()
+    assert "ap/class 2" in cells.flat_metrics()
+    assert cells.tables().per_image["image_id"].to_pylist() == list(range(900, 760, -7))
+    ours.evaluate(WHOLE_BATCHES[::-1])
+    assert abs(compare(cells, ours.analyses(), 10).metrics["difference"][0].as_py()) < 0.02  # Only ties differ.
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_outputs_are_widened(dtype, tmp_path, monkeypatch):
+    logits, boxes = loop.LOGITS.to(dtype), loop.BOXES.to(dtype)
+    monkeypatch.setattr(loop, "LOGITS", logits)
+    monkeypatch.setattr(loop, "BOXES", boxes)
+    logged = loop.trainer(DetectionTrainer, tmp_path, list(range(21))).evaluate()
+    assert loop.figures(logged) == loop.stock_metrics([(logits.float(), boxes.float(), loop.LABELS)])
+
+
+@pytest.mark.parametrize("backend", ["", "Pil"])
+@pytest.mark.parametrize("family", ["ConditionalDetr", "DeformableDetr", "Detr", "RfDetr", "RTDetr", "Yolos"])
+def test_each_processor_keeps_the_same_detections(family, backend):
+    if not hasattr(transformers, name := f"{family}ImageProcessor{backend}"):
+        pytest.skip(f"this release has no {name}")
+    processor, given = getattr(transformers, name)(), (loop.LOGITS, loop.BOXES)
+    ours = integration._box_batch(processor, 0.9, given, loop.LABELS)[0]
+    outputs = loop.SimpleNamespace(logits=loop.LOGITS, pred_boxes=loop.BOXES)
+    stock = processor.post_process_object_detection(outputs, 0.9, torch.tensor([[480, 640]] * 21))
+    assert 0 < ours.valid.sum() < len(ours.valid)
+    assert ours.boxes[ours.valid].equal(torch.cat([image["boxes"] for image in stock]))
+
+
+def test_a_model_of_another_task_or_release_is_refused(tmp_path, monkeypatch):
+    stock = loop.trainer(Trainer, tmp_path, WHOLE_BATCHES)
+    config = stock.model.config.backbone_config
+    with pytest.raises(InvalidConfig, match="ResNetForImageClassification has another task"):
+        DetectionTrainer(transformers.ResNetForImageClassification(config), stock.args)
+    with pytest.raises(InvalidConfig, match="processing_class"):
+        DetectionTrainer(stock.model, stock.args)
+    with pytest.raises(InvalidConfig, match=r"boxes \[B, Q, 4\]"):
+        integration._box_batch(loop.PROCESSOR, 0, [loop.LOGITS, loop.LOGITS], loop.LABELS)
+    monkeypatch.setattr("transformers.__version__", "4.30.0")
+    with pytest.raises(InvalidConfig, match="transformers>="):
+        DetectionTrainer(stock.model, stock.args, processing_class=loop.PROCESSOR)
+
+
+@pytest.mark.parametrize("family", ["Mask2Former", "MaskFormer"])
+def test_instance_masks(family, tmp_path):
+    """On 384 by 384 pixels, Mask2Former's processor resizes only once, as gpucoco always does."""
+    scene = loop.mask_scene(MASKS, (48, 48), (384, 384))
+    expected = loop.stock_mask_metrics([scene])
+    assert expected["map"] > 0.1
+    assert loop.figures(loop.mask_trainer(family, tmp_path, scene).evaluate()) == expected
+
+
+@pytest.mark.parametrize("with_masks", [False, True], ids=["boxes", "masks"])
+def test_no_step_waits(torch_cuda, with_masks, tmp_path, monkeypatch):
+    ours = loop.trainer(DetectionTrainer, tmp_path, WHOLE_BATCHES)
+    if with_masks:
+        ours = loop.mask_trainer("Mask2Former", tmp_path, loop.mask_scene(MASKS, (12, 12), (40, 48)))
+    expected, step, own_step, waits = loop.figures(ours.evaluate()), Trainer.prediction_step, ours.prediction_step, []
+
+    def on_the_accelerator(*args, **kwargs):
+        loss, *others = step(*args, **kwargs)
+        return loss, *torch_cuda.put(others)
+
+    def counted(*args, **kwargs):
+        with torch_cuda.counting() as counter:
+            result = own_step(*args, **kwargs)
+        waits.append(+counter)
+        return result
+
+    monkeypatch.setattr(Trainer, "prediction_step", on_the_accelerator)
+    ours.prediction_step = counted
+    assert loop.figures(ours.evaluate()) == expected
+    assert waits == [{}] * (2 if with_masks else 5)
 
 
 def test_the_manuals_recipe(tmp_path, capsys):
