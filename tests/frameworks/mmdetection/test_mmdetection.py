@@ -1,5 +1,6 @@
 """The metrics against mmdetection's own, in `Runner.val`."""
 
+import contextlib
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import pytest
 from mmdet.datasets.api_wrappers import COCOeval
 
 from tests import accelerator_tensors
+from tests.device_arrays import no_wait_for_own_work
 from tests.frameworks import replay
 from tests.frameworks.mmdetection.loop import RECIPE, runner
 from tests.oracle import assert_same_bits
@@ -159,8 +161,10 @@ def test_no_batch_waits_once_the_ground_truth_is_there(torch_cuda, tmp_path):
     process, waits = metric.process, []
 
     def counted(*args):
-        with torch_cuda.counting() as counter:
+        kernels = no_wait_for_own_work(torch_cuda.runtime) if waits else contextlib.nullcontext()
+        with torch_cuda.counting() as counter, kernels:
             process(*args)
+        del counter["kernels"]  # Masks may wait for the batch before.
         waits.append(+counter)
 
     metric.process = counted

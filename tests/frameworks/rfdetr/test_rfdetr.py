@@ -9,6 +9,7 @@ from rfdetr.models.postprocess import PostProcess
 from gpucoco import InvalidConfig
 from gpucoco.integrations.rfdetr import COCOEvalCallback, _raw_results, install
 from tests import accelerator_tensors
+from tests.device_arrays import no_wait_for_own_work
 from tests.frameworks.rfdetr import loop
 from tests.torchrun import torchrun
 
@@ -117,8 +118,9 @@ def test_only_rfdetrs_own_code_waits(folder, torch_cuda, with_masks, monkeypatch
     waits, its_own = [], []
 
     def counted(into, function, *args, **kwargs):
-        with torch_cuda.counting() as counter:
+        with torch_cuda.counting() as counter, no_wait_for_own_work(torch_cuda.runtime):
             result = function(*args, **kwargs)
+        del counter["kernels"]  # Masks may wait for the batch before.
         into.append(counter)
         return result
 

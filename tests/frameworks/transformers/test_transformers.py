@@ -10,6 +10,7 @@ from gpucoco.integrations import transformers as integration
 from gpucoco.integrations.transformers import DetectionTrainer
 from gpucoco.synthetic import Shape
 from tests import accelerator_tensors, manual
+from tests.device_arrays import no_wait_for_own_work
 from tests.frameworks.transformers import loop
 from tests.torchrun import torchrun
 
@@ -115,8 +116,9 @@ def test_no_step_waits(torch_cuda, with_masks, tmp_path, monkeypatch):
         return loss, *torch_cuda.put(others)
 
     def counted(*args, **kwargs):
-        with torch_cuda.counting() as counter:
+        with torch_cuda.counting() as counter, no_wait_for_own_work(torch_cuda.runtime):
             result = own_step(*args, **kwargs)
+        del counter["kernels"]  # Masks may wait for the batch before.
         waits.append(+counter)
         return result
 
