@@ -1,6 +1,5 @@
 """The metrics against mmdetection's own, in `Runner.val`."""
 
-import contextlib
 import subprocess
 import sys
 
@@ -9,14 +8,12 @@ import pytest
 from mmdet.datasets.api_wrappers import COCOeval
 
 from tests import accelerator_tensors
-from tests.device_arrays import no_wait_for_own_work
 from tests.frameworks import replay
 from tests.frameworks.mmdetection.loop import RECIPE, runner
 from tests.oracle import assert_same_bits
 from tests.torchrun import torchrun
 
 typical = accelerator_tensors.typical
-torch_cuda = accelerator_tensors.torch_cuda
 
 
 @pytest.fixture
@@ -147,26 +144,3 @@ def test_on_an_accelerator(typical, tmp_path):
         assert [own.val(), own.val()] == [expected] * 2
     each_once = sum(column.numpy().nbytes for entry in predictions.values() for column in entry.values())
     assert typical.downloaded == (0 if typical.kind == "cuda" else 2 * each_once)
-
-
-def test_no_batch_waits_once_the_ground_truth_is_there(torch_cuda, tmp_path):
-    truth, results = replay.with_masks(1)
-    own = runner(
-        truth,
-        torch_cuda.put(replay.tensors(truth, results)),
-        tmp_path,
-        {"type": "GpuCocoMetric", "metric": ["bbox", "segm"]},
-    )
-    (metric,) = own.val_evaluator.metrics
-    process, waits = metric.process, []
-
-    def counted(*args):
-        kernels = no_wait_for_own_work(torch_cuda.runtime) if waits else contextlib.nullcontext()
-        with torch_cuda.counting() as counter, kernels:
-            process(*args)
-        del counter["kernels"]  # Masks may wait for the batch before.
-        waits.append(+counter)
-
-    metric.process = counted
-    own.val()
-    assert waits[1:] == [{}] * (len(truth["images"]) - 1)

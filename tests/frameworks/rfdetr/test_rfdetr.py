@@ -118,7 +118,7 @@ def test_only_rfdetrs_own_code_waits(folder, torch_cuda, with_masks, monkeypatch
     waits, its_own = [], []
 
     def counted(into, function, *args, **kwargs):
-        with torch_cuda.counting() as counter, no_wait_for_own_work(torch_cuda.runtime):
+        with torch_cuda.counting() as counter:
             result = function(*args, **kwargs)
         del counter["kernels"]  # Masks may wait for the batch before.
         into.append(counter)
@@ -126,7 +126,8 @@ def test_only_rfdetrs_own_code_waits(folder, torch_cuda, with_masks, monkeypatch
 
     def on_the_accelerator(callback, trainer, module, outputs, *args):
         moved = torch_cuda.put(outputs | {"results": list(map(dict, outputs["results"]))})
-        counted(waits, batch_end, callback, trainer, module, moved, *args)
+        with no_wait_for_own_work(torch_cuda.runtime):
+            counted(waits, batch_end, callback, trainer, module, moved, *args)
 
     monkeypatch.setattr(COCOEvalCallback, "on_validation_batch_end", on_the_accelerator)
     monkeypatch.setattr(

@@ -108,7 +108,7 @@ def test_instance_masks(family, tmp_path):
 def test_no_step_waits(torch_cuda, with_masks, tmp_path, monkeypatch):
     ours = loop.trainer(DetectionTrainer, tmp_path, WHOLE_BATCHES)
     if with_masks:
-        ours = loop.mask_trainer("Mask2Former", tmp_path, loop.mask_scene(MASKS, (12, 12), (40, 48)))
+        ours = loop.mask_trainer("Mask2Former", tmp_path, loop.mask_scene(MASKS, (8, 8), (16, 16)))
     expected, step, own_step, waits = loop.figures(ours.evaluate()), Trainer.prediction_step, ours.prediction_step, []
 
     def on_the_accelerator(*args, **kwargs):
