@@ -22,6 +22,12 @@ DEVICE i64 label_at(const PixelMap& map, const char* pixel) {
     return load<u8>(pixel) | load<u8>(pixel + map.channel_stride) << 8 | load<u8>(pixel + 2 * map.channel_stride) << 16;
   if (map.type == UINT8) return load<u8>(pixel);
   i64 label = 0;
-  const bool is_whole = read_integer(Column{pixel, map.type, 0, 0, 0, 0}, 0, &label);
+  bool is_whole = true;
+  if (map.type == INT64)
+    label = load<i64>(pixel);
+  else if (map.type == INT32)
+    label = load<i32>(pixel);
+  else
+    is_whole = read_integer(Column{pixel, map.type, 0, 0, 0, 0}, 0, &label);
   return is_whole && label > -LABEL_LIMIT && label < LABEL_LIMIT ? label : -LABEL_LIMIT;
 }

@@ -56,30 +56,23 @@ DEVICE i64 counted_label(const PixelMap& map, const char* pixel, bool has_rims) 
   return has_rims ? load<i32>(pixel) : label_at(map, pixel);
 }
 
-// Bit n is set if pixel n of these 64 may differ from the one before it. They have SIZE bytes each, without gaps.
+// Sets `differs[n]` to 1 if pixel n of these 64 differs from the one before it. They have SIZE bytes each.
 template <int SIZE>
-DEVICE u64 changed_pixels(const char* pixels) {
-  u64 any = 0;
-  for (int byte = 0; byte < 64 * SIZE; byte += 8) any |= load<u64>(pixels + byte) ^ load<u64>(pixels + byte - SIZE);
-  if (!any) return 0;
-  u8 differs[64];
+DEVICE void mark_changes(const char* pixels, u8* __restrict__ differs) {
+  for (int byte = 0; byte < 64 * SIZE; byte += 64) prefetch(pixels + 2048 + byte);
   for (int pixel = 0; pixel < 64; ++pixel) {
     const char* own = pixels + pixel * SIZE;
-    if constexpr (SIZE == 1) differs[pixel] = load<u8>(own) != load<u8>(own - 1);
-    if constexpr (SIZE == 2) differs[pixel] = load<u16>(own) != load<u16>(own - 2);
-    if constexpr (SIZE == 3) differs[pixel] = (load<u32>(own - 1) >> 8) != (load<u32>(own - 3) & 0xffffff);
-    if constexpr (SIZE == 4) differs[pixel] = load<u32>(own) != load<u32>(own - 4);
-    if constexpr (SIZE == 8) differs[pixel] = load<u64>(own) != load<u64>(own - 8);
+    if constexpr (SIZE == 1) differs[pixel] |= load<u8>(own) != load<u8>(own - 1);
+    if constexpr (SIZE == 2) differs[pixel] |= load<u16>(own) != load<u16>(own - 2);
+    if constexpr (SIZE == 3) differs[pixel] |= (load<u32>(own - 1) >> 8) != (load<u32>(own - 3) & 0xffffff);
+    if constexpr (SIZE == 4) differs[pixel] |= load<u32>(own) != load<u32>(own - 4);
+    if constexpr (SIZE == 8) differs[pixel] |= load<u64>(own) != load<u64>(own - 8);
   }
-  u64 changed = 0;
-  for (int byte = 0; byte < 8; ++byte)  // The product gathers eight bytes' lowest bits in its top byte.
-    changed |= (load<u64>((const char*)differs + 8 * byte) * 0x0102040810204080ull >> 56) << 8 * byte;
-  return changed;
 }
 
-// A pixel's bytes if a row has no gaps, or else 0.
+// A pixel's bytes if a row has no gaps, or else 0. Colours may have a fourth byte, as Pillow stores them.
 DEVICE i64 packed_size(const PixelMap& map) {
-  if (map.channels == 3) return map.channel_stride == 1 && map.pixel_stride == 3 ? 3 : 0;
+  if (map.channels == 3) return map.channel_stride == 1 && (map.pixel_stride == 3 || map.pixel_stride == 4) ? map.pixel_stride : 0;
   const i64 type = map.type;
   const i64 size = type == INT64 || type == UINT64 || type == FLOAT64   ? 8
                    : type == INT32 || type == UINT32 || type == FLOAT32 ? 4
@@ -88,13 +81,51 @@ DEVICE i64 packed_size(const PixelMap& map) {
   return map.pixel_stride == size ? size : 0;
 }
 
-DEVICE u64 changed_pixels(const char* pixels, i64 size) {
-  return size == 1   ? changed_pixels<1>(pixels)
-         : size == 8 ? changed_pixels<8>(pixels)
-         : size == 4 ? changed_pixels<4>(pixels)
-         : size == 3 ? changed_pixels<3>(pixels)
-         : size == 2 ? changed_pixels<2>(pixels)
-                     : ~0ull;
+DEVICE void mark_changes(const char* pixels, i64 size, u8* __restrict__ differs) {
+  if (size == 1) return mark_changes<1>(pixels, differs);
+  if (size == 8) return mark_changes<8>(pixels, differs);
+  if (size == 4) return mark_changes<4>(pixels, differs);
+  if (size == 3) return mark_changes<3>(pixels, differs);
+  if (size == 2) return mark_changes<2>(pixels, differs);
+  for (int pixel = 0; pixel < 64; ++pixel) differs[pixel] = 1;
+}
+
+// Appends `first + n` to a list for each n of 64 that differs, and returns the list's length. It writes up to 64
+// entries whatever their number, since a loop of unforeseeable length costs a CPU more than those.
+DEVICE int append_changes(const u8* differs, i32 first, i32* list, int length) {
+  u64 changed = 0;
+  for (int byte = 0; byte < 8; ++byte)  // The product gathers eight bytes' lowest bits in its top byte.
+    changed |= (load<u64>((const char*)differs + 8 * byte) * 0x0102040810204080ull >> 56) << 8 * byte;
+  const int end = length + count_bits(changed);
+  do {
+    for (int entry = 0; entry < 4; ++entry, changed &= changed - 1)
+      list[length++] = first + lowest_bit(changed | 1ull << 63);
+  } while (changed);
+  return end;
+}
+
+const int STRETCH_PIXELS = 2048;  // A CPU lists the runs of so many pixels, and counts them while they are in its cache.
+
+// Adds the runs of all but a row's last few pixels, and returns how many pixels that is. The sizes are `packed_size`.
+template <typename KeyAt, typename Add>
+DEVICE i64 add_runs(const char* target, i64 target_size, const char* predicted, i64 predicted_size, i64 width,
+                    KeyAt key_at, Add add) {
+  if (!width) return 0;
+  i64 done = 0;
+  i64 x = 1;
+  while (x + 64 < width) {  // The last pixel's fourth byte may lie outside the array.
+    i32 ends[STRETCH_PIXELS];
+    int runs = 0;
+    for (const i64 stop = minimum(x + STRETCH_PIXELS, width - 1); x + 64 <= stop; x += 64) {
+      u8 differs[64] = {};
+      mark_changes(target + x * target_size, target_size, differs);
+      mark_changes(predicted + x * predicted_size, predicted_size, differs);
+      runs = append_changes(differs, x, ends, runs);
+    }
+    for (int run = 0; run < runs; done = ends[run++]) add(key_at(ends[run] - 1), ends[run] - done);
+  }
+  add(key_at(x - 1), x - done);
+  return x;
 }
 
 // Each image is cut into `bands` of rows, and each of those is an item.
@@ -119,20 +150,14 @@ GROUP_KERNEL(count_label_pairs, const PixelMap* __restrict__ targets, const Pixe
       };
       i64 done = 0;
       if constexpr (LANES == 1) {  // A CPU finds the ends of runs in the raw bytes, which takes unaligned loads.
+        const auto add = [&](u64 key, u32 pixels) { add_run(cache, tables, image, key, pixels); };
         const i64 target_size = packed_size(target);
         const i64 predicted_size = packed_size(predicted);
-        i64 x = 1;
-        for (; x + 64 <= width; x += 64) {
-          u64 changed = changed_pixels(target_row + x * target.pixel_stride, target_size) |
-                        changed_pixels(predicted_row + x * predicted.pixel_stride, predicted_size);
-          for (; changed; changed &= changed - 1) {
-            const i64 end = x + lowest_bit(changed);
-            add_run(cache, tables, image, key_at(end - 1), end - done);
-            done = end;
-          }
-        }
-        if (width) add_run(cache, tables, image, key_at(x - 1), x - done);
-        done = x;
+        const auto key_of_bytes = [=](i64 x) { return pair_key(load<u8>(target_row + x), load<u8>(predicted_row + x)); };
+        if (target.type == UINT8 && predicted.type == UINT8 && target_size == 1 && predicted_size == 1)
+          done = add_runs(target_row, 1, predicted_row, 1, width, key_of_bytes, add);
+        else
+          done = add_runs(target_row, target_size, predicted_row, predicted_size, width, key_at, add);
       }
       for (; done < width; done += LANES) {
         const i64 x = done + lane();

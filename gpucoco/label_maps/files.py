@@ -57,7 +57,10 @@ def _labels(image: Image.Image) -> Pixels:
 
 def _ids(image: Image.Image) -> Pixels:
     """Colours, in whatever way they are stored. A 16-bit grey level is an id."""
-    return np.asarray(image if image.mode == "RGB" or image.mode.startswith("I") else image.convert("RGB"))
+    if image.mode.startswith("I"):
+        return np.asarray(image)
+    padded = (image if image.mode == "RGB" else image.convert("RGB")).tobytes("raw", "RGBX")  # as Pillow holds them
+    return np.frombuffer(padded, np.uint8).reshape(image.height, image.width, 4)[..., :3]
 
 
 def _decoded(
