@@ -72,7 +72,8 @@ DEVICE void mark_changes(const char* pixels, u8* __restrict__ differs) {
 
 // A pixel's bytes if a row has no gaps, or else 0. Colours may have a fourth byte, as Pillow stores them.
 DEVICE i64 packed_size(const PixelMap& map) {
-  if (map.channels == 3) return map.channel_stride == 1 && (map.pixel_stride == 3 || map.pixel_stride == 4) ? map.pixel_stride : 0;
+  if (map.channels == 3)
+    return map.channel_stride == 1 && (map.pixel_stride == 3 || map.pixel_stride == 4) ? map.pixel_stride : 0;
   const i64 type = map.type;
   const i64 size = type == INT64 || type == UINT64 || type == FLOAT64   ? 8
                    : type == INT32 || type == UINT32 || type == FLOAT32 ? 4
@@ -104,7 +105,8 @@ DEVICE int append_changes(const u8* differs, i32 first, i32* list, int length) {
   return end;
 }
 
-const int STRETCH_PIXELS = 2048;  // A CPU lists the runs of so many pixels, and counts them while they are in its cache.
+const int STRETCH_PIXELS =
+    2048;  // A CPU lists the runs of so many pixels, and counts them while they are in its cache.
 
 // Adds the runs of all but a row's last few pixels, and returns how many pixels that is. The sizes are `packed_size`.
 template <typename KeyAt, typename Add>
@@ -153,7 +155,9 @@ GROUP_KERNEL(count_label_pairs, const PixelMap* __restrict__ targets, const Pixe
         const auto add = [&](u64 key, u32 pixels) { add_run(cache, tables, image, key, pixels); };
         const i64 target_size = packed_size(target);
         const i64 predicted_size = packed_size(predicted);
-        const auto key_of_bytes = [=](i64 x) { return pair_key(load<u8>(target_row + x), load<u8>(predicted_row + x)); };
+        const auto key_of_bytes = [=](i64 x) {
+          return pair_key(load<u8>(target_row + x), load<u8>(predicted_row + x));
+        };
         if (target.type == UINT8 && predicted.type == UINT8 && target_size == 1 && predicted_size == 1)
           done = add_runs(target_row, 1, predicted_row, 1, width, key_of_bytes, add);
         else

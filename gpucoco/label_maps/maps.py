@@ -107,7 +107,7 @@ def read_maps(reader: BatchReader, layout: Layout, wanted: str) -> DeviceMaps:
     rows = np.array([*map(described, range(len(views)), views)], np.int64).reshape(-1, len(struct("PixelMap")))
     if is_stacked:
         rows = rows.repeat(reader.slots, axis=0)
-        rows[:, 0] += np.arange(reader.slots) * views[0].strides[0]
+        rows[:, 0] += np.arange(reader.slots, dtype=np.int64) * views[0].strides[0]
     return DeviceMaps(rows, layout is as_logits)
 
 

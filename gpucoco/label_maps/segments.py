@@ -127,12 +127,13 @@ def _listed(batch: MapBatch, info: Sequence[Sequence[Mapping[str, Any]]]) -> Lis
         try:
             for segment in own:
                 labels.append(segment["category_id"] if "category_id" in segment else segment["label_id"])
-                numbers += float(segment["id"]), float(segment.get("iscrowd") or 0), float(segment.get("area", np.nan))
+                area = np.nan if segment.get("area") is None else segment["area"]
+                numbers += float(segment["id"]), float(segment.get("iscrowd") or 0), float(area)
         except (AttributeError, LookupError, OverflowError, TypeError, ValueError):
             problem = "its segments_info must be a list of dicts, each with a numeric id and a category_id or label_id"
             raise batch.image_error(slot, problem) from None
     ids, crowds, areas = np.array(numbers).reshape(-1, 3).T
-    slots = np.arange(images).repeat([*map(len, info)])
+    slots = np.arange(images, dtype=np.int64).repeat([*map(len, info)])
     for row in np.flatnonzero(~(abs(ids) < LABEL_LIMIT) | (ids != np.floor(ids)))[:1]:
         raise batch.image_error(slots[row], f"a segment's id is {ids[row]}; it must be whole, within ±{LABEL_LIMIT:,}")
     keys = _key(slots, ids.astype(np.int64))
@@ -144,7 +145,7 @@ def _listed(batch: MapBatch, info: Sequence[Sequence[Mapping[str, Any]]]) -> Lis
     for row in np.flatnonzero(is_repeated & (listed.label[1:] != listed.label[:-1]))[:1]:
         slot, id = _slot_and_id(listed.key[row])
         raise batch.image_error(slot, f"segment {id} is listed with two categories. Give each segment an id of its own")
-    return Listed(*(column[np.append(~is_repeated, True)] for column in listed))  # type: ignore[arg-type]
+    return Listed(*(column[np.append(~is_repeated, True)] for column in listed))
 
 
 def segment_table(

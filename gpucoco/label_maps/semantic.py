@@ -270,6 +270,8 @@ class SemanticEvaluator(MapEvaluator[SemanticSummary]):
             raise batch.error(
                 "a frame and a threshold go with floating-point logits [B, K, h, w], but these are labels"
             )
+        if batch.reading and threshold is None and self._settings["num_classes"] == 1:
+            raise InvalidConfig("one channel of logits tells two classes apart; give num_classes=2 and a threshold")
         if threshold is not None and (self._settings["num_classes"] != 2 or np.isnan(threshold)):
             raise InvalidConfig("a threshold must be a number, and goes with num_classes=2")
         self._add(batch, MapBatch.of("targets", targets), image_ids)

@@ -30,7 +30,7 @@ from gpucoco.state.store import Columns, Schema, row_bytes
 from gpucoco.state.task import Task
 
 _INDEX = np.dtype(np.int32)
-_MOST_DEFERRED_PAIRS = 1 << 22  # of a batch's room. Their tables take 160 MiB.
+_MOST_DEFERRED_PAIRS = 1 << 22  # of a batch's room. Their tables take 40 bytes each, or up to twice that.
 
 
 @dataclass
