@@ -7,11 +7,10 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, PngImagePlugin
 
 from gpucoco.backend.cpu import thread_count
 from gpucoco.data.ids import Id, Ids, plain_id
@@ -21,6 +20,9 @@ from gpucoco.label_maps.panoptic import PanopticEvaluator, PanopticSummary
 from gpucoco.label_maps.segments import Segments
 from gpucoco.label_maps.semantic import SemanticEvaluator, SemanticSummary
 from gpucoco.profiling import report_progress, stage
+
+if TYPE_CHECKING:
+    from PIL import Image
 
 StrPath = str | os.PathLike[str]
 Pixels = NDArray[Any]
@@ -33,6 +35,8 @@ _DECODING_PIXELS = 1 << 27  # No further file is begun while so many are being d
 
 def _open(path: Path) -> Image.Image:
     """Reads only the header. `Image.open` would refuse an aerial image for its many pixels."""
+    from PIL import PngImagePlugin  # `import gpucoco` does not load Pillow.
+
     try:
         image = PngImagePlugin.PngImageFile(path)
     except (SyntaxError, ValueError) as error:
