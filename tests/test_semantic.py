@@ -117,7 +117,9 @@ def test_logits_are_resized_as_torch_does(device, small, size, align_corners):
     assert np.array_equal(labels_of(logits, size, device, align_corners=align_corners), expected)
 
 
-@pytest.mark.parametrize(("classes", "small", "size"), [(19, (30, 300), (120, 1200)), (300, (12, 9), (47, 40)), (5, (3, 270), (3, 270))])
+@pytest.mark.parametrize(
+    ("classes", "small", "size"), [(19, (30, 300), (120, 1200)), (300, (12, 9), (47, 40)), (5, (3, 270), (3, 270))]
+)
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "channels_last"])
 def test_a_pixel_differs_from_torch_only_within_rounding(classes, small, size, dtype):
     torch = pytest.importorskip("torch")

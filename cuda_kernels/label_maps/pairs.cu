@@ -105,8 +105,8 @@ DEVICE int append_changes(const u8* differs, i32 first, i32* list, int length) {
   return end;
 }
 
-const int STRETCH_PIXELS =
-    2048;  // A CPU lists the runs of so many pixels, and counts them while they are in its cache.
+// A CPU lists the runs of so many pixels, and counts them while they are in its cache.
+const int STRETCH_PIXELS = 2048;
 
 // Adds the runs of all but a row's last few pixels, and returns how many pixels that is. The sizes are `packed_size`.
 template <typename KeyAt, typename Add>
