@@ -63,7 +63,12 @@ def main(folder, backend):
             evaluator.finalize()
         gpucoco.distributed.snapshot(evaluator)
 
+    maps = gpucoco.SemanticEvaluator(len(IDS))
+    for index in DistributedSampler(IDS, seed=1):
+        maps.update(*torch.full((2, 1, 2, 3), index, device=device), image_ids=[index])
+
     seen = {
+        "confusion": gpucoco.distributed.gather(maps).snapshot().confusion,
         "bad update": failure(bad_update),
         "finalized": failure(finalized_on_rank_0),
         "other params": failure(

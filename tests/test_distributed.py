@@ -2,6 +2,7 @@
 
 import pickle
 
+import numpy as np
 import pytest
 
 from tests.oracle import assert_matches_reference, reference
@@ -21,6 +22,7 @@ def test_every_rank_gets_the_single_process_result_or_the_error(tmp_path, backen
         assert len(seen["summaries"]) == 4
         for summary in seen["summaries"]:
             assert_matches_reference(summary, expected)
+        assert (seen["confusion"] == 6 * np.eye(len(worker.IDS))).all()
         assert seen["bad update"][0] == ("InvalidAnnotation" if rank == ranks - 1 else "RankFailed")
         assert "5000" in seen["bad update"][1]
         assert seen["finalized"][0] == ("InvalidConfig" if rank == 0 else "RankFailed")

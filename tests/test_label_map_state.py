@@ -8,6 +8,7 @@ import pytest
 
 import gpucoco
 from gpucoco import InvalidAnnotation, MemoryBudget, PanopticEvaluator, SemanticEvaluator
+from tests.device_arrays import to_device
 from tests.label_map_scenes import CATEGORIES, panoptic_scene
 
 
@@ -66,13 +67,15 @@ def test_a_bad_batch_is_left_out_whole(task, device, checks):
     assert evaluator.images_seen == 0
 
 
-def test_a_deferred_update_does_not_wait_for_its_own_batch(task, emulated):
-    from tests.device_arrays import to_device
+@pytest.mark.parametrize(("checks", "waits"), [("immediate", 2), ("deferred", 0)])
+def test_an_update_waits_as_often_as_the_manual_says(task, emulated, checks, waits):
+    def put(array):
+        on_device = to_device(array)
+        emulated.counts.clear()
+        return on_device
 
-    evaluator = task.new(checks="deferred", device="cuda:0")
-    task.feed(evaluator, range(6), to_device)
-    assert evaluator._state.queue is not None
-    assert not evaluator._state.store.nbytes
+    evaluator = task.feed(task.new(checks=checks), range(6), put)
+    assert emulated.counts["waits"] == waits
     assert_same(evaluator.snapshot(), task.whole())
 
 
@@ -130,7 +133,7 @@ def test_some_images_are_scored_as_if_given_alone(task):
         evaluator.snapshot(image_ids=["im9"])
 
 
-def test_gathering_gives_the_same_kind_of_evaluator(task):
+def test_gathering_without_a_process_group_gives_the_same_kind_of_evaluator(task):
     pytest.importorskip("torch")
     from gpucoco.distributed import gather
 
