@@ -65,7 +65,7 @@ def read_sections(package):
         sections[f"gpucoco.{name}"] = public_objects(package[name])
     sections["gpucoco.integrations"] = [package["integrations.analysable.Analysable"]]
     for name, module in sorted(package["integrations"].modules.items()):
-        if name != "analysable":
+        if name not in ("analysable", "ultralytics_batches"):
             sections[module.path] = public_objects(module)
     return sections
 

@@ -15,7 +15,7 @@ from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import Id, Ids
 from gpucoco.errors import InvalidConfig
 from gpucoco.instances.accumulate import Ranking, Tracer, make_axes
-from gpucoco.instances.ap_rules import score_curves
+from gpucoco.instances.ap_rules import at_best_f1, score_curves
 from gpucoco.instances.curves import Curves
 from gpucoco.instances.figures import list_figures, place_of
 from gpucoco.instances.match import Matches
@@ -68,7 +68,7 @@ class ClassCurves:
 def class_curves(matches: Matches, recall_points: Sequence[float]) -> ClassCurves:
     """Accumulates the chosen images once, under the largest cap. `recall_points` are only for `precision`."""
     ranking = Ranking(matches)
-    curves = Curves(ranking, matches.chosen_weights)
+    curves = Curves(ranking, matches.chosen_weights, with_further=False)  # They follow from `by_score`.
     area = matches.spec.main_area
     ap = curves.ap_terms()[area].mean(axis=1).T
     has_gts = curves.gt_counts[:, area] > 0
@@ -76,7 +76,10 @@ def class_curves(matches: Matches, recall_points: Sequence[float]) -> ClassCurve
     points = make_axes(dataclasses.replace(matches, spec=finer), curves.caps, None).points
 
     gt_counts = matches.backend.upload(curves.gt_counts)
-    by_score = score_curves(ranking, matches.chosen_weights, gt_counts) if curves.further else {}
+    by_score = {}
+    if matches.spec.protocol.figures == "best f1":
+        by_score = score_curves(ranking, matches.chosen_weights, gt_counts)
+        curves.further = at_best_f1(matches.backend, by_score)
 
     def queue(tracer: Tracer) -> list[Array]:
         at_points = copy.copy(tracer)

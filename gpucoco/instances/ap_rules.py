@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gpucoco.backend import Array, Table
+from gpucoco.backend import Array, Backend, Table
 from gpucoco.backend.source import enum
 from gpucoco.instances.accumulate import Ranking, Tracer
 from gpucoco.spec import Spec
@@ -112,11 +112,9 @@ def score_curves(ranking: Ranking, image_weight: Array | None, gt_counts: Array)
     return curves
 
 
-def at_best_f1(ranking: Ranking, image_weight: Array | None, gt_counts: Array) -> Table:
+def at_best_f1(backend: Backend, curves: Table) -> Table:
     """Each class's `precision` and `recall` at the score with the best mean F1: float64 [K], -1 without GTs."""
-    backend = ranking.matches.backend
-    classes = len(ranking.category_ids)
-    curves = score_curves(ranking, image_weight, gt_counts)
+    classes = len(curves["recall"])
     mean_f1, smoothed = (backend.empty(_SCORE_SAMPLES, np.float64) for _ in range(2))
     backend.launch("average_f1", _SCORE_SAMPLES, curves=curves, classes=classes, mean_f1=mean_f1, cost=1 + classes // 4)
     backend.launch("smooth_f1", _SCORE_SAMPLES, mean_f1=mean_f1, smoothed=smoothed, cost=16)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from gpucoco.atomic import cached_property
 from gpucoco.backend import Array, Backend
 from gpucoco.instances.accumulate import Ranking, Tracer, list_hits
-from gpucoco.instances.ap_rules import ap_terms, at_best_f1
+from gpucoco.instances.ap_rules import ap_terms, at_best_f1, score_curves
 from gpucoco.profiling import stage
 
 Floats = NDArray[np.float64]
@@ -44,7 +44,14 @@ class Curves:
     """
 
     @stage("accumulate")
-    def __init__(self, ranking: Ranking, image_weight: Array | None = None, *, with_subsets: bool = True) -> None:
+    def __init__(
+        self,
+        ranking: Ranking,
+        image_weight: Array | None = None,
+        *,
+        with_subsets: bool = True,
+        with_further: bool = True,
+    ) -> None:
         matches = ranking.matches
         subsets = matches.subset_weights(image_weight) if with_subsets else {}
         self.of_subsets = {name: Curves(ranking, weights, with_subsets=False) for name, weights in subsets.items()}
@@ -61,8 +68,10 @@ class Curves:
             else matches.spec.shared(self.backend, "gt counts", count, sizes, self.axes)
         )
         self._spec = matches.spec
-        has_further = matches.spec.protocol.figures == "best f1"
-        self.further = at_best_f1(ranking, image_weight, self._gt_counts) if has_further else {}
+        has_further = with_further and matches.spec.protocol.figures == "best f1"
+        self.further = (
+            at_best_f1(self.backend, score_curves(ranking, image_weight, self._gt_counts)) if has_further else {}
+        )
         self._source: tuple[Ranking, Array | None] | None = ranking, image_weight
         # Few GTs are matched by more than two detections over all the criteria, and few detections match crowds.
         self._find_hits(min(len(ranking.order), 2 * len(sizes) + len(ranking.order) // 16 + 1024))

@@ -38,7 +38,11 @@ class Analysable:
     def _new_group(self, dataset: Dataset | None, params: Mapping[str, Params], **options: Any) -> EvaluatorGroup:
         self._warn_once.start_epoch()
         kept = {
-            name: dataclasses.replace(p, retain_iou=self.retain_iou, error_analysis=self.error_analysis and p.use_cats)
+            name: dataclasses.replace(
+                p,
+                retain_iou=p.retain_iou or self.retain_iou,
+                error_analysis=p.error_analysis or (self.error_analysis and p.use_cats),
+            )
             for name, p in params.items()
         }
         options = {"unknown_categories": "error", "checks": "deferred", **options}

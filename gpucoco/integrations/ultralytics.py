@@ -1,54 +1,103 @@
-"""Validators and trainers for Ultralytics: `model.val(validator=...)` and `model.train(trainer=...)`.
+"""Validators and trainers for Ultralytics. After `install()`, `model.train()` and `model.val()` use them.
 
-They subclass the package's own, which still makes the confusion matrix and the files of `save_json` and `save_txt`.
+They subclass the package's own, whose loop over the images still runs for `save_json`, `save_txt` and `visualize`.
 """
 
 from __future__ import annotations
 
 import copy
-import itertools
+import dataclasses
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from ultralytics.models.yolo import detect, pose, segment
-from ultralytics.utils import RANK, metrics, ops
 
-from gpucoco import Detections, Params, StreamingEvaluator, Targets
+from gpucoco import Cells, EvalError, InvalidConfig, Params, StreamingEvaluator
 from gpucoco.analysis.by_cell import column_by_image
 from gpucoco.analysis.summaries import class_curves
 from gpucoco.analysis.tables import per_image
-from gpucoco.group import Names
+from gpucoco.group import EvaluatorGroup, Names
 from gpucoco.integrations.analysable import Analysable
+from gpucoco.integrations.ultralytics_batches import (
+    Batches,
+    Columns,
+    RawMasks,
+    Tensors,
+    at_mask_size,
+    gt_counts,
+    mask_columns,
+    pose_columns,
+)
 from gpucoco.integrations.versions import check_version
+from gpucoco.params import one_iou_type
 
-Tensors = dict[str, torch.Tensor]
-Columns = dict[str, Any]  # arguments of `Detections` or `Targets`.
+check_version("ultralytics")  # An older release fails obscurely in the lines below.
+
+import ultralytics  # noqa: E402
+from ultralytics.models.yolo import YOLO, detect, obb, pose, segment  # noqa: E402
+from ultralytics.nn.tasks import guess_model_task, yaml_model_load  # noqa: E402
+from ultralytics.utils import DEFAULT_CFG, LOGGER, RANK, checks, metrics, ops  # noqa: E402
+
 _AXIS = np.linspace(0, 1, 1000)  # The curves are sampled at these scores, or at these recalls.
-_PRED_KEYS = {"boxes": "bboxes", "scores": "conf", "category_ids": "cls"}
-_RESULT_NAMES = {"bbox": "box", "segm": "seg", "keypoints": "pose"}
+_RESULT_NAMES = {"bbox": "box", "probiou": "box", "segm": "seg", "keypoints": "pose"}
 _PLOT_PREFIXES = {"box": "Box", "seg": "Mask", "pose": "Pose"}
+_CONFUSION_IOU = 0.45  # A pair counts in the confusion matrix if its IoU is above this.
+_CONFUSES_BY_SCORE = checks.check_version(ultralytics.__version__, ">=8.4.184")  # Earlier ones go by IoU first.
+_MOST_REPORTED_PAIRS = 10**8  # The report's pictures keep an IoU, of 8 bytes, for each pair in a cell.
 
 
-def _joined(batches: Sequence[Columns]) -> Columns:
-    """A column is a tensor or a list."""
-    parts = {name: [batch[name] for batch in batches] for name in batches[0]}
-    return {
-        name: list(itertools.chain(*each)) if isinstance(each[0], list) else torch.cat(each)
-        for name, each in parts.items()
-    }
+def install() -> None:
+    """Make every `YOLO` model train and validate with gpucoco, for detection, segmentation, poses and oriented boxes.
+
+    Other tasks, other model classes, and a `trainer` or `validator` that you pass are left as they are.
+    """
+    if not isinstance(YOLO.task_map, _TaskMap):
+        YOLO.task_map = _TaskMap(YOLO.task_map)
+
+
+class _TaskMap:
+    """`YOLO.task_map` with our classes in the place of the package's own. A trainer's class reaches its other ranks."""
+
+    def __init__(self, stock: property) -> None:
+        self.stock = stock
+
+    def __get__(self, model: Any, owner: type) -> Any:
+        if model is None:
+            return self
+        tasks = self.stock.__get__(model)
+        for trainer in (DetectionTrainer, SegmentationTrainer, PoseTrainer, OBBTrainer):
+            tasks[trainer._VALIDATOR._TASK] |= {"trainer": trainer, "validator": trainer._VALIDATOR}
+        return tasks
+
+
+def _check_task(user: object, own_task: str, task: str | None) -> None:
+    if task not in (None, own_task):
+        raise InvalidConfig(
+            f"{type(user).__name__} is for the task {own_task!r}, but this model's is {task!r}. Leave the class out, "
+            "and call gpucoco.integrations.ultralytics.install() first, which picks the right one"
+        )
 
 
 class _Filled:
     """The validator fills these results in, so they collect and compute nothing themselves."""
+
+    _group: EvaluatorGroup | None = None
+    _captions: Mapping[str, Any] = {}
 
     def update_stats(self, stat: object) -> None:
         pass
 
     def process(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         return {}
+
+    def analyses(self, iou_type: str | None = None) -> Cells:
+        """The matches behind these results, as `Cells`. With masks or poses, name "bbox", "segm" or "keypoints"."""
+        if self._group is None:
+            raise InvalidConfig("analyses() needs a validation that has ended, and on several ranks the first rank")
+        return self._group.analyses(one_iou_type(iou_type, list(self._group.evaluators)), **self._captions)
 
 
 class DetMetrics(_Filled, metrics.DetMetrics):  # type: ignore[misc]
@@ -63,19 +112,28 @@ class PoseMetrics(_Filled, metrics.PoseMetrics):  # type: ignore[misc]
     """The results of `PoseValidator`."""
 
 
+class OBBMetrics(_Filled, metrics.OBBMetrics):  # type: ignore[misc]
+    """The results of `OBBValidator`."""
+
+
 class DetectionValidator(Analysable, detect.DetectionValidator):  # type: ignore[misc]
     """For `model.val(validator=...)`. It matches each batch on the device that made it.
 
     Attributes:
         evaluators: The last run's `StreamingEvaluator` for "box", and for "seg" or "pose", with every rank's images.
+        report: Whether a validation with `plots=True`, other than an epoch's, writes report.html to its folder.
     """
 
+    report = True
+    _TASK = "detect"
+    _BOX_IOU = "bbox"
     _RESULTS: ClassVar[type] = DetMetrics
     _BATCHES_PER_UPDATE = 16  # An update for each adds a fifth to the time for boxes, and doubles it for poses.
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        check_version("ultralytics")
-        super().__init__(*args, **kwargs)
+    def __init__(self, dataloader: Any = None, save_dir: Any = None, args: Any = None, _callbacks: Any = None) -> None:
+        if isinstance(args, dict) and args.get("model"):  # `model.val` names its model, and that one's task.
+            _check_task(self, self._TASK, args.get("task"))
+        super().__init__(dataloader, save_dir, args, _callbacks)
         self.metrics = self._RESULTS()
 
     @property
@@ -87,64 +145,115 @@ class DetectionValidator(Analysable, detect.DetectionValidator):  # type: ignore
 
     def init_metrics(self, model: torch.nn.Module) -> None:
         """Ultralytics' hook at the start of a run."""
+        inner = getattr(model, "model", None)  # An exported model has its task itself, and torch's is wrapped.
+        _check_task(self, self._TASK, getattr(model, "task", None) or getattr(inner, "task", None))
         super().init_metrics(model)
-        params = {"bbox": Params(protocol="ultralytics"), **self._further_params()}
-        self._group = self._new_group(None, params)
-        self._last_group = None
-        self._waiting: list[tuple[Columns, Columns, Columns]] = []
+        args = self.args
+        plots_on_host = args.plots and (args.visualize or not _CONFUSES_BY_SCORE)
+        self._runs_stock_loop = args.save_json or args.save_txt or plots_on_host
+        self._writes_report = self.report and args.plots and not self.training and self.dataloader is not None
+        draws = self._writes_report and self._most_pairs() <= _MOST_REPORTED_PAIRS
+        boxes = Params(
+            protocol="ultralytics", iou_type=self._BOX_IOU, retain_iou=draws, error_analysis=self._writes_report
+        )
+        # The CPU has no waits to save, and is quicker on rows that are still in its cache.
+        self._checks = "immediate" if self.device.type == "cpu" else "deferred"
+        self._group = self._new_group(None, {self._BOX_IOU: boxes, **self._further_params()}, checks=self._checks)
+        self._confusions = self._new_confusions() if args.plots and not self._runs_stock_loop else None
+        self._last_group = self.metrics._group = None
+        self._in_photographs = draws or self.retain_iou
+        self._waiting = Batches(self._in_photographs)
 
-    def _shapes(self, preds: list[Tensors], batch: dict[str, Any]) -> tuple[Columns, Columns]:
+    def _most_pairs(self) -> int:
+        labels = getattr(self.dataloader.dataset, "labels", ())
+        return int(self.args.max_det * sum(len(image["cls"]) for image in labels))
+
+    def _new_confusions(self) -> EvaluatorGroup:
+        """An evaluator whose error analysis pairs boxes across classes, as the package's confusion matrix does."""
+        own = self.evaluators["box"].params
+        threshold = math.nextafter(_CONFUSION_IOU, 1)
+        params = dataclasses.replace(
+            own, protocol="coco", iou_thresholds=[threshold], retain_iou=False, error_analysis=True
+        )
+        return EvaluatorGroup.start(None, {"confusions": params}, self._warn_once, checks=self._checks)
+
+    def preprocess(self, batch: Tensors) -> Any:
+        """Counts the GTs while they are still on the host."""
+        return super().preprocess(batch | {"gt_counts": gt_counts(batch)})
+
+    def _shapes(self, preds: list[Tensors], batch: Tensors) -> tuple[Columns, Columns]:
         """The detections' and the GTs' masks or keypoints, if the task has any."""
         return {}, {}
 
-    def update_metrics(self, preds: list[Tensors], batch: dict[str, Any]) -> None:
-        """Adds a batch. Its GTs are flat, image after image, and their boxes are centred and run from 0 to 1."""
+    def update_metrics(self, preds: list[Tensors], batch: Tensors) -> None:
+        """Adds a batch."""
         preds = [self._prepare_pred(pred) for pred in preds]
-        height, width = batch["img"].shape[2:]
-        detections, targets = self._shapes(preds, batch)
-        detections |= {name: torch.cat([pred[key] for pred in preds]).float() for name, key in _PRED_KEYS.items()}
-        detections["counts"] = [pred["cls"].shape[0] for pred in preds]
-        targets["category_ids"] = batch["cls"].reshape(-1)
-        targets["boxes"] = ops.xywh2xyxy(batch["bboxes"]) * batch["bboxes"].new_tensor([width, height] * 2)
-        targets["counts"] = (batch["batch_idx"] == torch.arange(len(preds), device=self.device)[:, None]).sum(1)
-        self._waiting.append((detections, targets, {"files": list(batch["im_file"])}))
+        self._waiting.add(preds, batch, self._shapes(preds, batch))
         if len(self._waiting) >= self._BATCHES_PER_UPDATE:
             self._match_waiting()
-        if self.args.plots or self.args.save_json or self.args.save_txt:
+        if self._runs_stock_loop:
             super().update_metrics(preds, batch)
         else:
             self.seen += len(preds)
 
     def _match_waiting(self) -> None:
-        if self._waiting:
-            detections, targets, names = map(_joined, zip(*self._waiting, strict=True))
-            self._waiting = []
-            sides = Detections(box_format="xyxy", **detections), Targets(box_format="xyxy", **targets)
-            self._group.update(*sides, names=Names(**names))
+        waiting, self._waiting = self._waiting, Batches(self._in_photographs)
+        if waiting:
+            sides = [self._group.within_reach(side) for side in waiting.sides()]
 
-    def _process_batch(self, preds: Tensors, batch: dict[str, Any]) -> dict[str, Any]:
+            def adapt(iou_type: str, side: Any) -> Any:
+                return at_mask_size(sides[0], side) if iou_type == "segm" else side
+
+            self._group.update(*sides, names=Names(files=waiting.files), adapt=adapt)
+            if self._confusions:
+                self._confusions.update(*sides)
+
+    def _process_batch(self, preds: Tensors, batch: Tensors) -> dict[str, Any]:
         """The package's own matching is left out."""
         return {}
 
     def gather_stats(self) -> None:
-        """Merges the ranks' partials."""
+        """Merges the ranks' partials. The package adds up their confusion matrices."""
         self._match_waiting()
+        if self._confusions:
+            self._count_confusions(self._confusions.evaluators["confusions"])
+            self._confusions = None
         super().gather_stats()
         if RANK >= 0:
             self._group = self._group.gather()
 
+    def _count_confusions(self, evaluator: StreamingEvaluator) -> None:
+        """The package has a row for each predicted class. Its last row and column are the background."""
+        found = evaluator.confusion_matrix(min_score=math.nextafter(float(np.float32(self.args.conf)), math.inf))
+        labels = [*found.category_ids, self.nc]
+        self.confusion_matrix.matrix[np.ix_(labels, labels)] += found.counts.T
+
     def get_stats(self) -> Any:
         """Fills in `metrics`, and returns its figures by name."""
-        self._last_group = self._group
+        self._group.check()
+        self._last_group = self.metrics._group = self._group
         self._known = {"class_names": self.names}
-        self._image_names = [os.path.basename(str(file)) for file in self._group.file_names()]
+        self.metrics._captions = {"class_names": self.class_names or self.names}
+        image_names = [os.path.basename(file or "") for file in self._group.file_names()]
         self._count_ground_truth()
         for name, evaluator in self.evaluators.items():
-            self._fill(getattr(self.metrics, name), evaluator)
+            self._fill(getattr(self.metrics, name), evaluator, image_names)
             if self.args.plots and self.metrics.nt_per_class.any():
                 self._plot_curves(getattr(self.metrics, name), _PLOT_PREFIXES[name])
+        if self._writes_report:
+            self._write_report()
         self._group.release_scratch()
         return super().get_stats()
+
+    def _write_report(self) -> None:
+        """A finished training keeps its results even if the page cannot be made."""
+        path = self.save_dir / "report.html"
+        try:
+            self.analyses(self._BOX_IOU).write_report(path, title=self.save_dir.name)
+        except (EvalError, ImportError, OSError) as error:
+            LOGGER.warning(f"gpucoco could not write {path}: {error}")
+        else:
+            LOGGER.info(f"gpucoco's report is in {path}")
 
     def _count_ground_truth(self) -> None:
         with self.evaluators["box"]._open_matches() as matches:
@@ -154,7 +263,7 @@ class DetectionValidator(Analysable, detect.DetectionValidator):  # type: ignore
         self.metrics.nt_per_class = np.bincount(labels, minlength=len(self.names))
         self.metrics.nt_per_image = np.bincount(in_images, minlength=len(self.names))
 
-    def _fill(self, results: Any, evaluator: StreamingEvaluator) -> None:
+    def _fill(self, results: Any, evaluator: StreamingEvaluator, image_names: list[str]) -> None:
         """The results cover only the classes that have GTs."""
         with evaluator._open_matches() as matches:
             curves = class_curves(matches, _AXIS.tolist())
@@ -167,7 +276,7 @@ class DetectionValidator(Analysable, detect.DetectionValidator):  # type: ignore
         at_best = (precision, recall, _f1(precision, recall), curves.ap, classes)
         results.update((*at_best, *curves.samples, _f1(*curves.samples), _AXIS.copy(), by_recall))
         counts = (by_image[column].tolist() for column in ("tp_at_50", "n_gt", "n_dt"))
-        for name, found, gts, detections in zip(self._image_names, *counts, strict=True):
+        for name, found, gts, detections in zip(image_names, *counts, strict=True):
             results.update_image_metrics(np.array([[found]]), np.empty(gts), np.empty(detections), name)
 
     def _plot_curves(self, results: Any, prefix: str) -> None:
@@ -185,41 +294,67 @@ def _f1(precision: Any, recall: Any) -> Any:
 
 
 class SegmentationValidator(DetectionValidator, segment.SegmentationValidator):  # type: ignore[misc]
-    """`DetectionValidator` for boxes and masks."""
+    """`DetectionValidator` for boxes and masks, which it scores from the prototypes and their coefficients."""
 
+    _TASK = "segment"
     _RESULTS = SegmentMetrics
     _BATCHES_PER_UPDATE = 1  # Masks are too large to keep.
+
+    def init_metrics(self, model: torch.nn.Module) -> None:
+        """Ultralytics' hook at the start of a run."""
+        super().init_metrics(model)
+        if not self._runs_stock_loop:
+            self.process = RawMasks
 
     def _further_params(self) -> dict[str, Params]:
         return {"segm": Params(protocol="ultralytics", iou_type="segm")}
 
-    def _shapes(self, preds: list[Tensors], batch: dict[str, Any]) -> tuple[Columns, Columns]:
-        targets = [self._prepare_batch(position, batch) for position in range(len(preds))]
-        masks, gt_masks = ([image["masks"] for image in side if len(image["cls"])] for side in (preds, targets))
-        return {"masks": masks}, {"masks": gt_masks}
+    def _shapes(self, preds: list[Tensors], batch: Tensors) -> tuple[Columns, Columns]:
+        return mask_columns(preds, batch, self.args.overlap_mask)
+
+    def plot_predictions(self, batch: Tensors, preds: list[Tensors], *args: Any, **kwargs: Any) -> None:
+        """Only the few batches that are plotted have their masks drawn."""
+        for pred in preds:
+            if isinstance(pred["masks"], RawMasks):
+                pred["masks"] = ops.process_mask(*pred["masks"])
+        super().plot_predictions(batch, preds, *args, **kwargs)
 
 
 class PoseValidator(DetectionValidator, pose.PoseValidator):  # type: ignore[misc]
     """`DetectionValidator` for boxes and poses."""
 
+    _TASK = "pose"
     _RESULTS = PoseMetrics
 
     def _further_params(self) -> dict[str, Params]:
         return {"keypoints": Params(protocol="ultralytics", iou_type="keypoints", sigmas=self.sigma)}
 
-    def _shapes(self, preds: list[Tensors], batch: dict[str, Any]) -> tuple[Columns, Columns]:
-        """A model may give no third value for a keypoint. It is not read."""
-        height, width = batch["img"].shape[2:]
-        points = torch.cat([pred["keypoints"] for pred in preds])
-        gt_points = batch["keypoints"].reshape(-1, self.kpt_shape[0], 3)
-        return (
-            {"keypoints": torch.nn.functional.pad(points, (0, 3 - points.shape[2]))},
-            {"keypoints": gt_points * gt_points.new_tensor([width, height, 1])},
-        )
+    def _shapes(self, preds: list[Tensors], batch: Tensors) -> tuple[Columns, Columns]:
+        return pose_columns(preds, batch, self.kpt_shape[0])
+
+
+class OBBValidator(DetectionValidator, obb.OBBValidator):  # type: ignore[misc]
+    """`DetectionValidator` for oriented boxes, by probabilistic IoU."""
+
+    _TASK = "obb"
+    _BOX_IOU = "probiou"
+    _RESULTS = OBBMetrics
 
 
 class _Trainer:
     _VALIDATOR: ClassVar[type[DetectionValidator]]
+
+    def __init__(self, cfg: Any = DEFAULT_CFG, overrides: Any = None, _callbacks: Any = None) -> None:
+        self._given_task = (overrides or {}).get("task")  # `model.train` gives its model's.
+        _check_task(self, self._VALIDATOR._TASK, self._given_task)
+        super().__init__(cfg, overrides, _callbacks)  # type: ignore[call-arg]
+
+    def get_model(self, cfg: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Refuses a model of another task."""
+        if cfg and not self._given_task:
+            task = guess_model_task(cfg if isinstance(cfg, dict) else yaml_model_load(cfg))
+            _check_task(self, self._VALIDATOR._TASK, task)
+        return super().get_model(cfg, *args, **kwargs)  # type: ignore[misc]
 
     def get_validator(self: Any) -> Any:
         """The validator of each epoch, and of the best weights at the end."""
@@ -242,3 +377,9 @@ class PoseTrainer(_Trainer, pose.PoseTrainer):  # type: ignore[misc]
     """Validates with `PoseValidator`."""
 
     _VALIDATOR = PoseValidator
+
+
+class OBBTrainer(_Trainer, obb.OBBTrainer):  # type: ignore[misc]
+    """Validates with `OBBValidator`."""
+
+    _VALIDATOR = OBBValidator

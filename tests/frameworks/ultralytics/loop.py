@@ -11,20 +11,26 @@ import numpy as np
 import torch
 from PIL import Image
 from ultralytics.models import yolo
-from ultralytics.utils import RANK
+from ultralytics.utils import RANK, ops
 
 from gpucoco.integrations import ultralytics as ours
 from gpucoco.synthetic import Shape
 from tests.frameworks import replayed
 
-CLASSES = 6  # The last has no GTs.
+CLASS_NAMES = ["ant", "bee", "cat", "dog", "elk", "fox"]  # The last has no GTs.
+CLASSES = len(CLASS_NAMES)
 PREDS, TARGET = replayed.images(Shape(14, CLASSES - 1, 4.0, 30, typical_side=170.0))
 PREDS[1]["labels"][::3] = CLASSES - 1
 PREDS[2] = {key: column[:0] for key, column in PREDS[2].items()}
 TARGET[4] = {key: column[:0] for key, column in TARGET[4].items()}
 WIDTH, HEIGHT = 128, 96
-NAMES = {"detect": "Detection", "segment": "Segmentation", "pose": "Pose"}
-MODELS = {"detect": "yolo11n.yaml", "segment": "yolo11n-seg.yaml", "pose": "yolo11n-pose.yaml"}
+NAMES = {"detect": "Detection", "segment": "Segmentation", "pose": "Pose", "obb": "OBB"}
+MODELS = {
+    "detect": "yolo11n.yaml",
+    "segment": "yolo11n-seg.yaml",
+    "pose": "yolo11n-pose.yaml",
+    "obb": "yolo11n-obb.yaml",
+}
 COMMON = {"imgsz": WIDTH, "batch": 4, "device": "cpu", "workers": 0, "plots": False}
 
 
@@ -38,7 +44,22 @@ def keypoints(boxes, count):
     return torch.lerp(boxes[:, None, :2], boxes[:, None, 2:], torch.linspace(0.1, 0.9, count)[:, None])
 
 
-def write_dataset(folder, task, kpt_shape=(17, 3)):
+def turned(boxes):
+    """[N, 5]: each box at half its size, turned by an angle that follows from its shape."""
+    centres, sides = replayed.centred(boxes).chunk(2, dim=1)
+    return torch.column_stack([centres, sides / 2, torch.atan2(*sides.T)])
+
+
+def prototypes_and_coefficients(boxes, height, width):
+    """Each mask is an ellipse in its box. Every third one is so large that the box cuts it."""
+    y, x = torch.meshgrid((torch.arange(height) + 0.5) / height, (torch.arange(width) + 0.5) / width, indexing="ij")
+    centres, sides = replayed.centred(boxes).chunk(2, dim=1)
+    weights = (sides * torch.where(torch.arange(len(boxes)) % 3 == 2, 0.6, 0.4)[:, None]) ** -2
+    coefficients = torch.column_stack([1 - (weights * centres**2).sum(1), 2 * weights * centres, -weights])
+    return torch.stack([torch.ones_like(x), x, y, x * x, y * y]), coefficients
+
+
+def write_dataset(folder, task, kpt_shape=(17, 3), scale=1):
     """Returns the path of its description. The keypoints of every fifth pose are not labelled."""
     for kind in ("images", "labels"):
         (folder / kind).mkdir(parents=True)
@@ -47,14 +68,17 @@ def write_dataset(folder, task, kpt_shape=(17, 3)):
         rows = replayed.centred(boxes)
         if task == "segment":
             rows = torch.tensor(list(map(replayed.diamond, boxes.tolist())))
+        if task == "obb":
+            size = torch.tensor([WIDTH, HEIGHT] * 2)
+            rows = (ops.xywhr2xyxyxyxy(turned(boxes * size)) / size[:2]).flatten(1).clamp(0, 1)
         if task == "pose":
             points = keypoints(boxes, kpt_shape[0])
             visibility = (torch.arange(kpt_shape[0]) % 3) * (torch.arange(len(boxes))[:, None] % 5 < 4)
             rows = torch.hstack([rows, torch.dstack([points, visibility])[..., : kpt_shape[1]].flatten(1)])
         lines = [[label, *row] for label, row in zip(target["labels"].tolist(), rows.tolist(), strict=True)]
         (folder / "labels" / f"{id}.txt").write_text("".join(" ".join(map(str, line)) + "\n" for line in lines))
-        Image.new("RGB", (WIDTH, HEIGHT)).save(folder / "images" / f"{id}.png")
-    description = {"path": str(folder), "train": "images", "val": "images", "nc": CLASSES}
+        Image.new("RGB", (scale * WIDTH, scale * HEIGHT)).save(folder / "images" / f"{id}.png")
+    description = {"path": str(folder), "train": "images", "val": "images", "names": CLASS_NAMES}
     (folder / "data.yaml").write_text(json.dumps(description | ({"kpt_shape": kpt_shape} if task == "pose" else {})))
     return str(folder / "data.yaml")
 
@@ -72,13 +96,16 @@ def replaying(task):
             pred = PREDS[int(Path(file).stem)]
             boxes = pred["boxes"] * torch.tensor([WIDTH, HEIGHT] * 2) + torch.tensor([*pad, *pad])
             result = {"bboxes": boxes, "conf": pred["scores"], "cls": pred["labels"], "extra": boxes[:, :0]}
-            if task == "segment":
-                size = torch.tensor(batch["img"].shape[:1:-1] * 2)
-                result["masks"] = replayed.masks(boxes / size, *like["masks"].shape[1:])
+            if task == "obb":
+                result["bboxes"] = turned(boxes)
             if task == "pose":
                 count, values = like["keypoints"].shape[1:]
                 result["keypoints"] = torch.nn.functional.pad(keypoints(boxes, count), (0, values - 2), value=0.9)
-            results.append({key: result[key].to(like[key].dtype, copy=True) for key in like})
+            results.append({key: result[key].to(like[key].dtype, copy=True) for key in like if key != "masks"})
+            if task == "segment":
+                height, width = batch["img"].shape[2:]
+                raw = prototypes_and_coefficients(boxes / torch.tensor([width, height] * 2), height // 4, width // 4)
+                results[-1]["masks"] = validator.process(*raw, results[-1]["bboxes"], shape=[height, width])
         return results
 
     def preprocess(validator, batch, real=stock.preprocess):

@@ -1,38 +1,62 @@
 """Ultralytics gives the same results, tables and files with our validators and trainers as with its own."""
 
+import contextlib
 import csv
+import importlib
 import pickle
+import subprocess
+import sys
 
+import numpy as np
 import pytest
+import torch
+import ultralytics
 from ultralytics import YOLO
 from ultralytics.nn import tasks
 
+import gpucoco
+from gpucoco.integrations import ultralytics as integration
 from tests import accelerator_tensors, manual
+from tests.device_arrays import no_wait_for_own_work
 from tests.frameworks.ultralytics import loop
 from tests.torchrun import torchrun
 
 typical = accelerator_tensors.typical
+torch_cuda = accelerator_tensors.torch_cuda
 
 
-def validate(task, folder, kpt_shape=(17, 3), **options):
-    """Our results, after comparing them and the files that were written with the stock validator's."""
-    data = loop.write_dataset(folder, task, kpt_shape)
+@pytest.fixture(autouse=True)
+def _uninstalled_afterwards(monkeypatch):
+    monkeypatch.setattr(YOLO, "task_map", YOLO.task_map)
+
+
+def new_model(task, kpt_shape=(17, 3)):
     model = YOLO(loop.MODELS[task])
     shape = {"data_kpt_shape": kpt_shape} if task == "pose" else {}
     model.model = getattr(tasks, f"{loop.NAMES[task]}Model")(loop.MODELS[task], nc=loop.CLASSES, **shape)
+    model.model.names = dict(enumerate(loop.CLASS_NAMES))
+    return model
+
+
+def validate(task, folder, kpt_shape=(17, 3), scale=1, **options):
+    """Our results, after comparing them and the files that were written with the stock validator's."""
+    settings = {"data": loop.write_dataset(folder, task, kpt_shape, scale), "project": folder / "runs"}
+    model = new_model(task, kpt_shape)
     with loop.replaying(task):
-        stock, ours = (
-            model.val(validator=kind, data=data, project=folder / "runs", **loop.COMMON | options)
-            for kind in loop.classes(task, "Validator")
-        )
+        stock = model.val(**settings, **loop.COMMON | options)
+        integration.install()
+        ours = model.val(**settings, **loop.COMMON | options)
+    assert type(stock).__module__ != type(ours).__module__ == integration.__name__
     loop.assert_same_results(pickle.loads(pickle.dumps(ours)), stock)
 
     def files(results):
         """The legend of a PR curve rounds each AP, which its last bit can tip."""
-        return {path.name: "PR_" in path.name or path.read_bytes() for path in results.save_dir.rglob("*.*")}
+        paths = [path for path in results.save_dir.rglob("*.*") if path.name != "report.html"]
+        return {path.name: "PR_" in path.name or path.read_bytes() for path in paths}
 
     assert ours.save_dir != stock.save_dir
     assert files(ours) == files(stock)
+    assert (ours.save_dir / "report.html").exists() == options.get("plots", False)
     return ours
 
 
@@ -47,10 +71,14 @@ def test_validation(task, tmp_path):
         ("detect", {"single_cls": True}),
         ("detect", {"save_json": True, "save_txt": True}),
         ("detect", {"batch": 1}),
-        ("segment", {"plots": True}),
+        ("segment", {"plots": True, "scale": 3}),
+        ("segment", {"mask_ratio": 1}),
+        ("segment", {"mask_ratio": 8, "overlap_mask": False}),
         ("segment", {"overlap_mask": False, "batch": 1}),
         ("segment", {"save_json": True}),
         ("pose", {"kpt_shape": (4, 2), "batch": 1}),
+        ("obb", {"plots": True, "scale": 2}),
+        ("obb", {"save_txt": True, "batch": 1}),
     ],
     ids=str,
 )
@@ -58,9 +86,10 @@ def test_options(task, options, tmp_path):
     validate(task, tmp_path, **options)
 
 
-def test_no_labels(tmp_path, monkeypatch):
+@pytest.mark.parametrize("task", ["detect", "segment", "obb"])
+def test_no_labels(task, tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "TARGET", [loop.TARGET[4]] * 3)
-    assert validate("detect", tmp_path).fitness == 0
+    assert validate(task, tmp_path).fitness == 0
 
 
 @pytest.mark.parametrize("task", loop.NAMES)
@@ -87,20 +116,165 @@ def test_two_ranks(tmp_path):
     torchrun(2, "-m", "tests.frameworks.ultralytics.loop", tmp_path)
 
 
-def test_analyses(tmp_path):
-    validators = []
-    model = YOLO(loop.MODELS["detect"])
-    model.model = tasks.DetectionModel(loop.MODELS["detect"], nc=loop.CLASSES)
-    model.add_callback("on_val_end", validators.append)
-    data = loop.write_dataset(tmp_path, "detect", (17, 3))
-    with loop.replaying("detect"):
-        results = model.val(
-            validator=loop.classes("detect", "Validator")[1], data=data, project=tmp_path, **loop.COMMON
-        )
-    rows = validators[0].analyses().tables(["per_image"]).per_image.to_pylist()
+def test_analyses_have_the_names_and_the_pixels_of_the_dataset(tmp_path):
+    results = validate("pose", tmp_path, scale=3, plots=True)
+    tables = results.analyses("bbox").tables(with_boxes=True)
+    rows = tables.per_image.to_pylist()
     assert {row["image_id"]: row["tp_at_50"] for row in rows} == {
         name: image["tp"] for name, image in results.box.image_metrics.items()
     }
+    assert all(row["file_name"] == row["image_id"] for row in rows)
+    assert tables.per_class["category_name"].to_pylist() == loop.CLASS_NAMES
+    assert results.analyses("keypoints").per_class_metrics()["ap/ant"] == pytest.approx(results.pose.ap[0])
+
+    best = max(
+        (row for row in tables.per_detection.to_pylist() if row["image_id"] == "0.png"), key=lambda r: r["score"]
+    )
+    corner = loop.PREDS[0]["boxes"][loop.PREDS[0]["scores"].argmax(), :2] * torch.tensor([loop.WIDTH, loop.HEIGHT])
+    assert [best["bbox_x"], best["bbox_y"]] == pytest.approx((3 * corner).tolist(), abs=1e-3)
+    assert "elk" in (results.save_dir / "report.html").read_text(encoding="utf-8")
+
+
+def test_runs_on_images_in_subfolders_compare_in_any_order(tmp_path):
+    data = loop.write_dataset(tmp_path, "detect")
+    for kind, suffix in (("images", ".png"), ("labels", ".txt")):
+        (tmp_path / kind / "night").mkdir()
+        (tmp_path / kind / f"1{suffix}").rename(tmp_path / kind / "night" / f"0{suffix}")
+    loop.Image.new("RGB", (loop.HEIGHT, loop.WIDTH)).save(tmp_path / "images" / "0.png")  # `rect` sorts by shape.
+    integration.install()
+    with loop.replaying("detect"):
+        runs = [
+            new_model("detect").val(data=data, project=tmp_path, rect=rect, **loop.COMMON) for rect in (True, False)
+        ]
+    orders = [run.analyses().tables(["per_image"]).per_image["image_id"].to_pylist() for run in runs]
+    assert orders[0] != orders[1]
+    assert {"0.png", "night/0.png"} < set(orders[0]) == set(orders[1])
+    comparison = gpucoco.compare(*(run.analyses() for run in runs), n_bootstrap=4)
+    assert comparison.metrics["a"][0].as_py() == pytest.approx(runs[0].box.map)
+
+
+@pytest.mark.parametrize(("own", "other"), [("detect", "obb"), ("detect", "segment"), ("pose", "detect")])
+def test_a_model_of_another_task_is_refused(own, other, tmp_path):
+    settings = {"data": loop.write_dataset(tmp_path, other), "project": tmp_path, **loop.COMMON}
+    validator, trainer = (loop.classes(own, kind)[1] for kind in ("Validator", "Trainer"))
+    model = YOLO(loop.MODELS[other])
+    ways = [
+        lambda: model.val(validator=validator, **settings),
+        lambda: model.train(trainer=trainer, **settings),
+    ]
+    if own == "detect":
+        ways.append(lambda: trainer(overrides={"model": loop.MODELS[other], **settings}).train())
+        ways.append(lambda: validator(args=settings)(model=model.model))
+    for way in ways:
+        with pytest.raises(gpucoco.InvalidConfig, match=f"for the task '{own}', but this model's is '{other}'"):
+            way()
+
+
+def test_a_release_that_matches_by_other_rules_is_refused(monkeypatch):
+    monkeypatch.setattr(ultralytics, "__version__", "8.4.175")
+    monkeypatch.delitem(sys.modules, integration.__name__)
+    with pytest.raises(gpucoco.InvalidConfig, match=r"ultralytics>=8\.4\.176"):
+        importlib.import_module(integration.__name__)
+
+
+def test_install_leaves_the_rest_alone_and_may_be_repeated():
+    model = YOLO(loop.MODELS["detect"])
+    before = model.task_map
+    integration.install()
+    integration.install()
+    changed = {(task, key) for task, own in model.task_map.items() for key in own if own[key] is not before[task][key]}
+    assert changed == {(task, key) for task in loop.NAMES for key in ("trainer", "validator")}
+    assert pickle.loads(pickle.dumps(model.task_map["obb"]["trainer"])) is integration.OBBTrainer  # as for other ranks
+
+
+WITHOUT_GPUCOCO = """
+import sys
+sys.modules["gpucoco"] = None
+from ultralytics import YOLO
+YOLO(sys.argv[1])
+print(YOLO(sys.argv[2]).val(data=sys.argv[3], project=sys.argv[4], imgsz=64, plots=False, workers=0).box.map)
+"""
+
+
+class Interrupted(Exception):
+    pass
+
+
+def test_a_real_training_resumes_and_its_checkpoints_need_no_gpucoco(tmp_path):
+    """Nothing is replayed: a model of two layers learns to find white squares."""
+    rng = np.random.default_rng(0)
+    for kind in ("images", "labels"):
+        (tmp_path / kind).mkdir()
+    for id in range(32):
+        x, y, side = *rng.integers(0, 40, 2), rng.integers(16, 24)
+        pixels = rng.integers(0, 60, (64, 64, 3), np.uint8)
+        pixels[y : y + side, x : x + side] = 255
+        loop.Image.fromarray(pixels).save(tmp_path / f"images/{id}.png")
+        (tmp_path / f"labels/{id}.txt").write_text(
+            f"0 {(x + side / 2) / 64} {(y + side / 2) / 64} {side / 64} {side / 64}"
+        )
+    data = tmp_path / "data.yaml"
+    data.write_text(f"path: {tmp_path}\ntrain: images\nval: images\nnames: [square]")
+    layers = "backbone: [[-1, 1, Conv, [8, 5, 4]], [-1, 1, Conv, [16, 3, 2]]]\nhead: [[[1], 1, Detect, [nc]]]"
+    (tmp_path / "tiny.yaml").write_text(f"nc: 1\n{layers}")
+
+    def interrupt(trainer):
+        if trainer.epoch == 4:
+            raise Interrupted
+
+    integration.install()
+    model = YOLO(tmp_path / "tiny.yaml")
+    model.add_callback("on_train_epoch_start", interrupt)
+    learning = {"epochs": 12, "nbs": 4, "optimizer": "Adam", "lr0": 0.01, "warmup_epochs": 0, "mosaic": 0, "scale": 0}
+    with pytest.raises(Interrupted):
+        model.train(data=data, project=tmp_path, amp=False, **learning, **loop.COMMON | {"imgsz": 64, "plots": True})
+    unfinished = tmp_path / "unfinished.pt"
+    unfinished.write_bytes(model.trainer.last.read_bytes())
+    assert not (model.trainer.save_dir / "report.html").exists()
+
+    model = YOLO(model.trainer.last)
+    results = model.train(resume=True)
+    assert model.trainer.start_epoch == 4
+    assert results.analyses().per_class_metrics()["ap/square"] == pytest.approx(results.box.map)
+    assert results.box.map50 > 0.5
+    assert "square" in (model.trainer.save_dir / "report.html").read_text(encoding="utf-8")
+
+    command = [sys.executable, "-c", WITHOUT_GPUCOCO, unfinished, model.trainer.best, data, tmp_path]
+    printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    assert float(printed.split()[-1]) == pytest.approx(results.box.map, abs=1e-9)
+
+
+@pytest.mark.parametrize("task", loop.NAMES)
+def test_no_batch_makes_the_host_wait_for_it(task, torch_cuda, tmp_path, monkeypatch):
+    """Also with the confusion matrix, where it is made on the device. The model itself stays on the CPU."""
+    waits = []
+
+    class Counting(loop.classes(task, "Validator")[1]):
+        report = False
+        _BATCHES_PER_UPDATE = 1
+        _plot_curves = plot_predictions = plot_val_samples = lambda *_: None
+
+        def init_metrics(self, model):
+            with monkeypatch.context() as patch:
+                patch.setattr(self, "device", torch_cuda.device)
+                super().init_metrics(model)
+
+        def update_metrics(self, preds, batch):
+            given = torch_cuda.put((preds, batch))
+            earlier = no_wait_for_own_work(torch_cuda.runtime) if waits else contextlib.nullcontext()
+            with torch_cuda.counting() as own, earlier:  # The first update prepares the device.
+                super().update_metrics(*given)
+            waits.append(own.total() - own["kernels"])
+
+    monkeypatch.setattr(ultralytics.utils.metrics.ConfusionMatrix, "plot", lambda *_, **__: None)
+    monkeypatch.setattr(ultralytics.utils.metrics, "plot_pr_curve", lambda *_, **__: None)
+    monkeypatch.setattr(ultralytics.utils.metrics, "plot_mc_curve", lambda *_, **__: None)
+    settings = {"data": loop.write_dataset(tmp_path, task), "project": tmp_path, **loop.COMMON}
+    settings["plots"] = integration._CONFUSES_BY_SCORE
+    model = new_model(task)
+    with loop.replaying(task):
+        loop.assert_same_results(model.val(validator=Counting, **settings), model.val(**settings))
+    assert waits == [0] * 4
 
 
 def test_the_manuals_recipe(tmp_path):
