@@ -26,9 +26,9 @@ CALLED = {
     "Evaluating": ["evaluate", "StreamingEvaluator", "Params", "MemoryBudget"],
     "Input": ["Dataset", "Detections", "Targets", "Frame", "data.batches.Batch", "io.BoxFolder", "export"],
     "Label maps": ["SemanticEvaluator", "PanopticEvaluator", "Segments", "evaluate_semantic", "evaluate_panoptic"],
-    "Analysis": ["analyses.Analyses", "compare", "profiling.time_stages"],
+    "Analysis": ["analyses.Analyses", "label_maps.analyses.MapAnalyses", "compare", "profiling.time_stages"],
 }
-NEVER_CONSTRUCTED = {"Analysable", "Analyses", "Batch", "Dataset"}
+NEVER_CONSTRUCTED = {"Analysable", "Analyses", "Batch", "Dataset", "MapAnalyses"}
 
 # These have no underscore because other modules of the package use them.
 INTERNAL = {

@@ -183,7 +183,7 @@ class Analyses(ABC):
         metadata: Metadata = None,
         min_score: MinScore = None,
         image_ids: ImageIds = None,
-    ) -> Slices:
+    ) -> Slices[Summary]:
         """`Slices`: a summary for each set of images or annotations.
 
         Args:

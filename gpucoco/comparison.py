@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,7 @@ from gpucoco import pickling
 from gpucoco.analyses import Analyses
 from gpucoco.analysis.arrow import ArrowTable, make_table
 from gpucoco.analysis.by_cell import ByCell
-from gpucoco.analysis.operating_points import MinScore, from_score, score_threshold
+from gpucoco.analysis.operating_points import MinScore, from_score, score_threshold, short_among
 from gpucoco.analysis.outcomes import classes_of, ratio
 from gpucoco.analysis.reweighting import Bootstrap, Resampler
 from gpucoco.analysis.tables import class_means, greatest_rows, image_outcomes
@@ -32,6 +32,11 @@ from gpucoco.io.results import ResultsSource
 from gpucoco.profiling import stage
 from gpucoco.showing import Shown
 
+if TYPE_CHECKING:
+    from gpucoco.label_maps.analyses import MapAnalyses
+    from gpucoco.label_maps.resampling import MapModel
+    from gpucoco.label_maps.summary import MapSummary
+
 
 @pickling.public()
 @dataclass(frozen=True, eq=False)
@@ -43,10 +48,10 @@ class Comparison(pickling.PickledByFields, Shown):
 
     Attributes:
         metrics: One row per `metric` of the summary.
-        per_class: AP, one row per class that has ground truth. `p_fall` is the chance of such a fall by luck alone.
-        worse_images: Those on which b has more false positives and misses than a, by descending `more_errors`.
+        per_class: AP, IoU or PQ, for each class that has ground truth. `p_fall` is the chance of such a fall by luck.
+        worse_images: Those on which b has more errors than a, by descending `more_errors`.
         min_scores: The score thresholds at which `worse_images` counts a's and b's. None keeps every detection.
-        a: The first model's `Summary`.
+        a: The first model's summary.
         b: The second model's.
         confidence: The share of the draws that each interval covers.
         draws: {metric: [n_bootstrap, 2]}, a's and b's figure in each draw. NaN where a draw has no GT for it.
@@ -54,16 +59,22 @@ class Comparison(pickling.PickledByFields, Shown):
 
     metrics: ArrowTable = field(repr=False)
     per_class: ArrowTable = field(repr=False)
-    a: Summary
-    b: Summary
+    a: Summary | MapSummary
+    b: Summary | MapSummary
     draws: dict[str, NDArray[np.float64]] = field(repr=False)
     confidence: float
     worse_images: ArrowTable = field(repr=False)
     min_scores: tuple[float | None, float | None]
+    _shown_scores: tuple[float | None, ...] = field(default=(), repr=False)  # These keep the same detections.
+
+    @property
+    def class_figure(self) -> str:
+        """What `per_class` compares: "AP", "IoU" or "PQ"."""
+        return "AP" if isinstance(self.a, Summary) else self.a._terms.class_figure
 
     @property
     def worse_classes(self) -> ArrowTable:
-        """The rows of `per_class` whose AP fell, greatest fall first."""
+        """The rows of `per_class` that fell, greatest fall first."""
         difference = self.per_class["difference"].to_numpy()
         return self.per_class.take(np.argsort(difference, kind="stable")[: np.count_nonzero(difference < 0)])
 
@@ -91,8 +102,8 @@ class Comparison(pickling.PickledByFields, Shown):
     def write_report(
         self,
         path: str | os.PathLike[str],
-        a: Analyses,
-        b: Analyses,
+        a: Analyses | MapAnalyses | None = None,
+        b: Analyses | MapAnalyses | None = None,
         *,
         title: str | None = None,
         images: str | os.PathLike[str] | None = None,
@@ -105,27 +116,32 @@ class Comparison(pickling.PickledByFields, Shown):
         """Write one HTML page, with both models drawn on the images that got worse. Needs the `report` extra.
 
         `a`, `b` and `image_ids` are those that `compare` was given, and `results` has an entry for each model. The rest
-        is as in `Analyses.write_report`.
+        is as in `Analyses.write_report`. The page on label maps has no pictures, and needs only `path` and `title`.
         """
         from gpucoco.report.contents import write_comparison  # It loads matplotlib, which is optional.
+        from gpucoco.report.label_maps import write_map_comparison
         from gpucoco.report.page import Page
 
+        tables = self.metrics, self.per_class, self.worse_images, self.confidence
+        if not isinstance(self.a, Summary):
+            write_map_comparison(path, title, self.a, *tables)
+            return
+        if not (isinstance(a, Analyses) and isinstance(b, Analyses)):
+            raise InvalidConfig("write_report needs a and b, the two evaluators that compare was given")
         page = Page(path, title, images, pictures, max_mb, file_names)
         image_ids = image_ids if isinstance(image_ids, str | None) else list(image_ids)
         for name, model, threshold, given in zip("AB", (a, b), self.min_scores, results, strict=True):
             with model._open_matches(image_ids) as matches:
                 page.add_model(matches, given, threshold, name)
-        write_comparison(page, matches, self.metrics, self.per_class, self.worse_images, self.confidence)
+        write_comparison(page, matches, *tables)
 
 
 class _Model:
     """One side's summary, and what its draws need. It keeps only the classes that have objects, which both share."""
 
+    errors: tuple[str, ...] = "fp", "fn"
+
     def __init__(self, source: Analyses, min_score: MinScore, image_ids: ImageIds) -> None:
-        if not isinstance(source, Analyses):
-            raise InvalidConfig(
-                f"compare takes two StreamingEvaluators, or cells from snapshot_with_cells, not {type(source).__name__}"
-            )
         with source._open_matches(image_ids) as matches:
             self.matches, spec, ranking = matches, matches.spec, Ranking(matches)
             curves = Curves(ranking, matches.chosen_weights)
@@ -141,7 +157,9 @@ class _Model:
             class_ap = class_means(curves.ap_terms()[spec.main_area])
             observed = np.append([self.summary.metrics[name] for name in figures], class_ap)
             self.observed = np.where(observed < 0, np.nan, observed)
-            self.min_score = score_threshold(matches, min_score)
+            self.min_score = self.shown_score = score_threshold(matches, min_score)
+            if self.min_score is not None:
+                self.shown_score = short_among(self.min_score, matches.backend.download(matches.detections["score"]))
             # A framework's matches may list the images as they arrived. Both sides pair them in order of id.
             ids = matches.images.array[matches.scored_images]
             by_id = np.argsort(Ids(ids.tolist()).find(ids))
@@ -165,6 +183,22 @@ class _Model:
             return self.resampler.score(drawn, self._images)[:, self._kept]
 
 
+def _models(a: object, b: object, min_score: MinScore, image_ids: ImageIds) -> list[_Model | MapModel]:
+    if isinstance(a, Analyses) and isinstance(b, Analyses):
+        return [_Model(each, min_score, image_ids) for each in (a, b)]
+    from gpucoco.label_maps.analyses import MapAnalyses  # The commands on detections do not load these.
+    from gpucoco.label_maps.resampling import MapModel
+
+    if not (isinstance(a, MapAnalyses) and isinstance(b, MapAnalyses)):
+        raise InvalidConfig(
+            "compare takes two StreamingEvaluators, or cells from snapshot_with_cells, or two evaluators or "
+            f"summaries of label maps, not {type(a).__name__} and {type(b).__name__}"
+        )
+    if min_score not in ("best", None):
+        raise InvalidConfig("label maps have no scores, so their comparison takes no min_score")
+    return [MapModel(each._chosen(image_ids)) for each in (a, b)]
+
+
 def _images_per_class(matches: Matches, classes: int) -> NDArray[np.int64]:
     """[K]: on how many of the chosen images each class has a GT that counts."""
     store = ByCell(matches)
@@ -176,8 +210,8 @@ def _images_per_class(matches: Matches, classes: int) -> NDArray[np.int64]:
 
 @stage("compare")
 def compare(
-    a: Analyses,
-    b: Analyses,
+    a: Analyses | MapAnalyses,
+    b: Analyses | MapAnalyses,
     n_bootstrap: int = 1000,
     seed: int = 0,
     *,
@@ -190,7 +224,7 @@ def compare(
     Each draw takes as many images as there are, with replacement, and scores both models on them.
 
     Args:
-        a: The baseline, as a `StreamingEvaluator` or as `Cells`.
+        a: The baseline, as a `StreamingEvaluator` or as `Cells`; or an evaluator or a summary of label maps.
         b: The other model. Differences are b - a.
         n_bootstrap: How many draws to make.
         seed: The same seed gives the same result on every device.
@@ -200,14 +234,14 @@ def compare(
     """
     bootstrap = Bootstrap(n_bootstrap, seed, confidence)
     image_ids = image_ids if isinstance(image_ids, str | None) else list(image_ids)
-    models = first, second = _Model(a, min_score, image_ids), _Model(b, min_score, image_ids)
+    first, second = models = _models(a, b, min_score, image_ids)
     for what, value in first.setup.items():
         if second.setup[what] != value:
             raise InvalidConfig(f"the two evaluations have different {what}; a paired comparison needs the same")
 
     step = min(model.resampler.draws_at_once for model in models)
     draws = np.empty((bootstrap.count, len(first.observed), 2))
-    for part_number, drawn in enumerate(bootstrap.draws(len(first.matches.scored_images), step)):
+    for part_number, drawn in enumerate(bootstrap.draws(len(first.outcomes["image_id"]), step)):
         for side, model in enumerate(models):
             draws[part_number * step :][:step, :, side] = model.score(drawn)
 
@@ -225,12 +259,13 @@ def compare(
         b=second.summary,
         draws={name: draws[:, place].copy() for place, name in enumerate(names)},
         confidence=confidence,
-        worse_images=_worse_images(first.outcomes, second.outcomes),
+        worse_images=_worse_images(first.outcomes, second.outcomes, first.errors),
         min_scores=(first.min_score, second.min_score),
+        _shown_scores=(first.shown_score, second.shown_score),
     )
 
 
-def compare_all(models: Mapping[str, Analyses], **options: Any) -> dict[str, Comparison]:
+def compare_all(models: Mapping[str, Analyses | MapAnalyses], **options: Any) -> dict[str, Comparison]:
     """Compare each of the `models` after the first with the first, on the same draws. `options` are `compare`'s."""
     if not isinstance(models, Mapping) or len(models) < 2:
         raise InvalidConfig("compare_all takes {name: evaluator} with at least two models, the baseline first")
@@ -240,10 +275,10 @@ def compare_all(models: Mapping[str, Analyses], **options: Any) -> dict[str, Com
     return {name: compare(baseline, model, **options) for name, model in others}
 
 
-def _worse_images(a: dict[str, NDArray[Any]], b: dict[str, NDArray[Any]]) -> ArrowTable:
-    columns = {name: a[name] for name in ("image_id", "file_name", "n_gt")}
-    columns |= {"fp_a": a["fp"], "fn_a": a["fn"], "fp_b": b["fp"], "fn_b": b["fn"]}
-    columns["more_errors"] = b["fp"] + b["fn"] - a["fp"] - a["fn"]
+def _worse_images(a: dict[str, NDArray[Any]], b: dict[str, NDArray[Any]], errors: tuple[str, ...]) -> ArrowTable:
+    columns = {name: column for name, column in a.items() if name in ("image_id", "file_name", "n_gt", "pixels")}
+    columns |= {f"{name}_{side}": own[name] for side, own in (("a", a), ("b", b)) for name in errors}
+    columns["more_errors"] = np.sum([b[name] - a[name] for name in errors], axis=0)
     return greatest_rows(columns, columns["more_errors"])
 
 

@@ -30,6 +30,13 @@ def _as_html(result: object) -> str:
     return as_html(result)
 
 
+def write_map_report(*arguments: Any) -> None:
+    """For the results of label maps, which lie below the report."""
+    from gpucoco.report.label_maps import write_map_evaluation
+
+    write_map_evaluation(*arguments)
+
+
 class Tabulated:
     """A result that a notebook displays as tables."""
 

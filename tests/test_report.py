@@ -12,8 +12,8 @@ import pytest
 pytest.importorskip("matplotlib")
 
 from gpucoco import InvalidConfig, Params, StreamingEvaluator
+from gpucoco.analysis.operating_points import shortened
 from gpucoco.report import charts
-from gpucoco.report.slider import shortened
 from tests.analysis_scenes import fed
 from tests.picture_scenes import picture_scene
 from tests.scenes import scene

@@ -28,7 +28,7 @@ def test_the_command_on_two_json_files(tmp_path):
     write_files(tmp_path)
     arguments = ["eval", str(tmp_path / "gt.json"), str(tmp_path / "dt.json")]
     loaded = loaded_by(f"from gpucoco.__main__ import run; sys.argv[1:] = {arguments}; assert run() == 0")
-    unneeded = {"PIL", "nvtx", "yaml", "lxml", "pyarrow", "gpucoco.io.formats", "gpucoco.label_maps.files"}
+    unneeded = {"PIL", "nvtx", "yaml", "lxml", "pyarrow", "gpucoco.io.formats", "gpucoco.label_maps", "gpucoco.report"}
     assert "gpucoco.evaluator" in loaded
     assert not loaded & unneeded
 

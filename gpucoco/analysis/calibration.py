@@ -51,6 +51,7 @@ class Calibration(pickling.PickledByFields, Shown):
     reliability: ArrowTable = field(repr=False)
     per_class: ArrowTable | None = field(repr=False)
     reliability_per_class: ArrowTable | None = field(repr=False)
+    _similarity: str = field(default="IoU", repr=False, compare=False)
 
 
 @stage("calibration")
@@ -79,9 +80,9 @@ def calibrate(
             make_table({"class_id": repeated, **class_bins, **classes.repeated(repeated)}),
         ]
     ece, mce, count = (figures[name].item() for name in ("ece", "mce", "n"))
-    return Calibration(
-        ece, mce, count, len(bins["count"]), iou_of(matches.spec, criterion), make_table(bins), *class_tables
-    )
+    iou, similarity = iou_of(matches.spec, criterion), matches.spec.geometry.similarity_name
+    by_class, bins_by_class = class_tables
+    return Calibration(ece, mce, count, len(bins["count"]), iou, make_table(bins), by_class, bins_by_class, similarity)
 
 
 def _edges(sweep: Sweep, n_bins: int, binning: str) -> NDArray[np.float64]:

@@ -69,6 +69,7 @@ class ErrorTypes(pickling.PickledByFields, Shown):
     delta_ap: dict[str, float]
     counts: dict[str, int]
     per_class: ArrowTable = field(repr=False)
+    _similarity: str = field(default="IoU", repr=False, compare=False)
 
     def __str__(self) -> str:
         lines = [f"{name:8}  {self.counts[name]:>11,}  {delta:+.4f}" for name, delta in self.delta_ap.items()]
@@ -89,6 +90,7 @@ class ConfusionMatrix(pickling.PickledByFields, Shown):
     iou: float
     counts: NDArray[np.int64]
     _classes: Classes = field(repr=False)
+    _similarity: str = field(default="IoU", repr=False, compare=False)
 
     @property
     def category_ids(self) -> list[Id]:
@@ -150,7 +152,9 @@ def count_confusions(matches: Matches, min_score: ScoreLimits = None) -> Confusi
     )
     counts = backend.download(found).astype(np.int64)
     counts[:-1, -1] = count_objects(matches, "category") - counts[:-1].sum(axis=1)
-    return ConfusionMatrix(iou_of(matches.spec, criterion), counts, classes_of(matches))
+    return ConfusionMatrix(
+        iou_of(matches.spec, criterion), counts, classes_of(matches), matches.spec.geometry.similarity_name
+    )
 
 
 def _rank_with_fixes(matches: Matches, min_score: ScoreLimits) -> tuple[Reweighted, NDArray[np.int64]]:
@@ -241,4 +245,5 @@ def weigh_errors(matches: Matches, min_score: ScoreLimits = None) -> ErrorTypes:
         delta_ap=dict(zip(counts, (overall[1:] - overall[0]).tolist(), strict=True)),
         counts={name: int(count.sum()) for name, count in counts.items()},
         per_class=make_table(columns, nan_is_null=True),
+        _similarity=matches.spec.geometry.similarity_name,
     )

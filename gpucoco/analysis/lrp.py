@@ -34,10 +34,11 @@ class Lrp(pickling.PickledByFields, Tabulated):
     iou: float
     metrics: dict[str, float]
     per_class: ArrowTable = field(repr=False)
+    _similarity: str = field(default="IoU", repr=False, compare=False)
 
     def __str__(self) -> str:
         figures = ", ".join(f"{name} {value:.3f}" for name, value in self.metrics.items())
-        return f"LRP error at IoU {self.iou:g} (lower is better): {figures}"
+        return f"LRP error at {self._similarity} {self.iou:g} (lower is better): {figures}"
 
 
 def _optimum(
@@ -82,4 +83,4 @@ def optimal_lrp(matches: Matches) -> Lrp:
     averaged |= {label: by_area[area, 0] for area, label in enumerate(params.areas) if area != main}
     columns = classes_of(matches).columns() | dict(zip(_COLUMNS, by_area[main], strict=True))
     metrics = {name: mean_or_undefined(values[~np.isnan(values)]) for name, values in averaged.items()}
-    return Lrp(threshold, metrics, make_table(columns, nan_is_null=True))
+    return Lrp(threshold, metrics, make_table(columns, nan_is_null=True), matches.spec.geometry.similarity_name)

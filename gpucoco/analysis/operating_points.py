@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import decimal
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
@@ -20,6 +21,7 @@ from gpucoco.profiling import stage
 from gpucoco.showing import Shown
 
 MinScore: TypeAlias = float | Literal["best"] | Mapping[Any, float | None] | None
+_SHORT_DECIMALS = 6
 
 
 @pickling.public()
@@ -45,6 +47,8 @@ class OperatingPoints(pickling.PickledByFields, Shown):
     best_per_class: ArrowTable = field(repr=False)
     curve_per_class: ArrowTable = field(repr=False)
     at_precision: dict[str, Any] | None = None
+    _shown_best: float | None = field(default=None, repr=False, compare=False)  # It gives the counts of `best`.
+    _similarity: str = field(default="IoU", repr=False, compare=False)
 
 
 class Sweep:
@@ -152,13 +156,18 @@ def find_operating_points(
     total = gt_counts.sum(keepdims=True)
     by_class = overall.by_class()
     repeated = classes.repeated(np.arange(len(gt_counts)).repeat(len(grid)))
+    best = _row(best_columns(overall, total))
+    kept = best["tp"] + best["fp"]
+    next_below = overall.read(overall.score, np.arange(kept, min(kept + 1, len(overall.score))))
     return OperatingPoints(
         outcomes.iou_of(matches.spec, criterion),
-        _row(best_columns(overall, total)),
+        best,
         make_table(point_columns(overall, total, grid), nan_is_null=True),
         make_table(classes.columns() | best_columns(by_class, gt_counts), nan_is_null=True),
         make_table(repeated | point_columns(by_class, gt_counts, grid), nan_is_null=True),
         _at_precision(overall, total, min_precision),
+        None if best["threshold"] is None else short_among(best["threshold"], next_below),
+        matches.spec.geometry.similarity_name,
     )
 
 
@@ -197,6 +206,22 @@ def score_threshold(matches: Matches, min_score: MinScore) -> float | None:
         raise InvalidConfig(f'{option("min_score")} is {min_score!r}; it must be a number or "best"')
     threshold: float | None = pooled_points(matches)[0]["threshold"]
     return threshold
+
+
+def shortened(threshold: float, next_below: float) -> float:
+    """`threshold` cut to the fewest digits, but at least three, that leave it above the next score below it."""
+    for digits in range(3, 17):
+        cut = float(decimal.Context(digits, decimal.ROUND_FLOOR).create_decimal(repr(float(threshold))))
+        if cut > next_below:
+            return cut
+    return float(threshold)
+
+
+def short_among(threshold: float, scores: NDArray[Any]) -> float:
+    """A threshold that keeps the same of these `scores`. One that is short already, as a user's is, stays as it is."""
+    if round(threshold, _SHORT_DECIMALS) == threshold:
+        return threshold
+    return shortened(threshold, scores[scores < threshold].max(initial=-np.inf))
 
 
 def score_limits(matches: Matches, min_score: MinScore) -> ScoreLimits:

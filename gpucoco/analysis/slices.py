@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,12 +27,13 @@ from gpucoco.instances.summary import Summary, curves_of
 from gpucoco.profiling import stage
 from gpucoco.showing import Shown
 
+S = TypeVar("S")
 SliceBy: TypeAlias = str | Sequence[str] | Mapping[Any, Iterable[Id]]
 _MOST_TABULATED = 1000
 _LARGE_SHARE = 1 / 8  # From this share of the detections on, sifting one ranking of all is quicker than sorting anew.
 
 
-class Slices(dict[Any, Summary], Shown):
+class Slices(dict[Any, S], Shown):
     """A dict of each slice's `Summary`, by the slice's name."""
 
 
@@ -42,6 +43,11 @@ def members_of(matches: Matches, slices: SliceBy, bins: Bins, metadata: Metadata
         is_scored[matches.scored_images] = True
         given = {name: matches.positions("image_ids", ids) for name, ids in slices.items()}
         return {name: Members(positions[is_scored[positions]]) for name, positions in given.items()}
+    names = field_names(slices, bins)
+    return Fields(matches.spec.dataset, matches.images, metadata).members(names, bins, matches.scored_images)
+
+
+def field_names(slices: str | Sequence[str], bins: Bins) -> Sequence[str]:
     names = [slices] if isinstance(slices, str) else slices
     if not isinstance(names, Sequence) or not names or not all(isinstance(name, str) for name in names):
         raise InvalidConfig(
@@ -49,7 +55,7 @@ def members_of(matches: Matches, slices: SliceBy, bins: Bins, metadata: Metadata
         )
     if unused := (bins or {}).keys() - set(names):
         raise InvalidConfig(f"{option('bins')} has {unused.pop()!r}, which is not sliced by")
-    return Fields(matches.spec.dataset, matches.images, metadata).members(names, bins, matches.scored_images)
+    return names
 
 
 def _rank_each(matches: Matches, members: Iterable[Members], *, may_share: bool) -> Iterator[tuple[Ranking, Array]]:
@@ -90,19 +96,23 @@ def _ignoring_others(matches: Matches, annotations: NDArray[np.int32]) -> Matche
 
 
 @stage("slices")
-def summarize_slices(matches: Matches, members: Mapping[Any, Members]) -> Slices:
+def summarize_slices(matches: Matches, members: Mapping[Any, Members]) -> Slices[Summary]:
     ranked = _rank_each(matches, members.values(), may_share=True)
     summaries = (Summary(matches.spec, Curves(*each), matches.backend.device) for each in ranked)
     return Slices(zip(members, summaries, strict=True))
 
 
-@stage("slices")
-def tabulate_slices(matches: Matches, members: Mapping[Any, Members], bootstrap: Bootstrap) -> ArrowTable:
+def check_tabulated(members: Mapping[Any, object]) -> None:
     if len(members) > _MOST_TABULATED:
         raise InvalidConfig(
             f"there are {len(members):,} slices, over the limit of {_MOST_TABULATED:,}; "
             f"group numbers with {option('bins')}"
         )
+
+
+@stage("slices")
+def tabulate_slices(matches: Matches, members: Mapping[Any, Members], bootstrap: Bootstrap) -> ArrowTable:
+    check_tabulated(members)
     spec = matches.spec
     device = matches.backend.device
     whole = curves_of(matches)
@@ -125,10 +135,17 @@ def tabulate_slices(matches: Matches, members: Mapping[Any, Members], bootstrap:
             ]
             interval = bootstrap.interval(np.concatenate(draws))[:, 0] if len(images) > 1 else (np.nan, np.nan)
             figures[:, row] = value, *interval, class_ap[objects > 0].mean()
+    return slice_rows(members, counts, figures, headline.name, "annotations")
+
+
+def slice_rows(
+    members: Iterable[Any], counts: NDArray[np.int64], figures: NDArray[np.float64], headline: str, unit: str
+) -> ArrowTable:
+    """`counts` [3, slices] and `figures` [4, slices] are the columns after the slice's name."""
     names = (name if isinstance(name, tuple) else (name,) for name in members)
     texts = [" & ".join("(none)" if part is None else str(part) for part in name) for name in names]
-    columns = {"slice": np.array(texts, object), **dict(zip(("images", "annotations", "classes"), counts, strict=True))}
-    columns |= zip((headline.name, "ci_lo", "ci_hi", "whole_set"), figures, strict=True)
+    columns = {"slice": np.array(texts, object), **dict(zip(("images", unit, "classes"), counts, strict=True))}
+    columns |= zip((headline, "ci_lo", "ci_hi", "whole_set"), figures, strict=True)
     return make_table(columns, nan_is_null=True)
 
 

@@ -33,6 +33,7 @@ class Thresholds(dict[str, float | None], Tabulated):
     iou: float
     rule: str
     per_class: ArrowTable
+    _similarity = "IoU"
 
     def as_json(self) -> dict[str, Any]:
         """What `save` writes."""
@@ -89,6 +90,7 @@ def choose_thresholds(
     classes = outcomes.classes_of(matches)
     chosen.update(zip(classes.labels(), np.where(np.isnan(scores), np.array(None), scores).tolist(), strict=True))
     chosen.iou = outcomes.iou_of(matches.spec, criterion)
+    chosen._similarity = matches.spec.geometry.similarity_name
     chosen.rule = "best F1" if rate == "f1" else f"{rate} of at least {least:g}"
     met = (cuts >= 0) & (columns[rate] >= least)
     chosen.per_class = make_table(classes.columns() | columns | {"met": met}, nan_is_null=True)

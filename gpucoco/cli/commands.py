@@ -26,7 +26,7 @@ from gpucoco.cli.gates import (
     drops,
     unmet,
 )
-from gpucoco.cli.outputs import aligned, first_rows, print_json, print_note, print_result, printable, written_tables
+from gpucoco.cli.outputs import aligned, print_json, print_note, print_result, written_tables
 from gpucoco.comparison import Comparison, compare_all
 from gpucoco.data.dataset import Dataset
 from gpucoco.errors import InvalidConfig, PartialError, option
@@ -125,6 +125,8 @@ def _demo(arguments: argparse.Namespace) -> list[str]:
 
 
 def _compare(arguments: argparse.Namespace) -> list[str]:
+    from gpucoco.cli.comparisons import comparison_json, comparison_text
+
     if len(arguments.results) < 2:
         raise argparse.ArgumentError(None, "compare needs the baseline's results and at least one other model's")
     is_pair = len(arguments.results) == 2
@@ -147,10 +149,10 @@ def _compare(arguments: argparse.Namespace) -> list[str]:
     failures = [line if is_pair else f"{name}: {line}" for name, each in gated for line in drops(each)]
     iou_type = _iou_type_chosen_by_data(models[baseline], arguments)
     if not arguments.json:
-        parts = [_comparison_text(each, baseline, name, arguments.per_class) for name, each in comparisons.items()]
+        parts = [comparison_text(each, baseline, name, arguments.per_class) for name, each in comparisons.items()]
         print_result(*parts, *_scored_as(iou_type), *([] if is_pair else [_ranking(baseline, comparisons)]))
         return failures
-    by_name = {name: _comparison_json(each, arguments.per_class) for name, each in comparisons.items()}
+    by_name = {name: comparison_json(each, arguments.per_class) for name, each in comparisons.items()}
     printed = {"names": names, **(by_name[names[1]] if is_pair else {"comparisons": by_name})}
     if iou_type:
         printed["iou_type"] = iou_type
@@ -295,7 +297,7 @@ def _print_and_explain(
     failures = unmet(arguments.require or (), figures, point, is_chosen=min_score is not None)
     iou_type = _iou_type_chosen_by_data(evaluator, arguments)
     if not arguments.json:
-        points = _point_line(f"Best F1 at IoU {iou:g}", best)
+        points = _point_line(f"Best F1 at {evaluator.params.geometry.similarity_name} {iou:g}", best)
         if point is not best:
             points += "\n" + _point_line("At --min-score", point, by_class=isinstance(min_score, dict))
         if arguments.min_precision is not None:
@@ -341,24 +343,6 @@ def _point_line(heading: str, point: dict[str, Any] | None, by_class: bool = Fal
     rates = {name: "-" if point[name] is None else f"{point[name]:.3f}" for name in RATES}
     where = "each class's own threshold" if by_class else f"scores from {point['threshold']!r}"
     return "{}: precision {precision}, recall {recall}, F1 {f1}, at {}".format(heading, where, **rates)
-
-
-def _comparison_json(comparison: Comparison, per_class: bool) -> dict[str, Any]:
-    metrics = {row.pop("metric"): row for row in comparison.metrics.to_pylist()}
-    names = [*["per_class"] * per_class, "worse_classes", "worse_images"]
-    tables = {name: getattr(comparison, name).to_pylist() for name in names}
-    return {"metrics": metrics, "min_scores": comparison.min_scores, **tables}
-
-
-def _comparison_text(comparison: Comparison, a: str, b: str, per_class: bool) -> str:
-    kept = ("all scores" if low is None else f"scores from {low:.3g}" for low in comparison.min_scores)
-    parts = [
-        f"{printable(f'a: {a}, b: {b}')}\n{comparison}",
-        *([aligned(comparison.per_class)] if per_class else []),
-        first_rows("Classes that got worse", comparison.worse_classes),
-        first_rows("Images with more errors (a with {}, b with {})".format(*kept), comparison.worse_images),
-    ]
-    return "\n\n".join(parts)
 
 
 def _ranking(baseline: str, comparisons: Mapping[str, Comparison]) -> str:

@@ -1,14 +1,20 @@
 """The parts of the output that lead from a score to a decision: thresholds, labels to check, slices and oLRP."""
 
+from __future__ import annotations
+
 import argparse
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from gpucoco.analysis.arrow import ArrowTable
 from gpucoco.analysis.slice_fields import Fields
 from gpucoco.cli.outputs import aligned, first_rows, print_note
 from gpucoco.data.dataset import Dataset
 from gpucoco.errors import InvalidConfig, option
 from gpucoco.evaluator import StreamingEvaluator
+
+if TYPE_CHECKING:
+    from gpucoco.label_maps.analyses import MapAnalyses
 
 _SUSPECT_COLUMNS = ["kind", "file_name", "image_id", "ground_truth_id", "category_name", "suggested_category_name"]
 
@@ -25,6 +31,10 @@ def check_flags(arguments: argparse.Namespace) -> None:
     """Refuses, before any file is read, a flag that would have no effect."""
     if arguments.min_precision is not None and arguments.min_recall is not None:
         raise InvalidConfig("a threshold is chosen by --min-precision or --min-recall, not both")
+    check_slice_flags(arguments)
+
+
+def check_slice_flags(arguments: argparse.Namespace) -> None:
     for name in ("bins", "metadata"):
         if getattr(arguments, name) is not None and not arguments.slice_by:
             raise InvalidConfig(f"{option(name)} is for slices; add --slice-by FIELD")
@@ -56,20 +66,7 @@ def sections(evaluator: StreamingEvaluator, arguments: argparse.Namespace) -> It
         text = first_rows("Labels to check", suspects.select([*_SUSPECT_COLUMNS, "score"]))
         yield Section("label_errors", suspects.to_pylist(), text)
     if arguments.slice_by:
-        tables = {
-            ",".join(names): evaluator.slice_table(
-                names,
-                bins={name: bins for name, bins in arguments.bins or () if name in names},
-                metadata=arguments.metadata,
-                n_bootstrap=arguments.n_bootstrap,
-                seed=arguments.seed,
-                confidence=arguments.confidence,
-            )
-            for names in arguments.slice_by
-        }
-        legend = f"with {100 * arguments.confidence:g}% intervals; whole_set is all the data on the slice's classes"
-        text = "\n\n".join(f"Slices by {name}, {legend}\n{aligned(table, texts=1)}" for name, table in tables.items())
-        yield Section("slices", {name: table.to_pylist() for name, table in tables.items()}, text)
+        yield slice_section(slice_tables(evaluator, arguments), arguments)
     if isinstance(min_score, dict):
         points = evaluator.per_class_points(min_score=min_score)
         yield Section("per_class_points", points.to_pylist(), f"Each class at its threshold\n{aligned(points)}")
@@ -79,3 +76,23 @@ def sections(evaluator: StreamingEvaluator, arguments: argparse.Namespace) -> It
             chosen.save(arguments.save_thresholds)
             print_note(f"wrote {arguments.save_thresholds}")
         yield Section("thresholds", chosen.as_json(), f"Thresholds: {chosen.rule}\n{aligned(chosen.per_class)}")
+
+
+def slice_tables(evaluator: StreamingEvaluator | MapAnalyses, arguments: argparse.Namespace) -> dict[str, ArrowTable]:
+    return {
+        ",".join(names): evaluator.slice_table(
+            names,
+            bins={name: bins for name, bins in arguments.bins or () if name in names},
+            metadata=arguments.metadata,
+            n_bootstrap=arguments.n_bootstrap,
+            seed=arguments.seed,
+            confidence=arguments.confidence,
+        )
+        for names in arguments.slice_by or ()
+    }
+
+
+def slice_section(tables: dict[str, ArrowTable], arguments: argparse.Namespace) -> Section:
+    legend = f"with {100 * arguments.confidence:g}% intervals; whole_set is all the data on the slice's classes"
+    text = "\n\n".join(f"Slices by {name}, {legend}\n{aligned(table, texts=1)}" for name, table in tables.items())
+    return Section("slices", {name: table.to_pylist() for name, table in tables.items()}, text)

@@ -118,9 +118,11 @@ def drops(comparison: Comparison) -> list[str]:
         failures.append(line.format(**headline))
     if (classes := len(comparison.per_class)) > 1:  # A lone class is the headline figure over again.
         line = (
-            "AP of {category_name!r} fell from {a:.4f} to {b:.4f}, beyond chance among {:,} classes (p = {p_fall:.1g})"
+            "{} of {category_name!r} fell from {a:.4f} to {b:.4f}, beyond chance among {:,} classes (p = {p_fall:.1g})"
         )
-        failures += [line.format(classes, **row) for row in comparison.fallen_classes.to_pylist()]
+        failures += [
+            line.format(comparison.class_figure, classes, **row) for row in comparison.fallen_classes.to_pylist()
+        ]
     return failures
 
 

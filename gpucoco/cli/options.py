@@ -136,6 +136,7 @@ def _add_label_map_options(semantic: argparse.ArgumentParser, panoptic: argparse
     panoptic.add_argument("results", metavar="DT", help="the predictions' JSON")
     panoptic.add_argument("--gt-folder", metavar="DIR", help="the PNGs of GT; default: its path without .json")
     panoptic.add_argument("--dt-folder", metavar="DIR", help="the same for DT")
+    panoptic.add_argument("--baseline-folder", metavar="DIR", help="the same for --baseline")
     panoptic.add_argument("--boundary", action="store_true", help="boundary PQ")
     panoptic.add_argument("--dilation-ratio", type=float, help="for --boundary; default: 0.02")
     panoptic.add_argument(
@@ -143,6 +144,11 @@ def _add_label_map_options(semantic: argparse.ArgumentParser, panoptic: argparse
     )
     for parser, gate in ((semantic, "'mIoU>=0.4'"), (panoptic, "'PQ>=0.4'")):
         parser.add_argument("--per-class", action="store_true", help="print each class's figures too")
+        parser.add_argument("--worst-images", type=int, metavar="N", help="print the N images with the most errors")
+        parser.add_argument("--baseline", metavar="DT", help="other predictions, to compare with")
+        parser.add_argument("--fail-on-drop", action="store_true", help="exit with 3 after a real fall from those")
+        parser.add_argument("--report", metavar="FILE.html", help="write a report; needs matplotlib")
+        _add_slice_options(parser)
         parser.add_argument("--require", type=requirement, action="append", metavar=gate, help="else exit with 3")
         parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
         parser.add_argument("--budget", type=int, metavar="BYTES", help="the most memory to hold for counts")
@@ -218,13 +224,7 @@ def _add_explaining_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--min-recall", type=float, metavar="R", help="print each class's highest one that reaches R")
     group.add_argument("--thresholds", action="store_true", help="print each class's: at its best F1, or for P or R")
     group.add_argument("--save-thresholds", metavar="FILE.json", help="also write them, for --min-score")
-    group = parser.add_argument_group("slices")
-    group.add_argument("--slice-by", type=ids, action="append", metavar="FIELD,FIELD", help="of images or annotations")
-    group.add_argument(
-        "--bins", type=field_bins, action="append", metavar="FIELD=EDGE,EDGE|FIELD/N", help="for numbers"
-    )
-    group.add_argument("--metadata", metavar="FILE.csv", help="more fields, by file_name, image_id or ground_truth_id")
-    _add_bootstrap_options(group)
+    _add_slice_options(parser)
     parser.add_argument(
         "--require", type=requirement, action="append", metavar="'AP>=0.4'", help="else exit with 3; may be repeated"
     )
@@ -236,3 +236,13 @@ def _add_report_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--images", metavar="DIR", help="the folder of the images; default: the usual ones near GT")
     group.add_argument("--pictures", type=int, default=24, metavar="N", help="images to draw, or 0; default: 24")
     group.add_argument("--report-mb", type=float, default=10, metavar="MB", help="the report's size limit; default: 10")
+
+
+def _add_slice_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("slices")
+    group.add_argument("--slice-by", type=ids, action="append", metavar="FIELD,FIELD", help="of images or annotations")
+    group.add_argument(
+        "--bins", type=field_bins, action="append", metavar="FIELD=EDGE,EDGE|FIELD/N", help="for numbers"
+    )
+    group.add_argument("--metadata", metavar="FILE.csv", help="more fields, by file_name, image_id or ground_truth_id")
+    _add_bootstrap_options(group)

@@ -25,8 +25,9 @@ _UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udff
 
 def given_inputs(arguments: argparse.Namespace) -> dict[str, str | list[str]]:
     """The paths that the command reads, by their role."""
-    roles = "ground_truth", "results", "partials", "metadata", "min_score_file"
-    return {role: paths for role in roles if (paths := getattr(arguments, role, None)) is not None}
+    roles = "ground_truth", "results", "baseline", "partials", "metadata", "min_score_file"
+    folders = "gt_folder", "dt_folder", "baseline_folder"
+    return {role: paths for role in roles + folders if (paths := getattr(arguments, role, None)) is not None}
 
 
 def written_tables(arguments: argparse.Namespace) -> list[str]:
@@ -79,7 +80,9 @@ def aligned(table: ArrowTable, texts: int = 2) -> str:
 
     rows = [[printable(cell) if isinstance(cell, str) else cell for cell in row.values()] for row in table.to_pylist()]
     as_given = [*range(texts)] if rows else False
-    return str(tabulate(rows, table.column_names, floatfmt=".3f", missingval="-", disable_numparse=as_given))
+    # A threshold that is rounded would give other counts than those beside it.
+    formats = ["" if name == "threshold" else ".3f" for name in table.column_names]
+    return str(tabulate(rows, table.column_names, floatfmt=formats, missingval="-", disable_numparse=as_given))
 
 
 def first_rows(heading: str, table: ArrowTable) -> str:

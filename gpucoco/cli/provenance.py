@@ -39,6 +39,10 @@ def telling_names(paths: Sequence[str]) -> list[str]:
 
 def record(evaluator: StreamingEvaluator, arguments: argparse.Namespace) -> dict[str, Any]:
     params = {field.name: getattr(evaluator.params, field.name) for field in dataclasses.fields(evaluator.params)}
+    return record_with(params, arguments)
+
+
+def record_with(params: dict[str, Any], arguments: argparse.Namespace) -> dict[str, Any]:
     settings = {name: value for name, value in vars(arguments).items() if name in _SETTINGS}
     whole = {"version": __version__, "inputs": given_inputs(arguments), "parameters": params | settings}
     return {name: _encodable(part) for name, part in whole.items()}

@@ -13,6 +13,7 @@ from gpucoco.backend.arrays import copied_to_host, device_of
 from gpucoco.data.batches import ArrayLike
 from gpucoco.data.ids import Id
 from gpucoco.errors import InvalidAnnotation, InvalidConfig, option
+from gpucoco.label_maps.analyses import MapAnalyses
 from gpucoco.label_maps.maps import MapBatch
 from gpucoco.label_maps.summary import MapSummary
 from gpucoco.state.budget import MemoryBudget
@@ -30,7 +31,7 @@ def check_choice(name: str, value: object, *choices: str) -> None:
         raise InvalidConfig(f"{option(name)} is {value!r}; it must be {allowed}")
 
 
-class MapEvaluator(Evaluator, Generic[S]):
+class MapEvaluator(Evaluator, MapAnalyses, Generic[S]):
     """The methods that `SemanticEvaluator` and `PanopticEvaluator` share."""
 
     _summary_class: type[S]
@@ -78,6 +79,9 @@ class MapEvaluator(Evaluator, Generic[S]):
             contents.tables["images"]["fingerprint"].copy(),
         )
         return summary if image_ids is None else summary.on_images(image_ids)
+
+    def _summary(self) -> S:
+        return self.snapshot()
 
     @in_turn
     def finalize(self, *, image_ids: Iterable[Id] | None = None) -> S:

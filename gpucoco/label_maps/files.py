@@ -6,6 +6,7 @@ import collections
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -150,7 +151,10 @@ def evaluate_semantic(ground_truth: StrPath, predictions: StrPath, num_classes: 
     names = sorted(true)
     paths = [(predicted[name], true[name]) for name in names]
     _feed(paths, _labels, lambda batch, *sides: evaluator.update(*sides, image_ids=names[batch]))
-    return evaluator.finalize()
+    fields: dict[Id, Any] = {
+        name: {"file_name": name + true[name].suffix, "folder": name.rpartition("/")[0] or "."} for name in names
+    }
+    return replace(evaluator.finalize(), image_fields=fields)
 
 
 def _read_panoptic(path: StrPath) -> tuple[Mapping[str, Any], dict[Id, Mapping[str, Any]]]:
@@ -228,4 +232,14 @@ def evaluate_panoptic(
         evaluator.update(*map(Segments, maps, info), image_ids=ids[batch])
 
     _feed(paths, _ids, update)
-    return evaluator.finalize()
+    return replace(evaluator.finalize(), image_fields=_image_fields(document, true))
+
+
+def _image_fields(document: Mapping[str, Any], annotations: Mapping[Id, Mapping[str, Any]]) -> dict[Id, Any]:
+    """Each scored image's entry in "images". Scoring needs none, so without one an image has its PNG's name."""
+    fields = {id: {"file_name": annotation["file_name"]} for id, annotation in annotations.items()}
+    ids, images = Ids(annotations, keep_order=True), document.get("images")
+    for image in images if isinstance(images, list) else ():
+        if isinstance(image, Mapping) and (place := ids.position(image.get("id"))) >= 0:
+            fields[ids.values[place]].update(image)
+    return fields

@@ -18,11 +18,12 @@ from gpucoco.data.batches import ArrayLike
 from gpucoco.data.ids import Id, Ids, id_array, plain_id
 from gpucoco.data.reader import BatchReader
 from gpucoco.errors import InvalidConfig, option
+from gpucoco.label_maps.analyses import MapAnalyses
 from gpucoco.label_maps.evaluator import MapEvaluator, check_choice
 from gpucoco.label_maps.maps import DeviceMaps, MapBatch, as_ids, read_maps
 from gpucoco.label_maps.pairs import Pairs, with_rims
 from gpucoco.label_maps.segments import UNLISTED, VOID, Segments, SegmentTable, as_batch, segment_table
-from gpucoco.label_maps.summary import MapSummary, ratio, shown
+from gpucoco.label_maps.summary import MapSummary, Terms, ratio, shown
 from gpucoco.label_maps.task import MapTask
 from gpucoco.state.budget import MemoryBudget
 from gpucoco.state.evaluator import in_turn
@@ -155,7 +156,7 @@ class Panoptic(MapTask):
 
 
 @pickling.public()
-class PanopticSummary(MapSummary):
+class PanopticSummary(MapSummary, MapAnalyses):
     """The result of a `PanopticEvaluator`. Printing it gives panopticapi's table.
 
     Its `counts` have a row for each outcome in each image: `image`; `category`, a position in the categories;
@@ -163,13 +164,28 @@ class PanopticSummary(MapSummary):
     the `target` and the `predicted` segment, or -1.
     """
 
+    _terms = Terms("PQ", "PQ", "segments", [TRUE_POSITIVE, FALSE_NEGATIVE], ("fp", "fn"), "false positives and misses")
+
+    @property
+    def _class_count(self) -> int:
+        return len(self.settings["categories"])
+
+    def _summands(self) -> list[tuple[NDArray[Any], NDArray[Any]]]:
+        amounts = [*(self.counts["outcome"] == outcome for outcome in range(3)), self.counts["iou"]]
+        return [(self.counts["category"], each) for each in amounts]
+
+    def _averaged(self) -> NDArray[np.bool_]:
+        return self.groups["All"]
+
+    def _image_outcomes(self) -> dict[str, NDArray[np.int64]]:
+        tp, fp, fn = (self._by_image(amounts) for _, amounts in self._summands()[:3])
+        return {"n_gt": tp + fn, "tp": tp, "fp": fp, "fn": fn}
+
     @cached_property
     def classes(self) -> dict[str, NDArray[Any]]:
         """[K] columns: `isthing`, `pq`, `sq`, `rq`, `tp`, `fp`, `fn` and `iou_sum`. A class with no outcome has NaN."""
         categories = self.settings["categories"]
-        category = self.counts["category"]
-        tp, fp, fn = np.bincount(3 * category + self.counts["outcome"], minlength=3 * len(categories)).reshape(-1, 3).T
-        iou_sum = np.bincount(category, self.counts["iou"], len(categories))  # It adds one at a time, in order.
+        (tp, fp, fn), iou_sum = self._totals[:3].astype(np.int64), self._totals[3]
         weight = tp + 0.5 * fp + 0.5 * fn
         return {
             "isthing": np.array([each["isthing"] for each in categories], np.bool_),

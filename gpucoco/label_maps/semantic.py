@@ -17,10 +17,11 @@ from gpucoco.data.batches import ArrayLike, as_array
 from gpucoco.data.frame import Frame
 from gpucoco.data.reader import BatchReader
 from gpucoco.errors import InvalidConfig, option, worded
+from gpucoco.label_maps.analyses import MapAnalyses
 from gpucoco.label_maps.evaluator import MapEvaluator, check_choice
 from gpucoco.label_maps.maps import DeviceMaps, MapBatch, as_labels, as_logits, read_maps
 from gpucoco.label_maps.pairs import Pairs, label_logits
-from gpucoco.label_maps.summary import MapSummary, ratio, shown
+from gpucoco.label_maps.summary import MapSummary, Terms, ratio, shown
 from gpucoco.label_maps.task import MapTask
 from gpucoco.state.budget import MemoryBudget
 from gpucoco.state.evaluator import in_turn
@@ -122,22 +123,39 @@ class Semantic(MapTask):
 
 
 @pickling.public()
-class SemanticSummary(MapSummary):
+class SemanticSummary(MapSummary, MapAnalyses):
     """The result of a `SemanticEvaluator`. Printing it gives the figures, and says which classes the means cover.
 
     Its `counts` have a row for each pair of classes in each image: `image`, `target`, `predicted` and `pixels`.
     """
 
-    def _pixels_by(self, column: str, rows: Any = slice(None)) -> NDArray[np.int64]:
-        """Float64 holds these sums exactly."""
-        classes, pixels = self.counts[column][rows], self.counts["pixels"][rows]
-        return np.bincount(classes, pixels, self.settings["num_classes"]).astype(np.int64)
+    _terms = Terms("mIoU", "IoU", "pixels", [1], ("wrong",), "wrong pixels")
+
+    @property
+    def _class_count(self) -> int:
+        return int(self.settings["num_classes"])
+
+    def _summands(self) -> list[tuple[NDArray[Any], NDArray[Any]]]:
+        target, predicted, pixels = (self.counts[name] for name in ("target", "predicted", "pixels"))
+        return [(target, pixels * (target == predicted)), (target, pixels), (predicted, pixels)]
+
+    def _averaged(self) -> NDArray[np.bool_]:
+        return self.in_mean
+
+    def _image_outcomes(self) -> dict[str, NDArray[np.int64]]:
+        correct, pixels, _ = (self._by_image(amounts) for _, amounts in self._summands())
+        return {"pixels": pixels, "correct": correct, "wrong": pixels - correct}
+
+    def _class_names(self) -> NDArray[Any]:
+        return np.array(self.settings["class_names"] or [*map(str, range(self._class_count))], object)
+
+    def _where(self) -> str:
+        return _MEANS[self.settings["mean_over"]]
 
     @cached_property
     def classes(self) -> dict[str, NDArray[Any]]:
         """[K] columns: `iou`, `accuracy`, `precision`, `dice`, and the pixels `correct`, `target` and `predicted`."""
-        correct = self._pixels_by("target", self.counts["target"] == self.counts["predicted"])
-        target, predicted = self._pixels_by("target"), self._pixels_by("predicted")
+        correct, target, predicted = self._totals.astype(np.int64)
         return {
             "iou": ratio(correct, target + predicted - correct),
             "accuracy": ratio(correct, target),
@@ -181,15 +199,14 @@ class SemanticSummary(MapSummary):
     @cached_property
     def per_class(self) -> ArrowTable:
         """`classes` as an Arrow table, with each `category_id` and `category_name`. An undefined figure is null."""
-        ids = np.arange(self.settings["num_classes"])
-        names = np.array(self.settings["class_names"] or [*map(str, ids)], object)
+        ids, names = np.arange(self._class_count), self._class_names()
         return make_table({"category_id": ids, "category_name": names, **self.classes}, nan_is_null=True)
 
     def __repr__(self) -> str:
         lines = [f"{name:<5} = {shown(figure)}" for name, figure in self.metrics.items()]
         classes = f"{self.in_mean.sum():,} of {len(self.in_mean):,} classes that occur"
         scope = f"{len(self.image_ids):,} images. mIoU and mDice average the {classes}"
-        return "\n".join([*lines, f"{scope} {_MEANS[self.settings['mean_over']]}."])
+        return "\n".join([*lines, f"{scope} {self._where()}."])
 
 
 @pickling.public()

@@ -129,8 +129,8 @@ def _all_values(axes: Axes, descending: Sequence[float], label: str, plural: str
     _legend_above(axes)
 
 
-def ap_of_all_classes(figure: Figure, descending: Sequence[float]) -> None:
-    _all_values(_axes(figure)[0], descending, "AP", "classes with objects")
+def all_classes(figure: Figure, descending: Sequence[float], label: str) -> None:
+    _all_values(_axes(figure)[0], descending, label, "classes with objects" if label == "AP" else "classes")
 
 
 def bars(figure: Figure, values: Iterable[tuple[object, float | None]], label: str, plural: str) -> None:
@@ -235,18 +235,46 @@ def confusions(figure: Figure, matrix: ConfusionMatrix, most_classes: int) -> No
     ranked = [*mix_ups(matrix).ravel(), *np.argsort(-counts[:-1].sum(axis=1), kind="stable")]
     chosen = list(dict.fromkeys(ranked))[:most_classes]
     positions = [*chosen, len(counts) - 1]
-    (axes,) = _axes(figure)
-    figure.set_size_inches(figure.get_size_inches() * (1, 1.15) * max(1, len(positions) / 11))
     shown = counts[np.ix_(positions, positions)]
     share = shown / np.maximum(1, counts[positions].sum(axis=1, keepdims=True))
-    edges = np.arange(len(positions) + 1) - 0.5
+    texts = {(row, column): _brief(shown[row, column]) for row, column in np.argwhere(shown)}
+    names = matrix._classes.names[chosen]
+    _heat_map(figure, share, texts, [*names, "(background)"], [*names, "(missed)"], "Detected as")
+
+
+def pixel_confusions(figure: Figure, pixels: NDArray[np.int64], names: Sequence[str]) -> None:
+    """Each row in percent. A cell that would round to 0 is blank."""
+    share = pixels / np.maximum(1, pixels.sum(axis=1, keepdims=True))
+    texts = {(row, column): f"{100 * share[row, column]:.0f}" for row, column in np.argwhere(share > 0.005)}
+    _heat_map(figure, share, texts, names, names, "Predicted as")
+
+
+def _heat_map(
+    figure: Figure,
+    share: NDArray[np.float64],
+    texts: Mapping[tuple[int, int], str],
+    row_names: Sequence[object],
+    column_names: Sequence[object],
+    label: str,
+) -> None:
+    (axes,) = _axes(figure)
+    figure.set_size_inches(figure.get_size_inches() * (1, 1.15) * max(1, len(share) / 11))
+    edges = np.arange(len(share) + 1) - 0.5
     blues = LinearSegmentedColormap.from_list("blues", [BLUE + "0c", BLUE + "ff"])  # The ground shows through.
     axes.pcolormesh(edges, edges, np.sqrt(share), cmap=blues, vmin=0, vmax=1, edgecolors=_PAPER, linewidth=1.5)
-    for row, column in zip(*np.nonzero(shown), strict=True):
+    for (row, column), text in texts.items():
         color = _ON_BLUE if share[row, column] > 0.5 else None
-        axes.text(column, row, _brief(shown[row, column]), color=color, ha="center", va="center", size=9.5)
-    names = matrix._classes.names[chosen]
-    _name_ticks(axes.xaxis, [*names, "(missed)"], 16, rotation=30, ha="right", rotation_mode="anchor")
-    _name_ticks(axes.yaxis, [*names, "(background)"], 16)
-    axes.set(xlabel="Detected as", ylabel="True class", ylim=(edges[-1], edges[0]), frame_on=False)
+        axes.text(column, row, text, color=color, ha="center", va="center", size=9.5)
+    _name_ticks(axes.xaxis, column_names, 16, rotation=30, ha="right", rotation_mode="anchor")
+    _name_ticks(axes.yaxis, row_names, 16)
+    axes.set(xlabel=label, ylabel="True class", ylim=(edges[-1], edges[0]), frame_on=False)
     axes.grid(visible=False)
+
+
+def qualities(figure: Figure, rq: NDArray[np.float64], sq: NDArray[np.float64], is_thing: NDArray[np.bool_]) -> None:
+    """A match has an IoU above 0.5, so SQ has too."""
+    (axes,) = _axes(figure)
+    for name, chosen, color, marker in (("Things", is_thing, BLUE, "o"), ("Stuff", ~is_thing, ORANGE, "s")):
+        axes.scatter(rq[chosen], sq[chosen], s=30, color=color, marker=marker, alpha=0.75, linewidths=0, label=name)
+    axes.set(xlabel="RQ: how reliably it is found", ylabel="SQ: how well it fits", xlim=(0, 1.02), ylim=(0.48, 1.02))
+    _legend_above(axes)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from html import escape
 from typing import Any
 
@@ -27,13 +27,14 @@ from gpucoco.report.shapes import Results
 from gpucoco.report.slider import Slider
 from gpucoco.report.suspects import Suspects
 
-_WORST_IMAGES = 25
+WORST_IMAGES = 25
 _WORSE_IMAGES = 100
-_CONFUSED_CLASSES = 8
+CONFUSED_CLASSES = 8
 _CALIBRATED_FROM = 0.05
 _COMPARED_CLASSES = 16
 _IMAGE_HEADINGS = {"n_gt": "Objects", "tp": "Found", "fp": "False positives", "fn": "Missed"}
 _IMAGE_HEADINGS |= {"fp_a": "False in A", "fp_b": "False in B", "fn_a": "Missed by A", "fn_b": "Missed by B"}
+_IMAGE_HEADINGS |= {"pixels": "Pixels", "wrong": "Wrong", "wrong_a": "Wrong in A", "wrong_b": "Wrong in B"}
 
 
 @stage("report")
@@ -48,7 +49,7 @@ def write_evaluation(page: Page, matches: Matches, results: Results | None, min_
     if ranked := sorted((row for row in classes if row["ap"] is not None), key=lambda row: -row["ap"]):
         kept = f"At {matches.spec.geometry.similarity_name} {slider.points.iou:g}, with {slider}"
         images = image_outcomes(from_score(matches, min_score)) | {"position": matches.scored_images}
-        worst = greatest_rows(images, images["fp"] + images["fn"], max(_WORST_IMAGES, page.pictures * len(page.shapes)))
+        worst = greatest_rows(images, images["fp"] + images["fn"], max(WORST_IMAGES, page.pictures * len(page.shapes)))
         positions = worst["position"].to_pylist()
         if page.shapes:
             note = f"{kept}, these had the most false positives and misses. {page.album.remarks()}"
@@ -57,19 +58,27 @@ def write_evaluation(page: Page, matches: Matches, results: Results | None, min_
             _add_label_errors(page, matches, slider)
             _add_crops(page, matches, slider)
         _add_charts(page, matches, curves, slider, kept)
-        _add_class_ap(page, matches, ranked)
+        note = f"The mean over {matches.spec.geometry.similarity_name} thresholds, for the classes that have objects."
+        add_class_bars(page, ranked, "AP", note)
         note = f"{kept}: those with the most false positives and misses."
-        page.add_card("Images", note, _image_table(page, worst, positions), follows=FOLLOWS_NEITHER, wide=True)
+        page.add_card(
+            "Images", note, image_table(worst, map(page.files.name, positions)), follows=FOLLOWS_NEITHER, wide=True
+        )
         listed = _class_table([*ranked[::-1], *(row for row in classes if row["ap"] is None)])
         page.add_card("Classes", "Worst first.", listed, follows=FOLLOWS_CLASS, wide=True)
         _explain_lack_of_pictures(page)
     else:
         page.sliders.clear()
         page.add_card("Nothing to score", "These images have no objects that count.")
-    facts = [f"{len(matches.scored_images):,} images", f"{len(classes):,} classes"]
+    facts = [*_facts(matches), f"{len(classes):,} classes"]
     facts += [f"{sum(row[n] for row in classes):,} {what}" for n, what in (("n_gt", "objects"), ("n_dt", "detections"))]
     figures = defined_figures(Summary(matches.spec, curves, matches.backend.device))
-    page.write(matches, "Evaluation report", facts, figures)
+    page.write("Evaluation report", facts, figures)
+
+
+def _facts(matches: Matches) -> list[str]:
+    spec = matches.spec
+    return [f"{spec.protocol.name.upper()} {spec.params.iou_type}", f"{len(matches.scored_images):,} images"]
 
 
 def _explain_lack_of_pictures(page: Page) -> None:
@@ -129,8 +138,8 @@ def _add_charts(page: Page, matches: Matches, curves: Curves, slider: Slider, ke
             "and calls an object missed only if no error of class or location explains it."
         )
         add("Error types", note, as_svg(charts.error_costs, weigh_errors(matches), similarity))
-        cut = f" Of the classes, the {_CONFUSED_CLASSES} most confused or else commonest." * (
-            len(curves.category_ids) > _CONFUSED_CLASSES
+        cut = f" Of the classes, the {CONFUSED_CLASSES} most confused or else commonest." * (
+            len(curves.category_ids) > CONFUSED_CLASSES
         )
         note = f"{kept}.{cut} Only an object's best-scoring detection counts for it. Any other counts as background."
         add(
@@ -139,27 +148,28 @@ def _add_charts(page: Page, matches: Matches, curves: Curves, slider: Slider, ke
             as_svg(
                 charts.confusions,
                 count_confusions(matches, slider.start if slider.floors is None else slider.floors),
-                _CONFUSED_CLASSES,
+                CONFUSED_CLASSES,
             ),
         )
     elif spec.params.use_cats:
         add("Error types and confusions", "These need Params(error_analysis=True), or --error-analysis.", "")
 
 
-def _add_class_ap(page: Page, matches: Matches, ranked: Sequence[dict[str, Any]]) -> None:
+def add_class_bars(page: Page, ranked: Sequence[dict[str, Any]], figure: str, note: str) -> None:
     """The bars are HTML, so that they fall into as many columns as the screen or the paper has room for."""
+    column = figure.lower()
 
     def bars(rows: Sequence[dict[str, Any]]) -> str:
-        items = (f"<li><span>{escape(row['category_name'])}</span>{_with_bar(row['ap'])}</li>" for row in rows)
+        items = (f"<li><span>{escape(row['category_name'])}</span>{with_bar(row[column])}</li>" for row in rows)
         return f'<ul class="bars">{"".join(items)}</ul>'
 
-    note = f"The mean over {matches.spec.geometry.similarity_name} thresholds, for the classes that have objects."
     content = bars(ranked)
     if len(ranked) > charts.MOST_BARS:
         ends = charts.BARS_PER_COLUMN
-        content = as_svg(charts.ap_of_all_classes, [row["ap"] for row in ranked])
+        content = as_svg(charts.all_classes, [row[column] for row in ranked], figure)
         content += f"<h3>The best {ends}</h3>{bars(ranked[:ends])}<h3>The worst {ends}</h3>{bars(ranked[-ends:])}"
-    page.add_card("AP per class", note, content, follows=FOLLOWS_NEITHER, wide=len(ranked) > charts.BARS_PER_COLUMN)
+    is_wide = len(ranked) > charts.BARS_PER_COLUMN or not page.sliders  # Without sliders it has no neighbour.
+    page.add_card(f"{figure} per class", note, content, follows=FOLLOWS_NEITHER, wide=is_wide)
 
 
 def _reliability(matches: Matches) -> tuple[str, str]:
@@ -175,14 +185,15 @@ def _reliability(matches: Matches) -> tuple[str, str]:
     return note, as_svg(charts.reliability, calibration)
 
 
-def _image_table(page: Page, images: ArrowTable, positions: Sequence[int]) -> str:
+def image_table(images: ArrowTable, file_names: Iterable[str | None] | None = None) -> str:
+    """The `file_names` are by default the table's own."""
     headings = {name: heading for name, heading in _IMAGE_HEADINGS.items() if name in images.column_names}
-    named = zip(images.to_pylist(), map(page.files.name, positions), strict=True)
+    named = zip(images.to_pylist(), file_names or images["file_name"].to_pylist(), strict=True)
     rows = ([str(row["image_id"]), name, *map(row.get, headings)] for row, name in named)
     return table(["Image", "File", *headings.values()], rows)
 
 
-def _with_bar(ap: float | None) -> Markup | None:
+def with_bar(ap: float | None) -> Markup | None:
     return None if ap is None else Markup(f'<span class="bar" style="--part:{ap:.1%}"></span>{ap:.3f}')
 
 
@@ -194,7 +205,7 @@ def _class_table(classes: list[dict[str, Any]]) -> str:
     return table(
         ["Id", "Class", "AP", *headings.values()],
         (
-            [str(row["category_id"]), row["category_name"], _with_bar(row["ap"]), *map(row.get, headings)]
+            [str(row["category_id"]), row["category_name"], with_bar(row["ap"]), *map(row.get, headings)]
             for row in classes
         ),
         [row["position"] for row in classes],
@@ -206,34 +217,58 @@ def write_comparison(
     page: Page, matches: Matches, metrics: ArrowTable, by_class: ArrowTable, worse: ArrowTable, confidence: float
 ) -> None:
     """The page has both models already, and `matches` are either's. The tables are those of a `Comparison`."""
-    figures = [row for row in metrics.to_pylist() if row["difference"] is not None]
-    classes = sorted(by_class.to_pylist(), key=lambda row: row["difference"])
-    interval = f"with {100 * confidence:g}% intervals"
-    if figures and classes:
-        chart = as_svg(charts.differences, figures, "metric")
-        page.add_card("Differences", f"B - A, {interval}. Grey ones include 0.", chart, follows=FOLLOWS_NEITHER)
-        chart = as_svg(charts.differences, classes[:_COMPARED_CLASSES], "category_name")
-        page.add_card(
-            "AP per class", f"The classes that lost most, or gained least, {interval}.", chart, follows=FOLLOWS_NEITHER
-        )
+    differences = Differences(page, metrics, by_class, confidence, "AP")
+    differences.add_charts()
     kept = "With {} for A and {} for B".format(*page.sliders)
     note = f"{kept}, B has more false positives and misses on {len(worse):,} image(s)."
-    shown = worse[: max(_WORSE_IMAGES, page.pictures)]
-    images = _positions(shown["image_id"].to_pylist(), matches.images.values)
+    images = _positions(worse[: differences.most_images]["image_id"].to_pylist(), matches.images.values)
     if len(page.shapes) == 2 and images:
         pictured = [whole_images(page.shapes, images[: page.pictures])]
         page.add_galleries("Images that got worse", f"{note} {page.album.remarks()}", pictured)
-    note += f" These are the first {len(shown):,}." * (len(shown) < len(worse))
-    page.add_card("Images", note, _image_table(page, shown, images), follows=FOLLOWS_NEITHER, wide=True)
-    listed = _difference_table({"metric": "Figure"}, figures)
-    page.add_card("Figures", f"The summary, {interval}.", listed, follows=FOLLOWS_NEITHER, wide=True)
-    positions = _positions([row["category_id"] for row in classes], classes_of(matches).ids.tolist())
-    listed = _difference_table({"category_id": "Id", "category_name": "Class"}, classes, positions)
-    note = f"AP, {interval}. The greatest loss comes first."
-    page.add_card("Classes", note, listed, follows=FOLLOWS_CLASS, wide=True)
+    differences.add_images(note, worse, map(page.files.name, images))
+    ids = [row["category_id"] for row in differences.classes]
+    differences.add_tables(_positions(ids, classes_of(matches).ids.tolist()))
     _explain_lack_of_pictures(page)
-    facts = f"{len(matches.scored_images):,} images", "B minus A"
-    page.write(matches, "Comparison", facts, {row["metric"]: f"{row['difference']:+.3f}" for row in figures})
+    page.write("Comparison", [*_facts(matches), "B minus A"], differences.headlines())
+
+
+class Differences:
+    """The cards that every comparison has. `class_figure` names what `by_class` compares."""
+
+    def __init__(
+        self, page: Page, metrics: ArrowTable, by_class: ArrowTable, confidence: float, class_figure: str
+    ) -> None:
+        self._page = page
+        self._figures = [row for row in metrics.to_pylist() if row["difference"] is not None]
+        self._interval = f"with {100 * confidence:g}% intervals"
+        self._class_figure = class_figure
+        self.classes = sorted(by_class.to_pylist(), key=lambda row: row["difference"])
+        self.most_images = max(_WORSE_IMAGES, page.pictures)
+
+    def headlines(self) -> dict[str, str]:
+        return {row["metric"]: f"{row['difference']:+.3f}" for row in self._figures}
+
+    def add_charts(self) -> None:
+        if self._figures and self.classes:
+            note = f"B - A, {self._interval}. Grey ones include 0."
+            chart = as_svg(charts.differences, self._figures, "metric")
+            self._page.add_card("Differences", note, chart, follows=FOLLOWS_NEITHER)
+            note = f"The classes that lost most, or gained least, {self._interval}."
+            chart = as_svg(charts.differences, self.classes[:_COMPARED_CLASSES], "category_name")
+            self._page.add_card(f"{self._class_figure} per class", note, chart, follows=FOLLOWS_NEITHER)
+
+    def add_images(self, note: str, worse: ArrowTable, file_names: Iterable[str | None] | None = None) -> None:
+        shown = worse[: self.most_images]
+        note += f" These are the first {len(shown):,}." * (len(shown) < len(worse))
+        self._page.add_card("Images", note, image_table(shown, file_names), follows=FOLLOWS_NEITHER, wide=True)
+
+    def add_tables(self, positions: Sequence[int] = ()) -> None:
+        """`positions` are those of the `classes` on the category axis, for the class filter."""
+        listed = _difference_table({"metric": "Figure"}, self._figures)
+        self._page.add_card("Figures", f"The summary, {self._interval}.", listed, follows=FOLLOWS_NEITHER, wide=True)
+        listed = _difference_table({"category_id": "Id", "category_name": "Class"}, self.classes, positions)
+        note = f"{self._class_figure}, {self._interval}. The greatest loss comes first."
+        self._page.add_card("Classes", note, listed, follows=FOLLOWS_CLASS, wide=True)
 
 
 def _positions(from_table: Sequence[Id], ids: Sequence[Id]) -> list[int]:

@@ -18,6 +18,7 @@ from gpucoco.errors import InvalidConfig
 from gpucoco.instances.match import Matches
 from gpucoco.instances.summary import Summary
 from gpucoco.io.output import replacing
+from gpucoco.label_maps.summary import MapSummary
 from gpucoco.report.galleries import Album, Gallery, as_json
 from gpucoco.report.photos import FileNames, ImageFiles, with_file_names
 from gpucoco.report.shapes import Results, Shapes
@@ -55,9 +56,9 @@ def table(headings: Iterable[str], rows: Iterable[Iterable[object]], classes: Se
     return f"{opening}<table>{head}<tbody>{body}</tbody></table></div>"
 
 
-def defined_figures(summary: Summary) -> dict[str, float | None]:
-    """None stands for the summary's -1."""
-    return {name: None if value < 0 else value for name, value in summary.metrics.items()}
+def defined_figures(summary: Summary | MapSummary) -> dict[str, float | None]:
+    """None stands for the summary's -1 or NaN."""
+    return {name: value if value >= 0 else None for name, value in summary.metrics.items()}
 
 
 def _resource(name: str) -> str:
@@ -70,9 +71,9 @@ class Page:
 
     path: str | os.PathLike[str]
     title: str | None
-    images: str | os.PathLike[str] | None
-    pictures: int
-    max_mb: float
+    images: str | os.PathLike[str] | None = None
+    pictures: int = 0
+    max_mb: float = 10
     file_names: FileNames | None = None
 
     def __post_init__(self) -> None:
@@ -102,7 +103,7 @@ class Page:
     def add_card(self, heading: str, note: str, content: str = "", *, follows: str = "", wide: bool = False) -> None:
         """`follows` says which controls change it. A wide one has a row to itself."""
         opening = '<section class="wide">' if wide else "<section>"
-        scope = f'<span class="follows">{escape(follows)}</span>' if follows else ""
+        scope = f'<span class="follows">{escape(follows)}</span>' if follows and self.sliders else ""
         self._cards.append(
             f"{opening}<header><h2>{escape(heading)}</h2>{scope}</header><p>{escape(note)}</p>{content}</section>"
         )
@@ -114,16 +115,16 @@ class Page:
         if galleries or after:
             self.add_card(heading, note, "".join(map(str, galleries)) + after, follows=follows, wide=True)
 
-    def write(self, matches: Matches, title: str, facts: Iterable[str], figures: Mapping[str, object]) -> None:
+    def write(self, title: str, facts: Iterable[str], figures: Mapping[str, object]) -> None:
         """With as many of the galleries' pictures as keep it within `max_mb`. `title` is the default."""
         script = _resource("page.js")
-        spec = matches.spec
         parts = {
             "title": escape(self.title or title),
             "style": _resource("page.css"),
             "script": script,
             "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-            "facts": " &middot; ".join(map(escape, [f"{spec.protocol.name.upper()} {spec.params.iou_type}", *facts])),
+            "facts": " &middot; ".join(map(escape, facts)),
+            "scope": " These figures are for all classes and all scores." * bool(self.sliders),
             "figures": "".join(f"<div><dt>{escape(k)}</dt><dd>{_shown(v)}</dd></div>" for k, v in figures.items()),
             "cards": "\n".join(self._cards),
         }

@@ -1,28 +1,25 @@
-"""The steps of a model's score slider, and thresholds that are short to write and yet exact."""
+"""The steps of a model's score slider."""
 
 from __future__ import annotations
 
-import decimal
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco.analysis.by_cell import ByCell
-from gpucoco.analysis.operating_points import MinScore, find_operating_points, from_score, score_limits
+from gpucoco.analysis.operating_points import (
+    MinScore,
+    find_operating_points,
+    from_score,
+    score_limits,
+    short_among,
+    shortened,
+)
 from gpucoco.analysis.outcomes import classes_of, count_objects
 from gpucoco.instances.match import Matches
 
 _MOST_NINES = 6  # The steps go on to 0.999999 if the scores do.
-
-
-def shortened(threshold: float, next_below: float) -> float:
-    """`threshold` cut to the fewest digits, but at least three, that leave it above the next score below it."""
-    for digits in range(3, 17):
-        cut = float(decimal.Context(digits, decimal.ROUND_FLOOR).create_decimal(repr(float(threshold))))
-        if cut > next_below:
-            return cut
-    return float(threshold)
 
 
 class Slider:
@@ -71,10 +68,8 @@ class Slider:
         return scores > -np.inf if self.start is None else scores >= self.start
 
     def short(self, threshold: float) -> float:
-        """A threshold that keeps the same detections. One that is short already, as a user's is, stays as it is."""
-        if round(threshold, _MOST_NINES) == threshold:
-            return threshold
-        return shortened(threshold, self._scores[self._scores < threshold].max(initial=-np.inf))
+        """A threshold that keeps the same detections."""
+        return short_among(threshold, self._scores)
 
     def best_per_class(self) -> list[float | None]:
         """[K]: each class's best threshold, cut as far as that class's scores allow."""
