@@ -12,6 +12,7 @@ from gpucoco.compat.cocoeval import COCOeval
 from gpucoco.compat.faster import COCOeval_faster
 from gpucoco.compat.lvis import LVIS, LVISEval, LVISResults
 from gpucoco.compat.lvis import Params as _LVISParams
+from gpucoco.compat.panoptic import pq_compute
 from gpucoco.compat.params import Params
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "cocoeval",
     "install",
     "mask",
+    "pq_compute",
 ]
 __version__ = "2.0.11"  # The release of pycocotools that is imitated. mmdetection reads it.
 
@@ -99,12 +101,14 @@ def _replace_lvis() -> None:
         vars(drawing).update(readers)
 
 
-def install(*, faster_coco_eval: bool = False, lvis: bool = False, xtcocotools: bool = False) -> None:
+def install(
+    *, faster_coco_eval: bool = False, lvis: bool = False, xtcocotools: bool = False, panopticapi: bool = False
+) -> None:
     """Make `import pycocotools` give gpucoco's classes.
 
-    `faster_coco_eval`, `lvis` and `xtcocotools` do the same for those packages. Call it before the code that imports
-    them: names that were imported earlier keep their meaning. Whatever gpucoco does not replace stays the real
-    package's, if that is installed.
+    `faster_coco_eval`, `lvis`, `xtcocotools` and `panopticapi` do the same for those packages. Call it before the code
+    that imports them: names that were imported earlier keep their meaning. Whatever gpucoco does not replace stays the
+    real package's, if that is installed.
     """
     coco_class = _replace_faster_coco_eval() if faster_coco_eval else COCO
     _replace_coco_package("pycocotools", coco_class, COCOeval, __version__=__version__)
@@ -112,3 +116,5 @@ def install(*, faster_coco_eval: bool = False, lvis: bool = False, xtcocotools: 
         _replace_lvis()
     if xtcocotools:
         _replace_coco_package("xtcocotools", xtcoco.COCO, xtcoco.COCOeval)
+    if panopticapi:
+        _replace({"panopticapi": {}, "panopticapi.evaluation": {"pq_compute": pq_compute}})
