@@ -69,7 +69,9 @@ def transformers(image: Image) -> Columns:
     )
     labels, scores = ([segment[key] for segment in own["segments_info"]] for key in ("label_id", "score"))
     yield "own", {"masks": own["segmentation"] if labels else [], "category_ids": labels, "scores": scores}
-    yield "gpucoco", {"masks": logits, "mask_threshold": 0, "rescore_by": "logits", "frame": Frame("stretch", (1, 1))}
+    raw = {"masks": logits, "mask_threshold": 0, "rescore_by": "logits", "frame": Frame("stretch", (1, 1))}
+    yield "gpucoco, mask_grid", raw | {"mask_grid": (384, 384)}
+    yield "gpucoco, no mask_grid", raw
 
 
 def mmdetection(image: Image) -> Columns:

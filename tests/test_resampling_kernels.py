@@ -59,6 +59,35 @@ def test_noise_of_odd_sizes(device, tmp_path, form, seed):
         assert record["segmentation"]["counts"] == coco_mask.encode(np.asfortranarray(expected))["counts"].decode()
 
 
+def nearest(pixels, grid):
+    return np.minimum((np.arange(pixels, dtype=np.float32) * np.float32(grid / pixels)).astype(int), grid - 1)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_noise_by_way_of_a_grid(device, tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    (rows, columns), grid, size = rng.choice([1, 2, 16, 17, 32, 33, 64, 82, 101], (3, 2)).tolist()
+    nodes = rng.normal(size=(ROWS, rows, columns)).astype(np.float32)
+    batch = batch_of(device.put, "input", nodes, np.ones((ROWS, 4)), size, mask_grid=grid)
+    for own, record in zip(nodes, exported(tmp_path, batch), strict=True):
+        logits = weights(grid[0], 0, grid[0], rows, False) @ own @ weights(grid[1], 0, grid[1], columns, False).T
+        expected = (logits > 0)[np.ix_(*map(nearest, size, grid))]
+        assert record["segmentation"]["counts"] == coco_mask.encode(np.asfortranarray(expected))["counts"].decode()
+        probabilities = 1 / (1 + np.exp(-logits[logits > 0]))
+        assert record["score"] == pytest.approx(probabilities.mean() if expected.any() else 0, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("form", "grid"),
+    [*(("input", grid) for grid in (384, (0, 4), (2.5, 4), (4, 4, 4), (4, 70_000))), ("box", (4, 4))],
+)
+def test_a_bad_grid_is_refused(tmp_path, form, grid):
+    with pytest.raises(gpucoco.InvalidAnnotation, match="mask_grid"):
+        exported(
+            tmp_path, batch_of(np.asarray, form, np.ones((ROWS, 2, 2)), np.ones((ROWS, 4)), (8, 8), mask_grid=grid)
+        )
+
+
 @pytest.mark.parametrize("form", [*FORMS, "rounded box"])
 def test_extreme_boxes_frames_and_values_stay_within_the_image(device, tmp_path, form):
     rng = np.random.default_rng(0)

@@ -365,12 +365,15 @@ class Detections(Batch):
         coefficients: [N, C]: those weights.
         rescore_by: "logits" or "probabilities", whichever the masks hold. When masks are scored, each score is then
             multiplied by the mean probability of its mask's pixels, as in Mask2Former.
+        mask_grid: (height, width). The masks are thresholded and rescored at this size, and go from there to the
+            image's by torch's "nearest", as in transformers' processors for Mask2Former and MaskFormer.
     """
 
     scores: ArrayLike
     prototypes: ArrayLike | None = None
     coefficients: ArrayLike | None = None
     rescore_by: str | None = None
+    mask_grid: tuple[int, int] | None = None
 
     KIND = "detections"
     DICT_KEYS: ClassVar[dict[str, str]] = {
@@ -387,6 +390,12 @@ class Detections(Batch):
             raise self.error("prototypes take the place of masks, and cover the input; give no masks or mask_extent")
         if self.prototypes is None and self.coefficients is not None:
             raise self.error("coefficients need prototypes")
+        if (grid := self.mask_grid) is not None:
+            is_pair = isinstance(grid, list | tuple) and len(grid) == 2
+            if not (is_pair and all(isinstance(side, int | np.integer) and side > 0 for side in grid)):
+                raise self.error(f"mask_grid is {grid!r:.100}; it must be a height and a width, as positive integers")
+            if self.prototypes is not None or self.mask_extent != "input":
+                raise self.error("mask_grid is for masks that cover the input; give no prototypes or mask_extent")
 
     @property
     def _has_prototypes(self) -> bool:
@@ -394,7 +403,7 @@ class Detections(Batch):
 
     @property
     def _resamples_masks(self) -> bool:
-        return super()._resamples_masks or self._has_prototypes or self.rescore_by is not None
+        return super()._resamples_masks or self._has_prototypes or bool(self.rescore_by or self.mask_grid)
 
     @classmethod
     @never_compiled

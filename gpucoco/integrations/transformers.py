@@ -17,7 +17,11 @@ from gpucoco.integrations.versions import check_version
 from gpucoco.torch.inputs import corners
 from gpucoco.torch.metric import MeanAveragePrecision
 
-_MASK_MODELS = "Mask2FormerForUniversalSegmentation", "MaskFormerForInstanceSegmentation"
+_MASK_MODELS = (
+    "Mask2FormerForUniversalSegmentation",
+    "MaskFormerForInstanceSegmentation",
+    "RfDetrForInstanceSegmentation",
+)
 # The image processors of these models use their threshold only as in `scores[scores > threshold]`.
 _ONLY_INDEX_BY_THRESHOLD = {"conditional_detr", "deformable_detr", "detr", "rf_detr", "rt_detr", "yolos"}
 _WHOLE_INPUT = Frame("stretch", (1, 1))
@@ -42,24 +46,30 @@ class _Metric(MeanAveragePrecision):
         return group.images_in_turns(self.batch_size)
 
 
-def _iou_type_of(model: Any) -> str:
-    """A model of the user's own is taken for a detector. Its outputs are checked when they come."""
+def _mask_family(model: Any) -> str | None:
+    """None for a detector. A model of the user's own is taken for one, and its outputs are checked when they come."""
     model = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT's wrapper
     classes = [cls for cls in type(getattr(model, "_orig_mod", model)).__mro__ if "For" in cls.__name__]
     names = [cls.__name__ for cls in classes if cls.__module__.startswith("transformers.models.")]
-    if set(names) & set(_MASK_MODELS):
-        return "segm"
+    if names and names[0] in _MASK_MODELS:
+        return names[0].rpartition("For")[0]
     if names and not names[0].endswith("ForObjectDetection"):
         raise InvalidConfig(
-            f"DetectionTrainer scores the models for object detection, Mask2Former and MaskFormer. {names[0]} has "
+            f"DetectionTrainer scores the models for object detection, and {', '.join(_MASK_MODELS)}. {names[0]} has "
             "another task or other masks, so use Trainer, with gpucoco.torch.MeanAveragePrecision in compute_metrics"
         )
-    return "bbox"
+    return None
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:
     """In half precision a corner in pixels would be rounded by several pixels."""
     return tensor.float() if tensor.element_size() < 4 else tensor
+
+
+def _names(labels: Sequence[Mapping[str, Any]]) -> Names:
+    if all(torch.is_tensor(id := image.get("image_id")) and id.numel() == 1 for image in labels):
+        return Names(torch.cat([image["image_id"].reshape(1) for image in labels]))
+    return Names([None] * len(labels))
 
 
 def _box_batch(
@@ -85,35 +95,37 @@ def _box_batch(
     boxes = corners(_widened(torch.cat([image["boxes"].reshape(-1, 4) for image in labels]))).split(counts)
     scaled = zip(boxes, sizes.flip(1).repeat(1, 2), labels, strict=True)
     target = [{"boxes": own * scale, "labels": image["class_labels"]} for own, scale, image in scaled]
-    names = Names([None] * len(labels))
-    if all(torch.is_tensor(id := image.get("image_id")) and id.numel() == 1 for image in labels):
-        names = Names(torch.cat([image["image_id"].reshape(1) for image in labels]))
-    return detections, Targets.from_dicts(target, box_format="xyxy"), names
+    return detections, Targets.from_dicts(target, box_format="xyxy"), _names(labels)
+
+
+def _best_pairs(by_class: torch.Tensor, masks: torch.Tensor) -> dict[str, Any]:
+    """Of scores [B, Q, K] and mask logits [B, Q, h, w], the columns of each image's Q best pairs of query and class."""
+    images, queries, classes = by_class.shape
+    scores, pairs = by_class.flatten(1).topk(queries)
+    masks = masks[torch.arange(images, device=pairs.device)[:, None], pairs // classes]
+    return {"category_ids": pairs % classes, "scores": scores, "masks": masks}
 
 
 def _mask_batch(
-    threshold: float, outputs: Sequence[torch.Tensor], masks: Sequence[torch.Tensor], labels: Sequence[torch.Tensor]
+    family: str, threshold: float, outputs: Sequence[torch.Tensor], labels: Sequence[Mapping[str, Any]]
 ) -> tuple[Detections, Targets, Names]:
-    """The outputs are class logits [B, Q, K + 1] and mask logits [B, Q, h, w]. The Q best pairs of both are kept."""
-    by_class = _widened(outputs[0]).softmax(-1)[..., :-1]
-    images, queries, classes = by_class.shape
-    scores, pairs = by_class.flatten(1).topk(queries)
-    detections = Detections(
-        category_ids=pairs % classes,
-        scores=scores,
-        valid=scores >= threshold,
-        masks=outputs[1][torch.arange(images, device=pairs.device)[:, None], pairs // classes],
-        mask_threshold=0,
-        rescore_by="logits",
-        frame=_WHOLE_INPUT,
-        image_sizes=[tuple(own.shape[-2:]) for own in masks],
-    )
-    target = [{"masks": own.bool(), "labels": each} for own, each in zip(masks, labels, strict=True)]
-    return detections, Targets.from_dicts(target), Names([None] * images)
+    """What the family's `post_process_instance_segmentation` does. Each image has `masks` and `class_labels`."""
+    logits = _widened(outputs[0])
+    if family == "RfDetr":  # The boxes come between the logits and the masks.
+        columns = _best_pairs(logits.sigmoid(), outputs[2])
+        columns["valid"] = columns["scores"] > threshold
+    else:  # The last class is the background.
+        columns = _best_pairs(logits.softmax(-1)[..., :-1], outputs[1])
+        grid = (384, 384) if family == "Mask2Former" else outputs[1].shape[-2:]  # 384 is fixed in the processor.
+        columns |= {"valid": columns["scores"] >= threshold, "rescore_by": "logits", "mask_grid": grid}
+    sizes = [tuple(image["masks"].shape[-2:]) for image in labels]
+    detections = Detections(**columns, mask_threshold=0, frame=_WHOLE_INPUT, image_sizes=sizes)
+    target = [{"masks": image["masks"].bool(), "labels": image["class_labels"]} for image in labels]
+    return detections, Targets.from_dicts(target), _names(labels)
 
 
 class DetectionTrainer(Analysable, transformers.Trainer):  # type: ignore[misc]
-    """A `Trainer` that needs no `compute_metrics`, for a detector, Mask2Former or MaskFormer.
+    """A `Trainer` that needs no `compute_metrics`, for a detector, or the masks of Mask2Former, MaskFormer or RF-DETR.
 
     A detector's `processing_class` must be its image processor. Each rank matches its own batches as they come, and
     `evaluate` gathers and keeps no predictions. A `compute_metrics` could not do that: it is given gathered labels,
@@ -129,8 +141,8 @@ class DetectionTrainer(Analysable, transformers.Trainer):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         check_version("transformers")
         super().__init__(*args, **kwargs)
-        self._iou_type = _iou_type_of(self.model)
-        if self._iou_type == "bbox" and not hasattr(self.processing_class, "post_process_object_detection"):
+        self._mask_family = _mask_family(self.model)
+        if not self._mask_family and not hasattr(self.processing_class, "post_process_object_detection"):
             raise InvalidConfig("DetectionTrainer needs the detector's image processor as processing_class")
 
     def evaluation_loop(
@@ -143,7 +155,8 @@ class DetectionTrainer(Analysable, transformers.Trainer):  # type: ignore[misc]
     ) -> Any:
         """`Trainer`'s loop. Its metrics gain torchmetrics' twelve, and each class's `map_` and `mar_100_`."""
         kept: dict[str, Any] = {"retain_iou": self.retain_iou, "error_analysis": self.error_analysis}
-        metric = self._metric = _Metric(iou_type=self._iou_type, class_metrics=True, checks="deferred", **kept)
+        iou_type = "segm" if self._mask_family else "bbox"
+        metric = self._metric = _Metric(iou_type=iou_type, class_metrics=True, checks="deferred", **kept)
         metric.batch_size = self.args.eval_batch_size
         self._warn_once.start_epoch()
         metric._set_up(self._warn_once)
@@ -181,10 +194,13 @@ class DetectionTrainer(Analysable, transformers.Trainer):  # type: ignore[misc]
 
     def _batch(self, outputs: Any, labels: Any, images: slice) -> tuple[Detections, Targets, Names]:
         tensors = [each[images] for each in outputs if isinstance(each, torch.Tensor) and each.ndim]
-        if self._iou_type == "bbox":
+        if not self._mask_family:
             return _box_batch(self.processing_class, self.threshold, tensors, labels[images])
-        given = dict(zip(self.label_names, labels, strict=True))
-        return _mask_batch(self.threshold, tensors, given["mask_labels"][images], given["class_labels"][images])
+        if self._mask_family != "RfDetr":  # The others take two lists in the place of a list of dicts.
+            given = dict(zip(self.label_names, labels, strict=True))
+            pairs = zip(given["mask_labels"], given["class_labels"], strict=True)
+            labels = [{"masks": masks, "class_labels": classes} for masks, classes in pairs]
+        return _mask_batch(self._mask_family, self.threshold, tensors, labels[images])
 
 
 def _figures(result: Mapping[str, torch.Tensor], names: Mapping[int, str]) -> dict[str, float]:

@@ -298,14 +298,15 @@ class MeanAveragePrecision(Metric):
         mask_threshold: float | None = None,
         mask_extent: str = "input",
         rescore_by: str | None = None,
+        mask_grid: tuple[int, int] | None = None,
     ) -> None:
         """Add a batch, given as one dict per image. Both have `labels`, and `boxes` or `masks` or both.
 
         `preds` also have `scores`; `target` may have `iscrowd`, `area`, `image_id` and `file_name`.
 
         For a model's raw output, `preds` may have `prototypes` and `coefficients`. `frame`, `mask_threshold`,
-        `mask_extent` and `rescore_by` are those of `Detections`, and `target_frame` is the targets' own frame. An
-        image's size is either dict's `image_size`, or else that of the target's masks.
+        `mask_extent`, `rescore_by` and `mask_grid` are those of `Detections`, and `target_frame` is the targets' own
+        frame. An image's size is either dict's `image_size`, or else that of the target's masks.
         """
         geometry = {GEOMETRY_KEYS[iou_type] for iou_type in self.iou_type}
         options = {
@@ -313,6 +314,7 @@ class MeanAveragePrecision(Metric):
             "mask_threshold": mask_threshold,
             "mask_extent": mask_extent,
             "rescore_by": rescore_by,
+            "mask_grid": mask_grid,
         }
         preds, target = inputs.as_dicts(preds, target, geometry)
         detections, targets = inputs.read(preds, target, geometry, self.box_format, self._group, target_frame, options)

@@ -9,6 +9,8 @@
 //     bit           0      0      1      1      a run begins at row 1 + 1 / (1 + 3) = 1.25
 //
 // The work thus follows a mask's outline, and not its area. A run that falls between two pixels' centres is empty.
+//
+// With a `mask_grid`, all that happens on the grid's pixels. Each pixel of the image then copies one of those.
 #include "common/frames.cuh"
 #include "common/given_boxes.cuh"
 #include "geometry/masks/tiles.cuh"
@@ -57,9 +59,40 @@ DEVICE ExtentAxis extent_along(const PlacedAxis& placed, i64 extent, f64 low, f6
   return axis;
 }
 
+// An OVER_INPUT axis, as if the image were `pixels` long.
+DEVICE ExtentAxis on_grid(const ExtentAxis& axis, i64 pixels) {
+  if (!pixels || !axis.end) return axis;
+  return {axis.start * (f64)pixels / (f64)axis.end, axis.length * (f64)pixels / (f64)axis.end, 0, pixels};
+}
+
+// Along one axis, the pixel of the grid that each pixel of the image copies: torch's "nearest", which is in float32.
+class GridAxis {
+ public:
+  // A `grid` of 0 stands for the image's own pixels.
+  DEVICE GridAxis(i64 grid, i64 pixels)
+      : grid(pixels ? grid : 0), pixels(pixels), scale(this->grid ? round_as((f64)grid / (f64)pixels, FLOAT32) : 1) {}
+
+  DEVICE i64 source(i64 pixel) const {
+    return grid ? minimum((i64)round_as((f64)pixel * scale, FLOAT32), grid - 1) : pixel;
+  }
+
+  // The first pixel of the image whose source is at least `bound`.
+  DEVICE i64 first_from(i64 bound) const {
+    if (!grid) return bound;
+    i64 pixel = pixel_from((f64)bound / scale - 1, 0, pixels);  // Rounding moves the answer by less than a pixel.
+    while (pixel < pixels && source(pixel) < bound) ++pixel;
+    return pixel;
+  }
+
+ private:
+  i64 grid, pixels;
+  f64 scale;
+};
+
 // Each row is an item. `boxes` are in the image's pixels.
 KERNEL(find_extents, Layout layout, const Placement* __restrict__ placements, BoxInput boxes, i64 extent, i64 node_rows,
-       i64 node_columns,  // Only OVER_ROUNDED_BOX reads these.
+       i64 node_columns,                 // Only OVER_ROUNDED_BOX reads these.
+       i64 grid_rows, i64 grid_columns,  // 0 without a grid
        const i32* __restrict__ image, Extent* __restrict__ extents,
        i32* __restrict__ sizes,  // [N, 2] the image's height and width, or 0 for a row that is left out
        Mask* __restrict__ masks, Status* status) {
@@ -88,8 +121,9 @@ KERNEL(find_extents, Layout layout, const Placement* __restrict__ placements, Bo
         continue;
       }
     }
-    extents[row] = {extent_along(placed.x, extent, box.x, right, node_columns, boxes.column.type),
-                    extent_along(placed.y, extent, box.y, bottom, node_rows, boxes.column.type)};
+    extents[row] = {
+        on_grid(extent_along(placed.x, extent, box.x, right, node_columns, boxes.column.type), grid_columns),
+        on_grid(extent_along(placed.y, extent, box.y, bottom, node_rows, boxes.column.type), grid_rows)};
   }
 }
 
@@ -187,6 +221,8 @@ struct Resampling {
   i64 is_binary;          // A node that is not 0 then counts as 1.
   f64 threshold;
   i64 has_border;  // of zeros, which the threshold must not be below
+  i64 grid_rows;
+  i64 grid_columns;
 };
 
 // One strip of one small mask, and the columns of pixels whose left nodes lie in it.
@@ -316,8 +352,10 @@ GROUP_KERNEL(count_resampled_runs, Tiles tiles, Resampling how, u32* __restrict_
     stack = stack_of(tiles, &DenseStack::first_strip, item, stack);
     Walk walk(tiles, how, tiles.stacks[stack], item);
     u32 runs = 0;
-    for (i64 column = walk.first_column + lane(); column < walk.end_column; column += LANES) {
-      walk.go_to(column);
+    const GridAxis x(how.grid_columns, tiles.masks[walk.row].width);
+    const i64 end = x.first_from(walk.end_column);
+    for (i64 column = x.first_from(walk.first_column) + lane(); column < end; column += LANES) {
+      walk.go_to(x.source(column));
       walk.each_change([&](int, bool is_set) { runs += is_set; });
     }
     runs = group_sum(runs);
@@ -345,14 +383,15 @@ GROUP_KERNEL(trace_resampled_runs, Tiles tiles, Resampling how,
     if (first == end) continue;
     Walk walk(tiles, how, small, item);
     const u32 height = mask.height;
-    const Share columns = lane_share(walk.first_column, walk.end_column);
+    const GridAxis x(how.grid_columns, mask.width), y(how.grid_rows, height);
+    const Share columns = lane_share(x.first_from(walk.first_column), x.first_from(walk.end_column));
     write_in_lanes((u32*)(runs + first), 2 * (end - first), [&](auto emit) {
       for (i64 column = columns.first; column < columns.end; ++column) {
-        walk.go_to(column);
+        walk.go_to(x.source(column));
         i64 reached = 0;
         walk.each_change([&](int node, bool is_set) {
           reached = maximum(reached, walk.row_after(node, is_set));
-          emit((u32)(column * height + reached));
+          emit((u32)(column * height + y.first_from(reached)));
         });
       }
     });
@@ -371,26 +410,31 @@ DEVICE f64 sigmoid(f64 logit) {
   return 1 / (1 + power);
 }
 
-GROUP_KERNEL(sum_probabilities, Tiles tiles, Resampling how, i64 are_logits, const i64* __restrict__ first_run,
-             const Run* __restrict__ runs, u64* __restrict__ sums) {  // [N] zeroed
+GROUP_KERNEL(sum_probabilities, Tiles tiles, Resampling how, i64 are_logits,
+             u64* __restrict__ sums) {  // [N, 2] zeroed: of the probabilities, and of the pixels that have them
   i64 stack = 0;
   FOR_EACH_GROUP(item) {
-    if (first_run[item] == first_run[item + 1]) continue;
     stack = stack_of(tiles, &DenseStack::first_strip, item, stack);
     Walk walk(tiles, how, tiles.stacks[stack], item);
-    const u32 height = tiles.masks[walk.row].height;
-    u64 sum = 0;
-    for (i64 position = first_run[item] + lane(); position < first_run[item + 1]; position += LANES) {
-      const Run run = runs[position];
-      if (run.start == run.end) continue;
-      walk.go_to(run.start / height);
-      walk.each_value(run.start % height, run.start % height + (run.end - run.start), [&](f64 value) {
-        const f64 probability = are_logits ? sigmoid(value) : maximum(minimum(value, 1.0), 0.0);
-        sum += (i64)(probability * WHOLE_PROBABILITY + 0.5);
+    if (walk.first_column >= walk.end_column) continue;
+    u64 sum = 0, pixels = 0;
+    for (i64 column = walk.first_column + lane(); column < walk.end_column; column += LANES) {
+      walk.go_to(column);
+      i64 reached = 0;
+      walk.each_change([&](int node, bool is_set) {
+        const i64 first = reached;
+        reached = maximum(reached, walk.row_after(node, is_set));
+        if (is_set) return;
+        pixels += reached - first;
+        walk.each_value(first, reached, [&](f64 value) {
+          const f64 probability = are_logits ? sigmoid(value) : maximum(minimum(value, 1.0), 0.0);
+          sum += (i64)(probability * WHOLE_PROBABILITY + 0.5);
+        });
       });
     }
     sum = group_sum(sum);
-    if (lane() == 0) atomic_add(&sums[walk.row], sum);
+    pixels = group_sum(pixels);
+    if (lane() == 0) atomic_add(&sums[2 * walk.row], sum), atomic_add(&sums[2 * walk.row + 1], pixels);
   }
 }
 
@@ -398,7 +442,9 @@ GROUP_KERNEL(sum_probabilities, Tiles tiles, Resampling how, i64 are_logits, con
 KERNEL(weigh_scores, const f64* __restrict__ score, const u64* __restrict__ sums, const Mask* __restrict__ masks,
        f64* __restrict__ weighed) {
   FOR_EACH(row) {
-    const f64 product = score[row] * ((f64)(i64)sums[row] / WHOLE_PROBABILITY / ((f64)(i64)masks[row].pixels + 1e-6));
+    const f64 sum =
+        masks[row].pixels ? (f64)(i64)sums[2 * row] : 0;  // The image may miss every pixel of a grid's mask.
+    const f64 product = score[row] * (sum / WHOLE_PROBABILITY / ((f64)(i64)sums[2 * row + 1] + 1e-6));
     weighed[row] = bits_of(score[row]) << 35 || !is_finite(product) ? product : round_as(product, FLOAT32);
   }
 }

@@ -211,13 +211,12 @@ def pack_tiles(
         del tiles  # The next launch can then use its memory.
 
 
-def trace(kernel: str, tiles: Packed, first_run: Array, builder: Builder, count: int, **more: Any) -> Array:
+def trace(kernel: str, tiles: Packed, first_run: Array, builder: Builder, count: int, **more: Any) -> None:
     """Writes the runs of some tiles into a builder, whose table may be a copy of the one that they were packed with."""
     base = builder.filled
     runs = builder.allocate(count)
     own = tiles if tiles.masks is builder.table else tiles.members | {"masks": builder.table}
     builder.backend.launch(kernel, len(first_run) - 1, tiles=own, first_run=first_run, base=base, runs=runs, **more)
-    return runs
 
 
 def dense_pieces(

@@ -49,6 +49,10 @@ class Resampler:
         self._status = reader.status
         self._threshold = batch.mask_threshold
         self._rescore_by = batch.rescore_by if isinstance(batch, Detections) else None
+        grid_rows, grid_columns = (batch.mask_grid if isinstance(batch, Detections) else None) or (0, 0)
+        if max(grid_rows, grid_columns) > LONGEST_SIDE:
+            raise batch.error(f"mask_grid is {[grid_rows, grid_columns]}; its sides must be at most {LONGEST_SIDE:,}")
+        self._grid = {"grid_rows": grid_rows, "grid_columns": grid_columns}
         extent = _BY_OPTION[batch.mask_extent]
         if batch._has_prototypes:
             extent = "CUT_TO_BOX"
@@ -73,6 +77,7 @@ class Resampler:
             extent=_EXTENTS[extent],
             node_rows=node_rows,
             node_columns=node_columns,
+            **self._grid,
             image=image,
             extents=self._extents,
             sizes=self.sizes,
@@ -149,6 +154,7 @@ class Resampler:
             is_binary=is_binary,
             threshold=0.5 if is_binary or self._threshold is None else self._threshold,
             has_border=self._has_border,
+            **self._grid,
             nodes=views,  # It keeps them alive.
         )
         strips = len(packed.run_counts)
@@ -160,19 +166,17 @@ class Resampler:
         return Piece(first_run[-1:], functools.partial(self._write, packed.tiles, how, first_run), nbytes)
 
     def _write(self, tiles: Packed, how: Packed, first_run: Array, builder: Builder, count: int) -> None:
-        runs = trace("trace_resampled_runs", tiles, first_run, builder, count, how=how, cost=512)
+        trace("trace_resampled_runs", tiles, first_run, builder, count, how=how, cost=512)
         if self._rescore_by is None:
             return
         if builder.probabilities is None:
-            builder.probabilities = self._backend.zeros(len(builder.table), np.uint64)
+            builder.probabilities = self._backend.zeros((len(builder.table), 2), np.uint64)
         self._backend.launch(
             "sum_probabilities",
             len(first_run) - 1,
             tiles=tiles,
             how=how,
             are_logits=self._rescore_by == "logits",
-            first_run=first_run,
-            runs=runs,
             sums=builder.probabilities,
             cost=4096,
         )

@@ -57,7 +57,7 @@ class Builder:
         self.backend = backend
         self.table = table
         self.filled = 0
-        self.probabilities: Array | None = None  # uint64 [N]: their sums over each mask, if those are wanted
+        self.probabilities: Array | None = None  # uint64 [N, 2]: each mask's sum and count of them, if wanted
         self._pools: list[Array] = []
 
     def allocate(self, count: int) -> Array:

@@ -13,6 +13,10 @@ from gpucoco.synthetic import Shape
 from tests.frameworks import replayed
 
 SEGMENT = {"labels": "label_id", "scores": "score"}
+MASK_OUTPUTS = {
+    **dict.fromkeys(["Mask2Former", "MaskFormer"], ("class_queries_logits", "masks_queries_logits")),
+    "RfDetr": ("logits", "pred_masks"),
+}
 PROCESSOR = transformers.DetrImageProcessor()
 
 
@@ -51,26 +55,29 @@ def stock_metrics(batches, names=NAMES, threshold=0.0):
 
 
 def mask_scene(shape, mask_size, image_size):
-    """Class logits [I, Q, K + 1], mask logits [I, Q, h, w], and each image's masks and classes."""
+    """Class logits [I, Q, K + 1], mask logits [I, Q, h, w], and each image's labels, with its masks."""
     preds, target = replayed.images(shape)
     logits = torch.stack([replayed.mask_logits(pred["boxes"], *mask_size) for pred in preds])
-    masks = [replayed.masks(own["boxes"], *image_size).float() for own in target]
-    return scene(shape)[0], logits, masks, [own["labels"] for own in target]
+    classes, _, labels = scene(shape)
+    for image, own in zip(labels, target, strict=True):
+        image["masks"] = replayed.masks(own["boxes"], *image_size).float()
+    return classes, logits, labels
 
 
-def stock_mask_metrics(batches, names=NAMES):
+def stock_mask_metrics(family, batches, names=NAMES):
     """As the library's example for instance segmentation takes them."""
     metric = MeanAveragePrecision(iou_type="segm", class_metrics=True, sync_on_compute=False)
-    process = transformers.Mask2FormerImageProcessor().post_process_instance_segmentation
-    for logits, mask_logits, masks, labels in batches:
-        outputs = SimpleNamespace(class_queries_logits=logits, masks_queries_logits=mask_logits)
-        results = process(outputs, 0.0, target_sizes=[own.shape[-2:] for own in masks], return_binary_maps=True)
+    process = getattr(transformers, f"{family}ImageProcessor")().post_process_instance_segmentation
+    for logits, mask_logits, labels in batches:
+        outputs = SimpleNamespace(**dict(zip(MASK_OUTPUTS[family], (logits, mask_logits), strict=True)))
+        sizes = [image["masks"].shape[-2:] for image in labels]
+        results = process(outputs, 0.0, target_sizes=sizes, return_binary_maps=True)
         preds = [
             {"masks": result["segmentation"].bool()}
             | {key: torch.tensor([each[name] for each in result["segments_info"]]) for key, name in SEGMENT.items()}
             for result in results
         ]
-        metric.update(preds, [{"masks": own.bool(), "labels": each} for own, each in zip(masks, labels, strict=True)])
+        metric.update(preds, [{"masks": image["masks"].bool(), "labels": image["class_labels"]} for image in labels])
     return as_logged(metric.compute(), names)
 
 
@@ -113,14 +120,23 @@ def trainer(kind, folder, images, compute_metrics=None, **options):
     )
 
 
+def small_rf_detr():
+    layers = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1, "out_indices": [1]}
+    backbone = transformers.RfDetrDinov2Config(image_size=64, patch_size=8, num_windows=1, **layers)
+    sizes = {"d_model": 32, "decoder_layers": 1, "decoder_ffn_dim": 8, "num_queries": 20, "group_detr": 1}
+    return transformers.RfDetrConfig(backbone_config=backbone, id2label=NAMES, **sizes)
+
+
 def mask_trainer(family, folder, scene):
-    """A tiny Mask2Former or MaskFormer, which replays a `mask_scene`."""
+    """A tiny model of the family, which replays a `mask_scene`."""
     stages = {"hidden_sizes": [32] * 4, "depths": [1] * 4, "out_features": [f"stage{n}" for n in range(1, 5)]}
     options = {"backbone_config": transformers.ResNetConfig(embedding_size=8, **stages), "id2label": NAMES}
     if family == "Mask2Former":
         sizes = dict.fromkeys(["feature_size", "mask_feature_size", "hidden_dim", "dim_feedforward"], 32)
         sizes |= {"encoder_layers": 1, "decoder_layers": 2, "num_queries": 20, "train_num_points": 16}
         model = transformers.Mask2FormerForUniversalSegmentation(transformers.Mask2FormerConfig(**options, **sizes))
+    elif family == "RfDetr":
+        model = transformers.RfDetrForInstanceSegmentation(small_rf_detr())
     else:
         decoder = transformers.DetrConfig(backbone_config=options["backbone_config"], decoder_layers=1, d_model=32)
         sizes = {"fpn_feature_size": 32, "mask_feature_size": 32, "decoder_config": decoder}
@@ -128,12 +144,16 @@ def mask_trainer(family, folder, scene):
 
     def replay(module, args, kwargs, outputs):
         positions = kwargs["pixel_values"][:, 0, 0, 0].long()
-        outputs.class_queries_logits, outputs.masks_queries_logits = (each[positions] for each in scene[:2])
+        for name, replayed_output in zip(MASK_OUTPUTS[family], scene, strict=False):
+            outputs[name] = replayed_output[positions]
 
     def collate(positions):
         pixels = torch.tensor(positions, dtype=torch.float32)[:, None, None, None].repeat(1, 3, 64, 64)
-        masks, labels = ([each[position] for position in positions] for each in scene[2:])
-        return {"pixel_values": pixels, "mask_labels": masks, "class_labels": labels}
+        labels = [scene[2][position] for position in positions]
+        if family == "RfDetr":
+            return {"pixel_values": pixels, "labels": labels}
+        masks, classes = ([image[key] for image in labels] for key in ("masks", "class_labels"))
+        return {"pixel_values": pixels, "mask_labels": masks, "class_labels": classes}
 
     model.register_forward_hook(replay, with_kwargs=True)
     options = {"use_cpu": True, "report_to": "none", "remove_unused_columns": False, "per_device_eval_batch_size": 4}

@@ -95,11 +95,13 @@ def test_a_model_of_another_task_or_release_is_refused(tmp_path, monkeypatch):
         DetectionTrainer(stock.model, stock.args, processing_class=loop.PROCESSOR)
 
 
-@pytest.mark.parametrize("family", ["Mask2Former", "MaskFormer"])
-def test_instance_masks(family, tmp_path):
-    """On 384 by 384 pixels, Mask2Former's processor resizes only once, as gpucoco always does."""
-    scene = loop.mask_scene(MASKS, (48, 48), (384, 384))
-    expected = loop.stock_mask_metrics([scene])
+@pytest.mark.parametrize("size", [(150, 211), (400, 512)], ids=str)
+@pytest.mark.parametrize("family", loop.MASK_OUTPUTS)
+def test_instance_masks(family, size, tmp_path):
+    if not hasattr(transformers, f"{family}Config"):
+        pytest.skip(f"this release has no {family}")
+    scene = loop.mask_scene(MASKS, (40, 48), size)
+    expected = loop.stock_mask_metrics(family, [scene])
     assert expected["map"] > 0.1
     assert loop.figures(loop.mask_trainer(family, tmp_path, scene).evaluate()) == expected
 
