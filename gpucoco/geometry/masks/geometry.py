@@ -105,7 +105,7 @@ class _Side(NamedTuple):
 def _launch(reader: BatchReader, rows: DeviceBatch, *, own_copy: bool = False) -> _Launched:
     backend = reader.backend
     stacks, entries = _spread_batch(reader)
-    only_arrays = entries.count(None) == len(entries) and bool(stacks or reader.batch._has_prototypes)
+    only_arrays = bool(stacks or reader.batch._has_prototypes) and entries.count(None) == len(entries)
     is_resampled = reader.batch._resamples_masks and reader.rows > 0
     if is_resampled and not only_arrays:
         raise reader.batch.error("masks has RLEs or polygons, which cannot be resampled; give them without a frame")
