@@ -278,6 +278,17 @@ def test_a_line_that_does_not_fit_is_refused_with_its_cause(labels, predictions,
     refused(r"a\.txt: line \d")
 
 
+def test_an_unclipped_prediction_is_in_fractions_if_its_folder_is():
+    yolo(stems="abcdefghij")
+    write({"p/j.txt": "0 1.0625 2.125 2.25 2.5 0.1"})
+    boxes = as_detections("p", Params(), Dataset.load("d")).boxes
+    assert boxes.tolist() == [PIXELS] * 9 + [[-40, 420, 1440, 1200]]
+    write({"p/j.txt": "0 3 4 5 40 0.1"})
+    refused(r"j\.txt: line 1: .* in pixels")
+    write({f"p/{stem}.txt": "0 4 4 3 5 0.9" for stem in "ij"})
+    refused(r"i\.txt: line 1: .* in pixels")
+
+
 def test_declaring_keypoints_as_advised_gives_the_boxes_and_the_sigmas():
     yolo(line=POSE.replace(" 0.9", ""), description=YAML + "kpt_shape: [3, 2]\n")
     dataset = Dataset.load("d")

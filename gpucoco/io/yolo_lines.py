@@ -22,6 +22,7 @@ from gpucoco.io.lines import Lines
 
 Pose = tuple[int, int]  # The number of keypoints, and how many numbers each has.
 LARGEST_FRACTION = 2  # A label may stick out of its image, but larger numbers are pixels.
+LARGEST_STRAY = 8  # A model that does not clip its boxes may go so far now and then.
 NO_KEYPOINT = -1
 _SAVE_CONF = "a confidence, which Ultralytics writes with save_conf=True"
 _TRACK_ID = "Save predictions with save_conf=True and without track ids"
@@ -143,15 +144,11 @@ class Shapes:
         numbers = self.numbers
         if not len(numbers):
             return
-        is_large = np.abs(numbers) > LARGEST_FRACTION
-        is_large[self.ends[:-1]] = False
         if not self._has_scores and not np.isfinite(numbers).all():
             lines.refuse(
                 np.logical_or.reduceat(~np.isfinite(numbers), self.ends[:-1]), "has a number that is not finite"
             )
-        if is_large.any():  # A model may put a stray point anywhere, and the intake names what is not finite.
-            counts = np.add.reduceat(is_large & np.isfinite(numbers), self.ends[:-1], dtype=np.intp)
-            lines.refuse(counts > 2 * self._has_scores, _in_pixels())
+        self._refuse_pixels()
         if self._has_scores:
             lines.refuse(
                 np.isfinite(self.scores) & ((self.scores < 0) | (self.scores > 1)),
@@ -165,6 +162,21 @@ class Shapes:
                 self._refuse_other_orders(table)
             else:
                 self._refuse_undeclared_poses(table[:, : self.lengths[0]])
+
+    def _refuse_pixels(self) -> None:
+        """Predictions a few times their image's size are fractions too, if nine in ten of the folder's plainly are."""
+        is_large = (self.numbers > LARGEST_FRACTION) | (self.numbers < -LARGEST_FRACTION)
+        is_large[self.ends[:-1]] = False
+        if not is_large.any():
+            return
+        positions = np.flatnonzero(is_large & np.isfinite(self.numbers))  # The intake names what is not finite.
+        rows = np.searchsorted(self.ends, positions, side="right") - 1
+        # A model may put one stray point anywhere.
+        is_beyond = np.bincount(rows, minlength=len(self.lengths)) > 2 * self._has_scores
+        if self._has_scores and 10 * is_beyond.sum() <= len(is_beyond):
+            far = rows[np.abs(self.numbers[positions]) > LARGEST_STRAY]
+            is_beyond &= np.bincount(far, minlength=len(is_beyond)) > 0
+        self.lines.refuse(is_beyond, _in_pixels())
 
     def _refuse_other_orders(self, table: NDArray[np.float64]) -> None:
         """Refuses boxes of which many leave their images as they are read, and hardly any in another order."""
