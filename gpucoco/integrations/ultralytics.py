@@ -32,12 +32,13 @@ from gpucoco.integrations.ultralytics_batches import (
     pose_columns,
 )
 from gpucoco.integrations.versions import check_version
+from gpucoco.label_maps.counting import CountsPairs
 from gpucoco.params import one_iou_type
 
 check_version("ultralytics")  # An older release fails obscurely in the lines below.
 
 import ultralytics  # noqa: E402
-from ultralytics.models.yolo import YOLO, detect, obb, pose, segment  # noqa: E402
+from ultralytics.models.yolo import YOLO, detect, obb, pose, segment, semantic  # noqa: E402
 from ultralytics.nn.tasks import guess_model_task, yaml_model_load  # noqa: E402
 from ultralytics.utils import DEFAULT_CFG, LOGGER, RANK, checks, metrics, ops  # noqa: E402
 
@@ -46,13 +47,15 @@ _RESULT_NAMES = {"bbox": "box", "probiou": "box", "segm": "seg", "keypoints": "p
 _PLOT_PREFIXES = {"box": "Box", "seg": "Mask", "pose": "Pose"}
 _CONFUSION_IOU = 0.45  # A pair counts in the confusion matrix if its IoU is above this.
 _CONFUSES_BY_SCORE = checks.check_version(ultralytics.__version__, ">=8.4.184")  # Earlier ones go by IoU first.
+_IGNORED_PIXEL = 255
 _MOST_REPORTED_PAIRS = 10**8  # The report's pictures keep an IoU, of 8 bytes, for each pair in a cell.
 
 
 def install() -> None:
-    """Make every `YOLO` model train and validate with gpucoco, for detection, segmentation, poses and oriented boxes.
+    """Make every `YOLO` model train and validate with gpucoco, for each task that it scores.
 
-    Other tasks, other model classes, and a `trainer` or `validator` that you pass are left as they are.
+    Those are detection, segmentation, poses, oriented boxes and semantic segmentation. Other tasks, other model
+    classes, and a `trainer` or `validator` that you pass are left as they are.
     """
     if not isinstance(YOLO.task_map, _TaskMap):
         YOLO.task_map = _TaskMap(YOLO.task_map)
@@ -68,7 +71,7 @@ class _TaskMap:
         if model is None:
             return self
         tasks = self.stock.__get__(model)
-        for trainer in (DetectionTrainer, SegmentationTrainer, PoseTrainer, OBBTrainer):
+        for trainer in (DetectionTrainer, SegmentationTrainer, PoseTrainer, OBBTrainer, SemanticSegmentationTrainer):
             tasks[trainer._VALIDATOR._TASK] |= {"trainer": trainer, "validator": trainer._VALIDATOR}
         return tasks
 
@@ -79,6 +82,22 @@ def _check_task(user: object, own_task: str, task: str | None) -> None:
             f"{type(user).__name__} is for the task {own_task!r}, but this model's is {task!r}. Leave the class out, "
             "and call gpucoco.integrations.ultralytics.install() first, which picks the right one"
         )
+
+
+class _OfOneTask:
+    """A validator that refuses a model of another task."""
+
+    _TASK: ClassVar[str]
+
+    def __init__(self, dataloader: Any = None, save_dir: Any = None, args: Any = None, _callbacks: Any = None) -> None:
+        if isinstance(args, dict) and args.get("model"):  # `model.val` names its model, and that one's task.
+            _check_task(self, self._TASK, args.get("task"))
+        super().__init__(dataloader, save_dir, args, _callbacks)  # type: ignore[call-arg]
+
+    def init_metrics(self, model: torch.nn.Module) -> None:
+        inner = getattr(model, "model", None)  # An exported model has its task itself, and torch's is wrapped.
+        _check_task(self, self._TASK, getattr(model, "task", None) or getattr(inner, "task", None))
+        super().init_metrics(model)  # type: ignore[misc]
 
 
 class _Filled:
@@ -116,7 +135,7 @@ class OBBMetrics(_Filled, metrics.OBBMetrics):  # type: ignore[misc]
     """The results of `OBBValidator`."""
 
 
-class DetectionValidator(Analysable, detect.DetectionValidator):  # type: ignore[misc]
+class DetectionValidator(_OfOneTask, Analysable, detect.DetectionValidator):  # type: ignore[misc]
     """For `model.val(validator=...)`. It matches each batch on the device that made it.
 
     Attributes:
@@ -131,8 +150,6 @@ class DetectionValidator(Analysable, detect.DetectionValidator):  # type: ignore
     _BATCHES_PER_UPDATE = 16  # An update for each adds a fifth to the time for boxes, and doubles it for poses.
 
     def __init__(self, dataloader: Any = None, save_dir: Any = None, args: Any = None, _callbacks: Any = None) -> None:
-        if isinstance(args, dict) and args.get("model"):  # `model.val` names its model, and that one's task.
-            _check_task(self, self._TASK, args.get("task"))
         super().__init__(dataloader, save_dir, args, _callbacks)
         self.metrics = self._RESULTS()
 
@@ -145,8 +162,6 @@ class DetectionValidator(Analysable, detect.DetectionValidator):  # type: ignore
 
     def init_metrics(self, model: torch.nn.Module) -> None:
         """Ultralytics' hook at the start of a run."""
-        inner = getattr(model, "model", None)  # An exported model has its task itself, and torch's is wrapped.
-        _check_task(self, self._TASK, getattr(model, "task", None) or getattr(inner, "task", None))
         super().init_metrics(model)
         args = self.args
         plots_on_host = args.plots and (args.visualize or not _CONFUSES_BY_SCORE)
@@ -341,8 +356,54 @@ class OBBValidator(DetectionValidator, obb.OBBValidator):  # type: ignore[misc]
     _RESULTS = OBBMetrics
 
 
+class SemanticSegmentationValidator(_OfOneTask, CountsPairs, semantic.SemanticSegmentationValidator):  # type: ignore[misc]
+    """For the semantic task. It counts pixels straight from the logits, which it does not enlarge.
+
+    The package's own code makes the figures from those counts, and enlarges the logits of what it plots or saves.
+    """
+
+    _TASK = "semantic"
+
+    def init_metrics(self, model: torch.nn.Module) -> None:
+        """Ultralytics' hook at the start of a run."""
+        super().init_metrics(model)
+        self._confusion = np.zeros((self.metrics.cm_nc,) * 2, np.int64)
+
+    def postprocess(self, preds: Any) -> Any:
+        """Logits [B, K, h, w] stay as they are. An exported model may give labels [B, H, W] instead."""
+        preds = preds[0] if isinstance(preds, tuple | list) else preds
+        return preds if preds.ndim == 4 and not self.args.save_json else super().postprocess(preds)
+
+    def _labels(self, preds: torch.Tensor) -> Any:
+        return super().postprocess(preds)
+
+    def update_metrics(self, preds: torch.Tensor, batch: dict[str, Any]) -> None:
+        """Adds a batch. As in the package, a pixel with a label out of range is left out."""
+        if self.args.save_json:
+            self.save_pred_masks(preds, batch)
+        pairs = self._count_pairs(preds, batch["semantic_mask"])
+        if preds.ndim == 4 and (pairs.predicted < 0).any():  # The logits have a NaN, for which torch has a label.
+            pairs = self._count_pairs(self._labels(preds), batch["semantic_mask"])
+        size = len(self._confusion)
+        labels = np.stack([pairs.target, pairs.predicted])
+        pairs = pairs.where(((labels >= 0) & (labels < size)).all(axis=0) & (pairs.target != _IGNORED_PIXEL))
+        np.add.at(self._confusion, (pairs.target, pairs.predicted), pairs.pixels)
+        images = np.bincount(np.unique(pairs.slot * size + pairs.target) % size, minlength=size)
+        self.metrics.nt_per_image += images[-self.nc :]  # A model of one class does not report its background.
+        self.seen += len(preds)
+
+    def gather_stats(self) -> None:
+        """Hands the counts to the package, whose matrix is float32."""
+        self.metrics.matrix = torch.from_numpy(self._confusion).float().to(self.device)
+        super().gather_stats()
+
+    def plot_predictions(self, batch: dict[str, Any], preds: torch.Tensor, ni: int) -> None:
+        """The package's picture of a batch."""
+        super().plot_predictions(batch, self._labels(preds), ni)
+
+
 class _Trainer:
-    _VALIDATOR: ClassVar[type[DetectionValidator]]
+    _VALIDATOR: ClassVar[Any]
 
     def __init__(self, cfg: Any = DEFAULT_CFG, overrides: Any = None, _callbacks: Any = None) -> None:
         self._given_task = (overrides or {}).get("task")  # `model.train` gives its model's.
@@ -383,3 +444,9 @@ class OBBTrainer(_Trainer, obb.OBBTrainer):  # type: ignore[misc]
     """Validates with `OBBValidator`."""
 
     _VALIDATOR = OBBValidator
+
+
+class SemanticSegmentationTrainer(_Trainer, semantic.SemanticSegmentationTrainer):  # type: ignore[misc]
+    """Validates with `SemanticSegmentationValidator`."""
+
+    _VALIDATOR = SemanticSegmentationValidator

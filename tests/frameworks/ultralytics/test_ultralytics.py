@@ -183,7 +183,7 @@ def test_install_leaves_the_rest_alone_and_may_be_repeated():
     integration.install()
     integration.install()
     changed = {(task, key) for task, own in model.task_map.items() for key in own if own[key] is not before[task][key]}
-    assert changed == {(task, key) for task in loop.NAMES for key in ("trainer", "validator")}
+    assert changed == {(task, key) for task in (*loop.NAMES, "semantic") for key in ("trainer", "validator")}
     assert pickle.loads(pickle.dumps(model.task_map["obb"]["trainer"])) is integration.OBBTrainer  # as for other ranks
 
 

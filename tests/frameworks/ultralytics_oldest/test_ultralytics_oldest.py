@@ -3,11 +3,12 @@
 import pytest
 
 from gpucoco.integrations.versions import SUPPORTED
-from tests.frameworks.ultralytics import loop
+from tests.frameworks.ultralytics import loop, test_semantic
 from tests.frameworks.ultralytics import test_ultralytics as newest
 
 _uninstalled_afterwards = newest._uninstalled_afterwards
 test_validation = newest.test_validation
+test_semantic_validation = test_semantic.test_validation
 test_a_real_training = newest.test_a_real_training_resumes_and_its_checkpoints_need_no_gpucoco
 
 
