@@ -18,6 +18,7 @@ from gpucoco.analysis.arrow import ArrowTable, make_table
 from gpucoco.analysis.by_cell import ByCell
 from gpucoco.analysis.operating_points import MinScore, from_score, score_threshold, short_among
 from gpucoco.analysis.outcomes import classes_of, ratio
+from gpucoco.analysis.pairing import in_terms_of, leading
 from gpucoco.analysis.reweighting import Bootstrap, Resampler
 from gpucoco.analysis.tables import class_means, greatest_rows, image_outcomes
 from gpucoco.data.ids import Ids
@@ -25,7 +26,7 @@ from gpucoco.errors import InvalidConfig
 from gpucoco.instances.accumulate import Ranking
 from gpucoco.instances.curves import Curves
 from gpucoco.instances.figures import list_figures
-from gpucoco.instances.hashes import dataset_hash, scoring_hash
+from gpucoco.instances.hashes import dataset_hash, rules_hash
 from gpucoco.instances.match import ImageIds, Matches
 from gpucoco.instances.summary import Summary
 from gpucoco.io.results import ResultsSource
@@ -130,10 +131,19 @@ class Comparison(pickling.PickledByFields, Shown):
             raise InvalidConfig("write_report needs a and b, the two evaluators that compare was given")
         page = Page(path, title, images, pictures, max_mb, file_names)
         image_ids = image_ids if isinstance(image_ids, str | None) else list(image_ids)
+        lead = _lead(a, b, image_ids)
         for name, model, threshold, given in zip("AB", (a, b), self.min_scores, results, strict=True):
-            with model._open_matches(image_ids) as matches:
+            with model._open_matches(image_ids) as own:
+                matches = in_terms_of(own, lead)
                 page.add_model(matches, given, threshold, name)
         write_comparison(page, matches, *tables)
+
+
+def _lead(a: Analyses, b: Analyses, image_ids: ImageIds) -> Matches:
+    with a._open_matches(image_ids) as first:
+        pass
+    with b._open_matches(image_ids) as second:
+        return leading(first, second)
 
 
 class _Model:
@@ -141,8 +151,9 @@ class _Model:
 
     errors: tuple[str, ...] = "fp", "fn"
 
-    def __init__(self, source: Analyses, min_score: MinScore, image_ids: ImageIds) -> None:
-        with source._open_matches(image_ids) as matches:
+    def __init__(self, source: Analyses, lead: Matches, min_score: MinScore, image_ids: ImageIds) -> None:
+        with source._open_matches(image_ids) as own:
+            matches = in_terms_of(own, lead)
             self.matches, spec, ranking = matches, matches.spec, Ranking(matches)
             curves = Curves(ranking, matches.chosen_weights)
             self.summary = Summary(spec, curves, matches.backend.device)
@@ -167,10 +178,10 @@ class _Model:
             outcomes = image_outcomes(from_score(matches, self.min_score))
             self.outcomes = {name: column[by_id] for name, column in outcomes.items()}
             self.setup = {
-                "IoU types, parity or parameters": (spec.params.iou_type, spec.parity, scoring_hash(spec)),
+                "IoU types, parity or parameters": (spec.params.iou_type, spec.parity, rules_hash(spec)),
                 "images": ids[by_id].tolist(),
                 "ground truth": (
-                    dataset_hash(spec),
+                    dataset_hash(spec) or dataset_hash(lead.spec),  # Of one that came in batches, the counts must do.
                     self.classes["category_id"].tolist(),
                     curves.gt_counts[present].tolist(),
                     self.outcomes["n_gt"].tolist(),
@@ -185,7 +196,8 @@ class _Model:
 
 def _models(a: object, b: object, min_score: MinScore, image_ids: ImageIds) -> list[_Model | MapModel]:
     if isinstance(a, Analyses) and isinstance(b, Analyses):
-        return [_Model(each, min_score, image_ids) for each in (a, b)]
+        lead = _lead(a, b, image_ids)
+        return [_Model(each, lead, min_score, image_ids) for each in (a, b)]
     from gpucoco.label_maps.analyses import MapAnalyses  # The commands on detections do not load these.
     from gpucoco.label_maps.resampling import MapModel
 

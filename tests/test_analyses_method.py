@@ -2,6 +2,7 @@
 
 import pickle
 
+import numpy as np
 import pytest
 
 from gpucoco import InvalidConfig, Params, compare
@@ -119,6 +120,41 @@ def test_runs_compare_whatever_their_order_and_folder(tmp_path):
     assert (comparison.draws["AP"][:, 0] == comparison.draws["AP"][:, 1]).all()
     assert (comparison.draws["AP"] == compare(b, a, 20).draws["AP"]).all()
     assert not len(comparison.worse_images)
+
+
+def test_runs_compare_whatever_their_source(tmp_path):
+    """The metric knows only the files, and numbers the classes from 0. Its grid is rounded to float32."""
+    torch = pytest.importorskip("torch")
+    from gpucoco.torch import CocoEvaluator, MeanAveragePrecision
+    from tests import test_flat_tables as flat
+    from tests.test_ecosystem_objects import columns
+
+    def image(records, id, labels=None):
+        boxes, scores, ids = columns(records, id)
+        ids = ids if labels is None else np.searchsorted(labels, ids)
+        return {"boxes": torch.tensor(boxes), "scores": torch.tensor(scores), "labels": torch.tensor(ids)}
+
+    def by_files(files, results):
+        labels = sorted(flat.NAMES)
+        metric = MeanAveragePrecision(class_names=[flat.NAMES[id] for id in labels], retain_iou=True)
+        for id, file in reversed(files.items()):
+            target = image(flat.TRUTH["annotations"], id, labels) | {"file_name": f"copy/{file}"}
+            metric.update([image(results, id, labels)], [target])
+        return metric.analyses()
+
+    files = {each["id"]: each["file_name"] for each in flat.TRUTH["images"]}
+    fewer = flat.RESULTS[::2]
+    whole, half = (fed(flat.TRUTH, results, Params(retain_iou=True)) for results in (flat.RESULTS, fewer))
+    loop = CocoEvaluator(flat.TRUTH, ["bbox"])
+    loop.update({id: image(fewer, id) for id in files})
+    metric = by_files(files, fewer)
+    for other in (loop.analyses(), metric):
+        assert compare(whole, other, 20).metrics == compare(whole, half, 20).metrics
+        assert compare(other, whole, 20).per_class == compare(half, whole, 20).per_class
+    with pytest.raises(InvalidConfig, match="different images"):
+        compare(whole, by_files({id: f"other {file}" for id, file in files.items()}, fewer))
+    compare(whole, metric, 20).write_report(tmp_path / "page.html", whole, metric)
+    assert "Images that got worse" in (tmp_path / "page.html").read_text("utf-8")
 
 
 def test_coco_evaluator_takes_names():

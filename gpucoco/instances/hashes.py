@@ -32,20 +32,29 @@ def _digest(*values: Any) -> str:
 
 def params_hash(spec: Spec) -> str:
     """The hash of the parameters that must agree in a merge."""
-    return _digest(scoring_hash(spec), spec.params.error_analysis)
-
-
-def scoring_hash(spec: Spec) -> str:
-    """The hash of the parameters that can change a summary."""
     params = spec.params
     lists_categories = params.category_ids is not None or spec.dataset is None
-    return _digest(
-        [params.iou_thresholds, params.recall_thresholds, list(params.areas.items()), params.caps],
-        [params.use_cats, params.protocol, params.sigmas, params.honor_ignore, params.detection_area],
-        spec.geometry.own_parameters(spec.for_geometry).get("dilation_ratio"),
+    scoring = _digest(
+        *_rules(spec),
         None if params.image_ids is None else sorted(map(str, params.image_ids)),
         spec.categories.values if spec.categories is not None and lists_categories else None,
     )
+    return _digest(scoring, params.error_analysis)
+
+
+def rules_hash(spec: Spec) -> str:
+    """The hash of the parameters that must agree in a comparison, which looks at the images and classes itself."""
+    pooled = None if spec.params.use_cats or spec.categories is None else spec.categories.values
+    return _digest(*_rules(spec), pooled)
+
+
+def _rules(spec: Spec) -> list[Any]:
+    params = spec.params
+    return [
+        [params.iou_thresholds, params.recall_thresholds, list(params.areas.items()), params.caps],
+        [params.use_cats, params.protocol, params.sigmas, params.honor_ignore, params.detection_area],
+        spec.geometry.own_parameters(spec.for_geometry).get("dilation_ratio"),
+    ]
 
 
 def dataset_hash(spec: Spec) -> str | None:
