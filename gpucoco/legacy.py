@@ -1,12 +1,9 @@
 """Brings the state of an older pickle up to the current version. `torch/legacy.py` does so for the metric.
 
-Version 0 (release 0.1.0) has no number, and names the modules that its classes lay in. So these must stay importable:
-`data.dataset`, `data.ids`, `evaluator`, `params`, `state.budget`, `summary`, `torch.image_log`, `torch.metric` and
-`torch.tally`. Version 1 (release 0.2.0) names each class by its public package, and lacks an evaluator's evidence. Its
-`CocoEvaluator` has no number, and names `mistakes`, `atomic` and `torch.coco_evaluator._Batch`.
-Its results other than `Summary` still have no number and name their modules, which are those of `MOVED` and
-`analysis.calibration`, `analysis.errors`, `analysis.operating_points`, `analysis.outcomes`, `analysis.slices` and
-`analysis.tables`.
+Version 0 (release 0.1.0) has no number, and names the modules that its classes lay in. Version 1 (release 0.2.0) names
+the evaluator, the metric and their parts by their public package, and lacks an evaluator's evidence. Its other classes
+still have no number, and name their modules. A class that any file in tests/stored_pickles names must therefore stay
+in its module, or that module be listed in `MOVED`.
 """
 
 from typing import Any
@@ -15,8 +12,13 @@ from typing import Any
 MOVED = {
     "gpucoco.analysis.cells": "gpucoco.analyses",
     "gpucoco.analysis.comparison": "gpucoco.comparison",
+    "gpucoco.analysis.retained": "gpucoco.analysis.by_cell",
     "gpucoco.counters": "gpucoco.evaluator",
     "gpucoco.feeding": "gpucoco.evaluator",
+    "gpucoco.mistakes": "gpucoco.errors",
+    "gpucoco.summary": "gpucoco.instances.summary",
+    "gpucoco.torch.image_log": "gpucoco.torch.legacy",
+    "gpucoco.torch.tally": "gpucoco.torch.legacy",
 }
 
 

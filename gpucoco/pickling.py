@@ -9,8 +9,9 @@ import dataclasses
 import functools
 import importlib
 import sys
-import types
 from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 from typing import Any, TypeVar
 
 from gpucoco import legacy
@@ -37,7 +38,7 @@ def alias_moved_modules() -> None:
         return getattr(importlib.import_module(new), name)
 
     for old, new in legacy.MOVED.items():
-        sys.modules[old] = types.ModuleType(old)
+        sys.modules[old] = module_from_spec(ModuleSpec(old, None))
         vars(sys.modules[old])["__getattr__"] = functools.partial(find, new)
 
 

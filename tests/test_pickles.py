@@ -1,6 +1,7 @@
 """Pickles name only public classes, and those of every released version still open."""
 
 import dataclasses
+import importlib.util
 import io
 import json
 import pickle
@@ -165,6 +166,11 @@ def test_stored_results_are_whole():
 @pytest.mark.parametrize("module", legacy.MOVED)
 def test_a_moved_module_is_found_before_gpucoco_is_imported(module):
     name = {"cells": "Cell", "comparison": "Comparison", "counters": "GridMeta", "feeding": "UpdateReport"}
+    name |= {"retained": "RetainedIous", "mistakes": "WarnOnce", "summary": "Figure"}
+    name |= {"tally": "Tally", "image_log": "Image"}
+    if ".torch." in module:
+        pytest.importorskip("torchmetrics")
+    assert importlib.util.find_spec(module)
     pickled = f"c{module}\n{name[module.rpartition('.')[2]]}\n.".encode()
     subprocess.run(
         [sys.executable, "-c", f"import pickle; pickle.loads({pickled!r})"], cwd=STORED.parents[1], check=True
@@ -182,6 +188,21 @@ def test_a_stored_cocoeval_evaluates_again():
     run.summarize()
     assert before == reference(TRUTH, RESULTS).stats.tolist()
     assert run.stats.tolist() == reference(TRUTH, RESULTS, Params(image_ids=REST)).stats.tolist()
+
+
+def test_stored_lvis_evaluators_go_on():
+    fresh, evaluated = stored(1, "lviseval")
+    fresh.run()
+    evaluated.accumulate()
+    evaluated.summarize()
+    assert fresh.results == evaluated.results == pickle.loads(pickle.dumps(fresh)).results
+    assert fresh.results["AP"] == gpucoco.evaluate(fresh.lvis_gt.dataset, RESULTS).metrics["AP"] > 0
+
+
+def test_stored_ious():
+    expected = fed(TRUTH, RESULTS, Params(retain_iou=True)).retained_ious
+    found = {cell: ious.tolist() for cell, ious in stored(1, "retained-ious").items()}
+    assert found == {cell: ious.tolist() for cell, ious in expected.items()} != {}
 
 
 @pytest.mark.parametrize("route", ROUTES)

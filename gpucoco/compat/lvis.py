@@ -18,11 +18,11 @@ from gpucoco.compat.sources import AnnotationFile, Record, Results
 from gpucoco.data.ids import Id
 from gpucoco.errors import InvalidConfig
 from gpucoco.protocols import Figure
+from gpucoco.protocols.protocol import NO_CAP
 
 __all__ = ["LVIS", "LVISEval", "LVISResults", "Params"]
 
 Path = str | os.PathLike[str]
-_NO_CAP = 2**31 - 1
 
 
 def lvis_name(figure: Figure, cap: int) -> str:
@@ -114,7 +114,7 @@ class LVISResults(LVIS):
     """Results from a path or a list of records. Each image keeps its `max_dets` best, or all if that is negative."""
 
     def __init__(self, lvis_gt: LVIS | Path, results: Path | list[Record], max_dets: int = 300) -> None:
-        self._cap = max_dets if max_dets >= 0 else _NO_CAP
+        self._cap = max_dets if max_dets >= 0 else NO_CAP
         self._source = _CappedResults(_as_coco(_opened(lvis_gt)), results, self._cap)
         if self._source.is_empty():
             raise IndexError("there are no results")  # Callers catch this error of the lvis package.
@@ -179,11 +179,23 @@ class LVISEval:
         self.params = Params(iou_type)
         self.lvis_gt = _opened(lvis_gt)
         self.lvis_dt = LVISResults(self.lvis_gt, lvis_dt) if isinstance(lvis_dt, str | os.PathLike | list) else lvis_dt
-        self._run = COCOeval_faster(_as_coco(self.lvis_gt), lvis_style=True, print_function=self.logger.debug)
+        self._run = self._new_run()
         self.params.img_ids, self.params.cat_ids = self._run.params.imgIds, self._run.params.catIds
         self.eval: Record = {}
         self.results: dict[str, float] = OrderedDict()
         self._summary: gpucoco.Summary | None = None
+
+    def _new_run(self) -> COCOeval_faster:
+        return COCOeval_faster(_as_coco(self.lvis_gt), lvis_style=True, print_function=self.logger.debug)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Release 0.2.0 kept an evaluator in the place of `_run`. Its inputs are matched again."""
+        was_evaluated = state.pop("_evaluator", None) is not None
+        vars(self).update(state)
+        if "_run" not in state:
+            self._run = self._new_run()
+        if was_evaluated:
+            self.evaluate()
 
     def evaluate(self) -> None:
         """Match the detections on `params.img_ids`."""
@@ -193,7 +205,7 @@ class LVISEval:
             setattr(run.params, re.sub("_(.)", lambda found: found[1].upper(), name), value)
         # The lvis package's own results are capped already, and those of `loadRes` are not.
         is_capped = hasattr(self.lvis_dt, "img_ann_map") or self.params.max_dets < 0
-        run.params.maxDets = [getattr(self.lvis_dt, "_cap", _NO_CAP if is_capped else self.params.max_dets)]
+        run.params.maxDets = [getattr(self.lvis_dt, "_cap", NO_CAP if is_capped else self.params.max_dets)]
         run.evaluate()
         self.params.img_ids = list(run.params.imgIds)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from gpucoco.errors import WarnOnce
 from gpucoco.evaluator import StreamingEvaluator
-from gpucoco.group import EvaluatorGroup
+from gpucoco.group import EvaluatorGroup, Image  # noqa: F401  # Pickles look for `Image` here.
 from gpucoco.torch.inputs import evaluator_name
 
 _ADDED_SINCE = {"backend": "pycocotools", "checks": "immediate", "retain_iou": False, "error_analysis": False}
@@ -14,6 +14,9 @@ _ADDED_SINCE = {"backend": "pycocotools", "checks": "immediate", "retain_iou": F
 
 class Saved:
     """Takes the attributes of a pickled `Tally` or `ImageLog`."""
+
+
+Tally = ImageLog = Saved
 
 
 class UncheckedBatch(NamedTuple):
