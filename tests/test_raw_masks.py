@@ -307,6 +307,36 @@ def test_a_missing_image_size_is_named(device, tmp_path):
         records(tmp_path, laid_out("padded", *scene("logits"), device.put))
 
 
+def test_a_padded_list_may_lack_only_the_masks_of_padding(device):
+    columns, options = scene("rescored")
+    batch = laid_out("padded", columns, options, device.put, image_sizes=SIZES)
+    evaluator = StreamingEvaluator(dataset_near([]), Params(iou_type="segm"), device=device)
+    for kept, record in ((0, 0), (2, 2)):
+        batch.masks = [device.put(masks[:kept]) for masks in columns["masks"]]
+        with pytest.raises(InvalidAnnotation, match=f"image 0 of the batch, record {record}: masks is missing"):
+            evaluator.update(batch)
+    report = evaluator.update(dataclasses.replace(batch, masks=[masks[:0] for masks in batch.masks], counts=[0] * 4))
+    assert (report.n_detections_accepted, report.n_images_in_batch) == (0, 4)
+
+
+@pytest.mark.parametrize(
+    ("key", "images", "message"),
+    [("prototypes", [2], "image 2 of the batch has no prototypes"), ("coefficients", range(4), "coefficients must")],
+)
+def test_dicts_that_lack_half_of_a_mask(tmp_path, key, images, message):
+    preds, options = as_preds("prototypes")
+    for image in images:
+        del preds[image][key]
+    with pytest.raises(InvalidAnnotation, match=message):
+        records(tmp_path, Detections.from_dicts(preds, range(4), box_format="xyxy", image_sizes=SIZES, **options))
+
+
+@pytest.mark.parametrize(("form", "threshold"), [("logits", 0), ("logits", 127), ("prototypes", None)])
+def test_only_probabilities_are_averaged_as_such(form, threshold):
+    with pytest.raises(InvalidAnnotation, match='rescore_by="logits"'):
+        laid_out("padded", *scene(form), np.asarray, rescore_by="probabilities", mask_threshold=threshold)
+
+
 def test_prototypes_in_several_pieces(device, tmp_path, monkeypatch):
     found = records(tmp_path, laid_out("ragged", *scene("prototypes"), np.asarray, image_sizes=SIZES))
     expected = StreamingEvaluator(dataset_near(found), Params(iou_type="segm"), device="cpu")
@@ -388,6 +418,14 @@ def test_both_torch_classes(tmp_path, form):
     preds, options = as_preds(form)
     expected = gpucoco.evaluate(dataset, found, Params(iou_type="segm")).stats
 
+    if form == "prototypes":  # They may also come as the model gave them, in one tensor.
+        evaluator = CocoEvaluator(dataset, ["segm"])
+        rows = {id: {key: entry[key] for key in entry if key != "prototypes"} for id, entry in enumerate(preds)}
+        evaluator.update(rows, prototypes=torch.stack([entry["prototypes"] for entry in preds]), **options)
+        evaluator.accumulate()
+        evaluator.summarize()
+        np.testing.assert_array_equal(evaluator.coco_eval["segm"].stats[:3], expected[:3])
+
     evaluator = CocoEvaluator(dataset, ["bbox", "segm"])
     evaluator.update(dict(enumerate(preds)), **options)
     evaluator.accumulate()
@@ -439,6 +477,12 @@ def test_the_metric_finds_each_images_size_apart():
     with pytest.raises(InvalidAnnotation, match=r"image 2 .* image_size"):
         score(target)
     target[2]["image_size"] = SIZES[2]
+    assert score(target) == expected
+    options["target_frame"] = FRACTIONS  # The targets' masks then say nothing of the size.
+    target[0]["image_size"] = SIZES[0]
+    with pytest.raises(InvalidAnnotation, match=r"image 3 .* image_size$"):
+        score(target)
+    preds[3]["image_size"] = SIZES[3]
     assert score(target) == expected
 
 

@@ -312,7 +312,8 @@ class Batch:
         counts = _lengths(labels, f"{cls.KIND}: labels")
         columns = {"counts": counts, "category_ids": join(labels, "labels", counts)}
         present = {"scores"}.union(*dicts)
-        if "masks" in keys and "prototypes" in present:
+        takes_prototypes = "masks" in keys and "prototypes" in present and "prototypes" in cls.COLUMNS
+        if takes_prototypes:
             keys = {*keys, "boxes", "coefficients"}
         for name, key in cls.DICT_KEYS.items():
             if name in columns or key not in present or key not in keys:
@@ -329,7 +330,7 @@ class Batch:
                             f"{cls.KIND}: image {index} of the batch has {count} labels but {length} {key}"
                         )
             columns[name] = _join_masks(parts, counts) if name == "masks" else join(parts, key, counts)
-        if "coefficients" in columns and "prototypes" in present:
+        if takes_prototypes and ("coefficients" in columns or "masks" not in columns):
             columns["prototypes"] = [entry.get("prototypes") for entry in dicts]
         if "image_size" in present and all("image_size" in entry for entry in dicts):
             columns["image_sizes"] = [entry["image_size"] for entry in dicts]
@@ -396,6 +397,12 @@ class Detections(Batch):
                 raise self.error(f"mask_grid is {grid!r:.100}; it must be a height and a width, as positive integers")
             if self.prototypes is not None or self.mask_extent != "input":
                 raise self.error("mask_grid is for masks that cover the input; give no prototypes or mask_extent")
+        is_fraction = self.mask_threshold is None or 0 < self.mask_threshold < 1
+        if self.rescore_by == "probabilities" and (self.prototypes is not None or not is_fraction):
+            raise self.error(
+                'rescore_by="probabilities" needs masks from 0 to 1, and any mask_threshold between those. For logits '
+                'or prototypes pass rescore_by="logits"'
+            )
 
     @property
     def _has_prototypes(self) -> bool:

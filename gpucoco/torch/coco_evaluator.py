@@ -27,6 +27,7 @@ from gpucoco.params import check_choice, names_by_label, one_iou_type
 from gpucoco.torch import legacy
 
 _Batch = legacy.UncheckedBatch  # Pickles of release 0.2.0 name it.
+_NEEDED_BY = {"mask_extent": ["boxes"], "prototypes": ["boxes", "coefficients"]}  # keys of the dicts, by option
 _NO_PADDING = (
     "A sampler's padding does not explain that. Give each image once, under its id in the dataset, and call cleanup() "
     "before each epoch"
@@ -142,9 +143,8 @@ class CocoEvaluator:
         except (AttributeError, TypeError) as error:
             raise InvalidAnnotation(f"predictions must be a dict from image id to that image's dict: {error}") from None
         keys = {"scores", *(GEOMETRIES[iou_type].column for iou_type in self.coco_eval)}
-        columns = Detections._join_dicts(
-            objects.as_dicts(dicts, keys), keys | {"boxes"} if "mask_extent" in options else keys
-        )
+        for_masks = (key for option, needed in _NEEDED_BY.items() if option in options for key in needed)
+        columns = Detections._join_dicts(objects.as_dicts(dicts, keys), {*keys, *for_masks})
         defaults: dict[str, Any] = {"box_format": "xyxy"}
         batch = Detections(image_ids=ids, **defaults | objects.with_options(columns, options))
         if batch.mask_threshold is None and not batch._resamples_masks:  # Raw logits must not be cut at 0.5 unasked.

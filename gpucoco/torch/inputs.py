@@ -54,9 +54,10 @@ def read(
     keys = {"scores", *geometry, *(["boxes"] if options["mask_extent"] != "input" else [])}
     detections = _joined(Detections, preds, keys, group, box_format=box_format, **options)
     targets = _joined(Targets, target, {"iscrowd", "area", *geometry}, group, box_format=box_format, frame=target_frame)
-    if detections._resamples_masks and detections.image_sizes is targets.image_sizes is None and not target_frame:
-        counts = cast("list[int]", detections.counts)
-        detections.image_sizes = list(map(_image_size, range(len(preds)), preds, target, counts)) or None
+    placed = [cast("list[int]", side.counts) for side in (detections, targets) if side._resamples_masks]
+    if placed and preds and detections.image_sizes is targets.image_sizes is None:
+        images = enumerate(zip(preds, target, map(any, zip(*placed, strict=True)), strict=True))
+        detections.image_sizes = [_image_size(image, *each, bool(target_frame)) for image, each in images]
     for batch in (detections, targets):
         # torchmetrics takes centre boxes to corners first, and the round trip can change a width's last bit.
         if batch.box_format == "cxcywh" and batch.boxes is not None:
@@ -71,17 +72,17 @@ def read(
     return detections, targets
 
 
-def _image_size(image: int, pred: Mapping[str, Any], entry: Mapping[str, Any], detections: int) -> list[int]:
-    """For a batch in which neither side's dicts all have an `image_size`."""
+def _image_size(image: int, pred: Mapping[str, Any], entry: Mapping[str, Any], needed: bool, framed: bool) -> list[int]:
+    """For a batch in which neither side's dicts all have an `image_size`. `framed` targets do not tell it."""
     for side in (pred, entry):
         if "image_size" in side:
             return cast("list[int]", torch.as_tensor(side["image_size"]).tolist())
-    if len(shape := getattr(entry.get("masks"), "shape", ())) > 2:
+    if not framed and len(shape := getattr(entry.get("masks"), "shape", ())) > 2:
         return list(shape[-2:])
-    if detections:
+    if needed:
         raise InvalidAnnotation(
             f"image {image} of the batch: a frame and small masks need its height and width. Give either of its dicts "
-            "an image_size, or its target masks of shape [N, H, W], where N may be 0"
+            f"an image_size{'' if framed else ', or its target masks of shape [N, H, W], where N may be 0'}"
         )
     return [1, 1]  # Nothing is placed on it.
 

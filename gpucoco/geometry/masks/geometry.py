@@ -105,8 +105,8 @@ class _Side(NamedTuple):
 def _launch(reader: BatchReader, rows: DeviceBatch, *, own_copy: bool = False) -> _Launched:
     backend = reader.backend
     stacks, entries = _spread_batch(reader)
-    only_arrays = bool(stacks or reader.batch._has_prototypes) and entries.count(None) == len(entries)
     is_resampled = reader.batch._resamples_masks and reader.rows > 0
+    only_arrays = bool(stacks or is_resampled) and entries.count(None) == len(entries)
     if is_resampled and not only_arrays:
         raise reader.batch.error("masks has RLEs or polygons, which cannot be resampled; give them without a frame")
     if not is_resampled and not (only_arrays and {stack.device for stack in stacks} == {backend.device}):
@@ -131,7 +131,7 @@ def _sorted_by_form(launched: _Launched, builder: Builder | None, arrived: Itera
             if launched.sizes is None
             else Forms.of_sizes(next(arrived))
         )
-        if launched.sizes is not None and len(reader.shape) == 2 and launched.stacks:  # A list may have too few.
+        if launched.sizes is not None and launched.entries:  # Refuses a row for which a list has no mask.
             Forms(launched.stacks, [], image >= 0)
     if builder and "score" in rows.columns:
         rows.columns["score"] = rescored(builder, rows.columns["score"])
@@ -399,7 +399,7 @@ class Segmentations(Geometry):
                 raise BadMask(
                     kept[position],
                     f"has the size {own[position].tolist()}, but its image or the ground truth there has "
-                    f"{wanted[position].tolist()} (height, width). Resize masks to the original image",
+                    f"{wanted[position].tolist()} (height, width). Resize masks to the original image, or give a frame",
                 )
 
     def _add_columns(self, side: _Side) -> None:

@@ -226,11 +226,11 @@ def _read_prototypes(reader: BatchReader, kept: Callable[[View], View]) -> Packe
     given = batch.prototypes
     if isinstance(given, list | tuple):  # An image without rows needs none.
         has_rows = np.ones(reader.slots, np.bool_) if reader.row_offsets is None else np.diff(reader.row_offsets) > 0
-        views = [
-            kept(reader.view("prototypes", as_array(part, "prototypes")))
-            for part, used in zip(given, has_rows, strict=False)
-            if used
-        ]
+        views = []
+        for slot in np.flatnonzero(has_rows[: len(given)]).tolist():
+            if given[slot] is None:
+                raise batch.error(f"{'image' if reader.per_image else 'row'} {slot} of the batch has no prototypes")
+            views.append(kept(reader.view("prototypes", as_array(given[slot], "prototypes"))))
         count = len(given)
         addresses = np.zeros(reader.slots, np.int64)
         addresses[np.flatnonzero(has_rows)[: len(views)]] = [view.pointer for view in views]
