@@ -124,8 +124,8 @@ class Comparison(pickling.PickledByFields, Shown):
         from gpucoco.report.page import Page
 
         tables = self.metrics, self.per_class, self.worse_images, self.confidence
-        if not isinstance(self.a, Summary):
-            write_map_comparison(path, title, self.a, *tables)
+        if not (isinstance(self.a, Summary) or isinstance(self.b, Summary)):
+            write_map_comparison(path, title, (self.a, self.b), *tables)
             return
         if not (isinstance(a, Analyses) and isinstance(b, Analyses)):
             raise InvalidConfig("write_report needs a and b, the two evaluators that compare was given")
@@ -202,9 +202,10 @@ def _models(a: object, b: object, min_score: MinScore, image_ids: ImageIds) -> l
     from gpucoco.label_maps.resampling import MapModel
 
     if not (isinstance(a, MapAnalyses) and isinstance(b, MapAnalyses)):
+        unfit = [each for each in (a, b) if not isinstance(each, Analyses | MapAnalyses)] or [a, b]
         raise InvalidConfig(
             "compare takes two StreamingEvaluators, or cells from snapshot_with_cells, or two evaluators or "
-            f"summaries of label maps, not {type(a).__name__} and {type(b).__name__}"
+            f"summaries of label maps, not {' and '.join(type(each).__name__ for each in unfit)}"
         )
     if min_score not in ("best", None):
         raise InvalidConfig("label maps have no scores, so their comparison takes no min_score")

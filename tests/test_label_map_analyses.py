@@ -4,6 +4,7 @@ import html
 import json
 import pickle
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from PIL import Image
 import gpucoco
 from gpucoco import InvalidConfig, PanopticEvaluator, SemanticEvaluator
 from gpucoco.cli import main
+from tests.conftest import SHARED
 from tests.label_map_scenes import CATEGORIES, panoptic_scene, patches, write_panoptic
 
 IMAGES = 12
@@ -266,6 +268,49 @@ def test_files_give_fields_to_slice_by(tmp_path):
     assert slices == {"day": ids[:4], "rain": ids[1:4:2], None: ids[4:]}
 
 
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("ade20k_semantic_3", "semantic gt dt --num-classes 150 --reduce-zero-label --baseline dt --slice-by folder"),
+        ("coco_panoptic_2", "panoptic gt.json dt.json --baseline dt.json --slice-by width"),
+    ],
+)
+def test_the_commands_on_public_data(name, arguments, monkeypatch, capsys):
+    if not (folder := SHARED / "label_maps" / name).is_dir():
+        pytest.skip("the public data is not at ../shared/label_maps")
+    monkeypatch.chdir(folder)
+    flags = ["--worst-images", "9", "--per-class", "--n-bootstrap", "20", "--fail-on-drop", "--json"]
+    assert main([*arguments.split(), *flags]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    headline, figure = next(iter(printed["metrics"].items()))
+    ((whole,),) = printed["slices"].values()
+    assert (whole[headline], whole["images"]) == (figure, len(printed["worst_images"]))
+    for column in {"correct", "tp", "fp", "fn"} & printed["per_class"][0].keys():
+        assert len({sum(row[column] for row in printed[rows]) for rows in ("per_class", "worst_images")}) == 1
+    comparison = printed["comparison"]
+    assert [*comparison["metrics"][headline].values()] == [figure, figure, 0, 0, 0, 0.5]
+    assert len(comparison["per_class"]) + len(comparison["only_predicted"][1]) == whole["classes"]
+
+
+def test_slices_of_the_wrong_kind_are_refused(tmp_path):
+    ids = Panoptic().write(tmp_path)
+    summary = gpucoco.evaluate_panoptic(tmp_path / "gt.json", tmp_path / "dt.json")
+    with pytest.raises(InvalidConfig, match="sets of images"):
+        summary.slice_by("kind", metadata={"ground_truth_id": [1], "kind": ["a"]})
+    for slices in (summary.slice_table({"all": ids}, n_bootstrap=2), summary.slice_by({"all": ids})):
+        with pytest.raises(InvalidConfig, match="results of slice_table"):
+            summary.write_report(tmp_path / "report.html", slices=slices)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_file_name_need_not_be_utf8(tmp_path):
+    for label, side in enumerate(("gt", "dt")):
+        (tmp_path / side).mkdir()
+        Image.fromarray(np.uint8([[label]])).save(tmp_path / side / "\udce9.png")
+    summary = gpucoco.evaluate_semantic(tmp_path / "gt", tmp_path / "dt", 2)
+    assert summary.slice_by("folder")["."].worst_images()["file_name"].to_pylist() == ["%E9.png"]
+
+
 def cells(path):
     """The page's text, as a list with an entry for each element."""
     return [html.unescape(each) for each in re.findall(r">([^<>]+)<", Path(path).read_text("utf-8"))]
@@ -292,6 +337,7 @@ def test_the_reports_show_the_figures_and_keep_text_as_text(task, tmp_path):
     comparison.write_report(path)
     assert {*HOSTILE, worst, f"{summary.metrics[task.headline] - 1:+.3f}"} <= set(cells(path))
     assert not re.search("<script>alert|<img src=x|<b>[0-9]", path.read_text("utf-8"))
+    assert ("rare" in cells(path)) == isinstance(task, Semantic)  # It is only predicted.
     assert summary.slice_by({"some": ids[:5]}).plot().get_suptitle() == f"{task.headline} per slice"
 
     task.new().write_report(path)

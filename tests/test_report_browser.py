@@ -12,6 +12,7 @@ import gpucoco
 from gpucoco import Params, synthetic
 from gpucoco.analyses import cells_in_order
 from tests.analysis_scenes import as_batch, fed
+from tests.label_map_scenes import CATEGORIES, panoptic_scene
 from tests.picture_scenes import picture_scene
 from tests.test_report import HOSTILE
 from tests.test_report_pictures import IOU_TYPES, drawable, without_charts  # noqa: F401
@@ -281,3 +282,17 @@ def test_names_do_not_pile_up(page, tmp_path):
         named.append(len(low))
         page.locator("#images figure").press(" ")
     assert 4 < named[0] < named[1]
+
+
+def test_the_reports_on_label_maps_have_no_controls_and_fit_a_phone(page, tmp_path):
+    semantic = gpucoco.SemanticEvaluator(len(HOSTILE), class_names=HOSTILE)
+    semantic.update(*np.random.default_rng(0).integers(len(HOSTILE), size=(2, 3, 8, 8)))
+    panoptic = gpucoco.PanopticEvaluator(CATEGORIES)
+    panoptic.update(*panoptic_scene(1))
+    page.set_viewport_size({"width": 390, "height": 800})
+    for source in (semantic, panoptic, gpucoco.compare(semantic, semantic, 5)):
+        source.write_report(tmp_path / "report.html")
+        page.goto((tmp_path / "report.html").as_uri())
+        assert page.locator("h2").last.inner_text() == "Classes"
+        assert not page.locator("#controls").is_visible()
+        assert page.evaluate("document.documentElement.scrollWidth") == 390

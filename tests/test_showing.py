@@ -1,6 +1,8 @@
 """Plots, notebook display and the flat dict."""
 
 import io
+import json
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -8,9 +10,11 @@ from xml.etree import ElementTree
 
 import pytest
 
-from gpucoco import InvalidConfig, Params, compare
+from gpucoco import InvalidConfig, Params, StreamingEvaluator, compare
+from gpucoco.cli import main
 from tests.analysis_scenes import fed
 from tests.oracle import reference
+from tests.picture_scenes import picture_scene
 from tests.scenes import image_ids, scene
 from tests.test_tables import expected_per_class
 
@@ -121,3 +125,39 @@ def test_a_notebook_shows_only_our_arrow_tables_as_html(tmp_path, monkeypatch):
     pytest.importorskip("IPython")
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     subprocess.run([sys.executable, "-c", NOTEBOOK], cwd=Path(__file__).parents[1], check=True)
+
+
+def test_a_threshold_that_is_shown_gives_the_counts_that_are_shown(tmp_path, capsys):
+    """Three digits would round the best threshold up, and cut to three it would take in the false positive."""
+    truth = {"images": [{"id": 1}], "categories": [{"id": 1, "name": "cat"}]}
+    truth["annotations"] = [{"id": 1, "image_id": 1, "category_id": 1, "bbox": [0, 0, 9, 9], "area": 81}]
+    found = {"image_id": 1, "category_id": 1, "bbox": [0, 0, 9, 9], "score": 0.456789123}
+    results = [found, found | {"score": 0.4561}]
+    gt, dt = tmp_path / "gt.json", tmp_path / "dt.json"
+    gt.write_text(json.dumps(truth))
+    dt.write_text(json.dumps(results))
+    assert main(["compare", str(gt), str(dt), str(dt), "--n-bootstrap", "2"]) == 0
+    assert "(a with scores from 0.4567, b with scores from 0.4567)" in capsys.readouterr().out
+    assert main(["eval", str(gt), str(dt), "--thresholds"]) == 0
+    assert "0.456789123" in capsys.readouterr().out.splitlines()[-1].split()
+    points = fed(truth, results).operating_points()
+    assert points._repr_html_().count("<td>0.456789123</td>") == 2
+    pytest.importorskip("matplotlib")
+    assert points.plot().get_suptitle().endswith("best F1 1.000, at 0.4567")
+
+
+def test_keypoints_are_matched_by_oks(tmp_path, capsys):
+    files = [str(tmp_path / name) for name in ("gt.json", "dt.json")]
+    for path, content in zip(files, picture_scene(tmp_path, "keypoints", 3), strict=True):
+        Path(path).write_text(json.dumps(content))
+    assert main(["eval", *files, "--iou-type", "keypoints", "--lrp"]) == 0
+    texts = capsys.readouterr().out.split("\n\n")[1:]
+    evaluator = StreamingEvaluator(files[0], Params(iou_type="keypoints", error_analysis=True, lrp=True))
+    evaluator.update(files[1])
+    shown = [evaluator.operating_points(), evaluator.calibration(), evaluator.confusion_matrix()]
+    texts += [
+        pickle.loads(pickle.dumps(each))._repr_html_() for each in (*shown, evaluator.thresholds(), evaluator.lrp())
+    ]
+    assert all("at OKS 0.5" in text and "IoU" not in text for text in texts)
+    pytest.importorskip("matplotlib")
+    assert all("at OKS 0.5" in each.plot().get_suptitle() for each in shown)

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from gpucoco import MemoryBudget
 from gpucoco.analysis.outcomes import checked_count
@@ -12,13 +12,14 @@ from gpucoco.backend import MOST_ROWS
 from gpucoco.cli import decisions
 from gpucoco.cli.comparisons import comparison_json, comparison_text
 from gpucoco.cli.gates import drops, unmet
-from gpucoco.cli.outputs import aligned, print_json, print_note, print_result
+from gpucoco.cli.outputs import aligned, print_json, print_note, print_result, printable
 from gpucoco.cli.provenance import record_with, telling_names
-from gpucoco.comparison import compare
+from gpucoco.comparison import Comparison, compare
 from gpucoco.errors import InvalidConfig
 from gpucoco.label_maps import panoptic, semantic
-from gpucoco.label_maps.analyses import MapAnalyses
 from gpucoco.label_maps.files import evaluate_panoptic, evaluate_semantic
+
+_Summary: TypeAlias = semantic.SemanticSummary | panoptic.PanopticSummary
 
 
 def score_semantic(arguments: argparse.Namespace) -> list[str]:
@@ -69,9 +70,22 @@ def _check_flags(arguments: argparse.Namespace, figures: Sequence[str]) -> None:
             )
 
 
+def _comparison_section(
+    comparison: Comparison, names: Sequence[str], summaries: Sequence[_Summary], per_class: bool
+) -> decisions.Section:
+    """A class without ground truth has no row in the tables, and yet it can move the means."""
+    unfounded = [summary._only_predicted() for summary in summaries]
+    text = comparison_text(comparison, names[0], names[1], per_class)
+    if any(unfounded):
+        listed = (printable(", ".join(own)) or "none" for own in unfounded)
+        text += "\n\nClasses that are only predicted, and averaged as 0\na: {}\nb: {}".format(*listed)
+    value = {"names": names, **comparison_json(comparison, per_class), "only_predicted": unfounded}
+    return decisions.Section("comparison", value, text)
+
+
 def _print(
-    summary: semantic.SemanticSummary | panoptic.PanopticSummary,
-    baseline: MapAnalyses | None,
+    summary: _Summary,
+    baseline: _Summary | None,
     arguments: argparse.Namespace,
     convention: dict[str, Any],
     telling_column: str,
@@ -90,8 +104,7 @@ def _print(
     if baseline is not None:
         comparison = compare(baseline, summary, arguments.n_bootstrap, arguments.seed, confidence=arguments.confidence)
         a, b = names = telling_names([arguments.baseline, arguments.results])
-        value = {"names": names, **comparison_json(comparison, arguments.per_class)}
-        sections.append(decisions.Section("comparison", value, comparison_text(comparison, a, b, arguments.per_class)))
+        sections.append(_comparison_section(comparison, names, (baseline, summary), arguments.per_class))
         failures += drops(comparison) if arguments.fail_on_drop else []
     if arguments.report is not None:
         if baseline is None:

@@ -101,6 +101,7 @@ def make_parser() -> argparse.ArgumentParser:
     compare = commands.add_parser("compare", help="compare results with a baseline's, with bootstrap intervals")
     compare.add_argument("ground_truth", metavar="GT", help=_GT)
     compare.add_argument("results", metavar="DT", nargs="+", help="two or more; the first is the baseline")
+    compare.epilog = "Label maps are compared by the commands semantic and panoptic, with --baseline."
     _add_bootstrap_options(compare)
     compare.add_argument("--per-class", action="store_true", help="compare each class's AP too")
     compare.add_argument("--min-score", type=score, default="best", metavar="S|best", help="for the images' errors")

@@ -18,6 +18,7 @@ from gpucoco.analysis.slices import SliceBy, Slices, check_tabulated, field_name
 from gpucoco.backend import MOST_ROWS
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import Id
+from gpucoco.errors import InvalidConfig
 from gpucoco.label_maps.resampling import MapResampler
 from gpucoco.label_maps.summary import MapSummary
 from gpucoco.profiling import stage
@@ -96,7 +97,10 @@ class MapAnalyses(ABC):
         if summary.image_fields:
             records = [{**summary.image_fields.get(id, {}), "id": id} for id in images.values]
             dataset = Dataset.load({"images": records, "annotations": [], "categories": []})
-        members = Fields(dataset, images, metadata).members(names, bins, np.arange(len(images), dtype=np.int32))
+        fields = Fields(dataset, images, metadata)
+        if any(fields.read(name)[1] for name in names):
+            raise InvalidConfig("slices of label maps are sets of images; give the metadata by image_id or file_name")
+        members = fields.members(names, bins, np.arange(len(images), dtype=np.int32))
         return {name: own.images.astype(np.intp) for name, own in members.items()}
 
     def write_report(
@@ -113,7 +117,12 @@ class MapAnalyses(ABC):
             title: The page's heading.
             slices: {what was sliced by: its `slice_table`}, to show too.
         """
-        write_map_report(path, title, self._chosen(image_ids), slices or {})
+        slices = {} if slices is None else slices
+        if not isinstance(slices, Mapping) or not all(
+            "whole_set" in getattr(each, "column_names", ()) for each in slices.values()
+        ):
+            raise InvalidConfig('slices must be a dict of results of slice_table, such as {"weather": table}')
+        write_map_report(path, title, self._chosen(image_ids), slices)
 
 
 def _interval(summary: MapSummary, bootstrap: Bootstrap) -> NDArray[np.float64]:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from gpucoco.backend.cpu import thread_count
 from gpucoco.data.ids import Id, Ids, plain_id
+from gpucoco.data.names import safe_text
 from gpucoco.errors import InvalidAnnotation, InvalidConfig, warn
 from gpucoco.io.sources import opened
 from gpucoco.label_maps.panoptic import PanopticEvaluator, PanopticSummary
@@ -150,9 +151,11 @@ def evaluate_semantic(ground_truth: StrPath, predictions: StrPath, num_classes: 
             raise InvalidAnnotation(f"{own[alone[0]]} has no file of its name in {os.fspath(folder)}{more}")
     names = sorted(true)
     paths = [(predicted[name], true[name]) for name in names]
-    _feed(paths, _labels, lambda batch, *sides: evaluator.update(*sides, image_ids=names[batch]))
+    ids = [*map(safe_text, names)]
+    _feed(paths, _labels, lambda batch, *sides: evaluator.update(*sides, image_ids=ids[batch]))
     fields: dict[Id, Any] = {
-        name: {"file_name": name + true[name].suffix, "folder": name.rpartition("/")[0] or "."} for name in names
+        id: {"file_name": id + path.suffix, "folder": id.rpartition("/")[0] or "."}
+        for id, (_, path) in zip(ids, paths, strict=True)
     }
     return replace(evaluator.finalize(), image_fields=fields)
 

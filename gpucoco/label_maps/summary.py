@@ -111,6 +111,10 @@ class MapSummary(pickling.PickledByFields):
         """[K]: the pixels or segments of the ground truth."""
         return np.asarray(self._totals[self._terms.true_totals].sum(axis=0), np.int64)
 
+    def _only_predicted(self) -> list[str]:
+        """The names of the classes that are averaged although they have no ground truth."""
+        return [*map(str, self.per_class["category_name"].filter(self._averaged() & (self._truth() == 0)).to_pylist())]
+
     def _by_image(self, amounts: NDArray[Any]) -> NDArray[np.int64]:
         return np.bincount(self.counts["image"], amounts, len(self.image_ids)).astype(np.int64)
 

@@ -243,10 +243,10 @@ def confusions(figure: Figure, matrix: ConfusionMatrix, most_classes: int) -> No
 
 
 def pixel_confusions(figure: Figure, pixels: NDArray[np.int64], names: Sequence[str]) -> None:
-    """Each row in percent. A cell that would round to 0 is blank."""
+    """Each row in percent. A cell that would round to 0 is blank. The last of the `names` may have no row."""
     share = pixels / np.maximum(1, pixels.sum(axis=1, keepdims=True))
     texts = {(row, column): f"{100 * share[row, column]:.0f}" for row, column in np.argwhere(share > 0.005)}
-    _heat_map(figure, share, texts, names, names, "Predicted as")
+    _heat_map(figure, share, texts, names[: len(share)], names, "Predicted as")
 
 
 def _heat_map(
@@ -258,16 +258,16 @@ def _heat_map(
     label: str,
 ) -> None:
     (axes,) = _axes(figure)
-    figure.set_size_inches(figure.get_size_inches() * (1, 1.15) * max(1, len(share) / 11))
-    edges = np.arange(len(share) + 1) - 0.5
+    figure.set_size_inches(figure.get_size_inches() * (1, 1.15) * max(1, share.shape[1] / 11))
+    down, across = (np.arange(size + 1) - 0.5 for size in share.shape)
     blues = LinearSegmentedColormap.from_list("blues", [BLUE + "0c", BLUE + "ff"])  # The ground shows through.
-    axes.pcolormesh(edges, edges, np.sqrt(share), cmap=blues, vmin=0, vmax=1, edgecolors=_PAPER, linewidth=1.5)
+    axes.pcolormesh(across, down, np.sqrt(share), cmap=blues, vmin=0, vmax=1, edgecolors=_PAPER, linewidth=1.5)
     for (row, column), text in texts.items():
         color = _ON_BLUE if share[row, column] > 0.5 else None
         axes.text(column, row, text, color=color, ha="center", va="center", size=9.5)
     _name_ticks(axes.xaxis, column_names, 16, rotation=30, ha="right", rotation_mode="anchor")
     _name_ticks(axes.yaxis, row_names, 16)
-    axes.set(xlabel=label, ylabel="True class", ylim=(edges[-1], edges[0]), frame_on=False)
+    axes.set(xlabel=label, ylabel="True class", ylim=(down[-1], down[0]), frame_on=False)
     axes.grid(visible=False)
 
 

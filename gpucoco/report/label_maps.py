@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -57,19 +57,23 @@ def write_map_evaluation(
 def write_map_comparison(
     path: str | os.PathLike[str],
     title: str | None,
-    summary: MapSummary,
+    summaries: Sequence[MapSummary],
     metrics: ArrowTable,
     by_class: ArrowTable,
     worse: ArrowTable,
     confidence: float,
 ) -> None:
-    """`summary` is either model's. The tables are those of a `Comparison`."""
-    page, terms = Page(path, title), summary._terms
+    """`summaries` are A's and B's. The tables are those of a `Comparison`."""
+    page, terms = Page(path, title), summaries[0]._terms
     differences = contents.Differences(page, metrics, by_class, confidence, terms.class_figure)
     differences.add_charts()
+    if any(unfounded := [summary._only_predicted() for summary in summaries]):
+        rows = [[model, ", ".join(names) or None] for model, names in zip("AB", unfounded, strict=True)]
+        note = f"These are predicted, and in no ground truth. Each enters its model's {terms.headline} as 0."
+        page.add_card("Classes that are only predicted", note, table(["Model", "Classes"], rows), wide=True)
     differences.add_images(f"B has more {terms.errors_in_words} on {len(worse):,} image(s).", worse)
     differences.add_tables()
-    page.write("Comparison", [*_facts(summary), "B minus A"], differences.headlines())
+    page.write("Comparison", [*_facts(summaries[0]), "B minus A"], differences.headlines())
 
 
 def _facts(summary: MapSummary) -> list[str]:
@@ -99,7 +103,7 @@ def _add_confusions(page: Page, summary: SemanticSummary) -> None:
     has_others = bool(matrix[-1].any() or matrix[:, -1].any())
     labels = [*names[chosen], *["(others)"] * has_others]
     note = "Percent of each true class's pixels." + " The classes are the most confused." * has_others
-    page.add_card("Confusions", note, as_svg(charts.pixel_confusions, matrix[: len(labels), : len(labels)], labels))
+    page.add_card("Confusions", note, as_svg(charts.pixel_confusions, matrix[:-1, : len(labels)], labels))
     rows = [
         [names[true[at]], names[predicted[at]], int(pixels[at]), f"{pixels[at] / true_pixels[true[at]]:.1%}"]
         for at in wrong
