@@ -67,8 +67,8 @@ def record_ids(ids: Sequence[Any] | NDArray[Any]) -> NDArray[Any]:
 
 def spelled_number(id: Id) -> int | None:
     """The integer that an id stands for: 139 for "139", "000139" and "139.0"."""
-    if isinstance(id, int):
-        return id
+    if isinstance(id, int) or (id.isdecimal() and len(id) <= 100):
+        return int(id)
     digits = re.fullmatch(r"(-?\d{1,100})(\.0*)?", id)
     return int(digits[1]) if digits else None
 

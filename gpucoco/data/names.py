@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import collections
+import itertools
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from gpucoco.atomic import cached_property
 from gpucoco.data.ids import Id, spelled_number
@@ -23,7 +24,7 @@ def safe_text(name: str) -> str:
 
 def composed(name: str) -> str:
     """Safe text with each accent joined to its letter. macOS keeps the two apart in file names."""
-    return unicodedata.normalize("NFC", safe_text(name))
+    return name if name.isascii() else unicodedata.normalize("NFC", safe_text(name))
 
 
 def without_suffix(path: str) -> str:
@@ -37,41 +38,58 @@ def file_stem(file_name: str) -> str:
     return without_suffix(file_name.replace("\\", "/").rpartition("/")[2])
 
 
+def _stem_number(stem: str) -> int | None:
+    """Tools turn the stem "000139" into 139."""
+    return int(stem) if stem.isascii() and stem.isdigit() and len(stem) < 100 else None
+
+
 class Names:
     """Finds a category's id by its name. An exact name comes before one that differs in case or spacing."""
 
     REMEDY = "Give the category's id instead"
+    # The forms under which a name is compared, from the most exact to the least. Each is made from the one before.
+    _FORMS: tuple[Callable[[Any], Id | None], ...] = composed, lambda name: " ".join(name.split()).casefold()
 
     def __init__(self, ids: Sequence[Id], names: Sequence[str | None]) -> None:
         self._ids = ids
         self._names = names
 
-    def _forms(self, name: str) -> Iterator[Id]:
-        """The forms under which a name is compared, from the most exact to the least."""
-        yield name
-        yield " ".join(name.split()).casefold()
-
-    def _keys(self, name: str) -> Iterator[tuple[int, Id]]:
-        return enumerate(self._forms(composed(name)))
-
     @cached_property
-    def _by_key(self) -> dict[tuple[int, Id], list[Id]]:
-        by_key = collections.defaultdict(list)
+    def _by_form(self) -> list[dict[Any, list[Id]]]:
+        """For each of the forms, the ids that each name has in it."""
+        owners: list[Id] = []
+        names: list[Any] = []
         for id, name in zip(self._ids, self._names, strict=True):
             # An id that is text counts as a name too, since a Pascal VOC file's <filename> is often out of date.
-            for key in {*self._keys(name or str(id)), *(self._keys(id) if isinstance(id, str) else ())}:
-                by_key[key].append(id)
-        return by_key
+            given = (name, id) if name and isinstance(id, str) else (name or str(id),)
+            names += given
+            owners += [id] * len(given)
+        by_form: list[dict[Any, list[Id]]] = []
+        for form in self._FORMS:
+            earlier, names = names, list(map(form, names))
+            if by_form and names == earlier:
+                by_form.append(by_form[-1])
+                continue
+            by_form.append({})
+            for name, id in zip(names, owners, strict=True):
+                if name is not None and (ids := by_form[-1].setdefault(name, []))[-1:] != [id]:
+                    ids.append(id)
+        return by_form
 
     def ids_named(self, name: str) -> list[Id]:
         """The ids of all the entries that have this name, in its most exact form that any has."""
-        return next(filter(None, map(self._by_key.get, self._keys(name))), [])
+        key: Id | None = name
+        for form, by_name in zip(self._FORMS, self._by_form, strict=True):
+            if (key := form(key)) in by_name:
+                return by_name[key]
+        return []
 
     @cached_property
     def numbers_clash(self) -> bool:
         """Whether some name is a number that is also another entry's id."""
         by_number = {spelled_number(id): id for id in self._ids}
-        numbers = ((spelled_number(form), ids) for (_, form), ids in self._by_key.items())
+        distinct = (by_name for by_name, _ in itertools.groupby(self._by_form))
+        numbers = ((spelled_number(name), ids) for by_name in distinct for name, ids in by_name.items())
         return any(number is not None and ids != [by_number.get(number, ids[0])] for number, ids in numbers)
 
     def id_of(self, name: str) -> Id | None:
@@ -93,21 +111,19 @@ class Names:
 
     @cached_property
     def _exact_numbers(self) -> set[Id]:
-        return {form for _, form in self._by_key if spelled_number(form) is not None}
+        return {name for by_name in self._by_form for name in by_name if spelled_number(name) is not None}
 
 
 class FileNames(Names):
     """Finds an image's id by its path, its file name or its stem."""
 
     REMEDY = "Give the image's id, or its file name in full"
-
-    def _forms(self, name: str) -> Iterator[Id]:
-        path = name.replace("\\", "/")
-        yield path
-        yield path.rpartition("/")[2]
-        yield (stem := file_stem(path))
-        if stem.isascii() and stem.isdigit() and len(stem) < 100:  # Tools turn the stem "000139" into 139.
-            yield int(stem)
+    _FORMS = (
+        lambda name: composed(name).replace("\\", "/"),
+        lambda path: path.rpartition("/")[2],
+        without_suffix,
+        _stem_number,
+    )
 
 
 class StemNames(FileNames):

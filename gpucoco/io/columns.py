@@ -220,8 +220,11 @@ def row_array(rows: Sequence[Sequence[float] | None], width: int) -> NDArray[np.
     if isinstance(rows, np.ndarray):
         return np.asarray(rows, np.float64) if rows.shape[1] == width else np.full((len(rows), width), np.nan)
     pack = struct.Struct(f"{width}d").pack  # Three times as quick as NumPy's conversion.
-    absent = pack(*[math.nan] * width)
-    packed = [pack(*row) if row and len(row) == width else absent for row in rows]
+    try:
+        packed = list(itertools.starmap(pack, rows))  # type: ignore[arg-type]
+    except (TypeError, struct.error):
+        absent = pack(*[math.nan] * width)
+        packed = [pack(*row) if row and len(row) == width else absent for row in rows]
     return np.frombuffer(bytearray().join(packed), np.float64).reshape(-1, width)
 
 
