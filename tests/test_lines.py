@@ -19,13 +19,13 @@ def lines_of(folder, texts):
 def assert_routes_agree(paths, named):
     """Returns whether the quick route took the files."""
     quick = Lines(paths)
-    if (table := quick.table(named=named)) is None:
+    if (table := quick.table(words=slice(named))) is None:
         return False
     general = Lines(paths)
     numbers, counts = general.numbers([" ".join(row.split()[named:]) for row in general.rows])
-    assert_same_bits(table[1], numbers.reshape(len(counts), -1))
+    assert_same_bits(table.numbers, numbers.reshape(len(counts), -1))
     assert quick.file.tolist() == general.file.tolist()
-    assert not named or table[0].tolist() == [row.split()[0] for row in general.rows]
+    assert not named or [table.texts[kind] for kind in table.kind] == [row.split()[0] for row in general.rows]
     return True
 
 
@@ -46,6 +46,27 @@ def test_an_odd_word_is_declined_or_read_alike(tmp_path, named, word):
     for text in (f"{word} 5 6\n", f"{word}4 5 6\n", f"4 {word} 6\n", f"4 5 {word}", f"4 5 6{word}7 8 9\n", word):
         assert_routes_agree(lines_of(tmp_path, ["1 2 3\n", text]), named)
         assert_routes_agree(lines_of(tmp_path, [text, "1 2 3"]), named)
+
+
+@pytest.mark.parametrize("word", ODD_WORDS)
+def test_headers_and_several_words_are_declined_or_read_alike(tmp_path, word):
+    tidy = "gsd:1\r\n# note\n1 2 van 0\n3 4 bus 1\n"
+    texts = f"gsd:{word}\n5 6 bus 0\n", f"5 6 b{word} 0\n", f"5 6 {word} 0\n", f"5 6 bus {word}\n", "5 6 bus 0\ngsd:1\n"
+    taken = 0
+    for text in (*texts, "5 6 van 1"):
+        quick, general = (Lines(lines_of(tmp_path, [tidy, text]), ("gsd:",)) for _ in range(2))
+        if table := quick.table(words=slice(2, None)):
+            taken += 1
+            assert [table.texts[kind] for kind in table.kind] == [row.split(None, 2)[2] for row in general.rows]
+            assert_same_bits(table.numbers.ravel(), general.numbers(general.rows, 2)[0])
+            assert (quick.file.tolist(), quick.locate(1)[1]) == (general.file.tolist(), 4)
+    assert taken
+
+
+def test_batches_of_files_are_one_table_only_if_they_are_equally_wide(tmp_path):
+    texts = [f"name{number // 100} {number}\n" for number in range(256)] + [""] * 256
+    assert assert_routes_agree(lines_of(tmp_path, [*texts, "name1 2\nother 3\n"]), named=True)
+    assert not assert_routes_agree(lines_of(tmp_path, [*texts, "name1 2 3\n"]), named=True)
 
 
 def test_a_very_wide_line_is_declined_since_each_column_costs_kilobytes(tmp_path):

@@ -6,6 +6,7 @@ same as DOTA's upright ones.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections.abc import Mapping
@@ -39,20 +40,26 @@ def _class_and_difficulty(ending: str) -> tuple[str, str | None]:
     return "" if difficulty is None and len(words) > 1 and is_number(words[-1]) else " ".join(words), difficulty
 
 
-def load(source: str, files: Mapping[str, str]) -> Dataset:
-    """The ground truth in these files, {name: path}. A difficulty of 1 or 2 gives `ignore`."""
-    lines = Lines(list(files.values()), HEADERS)
-    # Few lines differ after their corners, so each ending is read once. `kind` is [N]: its position in `endings`.
+def _endings(lines: Lines) -> tuple[list[str], NDArray[np.intp]]:
+    """The distinct texts that follow the corners, and [N]: each row's position among them."""
     endings: dict[str, int] = {}
     splits = (row.split(None, 8) for row in lines.rows)
     kind = np.array([endings.setdefault(words[8] if len(words) > 8 else "", len(endings)) for words in splits], np.intp)
+    return list(endings), kind
+
+
+def load(source: str, files: Mapping[str, str]) -> Dataset:
+    """The ground truth in these files, {name: path}. A difficulty of 1 or 2 gives `ignore`."""
+    lines = Lines(list(files.values()), HEADERS)
+    tidy = lines.table(words=slice(8, None))
+    endings, kind = (tidy.texts, tidy.kind) if tidy and tidy.texts else _endings(lines)
     labels = list(map(_class_and_difficulty, endings))
     # Where other lines have a difficulty, a further word on a line without one may be meant as that.
     graded = {name for name, difficulty in labels if difficulty}
     names = np.array(["" if graded and " " in name and name not in graded else name for name, _ in labels], object)
     wanted = "must be x1 y1 x2 y2 x3 y3 x4 y4, a class, and optionally a difficulty of 0, 1 or 2, with spaces between"
     lines.refuse((names == "")[kind], wanted)
-    corners = lines.numbers(lines.rows, 8)[0].reshape(-1, 8)
+    corners = tidy.numbers if tidy else lines.numbers(lines.rows, 8)[0].reshape(-1, 8)
     lines.refuse(~np.isfinite(corners).all(axis=1), "has a corner that is not finite")
     lines.refuse(np.bool_(len(corners) and corners.max() <= 1), "seems to be in fractions; DOTA's corners are pixels")
     boxes, areas = measure_corners(corners)
@@ -85,11 +92,18 @@ def class_files(files: Mapping[str, str], dataset: Dataset | None) -> dict[str, 
     return classes
 
 
+def _listed_ids(names: list[str], dataset: Dataset | None) -> NDArray[Any]:
+    """The ground truth's ids for these names, which spares a search for each row. Others are left to the intake."""
+    with contextlib.suppress(InvalidAnnotation):
+        if dataset and min(positions := dataset.images.places(names)) >= 0:
+            return dataset.images.array[positions]
+    return id_array(names)
+
+
 def _images_and_numbers(lines: Lines, dataset: Dataset | None) -> tuple[NDArray[Any], NDArray[np.float64]]:
     """[N], and [N, 5] or [N, 9]."""
-    images, table = lines.table(named=True) or (None, np.empty((0, 0)))
-    if images is not None and table.shape[1] in (5, 9):
-        return images, table
+    if (tidy := lines.table(words=slice(1))) and tidy.numbers.shape[1] in (5, 9):
+        return _listed_ids(tidy.texts, dataset)[tidy.kind], tidy.numbers
     width = 5 if lines.rows and len(lines.rows[0].split(None, 9)) < 10 else 9
     # Thousands of short lists would keep the garbage collector busy, so each is dropped at once.
     words = [row.rsplit(None, width)[0] for row in lines.rows]
@@ -113,9 +127,12 @@ def read_results(source: str, classes: Mapping[str, Id], dataset: Dataset | None
     lines = Lines(list(classes))
     images, table = _images_and_numbers(lines, dataset)
     corners = table[:, 1:] if table.shape[1] == 9 else None
-    is_fraction = (table[:, [0, -1]] >= 0) & (table[:, [0, -1]] <= 1)
+
+    def has_fractions(column: int) -> bool:
+        return bool(table[:, column].min() >= 0 and table[:, column].max() <= 1)
+
     lines.refuse(
-        np.bool_(len(table) and is_fraction[:, 1].all() and not is_fraction[:, 0].all()),
+        np.bool_(len(table) and has_fractions(-1) and not has_fractions(0)),
         "seems to end with its score, which belongs after the image",
     )
     lines.refuse(np.bool_(len(table) and table[:, 1:].max() < 1), "seems to be in fractions, and not pixels")

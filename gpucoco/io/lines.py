@@ -7,7 +7,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,14 +18,16 @@ from gpucoco.atomic import cached_property
 from gpucoco.backend import starts
 from gpucoco.backend.cpu import thread_count
 from gpucoco.data.batches import Detections
-from gpucoco.data.ids import id_array
 from gpucoco.errors import InvalidAnnotation
 from gpucoco.io import limits
 from gpucoco.profiling import report_progress
 
 _READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)  # Windows would otherwise change line ends, even in UTF-16.
 _FIRST_READ_BYTES = 1 << 14
+_BLOCK_BYTES = 1 << 18  # Each of Arrow's threads takes so much text at a time.
+_BATCH_FILES = 256
 _MOST_QUICK_COLUMNS = 1024  # Arrow takes kilobytes for each column.
+_MOST_QUICK_WORDS = 8
 _NUMBER = re.compile(r"[-+]?([.,]?\d[-+.,\deE]*|(?i:nan|inf))")
 _UNDECODED = "\N{REPLACEMENT CHARACTER}"
 
@@ -39,12 +41,12 @@ def read_bytes(path: str) -> bytes:
     """A whole file. This takes half the time that `open` does, which counts for thousands of small files."""
     descriptor = os.open(path, _READ_FLAGS)
     try:
-        chunks = [os.read(descriptor, _FIRST_READ_BYTES)]
-        if len(chunks[0]) == _FIRST_READ_BYTES:
-            limits.check_size(os.fstat(descriptor).st_size, path)
-        while chunk := os.read(descriptor, _FIRST_READ_BYTES * len(chunks)):
-            chunks.append(chunk)
-        return b"".join(chunks)
+        start = os.read(descriptor, _FIRST_READ_BYTES)
+        if not (more := os.read(descriptor, 1)):
+            return start
+        limits.check_size(os.fstat(descriptor).st_size, path)
+        with open(descriptor, "rb", 0, closefd=False) as file:
+            return b"".join((start, more, file.readall()))
     finally:
         os.close(descriptor)
 
@@ -77,10 +79,58 @@ def _decoded(data: bytes) -> str:
     return data.decode("ascii" if data.isascii() and 0 not in data else json.detect_encoding(data), "replace")
 
 
+def _count_lines(data: bytes) -> int:
+    if len(data) < 4096:  # NumPy is four times as quick, but slow to start.
+        return data.count(b"\n")
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+
+
 class _Rows(NamedTuple):
     texts: list[str]
     file: NDArray[np.intp]  # The position of each row's file.
     line: NDArray[np.intp]  # In that file, from 1.
+
+
+class Table(NamedTuple):
+    """Rows as numbers, and words. Few rows differ in their words, so those are listed once."""
+
+    numbers: NDArray[np.float64]  # [N, W]
+    texts: list[str]  # The words of a row, with spaces between.
+    kind: NDArray[np.intp]  # [N]: each row's position in `texts`.
+
+
+def _parse(text: bytes, words: slice) -> Any:
+    """Arrow's table of tidy lines, or None."""
+    arrow = importlib.import_module("pyarrow")
+    csv = importlib.import_module("pyarrow.csv")
+    if not text.isascii() or (width := 1 + text.count(b" ", 0, text.index(b"\n"))) > _MOST_QUICK_COLUMNS:
+        return None
+    names = list(map(str, range(width)))
+    if len(names[words]) > _MOST_QUICK_WORDS:
+        return None
+    types = dict.fromkeys(names, arrow.float64())
+    types |= dict.fromkeys(names[words], arrow.dictionary(arrow.int32(), arrow.string()))
+    try:
+        return csv.read_csv(
+            arrow.BufferReader(text),
+            csv.ReadOptions(column_names=names, block_size=_BLOCK_BYTES, use_threads=thread_count() > 1),
+            csv.ParseOptions(delimiter=" ", quote_char=False, ignore_empty_lines=False),
+            csv.ConvertOptions(column_types=types, null_values=[]),
+        )
+    except arrow.ArrowInvalid:
+        return None
+
+
+def _distinct_words(columns: Sequence[Any]) -> tuple[list[str], NDArray[np.intp]]:
+    """`Table.texts` and `Table.kind` of Arrow's dictionary columns."""
+    coded = columns[-1].combine_chunks()
+    words = coded.dictionary.to_pylist()
+    word = np.from_dlpack(coded.indices).astype(np.intp)
+    if len(columns) == 1:
+        return words, word
+    texts, kind = _distinct_words(columns[:-1])
+    pairs, kind = np.unique(kind * len(words) + word, return_inverse=True)
+    return [f"{texts[pair // len(words)]} {words[pair % len(words)]}" for pair in pairs.tolist()], kind
 
 
 class Lines:
@@ -89,14 +139,19 @@ class Lines:
     def __init__(self, paths: Sequence[str], headers: tuple[str, ...] = ()) -> None:
         self.paths = paths
         self._skipped = ("#", *headers)
-        self._contents = []
-        for path in paths:
-            self._contents.append(read_bytes(path))
-            report_progress(len(self._contents), len(paths))
+        self._contents: list[bytes] = []
+
+    def _batches(self) -> Iterator[list[bytes]]:
+        """The files' contents, some at a time. Each file is read once, when it is first needed."""
+        for first in range(0, len(self.paths), _BATCH_FILES):
+            if first == len(self._contents):
+                self._contents += list(map(read_bytes, self.paths[first : first + _BATCH_FILES]))
+                report_progress(len(self._contents), len(self.paths))
+            yield self._contents[first : first + _BATCH_FILES]
 
     @cached_property
     def _rows(self) -> _Rows:
-        by_file = [_decoded(data).splitlines() for data in self._contents]
+        by_file = [_decoded(data).splitlines() for batch in self._batches() for data in batch]
         first_lines = starts(list(map(len, by_file)))
         lines = list(map(str.strip, itertools.chain.from_iterable(by_file)))
         skipped = self._skipped
@@ -120,63 +175,58 @@ class Lines:
         """[N]: the position in `paths` of each row's file."""
         return self._rows.file
 
-    def table(self, *, named: bool) -> tuple[NDArray[Any] | None, NDArray[np.float64]] | None:
-        """The quick route, for files as programs write them: [N] first words if `named`, and [N, W] numbers.
+    def _bodies(self) -> Iterator[list[bytes]]:
+        """`_batches` without the headers and comments that a file begins with, and each with a last line break."""
+        skipped = tuple(map(str.encode, self._skipped))
+        opening: Any = re.compile(rb"(?:(?:%b)[ -~]*\r?\n)*" % b"|".join(map(re.escape, skipped))).match
+        for batch in self._batches():
+            bodies = [data[opening(data).end() :] if data.startswith(skipped) else data for data in batch]
+            yield [data if data[-1:] in b"\n" else data + b"\n" for data in bodies]
 
-        It gives None unless every line is a row of as many words as the first, in ASCII and with single spaces between.
-        Only `rows` can then say what is wrong, if anything is.
+    def table(self, words: slice = slice(0)) -> Table | None:
+        """The quick route, for files as programs write them. The columns in `words` are text, and the rest numbers.
+
+        It gives None unless every line is a row of as many columns as the first, in ASCII and with single spaces
+        between. Only `rows` can then say what is wrong, if anything is.
         """
-        ended = [data if data[-1:] in b"\n" else data + b"\n" for data in self._contents]
-        counts = [data.count(b"\n") for data in ended]
-        text = b"".join(ended)
-        if not text or not text.isascii():
-            return None
-        if (width := 1 + text.count(b" ", 0, text.index(b"\n"))) > _MOST_QUICK_COLUMNS:
-            return None
+        from concurrent.futures import ThreadPoolExecutor
+
         arrow = importlib.import_module("pyarrow")
-        csv = importlib.import_module("pyarrow.csv")
-        types = {str(column): arrow.float64() for column in range(width)}
-        if named:
-            types["0"] = arrow.dictionary(arrow.int32(), arrow.string())
-        try:
-            table = csv.read_csv(
-                arrow.BufferReader(text),
-                csv.ReadOptions(column_names=list(types), use_threads=thread_count() > 1),
-                csv.ParseOptions(delimiter=" ", quote_char=False, ignore_empty_lines=False),
-                csv.ConvertOptions(column_types=types, null_values=[]),
-            )
-        except arrow.ArrowInvalid:
+        counts: list[int] = []
+        parts = []
+        with ThreadPoolExecutor(1) as pool:  # One batch is parsed while the next is read.
+            for bodies in self._bodies():
+                counts += map(_count_lines, bodies)
+                if text := b"".join(bodies):
+                    parts.append(pool.submit(_parse, text, words))
+        tables = [part.result() for part in parts]
+        if not tables or any(table is None or table.shape[1] != tables[0].shape[1] for table in tables):
             return None
+        table = arrow.concat_tables(tables)
         if len(table) != sum(counts):  # A carriage return ends a line too.
             return None
-        words = None
-        if named:
-            coded = table["0"].combine_chunks()
-            distinct = coded.dictionary.to_pylist()
-            if any(not (word and word.isprintable()) or word.startswith(self._skipped) for word in distinct):
-                return None
-            words = id_array(distinct).take(np.from_dlpack(coded.indices).astype(np.intp))
-        numbers = np.empty((len(table), len(types) - named))
+        texts, kind = _distinct_words(columns) if (columns := table.columns[words]) else ([], np.empty(0, np.intp))
+        if any("" in text.split(" ") or not text.isprintable() or text.startswith(self._skipped) for text in texts):
+            return None
+        table = table.drop_columns(table.column_names[words])
+        numbers = np.empty(table.shape)
         first = 0
         for batch in table.to_batches():
-            for position, column in enumerate(batch.columns[named:]):
+            for position, column in enumerate(batch.columns):
                 numbers[first : first + len(batch), position] = np.from_dlpack(column)
             first += len(batch)
         if np.isnan(numbers).any():  # Arrow has more spellings of NaN than NumPy.
             return None
         self.file = np.arange(len(counts)).repeat(counts)
-        return words, numbers
+        return Table(numbers, texts, kind)
 
     def are_plain(self) -> bool:
         """Whether the files have no comments, and are not in UTF-16 or UTF-32."""
-        return not any(b"#" in data or 0 in data for data in self._contents)
+        return not any(b"#" in data or 0 in data for batch in self._batches() for data in batch)
 
     def locate(self, row: int) -> tuple[str, int]:
         """A row's file, and its line there, counted from 1."""
-        file = self.file[row]
-        if "_rows" not in vars(self):  # On the quick route, every line is a row.
-            return self.paths[file], row - int(np.searchsorted(self.file, file)) + 1
-        return self.paths[file], int(self._rows.line[row])
+        return self.paths[self.file[row]], int(self._rows.line[row])
 
     def error(self, row: int, problem: str) -> InvalidAnnotation:
         """An error that names a row's file and line."""
@@ -209,11 +259,11 @@ class Lines:
 
     def all_numbers(self) -> tuple[NDArray[np.float64], NDArray[np.intp]]:
         """`numbers` of the whole rows, by the quick route if they are tidy."""
-        if (tidy := self.table(named=False)) is None:
+        if (tidy := self.table()) is None:
             is_named = np.array([row[0].isalpha() for row in self.rows], np.bool_)
             self.refuse(is_named, "must begin with a class index, which is a whole number from 0")
             return self.numbers(self.rows)
-        return tidy[1].ravel(), np.full(len(tidy[1]), tidy[1].shape[1])
+        return tidy.numbers.ravel(), np.full(*tidy.numbers.shape)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)

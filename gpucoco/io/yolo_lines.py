@@ -41,9 +41,10 @@ def _in_pixels() -> str:
 
 def _sticks_out(boxes: NDArray[np.float64]) -> NDArray[np.bool_]:
     """[N]: whether each centred box [N, 4] has a negative size, or lies clearly beyond its image."""
-    reach = np.abs(boxes[:, :2] - 0.5) + boxes[:, 2:] / 2
-    is_out = (reach > 0.52) | (boxes[:, 2:] < 0)
-    return np.asarray(is_out[:, 0] | is_out[:, 1])
+    is_out = np.zeros(len(boxes), np.bool_)
+    for centre, side in (boxes.T[::2], boxes.T[1::2]):
+        is_out |= (np.abs(centre - 0.5) + side / 2 > 0.52) | (side < 0)
+    return is_out
 
 
 class Shapes:
@@ -72,7 +73,7 @@ class Shapes:
         self.ends = starts(counts)
         self._first = self.ends[:-1] + 1  # The position in `numbers` of each line's first coordinate.
         self.lengths = counts - 1 - has_scores
-        self.scale = sizes[:, ::-1].astype(np.float64)[lines.file]
+        self.scale = sizes[:, ::-1].astype(np.float64).take(lines.file, axis=0)
         self.scores = self.numbers[self.ends[1:] - 1]
         labels = self.numbers[self.ends[:-1]]
         is_index = (labels >= 0) & (labels < 2**31) & (labels == np.floor(labels))
@@ -115,7 +116,7 @@ class Shapes:
         else:
             wanted = "and x y w h or a polygon's points"
             is_box = lengths == 4
-            spare = np.where(lengths < 4, -1, lengths % 2)
+            spare = np.where(lengths < 4, -1, lengths & 1)
             if self._has_scores and ((lengths > 4) & (spare == 0)).any():
                 self._refuse_boxes_among_outlines(is_box)
                 is_box[:] = False
@@ -211,8 +212,10 @@ class Shapes:
         boxed = slice(None) if table is not None else self.is_box
         self.centred = self._columns(boxed, 4) if table is None else table[:, :4]
         self.boxes = np.zeros((count, 4))
-        self.boxes[boxed, :2] = (self.centred[:, :2] - self.centred[:, 2:] / 2) * scale[boxed]
-        self.boxes[boxed, 2:] = self.centred[:, 2:] * scale[boxed]
+        for axis in (0, 1):  # NumPy is several times quicker on one column than on two.
+            centre, side = self.centred.T[axis::2]
+            self.boxes[boxed, axis] = (centre - side / 2) * scale[boxed, axis]
+            self.boxes[boxed, axis + 2] = side * scale[boxed, axis]
         if not self._has_scores:
             self.lines.refuse((self.boxes[:, 2] < 0) | (self.boxes[:, 3] < 0), "has a negative width or height")
         self.areas = self.boxes[:, 2] * self.boxes[:, 3]
