@@ -1,16 +1,19 @@
-"""transformers' `Trainer` for detection and instance masks, with the keys of that library's examples."""
+"""transformers' `Trainer` for detection, instance masks and semantic maps, with the keys of that library's examples."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
-from gpucoco import Detections, Frame, InvalidConfig, Targets
+from gpucoco import Detections, Frame, InvalidConfig, SemanticEvaluator, SemanticSummary, Targets, distributed
 from gpucoco.data.ids import Id
+from gpucoco.errors import WarnOnce
 from gpucoco.group import EvaluatorGroup, Names
 from gpucoco.integrations.analysable import Analysable
 from gpucoco.integrations.versions import check_version
@@ -56,7 +59,8 @@ def _mask_family(model: Any) -> str | None:
     if names and not names[0].endswith("ForObjectDetection"):
         raise InvalidConfig(
             f"DetectionTrainer scores the models for object detection, and {', '.join(_MASK_MODELS)}. {names[0]} has "
-            "another task or other masks, so use Trainer, with gpucoco.torch.MeanAveragePrecision in compute_metrics"
+            "another task or other masks. Use SemanticTrainer for semantic segmentation, or else Trainer, with "
+            "gpucoco.torch.MeanAveragePrecision in compute_metrics"
         )
     return None
 
@@ -124,7 +128,67 @@ def _mask_batch(
     return detections, Targets.from_dicts(target), _names(labels)
 
 
-class DetectionTrainer(Analysable, transformers.Trainer):  # type: ignore[misc]
+class _ScoringTrainer(transformers.Trainer, ABC):  # type: ignore[misc]
+    """Hands each rank's own batches to a scorer, and adds its figures to the metrics."""
+
+    _scorer: Any = None  # Only while an evaluation runs.
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        check_version("transformers")
+        super().__init__(*args, **kwargs)
+        self._warn_once = WarnOnce()
+
+    @abstractmethod
+    def _start_scoring(self) -> None:
+        """Sets `_scorer`."""
+
+    @abstractmethod
+    def _score(self, outputs: Any, labels: Any, images: slice) -> None:
+        """Adds these images of a batch."""
+
+    @abstractmethod
+    def _final_figures(self, scorer: Any, /) -> dict[str, float]:
+        """Every rank calls it."""
+
+    def evaluation_loop(
+        self,
+        dataloader: torch.utils.data.DataLoader[Any],
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        """`Trainer`'s loop, whose metrics gain the scorer's."""
+        self._warn_once.start_epoch()
+        self._start_scoring()
+        self._has_batches = False
+        self._keeps_outputs = description == "Prediction" or self.compute_metrics is not None
+        try:
+            output = super().evaluation_loop(dataloader, description, None, ignore_keys, metric_key_prefix)
+        finally:
+            scorer, self._scorer = self._scorer, None
+        if self._has_batches:
+            figures = self._final_figures(scorer)
+            output.metrics.update({f"{metric_key_prefix}_{key}": value for key, value in figures.items()})
+        return output
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
+        """`Trainer`'s step, after which this rank's batch is scored."""
+        loss, outputs, labels = super().prediction_step(*args, **kwargs)
+        if self._scorer is None or outputs is None or labels is None:
+            return loss, outputs, labels
+        # The ranks take consecutive batches. Images beyond the remainder of the last step are padding.
+        state = self.accelerator.gradient_state
+        real = None
+        if state.end_of_dataloader and state.remainder > 0:
+            real = max(state.remainder - self.args.eval_batch_size * self.accelerator.process_index, 0)
+        if real != 0:
+            self._score(outputs, labels, slice(real))
+        self._has_batches = True
+        return (loss, outputs, labels) if self._keeps_outputs else (loss, None, None)
+
+
+class DetectionTrainer(Analysable, _ScoringTrainer):
     """A `Trainer` that needs no `compute_metrics`, for a detector, or the masks of Mask2Former, MaskFormer or RF-DETR.
 
     A detector's `processing_class` must be its image processor. Each rank matches its own batches as they come, and
@@ -136,61 +200,33 @@ class DetectionTrainer(Analysable, transformers.Trainer):  # type: ignore[misc]
     """
 
     threshold = 0.0
-    _metric: _Metric | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        check_version("transformers")
         super().__init__(*args, **kwargs)
         self._mask_family = _mask_family(self.model)
         if not self._mask_family and not hasattr(self.processing_class, "post_process_object_detection"):
             raise InvalidConfig("DetectionTrainer needs the detector's image processor as processing_class")
 
-    def evaluation_loop(
-        self,
-        dataloader: torch.utils.data.DataLoader[Any],
-        description: str,
-        prediction_loss_only: bool | None = None,
-        ignore_keys: list[str] | None = None,
-        metric_key_prefix: str = "eval",
-    ) -> Any:
-        """`Trainer`'s loop. Its metrics gain torchmetrics' twelve, and each class's `map_` and `mar_100_`."""
+    def _start_scoring(self) -> None:
         kept: dict[str, Any] = {"retain_iou": self.retain_iou, "error_analysis": self.error_analysis}
         iou_type = "segm" if self._mask_family else "bbox"
-        metric = self._metric = _Metric(iou_type=iou_type, class_metrics=True, checks="deferred", **kept)
+        metric = self._scorer = _Metric(iou_type=iou_type, class_metrics=True, checks="deferred", **kept)
         metric.batch_size = self.args.eval_batch_size
-        self._warn_once.start_epoch()
         metric._set_up(self._warn_once)
-        self._has_batches = False
-        self._keeps_outputs = description == "Prediction" or self.compute_metrics is not None
-        try:
-            output = super().evaluation_loop(dataloader, description, None, ignore_keys, metric_key_prefix)
-        finally:
-            self._metric = None
-        if self._has_batches:
-            metric._update_count = max(metric._update_count, 1)  # A rank may have had only padding.
-            metric.sync()  # The ranks are merged once, for the figures and for the analyses.
-            metric._to_sync = False
-            names = self.model.config.id2label
-            figures = _figures(metric.compute(), names)
-            self._last_group = metric._group
-            self._known = {"class_names": names, "images": list(metric._scored_images(metric._group).values())}
-            output.metrics.update({f"{metric_key_prefix}_{key}": value for key, value in figures.items()})
-        return output
 
-    def prediction_step(self, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
-        """`Trainer`'s step, after which this rank's batch is matched."""
-        loss, outputs, labels = super().prediction_step(*args, **kwargs)
-        if self._metric is None or outputs is None or labels is None:
-            return loss, outputs, labels
-        # The ranks take consecutive batches. Images beyond the remainder of the last step are padding.
-        state = self.accelerator.gradient_state
-        real = None
-        if state.end_of_dataloader and state.remainder > 0:
-            real = max(state.remainder - self.args.eval_batch_size * self.accelerator.process_index, 0)
-        if real != 0:
-            self._metric.update(*self._batch(outputs, labels, slice(real)))
-        self._has_batches = True
-        return (loss, outputs, labels) if self._keeps_outputs else (loss, None, None)
+    def _score(self, outputs: Any, labels: Any, images: slice) -> None:
+        self._scorer.update(*self._batch(outputs, labels, images))
+
+    def _final_figures(self, metric: _Metric) -> dict[str, float]:
+        """torchmetrics' twelve, and each class's `map_` and `mar_100_`."""
+        metric._update_count = max(metric._update_count, 1)  # A rank may have had only padding.
+        metric.sync()  # The ranks are merged once, for the figures and for the analyses.
+        metric._to_sync = False
+        names = self.model.config.id2label
+        figures = _figures(metric.compute(), names)
+        self._last_group = metric._group
+        self._known = {"class_names": names, "images": list(metric._scored_images(metric._group).values())}
+        return figures
 
     def _batch(self, outputs: Any, labels: Any, images: slice) -> tuple[Detections, Targets, Names]:
         tensors = [each[images] for each in outputs if isinstance(each, torch.Tensor) and each.ndim]
@@ -211,3 +247,57 @@ def _figures(result: Mapping[str, torch.Tensor], names: Mapping[int, str]) -> di
     for position, label in enumerate(classes):
         figures |= {f"{kind}_{names.get(label, label)}": values[position] for kind, values in by_class.items()}
     return {key: round(value, 4) for key, value in figures.items()}
+
+
+class SemanticTrainer(_ScoringTrainer):
+    """A `Trainer` that needs no `compute_metrics`, for SegFormer and the other models for semantic segmentation.
+
+    Each rank scores its own logits as they come. `evaluate` neither enlarges, gathers nor keeps them.
+
+    Attributes:
+        ignore_label: The label of pixels that do not count. By default, the one that the model's loss ignores.
+        summary: The last evaluation's `SemanticSummary`, with every rank's images. An image's id is its position.
+    """
+
+    ignore_label: int | None = None
+    summary: SemanticSummary | None = None
+
+    def _start_scoring(self) -> None:
+        config = self.model.config
+        of_loss = getattr(config, "semantic_loss_ignore_index", getattr(config, "loss_ignore_index", 255))
+        ignored = of_loss if self.ignore_label is None else self.ignore_label
+        names = [name for _, name in sorted(config.id2label.items())]
+        names = ["background", *names] if len(names) == 1 else names
+        self._scorer = SemanticEvaluator(len(names), ignore_label=ignored, class_names=names, checks="deferred")
+        self._scorer._warn_once = self._warn_once
+        self._images_before = 0
+        self.summary = None
+
+    def _score(self, outputs: Any, labels: Any, images: slice) -> None:
+        if not isinstance(labels, torch.Tensor) or labels.ndim < 3:
+            raise InvalidConfig(
+                f"SemanticTrainer needs labels that are one map for each image, which {self.label_names} are not. "
+                "For a model such as Mask2Former, give its post-processed maps to gpucoco.SemanticEvaluator"
+            )
+        batch_size = max(len(labels), self.args.eval_batch_size)  # A loader of the user's own may have more.
+        first = self._images_before + batch_size * self.accelerator.process_index
+        self._images_before += batch_size * self.accelerator.num_processes
+        logits = outputs if isinstance(outputs, torch.Tensor) else outputs[0]
+        ids = range(first, first + len(labels))[images]
+        threshold = 0.0 if self.model.config.num_labels == 1 else None
+        self._scorer.update(logits[images], labels[images], image_ids=ids, threshold=threshold)
+
+    def _final_figures(self, evaluator: SemanticEvaluator) -> dict[str, float]:
+        """Those of Hugging Face's `mean_iou`. Unlike the summary's mIoU, it averages an ignored class, if predicted."""
+        summary = (distributed.gather(evaluator) if self.accelerator.num_processes > 1 else evaluator).finalize()
+        self.summary = summary.on_images(sorted(summary.image_ids))
+        iou = summary.classes["iou"]
+        figures = {
+            "mean_iou": np.nan if np.isnan(iou).all() else float(np.nanmean(iou)),
+            "mean_accuracy": summary.metrics["mAcc"],
+            "overall_accuracy": summary.metrics["pAcc"],
+        }
+        for kind in ("accuracy", "iou"):
+            by_class = zip(summary.settings["class_names"], summary.classes[kind].tolist(), strict=True)
+            figures |= {f"{kind}_{name}": figure for name, figure in by_class}
+        return figures
