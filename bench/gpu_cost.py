@@ -164,7 +164,8 @@ def replay(run, runtime, expected, updates):
             start = runtime.host_ns()
             result = run()
             whole.append((runtime.host_ns() - start) / 1e3)
-        if not np.array_equal(result, expected, equal_nan=True):
+        is_figures = isinstance(expected, np.ndarray | list | float)  # An analysis gives tables, which print theirs.
+        if not (np.array_equal(result, expected, equal_nan=True) if is_figures else str(result) == str(expected)):
             raise ReplayError(f"the replay gives {result}, the recorded run {expected}")
         each.append([update["python_us"] for update in updates])
     return min(whole), np.min(each, axis=0).tolist()

@@ -174,6 +174,15 @@ def test_a_seed_gives_one_result_on_every_device_and_in_any_batches(device, monk
     assert gpucoco.compare(a, b, 2, seed=4).draws["AP"].tolist() != ours.draws["AP"][:2].tolist()
 
 
+@pytest.mark.parametrize("length", [1, 4, 64])
+def test_long_runs_of_false_positives_and_objects_are_summed_in_pieces(device, monkeypatch, length):
+    truth, *models = generated(images=30, categories=3)
+    expected = gpucoco.compare(*(fed(truth, model, device="cpu") for model in models), 10)
+    monkeypatch.setattr(backend_for(device), "chunk_rows", length)
+    ours = gpucoco.compare(*(fed(truth, model, device=device) for model in models), 10)
+    assert_same_bits(list(ours.draws.values()), list(expected.draws.values()))
+
+
 def test_draws_stay_on_the_gpu(emulated):
     truth, *models = generated(images=20, categories=5)
     evaluators, costs = [fed(truth, model, device="cuda:0") for model in models], []

@@ -30,26 +30,54 @@ KERNEL(find_gaps, const i32* __restrict__ hit_position,  // [H] in the ranking
   }
 }
 
-// Runs of a list whose members each belong to a group.
+// Runs of a list whose members each belong to a group. They ascend, and do not overlap.
 struct GroupRuns {
   const i64* begin;
   const i64* end;
   const i32* group;
 };
 
-// One item per (run, eight weightings).
-KERNEL(sum_weights, GroupRuns runs, const u32* __restrict__ weight, i64 weightings,  // [groups, B]
-       u32* __restrict__ sums) {                                                     // [runs, B]
-  FOR_EACH(item) {
-    const i64 run = item * WEIGHTINGS_PER_SUM / weightings;
-    const i64 first = item * WEIGHTINGS_PER_SUM - run * weightings;
-    u32 sum[WEIGHTINGS_PER_SUM] = {};
+// A run may be most of the list, so the list is cut at the multiples of `length`. `sum_weights` takes each run up to
+// its first cut, and `add_later_weights` the piece that follows each cut.
+struct WeightSums {
+  i64 length;  // a power of two
+  i64 weightings;
+  const u32* weight;  // [groups, B]
+  u32* sums;          // [runs, B]
+};
+
+// Gives `store` the sums of eight weightings, from `first` on, over a run's piece that begins at `begin`.
+template <typename Store>
+DEVICE void sum_piece(const GroupRuns& runs, const WeightSums& of, i64 run, i64 begin, i64 first, Store store) {
+  const i64 end = minimum(runs.end[run], (begin | (of.length - 1)) + 1);
+  u32 sum[WEIGHTINGS_PER_SUM] = {};
 #pragma unroll 4
-    for (i64 at = runs.begin[run]; at < runs.end[run]; ++at) {
-      const u32* own = weight + runs.group[at] * weightings + first;
-      for (int b = 0; b < WEIGHTINGS_PER_SUM; ++b) sum[b] += own[b];
-    }
-    for (int b = 0; b < WEIGHTINGS_PER_SUM; ++b) sums[item * WEIGHTINGS_PER_SUM + b] = sum[b];
+  for (i64 at = begin; at < end; ++at) {
+    const u32* own = of.weight + runs.group[at] * of.weightings + first;
+    for (int b = 0; b < WEIGHTINGS_PER_SUM; ++b) sum[b] += own[b];
+  }
+  u32* sums = of.sums + run * of.weightings + first;
+  for (int b = 0; b < WEIGHTINGS_PER_SUM; ++b) store(sums + b, sum[b]);
+}
+
+// One item per (run, eight weightings).
+KERNEL(sum_weights, GroupRuns runs, WeightSums of) {
+  FOR_EACH(item) {
+    const i64 run = item * WEIGHTINGS_PER_SUM / of.weightings;
+    const i64 first = item * WEIGHTINGS_PER_SUM - run * of.weightings;
+    sum_piece(runs, of, run, runs.begin[run], first, [](u32* total, u32 sum) { *total = sum; });
+  }
+}
+
+// One item per (cut, eight weightings).
+KERNEL(add_later_weights, GroupRuns runs, i64 run_count, WeightSums of) {
+  FOR_EACH(item) {
+    const i64 cut = item * WEIGHTINGS_PER_SUM / of.weightings;
+    const i64 first = item * WEIGHTINGS_PER_SUM - cut * of.weightings;
+    const i64 begin = (cut + 1) * of.length;
+    const i64 run = partition_point(0, run_count, [&](i64 other) { return runs.end[other] <= begin; });
+    if (run < run_count && runs.begin[run] < begin)
+      sum_piece(runs, of, run, begin, first, [](u32* total, u32 sum) { atomic_add(total, sum); });
   }
 }
 

@@ -61,11 +61,11 @@ def padded_weightings(count: int) -> int:
 
 def _sum_weights(backend: Backend, runs: Table, weights: Array, sums: Array) -> None:
     """Fills the first rows of `sums` with the weights [groups, B] of each of the `GroupRuns`."""
-    count = len(runs["begin"])
-    weightings = weights.shape[1]
-    cost = 4 + len(runs["group"]) // max(1, count)
-    items = count * weightings // _WEIGHTINGS_PER_SUM
-    backend.launch("sum_weights", items, runs=runs, weight=weights, weightings=weightings, sums=sums, cost=cost)
+    count, members, length = len(runs["begin"]), len(runs["group"]), backend.chunk_rows
+    of = backend.pack("WeightSums", length=length, weightings=weights.shape[1], weight=weights, sums=sums)
+    eights = weights.shape[1] // _WEIGHTINGS_PER_SUM
+    backend.launch("sum_weights", count * eights, runs=runs, of=of, cost=4 + min(length, members // max(1, count)))
+    backend.launch("add_later_weights", members // length * eights, runs=runs, run_count=count, of=of, cost=length)
 
 
 class Reweighted:
