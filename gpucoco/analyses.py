@@ -201,13 +201,13 @@ class Analyses(ABC):
         *,
         bins: Bins = None,
         metadata: Metadata = None,
-        n_bootstrap: int = 1000,
+        n_bootstrap: int = 200,
         seed: int = 0,
         confidence: float = 0.95,
         min_score: MinScore = None,
         image_ids: ImageIds = None,
     ) -> ArrowTable:
-        """A row for each slice: its size, its AP with an interval, and the whole set's AP over the same classes.
+        """A row for each slice: its size, its AP with an interval, and that of the whole set and of random slices.
 
         `slices`, `bins` and `metadata` are as in `slice_by`; `n_bootstrap`, `seed` and `confidence` as in `compare`.
         """

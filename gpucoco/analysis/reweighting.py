@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
@@ -34,12 +35,12 @@ class Bootstrap:
             raise InvalidConfig(f"{option('confidence')} is {confidence!r}; it must be between 0 and 1")
         if not isinstance(seed, int | np.integer) or seed < 0:
             raise InvalidConfig(f"{option('seed')} is {seed!r}; it must be a non-negative integer")
-        self._seed = seed
+        self.seed = seed
         self._tails = [(1 - confidence) / 2, (1 + confidence) / 2]
 
     def draws(self, images: int, at_once: int) -> Iterator[NDArray[np.uint32]]:
         """How often each image is drawn, in parts of [at most `at_once`, images]. Every call gives the same."""
-        rng = np.random.default_rng(self._seed)
+        rng = np.random.default_rng(self.seed)
         for begin in range(0, self.count, at_once):
             drawn = np.empty((min(at_once, self.count - begin), images), np.uint32)
             for counts in drawn:
@@ -53,6 +54,15 @@ class Bootstrap:
         if is_defined.any():
             interval[:, is_defined] = np.nanquantile(values[:, is_defined], self._tails, axis=0)
         return interval
+
+    def interval_about(self, value: float, draws: NDArray[np.float64]) -> NDArray[np.float64]:
+        """[2]: the normal interval of a figure from 0 to 1, with the spread of those of its `draws` that are not NaN.
+
+        A draw has fewer distinct objects, which raises AP. So the draws' percentiles need not even include the figure.
+        """
+        draws = draws[~np.isnan(draws)]
+        spread = draws.std(ddof=1) if len(draws) > 1 else np.nan
+        return np.clip(value + spread * NormalDist().inv_cdf(self._tails[0]) * np.array([1, -1]), 0, 1)
 
 
 def padded_weightings(count: int) -> int:
@@ -164,10 +174,11 @@ def _gts_by_class(matches: Matches, area: int, classes: int) -> Table:
 class Resampler:
     """A summary's figures, and each class's AP, when every image counts as often as it was drawn.
 
-    Use it with the ranking's device active. `curves` are those of the chosen images, and have given a result.
+    Use it with the ranking's device active. `curves` are those of the chosen images, and have given a result. Without
+    `by_class`, the classes' AP is NaN.
     """
 
-    def __init__(self, ranking: Ranking, curves: Curves, figures: Sequence[Figure]) -> None:
+    def __init__(self, ranking: Ranking, curves: Curves, figures: Sequence[Figure], *, by_class: bool = True) -> None:
         matches = ranking.matches
         spec = matches.spec
         self._backend = backend = matches.backend
@@ -175,8 +186,8 @@ class Resampler:
         self._image_count = len(matches.images)
         self._figure_count = len(figures)
         self._classes = len(curves.category_ids)
-        self._main = spec.main_area, curves.caps.index(curves.caps[-1]), None
-        wanted: dict[tuple[int, int, str | None], list[int]] = defaultdict(list, {self._main: []})
+        self._main = (spec.main_area, curves.caps.index(curves.caps[-1]), None) if by_class else None
+        wanted: dict[tuple[int, int, str | None], list[int]] = defaultdict(list, {self._main: []} if self._main else {})
         for number, figure in enumerate(figures):
             if place := place_of(figure, spec, curves.caps, curves.category_ids):
                 wanted[place.area, place.cap, figure.images].append(number)

@@ -19,7 +19,7 @@ from gpucoco.atomic import cached_property
 from gpucoco.data.dataset import Dataset
 from gpucoco.data.ids import Ids
 from gpucoco.errors import InvalidAnnotation, InvalidConfig, option, warn
-from gpucoco.io import schema, sources
+from gpucoco.io.attributes import read_attributes
 
 Metadata: TypeAlias = "str | os.PathLike[str] | Mapping[str, Any] | None"
 Bins: TypeAlias = Mapping[str, int | Sequence[float]] | None
@@ -60,7 +60,6 @@ class Fields:
         self._warns = warns
         self._dataset = dataset
         self._images = images
-        self._coco_source = dataset.source if dataset and not dataset._ids_are_stems else None
         self._where = "metadata" if isinstance(metadata, Mapping | None) else os.fspath(metadata)
         self._columns: Mapping[str, Any] = {}
         self._coco: Mapping[str, Any] | None = None
@@ -108,19 +107,7 @@ class Fields:
 
     @cached_property
     def _annotations(self) -> list[Mapping[str, Any]]:
-        """A dataset keeps only the fields that are scored, so its file is read again."""
-        dataset = self._needs_dataset()
-        if self._coco is not None:
-            records = list(self._coco["annotations"])
-        elif self._coco_source and os.path.isfile(self._coco_source):
-            with sources.opened(self._coco_source, "ground truth") as (content, name):
-                records = sources.as_objects(content.document(schema.Document).get("annotations"), name) or []
-        else:
-            return []
-        same = Dataset.load({"annotations": records}) if records else dataset
-        if len(records) != len(dataset.image) or not np.array_equal(same.boxes, dataset.boxes, equal_nan=True):
-            raise InvalidAnnotation(f"{self._coco_source}: the annotations are no longer those that were evaluated")
-        return records
+        return read_attributes(self._needs_dataset(), self._coco)
 
     def read(self, name: str) -> tuple[list[Any], bool]:
         """A field's values, and whether they are the annotations' and not the images'."""
@@ -131,15 +118,13 @@ class Fields:
         by_id = dict(zip(dataset.image_ids, dataset.image_field(name), strict=True))
         if not by_id or any(value is not None for value in by_id.values()):
             return [by_id[id] for id in self._images.values], False
-        # CVAT keeps an annotation's attributes in an object of their own.
-        nested = (own if isinstance(own := each.get("attributes"), Mapping) else {} for each in self._annotations)
-        values = [each.get(name, own.get(name)) for each, own in zip(self._annotations, nested, strict=True)]
+        values = [each.get(name) for each in self._annotations]
         if any(value is not None for value in values):
             return values, True
-        others = f"no column of {self._where} ({', '.join(self._columns)})" if self._columns else "no annotation"
-        if not self._columns and not self._annotations:
-            others = f"other fields come from {option('metadata')}"
-        raise InvalidConfig(f"no image of {dataset.source} has the field {name!r}, and {others}")
+        others = f"other fields come from {option('metadata')}"
+        if self._columns:
+            others = f"it is no column of {self._where} ({', '.join(self._columns)})"
+        raise InvalidConfig(f"no image or annotation of {dataset.source} has the field {name!r}, and {others}")
 
     def members(self, names: Sequence[str], bins: Bins, scored: NDArray[np.int32]) -> dict[Any, Members]:
         """A slice for each value, or tuple of values. A list is in the slice of each element, and a gap under None."""
@@ -153,7 +138,7 @@ class Fields:
         columns, ranks = [], []
         for name, (values, is_theirs) in zip(names, read, strict=True):
             own = [_keys(name, values[at]) for at in (items if is_theirs else image[items]).tolist()]
-            own, order = _binned(name, own, bins[name]) if bins and name in bins else (own, [])
+            own, order = _binned(name, own, bins[name]) if bins and name in bins else (own, _numbers_in_order(own))
             columns.append(own)
             ranks.append({key: rank for rank, key in enumerate(dict.fromkeys(itertools.chain(order, *own)))})
         members = collections.defaultdict(list)
@@ -175,6 +160,14 @@ def _keys(name: str, value: Any) -> list[Hashable]:
     if not all(isinstance(key, Hashable) for key in keys):
         raise InvalidConfig(f"{name} has the value {value!r:.100}; slice by a number, text or list of them")
     return [key if key == key else None for key in keys]  # NaN is a missing value.
+
+
+def _numbers_in_order(keys: list[list[Any]]) -> list[Any]:
+    """The distinct keys, ascending, if all are numbers or the text of one. Others stay in the order they come in."""
+    try:
+        return sorted(dict.fromkeys(key for own in keys for key in own if key is not None), key=float)
+    except (TypeError, ValueError, OverflowError):
+        return []
 
 
 def _binned(name: str, keys: list[list[Any]], bins: int | Sequence[float]) -> tuple[list[list[Any]], list[str]]:

@@ -94,5 +94,7 @@ def slice_tables(evaluator: StreamingEvaluator | MapAnalyses, arguments: argpars
 
 def slice_section(tables: dict[str, ArrowTable], arguments: argparse.Namespace) -> Section:
     legend = f"with {100 * arguments.confidence:g}% intervals; whole_set is all the data on the slice's classes"
+    if any("by_chance" in table.column_names for table in tables.values()):
+        legend += ",\nand by_chance is what a random slice of its size would get"
     text = "\n\n".join(f"Slices by {name}, {legend}\n{aligned(table, texts=1)}" for name, table in tables.items())
     return Section("slices", {name: table.to_pylist() for name, table in tables.items()}, text)

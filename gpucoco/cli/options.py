@@ -102,7 +102,7 @@ def make_parser() -> argparse.ArgumentParser:
     compare.add_argument("ground_truth", metavar="GT", help=_GT)
     compare.add_argument("results", metavar="DT", nargs="+", help="two or more; the first is the baseline")
     compare.epilog = "Label maps are compared by the commands semantic and panoptic, with --baseline."
-    _add_bootstrap_options(compare)
+    _add_bootstrap_options(compare, draws=1000)
     compare.add_argument("--per-class", action="store_true", help="compare each class's AP too")
     compare.add_argument("--min-score", type=score, default="best", metavar="S|best", help="for the images' errors")
     compare.add_argument("--fail-on-drop", action="store_true", help="exit with 3 if AP, or a class's, really fell")
@@ -149,7 +149,7 @@ def _add_label_map_options(semantic: argparse.ArgumentParser, panoptic: argparse
         parser.add_argument("--baseline", metavar="DT", help="other predictions, to compare with")
         parser.add_argument("--fail-on-drop", action="store_true", help="exit with 3 after a real fall from those")
         parser.add_argument("--report", metavar="FILE.html", help="write a report; needs matplotlib")
-        _add_slice_options(parser)
+        _add_slice_options(parser, draws=1000)
         parser.add_argument("--require", type=requirement, action="append", metavar=gate, help="else exit with 3")
         parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
         parser.add_argument("--budget", type=int, metavar="BYTES", help="the most memory to hold for counts")
@@ -200,8 +200,10 @@ def _add_evaluation_options(parser: argparse.ArgumentParser, several_types: bool
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
-def _add_bootstrap_options(parser: argparse._ActionsContainer) -> None:
-    parser.add_argument("--n-bootstrap", type=int, default=1000, metavar="N", help="draws for intervals; default: 1000")
+def _add_bootstrap_options(parser: argparse._ActionsContainer, draws: int) -> None:
+    parser.add_argument(
+        "--n-bootstrap", type=int, default=draws, metavar="N", help=f"draws for intervals; default: {draws}"
+    )
     parser.add_argument("--seed", type=int, default=0, help="of the draws; default: 0")
     parser.add_argument("--confidence", type=float, default=0.95, help="of the intervals; default: 0.95")
 
@@ -225,7 +227,7 @@ def _add_explaining_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--min-recall", type=float, metavar="R", help="print each class's highest one that reaches R")
     group.add_argument("--thresholds", action="store_true", help="print each class's: at its best F1, or for P or R")
     group.add_argument("--save-thresholds", metavar="FILE.json", help="also write them, for --min-score")
-    _add_slice_options(parser)
+    _add_slice_options(parser, draws=200)
     parser.add_argument(
         "--require", type=requirement, action="append", metavar="'AP>=0.4'", help="else exit with 3; may be repeated"
     )
@@ -239,11 +241,11 @@ def _add_report_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--report-mb", type=float, default=10, metavar="MB", help="the report's size limit; default: 10")
 
 
-def _add_slice_options(parser: argparse.ArgumentParser) -> None:
+def _add_slice_options(parser: argparse.ArgumentParser, draws: int) -> None:
     group = parser.add_argument_group("slices")
     group.add_argument("--slice-by", type=ids, action="append", metavar="FIELD,FIELD", help="of images or annotations")
     group.add_argument(
         "--bins", type=field_bins, action="append", metavar="FIELD=EDGE,EDGE|FIELD/N", help="for numbers"
     )
     group.add_argument("--metadata", metavar="FILE.csv", help="more fields, by file_name, image_id or ground_truth_id")
-    _add_bootstrap_options(group)
+    _add_bootstrap_options(group, draws)

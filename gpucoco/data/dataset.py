@@ -118,6 +118,7 @@ class Dataset:
     # columns hold such a value as absent.
     _unreadable: tuple[tuple[str, str], ...] = ()
     _ids_are_stems: bool = False  # Each image's id is the stem of its files, as in every format but JSON.
+    _annotation_files: tuple[str, ...] = ()  # A COCO file, or Pascal VOC's, in which a slice may find further fields.
     _yolo: YoloFacts | None = None
     _before_drops: "Dataset | None" = None  # The dataset that had the images which Ultralytics' loader drops.
     _cache: dict[Any, Any] = field(default_factory=dict)  # for `_derived`

@@ -37,6 +37,8 @@ def load(source: object, split: str | None, box_format: str | None, protocol: st
             return dataset
     with sources.opened(getattr(source, "dataset", source), "ground truth") as (content, name):
         dataset = _from_lists(content, name)
+    if os.path.isfile(path):
+        dataset._annotation_files = (os.path.abspath(path),)
     return _doubted(dataset)
 
 

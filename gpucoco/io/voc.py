@@ -11,6 +11,7 @@ import contextlib
 import itertools
 import json
 import math
+import os
 import re
 import threading
 from collections.abc import Mapping, Sequence
@@ -143,26 +144,31 @@ def _parse(data: bytes) -> Any:
     return etree.fromstring(data, parser)
 
 
-def _read_by_element(paths: list[str], contents: list[bytes]) -> _Batch:
+def _root(path: str, data: bytes) -> Any:
     from lxml import etree
 
+    try:
+        root = _parse(data)
+    except etree.XMLSyntaxError as error:
+        raise InvalidAnnotation(f"{path}: line {error.lineno}: not valid XML: {error.msg}") from None
+    except UnicodeDecodeError as error:
+        raise InvalidAnnotation(f"{path}: not valid {error.encoding}: {error.reason}; save it as UTF-8") from None
+    if root.tag != "annotation":
+        kind = foreign.labels_format_of(data)
+        found = f"it is {kind}" if kind else f"it begins with <{root.tag}>"
+        raise _error(path, root, f"{found}; a Pascal VOC file begins with <annotation>")
+    for entity in root.iter(etree.Entity):
+        raise _error(path, entity.getparent(), f"the entity {entity.text} is never expanded; write out its text")
+    for stray in root.iterfind("*//object"):
+        raise _error(path, stray, f"the object is within <{stray.getparent().tag}>; it belongs in <annotation>")
+    return root
+
+
+def _read_by_element(paths: list[str], contents: list[bytes]) -> _Batch:
     images = []
     by_image = []
     for path, data in zip(paths, contents, strict=True):
-        try:
-            root = _parse(data)
-        except etree.XMLSyntaxError as error:
-            raise InvalidAnnotation(f"{path}: line {error.lineno}: not valid XML: {error.msg}") from None
-        except UnicodeDecodeError as error:
-            raise InvalidAnnotation(f"{path}: not valid {error.encoding}: {error.reason}; save it as UTF-8") from None
-        if root.tag != "annotation":
-            kind = foreign.labels_format_of(data)
-            found = f"it is {kind}" if kind else f"it begins with <{root.tag}>"
-            raise _error(path, root, f"{found}; a Pascal VOC file begins with <annotation>")
-        for entity in root.iter(etree.Entity):
-            raise _error(path, entity.getparent(), f"the entity {entity.text} is never expanded; write out its text")
-        for stray in root.iterfind("*//object"):
-            raise _error(path, stray, f"the object is within <{stray.getparent().tag}>; it belongs in <annotation>")
+        root = _root(path, data)
         images.append(_image(*(root.findtext(field, "") for field in _IMAGE_FIELDS)))
         by_image.append([_object(path, element) for element in root.iterchildren("object")])
     objects = [each for objects in by_image for each in objects]
@@ -247,4 +253,24 @@ def load(source: str, files: Mapping[str, str]) -> Dataset:
         corners=corners,
         is_oriented=corners is not None,
         ignore=np.array([flag for batch in batches for flag in batch.difficult], np.bool_),
+        _annotation_files=tuple(map(os.path.abspath, paths)),
     )
+
+
+def read_attributes(paths: Sequence[str]) -> tuple[list[dict[str, Any]], NDArray[np.float64]]:
+    """Each object's fields, such as `pose` and `truncated`, with CVAT's <attributes>; and its bndbox, or NaN."""
+    records, boxes = [], []
+    for path in paths:
+        for element in _root(path, read_bytes(path)).iterchildren("object"):
+            fields = [(child.tag, child.text) for child in element if not len(child)]
+            fields += [
+                (own.findtext("name"), own.findtext("value")) for own in element.iterfind("attributes/attribute")
+            ]
+            records.append({name: _value(text or "") for name, text in reversed(fields)})
+            boxes.append(_object(path, element)[2])
+    return records, row_array(boxes, 4)
+
+
+def _value(text: str) -> int | str | None:
+    text = text.strip()
+    return int(text) if re.fullmatch("0|-?[1-9][0-9]{0,17}", text) else text or None
