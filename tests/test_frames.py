@@ -117,6 +117,20 @@ def test_a_deferred_update_waits_only_for_earlier_work(emulated, kind):
     assert evaluator.snapshot_to_partial() == expected.snapshot_to_partial()
 
 
+@pytest.mark.filterwarnings("ignore:the evaluator holds")
+def test_held_batches_make_way_for_one_that_fits_the_budget(cuda):
+    def taken(checks, budget):
+        options = {"device": cuda, "checks": checks, "budget": gpucoco.MemoryBudget(budget)}
+        evaluator = StreamingEvaluator(None, Params(iou_type="keypoints"), **options)
+        with contextlib.suppress(gpucoco.OutOfBudget):
+            for first in range(0, 30, 3):
+                evaluator.update(*sides("keypoints", put=cuda.put, first_image=first))
+        return evaluator.detections_seen
+
+    for budget in (16_000, 24_000, 32_000):
+        assert taken("deferred", budget) == taken("immediate", budget) > 2 * 3 * PER_IMAGE
+
+
 def test_the_command_scores_several_iou_types(tmp_path, capsys):
     square = {"image_id": 1, "category_id": 1, "bbox": [0, 0, 8, 8], "segmentation": [[0, 0, 8, 0, 8, 8, 0, 8]]}
     truth = {"images": [{"id": 1, "height": 9, "width": 9}], "categories": [{"id": 1}]}

@@ -153,6 +153,8 @@ class StateManager:
         readers = [BatchReader(self.backend, *each) for each in zip(batches, statuses.arrays(status_rows), strict=True)]
         sides = readers[: 1 + (self.task.images.listed is None)]
         counts = [reader.rows for reader in sides]
+        if state.held and not defer:  # Held batches take more of the budget than their rows will in the store.
+            state = self.score_pending(state)
         self._reserve(state, dict(zip(self.task.side_tables, counts, strict=False)))
 
         most_rows = min(DEFERRED_ROWS, self.budget_bytes // (2 * self._pending_row_bytes)) if defer else PENDING_ROWS
