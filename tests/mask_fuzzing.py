@@ -19,7 +19,7 @@ def assert_reads_as(device, mask, size, expected):
     """`expected` is None for a mask that must be refused. Returns whether it was taken."""
     backend = backend_for(device)
     with backend.active():
-        status = backend.zeros(1, np.uint64)
+        status = backend.new_statuses()
         try:
             forms = Forms(*spread([mask], (1,)), np.ones(1, bool))
             forms.sizes[:] = size

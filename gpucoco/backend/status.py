@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import types
-from collections.abc import Sequence
 from typing import Any
 
 from gpucoco.backend.source import enum, struct
@@ -13,13 +12,6 @@ _named_tuple: Any = collections.namedtuple  # mypy cannot follow one whose field
 Status = _named_tuple("Status", [field.name for field in struct("Status")])
 Note = types.SimpleNamespace(**enum("Note"))
 _FAULT_NAMES = {code: name for name, code in enum("Fault").items()}
-
-
-def first_fault(words: Sequence[int]) -> tuple[str, int] | None:
-    """The name and the record of the earliest fault of either kind in a downloaded status."""
-    status = Status(*map(int, words))
-    word = max(status.first_fault, status.first_non_finite)
-    return decode_fault(word) if word else None
 
 
 def decode_fault(word: int) -> tuple[str, int]:

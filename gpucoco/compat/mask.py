@@ -61,9 +61,8 @@ def encode(bimask: Any) -> Any:
         raise InvalidAnnotation(f"bimask has shape {list(pixels.shape)}; it must be [H, W] or [H, W, N]")
     stack = pixels[None] if pixels.ndim == 2 else pixels.transpose(2, 0, 1)
     if stack.size:
-        rles = codec.encode_masks(
-            _CPU, Forms([as_stack(stack, stack.shape)], [], np.ones(len(stack), np.bool_)).dense_runs_on_host()
-        )
+        forms = Forms([as_stack(stack, stack.shape)], [], np.ones(len(stack), np.bool_))
+        rles = codec.encode_masks(_CPU, _to_runs(forms))
     else:
         rles = [{"size": list(mask.shape), "counts": b"0"} for mask in stack]
     return rles[0] if pixels.ndim == 2 else rles

@@ -41,7 +41,7 @@ def unread_source(coco: Any) -> Any:
 def unread_columns(coco: Any) -> Dataset | None:
     source = unread_source(coco)
     columns = source.columns if isinstance(source, AnnotationFile) else None
-    if columns and coco._unquotes_ids and columns.images.array.dtype == object:
+    if columns and coco._unquotes_ids and not columns.images.numeric:
         return None  # Only the dicts have the ids as numbers.
     return columns
 

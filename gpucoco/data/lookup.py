@@ -52,7 +52,6 @@ class Lookup:
         self._ids = Ids(()) if ids is None else ids
         self._indices = np.arange(len(self._ids.values)) if indices is None else indices
         self._otherwise = otherwise
-        self._numeric = self._ids.array.dtype != object
 
     @cached_property
     def _by_id(self) -> Packed:
@@ -65,7 +64,7 @@ class Lookup:
     def read(self, ids: Any, field: str) -> tuple[View, Packed]:
         """A view of the ids, and the map to read it through. Text and huge ids are resolved on the host."""
         backend = self._backend
-        if self._numeric and not (isinstance(ids, np.ndarray) and ids.dtype.kind in "OUT"):
+        if self._ids.numeric and not (isinstance(ids, np.ndarray) and ids.dtype.kind in "OUT"):
             return backend.view(ids, field), self._by_id
         ids = backend.to_host(ids, field)
         if self._otherwise == KEEP_ID:

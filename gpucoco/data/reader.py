@@ -102,16 +102,18 @@ class BatchReader:
         self.slots: int = slots
         self.layout["slots"] = slots
         if self.image_ids is not None and self.image_ids.shape != (slots,):
-            each = "image of the batch" if self.per_image else "row (or pass counts, for one per image)"
-            if self.row_offsets is not None:
-                each = "entry of counts"
-            raise self._shape_error("image_ids", self.image_ids.shape, f"[{slots}]: one per {each}")
+            each = self.one_per_slot if self.row_offsets is None else "one per entry of counts"
+            raise self._shape_error("image_ids", self.image_ids.shape, f"[{slots}]: {each}")
         if padded and batch.counts is not None:
             if (view := self.view("counts")).shape != (slots,):
                 raise self._shape_error("counts", view.shape, f"[{slots}]")
             self.layout["counts"] = view.column()
         if batch.valid is not None:
             self.layout["valid"] = self.column("valid")
+
+    @property
+    def one_per_slot(self) -> str:
+        return "one per image of the batch" if self.per_image else "one per row (or pass counts, for one per image)"
 
     def _ragged_offsets(self) -> NDArray[np.int64]:
         given = self.backend.to_host(self.batch.counts, "counts")
@@ -184,17 +186,16 @@ class BatchReader:
         if self._placements is not None:
             return self._placements
         backend, frame = self.backend, self.batch.frame
-        each = "image of the batch" if self.per_image else "row (or pass counts, for one per image)"
         sizes = ABSENT
         if self._image_sizes is not None:
             if (view := self.view("image_sizes", self._image_sizes)).shape != (self.slots, 2):
-                raise self.batch.error(
-                    f"image_sizes has shape {list(view.shape)}; it must be [{self.slots}, 2]: one per {each}"
-                )
+                wanted = f"[{self.slots}, 2]: {self.one_per_slot}"
+                raise self.batch.error(f"image_sizes has shape {list(view.shape)}; it must be {wanted}")
             sizes = view.column()
         rectangles = frame.rectangles if frame else None
         if rectangles is not None and len(rectangles) != self.slots:
-            raise self.batch.error(f"frame has {len(rectangles)} rectangles; it must have {self.slots}: one per {each}")
+            wanted = f"{self.slots}: {self.one_per_slot}"
+            raise self.batch.error(f"frame has {len(rectangles)} rectangles; it must have {wanted}")
         placements = backend.empty((self.slots, 2 * len(struct("PlacedAxis"))), np.float64)
         backend.launch(
             "place_images",

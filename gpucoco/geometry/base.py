@@ -231,9 +231,9 @@ class Geometry(ABC):
         """The boxes of either side, float64 [N, 4] xywh, as their overlap is measured."""
         return boxes
 
-    @abstractmethod
     def box_threshold(self) -> float:
         """A box IoU below which the similarity is certainly below `threshold`. 0 keeps every pair of a cell."""
+        return 0.0
 
     def diagnosing_threshold(self) -> float:
         """`box_threshold` for the error analysis, which looks at the GTs of all categories."""
@@ -267,7 +267,8 @@ class Geometry(ABC):
         if reserve_pairs:
             reserve_pairs(total)
         listed |= {"detection": backend.empty(total, np.int32), "gt": backend.empty(total, np.int32)}
-        self.list_pairs(backend.pack("PairList", **listed), ious, detections, ground_truth)
+        list_pairs = type(self).list_pairs if self.threshold > 0 else Geometry.list_pairs
+        list_pairs(self, backend.pack("PairList", **listed), ious, detections, ground_truth)
         similarity = self.measure(backend.pack("PairList", **listed, total=total), ious, detections, ground_truth)
         pairs = backend.pack(
             "Pairs", first=spans["span_first"], offsets=listed["offsets"], gt=listed["gt"], similarity=similarity

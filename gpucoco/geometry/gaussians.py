@@ -38,8 +38,6 @@ class Gaussians(OrientedBoxes):
         return bounds
 
     def list_pairs(self, pairs: Packed, ious: Packed, detections: DeviceBatch, ground_truth: GroundTruth) -> None:
-        if self.threshold <= 0:
-            return super().list_pairs(pairs, ious, detections, ground_truth)
         self.backend.launch(
             "list_pairs_by_gaussian",
             len(ious.order),

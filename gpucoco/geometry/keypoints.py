@@ -188,11 +188,8 @@ class Keypoints(Geometry):
         )
         return detections | {"area": scored_area}
 
-    def box_threshold(self) -> float:
-        """Skeletons that match may have boxes that do not overlap."""
-        return 0.0
-
     def bounds(self, ground_truth: Table) -> Array:
+        """Skeletons that match may have boxes that do not overlap, so each is bounded by its joints' reach."""
         if self.threshold <= 0:
             return super().bounds(ground_truth)
         backend = self.backend
@@ -212,8 +209,6 @@ class Keypoints(Geometry):
         return bounds
 
     def list_pairs(self, pairs: Packed, ious: Packed, detections: DeviceBatch, ground_truth: GroundTruth) -> None:
-        if self.threshold <= 0:
-            return super().list_pairs(pairs, ious, detections, ground_truth)
         points = detections.columns["points"]
         joints = len(self._variances)
         self.backend.launch(

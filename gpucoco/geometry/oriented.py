@@ -114,13 +114,8 @@ class OrientedBoxes(Geometry):
             if area_of_box and reader.batch.boxes is not None:
                 batch.columns["area"] = read_boxes(reader, image)["area"]
 
-    def box_threshold(self) -> float:
-        """A thin shape fills little of its box, so the boxes' IoU says nothing. `list_pairs` has a bound of its own."""
-        return 0.0
-
     def list_pairs(self, pairs: Packed, ious: Packed, detections: DeviceBatch, ground_truth: GroundTruth) -> None:
-        if self.threshold <= 0:
-            return super().list_pairs(pairs, ious, detections, ground_truth)
+        """A thin shape fills little of its box, so the boxes' IoU says nothing. The kernel has a bound of its own."""
         self.backend.launch(
             "list_pairs_by_quad",
             len(ious.order),

@@ -1,4 +1,4 @@
-"""Stage 4: sorts all the stored matches once, reduces them to their hits, and traces recall and precision."""
+"""Sorts all the stored matches once, reduces them to their hits, and traces recall and precision."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Stage 2: sorts ground truth into cells, applies the protocol's treatments, and builds the spatial index."""
+"""Sorts ground truth into cells, applies the protocol's treatments, and builds the spatial index."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Stage 1: brings a batch onto the device as checked columns, with indices in the place of its ids."""
+"""Brings a batch onto the device as checked columns, with indices in the place of its ids."""
 
 from __future__ import annotations
 
@@ -100,8 +100,6 @@ def _have_same_ids(one: BatchReader, other: BatchReader) -> bool:
 
 
 class Intake:
-    """The first stage, for one configuration on one device."""
-
     def __init__(self, backend: Backend, spec: Spec, geometry: Geometry) -> None:
         self._backend = backend
         self._spec = spec

@@ -1,4 +1,4 @@
-"""Stage 3: ranks a batch's detections within their cells, finds the GTs that each might match, and matches them."""
+"""Ranks a batch's detections within their cells, finds the GTs that each might match, and matches them."""
 
 from __future__ import annotations
 

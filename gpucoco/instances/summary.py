@@ -1,4 +1,4 @@
-"""Stage 5: the rules that turn curves into figures, and the result of an evaluation."""
+"""The rules that turn curves into figures, and the result of an evaluation."""
 
 from __future__ import annotations
 

@@ -11,9 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucoco.backend import Array, Backend, Table, backend_for
-from gpucoco.backend.status import first_fault
 from gpucoco.data.batches import as_array
-from gpucoco.data.faults import FAULTS
 from gpucoco.errors import option
 from gpucoco.geometry.masks import rle
 from gpucoco.geometry.masks.dense import Stack, add_pieces, as_stack, dense_pieces, run_together
@@ -206,15 +204,6 @@ class Forms:
             return self.to_runs(backend, status, threshold), {}
         masks = Builder(backend, new_table(backend, self.sizes)).finish()
         return masks, rle.measure_strings(backend, masks.table, *self._strings, status)
-
-    def dense_runs_on_host(self, threshold: float | None = None) -> Masks:
-        """`to_runs` on the CPU, for masks that are all dense. It raises for a refused pixel."""
-        cpu = backend_for("cpu")
-        status = cpu.new_statuses()
-        masks = self.to_runs(cpu, status, threshold)
-        if fault := first_fault(cpu.download(status).reshape(-1).tolist()):
-            raise BadMask(fault[1], FAULTS[fault[0]].problem)
-        return masks
 
     def to_runs(self, backend: Backend, status: Array, threshold: float | None = None) -> Masks:
         """All the masks as runs, which must not be used unless `status` turns out to have no fault."""

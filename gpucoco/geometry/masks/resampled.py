@@ -242,8 +242,7 @@ def _read_prototypes(reader: BatchReader, kept: Callable[[View], View]) -> Packe
         addresses = view.pointer + stride * np.arange(reader.slots, dtype=np.int64)
         views = [view._replace(shape=view.shape[1:], strides=view.strides[1:]) if len(view.shape) > 3 else view]
     if count != reader.slots:
-        each = "image of the batch" if reader.per_image else "row (or pass counts, for one per image)"
-        raise batch.error(f"prototypes has {count} entries; it must have {reader.slots}: one per {each}")
+        raise batch.error(f"prototypes has {count} entries; it must have {reader.slots}: {reader.one_per_slot}")
     first = views[0]
     if len(first.shape) != 3 or not 0 < min(first.shape) <= max(first.shape) <= LONGEST_SIDE:
         raise batch.error(f"prototypes has shape {list(first.shape)} for an image; it must be [C, h, w]")

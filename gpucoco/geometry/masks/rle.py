@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from gpucoco.backend import Array, Backend, Table, starts
 from gpucoco.backend.source import struct
-from gpucoco.backend.status import decode_fault
+from gpucoco.backend.status import Status, decode_fault
 from gpucoco.data.faults import FAULTS
 from gpucoco.geometry.masks.runs import LONGEST_SIDE, BadMask, Builder, Integers, mask_group
 
@@ -164,7 +164,8 @@ def _checked_counts(row: int, counts: Any, pixels: int) -> Integers:
 
 def raise_fault(status: NDArray[np.uint64]) -> None:
     """Raises any fault in downloaded status words that only the codec has written to."""
-    if word := int(status.flat[0]):
+    words = Status(*status.reshape(-1).tolist())
+    if word := max(words.first_fault, words.first_non_finite):
         fault, row = decode_fault(word)
         raise BadMask(row, FAULTS[fault].problem)
 
