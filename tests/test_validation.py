@@ -131,7 +131,7 @@ def test_the_suite_is_collected_with_every_optional_package_hidden():
     run = subprocess.run(
         [sys.executable, "-c", COLLECT_WITHOUT, *hidden],
         cwd=ROOT,
-        env=os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
+        env=os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "HYPOTHESIS_NO_PLUGINS": "1"},
         capture_output=True,
         text=True,
     )
