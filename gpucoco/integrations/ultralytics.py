@@ -5,8 +5,10 @@ They subclass the package's own, whose loop over the images still runs for `save
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
+import functools
 import math
 import os
 from collections.abc import Mapping
@@ -15,7 +17,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from gpucoco import Cells, EvalError, InvalidConfig, Params, StreamingEvaluator
+from gpucoco import Cells, EvalError, InvalidConfig, Params, StreamingEvaluator, distributed
 from gpucoco.analysis.by_cell import column_by_image
 from gpucoco.analysis.summaries import class_curves
 from gpucoco.analysis.tables import per_image
@@ -48,6 +50,7 @@ _PLOT_PREFIXES = {"box": "Box", "seg": "Mask", "pose": "Pose"}
 _CONFUSION_IOU = 0.45  # A pair counts in the confusion matrix if its IoU is above this.
 _CONFUSES_BY_SCORE = checks.check_version(ultralytics.__version__, ">=8.4.184")  # Earlier ones go by IoU first.
 _IGNORED_PIXEL = 255
+_OPTIONS = "report", "retain_iou", "error_analysis", "class_names"
 _MOST_REPORTED_PAIRS = 10**8  # The report's pictures keep an IoU, of 8 bytes, for each pair in a cell.
 
 
@@ -168,16 +171,15 @@ class DetectionValidator(_OfOneTask, Analysable, detect.DetectionValidator):  # 
         self._runs_stock_loop = args.save_json or args.save_txt or plots_on_host
         self._writes_report = self.report and args.plots and not self.training and self.dataloader is not None
         draws = self._writes_report and self._most_pairs() <= _MOST_REPORTED_PAIRS
-        boxes = Params(
-            protocol="ultralytics", iou_type=self._BOX_IOU, retain_iou=draws, error_analysis=self._writes_report
-        )
+        boxes = Params(protocol="ultralytics", iou_type=self._BOX_IOU, error_analysis=self._writes_report and not draws)
         # The CPU has no waits to save, and is quicker on rows that are still in its cache.
         self._checks = "immediate" if self.device.type == "cpu" else "deferred"
         self._group = self._new_group(None, {self._BOX_IOU: boxes, **self._further_params()}, checks=self._checks)
         self._confusions = self._new_confusions() if args.plots and not self._runs_stock_loop else None
         self._last_group = self.metrics._group = None
-        self._in_photographs = draws or self.retain_iou
-        self._waiting = Batches(self._in_photographs)
+        self._drawn: EvaluatorGroup | None = None
+        self._waiting = Batches(in_photographs=self.retain_iou)
+        self._to_draw = Batches(in_photographs=True) if draws else None
 
     def _most_pairs(self) -> int:
         labels = getattr(self.dataloader.dataset, "labels", ())
@@ -204,6 +206,8 @@ class DetectionValidator(_OfOneTask, Analysable, detect.DetectionValidator):  # 
         """Adds a batch."""
         preds = [self._prepare_pred(pred) for pred in preds]
         self._waiting.add(preds, batch, self._shapes(preds, batch))
+        if self._to_draw is not None:
+            self._to_draw.add(preds, batch)
         if len(self._waiting) >= self._BATCHES_PER_UPDATE:
             self._match_waiting()
         if self._runs_stock_loop:
@@ -212,9 +216,9 @@ class DetectionValidator(_OfOneTask, Analysable, detect.DetectionValidator):  # 
             self.seen += len(preds)
 
     def _match_waiting(self) -> None:
-        waiting, self._waiting = self._waiting, Batches(self._in_photographs)
+        waiting, self._waiting = self._waiting, Batches(in_photographs=self.retain_iou)
         if waiting:
-            sides = [self._group.within_reach(side) for side in waiting.sides()]
+            sides: list[Any] = [self._group.within_reach(side) for side in waiting.sides()]
 
             def adapt(iou_type: str, side: Any) -> Any:
                 return at_mask_size(sides[0], side) if iou_type == "segm" else side
@@ -236,11 +240,28 @@ class DetectionValidator(_OfOneTask, Analysable, detect.DetectionValidator):  # 
         super().gather_stats()
         if RANK >= 0:
             self._group = self._group.gather()
+        self._drawn = self._match_for_pictures()
+
+    def _match_for_pictures(self) -> EvaluatorGroup | None:
+        """Matches all boxes again, and keeps their IoUs. That takes waits, so it is left to the end."""
+        batches, self._to_draw = self._to_draw, None
+        if batches is None:
+            return None
+        params = dataclasses.replace(self.evaluators["box"].params, retain_iou=True, error_analysis=True)
+        group = EvaluatorGroup.start(None, {self._BOX_IOU: params}, self._warn_once)
+        try:
+            with distributed.fail_together() if RANK >= 0 else contextlib.nullcontext():
+                if batches:
+                    group.update(*batches.sides(), names=Names(files=batches.files))
+            return group.gather() if RANK >= 0 else group
+        except EvalError as error:
+            LOGGER.warning(f"gpucoco's report will have no pictures: {error}")
+            return None
 
     def _count_confusions(self, evaluator: StreamingEvaluator) -> None:
         """The package has a row for each predicted class. Its last row and column are the background."""
         found = evaluator.confusion_matrix(min_score=math.nextafter(float(np.float32(self.args.conf)), math.inf))
-        labels = [*found.category_ids, self.nc]
+        labels = np.array([*found.category_ids, self.nc])
         self.confusion_matrix.matrix[np.ix_(labels, labels)] += found.counts.T
 
     def get_stats(self) -> Any:
@@ -255,6 +276,8 @@ class DetectionValidator(_OfOneTask, Analysable, detect.DetectionValidator):  # 
             self._fill(getattr(self.metrics, name), evaluator, image_names)
             if self.args.plots and self.metrics.nt_per_class.any():
                 self._plot_curves(getattr(self.metrics, name), _PLOT_PREFIXES[name])
+        if self._drawn:
+            self._group.evaluators |= self._drawn.evaluators
         if self._writes_report:
             self._write_report()
         self._group.release_scratch()
@@ -402,6 +425,10 @@ class SemanticSegmentationValidator(_OfOneTask, CountsPairs, semantic.SemanticSe
         super().plot_predictions(batch, self._labels(preds), ni)
 
 
+def _set_options(options: Mapping[str, Any], trainer: Any) -> None:
+    vars(trainer.validator).update(options)
+
+
 class _Trainer:
     _VALIDATOR: ClassVar[Any]
 
@@ -409,6 +436,13 @@ class _Trainer:
         self._given_task = (overrides or {}).get("task")  # `model.train` gives its model's.
         _check_task(self, self._VALIDATOR._TASK, self._given_task)
         super().__init__(cfg, overrides, _callbacks)  # type: ignore[call-arg]
+
+    def train(self: Any) -> None:
+        """Ranks start in new processes. They get the callbacks, but not what was set on the validator's class."""
+        if self.ddp and issubclass(self._VALIDATOR, DetectionValidator):
+            options = {name: getattr(self._VALIDATOR, name) for name in _OPTIONS}
+            self.add_callback("on_train_start", functools.partial(_set_options, options))
+        super().train()  # type: ignore[misc]
 
     def get_model(self, cfg: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Refuses a model of another task."""

@@ -104,7 +104,7 @@ class Batches:
     def __len__(self) -> int:
         return len(self._columns)
 
-    def add(self, preds: list[Tensors], batch: Tensors, shapes: tuple[Columns, Columns]) -> None:
+    def add(self, preds: list[Tensors], batch: Tensors, shapes: tuple[Columns, Columns] = ({}, {})) -> None:
         """`shapes` has the two sides' masks or keypoints."""
         height, width = batch["img"].shape[2:]
         boxes, labels = batch["bboxes"], [pred["cls"] for pred in preds]
@@ -144,6 +144,8 @@ class Batches:
         boxes, gt_boxes = detections.pop("boxes").float(), targets.pop("boxes")
         scale = torch.stack([targets.pop("widths"), targets.pop("heights")] * 2, 1)
         if boxes.shape[1] == 5:
+            # YOLO26 can give a negative side, which the package's probabilistic IoU squares.
+            boxes = torch.cat([boxes[:, :2], boxes[:, 2:4].abs(), boxes[:, 4:]], 1)
             gt_boxes = torch.cat([gt_boxes[:, :4] * scale, gt_boxes[:, 4:]], 1).reshape(-1, 5)
             detections |= {"rotated_boxes": boxes, **_RADIANS}
             targets |= {"rotated_boxes": gt_boxes, **_RADIANS}

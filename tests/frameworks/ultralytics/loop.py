@@ -25,12 +25,7 @@ PREDS[2] = {key: column[:0] for key, column in PREDS[2].items()}
 TARGET[4] = {key: column[:0] for key, column in TARGET[4].items()}
 WIDTH, HEIGHT = 128, 96
 NAMES = {"detect": "Detection", "segment": "Segmentation", "pose": "Pose", "obb": "OBB"}
-MODELS = {
-    "detect": "yolo11n.yaml",
-    "segment": "yolo11n-seg.yaml",
-    "pose": "yolo11n-pose.yaml",
-    "obb": "yolo11n-obb.yaml",
-}
+MODELS = {task: str(Path(__file__).with_name("models") / f"{task}.yaml") for task in NAMES}  # of two layers and a head
 COMMON = {"imgsz": WIDTH, "batch": 4, "device": "cpu", "workers": 0, "plots": False}
 
 

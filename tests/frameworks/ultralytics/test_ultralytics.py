@@ -18,8 +18,8 @@ import gpucoco
 from gpucoco.integrations import ultralytics as integration
 from tests import accelerator_tensors, manual
 from tests.device_arrays import no_wait_for_own_work
-from tests.frameworks.ultralytics import loop
-from tests.torchrun import torchrun
+from tests.frameworks.ultralytics import loop, ranks
+from tests.torchrun import LOOPBACK, torchrun
 
 typical = accelerator_tensors.typical
 torch_cuda = accelerator_tensors.torch_cuda
@@ -93,6 +93,25 @@ def test_no_labels(task, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("task", loop.NAMES)
+def test_boxes_with_negative_sides(task, tmp_path, monkeypatch):
+    """YOLO26 gives some, early in a training."""
+    flipped = [pred | {"boxes": pred["boxes"].clone()} for pred in loop.PREDS]
+    for pred in flipped:
+        pred["boxes"][::3] = pred["boxes"][::3, [2, 3, 0, 1]]
+    monkeypatch.setattr(loop, "PREDS", flipped)
+    assert validate(task, tmp_path).fitness > 0.05
+
+
+def test_pictures_that_cannot_be_made_cost_no_result(tmp_path, monkeypatch):
+    def fail():
+        raise gpucoco.EvalError("no room")
+
+    monkeypatch.setattr(integration.Batches, "_frame", lambda self: fail() if self._in_photographs else {})
+    report = validate("detect", tmp_path, plots=True).save_dir / "report.html"
+    assert "data:image/jpeg" not in report.read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("task", loop.NAMES)
 def test_training(task, tmp_path):
     data = loop.write_dataset(tmp_path, task)
 
@@ -132,7 +151,7 @@ def test_analyses_have_the_names_and_the_pixels_of_the_dataset(tmp_path):
     )
     corner = loop.PREDS[0]["boxes"][loop.PREDS[0]["scores"].argmax(), :2] * torch.tensor([loop.WIDTH, loop.HEIGHT])
     assert [best["bbox_x"], best["bbox_y"]] == pytest.approx((3 * corner).tolist(), abs=1e-3)
-    assert "elk" in (results.save_dir / "report.html").read_text(encoding="utf-8")
+    assert_has_photographs(results.save_dir / "report.html", "elk")
 
 
 def test_runs_on_images_in_subfolders_compare_in_any_order(tmp_path):
@@ -200,34 +219,44 @@ class Interrupted(Exception):
     pass
 
 
-def test_a_real_training_resumes_and_its_checkpoints_need_no_gpucoco(tmp_path):
-    """Nothing is replayed: a model of two layers learns to find white squares."""
+def white_squares(folder):
+    """The settings with which a model learns to find them."""
     rng = np.random.default_rng(0)
     for kind in ("images", "labels"):
-        (tmp_path / kind).mkdir()
-    for id in range(32):
+        (folder / kind).mkdir()
+    for id in range(31):
         x, y, side = *rng.integers(0, 40, 2), rng.integers(16, 24)
         pixels = rng.integers(0, 60, (64, 64, 3), np.uint8)
         pixels[y : y + side, x : x + side] = 255
-        loop.Image.fromarray(pixels).save(tmp_path / f"images/{id}.png")
-        (tmp_path / f"labels/{id}.txt").write_text(
-            f"0 {(x + side / 2) / 64} {(y + side / 2) / 64} {side / 64} {side / 64}"
-        )
-    data = tmp_path / "data.yaml"
-    data.write_text(f"path: {tmp_path}\ntrain: images\nval: images\nnames: [square]")
-    layers = "backbone: [[-1, 1, Conv, [8, 5, 4]], [-1, 1, Conv, [16, 3, 2]]]\nhead: [[[1], 1, Detect, [nc]]]"
-    (tmp_path / "tiny.yaml").write_text(f"nc: 1\n{layers}")
+        loop.Image.fromarray(pixels).save(folder / f"images/{id}.png")
+        label = 0, (x + side / 2) / 64, (y + side / 2) / 64, side / 64, side / 64
+        (folder / f"labels/{id}.txt").write_text(" ".join(map(str, label)))
+    data = folder / "data.yaml"
+    data.write_text(f"path: {folder}\ntrain: images\nval: images\nnames: [square]")
+    learning = {"epochs": 12, "nbs": 4, "optimizer": "Adam", "lr0": 0.01, "warmup_epochs": 0, "mosaic": 0, "scale": 0}
+    return (
+        loop.COMMON | learning | {"data": str(data), "project": str(folder), "amp": False, "imgsz": 64, "plots": True}
+    )
+
+
+def assert_has_photographs(report, class_name):
+    page = report.read_text(encoding="utf-8")
+    assert class_name in page
+    assert "data:image/jpeg" in page
+
+
+def test_a_real_training_resumes_and_its_checkpoints_need_no_gpucoco(tmp_path):
+    settings = white_squares(tmp_path)
 
     def interrupt(trainer):
         if trainer.epoch == 4:
             raise Interrupted
 
     integration.install()
-    model = YOLO(tmp_path / "tiny.yaml")
+    model = YOLO(loop.MODELS["detect"])
     model.add_callback("on_train_epoch_start", interrupt)
-    learning = {"epochs": 12, "nbs": 4, "optimizer": "Adam", "lr0": 0.01, "warmup_epochs": 0, "mosaic": 0, "scale": 0}
     with pytest.raises(Interrupted):
-        model.train(data=data, project=tmp_path, amp=False, **learning, **loop.COMMON | {"imgsz": 64, "plots": True})
+        model.train(**settings)
     unfinished = tmp_path / "unfinished.pt"
     unfinished.write_bytes(model.trainer.last.read_bytes())
     assert not (model.trainer.save_dir / "report.html").exists()
@@ -237,20 +266,32 @@ def test_a_real_training_resumes_and_its_checkpoints_need_no_gpucoco(tmp_path):
     assert model.trainer.start_epoch == 4
     assert results.analyses().per_class_metrics()["ap/square"] == pytest.approx(results.box.map)
     assert results.box.map50 > 0.5
-    assert "square" in (model.trainer.save_dir / "report.html").read_text(encoding="utf-8")
+    assert_has_photographs(model.trainer.save_dir / "report.html", "square")
 
-    command = [sys.executable, "-c", WITHOUT_GPUCOCO, unfinished, model.trainer.best, data, tmp_path]
+    command = [sys.executable, "-c", WITHOUT_GPUCOCO, unfinished, model.trainer.best, settings["data"], tmp_path]
     printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     assert float(printed.split()[-1]) == pytest.approx(results.box.map, abs=1e-9)
 
 
+def test_a_real_training_on_two_ranks(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
+    monkeypatch.setattr(integration.DetectionValidator, "class_names", ["white square"])
+    model = YOLO(loop.MODELS["detect"])
+    settings = white_squares(tmp_path) | {"epochs": 8}
+    model.train(trainer=ranks.TrainerOnTwoRanks, **settings)
+    assert_has_photographs(model.trainer.save_dir / "report.html", "white square")
+    results = torch.load(model.trainer.save_dir / "results.pickle", weights_only=False)
+    assert results.box.map50 > 0.5
+    assert results.analyses().tables(["per_image"]).per_image.num_rows == 31
+    loop.assert_same_results(results, model.val(**settings))
+
+
 @pytest.mark.parametrize("task", loop.NAMES)
 def test_no_batch_makes_the_host_wait_for_it(task, torch_cuda, tmp_path, monkeypatch):
-    """Also with the confusion matrix, where it is made on the device. The model itself stays on the CPU."""
+    """Also with the confusion matrix and the report. The model itself stays on the CPU."""
     waits = []
 
     class Counting(loop.classes(task, "Validator")[1]):
-        report = False
         _BATCHES_PER_UPDATE = 1
         _plot_curves = plot_predictions = plot_val_samples = lambda *_: None
 
@@ -270,11 +311,13 @@ def test_no_batch_makes_the_host_wait_for_it(task, torch_cuda, tmp_path, monkeyp
     monkeypatch.setattr(ultralytics.utils.metrics, "plot_pr_curve", lambda *_, **__: None)
     monkeypatch.setattr(ultralytics.utils.metrics, "plot_mc_curve", lambda *_, **__: None)
     settings = {"data": loop.write_dataset(tmp_path, task), "project": tmp_path, **loop.COMMON}
-    settings["plots"] = integration._CONFUSES_BY_SCORE
+    settings["plots"] = True
     model = new_model(task)
     with loop.replaying(task):
-        loop.assert_same_results(model.val(validator=Counting, **settings), model.val(**settings))
+        results = model.val(validator=Counting, **settings)
+        loop.assert_same_results(results, model.val(**settings))
     assert waits == [0] * 4
+    assert_has_photographs(results.save_dir / "report.html", "elk")
 
 
 def test_the_manuals_recipe(tmp_path):
