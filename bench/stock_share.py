@@ -4,6 +4,7 @@ A model replays 100 detections on each 640 x 480 image, one image at a time, whi
 the evaluator's own calls are timed. That includes its constructor in detectron2, which makes one for each validation.
 """
 
+import functools
 import tempfile
 import time
 from pathlib import Path
@@ -46,6 +47,7 @@ class Clock:
         self.seconds = 0
 
     def timed(self, function):
+        @functools.wraps(function, updated=())
         def run(*args, **kwargs):
             start = time.perf_counter()
             result = function(*args, **kwargs)

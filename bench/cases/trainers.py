@@ -86,20 +86,20 @@ def transformers(with_masks, setting):
     from tests.frameworks.transformers import loop
 
     names = dict(enumerate(map(str, range(80))))
-    if with_masks:  # At this size the processor resizes a mask only once, so the figures can be compared.
-        *outputs, masks, labels = loop.mask_scene(RAW_MASKS, (96, 96), (384, 384))
-        sides = [[each.to(setting.device) for each in side] for side in (masks, labels)]
-        read, stock = functools.partial(transformers._mask_batch, 0.0), loop.stock_mask_metrics
+    if with_masks:
+        *outputs, labels = loop.mask_scene(RAW_MASKS, (96, 96), (480, 640))
+        read = functools.partial(transformers._mask_batch, "Mask2Former", 0.0)
+        stock = functools.partial(loop.stock_mask_metrics, "Mask2Former")
     else:
         *outputs, labels = loop.scene(QUERIES)
-        sides = [[on_device(setting, **image) for image in labels]]
         read, stock = functools.partial(transformers._box_batch, loop.PROCESSOR, 0.0), loop.stock_metrics
-    batches = list(zip(*map(in_batches, [*(each.to(setting.device) for each in outputs), *sides]), strict=True))
+    columns = [*(each.to(setting.device) for each in outputs), [on_device(setting, **image) for image in labels]]
+    batches = list(zip(*map(in_batches, columns), strict=True))
 
     def ours():
         metric = transformers._Metric(iou_type="segm" if with_masks else "bbox", class_metrics=True, checks="deferred")
         for batch in batches:
-            metric.update(*read(batch[:2], *batch[2:]))
+            metric.update(*read(batch[:2], batch[2]))
         return [value for _, value in sorted(transformers._figures(metric.compute(), names).items())]
 
     return share_gone(ours, lambda: [value for _, value in sorted(stock(batches, names).items())], LOGGED)
