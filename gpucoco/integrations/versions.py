@@ -12,9 +12,9 @@ from gpucoco.errors import InvalidConfig
 # The oldest release that works, and the first that is not known to.
 SUPPORTED = {
     "detectron2": ("0.6", "0.7"),
-    "lightning": ("2.0", "3"),
+    "lightning": ("2.1", "3"),
     "mmdet": ("3.3", "3.4"),
-    "pytorch_lightning": ("2.0", "3"),
+    "pytorch_lightning": ("2.1", "3"),
     "rfdetr": ("1.13", "1.14"),  # The callback's private methods are overridden.
     "transformers": ("5.0", "6"),
     "ultralytics": ("8.4.176", "8.5"),  # Earlier releases match by IoU first.

@@ -17,6 +17,7 @@ MASK_OUTPUTS = {
     **dict.fromkeys(["Mask2Former", "MaskFormer"], ("class_queries_logits", "masks_queries_logits")),
     "RfDetr": ("logits", "pred_masks"),
 }
+OWN_BACKBONE = {"backbone": None, "use_timm_backbone": False, "use_pretrained_backbone": False}  # for release 5.0
 PROCESSOR = transformers.DetrImageProcessor()
 
 
@@ -94,7 +95,7 @@ def trainer(kind, folder, images, compute_metrics=None, **options):
     sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
     torch.manual_seed(0)
     model = transformers.DetrForObjectDetection(
-        transformers.DetrConfig(backbone_config=backbone, num_queries=20, id2label=NAMES, **sizes)
+        transformers.DetrConfig(backbone_config=backbone, num_queries=20, id2label=NAMES, **sizes, **OWN_BACKBONE)
     )
 
     def replay(module, args, kwargs, outputs):
@@ -138,7 +139,9 @@ def mask_trainer(family, folder, scene):
     elif family == "RfDetr":
         model = transformers.RfDetrForInstanceSegmentation(small_rf_detr())
     else:
-        decoder = transformers.DetrConfig(backbone_config=options["backbone_config"], decoder_layers=1, d_model=32)
+        decoder = transformers.DetrConfig(
+            backbone_config=options["backbone_config"], decoder_layers=1, d_model=32, **OWN_BACKBONE
+        )
         sizes = {"fpn_feature_size": 32, "mask_feature_size": 32, "decoder_config": decoder}
         model = transformers.MaskFormerForInstanceSegmentation(transformers.MaskFormerConfig(**options, **sizes))
 

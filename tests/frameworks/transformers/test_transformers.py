@@ -68,7 +68,7 @@ def test_half_precision_outputs_are_widened(dtype, tmp_path, monkeypatch):
     assert loop.figures(logged) == loop.stock_metrics([(logits.float(), boxes.float(), loop.LABELS)])
 
 
-@pytest.mark.parametrize("backend", ["", "Pil"])
+@pytest.mark.parametrize("backend", ["", "Pil", "Fast"])
 @pytest.mark.parametrize("family", ["ConditionalDetr", "DeformableDetr", "Detr", "RfDetr", "RTDetr", "Yolos"])
 def test_each_processor_keeps_the_same_detections(family, backend):
     if not hasattr(transformers, name := f"{family}ImageProcessor{backend}"):
