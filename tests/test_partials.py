@@ -234,9 +234,11 @@ def test_partials_of_version_1_still_open(device, name):
         assert again.error_types() == merged.error_types()
 
 
-@pytest.mark.parametrize("name", ["boxes-analysed", "boxes-analysed-per-batch"])
-def test_partials_of_version_2_still_open(device, name):
-    inputs, _, params, merged = opened(2, name, device)
+@pytest.mark.parametrize(
+    ("version", "name"), [(2, "boxes-analysed"), (2, "boxes-analysed-per-batch"), (3, "boxes-analysed-per-batch")]
+)
+def test_partials_of_later_versions_still_open(device, version, name):
+    inputs, _, params, merged = opened(version, name, device)
     assert_matches_reference(merged.snapshot(), reference(inputs["truth"], inputs["results"], params))
     for low in {result["score"] for result in inputs["results"]}:
         fresh = StreamingEvaluator(inputs["truth"], params)
