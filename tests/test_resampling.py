@@ -215,7 +215,7 @@ def test_compare_refuses_what_is_not_paired():
     truth, results = scene(8)
     base, fewer = fed(truth, results), truth | {"annotations": truth["annotations"][1:]}
     for other, options, message in (
-        (base.snapshot(), {}, "and Summary"),
+        (base.snapshot(), {}, "not Summary"),
         (fed(truth, results, Params(max_dets=[5])), {}, "parameters"),
         (fed(fewer, results), {}, "ground truth"),
         (fed(truth, []), {"image_ids": "submitted"}, "images"),

@@ -7,7 +7,6 @@ import sys
 import pytest
 
 import gpucoco
-from tests.manual import write_files
 
 
 def loaded_by(code, **environment):
@@ -25,7 +24,7 @@ def test_every_public_name_and_submodule_is_found():
 
 
 def test_the_command_on_two_json_files(tmp_path):
-    write_files(tmp_path)
+    pytest.importorskip("tests.manual").write_files(tmp_path)
     arguments = ["eval", str(tmp_path / "gt.json"), str(tmp_path / "dt.json")]
     loaded = loaded_by(f"from gpucoco.__main__ import run; sys.argv[1:] = {arguments}; assert run() == 0")
     unneeded = {"PIL", "nvtx", "yaml", "lxml", "pyarrow", "gpucoco.io.formats", "gpucoco.label_maps", "gpucoco.report"}
