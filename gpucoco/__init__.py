@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from gpucoco.analysis.slices import Slices
     from gpucoco.analysis.tables import Tables
     from gpucoco.analysis.thresholds import Thresholds
-    from gpucoco.comparison import Comparison, compare, compare_all
+    from gpucoco.comparison import Comparison, Comparisons, compare, compare_all
     from gpucoco.data.batches import Detections, Targets
     from gpucoco.data.dataset import Dataset
     from gpucoco.data.frame import Frame
@@ -52,6 +52,7 @@ __all__ = [
     "Calibration",
     "Cells",
     "Comparison",
+    "Comparisons",
     "ConfusionMatrix",
     "Dataset",
     "Detections",

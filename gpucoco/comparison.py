@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from gpucoco.label_maps.analyses import MapAnalyses
     from gpucoco.label_maps.resampling import MapModel
     from gpucoco.label_maps.summary import MapSummary
+    from gpucoco.report.page import Page
 
 
 @pickling.public()
@@ -119,31 +121,108 @@ class Comparison(pickling.PickledByFields, Shown):
         `a`, `b` and `image_ids` are those that `compare` was given, and `results` has an entry for each model. The rest
         is as in `Analyses.write_report`. The page on label maps has no pictures, and needs only `path` and `title`.
         """
-        from gpucoco.report.contents import write_comparison  # It loads matplotlib, which is optional.
-        from gpucoco.report.label_maps import write_map_comparison
+        from gpucoco.report.label_maps import write_map_comparison  # It loads matplotlib, which is optional.
         from gpucoco.report.page import Page
 
-        tables = self.metrics, self.per_class, self.worse_images, self.confidence
         if not (isinstance(self.a, Summary) or isinstance(self.b, Summary)):
+            tables = self.metrics, self.per_class, self.worse_images, self.confidence
             write_map_comparison(path, title, (self.a, self.b), *tables)
             return
         if not (isinstance(a, Analyses) and isinstance(b, Analyses)):
             raise InvalidConfig("write_report needs a and b, the two evaluators that compare was given")
+        _write_page(Page(path, title, images, pictures, max_mb, file_names), [self], [a, b], results, image_ids)
+
+
+class Comparisons(dict[str, Comparison]):
+    """A dict of each model's `Comparison` with the baseline, by the model's name.
+
+    Attributes:
+        baseline: The baseline's name.
+    """
+
+    baseline: str
+
+    @property
+    def ranking(self) -> ArrowTable:
+        """Each `model`'s first figure, best first, and its `difference` from the baseline with `ci_lo` and `ci_hi`."""
+        rows = [each.metrics.to_pylist()[0] for each in self.values()]
+        rows.insert(0, {"b": rows[0]["a"]})
+        figure = rows[1]["metric"]
+        sources = {figure: "b", "difference": "difference", "ci_lo": "ci_lo", "ci_hi": "ci_hi"}
+        columns = {name: np.array([row.get(source) for row in rows], float) for name, source in sources.items()}
+        names = np.array([*map(str, (self.baseline, *self))], object)
+        return make_table({"model": names, **columns}, nan_is_null=True).sort_by([(figure, "descending")])
+
+    def write_report(
+        self,
+        path: str | os.PathLike[str],
+        models: Mapping[str, Analyses],
+        *,
+        title: str | None = None,
+        images: str | os.PathLike[str] | None = None,
+        file_names: Mapping[Any, str | os.PathLike[str]] | None = None,
+        results: Mapping[str, ResultsSource] | None = None,
+        pictures: int = 24,
+        max_mb: float = 10,
+        image_ids: ImageIds = None,
+    ) -> None:
+        """Write one HTML page, with every model drawn on the images that got worse. Needs the `report` extra.
+
+        `models` and `image_ids` are those that `compare_all` was given, and `results` has the same names as `models`.
+        The rest is as in `Analyses.write_report`.
+        """
+        from gpucoco.report.contents import letter_of  # It loads matplotlib, which is optional.
+        from gpucoco.report.page import Page
+
+        names = [self.baseline, *self]
+        if not isinstance(models, Mapping) or not all(isinstance(models.get(name), Analyses) for name in names):
+            raise InvalidConfig(
+                "write_report needs the models that compare_all was given. For label maps, call it on each comparison"
+            )
+        if results is not None and (not isinstance(results, Mapping) or results.keys() - set(names)):
+            raise InvalidConfig(f"results must be a mapping from the models' names: {', '.join(map(repr, names))}")
+        title = title or ", ".join(f"{letter_of(number)}: {name}" for number, name in enumerate(names))
         page = Page(path, title, images, pictures, max_mb, file_names)
-        image_ids = image_ids if isinstance(image_ids, str | None) else list(image_ids)
-        lead = _lead(a, b, image_ids)
-        for name, model, threshold, given in zip("AB", (a, b), self.min_scores, results, strict=True):
-            with model._open_matches(image_ids) as own:
-                matches = in_terms_of(own, lead)
-                page.add_model(matches, given, threshold, name)
-        write_comparison(page, matches, *tables)
+        given = [*map((results or {}).get, names)]
+        ranking = None
+        if len(self) > 1:
+            letters = {str(name): letter_of(number) for number, name in enumerate(names)}
+            ranking = self.ranking
+            ranking = ranking.append_column("letter", [[letters[name] for name in ranking["model"].to_pylist()]])
+        _write_page(page, [*self.values()], [models[name] for name in names], given, image_ids, ranking)
 
 
-def _lead(a: Analyses, b: Analyses, image_ids: ImageIds) -> Matches:
-    with a._open_matches(image_ids) as first:
-        pass
-    with b._open_matches(image_ids) as second:
-        return leading(first, second)
+def _write_page(
+    page: Page,
+    comparisons: Sequence[Comparison],
+    models: Sequence[Analyses],
+    results: Sequence[ResultsSource | None],
+    image_ids: ImageIds,
+    ranking: ArrowTable | None = None,
+) -> None:
+    """`models` and `results` begin with the baseline's."""
+    from gpucoco.report.contents import Differences, letter_of, write_comparison
+
+    image_ids = image_ids if isinstance(image_ids, str | None) else list(image_ids)
+    lead = _lead(models, image_ids)
+    thresholds = [comparisons[0].min_scores[0], *(each.min_scores[1] for each in comparisons)]
+    for number, (model, threshold, given) in enumerate(zip(models, thresholds, results, strict=True)):
+        with model._open_matches(image_ids) as own:
+            matches = in_terms_of(own, lead)
+            page.add_model(matches, given, threshold, letter_of(number))
+    differences = [
+        Differences(page, each.metrics, each.per_class, each.confidence, "AP", letter_of(number))
+        for number, each in enumerate(comparisons, 1)
+    ]
+    write_comparison(page, matches, differences, [each.worse_images for each in comparisons], ranking)
+
+
+def _lead(models: Sequence[Analyses], image_ids: ImageIds) -> Matches:
+    runs = []
+    for model in models:
+        with model._open_matches(image_ids) as matches:
+            runs.append(matches)
+    return functools.reduce(leading, runs)
 
 
 class _Model:
@@ -196,7 +275,7 @@ class _Model:
 
 def _models(a: object, b: object, min_score: MinScore, image_ids: ImageIds) -> list[_Model | MapModel]:
     if isinstance(a, Analyses) and isinstance(b, Analyses):
-        lead = _lead(a, b, image_ids)
+        lead = _lead((a, b), image_ids)
         return [_Model(each, lead, min_score, image_ids) for each in (a, b)]
     from gpucoco.label_maps.analyses import MapAnalyses  # The commands on detections do not load these.
     from gpucoco.label_maps.resampling import MapModel
@@ -278,14 +357,16 @@ def compare(
     )
 
 
-def compare_all(models: Mapping[str, Analyses | MapAnalyses], **options: Any) -> dict[str, Comparison]:
+def compare_all(models: Mapping[str, Analyses | MapAnalyses], **options: Any) -> Comparisons:
     """Compare each of the `models` after the first with the first, on the same draws. `options` are `compare`'s."""
     if not isinstance(models, Mapping) or len(models) < 2:
         raise InvalidConfig("compare_all takes {name: evaluator} with at least two models, the baseline first")
     if not isinstance(options.get("image_ids"), str | None):
         options["image_ids"] = list(options["image_ids"])
-    (_, baseline), *others = models.items()
-    return {name: compare(baseline, model, **options) for name, model in others}
+    comparisons = Comparisons()
+    (comparisons.baseline, baseline), *others = models.items()
+    comparisons.update((name, compare(baseline, model, **options)) for name, model in others)
+    return comparisons
 
 
 def _worse_images(a: dict[str, NDArray[Any]], b: dict[str, NDArray[Any]], errors: tuple[str, ...]) -> ArrowTable:

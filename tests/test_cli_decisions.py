@@ -95,7 +95,7 @@ def test_slices(run):
         ("eval gt dt --min-score absent.json", "absent.json"),
         ("eval gt dt --min-score dt", "min_scores"),
         ("eval gt dt --partial p --label-errors", "to merge"),
-        ("compare gt dt dt dt --report r.html", "two models"),
+        ("eval gt dt --report out --save-thresholds ./out", "two outputs"),
     ],
 )
 def test_refusals(run, line, cause):
@@ -130,3 +130,14 @@ def test_three_models(run):
 )
 def test_names_tell_the_paths_apart(paths, names):
     assert telling_names(paths.split()) == names
+
+
+def test_the_report_takes_a_file_of_thresholds_and_three_models(run):
+    floors = dict.fromkeys(fed(TRUTH, RESULTS).thresholds(), 0.4375)
+    floors[min(floors)] = None
+    Path("t.json").write_text(json.dumps({"min_scores": floors}))
+    assert main(["eval", "gt", "dt", "--min-score", "t.json", "--report", "r.html", "--pictures", "0"]) == 0
+    page = Path("r.html").read_text("utf-8")
+    assert (page.count("<td>0.4375</td>"), page.count("<td>keeps none</td>")) == (len(floors) - 1, 1)
+    assert main(["compare", "gt", *(f"{name}/dt" for name in RUNS), "--n-bootstrap", "8", "--report", "r.html"]) == 0
+    assert "<h1>A: old, B: same, C: bad</h1>" in Path("r.html").read_text("utf-8")

@@ -246,6 +246,14 @@ def test_partials_of_later_versions_still_open(device, version, name):
         assert merged.error_types(min_score=low).counts == fresh.error_types().counts
 
 
+def test_partials_of_version_3_still_open(device):
+    inputs, _, params, merged = opened(3, "boxes-analysed-per-batch", device)
+    assert_matches_reference(merged.snapshot(), reference(inputs["truth"], inputs["results"], params))
+    with merged._open_matches() as matches:
+        boxes = matches.backend.download(matches.ground_truth["box"]).tolist()
+    assert sorted(boxes) == sorted(each["bbox"] for each in inputs["truth"]["annotations"])
+
+
 def test_a_partial_has_the_oldest_version_that_holds_it_and_a_later_one_is_refused():
     whole = partial()
     magic, version, checksum = FRAME.unpack_from(whole)

@@ -1,6 +1,7 @@
 """The HTML report."""
 
 import html.parser
+import itertools
 import re
 import subprocess
 import sys
@@ -149,3 +150,18 @@ def test_without_matplotlib(tmp_path, monkeypatch):
 def test_analysis_libraries_load_only_when_used():
     check = "import sys, gpucoco.cli; sys.exit(bool({'pyarrow', 'matplotlib', 'PIL', 'tabulate'} & set(sys.modules)))"
     subprocess.run([sys.executable, "-c", check], cwd=Path(__file__).parents[1], check=True)
+
+
+@pytest.mark.parametrize("reach", [0.0009, 0.0035, 0.035, 0.17, 0.9])
+def test_the_numbers_on_an_axis_of_small_gains_do_not_overlap(reach):
+    from gpucoco.report import charts
+
+    def draw(figure):
+        row = {"name": "a class with a long name", "difference": -reach / 2, "ci_lo": -reach, "ci_hi": reach / 9}
+        charts.differences(figure, [row], "name")
+        figure.draw_without_rendering()
+        boxes = [label.get_window_extent() for label in figure.axes[0].get_xticklabels()]
+        assert len(boxes) > 1
+        assert all(left.x1 < right.x0 for left, right in itertools.pairwise(boxes))
+
+    charts.as_svg(draw)

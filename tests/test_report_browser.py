@@ -170,6 +170,23 @@ def test_each_model_of_a_comparison_has_its_slider(page, tmp_path):
     assert page.evaluate(DRAWN) == {id: [counts[0][id], counts[1][id]] for id in drawn}
 
 
+def test_three_models_are_ranked_and_drawn_side_by_side(page, tmp_path):
+    models = {f"<b>{level}": drawable(*picture_scene(tmp_path, sloppiness=level)) for level in (2, 3, 1)}
+    comparisons = gpucoco.compare_all(models, n_bootstrap=20)
+    comparisons.write_report(tmp_path / "report.html", models, images=tmp_path)
+    visit(page, tmp_path)
+    ranking = page.locator("section", has_text="Ranking").locator("td:nth-child(-n + 2)").all_inner_texts()
+    assert ranking == ["C", "<b>1", "A", "<b>2", "B", "<b>3"]
+    worse = {str(id) for each in comparisons.values() for id in each.worse_images["image_id"].to_pylist()}
+    counts = [counts_in(model, slide(page, 20 + 25 * number, number)) for number, model in enumerate(models.values())]
+    assert page.evaluate(DRAWN) == {id: [own[id] for own in counts] for id in worse} != {}
+    figures = page.locator("section", has_text="Figures: C against A").locator("td").all_inner_texts()
+    assert figures[3] == f"{comparisons['<b>1'].metrics['difference'][0].as_py():+.4f}"
+    for wrong, results in (({"<b>1": models["<b>1"]}, None), (models, {"other": []})):
+        with pytest.raises(gpucoco.InvalidConfig, match="models"):
+            comparisons.write_report(tmp_path / "report.html", wrong, results=results)
+
+
 def test_models_without_a_dataset_may_differ_in_their_classes_and_their_order_of_images(page, tmp_path):
     truth, results = picture_scene(tmp_path, images=6)
     worse = picture_scene(tmp_path, images=6, sloppiness=3)[1]

@@ -1,5 +1,6 @@
 """The report on paper, on a phone and in the dark, in a real browser."""
 
+import base64
 import re
 import shutil
 import subprocess
@@ -14,6 +15,7 @@ from tests.test_report_browser import browser, page  # noqa: F401
 from tests.test_report_pictures import drawable
 
 # ruff: noqa: F811
+NAMES = "evaluation", "comparison", "three"
 PHONE = {"width": 390, "height": 844}
 A4 = {"width": 703, "height": 1032}  # Within the margins, in CSS pixels.
 # This gives the elements that reach beyond the page's right edge, or beyond a box that scrolls or clips.
@@ -29,23 +31,25 @@ TEXT_PIXELS = """(texts) => texts.map((text) => {
 
 @pytest.fixture(scope="module")
 def reports(tmp_path_factory):
-    """An evaluation with 84 classes, long names and more columns than usual, and a comparison."""
+    """An evaluation with 84 classes, long names and more columns than usual, and comparisons of two and three."""
     folder = tmp_path_factory.mktemp("reports")
     truth, results = picture_scene(folder, images=42)
     a, b = drawable(truth, results), drawable(*picture_scene(folder, images=42, sloppiness=3))
-    for name in ("evaluation", "comparison"):
+    for name in NAMES:
         (folder / name).mkdir()
     gpucoco.compare(a, b, 20).write_report(folder / "comparison/report.html", a, b, images=folder)
+    models = {"old": a, "sloppy": b, "nearly old": drawable(truth, results[3:])}
+    gpucoco.compare_all(models, n_bootstrap=20).write_report(folder / "three/report.html", models, images=folder)
     for record in (*truth["annotations"], *results):
         record["category_id"] += 6 * (record["image_id"] % 14)
     truth["categories"] = [{"id": id, "name": f"a_long_name_of_class_{id}"} for id in range(1, 85)]
     ranges = {"all": (0, 1e9), **{f"range{n}": (1000 * n, 1e9) for n in range(5)}}
     evaluator = fed(truth, results, Params(retain_iou=True, error_analysis=True, area_ranges=ranges))
     evaluator.write_report(folder / "evaluation/report.html", images=folder)
-    return {name: (folder / name / "report.html").as_uri() for name in ("evaluation", "comparison")}
+    return {name: (folder / name / "report.html").as_uri() for name in NAMES}
 
 
-@pytest.mark.parametrize("name", ["evaluation", "comparison"])
+@pytest.mark.parametrize("name", NAMES)
 def test_nothing_is_lost_on_a4(page, reports, name):
     page.set_viewport_size(A4)
     page.goto(reports[name])
@@ -58,18 +62,23 @@ def test_nothing_is_lost_on_a4(page, reports, name):
     assert page.evaluate("getComputedStyle(document.querySelector('td')).printColorAdjust") == "exact"
 
 
-def test_the_printed_file_has_every_heading_and_picture(page, reports, tmp_path):
+def assert_printed(pdf, headings, pictures):
     if not shutil.which("pdftotext"):
         pytest.skip("there is no pdftotext on PATH")
+    printed = subprocess.check_output(["pdftotext", "-layout", pdf, "-"], encoding="utf-8")
+    assert {"AR100", "Detections", *" ".join(headings).split()} <= set(printed.split())
+    assert len(re.findall(r"\d found · \d+ false", printed)) == 1 + pictures
+
+
+def test_the_printed_file_has_every_heading_and_picture(page, reports, tmp_path):
     page.goto(reports["evaluation"])
     page.pdf(path=tmp_path / "report.pdf", format="A4")
-    printed = subprocess.check_output(["pdftotext", "-layout", tmp_path / "report.pdf", "-"], encoding="utf-8")
-    headings = " ".join(page.locator("th").all_inner_texts()).split()
-    assert {"AR100", "Detections", *headings} <= set(printed.split())
-    assert len(re.findall(r"\d found · \d+ false", printed)) == 1 + page.locator("#images figure").count()
+    assert_printed(
+        tmp_path / "report.pdf", page.locator("th").all_inner_texts(), page.locator("#images figure").count()
+    )
 
 
-@pytest.mark.parametrize("name", ["evaluation", "comparison"])
+@pytest.mark.parametrize("name", NAMES)
 def test_a_phone_has_legible_charts_and_enlarges_a_picture(page, reports, name):
     page.set_viewport_size(PHONE)
     page.goto(reports[name])
@@ -122,3 +131,45 @@ def test_text_stands_out_in_either_theme(page, reports, scheme):
     assert (card < 0.2) == (scheme == "dark")
     for selector, name in (("td", "color"), ("section p", "color"), ("section > svg text", "fill")):
         assert abs(lightness(selector, name) - card) > 0.5
+
+
+@pytest.fixture(scope="module")
+def firefox():
+    """Playwright drives only a Firefox of its own, so Selenium drives this one. Neither downloads anything."""
+    program, driver = shutil.which("firefox-esr") or shutil.which("firefox"), shutil.which("geckodriver")
+    if not (program and driver):
+        pytest.skip("Firefox and geckodriver are not both on PATH")
+    webdriver = pytest.importorskip("selenium.webdriver")
+    options = webdriver.FirefoxOptions()
+    options.add_argument("-headless")
+    options.set_preference("network.dns.disabled", True)
+    options.binary_location = program
+    options.enable_bidi = True  # A window cannot be as narrow as a phone, but a viewport can.
+    with webdriver.Firefox(options, webdriver.FirefoxService(driver)) as firefox:
+        yield firefox
+
+
+def test_firefox_prints_every_heading_and_picture(firefox, reports, tmp_path):
+    from selenium.webdriver.common.print_page_options import PrintOptions
+
+    firefox.get(reports["evaluation"])
+    options = PrintOptions()
+    options.set_page_size(PrintOptions.A4)
+    options.shrink_to_fit = False
+    (tmp_path / "report.pdf").write_bytes(base64.b64decode(firefox.print_page(options)))
+    headings = firefox.execute_script("return [...document.querySelectorAll('th')].map((th) => th.textContent)")
+    assert_printed(tmp_path / "report.pdf", headings, len(firefox.find_elements("css selector", "#images figure")))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_firefox_at_a_phones_width(firefox, reports, name):
+    firefox.browsing_context.set_viewport(context=firefox.current_window_handle, viewport=PHONE)
+    firefox.get(reports[name])
+    assert set(firefox.execute_script(f"return ({CUT_OFF})()")) <= {"rows"}
+    texts = "[...document.querySelectorAll('section > svg text')]"
+    assert min(firefox.execute_script(f"return ({TEXT_PIXELS})({texts})")) >= 8.5  # A scroll bar takes 12 px.
+    picture = firefox.find_element("css selector", "#images svg")
+    width = picture.rect["width"]
+    picture.click()
+    assert picture.rect["width"] > 1.9 * width
+    assert firefox.execute_script("return document.getElementById('sliders').getBoundingClientRect().top") == 0

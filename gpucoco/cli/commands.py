@@ -3,15 +3,12 @@
 import argparse
 import dataclasses
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-import numpy as np
-
 from gpucoco import MemoryBudget
-from gpucoco.analysis.arrow import make_table
 from gpucoco.analysis.operating_points import points_at, pooled_points
 from gpucoco.analysis.outcomes import iou_of
 from gpucoco.analysis.tables import RETAINED_TABLES
@@ -27,7 +24,7 @@ from gpucoco.cli.gates import (
     unmet,
 )
 from gpucoco.cli.outputs import aligned, print_json, print_note, print_result, written_tables
-from gpucoco.comparison import Comparison, compare_all
+from gpucoco.comparison import compare_all
 from gpucoco.data.dataset import Dataset
 from gpucoco.errors import InvalidConfig, PartialError, option
 from gpucoco.evaluator import StreamingEvaluator, rank_of
@@ -130,8 +127,6 @@ def _compare(arguments: argparse.Namespace) -> list[str]:
     if len(arguments.results) < 2:
         raise argparse.ArgumentError(None, "compare needs the baseline's results and at least one other model's")
     is_pair = len(arguments.results) == 2
-    if arguments.report is not None and not is_pair:
-        raise InvalidConfig("--report shows two models; run the command once for each pair")
     dataset = _dataset(arguments)
     params = _params(arguments, retain_iou=_draws_pictures(arguments))
     baseline, *_ = names = provenance.telling_names(arguments.results)
@@ -140,17 +135,15 @@ def _compare(arguments: argparse.Namespace) -> list[str]:
     options = {name: getattr(arguments, name) for name in ("n_bootstrap", "seed", "confidence", "min_score")}
     comparisons = compare_all(models, **options)
     if arguments.report is not None:
-        (comparison,), (a, b) = comparisons.values(), models.values()
-        title = "A: {}, B: {}".format(*names)
-        given = results[0], results[1]
-        comparison.write_report(arguments.report, a, b, title=title, results=given, **_report_options(arguments))
+        given = dict(zip(names, results, strict=True))
+        comparisons.write_report(arguments.report, models, results=given, **_report_options(arguments))
         print_note(f"wrote {arguments.report}")
     gated = comparisons.items() if arguments.fail_on_drop else ()
     failures = [line if is_pair else f"{name}: {line}" for name, each in gated for line in drops(each)]
     iou_type = _iou_type_chosen_by_data(models[baseline], arguments)
     if not arguments.json:
         parts = [comparison_text(each, baseline, name, arguments.per_class) for name, each in comparisons.items()]
-        print_result(*parts, *_scored_as(iou_type), *([] if is_pair else [_ranking(baseline, comparisons)]))
+        print_result(*parts, *_scored_as(iou_type), *([] if is_pair else [aligned(comparisons.ranking, texts=1)]))
         return failures
     by_name = {name: comparison_json(each, arguments.per_class) for name, each in comparisons.items()}
     printed = {"names": names, **(by_name[names[1]] if is_pair else {"comparisons": by_name})}
@@ -282,9 +275,7 @@ def _print_and_explain(
         written.write(arguments.tables, arguments.table_format)
         print_note(f"wrote {', '.join(written)} to {arguments.tables}")
     if arguments.report is not None:
-        options: dict[str, Any] = _report_options(arguments) | {
-            "min_score": min_score if isinstance(min_score, float) else "best"
-        }
+        options = _report_options(arguments) | {"min_score": "best" if min_score is None else min_score}
         evaluator.write_report(arguments.report, title=title, results=results, **options)
         print_note(f"wrote {arguments.report}")
     summary = evaluator.snapshot()
@@ -343,14 +334,3 @@ def _point_line(heading: str, point: dict[str, Any] | None, by_class: bool = Fal
     rates = {name: "-" if point[name] is None else f"{point[name]:.3f}" for name in RATES}
     where = "each class's own threshold" if by_class else f"scores from {point['threshold']!r}"
     return "{}: precision {precision}, recall {recall}, F1 {f1}, at {}".format(heading, where, **rates)
-
-
-def _ranking(baseline: str, comparisons: Mapping[str, Comparison]) -> str:
-    """Every model's headline figure, best first."""
-    rows = [each.metrics.to_pylist()[0] for each in comparisons.values()]
-    rows.insert(0, {"b": rows[0]["a"]})
-    figure = rows[1]["metric"]
-    sources = {figure: "b", "difference": "difference", "ci_lo": "ci_lo", "ci_hi": "ci_hi"}
-    columns = {name: np.array([row.get(source) for row in rows], float) for name, source in sources.items()}
-    table = make_table({"model": np.array([baseline, *comparisons], object), **columns}, nan_is_null=True)
-    return aligned(table.sort_by([(figure, "descending")]), texts=1)

@@ -35,14 +35,19 @@ def written_tables(arguments: argparse.Namespace) -> list[str]:
 
 
 def check_outputs(arguments: argparse.Namespace) -> None:
-    """Refuses, before any work is done, an output that is one of the inputs under any name."""
+    """Refuses, before any work is done, an output that is one of the inputs under any name, or another output."""
     given = vars(arguments)
     inputs = [path for own in given_inputs(arguments).values() for path in ([own] if isinstance(own, str) else own)]
     outputs = [given[name] for name in ("partial", "report", "save_thresholds") if given.get(name) is not None]
     if given.get("tables") is not None:
         outputs += [
-            str(table_path(arguments.tables, name, arguments.table_format)) for name in written_tables(arguments)
+            str(table_path(arguments.tables, name, arguments.table_format))
+            for name in dict.fromkeys(written_tables(arguments))
         ]
+    files = [os.path.realpath(output) for output in outputs if os.path.isfile(output) or not os.path.exists(output)]
+    for file in files:
+        if files.count(file) > 1:
+            raise InvalidConfig(f"{file}: two outputs would be written to it. Give each a name of its own")
     for output in filter(os.path.isfile, outputs):
         for source in inputs:
             if os.path.samefile(output, source):

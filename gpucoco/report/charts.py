@@ -108,6 +108,11 @@ def _name_ticks(axis: Any, names: Iterable[object], width: int = 22, **style: An
     axis.set_ticks(range(len(short)), short, parse_math=False, **style)
 
 
+def _few_ticks(axes: Axes) -> None:
+    """For small gains, whose numbers are long. Names leave the axis only part of the figure's width."""
+    axes.locator_params("x", nbins=4, min_n_ticks=2)
+
+
 def _legend_above(axes: Axes) -> None:
     columns = 4 if sum(map(len, axes.get_legend_handles_labels()[1])) < 30 else 2
     spacing = {"borderaxespad": 0.2, "borderpad": 0, "handlelength": 1.4, "columnspacing": 1, "labelspacing": 0.2}
@@ -178,7 +183,7 @@ def precision_recall(
     _legend_above(axes)
 
 
-def differences(figure: Figure, rows: Iterable[Mapping[str, Any]], named_by: str) -> None:
+def differences(figure: Figure, rows: Iterable[Mapping[str, Any]], named_by: str, axis: str = "B - A") -> None:
     """The rows of a comparison that are defined, each with its interval. One whose interval includes 0 is grey."""
     rows = [row for row in rows if row["difference"] is not None]
     (axes,) = _axes(figure, 1, len(rows))
@@ -188,7 +193,8 @@ def differences(figure: Figure, rows: Iterable[Mapping[str, Any]], named_by: str
     axes.hlines(range(len(rows)), low, high, colors, alpha=0.5)
     axes.scatter(gain, range(len(rows)), s=22, color=colors, zorder=3)
     _name_ticks(axes.yaxis, (row[named_by] for row in rows))
-    axes.set(xlabel="B - A", ylim=(max(1, len(rows)) - 0.5, -0.5))
+    _few_ticks(axes)
+    axes.set(xlabel=axis, ylim=(max(1, len(rows)) - 0.5, -0.5))
 
 
 def f1(figure: Figure, points: OperatingPoints) -> None:
@@ -221,6 +227,7 @@ def error_costs(figure: Figure, errors: ErrorTypes, similarity: str = "IoU") -> 
     _named_bars(axes, [*zip(_ERROR_NAMES, costs, strict=True)], ORANGE, labels)
     reach = 1.75 * np.abs(costs).max() or 1
     axes.set(xlim=(-reach if costs.min() < 0 else 0, reach), ylim=(len(costs) - 0.5, -0.5))
+    _few_ticks(axes)
     axes.set_xlabel(f"Gain in AP at {similarity} {errors.iou:g} if fixed (errors)")
 
 

@@ -1,7 +1,8 @@
-"""The cards of the report on one evaluation, and of that on two models."""
+"""The cards of the report on one evaluation, and of that on several models."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 from html import escape
 from typing import Any
@@ -33,8 +34,8 @@ CONFUSED_CLASSES = 8
 _CALIBRATED_FROM = 0.05
 _COMPARED_CLASSES = 16
 _IMAGE_HEADINGS = {"n_gt": "Objects", "tp": "Found", "fp": "False positives", "fn": "Missed"}
-_IMAGE_HEADINGS |= {"fp_a": "False in A", "fp_b": "False in B", "fn_a": "Missed by A", "fn_b": "Missed by B"}
-_IMAGE_HEADINGS |= {"pixels": "Pixels", "wrong": "Wrong", "wrong_a": "Wrong in A", "wrong_b": "Wrong in B"}
+_IMAGE_HEADINGS |= {"fp_a": "False in A", "fp_b": "False in {}", "fn_a": "Missed by A", "fn_b": "Missed by {}"}
+_IMAGE_HEADINGS |= {"pixels": "Pixels", "wrong": "Wrong", "wrong_a": "Wrong in A", "wrong_b": "Wrong in {}"}
 
 
 @stage("report")
@@ -46,6 +47,8 @@ def write_evaluation(page: Page, matches: Matches, results: Results | None, min_
     for position, threshold in enumerate(slider.best_per_class()):
         best = {"best_threshold": None if threshold is None else repr(threshold), "best_f1": best_f1[position]}
         classes[position] |= {"position": position, **best}
+    for row, floor in zip(classes, slider.floor_texts(), strict=False):
+        row["own_threshold"] = floor
     if ranked := sorted((row for row in classes if row["ap"] is not None), key=lambda row: -row["ap"]):
         kept = f"At {matches.spec.geometry.similarity_name} {slider.points.iou:g}, with {slider}"
         images = image_outcomes(from_score(matches, min_score)) | {"position": matches.scored_images}
@@ -185,9 +188,11 @@ def _reliability(matches: Matches) -> tuple[str, str]:
     return note, as_svg(charts.reliability, calibration)
 
 
-def image_table(images: ArrowTable, file_names: Iterable[str | None] | None = None) -> str:
-    """The `file_names` are by default the table's own."""
-    headings = {name: heading for name, heading in _IMAGE_HEADINGS.items() if name in images.column_names}
+def image_table(images: ArrowTable, file_names: Iterable[str | None] | None = None, letter: str = "B") -> str:
+    """The `file_names` are by default the table's own. `letter` names the model that is compared with A."""
+    headings = {
+        name: heading.format(letter) for name, heading in _IMAGE_HEADINGS.items() if name in images.column_names
+    }
     named = zip(images.to_pylist(), file_names or images["file_name"].to_pylist(), strict=True)
     rows = ([str(row["image_id"]), name, *map(row.get, headings)] for row, name in named)
     return table(["Image", "File", *headings.values()], rows)
@@ -201,7 +206,9 @@ def _class_table(classes: list[dict[str, Any]]) -> str:
     others = [name for name in classes[0] if name.startswith("ap") and name != "ap"]
     recall = [name for name in classes[0] if name.startswith("ar_max_")][-1]
     headings = {name: "AP" + name[2:].lstrip("_") for name in others} | {recall: "AR" + recall.removeprefix("ar_max_")}
-    headings |= {"best_f1": "Best F1", "best_threshold": "at score", "n_gt": "Objects", "n_dt": "Detections"}
+    headings |= {"best_f1": "Best F1", "best_threshold": "at score"}
+    headings |= {"own_threshold": "Own threshold"} if "own_threshold" in classes[0] else {}
+    headings |= {"n_gt": "Objects", "n_dt": "Detections"}
     return table(
         ["Id", "Class", "AP", *headings.values()],
         (
@@ -212,63 +219,101 @@ def _class_table(classes: list[dict[str, Any]]) -> str:
     )
 
 
+def letter_of(number: int) -> str:
+    """What the page calls a model: A for the baseline, then B to Z, AA and so on."""
+    return (letter_of(number // 26 - 1) if number >= 26 else "") + chr(ord("A") + number % 26)
+
+
 @stage("report")
 def write_comparison(
-    page: Page, matches: Matches, metrics: ArrowTable, by_class: ArrowTable, worse: ArrowTable, confidence: float
+    page: Page, matches: Matches, others: Sequence[Differences], worse: Sequence[ArrowTable], ranking: ArrowTable | None
 ) -> None:
-    """The page has both models already, and `matches` are either's. The tables are those of a `Comparison`."""
-    differences = Differences(page, metrics, by_class, confidence, "AP")
-    differences.add_charts()
-    kept = "With {} for A and {} for B".format(*page.sliders)
-    note = f"{kept}, B has more false positives and misses on {len(worse):,} image(s)."
-    images = _positions(worse[: differences.most_images]["image_id"].to_pylist(), matches.images.values)
-    if len(page.shapes) == 2 and images:
-        pictured = [whole_images(page.shapes, images[: page.pictures])]
-        page.add_galleries("Images that got worse", f"{note} {page.album.remarks()}", pictured)
-    differences.add_images(note, worse, map(page.files.name, images))
-    ids = [row["category_id"] for row in differences.classes]
-    differences.add_tables(_positions(ids, classes_of(matches).ids.tolist()))
+    """The page has every model already, and `matches` are the last one's.
+
+    `others` and their `worse` images have an entry for each model but the baseline. The `ranking` has each
+    model's `letter` too; two models need none.
+    """
+    facts, figures = [*_facts(matches), "B minus A"], others[0].headlines()
+    if ranking is not None:
+        figure = ranking.column_names[1]
+        facts.pop()
+        figures = {f"{figure}, {each.letter} - A": each.headlines().get(figure) for each in others}
+        rows = ([row["letter"], row["model"], with_bar(row[figure]), *_signed(row)] for row in ranking.to_pylist())
+        listed = table(["", "Model", figure, "Minus A", "from", "to"], rows)
+        note = f"Best first, {others[0].interval}. They do not allow for the number of models."
+        page.add_card("Ranking", note, listed, follows=FOLLOWS_NEITHER, wide=True)
+    notes, images = [], []
+    for each, own, slider in zip(others, worse, page.sliders[1:], strict=True):
+        each.add_charts()
+        kept = f"With {page.sliders[0]} for A and {slider} for {each.letter}"
+        notes.append(f"{kept}, {each.letter} has more false positives and misses on {len(own):,} image(s).")
+        images.append(_positions(own[: each.most_images]["image_id"].to_pylist(), matches.images.values))
+    in_turn = dict.fromkeys(image for turn in itertools.zip_longest(*images) for image in turn if image is not None)
+    if len(page.shapes) == len(page.sliders) and in_turn:
+        pictured = [whole_images(page.shapes, [*in_turn][: page.pictures])]
+        page.add_galleries("Images that got worse", " ".join([*notes, page.album.remarks()]), pictured)
+    for each, note, own, positions in zip(others, notes, worse, images, strict=True):
+        each.add_images(note, own, map(page.files.name, positions))
+        each.add_tables(_positions([row["category_id"] for row in each.classes], classes_of(matches).ids.tolist()))
     _explain_lack_of_pictures(page)
-    page.write("Comparison", [*_facts(matches), "B minus A"], differences.headlines())
+    page.write("Comparison", facts, figures)
 
 
 class Differences:
-    """The cards that every comparison has. `class_figure` names what `by_class` compares."""
+    """The cards that compare the model of a `letter` with A. `class_figure` names what `by_class` compares."""
 
     def __init__(
-        self, page: Page, metrics: ArrowTable, by_class: ArrowTable, confidence: float, class_figure: str
+        self,
+        page: Page,
+        metrics: ArrowTable,
+        by_class: ArrowTable,
+        confidence: float,
+        class_figure: str,
+        letter: str = "B",
     ) -> None:
         self._page = page
         self._figures = [row for row in metrics.to_pylist() if row["difference"] is not None]
-        self._interval = f"with {100 * confidence:g}% intervals"
         self._class_figure = class_figure
+        self.letter = letter
+        self.interval = f"with {100 * confidence:g}% intervals"
         self.classes = sorted(by_class.to_pylist(), key=lambda row: row["difference"])
         self.most_images = max(_WORSE_IMAGES, page.pictures)
 
-    def headlines(self) -> dict[str, str]:
+    def _add_card(self, heading: str, note: str, content: str, follows: str = FOLLOWS_NEITHER, *, wide: bool) -> None:
+        heading += f": {self.letter} against A" * (len(self._page.sliders) > 2)
+        self._page.add_card(heading, note, content, follows=follows, wide=wide)
+
+    def headlines(self) -> dict[str, str | None]:
         return {row["metric"]: f"{row['difference']:+.3f}" for row in self._figures}
 
     def add_charts(self) -> None:
         if self._figures and self.classes:
-            note = f"B - A, {self._interval}. Grey ones include 0."
-            chart = as_svg(charts.differences, self._figures, "metric")
-            self._page.add_card("Differences", note, chart, follows=FOLLOWS_NEITHER)
-            note = f"The classes that lost most, or gained least, {self._interval}."
-            chart = as_svg(charts.differences, self.classes[:_COMPARED_CLASSES], "category_name")
-            self._page.add_card(f"{self._class_figure} per class", note, chart, follows=FOLLOWS_NEITHER)
+            axis = f"{self.letter} - A"
+            chart = as_svg(charts.differences, self._figures, "metric", axis)
+            self._add_card("Differences", f"{axis}, {self.interval}. Grey ones include 0.", chart, wide=False)
+            note = f"The classes that lost most, or gained least, {self.interval}."
+            chart = as_svg(charts.differences, self.classes[:_COMPARED_CLASSES], "category_name", axis)
+            self._add_card(f"{self._class_figure} per class", note, chart, wide=False)
 
     def add_images(self, note: str, worse: ArrowTable, file_names: Iterable[str | None] | None = None) -> None:
         shown = worse[: self.most_images]
         note += f" These are the first {len(shown):,}." * (len(shown) < len(worse))
-        self._page.add_card("Images", note, image_table(shown, file_names), follows=FOLLOWS_NEITHER, wide=True)
+        self._add_card("Images", note, image_table(shown, file_names, self.letter), wide=True)
 
     def add_tables(self, positions: Sequence[int] = ()) -> None:
         """`positions` are those of the `classes` on the category axis, for the class filter."""
-        listed = _difference_table({"metric": "Figure"}, self._figures)
-        self._page.add_card("Figures", f"The summary, {self._interval}.", listed, follows=FOLLOWS_NEITHER, wide=True)
-        listed = _difference_table({"category_id": "Id", "category_name": "Class"}, self.classes, positions)
-        note = f"{self._class_figure}, {self._interval}. The greatest loss comes first."
-        self._page.add_card("Classes", note, listed, follows=FOLLOWS_CLASS, wide=True)
+        listed = self._table({"metric": "Figure"}, self._figures)
+        self._add_card("Figures", f"The summary, {self.interval}.", listed, wide=True)
+        listed = self._table({"category_id": "Id", "category_name": "Class"}, self.classes, positions)
+        note = f"{self._class_figure}, {self.interval}. The greatest loss comes first."
+        self._add_card("Classes", note, listed, FOLLOWS_CLASS, wide=True)
+
+    def _table(self, labels: dict[str, str], rows: list[dict[str, Any]], classes: Sequence[int] = ()) -> str:
+        b = self.letter
+        cells = (
+            [*(str(row[name]) for name in labels), row["a"], row["b"], *_signed(row), row["b_better"]] for row in rows
+        )
+        return table([*labels.values(), "A", b, f"{b} - A", "from", "to", f"Draws that {b} wins"], cells, classes)
 
 
 def _positions(from_table: Sequence[Id], ids: Sequence[Id]) -> list[int]:
@@ -276,9 +321,5 @@ def _positions(from_table: Sequence[Id], ids: Sequence[Id]) -> list[int]:
     return [positions[str(id)] for id in from_table]
 
 
-def _difference_table(labels: dict[str, str], rows: list[dict[str, Any]], classes: Sequence[int] = ()) -> str:
-    def cells(row: dict[str, Any]) -> list[object]:
-        signed = (None if row[name] is None else f"{row[name]:+.4f}" for name in ("difference", "ci_lo", "ci_hi"))
-        return [*(str(row[name]) for name in labels), row["a"], row["b"], *signed, row["b_better"]]
-
-    return table([*labels.values(), "A", "B", "B - A", "from", "to", "Draws that B wins"], map(cells, rows), classes)
+def _signed(row: dict[str, Any]) -> list[str | None]:
+    return [None if row[name] is None else f"{row[name]:+.4f}" for name in ("difference", "ci_lo", "ci_hi")]

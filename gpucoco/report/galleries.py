@@ -140,7 +140,7 @@ def whole_images(models: Sequence[Shapes], images: Sequence[int]) -> Gallery:
         id = models[-1].matches.images.values[image]
         return Picture(image, [shapes.on_image(shapes.matches.images.position(id)) for shapes in models])
 
-    return Gallery("images", images, picture_of, layout="pairs" if len(models) > 1 else "")
+    return Gallery("images", images, picture_of, layout={1: "", 2: "pairs"}.get(len(models), "many"))
 
 
 def _classes_in_turn(rows: NDArray[np.intp], category: NDArray[Any]) -> NDArray[np.intp]:

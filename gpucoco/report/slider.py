@@ -61,6 +61,11 @@ class Slider:
             return "each class's own threshold"
         return "all scores" if self.start is None else f"scores from {self.start!r}"
 
+    def floor_texts(self) -> list[str]:
+        """Each class's own threshold, if they have any."""
+        floors = [] if self.floors is None else self.floors.tolist()
+        return ["keeps none" if floor == np.finfo(float).max else repr(self.short(floor)) for floor in floors]
+
     def keeps(self, classes: NDArray[Any], scores: NDArray[np.float64]) -> NDArray[np.bool_]:
         """Whether each of these is kept at the start. A score of -inf never is."""
         if self.floors is not None:
