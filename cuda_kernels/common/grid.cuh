@@ -19,9 +19,12 @@ struct Grid {
 };
 
 DEVICE u16 size_class(const Grid& grid, f64 area) {
-  int size = 0;
-  for (i64 edge = 0; edge < grid.edge_count; ++edge) size += (grid.edges[edge] < area) + (grid.edges[edge] <= area);
-  return size;
+  const auto among = [&](i64 edges) {
+    int size = 0;
+    for (i64 edge = 0; edge < edges; ++edge) size += (grid.edges[edge] < area) + (grid.edges[edge] <= area);
+    return size;
+  };
+  return grid.edge_count == 4 ? among(4) : among(grid.edge_count);  // The default, as a constant, unrolls the loop.
 }
 
 DEVICE u64 criteria_reached(const Grid& grid, f64 similarity, i64 word) {

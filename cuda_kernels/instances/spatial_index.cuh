@@ -140,8 +140,8 @@ const f64 IOU_MARGIN = 1e-3;
 template <typename Visit>
 DEVICE void search_by_iou(const SpatialIndex& index, Span span, const Box& box, f64 threshold, Visit visit) {
   const bool is_plain = is_ordinary(box);
-  // Two IoUs cost no more than a look at a node.
-  if (span.end - span.first <= 2 || threshold <= 0 || (!is_plain && !is_bounded(box))) {
+  // A few IoUs cost no more than a look at a node.
+  if (span.end - span.first <= 5 || threshold <= 0 || (!is_plain && !is_bounded(box))) {
 #pragma unroll 1
     for (i32 position = span.first; position < span.end; ++position) visit(position);
     return;
