@@ -61,6 +61,7 @@ def kernel_table(run, setting, repeats):
         seconds = min(own[name]["seconds"] for own in runs)
         rows.append((name, first["calls"], 1e3 * seconds, first["bytes"] / 1e6, 1e3 * first["bytes"] / speed))
     rows.sort(key=lambda row: -row[2])
-    rows += [("all kernels", *np.sum([row[1:] for row in rows], axis=0)), ("the whole run", None, 1e3 * whole)]
+    totals = (sum(row[column] for row in rows) for column in range(1, 5))
+    rows += [("all kernels", *totals), ("the whole run", None, 1e3 * whole)]
     headers = "kernel", "launches", "ms", "MB given", f"ms to move that at {speed / 1e9:.0f} GB/s"
     return tabulate(rows, headers, tablefmt="github", floatfmt=("", ".0f", ".3f", ".1f", ".3f"))

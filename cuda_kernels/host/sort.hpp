@@ -18,7 +18,7 @@ class Sorter {
         threads(threads),
         order(order),
         carried(carried),
-        largest_task(std::clamp<i64>(rows / (2 * threads.count), 1 << 15, 1 << 19)) {
+        largest_task(std::clamp<i64>(rows / threads.count, 1 << 15, 1 << 20)) {
     if (rows <= largest_task) {
       std::iota(order, order + rows, 0);
       tasks.push_back({0, rows, 0});
@@ -29,6 +29,9 @@ class Sorter {
   }
 
  private:
+  // A pass sorts on so many bits at most, so that its counters stay in the cache.
+  static constexpr int WIDEST_DIGIT = 11;
+
   // Positions [begin, end) of the order, whose rows tie on every key before `key`.
   struct Range {
     i64 begin, end, key;
@@ -36,15 +39,17 @@ class Sorter {
     i64 length() const { return end - begin; }
   };
 
-  struct Spread {
-    u64 lowest = ~0ull, highest = 0;
-    bool ascending = true;
-
-    void add(u64 value) {
-      ascending &= value >= highest;
-      lowest = minimum(lowest, value), highest = maximum(highest, value);
+  // Unordered values end this within a few steps.
+  template <typename Value>
+  static bool ascending(Value value, i64 begin, i64 end) {
+    bool so_far = true;
+    for (i64 block = begin + 1; so_far && block < end; block += 32) {
+      int falls = 0;
+      for (i64 at = block; at < std::min(end, block + 32); ++at) falls |= value(at) < value(at - 1);
+      so_far = !falls;
     }
-  };
+    return so_far;
+  }
 
   static int bit_length(u64 value) { return 64 - std::countl_zero(value); }
 
@@ -104,16 +109,14 @@ class Sorter {
   void split(const Range& range, Value value, Row row) {
     const i64 parts = part_count(range);
     i32* const placed = order + range.begin;
-    std::vector<Spread> spreads(parts);
-    in_parts(range, [&](i64 part, i64 begin, i64 end) {
-      Spread spread;
-      for (i64 at = begin; at < end; ++at) spread.add(value(at)), placed[at] = row(at);
-      spreads[part] = spread;
+    std::atomic<bool> is_ascending(true);
+    in_parts(range, [&](i64, i64 begin, i64 end) {
+      if (!ascending(value, std::max<i64>(begin - 1, 0), end)) is_ascending = false;
     });
-    Spread all;
-    for (const Spread& part : spreads) all.add(part.lowest), all.add(part.highest), all.ascending &= part.ascending;
-
-    if (all.ascending) {
+    if (is_ascending) {
+      in_parts(range, [&](i64, i64 begin, i64 end) {
+        for (i64 at = begin; at < end; ++at) placed[at] = row(at);
+      });
       for (i64 begin = 0, end; begin < range.length(); begin = end) {
         end = partition_point_near(begin, range.length(), [&](i64 at) { return value(at) == value(begin); });
         add({range.begin + begin, range.begin + end, range.key + 1});
@@ -121,13 +124,24 @@ class Sorter {
       return;
     }
 
-    const u64 lowest = all.lowest;
-    const int shift = std::max(0, bit_length(all.highest - lowest) - 11);
-    const i64 buckets = ((all.highest - lowest) >> shift) + 1, stride = buckets + 16;  // no shared cache lines
+    int span = keys[range.key].bits;  // The values share all bits above these.
+    if (span > WIDEST_DIGIT) {
+      std::atomic<u64> differing(0);
+      in_parts(range, [&](i64, i64 begin, i64 end) {
+        const u64 first = value(0);
+        u64 own = 0;
+        for (i64 at = begin; at < end; ++at) own |= value(at) ^ first;
+        differing |= own;
+      });
+      span = bit_length(differing);
+    }
+    const int shift = std::max(0, span - WIDEST_DIGIT);
+    const i64 buckets = 1 << (span - shift), stride = buckets + 16;  // no shared cache lines
+    const auto bucket_of = [=](i64 at) { return value(at) >> shift & (buckets - 1); };
     std::vector<u32> places(parts * stride);
     in_parts(range, [=, &places](i64 part, i64 begin, i64 end) {
       u32* __restrict__ counts = &places[part * stride];
-      for (i64 at = begin; at < end; ++at) ++counts[(value(at) - lowest) >> shift];
+      for (i64 at = begin; at < end; ++at) ++counts[bucket_of(at)];
     });
     u32 place = 0;
     for (i64 bucket = 0; bucket < buckets; ++bucket)
@@ -139,7 +153,7 @@ class Sorter {
       in_parts(range, [=, &places](i64 part, i64 begin, i64 end) {
         u32* __restrict__ next = &places[part * stride];
         for (i64 at = begin; at < end; ++at) {
-          const u32 place = next[(value(at) - lowest) >> shift]++;
+          const u32 place = next[bucket_of(at)]++;
           placed[place] = row(at), moved[place] = next_value(at);
         }
       });
@@ -208,20 +222,20 @@ class Sorter {
     const Key& last = keys[key_count - 1];
     const bool final = range.key + 1 == key_count ||
                        (range.key + 2 == key_count && last.scores && descending(last.scores, rows, length));
-    const Spread spread = with_values(range, [=](auto value) {
-      Spread spread;
-      for (i64 at = 0; at < length; ++at) spread.add(values[at] = value(at));
-      return spread;
+    const int span = with_values(range, [=](auto value) {
+      const u64 first = value(0);
+      u64 differing = 0;
+      for (i64 at = 0; at < length; ++at) differing |= (values[at] = value(at)) ^ first;
+      return bit_length(differing);
     });
     int unread_bits = 0, row_bits = 0;
-    if (!spread.ascending) {
+    if (!ascending([=](i64 at) { return values[at]; }, 0, length)) {
       // Sort on the leading bits, packed above the row. The rest is read only for rows that tie on those.
-      const int span = bit_length(spread.highest - spread.lowest), widest = std::min(11, bit_length(length) + 1);
+      const int widest = std::min(WIDEST_DIGIT, bit_length(length) + 1);
       const int bits = std::min({span, 32, 2 * bit_length(length) + 4});
       const int passes = (bits + widest - 1) / widest, digit = (bits + passes - 1) / passes;
       unread_bits = span - bits, row_bits = 32;
-      for (i64 at = 0; at < length; ++at)
-        values[at] = (values[at] - spread.lowest) >> unread_bits << 32 | (u32)rows[at];
+      for (i64 at = 0; at < length; ++at) values[at] = values[at] >> unread_bits << 32 | (u32)rows[at];
       for (int pass = 0; pass < passes; ++pass, std::swap(values, spare))
         counting_pass(values, spare, length, 32 + pass * digit, digit);
       for (i64 at = 0; at < length; ++at) rows[at] = (i32)values[at];
@@ -236,7 +250,7 @@ class Sorter {
 
   // The two halves have counters of their own: a digit that repeats would otherwise wait on its own last count.
   [[gnu::noinline]] static void counting_pass(const u64* from, u64* to, i64 length, int shift, int bits) {
-    u32 front[1 << 11], back[1 << 11];
+    u32 front[1 << WIDEST_DIGIT], back[1 << WIDEST_DIGIT];
     const u64 mask = (1 << bits) - 1;
     const i64 half = length / 2;
     std::fill_n(front, mask + 1, 0), std::fill_n(back, mask + 1, 0);

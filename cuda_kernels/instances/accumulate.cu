@@ -174,6 +174,13 @@ GROUP_KERNEL(pack_hits, const i32* __restrict__ position, const i32* __restrict_
     for (int n = 0; n < VECTOR; ++n) {
       row[n] = order[position[minimum(first + n, count - 1)]];
       if (first + n < count) hits.score[first + n] = rows.score[row[n]];
+      if (LANES > 1) continue;
+      const i64 soon = order[position[minimum(first + n + VECTOR, count - 1)]];
+      prefetch(order + position[minimum(first + n + 3 * VECTOR, count - 1)]);
+      prefetch(rows.score + soon);
+      prefetch(rows.size + soon);
+      prefetch(rows.matched + soon * grid.flag_bytes);
+      prefetch(rows.ignored + soon * grid.flag_bytes);
     }
     const auto gather = [&](auto byte_of) {
       u64 flags = 0;
@@ -272,39 +279,45 @@ struct Traced {
   OPTIONAL f64* scores;  // likewise
 };
 
-// Returns the fewest true positives whose recall, as a division rounds it, reaches a point. There is none past the
-// last. The product settles that, unless it is nearly whole.
-DEVICE u32 needed_for(const RecallPoints& points, i64 point, u32 gts) {
-  if (point == points.count) return ~0u;
-  const f64 product = points.value[point] * gts;
-  const i64 nearest = (i64)(product + 0.5);
-  return nearest + (fabs(product - nearest) > 1e-4 ? nearest < product : nearest / (f64)gts < points.value[point]);
+// The fewest true positives whose recall, as a division rounds it, reaches each point. None are enough past the last.
+// There is one item per entry.
+KERNEL(count_needed, const u32* __restrict__ gt_counts, RecallPoints points, u32* __restrict__ needed) {  // [.., R + 1]
+  FOR_EACH(entry) {
+    const u32 curve = entry / (points.count + 1);
+    const i64 point = entry - curve * (points.count + 1);
+    const f64 gts = gt_counts[curve];
+    const f64 recall = points.value[minimum(point, points.count - 1)];
+    const i64 nearest = (i64)(recall * gts + 0.5);
+    needed[entry] = point == points.count || gts == 0 ? ~0u : nearest + (nearest / gts < recall);
+  }
 }
 
 // Traces one chunk of N neighbouring curves. A true positive is the first to reach the points above the last one's
 // recall, and gives them its score. Its precision goes, as a maximum, to the highest point that it reaches. Of its
 // copies the last has both the highest recall and the highest precision, so that stands for all.
 template <int N, bool WEIGHTED>
-DEVICE void trace_chunk(const Hits& hits, const Columns& columns, const u32* before, const RecallPoints& points,
-                        const Traced& out, const Chunk& chunk, i64 threshold, i64 slot) {
+DEVICE void trace_chunk(const Hits& hits, const Columns& columns, const u32* before, const u32* all_needed,
+                        const RecallPoints& points, const Traced& out, const Chunk& chunk, i64 threshold, i64 slot) {
   const i64 column = out.first + slot * out.step;
   const i64 stride = hits.chunks.categories * out.count;
   const i64 origin = threshold * points.count * stride + chunk.category * out.count + slot;
   const u32* own = before + counter_of(hits, columns, chunk.index, threshold, column);
   const u32* base = before + counter_of(hits, columns, first_chunk(hits.chunks, chunk.category), threshold, column);
   const i64 curves = hits.thresholds * columns.count;
-  u32 gts[N], found[N], counted[N], needed[N];
+  const u32* needed_at[N];
+  u32 found[N], counted[N], needed[N];
   u32 best_found[N], best_counted[N];  // The best precision, as a fraction, since a point was last reached.
   i32 reached[N], reached_at_first[N];
   for (int n = 0; n < N; ++n) {
-    gts[n] = gt_count(hits, columns, chunk.category, column + n);
-    if (N == 1 && !gts[n]) return;
+    const i64 gts = gt_count_entry(hits, columns, chunk.category, column + n);
+    if (N == 1 && !columns.gt_counts[gts]) return;
+    needed_at[n] = all_needed + gts * (points.count + 1);
     found[n] = own[n] - base[n];
     counted[n] = own[curves + n] - base[curves + n];
     if (WEIGHTED) counted[n] -= columns.ahead_base[chunk.category * columns.count + column + n];
-    const auto is_reached = [&](i64 point) { return needed_for(points, point, gts[n]) <= found[n]; };
-    reached[n] = reached_at_first[n] = gts[n] ? partition_point(0, points.count, is_reached) : points.count;
-    needed[n] = needed_for(points, reached[n], gts[n]);
+    const auto is_reached = [&](i64 point) { return needed_at[n][point] <= found[n]; };
+    reached[n] = reached_at_first[n] = partition_point(0, points.count, is_reached);
+    needed[n] = needed_at[n][reached[n]];
     best_found[n] = 0;
     best_counted[n] = 1;
   }
@@ -337,7 +350,7 @@ DEVICE void trace_chunk(const Hits& hits, const Columns& columns, const u32* bef
           best_found[n] = 0;
           do {
             if (out.scores) out.scores[origin + points.row[reached[n]] * stride + n] = hits.score[hit];
-            needed[n] = needed_for(points, ++reached[n], gts[n]);
+            needed[n] = needed_at[n][++reached[n]];
           } while (found[n] >= needed[n]);
         }
         // The later of two equal fractions wins, because epsilon lowers 1 / 1 and no other.
@@ -353,7 +366,8 @@ DEVICE void trace_chunk(const Hits& hits, const Columns& columns, const u32* bef
 }
 
 // There is one item per (chunk, threshold, traced column), or with weights per VECTOR columns.
-KERNEL(trace_curves, Hits hits, Columns columns, const u32* __restrict__ before, RecallPoints points, Traced out) {
+KERNEL(trace_curves, Hits hits, Columns columns, const u32* __restrict__ before, const u32* __restrict__ needed,
+       RecallPoints points, Traced out) {
   const i64 curves = hits.thresholds * out.count;
   const int width = columns.weight ? VECTOR : 1;
   Chunk chunk = {-1};
@@ -364,9 +378,9 @@ KERNEL(trace_curves, Hits hits, Columns columns, const u32* __restrict__ before,
     const u32 threshold = curve / (u32)out.count;
     const u32 slot = curve % (u32)out.count;
     if (columns.weight)
-      trace_chunk<VECTOR, true>(hits, columns, before, points, out, chunk, threshold, slot);
+      trace_chunk<VECTOR, true>(hits, columns, before, needed, points, out, chunk, threshold, slot);
     else
-      trace_chunk<1, false>(hits, columns, before, points, out, chunk, threshold, slot);
+      trace_chunk<1, false>(hits, columns, before, needed, points, out, chunk, threshold, slot);
   }
 }
 

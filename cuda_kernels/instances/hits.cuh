@@ -46,9 +46,13 @@ struct Columns {
   i64 scope;                       // read only with `weight`
 };
 
-DEVICE u32 gt_count(const Hits& hits, const Columns& columns, i64 category, i64 column) {
+DEVICE i64 gt_count_entry(const Hits& hits, const Columns& columns, i64 category, i64 column) {
   const i64 entry = category * columns.count + column;
-  return columns.gt_counts[columns.weight ? entry : entry / hits.caps];
+  return columns.weight ? entry : entry / hits.caps;
+}
+
+DEVICE u32 gt_count(const Hits& hits, const Columns& columns, i64 category, i64 column) {
+  return columns.gt_counts[gt_count_entry(hits, columns, category, column)];
 }
 
 // Calls `visit(block, found, counted)` with the chunk's true positives, and those that count at all, in one curve.

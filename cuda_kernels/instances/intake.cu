@@ -50,6 +50,11 @@ KERNEL(claim_images, Column ids, IdMap images, Claims claims,
     }
     if (image == REFUSE) report_fault(status, slot, UNKNOWN_IMAGE);
     slot_image[slot] = image < REFUSE ? image : -1;
+    // A CPU thread has consecutive slots, and goes through the rest of a run at once.
+    if (LANES == 1 && ids.type == INT64 && !slot_is_image && image < REFUSE) {
+      const Column plain = ids;
+      while (slot + 1 < ITEMS_END && load<i64>(address_of(plain, slot + 1)) == id) slot_image[++slot] = image;
+    }
   }
   report_count(status->new_images, new_images);
   report_count(status->repeated_images, repeats);

@@ -298,11 +298,27 @@ KERNEL(link_pairs, Matching matching, GroundTruth ground_truth, f64 threshold, P
   FOR_EACH(row) link_row(matching, ground_truth, threshold, similarities, row);
 }
 
+// The rows that match are few and far between, so a CPU would wait for each of their columns in turn.
+DEVICE void prefetch_components(const Matching& matching, const Grid& grid, const BoxIous& ious, i64 root, i64 end) {
+  const auto row_of = [&](i64 ahead) {
+    return maximum(matching.components[minimum(root + ahead, end - 1)].first - 1, 0);
+  };
+  const i64 later = row_of(12);
+  prefetch(matching.next + later);
+  prefetch(matching.span_first + later);
+  prefetch(matching.span_length + later);
+  prefetch(matching.matched + later * grid.flag_bytes);
+  prefetch(matching.ignored + later * grid.flag_bytes);
+  prefetch(ious.order + later);
+  const i64 soon = row_of(6);
+  prefetch_box(ious, soon);
+  if (matching.span_length[soon]) prefetch_box(ious, maximum(matching.next[soon] - 1, 0));
+}
+
 // These two have one item per GT and per spare component.
 KERNEL(match_boxes, Matching matching, GroundTruth ground_truth, Grid grid, BoxIous similarities) {
   FOR_EACH(root) {
-    const i32 soon = LANES == 1 ? matching.components[minimum(root + 8, ITEMS_END - 1)].first : 0;
-    if (soon) prefetch_box(similarities, soon - 1);
+    if (LANES == 1) prefetch_components(matching, grid, similarities, root, ITEMS_END);
     match_component(matching, ground_truth, grid, similarities, root);
   }
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -275,10 +276,12 @@ class Tracer:
         arrays = {name: backend.zeros(shape, np.float64) for name in ("precision", "scores")[: 1 + with_scores]}
         out = backend.pack("Traced", count=len(traced), first=traced.start, step=traced.step, **arrays)
         shared = {"hits": hits, "columns": self.columns, "points": self.points, "out": out}
+        gt_counts = self.columns.gt_counts
+        needed = backend.empty(math.prod(gt_counts.shape) * (self.points.count + 1), np.uint32)
+        backend.launch("count_needed", len(needed), gt_counts=gt_counts, points=self.points, needed=needed)
         items = hits.chunk_count * hits.thresholds * len(traced) // self._width
-        backend.launch(
-            "trace_curves", items, **shared, before=self.before, cost=(16 + self._hits_per_chunk // 8) * self._width
-        )
+        cost = (16 + self._hits_per_chunk // 8) * self._width
+        backend.launch("trace_curves", items, **shared, before=self.before, needed=needed, cost=cost)
         items = hits.thresholds * -(-self.categories * len(traced) // backend.vector)
         finish = "finish_few_curves" if items <= backend.few_items else "finish_curves"
         backend.launch(finish, items, **shared, recall=self.recall, cost=1 + self.points.count * len(arrays))

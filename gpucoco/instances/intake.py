@@ -69,7 +69,7 @@ def _read_labels(
     else:
         kernel, more = "intake_detections", {"scores": reader.column("scores")}
     given = {"labels": labels, "boxes": boxes or NO_BOXES, **more}
-    reader.backend.launch(kernel, reader.rows, **given, out=out.columns, first=out.first, status=reader.status, cost=12)
+    reader.backend.launch(kernel, reader.rows, **given, out=out.columns, first=out.first, status=reader.status, cost=3)
 
 
 def read_slots(reader: BatchReader, any_category: int = KEEP_ID) -> Table:
