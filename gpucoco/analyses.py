@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,19 +16,9 @@ from numpy.typing import NDArray
 from gpucoco import pickling
 from gpucoco.analysis import operating_points
 from gpucoco.analysis.arrow import ArrowTable, make_table
-from gpucoco.analysis.by_cell import ByCell, CellRuns
-from gpucoco.analysis.calibration import Calibration, calibrate
-from gpucoco.analysis.errors import ConfusionMatrix, ErrorTypes, count_confusions, weigh_errors
-from gpucoco.analysis.label_errors import find_label_errors
-from gpucoco.analysis.lrp import Lrp, optimal_lrp
 from gpucoco.analysis.operating_points import MinScore, OperatingPoints, from_score, score_limits
 from gpucoco.analysis.outcomes import checked_count
-from gpucoco.analysis.reweighting import Bootstrap
-from gpucoco.analysis.slice_fields import Bins, Metadata
-from gpucoco.analysis.slices import SliceBy, Slices, members_of, summarize_slices, tabulate_slices
-from gpucoco.analysis.summaries import in_order
 from gpucoco.analysis.tables import Tables, flat_figures, greatest_rows, image_outcomes, make_tables, per_class
-from gpucoco.analysis.thresholds import Thresholds, choose_thresholds
 from gpucoco.atomic import cached_property
 from gpucoco.backend import MOST_ROWS, backend_for
 from gpucoco.data.batches import Detections
@@ -37,6 +27,16 @@ from gpucoco.instances.match import Captions, ImageIds, Matches
 from gpucoco.instances.summary import Summary, curves_of
 from gpucoco.io.results import ResultsSource
 from gpucoco.spec import Spec, make_grid
+
+if TYPE_CHECKING:
+    from gpucoco.analysis.by_cell import CellRuns
+    from gpucoco.analysis.calibration import Calibration
+    from gpucoco.analysis.errors import ConfusionMatrix, ErrorTypes
+    from gpucoco.analysis.lrp import Lrp
+    from gpucoco.analysis.slice_fields import Bins, Metadata
+    from gpucoco.analysis.slices import SliceBy, Slices
+    from gpucoco.analysis.thresholds import Thresholds
+
 
 _TABLES = ("detections", "ground_truth", "ious")
 _SPEC_ARGUMENTS = ("dataset", "params", "parity", "label_map", "non_finite")
@@ -108,6 +108,8 @@ class Analyses(ABC):
 
         The suspects come from the false positives that reach `min_score`. Needs `Params(retain_iou=True)`.
         """
+        from gpucoco.analysis.label_errors import find_label_errors
+
         with self._open_matches(image_ids) as matches:
             return make_table(find_label_errors(matches, min_score))
 
@@ -128,6 +130,8 @@ class Analyses(ABC):
             binning: "quantile" for bins of equal count, or "equal_width".
             per_class: Give each class's figures too.
         """
+        from gpucoco.analysis.calibration import calibrate
+
         with self._open_matches(image_ids) as matches:
             return calibrate(matches, iou, n_bins, binning, min_score, per_class)
 
@@ -162,6 +166,8 @@ class Analyses(ABC):
             min_precision: Instead, the lowest score at which the class reaches this precision.
             min_recall: Instead, the highest score at which it reaches this recall.
         """
+        from gpucoco.analysis.thresholds import choose_thresholds
+
         with self._open_matches(image_ids) as matches:
             return choose_thresholds(matches, iou, min_precision, min_recall)
 
@@ -172,6 +178,8 @@ class Analyses(ABC):
 
     def lrp(self, *, image_ids: ImageIds = None) -> Lrp:
         """The optimal `Lrp` error and its components. Needs `Params(lrp=True)`."""
+        from gpucoco.analysis.lrp import optimal_lrp
+
         with self._open_matches(image_ids) as matches:
             return optimal_lrp(matches)
 
@@ -192,6 +200,8 @@ class Analyses(ABC):
             metadata: Further fields, as a CSV file or {column: values}, by `file_name`, `image_id` or
                 `ground_truth_id`. Or the COCO dict that the dataset was made from, for its annotations' fields.
         """
+        from gpucoco.analysis.slices import members_of, summarize_slices
+
         with self._open_matches(image_ids) as matches:
             return summarize_slices(from_score(matches, min_score), members_of(matches, slices, bins, metadata))
 
@@ -211,6 +221,9 @@ class Analyses(ABC):
 
         `slices`, `bins` and `metadata` are as in `slice_by`; `n_bootstrap`, `seed` and `confidence` as in `compare`.
         """
+        from gpucoco.analysis.reweighting import Bootstrap
+        from gpucoco.analysis.slices import members_of, tabulate_slices
+
         bootstrap = Bootstrap(n_bootstrap, seed, confidence)
         with self._open_matches(image_ids) as matches:
             members = members_of(matches, slices, bins, metadata)
@@ -218,11 +231,15 @@ class Analyses(ABC):
 
     def error_types(self, *, min_score: MinScore = None, image_ids: ImageIds = None) -> ErrorTypes:
         """TIDE's six `ErrorTypes`, and the AP that each costs. Needs `Params(error_analysis=True)`."""
+        from gpucoco.analysis.errors import weigh_errors
+
         with self._open_matches(image_ids) as matches:
             return weigh_errors(matches, score_limits(matches, min_score))
 
     def confusion_matrix(self, *, min_score: MinScore = None, image_ids: ImageIds = None) -> ConfusionMatrix:
         """The `ConfusionMatrix`: what each class was detected as. Needs `Params(error_analysis=True)`."""
+        from gpucoco.analysis.errors import count_confusions
+
         with self._open_matches(image_ids) as matches:
             return count_confusions(matches, score_limits(matches, min_score))
 
@@ -295,6 +312,8 @@ class Cells(Analyses, Mapping[tuple[Id, Id], Cell]):
     @cached_property
     def _host(self) -> tuple[dict[tuple[Id, Id], int], CellRuns, list[NDArray[Any]]]:
         """Each cell's position in the runs, the runs, and the fields of all cells end to end; `matched` as bits."""
+        from gpucoco.analysis.by_cell import ByCell
+
         with self._open_matches() as matches:
             store = ByCell(matches)
             fields = [*map(store.detection_column, ("score", "matched")), store.ignored(), store.gt_ignored()]
@@ -347,6 +366,8 @@ class Cells(Analyses, Mapping[tuple[Id, Id], Cell]):
 
 def cells_in_order(matches: Matches, images: Mapping[Id, int]) -> Cells:
     """The cells of {id: position}, with ties as in `summarize_in_order`. The images left out get ids that are free."""
+    from gpucoco.analysis.summaries import in_order
+
     free = (id for id in itertools.count() if id not in images)
     ids = Ids([*images, *itertools.islice(free, len(matches.images) - len(images))], keep_order=True)
     ordered = replace(in_order(matches, list(images.values())), images=ids)

@@ -14,8 +14,6 @@ from numpy.typing import NDArray
 from gpucoco.analysis import outcomes
 from gpucoco.analysis.arrow import FILE_FORMATS, ArrowColumn, ArrowTable, arrow_column, make_table, write_table
 from gpucoco.analysis.by_cell import BOX_COLUMNS, ByCell, file_names
-from gpucoco.analysis.errors import error_type_column
-from gpucoco.analysis.label_errors import find_label_errors
 from gpucoco.analysis.outcomes import checked_count, checked_number, classes_of, count_objects, judged_rows
 from gpucoco.atomic import cached_property
 from gpucoco.backend import MOST_ROWS, Array, index_key
@@ -69,6 +67,8 @@ def make_tables(
     per_pair_max_rows: int,
 ) -> Tables:
     """The named tables, or by default those of `DEFAULT_TABLES` that the matches allow."""
+    from gpucoco.analysis.label_errors import find_label_errors
+
     retained = matches.spec.params.retain_iou
     available = [name for name in TABLE_NAMES if retained or name not in RETAINED_TABLES]
     usual = [name for name in available if name in DEFAULT_TABLES]
@@ -227,6 +227,8 @@ class _Listing:
 
     def per_detection(self, with_boxes: bool) -> dict[str, ArrowColumn]:
         import pyarrow as pa
+
+        from gpucoco.analysis.errors import error_type_column
 
         stored = self._matches.detections
         rows = self._rows

@@ -6,13 +6,16 @@ import functools
 import importlib
 import re
 import sys
-from typing import Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from gpucoco.backend.arrays import Array, Packed, View, starts
 from gpucoco.backend.base import MOST_ROWS, Backend, Key, Table, index_key, score_key
 from gpucoco.backend.cpu import CpuBackend
-from gpucoco.backend.cuda import CudaBackend
 from gpucoco.errors import DeviceUnavailable, InvalidConfig, option
+
+if TYPE_CHECKING:
+    from gpucoco.backend.cuda import CudaBackend
+
 
 __all__ = [
     "MOST_ROWS",
@@ -91,6 +94,8 @@ def backend_for(device: str) -> Backend:
 @functools.cache
 def _cuda_backend(cupy: Any, index: int) -> CudaBackend:
     """CuPy imports without NVRTC or CUDA's headers, and beside a card that is too old. Only compiling tells."""
+    from gpucoco.backend.cuda import CudaBackend
+
     backend = CudaBackend(cupy, index)
     try:
         with backend.active():

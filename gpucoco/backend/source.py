@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +16,8 @@ from typing import NamedTuple
 # The CPU's library is loaded from the same folder, so that is a real one and no archive.
 FILES = Path(importlib.import_module("gpucoco_kernels").__file__ or "").parent
 
+_HEAD = re.compile(r"\n(struct|enum|KERNEL|GROUP_KERNEL)[ (]\s*(\w+)")
+_LINE = re.compile(r".+")
 _FIELD = re.compile(r"(OPTIONAL )?(?:const )?(\w+)(\*)?(?: __restrict__)? (\w+)")
 _ENUM_MEMBER = re.compile(r"(\w+)(?: = (-?(?:0|[1-9]\d*|0x[\da-f]+))(?:ll)?(?: << (\d+))?)?")
 
@@ -34,32 +37,45 @@ class Kernel(NamedTuple):
     in_groups: bool  # A group of lanes works on each item.
 
 
-def _walk(folder: Path, prefix: str = "") -> Iterator[tuple[str, str]]:
-    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
-        if entry.name.endswith((".cu", ".cuh")):
-            yield prefix + entry.name, entry.read_text("utf-8")
-        elif entry.is_dir():
-            yield from _walk(entry, f"{prefix}{entry.name}/")
-
-
 @functools.cache
 def _texts() -> dict[str, str]:
-    return dict(_walk(FILES))
+    """Each file, by its path among the kernels."""
+    texts = {}
+    for folder, _, names in os.walk(FILES):
+        for path in (os.path.join(folder, name) for name in names if name.endswith((".cu", ".cuh"))):
+            with open(path, "rb", buffering=0) as file:
+                texts[path[len(str(FILES)) + 1 :].replace(os.sep, "/")] = file.read().decode().replace("\r", "")
+    return dict(sorted(texts.items()))
 
 
 @functools.cache
-def _code() -> dict[str, str]:
-    return {name: re.sub(r"//.*", "", text) for name, text in _texts().items()}
+def _declarations() -> dict[tuple[str, str], list[tuple[str, int]]]:
+    """{(keyword, name): the file of each such declaration, and where its text goes on after the name}."""
+    found: dict[tuple[str, str], list[tuple[str, int]]] = {}
+    for file, text in _texts().items():
+        for head in _HEAD.finditer(text):
+            found.setdefault((head[1], head[2]), []).append((file, head.end()))
+    return found
+
+
+def _declaration(keyword: str, name: str, closing: str) -> tuple[str, str]:
+    """Its file, and its code from the name up to the `closing` bracket, without comments."""
+    found = _declarations().get((keyword, name), [])
+    if len(found) != 1:
+        raise LookupError(f"the kernels declare {keyword} {name} {len(found)} times")
+    file, start = found[0]
+    code = ""
+    for line in _LINE.finditer(_texts()[file], start):
+        code += line[0].partition("//")[0] + " "
+        if closing in code:
+            break
+    return file, code.partition(closing)[0]
 
 
 def _body(keyword: str, name: str) -> str:
     """A declaration's members, after those of its base if it has one."""
-    start = f"\n{keyword} {name} "
-    found = [code.partition(start)[2] for code in _code().values() if start in code]
-    if len(found) != 1:
-        raise LookupError(f"the kernels declare {keyword} {name} {len(found)} times")
-    head, _, members = found[0].partition("}")[0].partition("{")
-    base = head.removeprefix(":").strip()
+    head, _, members = _declaration(keyword, name, "}")[1].partition("{")
+    base = head.strip().removeprefix(":").strip()
     return (_body(keyword, base) if base else "") + members
 
 
@@ -95,21 +111,14 @@ def enum(name: str) -> dict[str, int]:
     return read_enum(_body("enum", name))
 
 
-@functools.cache
-def _kernel_declarations() -> dict[str, tuple[str, str, bool]]:
-    pattern = re.compile(r"\n(GROUP_)?KERNEL\(\s*(\w+),([^)]*)\)")
-    return {
-        name: (file, text, bool(group)) for file, code in _code().items() for group, name, text in pattern.findall(code)
-    }
-
-
 def kernel_names() -> list[str]:
-    return list(_kernel_declarations())
+    return [name for keyword, name in _declarations() if keyword.endswith("KERNEL")]
 
 
 @functools.cache
 def kernel(name: str) -> Kernel:
-    file, parameters, in_groups = _kernel_declarations()[name]
+    in_groups = ("GROUP_KERNEL", name) in _declarations()
+    file, parameters = _declaration("GROUP_KERNEL" if in_groups else "KERNEL", name, ")")
     return Kernel(file, read_fields(parameters, ","), in_groups)
 
 

@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from gpucoco.analysis.thresholds import Thresholds
+import gpucoco
 from gpucoco.cli import outputs
 from gpucoco.cli.commands import COMMANDS
 from gpucoco.cli.options import make_parser
@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             outputs.check_outputs(arguments)
             if getattr(arguments, "min_score_file", None) is not None:
-                arguments.min_score = Thresholds.load(arguments.min_score_file)
+                arguments.min_score = gpucoco.Thresholds.load(arguments.min_score_file)
             with observed_by(progress) if sys.stderr.isatty() else contextlib.nullcontext():
                 failures = COMMANDS[arguments.command](arguments)
         except argparse.ArgumentError as error:

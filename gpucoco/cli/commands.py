@@ -24,7 +24,6 @@ from gpucoco.cli.gates import (
     unmet,
 )
 from gpucoco.cli.outputs import aligned, print_json, print_note, print_result, written_tables
-from gpucoco.comparison import compare_all
 from gpucoco.data.dataset import Dataset
 from gpucoco.errors import InvalidConfig, PartialError, option
 from gpucoco.evaluator import StreamingEvaluator, rank_of
@@ -123,6 +122,7 @@ def _demo(arguments: argparse.Namespace) -> list[str]:
 
 def _compare(arguments: argparse.Namespace) -> list[str]:
     from gpucoco.cli.comparisons import comparison_json, comparison_text
+    from gpucoco.comparison import compare_all
 
     if len(arguments.results) < 2:
         raise argparse.ArgumentError(None, "compare needs the baseline's results and at least one other model's")

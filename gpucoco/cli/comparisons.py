@@ -1,9 +1,13 @@
 """A comparison of two models as the commands print it."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 from gpucoco.cli.outputs import aligned, first_rows, printable
-from gpucoco.comparison import Comparison
+
+if TYPE_CHECKING:
+    from gpucoco.comparison import Comparison
 
 
 def comparison_json(comparison: Comparison, per_class: bool) -> dict[str, Any]:

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gpucoco.analysis.arrow import ArrowTable
-from gpucoco.analysis.slice_fields import Fields
 from gpucoco.cli.outputs import aligned, first_rows, print_note
 from gpucoco.data.dataset import Dataset
 from gpucoco.errors import InvalidConfig, option
@@ -50,6 +49,8 @@ def slices_annotations(arguments: argparse.Namespace, dataset: Dataset) -> bool:
     """Whether a slice needs the retained IoUs. A field that nothing has is refused, before the results are read."""
     if not arguments.slice_by:
         return False
+    from gpucoco.analysis.slice_fields import Fields
+
     fields = Fields(dataset, dataset.images, arguments.metadata, warns=False)
     return True in [fields.read(name)[1] for name in _sliced_fields(arguments)]
 

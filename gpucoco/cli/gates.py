@@ -1,22 +1,26 @@
 """The conditions for the command to succeed: bounds on figures, no drop from a baseline, and no missing shard."""
 
+from __future__ import annotations
+
 import argparse
-import difflib
 import itertools
 import operator
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from gpucoco.analysis.operating_points import MinScore
 from gpucoco.analysis.outcomes import count_objects, distinct_names
 from gpucoco.analysis.tables import flat_figures
-from gpucoco.comparison import Comparison
 from gpucoco.errors import PartialError
 from gpucoco.evaluator import StreamingEvaluator, figure_names
 from gpucoco.params import Params
+
+if TYPE_CHECKING:
+    from gpucoco.comparison import Comparison
+
 
 _RELATIONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 RATES = ("precision", "recall", "f1")  # Read at a score threshold, under every protocol.
@@ -70,6 +74,8 @@ def check_class_names(requirements: Sequence[Requirement] | None, evaluator: Str
                 None, f"--require: a class has no {figure!r}; choose from {', '.join(figures)}"
             )
         if label not in classes:
+            import difflib
+
             nearest = ", ".join(map(repr, difflib.get_close_matches(label, classes, cutoff=0)))
             raise argparse.ArgumentError(None, f"--require: there is no class {label!r}; the nearest are {nearest}")
 

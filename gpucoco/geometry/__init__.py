@@ -2,25 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import importlib
+from collections.abc import Iterator, Mapping, Sequence
 
 from gpucoco.data.batches import Batch
 from gpucoco.data.dataset import Dataset
 from gpucoco.geometry.base import Geometry
 from gpucoco.geometry.boxes import Boxes
-from gpucoco.geometry.gaussians import Gaussians
-from gpucoco.geometry.keypoints import Keypoints
-from gpucoco.geometry.masks.geometry import Boundaries, Segmentations, sized_by_mask
 from gpucoco.geometry.oriented import OrientedBoxes
 
-GEOMETRIES: dict[str, type[Geometry]] = {
-    each.name: each for each in (Boxes, Segmentations, Keypoints, Boundaries, OrientedBoxes, Gaussians)
+# Each IoU type's module and class.
+_HOMES = {
+    "bbox": ("boxes", "Boxes"),
+    "segm": ("masks.geometry", "Segmentations"),
+    "keypoints": ("keypoints", "Keypoints"),
+    "boundary": ("masks.geometry", "Boundaries"),
+    "obb": ("oriented", "OrientedBoxes"),
+    "probiou": ("gaussians", "Gaussians"),
 }
+
+
+class _Geometries(Mapping[str, type[Geometry]]):
+    """Each is loaded at its first use, since those of masks take longer to load than a small file takes to score."""
+
+    def __getitem__(self, iou_type: str) -> type[Geometry]:
+        module, name = _HOMES[iou_type]
+        geometry: type[Geometry] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+        return geometry
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_HOMES)
+
+    def __len__(self) -> int:
+        return len(_HOMES)
+
+
+GEOMETRIES = _Geometries()
 DEFAULT_IOU_TYPE = Boxes.name
 
 
 def geometry_for(iou_type: str, detection_area: str | None) -> type[Geometry]:
-    return sized_by_mask(GEOMETRIES[iou_type]) if detection_area == "mask" else GEOMETRIES[iou_type]
+    if detection_area != "mask":
+        return GEOMETRIES[iou_type]
+    from gpucoco.geometry.masks.geometry import sized_by_mask
+
+    return sized_by_mask(GEOMETRIES[iou_type])
 
 
 def open_iou_types(dataset: Dataset | None) -> tuple[str, ...]:
