@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-import traceback
 import warnings
 from collections.abc import Collection, Iterable, Mapping
 from contextvars import ContextVar
@@ -116,6 +115,8 @@ class EvalWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Gives an `EvalWarning` that points at the line which called into gpucoco."""
+    import traceback
+
     files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())]
     outermost = max(level for level, file in enumerate(files, 1) if file.startswith(os.path.dirname(__file__) + os.sep))
     warnings.warn(message, EvalWarning, stacklevel=outermost + 1)

@@ -42,7 +42,6 @@ from gpucoco.spec import Spec, make_spec, read_label_map
 from gpucoco.state.budget import MemoryBudget
 from gpucoco.state.evaluator import Evaluator, backend_to_start_on, in_turn
 from gpucoco.state.manager import State, StateManager
-from gpucoco.state.partial.format import rank_of
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -533,6 +532,12 @@ class StreamingEvaluator(Analyses, Evaluator):
             state = f"{self.images_seen:,} images, {self.detections_seen:,} detections"
         rank = "" if self._rank_id is None else f", rank {self._rank_id}"
         return f"StreamingEvaluator({self.params.iou_type}, {self._spec.parity}, on {self.device}{rank}: {state})"
+
+
+def rank_of(partial: bytes | memoryview) -> int | None:
+    from gpucoco.state.partial import format
+
+    return format.rank_of(partial)
 
 
 def _task(state: State) -> Instances:

@@ -29,6 +29,9 @@ def test_the_command_on_two_json_files(tmp_path):
     loaded = loaded_by(f"from gpucoco.__main__ import run; sys.argv[1:] = {arguments}; assert run() == 0")
     unneeded = {"PIL", "nvtx", "yaml", "lxml", "pyarrow", "gpucoco.io.formats", "gpucoco.label_maps", "gpucoco.report"}
     assert "gpucoco.evaluator" in loaded
+    unneeded |= {
+        f"gpucoco.{name}" for name in ("backend.cuda", "geometry.masks.dense", "analysis.errors", "comparison")
+    }
     assert not loaded & unneeded
 
 

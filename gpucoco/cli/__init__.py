@@ -17,7 +17,8 @@ from gpucoco.profiling import observed_by
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command, by default that of `sys.argv`, and returns the exit status."""
-    parser = make_parser()
+    argv = sys.argv[1:] if argv is None else argv
+    parser = make_parser(argv[0] if argv else None)
     arguments = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # Class names may not fit the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -78,7 +78,8 @@ def class_names(text: str) -> list[str] | dict[Id, str]:
     return label_map(text) if "=" in text else text.split(",")
 
 
-def make_parser() -> argparse.ArgumentParser:
+def make_parser(command: str | None = None) -> argparse.ArgumentParser:
+    """If `command` is one of them, the others are left without their shared options, which saves a millisecond."""
     root = _Parser(prog="gpucoco", description="COCO evaluation with pycocotools' numbers, quickly.")
     root.add_argument("--version", action="version", version=f"gpucoco {__version__}")
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -107,7 +108,8 @@ def make_parser() -> argparse.ArgumentParser:
     compare.add_argument("--min-score", type=score, default="best", metavar="S|best", help="for the images' errors")
     compare.add_argument("--fail-on-drop", action="store_true", help="exit with 3 if AP, or a class's, really fell")
 
-    for parser in (evaluate, merge, demo, compare):
+    named = commands.choices.get(command or "")
+    for parser in (each for each in (evaluate, merge, demo, compare) if named in (each, None)):
         _add_evaluation_options(parser, several_types=parser is evaluate)
         if parser is not compare:
             _add_explaining_options(parser)

@@ -18,7 +18,6 @@ from gpucoco.data.dataset import ALL_AREAS_ZERO, Dataset
 from gpucoco.data.reader import DeviceBatch
 from gpucoco.errors import WarnOnce, box_format_option, option, warn, worded
 from gpucoco.geometry.base import Geometry, GroundTruth
-from gpucoco.geometry.keypoints import invisible_pose_findings
 from gpucoco.instances.figures import list_figures
 from gpucoco.instances.ground_truth import dataset_facts, evaluated_cells
 from gpucoco.instances.match import MatchedBatch
@@ -125,7 +124,10 @@ class Evidence:
         counts = totals()
         if counts["LARGEST_CUT_CELL"]:
             yield "cap", _cap_message(spec, self._cap, counts["LARGEST_CUT_CELL"])
-        yield from invisible_pose_findings(counts["INVISIBLE_POSES"], counts["POSES"])
+        if counts["INVISIBLE_POSES"]:
+            from gpucoco.geometry.keypoints import invisible_pose_findings
+
+            yield from invisible_pose_findings(counts["INVISIBLE_POSES"], counts["POSES"])
         formats = [name or "xywh" for name in self.box_formats]
         if message := _scale_message(counts):
             yield "scale", message

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -20,14 +20,16 @@ from gpucoco.instances.ground_truth import GroundTruthSorter
 from gpucoco.instances.intake import Intake, image_lookup, read_slots
 from gpucoco.instances.match import Matches, match
 from gpucoco.instances.mistakes import Evidence
-from gpucoco.instances.partials import InstancePartials
 from gpucoco.instances.schema import CATEGORY_COLUMNS, LABEL_COLUMNS, store_schema
 from gpucoco.spec import Spec, make_grid
 from gpucoco.state.images import ImageRules
 from gpucoco.state.labels import distinct_labels, relabel
 from gpucoco.state.manager import State
-from gpucoco.state.partial.merge import Contents
 from gpucoco.state.task import Task
+
+if TYPE_CHECKING:
+    from gpucoco.state.partial.format import PartialRules
+    from gpucoco.state.partial.merge import Contents
 
 
 class Progress(NamedTuple):
@@ -72,7 +74,12 @@ class Instances(Task):
             keep_first=spec.duplicates == "first",
             read_labels=_read_labels,
         )
-        self.partials = InstancePartials(spec)
+
+    @property
+    def partials(self) -> PartialRules:
+        from gpucoco.instances.partials import InstancePartials
+
+        return InstancePartials(self.spec)
 
     @cached_property
     def _dataset_truth(self) -> GroundTruth | None:

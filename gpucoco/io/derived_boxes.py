@@ -11,10 +11,6 @@ from numpy.typing import NDArray
 
 from gpucoco.backend import backend_for
 from gpucoco.errors import InvalidAnnotation
-from gpucoco.geometry.masks.forms import Forms
-from gpucoco.geometry.masks.iou import describe_masks
-from gpucoco.geometry.masks.rle import raise_fault
-from gpucoco.geometry.masks.runs import BadMask
 from gpucoco.geometry.oriented import describe_quads
 from gpucoco.io import columns, schema
 
@@ -35,6 +31,11 @@ def measure_rles(masks: Sequence[Any], boxes: NDArray[np.float64], where: str, f
 
     A polygon gets no box, since the box of its vertices and that of its pixels differ, and both are in use.
     """
+    from gpucoco.geometry.masks.forms import Forms
+    from gpucoco.geometry.masks.iou import describe_masks
+    from gpucoco.geometry.masks.rle import raise_fault
+    from gpucoco.geometry.masks.runs import BadMask
+
     cpu = backend_for("cpu")
     is_rle = np.array([isinstance(mask, Mapping) for mask in masks], np.bool_)
     status = cpu.new_statuses()

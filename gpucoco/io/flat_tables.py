@@ -18,7 +18,6 @@ from gpucoco.data.dataset import Dataset
 from gpucoco.errors import InvalidAnnotation, worded
 from gpucoco.io import BoxTable, arrow_tables, sources
 from gpucoco.io.arrow_tables import Table
-from gpucoco.io.lines import check_decoded, read_text
 from gpucoco.params import check_choice
 
 # Names are compared in lower case, without "_", "-" and spaces. Corners come first, since beside them a width and a
@@ -141,6 +140,8 @@ def _read_csv(path: str) -> Table:
     import pyarrow as pa
     from pyarrow import compute
     from pyarrow import csv as arrow_csv
+
+    from gpucoco.io.lines import check_decoded, read_text
 
     text = read_text(path)
     check_decoded(text[max(text.find("\ufffd") - 30, 0) :][:60], path)

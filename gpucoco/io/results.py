@@ -29,7 +29,6 @@ from gpucoco.io import (
 )
 from gpucoco.io.columns import Columns
 from gpucoco.io.json_chunks import JsonList
-from gpucoco.io.lines import TextDetections
 from gpucoco.io.numbering import check_same_numbering, is_ultralytics_record, names_images_by_file, resolve_stems
 from gpucoco.params import Params
 from gpucoco.profiling import stage
@@ -81,7 +80,7 @@ def read_results(
     params.geometry.check_results(detections, strict)
     if dataset is None or has_label_map:
         return detections
-    if isinstance(detections, TextDetections) and detections.has_class_indices:
+    if getattr(detections, "has_class_indices", False):
         class_numbers.check_indices(detections, dataset)
     elif isinstance(detections, _RecordDetections) and (
         detections.is_ultralytics or (detections.is_file and dataset._yolo)

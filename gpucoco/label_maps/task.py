@@ -101,7 +101,10 @@ class MapTask(Task):
             "images": {"image": _INDEX, "fingerprint": np.dtype(np.uint64)},
         }
         self.images = ImageRules(None, None, None, keep_first, _read_sizes)
-        self.partials = MapPartials(self)
+
+    @property
+    def partials(self) -> MapPartials:
+        return MapPartials(self)
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -25,11 +25,13 @@ from gpucoco.profiling import stage
 from gpucoco.state.budget import MemoryBudget
 from gpucoco.state.images import ArrivingImages, ListedImages
 from gpucoco.state.labels import relabel
-from gpucoco.state.partial.format import read_partials, write_partial
-from gpucoco.state.partial.merge import Contents, group_by_image, plan_merge
 from gpucoco.state.queue import Queued, Statuses, with_statuses
 from gpucoco.state.store import Pending, Store, bytes_of, new_table, row_bytes
 from gpucoco.state.task import Task
+
+if TYPE_CHECKING:
+    from gpucoco.state.partial.merge import Contents
+
 
 PENDING_ROWS = 1 << 17  # Rows that have been checked wait until there are this many.
 DEFERRED_ROWS = 1 << 24  # Deferred rows wait until there are this many, or until they take half of the budget.
@@ -391,6 +393,8 @@ class StateManager:
     @stage("export")
     def export(self, state: State) -> Contents:
         """The state on the host, where it may share the store's memory. It must be all in the store, and joined."""
+        from gpucoco.state.partial.merge import Contents, group_by_image
+
         tables = {
             table: {name: self.backend.download(column) for name, column in columns.items()}
             for table, columns in state.store.tables().items()
@@ -403,16 +407,22 @@ class StateManager:
 
     def to_partial(self, state: State, rank_id: int | None) -> bytes:
         """The state must be as `export` needs it."""
+        from gpucoco.state.partial.format import write_partial
+
         return write_partial(self.export(state), self.task.partials, rank_id)
 
     def from_partials(
         self, partials: Iterable[bytes | memoryview], *, check_ranks: bool = True, only_padding: bool = False
     ) -> State:
+        from gpucoco.state.partial.format import read_partials
+
         return self.load(read_partials(partials, self.task.partials, self.task.images, check_ranks), only_padding)
 
     @stage("merge")
     def load(self, parts: Sequence[Contents], only_padding: bool = False) -> State:
         """The state that holds the union of the parts. `plan_merge` says what becomes of repeated images."""
+        from gpucoco.state.partial.merge import plan_merge
+
         if not parts:
             return self.empty_state()
         merge = plan_merge(parts, self.task.images, self.task.partials.identifying_columns, only_padding)

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gpucoco.backend import Array, Backend, Table
 from gpucoco.data.batches import Batch
 from gpucoco.data.reader import BatchReader, DeviceBatch, Later
 from gpucoco.state.images import ImageRules
-from gpucoco.state.partial.format import PartialRules
-from gpucoco.state.partial.merge import Contents
 from gpucoco.state.store import Columns, Schema
+
+if TYPE_CHECKING:
+    from gpucoco.state.partial.format import PartialRules
+    from gpucoco.state.partial.merge import Contents
 
 
 class Task(ABC):
@@ -37,7 +39,11 @@ class Task(ABC):
     headings: Mapping[str | None, str]
     allows_non_finite: bool
     images: ImageRules
-    partials: PartialRules
+
+    @property
+    @abstractmethod
+    def partials(self) -> PartialRules:
+        """What its partials hold, and when they may be merged."""
 
     @abstractmethod
     def constant_arrays(self) -> Iterable[tuple[str, Array]]:
