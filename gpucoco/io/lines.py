@@ -193,13 +193,15 @@ class Lines:
 
         arrow = importlib.import_module("pyarrow")
         counts: list[int] = []
-        parts = []
-        with ThreadPoolExecutor(1) as pool:  # One batch is parsed while the next is read.
+
+        def batches() -> Iterator[bytes]:
             for bodies in self._bodies():
-                counts += map(_count_lines, bodies)
-                if text := b"".join(bodies):
-                    parts.append(pool.submit(_parse, text, words))
-        tables = [part.result() for part in parts]
+                counts.extend(map(_count_lines, bodies))
+                yield b"".join(bodies)
+
+        with ThreadPoolExecutor(1) as pool:  # One batch is parsed while the next is read.
+            apply = pool.map if len(self.paths) > _BATCH_FILES and thread_count() > 1 else map
+            tables = list(apply(_parse, filter(None, batches()), itertools.repeat(words)))
         if not tables or any(table is None or table.shape[1] != tables[0].shape[1] for table in tables):
             return None
         table = arrow.concat_tables(tables)

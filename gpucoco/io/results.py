@@ -233,6 +233,9 @@ def _records(content: Any, name: str, dataset: Dataset | None) -> tuple[_Records
 
 
 def _first_record(records: _Records, where: str) -> dict[str, Any]:
+    if isinstance(records, JsonList):  # The first cut spares a whole chunk, unless it is a wrong guess.
+        tidy = next(records.decode(schema.FirstResult, records.start, records.cut_after(records.start + 1)), None)
+        records = tidy[1] if tidy else records
     if isinstance(records, arrow_tables.Table):
         batches = records.batches(schema.FirstResult, where, size=1)
     else:
