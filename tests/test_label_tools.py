@@ -517,3 +517,12 @@ def test_sizes_of_huge_images_and_of_neighbours():
         Image.new("L", (64, 48)).save(f"{turn}.jpg", exif=exif)
     sizes = read_sizes(["a.png", "a.png", "huge.png", "1.jpg", "8.jpg", "8.jpg", "empty.jpg"])
     assert sizes.tolist() == [[48, 64]] * 2 + [[40_000] * 2, [48, 64], [64, 48], [64, 48], [0, 0]]
+
+
+def test_a_header_may_end_on_either_side_of_the_first_read():
+    lengths = [*range(3755, 3775), 4000, 20_000]
+    for length in lengths:
+        Image.new("L", (length % 100 + 1, 7)).save(f"{length}.jpg", comment=b"x" * length)
+    ends = [Path(f"{length}.jpg").read_bytes().index(b"\xff\xda") + 10 for length in lengths]
+    assert {4095, 4096, 4097} <= set(ends)
+    assert read_sizes([f"{length}.jpg" for length in lengths]).tolist() == [[7, length % 100 + 1] for length in lengths]

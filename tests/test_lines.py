@@ -25,6 +25,7 @@ def assert_routes_agree(paths, named):
     numbers, counts = general.numbers([" ".join(row.split()[named:]) for row in general.rows])
     assert_same_bits(table.numbers, numbers.reshape(len(counts), -1))
     assert quick.file.tolist() == general.file.tolist()
+    assert all(quick.locate(row) == general.locate(row) for row in (0, len(counts) - 1))
     assert not named or [table.texts[kind] for kind in table.kind] == [row.split()[0] for row in general.rows]
     return True
 

@@ -72,9 +72,10 @@ def yolo(setting):
     images.mkdir()
     labels.mkdir()
     picture = io.BytesIO()
-    Image.new("RGB", (WIDTH, HEIGHT)).save(picture, "JPEG")
+    Image.new("RGB", (WIDTH, HEIGHT)).save(picture, "JPEG", comment=b"no stem yet.")
     for stem, rows in by_image.items():
-        (images / f"{stem}.jpg").write_bytes(picture.getvalue())
+        # As among photographs, no two headers are the same.
+        (images / f"{stem}.jpg").write_bytes(picture.getvalue().replace(b"no stem yet.", stem.encode()))
         lines = [
             f"{label} {(x + w / 2) / WIDTH:.6f} {(y + h / 2) / HEIGHT:.6f} {w / WIDTH:.6f} {h / HEIGHT:.6f}\n"
             for label, x, y, w, h in rows

@@ -12,6 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, JpegImagePlugin, PngImagePlugin, TiffImagePlugin
 
+from gpucoco.io.lines import read_bytes
+
 _WIDTH, _HEIGHT, _ORIENTATION = 256, 257, 274  # TIFF's and EXIF's tags.
 _QUARTER_TURNS = 5, 6, 7, 8
 _BUFFER_BYTES = 4096
@@ -62,6 +64,13 @@ def _size(file: BinaryIO, head: bytes) -> tuple[int, int]:
     return (width, height) if orientation in _QUARTER_TURNS else (height, width)
 
 
+def _size_in_head(head: bytes) -> tuple[tuple[int, int], bytes]:
+    """The size and the header, which is empty unless it ends within these first bytes of a file."""
+    file = io.BytesIO(head)
+    size = _size(file, head) if head.startswith((_JPEG, _PNG)) else (0, 0)
+    return size, head[: file.tell()] if size[0] and file.tell() < len(head) else b""
+
+
 def read_sizes(paths: Sequence[str]) -> NDArray[np.int64]:
     """[I, 2]: each picture's height and width as it is shown, and so as it was labelled. They are 0 if unreadable."""
     sizes: list[tuple[int, int]] = []
@@ -69,14 +78,13 @@ def read_sizes(paths: Sequence[str]) -> NDArray[np.int64]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="PIL")  # It warns of flaws in metadata that is not used.
         for path in paths:
-            with open(path, "rb", 0) as raw:
-                head = raw.read(_BUFFER_BYTES)
-                if parsed and head.startswith(parsed):
-                    sizes.append(sizes[-1])
-                    continue
-                raw.seek(0)
-                file = io.BufferedReader(raw, _BUFFER_BYTES)
-                sizes.append(_size(file, head))
-                is_whole = head.startswith((_JPEG, _PNG)) and sizes[-1][0] and file.tell() <= len(head)
-                parsed = head[: file.tell()] if is_whole else b""
+            head = read_bytes(path, _BUFFER_BYTES)
+            if parsed and head.startswith(parsed):
+                sizes.append(sizes[-1])
+                continue
+            size, parsed = _size_in_head(head)
+            if not parsed:
+                with open(path, "rb", _BUFFER_BYTES) as file:
+                    size = _size(file, head)
+            sizes.append(size)
     return np.array(sizes, np.int64).reshape(-1, 2)

@@ -37,12 +37,12 @@ def is_number(word: str) -> bool:
     return bool(_NUMBER.fullmatch(word))
 
 
-def read_bytes(path: str) -> bytes:
-    """A whole file. This takes half the time that `open` does, which counts for thousands of small files."""
+def read_bytes(path: str, first: int | None = None) -> bytes:
+    """A whole file, or at most its `first` bytes. For a small file this takes half the time of `open`."""
     descriptor = os.open(path, _READ_FLAGS)
     try:
-        start = os.read(descriptor, _FIRST_READ_BYTES)
-        if not (more := os.read(descriptor, 1)):
+        start = os.read(descriptor, first or _FIRST_READ_BYTES)
+        if first or not (more := os.read(descriptor, 1)):
             return start
         limits.check_size(os.fstat(descriptor).st_size, path)
         with open(descriptor, "rb", 0, closefd=False) as file:
@@ -228,7 +228,12 @@ class Lines:
 
     def locate(self, row: int) -> tuple[str, int]:
         """A row's file, and its line there, counted from 1."""
-        return self.paths[self.file[row]], int(self._rows.line[row])
+        file = self.file[row]
+        if "_rows" in vars(self):
+            return self.paths[file], int(self._rows.line[row])
+        # On the quick route, the rows are a file's last lines.
+        later_rows = int(np.searchsorted(self.file, file, side="right")) - row - 1
+        return self.paths[file], len(self._contents[file].splitlines()) - later_rows
 
     def error(self, row: int, problem: str) -> InvalidAnnotation:
         """An error that names a row's file and line."""
