@@ -199,6 +199,19 @@ def test_a_label_out_of_range_names_the_image_and_the_cause(device, predicted, t
     assert evaluator.images_seen == 0
 
 
+@pytest.mark.parametrize(
+    ("shift", "reduces", "message"),
+    [(-1, False, "below their own.*ADE20K.*reduce_zero_label=True"), (0, True, "above.*whether"), (1, False, "alike$")],
+)
+def test_labels_that_are_off_by_one_get_one_warning(shift, reduces, message):
+    targets = np.arange(1, 7).reshape(1, 2, 3)
+    evaluator = SemanticEvaluator(8, reduce_zero_label=reduces)
+    evaluator.update(targets + shift, targets)
+    with pytest.warns(gpucoco.EvalWarning, match=f"6 classes are mostly predicted as the class.*{message}"):
+        evaluator.snapshot()
+    assert evaluator.snapshot().metrics["mIoU"] == 0
+
+
 def test_other_bad_input_is_refused(device):
     evaluator = SemanticEvaluator(3)
     labels = np.zeros((2, 4, 4), np.uint8)

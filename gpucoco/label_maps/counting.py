@@ -11,7 +11,7 @@ from gpucoco.backend import Backend
 from gpucoco.data.batches import ArrayLike
 from gpucoco.label_maps.maps import MapBatch
 from gpucoco.label_maps.pairs import Pairs
-from gpucoco.label_maps.semantic import Semantic, SemanticEvaluator
+from gpucoco.label_maps.semantic import Semantic, SemanticEvaluator, SemanticSummary
 from gpucoco.state.partial.merge import HostTable
 
 
@@ -25,6 +25,9 @@ class _AnyLabels(Semantic):
 class _Counter(SemanticEvaluator):
     def _task_on(self, backend: Backend) -> Semantic:
         return _AnyLabels(backend, self._settings, keep_first=False)
+
+    def _likely_mistakes(self, summary: SemanticSummary) -> tuple[()]:
+        return ()
 
 
 class CountsPairs:

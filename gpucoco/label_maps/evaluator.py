@@ -78,7 +78,12 @@ class MapEvaluator(Evaluator, MapAnalyses, Generic[S]):
             {"image": np.repeat(contents.images, contents.counts["counts"]), **counts},
             contents.tables["images"]["fingerprint"].copy(),
         )
+        self._warn_once(self._likely_mistakes(summary))
         return summary if image_ids is None else summary.on_images(image_ids)
+
+    def _likely_mistakes(self, summary: S) -> Iterable[tuple[str, str]]:
+        """Each one's kind, and its warning."""
+        return ()
 
     def _summary(self) -> S:
         return self.snapshot()

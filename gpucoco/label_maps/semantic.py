@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -29,6 +29,7 @@ from gpucoco.state.partial.merge import HostTable
 from gpucoco.state.store import Columns
 
 MOST_CLASSES = 2**15 - 1  # The labels of logits are int16.
+_FEWEST_SHIFTED = 4  # Fewer classes may be taken for their neighbours by chance.
 FIGURES = "mIoU", "mAcc", "mDice", "fwIoU", "pAcc"
 _MEANS = {"either": "in the ground truth or the predictions", "ground_truth": "in the ground truth"}
 
@@ -255,6 +256,21 @@ class SemanticEvaluator(MapEvaluator[SemanticSummary]):
 
     def _task_on(self, backend: Backend) -> Semantic:
         return Semantic(backend, self._settings, self._duplicates == "first")
+
+    def _likely_mistakes(self, summary: SemanticSummary) -> Iterable[tuple[str, str]]:
+        target, predicted, pixels = (summary.counts[name] for name in ("target", "predicted", "pixels"))
+        true = np.bincount(target, pixels)
+        reduces = self._settings["reduce_zero_label"]
+        for shift, side in ((-1, "below"), (1, "above")):
+            shifted = np.count_nonzero(2 * np.bincount(target, pixels * (predicted - target == shift)) > true)
+            if shifted >= _FEWEST_SHIFTED and 2 * shifted > np.count_nonzero(true):
+                remedy = "Check that both sides number their classes alike"
+                if reduces == (shift > 0):
+                    asked = option("reduce_zero_label", True)
+                    remedy += (
+                        f", and whether {asked} is right" if reduces else f". For ADE20K and the like, pass {asked}"
+                    )
+                yield "labels", f"{shifted:,} classes are mostly predicted as the class {side} their own. {remedy}"
 
     @in_turn
     def update(
