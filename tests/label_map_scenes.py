@@ -60,6 +60,19 @@ def panoptic_scene(seed, images=6):
     return [list(side) for side in zip(*pairs, strict=True)]
 
 
+def with_stuff_fused(ids, info):
+    """Each stuff class takes its lowest id."""
+    ids, info = ids.copy(), [dict(each) for each in info]
+    for category in (each["id"] for each in CATEGORIES if not each["isthing"]):
+        parts = [each for each in info if each["category_id"] == category and not each.get("iscrowd")]
+        parts.sort(key=lambda each: each["id"])
+        for part in parts[1:]:
+            ids[ids == part["id"]] = parts[0]["id"]
+            parts[0]["area"] = int((ids == parts[0]["id"]).sum())
+            info.remove(part)
+    return ids, info
+
+
 def colours(ids):
     return (ids[..., None] >> [0, 8, 16]).astype(np.uint8)
 

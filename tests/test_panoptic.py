@@ -14,6 +14,7 @@ from tests.label_map_scenes import (
     colours,
     panoptic_image,
     panoptic_scene,
+    with_stuff_fused,
     write_panoptic,
 )
 
@@ -127,6 +128,18 @@ def test_each_frameworks_output_gives_the_same_figures(device, form):
     assert scored(given, on(device, targets)).metrics == scored(predictions, targets).metrics
 
 
+@pytest.mark.parametrize("parity", ["corrected", "strict"])
+@pytest.mark.parametrize("seed", [0, 2, 3])
+def test_fused_stuff_is_scored_as_if_it_had_one_id(seed, parity):
+    sides = panoptic_scene(seed)
+    expected = scored(*([with_stuff_fused(*image) for image in side] for side in sides), parity=parity)
+    fused = [Segments.from_outputs(side, fuse_stuff=True) for side in sides]
+    np.testing.assert_equal(dict(scored(*fused, parity=parity).counts), dict(expected.counts))
+    assert expected.metrics["PQ_stuff"] != scored(*sides, parity=parity).metrics["PQ_stuff"]
+    with pytest.raises(gpucoco.InvalidConfig, match="fuse_stuff"):
+        scored(*fused, boundary=True)
+
+
 def test_a_bare_thing_of_cityscapes_is_a_crowd():
     truth = Segments([np.array([[26, 26, 26001, 7, 7, 3]])], encoding="cityscapes")
     found = Segments([np.array([[26002, 26002, 26003, 7, 7, 7]])], encoding="cityscapes")
@@ -141,7 +154,8 @@ def test_a_bare_thing_of_cityscapes_is_a_crowd():
         ([], "pixels of id 4, which its segments_info does not list"),
         ([{"id": 4, "category_id": 7}, {"id": 5, "category_id": 7}], "lists id 5, which no pixel has"),
         ([{"id": 4, "category_id": 1}], "segment 4 has label 1, which is not a known category.*label_map"),
-        ([{"id": 4, "category_id": 7}, {"id": 4, "category_id": 3}], "listed with two categories"),
+        ([{"id": 4, "category_id": 7}, {"id": 4, "category_id": 3}], "two segments are listed with the id 4"),
+        ([{"id": 4, "label_id": 7, "was_fused": False}] * 2, "transformers reuses ids.*fuse_stuff=True"),
         ([{"id": 4}], "each with a numeric id and a category_id"),
         ([{"id": 4.5, "category_id": 7}], "must be whole"),
     ],

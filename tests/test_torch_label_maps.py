@@ -2,12 +2,15 @@
 
 import copy
 import importlib
+import json
 import pickle
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from gpucoco import InvalidAnnotation
+from tests.conftest import SHARED
 from tests.label_map_scenes import patches
 
 torch = pytest.importorskip("torch")
@@ -159,6 +162,27 @@ def test_panoptic_quality_refuses_bad_input_and_keeps_its_state():
     with pytest.raises(TypeError, match="Tensor"):
         ours.update(preds.numpy(), target)
     assert not any(state.any() for state in ours.metric_state.values())
+
+
+def test_panoptic_quality_of_coco():
+    folder = SHARED / "label_maps" / "coco_panoptic_2"
+    if not folder.is_dir():
+        pytest.skip("the public data is not at ../shared/label_maps")
+    truth, found, expected = (json.loads((folder / f"{name}.json").read_text()) for name in ("gt", "dt", "expect"))
+    kinds = ({each["id"] for each in truth["categories"] if each["isthing"] == isthing} for isthing in (1, 0))
+    metric = PanopticQuality(*kinds, allow_unknown_preds_category=True, return_sq_and_rq=True)
+
+    def read(side, annotation):
+        ids = np.asarray(Image.open(folder / side / annotation["file_name"])) @ [1, 256, 65536]
+        categories = np.full(ids.shape, -1)
+        for segment in annotation["segments_info"]:
+            categories[ids == segment["id"]] = segment["category_id"]
+        return torch.from_numpy(np.dstack([categories, ids])[None])
+
+    for prediction, target in zip(found["annotations"], truth["annotations"], strict=True):
+        metric.update(read("dt", prediction), read("gt", target))
+    assert metric.compute().tolist() == expected["torchmetrics"]["pq_sq_rq"]
+    assert metric.iou_sum.tolist() == expected["torchmetrics"]["iou_sum"]
 
 
 @BOTH

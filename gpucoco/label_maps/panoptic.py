@@ -289,7 +289,10 @@ class PanopticEvaluator(MapEvaluator[PanopticSummary]):
             targets: The ground truth, likewise.
             image_ids: An integer or a text for each image. Give them in every batch or in none.
         """
-        self._add(as_batch("predictions", predictions), as_batch("targets", targets), image_ids)
+        sides = as_batch("predictions", predictions), as_batch("targets", targets)
+        if self._settings["boundary"] and any(side.reading.fuses_stuff for side in sides):
+            raise InvalidConfig("boundary PQ finds rims by id, so in place of fuse_stuff give each stuff class one id")
+        self._add(*sides, image_ids)
 
 
 def _read_categories(given: Any) -> tuple[dict[str, Any], ...]:

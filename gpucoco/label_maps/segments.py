@@ -32,6 +32,7 @@ class Segments:
             label for stuff and crowds, with any unknown label for void.
         label_divisor: The divisor of an encoding.
         label_map: The labels to category ids: a dict, or a sequence that labels index.
+        fuse_stuff: All of an image's segments of one stuff category count as one. Boundary PQ does not take it.
     """
 
     ids: ArrayLike
@@ -40,6 +41,7 @@ class Segments:
     encoding: str | None = None
     label_divisor: int = 1000
     label_map: LabelMap | None = None
+    fuse_stuff: bool = False
 
     def __post_init__(self) -> None:
         if (self.info is None) == (self.encoding is None) or self.encoding not in (None, *ENCODINGS):
@@ -50,8 +52,10 @@ class Segments:
             raise InvalidAnnotation(f"label_divisor is {self.label_divisor!r}; it must be a positive integer")
 
     @classmethod
-    def from_outputs(cls, outputs: Sequence[Any], *, label_map: LabelMap | None = None) -> Segments:
-        """From `outputs` with an entry for each image. `label_map` is the constructor's.
+    def from_outputs(
+        cls, outputs: Sequence[Any], *, label_map: LabelMap | None = None, fuse_stuff: bool = False
+    ) -> Segments:
+        """From `outputs` with an entry for each image. `label_map` and `fuse_stuff` are the constructor's.
 
         An entry is detectron2's pair of ids and `segments_info`, or transformers' dict of `segmentation` and
         `segments_info`.
@@ -65,7 +69,7 @@ class Segments:
                     "segments_info. For ids that encode their category, give gpucoco.Segments an encoding"
                 )
             pairs.append(pair)
-        return cls([ids for ids, _ in pairs], [info for _, info in pairs], label_map=label_map)
+        return cls([ids for ids, _ in pairs], [info for _, info in pairs], label_map=label_map, fuse_stuff=fuse_stuff)
 
 
 class Listed(NamedTuple):
@@ -85,6 +89,7 @@ class Reading(NamedTuple):
     encoding: str | None
     divisor: int
     label_map: Mapping[Any, Any] | None
+    fuses_stuff: bool
 
 
 class SegmentTable(NamedTuple):
@@ -114,7 +119,9 @@ def as_batch(side: str, given: Segments | Sequence[Any]) -> MapBatch:
     labels = segments.label_map
     label_map = None if labels is None else dict(labels if isinstance(labels, Mapping) else enumerate(labels))
     listed = None if segments.info is None else _listed(batch, segments.info)
-    batch.reading = Reading(listed, segments.encoding, int(segments.label_divisor), label_map)
+    batch.reading = Reading(
+        listed, segments.encoding, int(segments.label_divisor), label_map, bool(segments.fuse_stuff)
+    )
     return batch
 
 
@@ -142,9 +149,17 @@ def _listed(batch: MapBatch, info: Sequence[Sequence[Mapping[str, Any]]]) -> Lis
     is_repeated = listed.key[1:] == listed.key[:-1]  # transformers lists fused stuff once for each of its parts.
     if not is_repeated.any():
         return listed
-    for row in np.flatnonzero(is_repeated & (listed.label[1:] != listed.label[:-1]))[:1]:
+    is_unfused = np.array([each.get("was_fused") is False for own in info for each in own])[order]
+    are_two = (listed.label[1:] != listed.label[:-1]) | is_unfused[1:]
+    for row in np.flatnonzero(is_repeated & are_two)[:1]:
         slot, id = _slot_and_id(listed.key[row])
-        raise batch.image_error(slot, f"segment {id} is listed with two categories. Give each segment an id of its own")
+        remedy = "Give each segment an id of its own"
+        if "was_fused" in info[slot][0]:
+            remedy = (
+                "transformers reuses ids after it has fused a segment. Pass it label_ids_to_fuse=set(), and give its "
+                "output to Segments.from_outputs with fuse_stuff=True"
+            )
+        raise batch.image_error(slot, f"two segments are listed with the id {id}. {remedy}")
     return Listed(*(column[np.append(~is_repeated, True)] for column in listed))
 
 
@@ -174,7 +189,20 @@ def segment_table(
     rows = np.searchsorted(listed.key, keys)
     absent = np.where((ids == 0) | (ids == -1), VOID, UNLISTED) if reading.listed else VOID
     of_pair = np.where(np.append(listed.key, -1)[rows] == keys, rows, absent)
-    return SegmentTable(slot, id, category, listed.is_crowd, listed.area, listed.position, of_pair)
+    table = SegmentTable(slot, id, category, listed.is_crowd, listed.area, listed.position, of_pair)
+    return _with_stuff_fused(table, is_thing) if reading.fuses_stuff else table
+
+
+def _with_stuff_fused(table: SegmentTable, is_thing: NDArray[np.bool_]) -> SegmentTable:
+    """A fused segment has the lowest id of its parts. Crowds stay apart."""
+    rows = np.arange(len(table.id))
+    groups = np.where(is_thing[table.category] | table.is_crowd, -1 - rows, table.slot << 32 | table.category)
+    _, firsts, group = np.unique(groups, return_index=True, return_inverse=True)
+    kept, new_row = np.unique(firsts[group], return_inverse=True)
+    fused = SegmentTable(*(column[kept] for column in table[:-1]), table.of_pair)  # type: ignore[arg-type, call-arg]
+    of_pair = np.append(new_row, [UNLISTED, VOID])[table.of_pair]  # Those two index themselves, from the end.
+    areas = np.bincount(new_row, table.stated_area, len(kept)).astype(np.float64)
+    return fused._replace(stated_area=areas, of_pair=of_pair)
 
 
 def _mapped(labels: NDArray[Any], label_map: Mapping[Any, Any]) -> NDArray[Any]:
