@@ -197,7 +197,7 @@ class EvaluatorGroup:
         first: dict[Any, int] = {image.id: position for position, image in reversed(in_turns)}
         if None not in first and padding.only_evens_out([[image for _, image in own] for own in kept]):
             return {id: first[id] for id in Ids(first).values}
-        return self.images_in_turns()
+        return {number: position for number, (position, _) in enumerate(in_turns)}
 
     def gather(self, process_group: Any = None, *, in_turns: bool = True) -> EvaluatorGroup:
         """A new group with every rank's images, or this one if there is no other rank. Every rank must call it.

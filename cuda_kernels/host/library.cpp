@@ -33,11 +33,18 @@ EXPORT bool stable_order(const Key* keys, i64 key_count, i64 rows, ThreadPool* p
   }
 }
 
-// Most of this time goes into the faults of fresh pages, and several threads can take those at once.
+// Most of the time of these two goes into the faults of fresh pages, and several threads can take those at once.
 EXPORT void fill_with_zeros(char* bytes, i64 size, ThreadPool* pool, i64 threads) {
   const i64 step = 1 << 18;
   run_tasks((size + step - 1) / step, {pool, threads},
             [&](i64 task) { std::memset(bytes + task * step, 0, std::min(step, size - task * step)); });
+}
+
+// `starts` is [count + 1]: the first byte of each part in `joined`.
+EXPORT void join_parts(const char* const* parts, const i64* starts, i64 count, char* joined, ThreadPool* pool,
+                       i64 threads) {
+  run_tasks(count, {pool, threads},
+            [&](i64 part) { std::memcpy(joined + starts[part], parts[part], starts[part + 1] - starts[part]); });
 }
 
 // `offsets` is [rows + 1]. NumPy's cumsum takes several times as long when it has to widen.

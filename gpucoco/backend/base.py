@@ -156,7 +156,8 @@ class Backend(ABC):
     def launch_packed(self, kernel: str, items: int, packed: bytes, cost: int = 1) -> None: ...
 
     @abstractmethod
-    def concatenate(self, arrays: Sequence[Array]) -> Array: ...
+    def concatenate(self, arrays: Sequence[Array]) -> Array:
+        """Joins arrays of one dtype and one shape of row."""
 
     @abstractmethod
     def offsets(self, counts: Array) -> Array:

@@ -16,14 +16,14 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from gpucoco.backend import container, source
-from gpucoco.backend.arrays import Array, address_of, host_array, host_view
+from gpucoco.backend.arrays import Array, address_of, host_array, host_view, starts
 from gpucoco.backend.base import NO_CONTEXT, Backend, Key, Shape
 from gpucoco.backend.signature import struct_signature
 from gpucoco.errors import InvalidConfig
 from gpucoco.profiling import stage
 
 _ROWS_PER_TASK = 16_384  # So many take tens of microseconds, which is about what waking a thread costs.
-_THREADED_BYTES = 1 << 20  # A smaller array is zeroed on one thread.
+_THREADED_BYTES = 1 << 20  # A smaller array is zeroed or joined on one thread.
 _LAUNCH = Struct("=QqqQq")  # the head of the buffer that `launch` in library.cpp takes
 
 
@@ -37,6 +37,7 @@ def library() -> ctypes.CDLL:
     loaded.stable_order.argtypes = (ctypes.c_char_p, number, number, pointer, number, pointer, pointer)
     loaded.stable_order.restype = ctypes.c_bool
     loaded.fill_with_zeros.argtypes = (pointer, number, pointer, number)
+    loaded.join_parts.argtypes = (pointer, pointer, number, pointer, pointer, number)
     loaded.running_sum.argtypes = (pointer, number, number, number, pointer)
     return loaded
 
@@ -127,7 +128,13 @@ class CpuBackend(Backend):
         run(_LAUNCH.pack(entry, items, per_task, pool, threads) + packed)
 
     def concatenate(self, arrays: Sequence[Array]) -> Array:
-        return _own(np.concatenate([array.data for array in arrays]))
+        joined = self.empty((sum(map(len, arrays)), *arrays[0].shape[1:]), arrays[0].dtype)
+        parts = np.array([array.pointer for array in arrays], np.uintp)
+        firsts = starts([array.data.nbytes for array in arrays])
+        assert firsts[-1] == joined.data.nbytes
+        threads = _threads() if joined.data.nbytes >= _THREADED_BYTES else (0, 1)
+        library().join_parts(address_of(parts), address_of(firsts), len(arrays), joined.pointer, *threads)
+        return joined
 
     def offsets(self, counts: Array) -> Array:
         offsets = self.empty(len(counts) + 1, np.int64)
