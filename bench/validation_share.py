@@ -99,14 +99,15 @@ def forward_seconds(make_model):
 
 def seconds_of(run, post_processing, setting):
     """The seconds of the whole job and of its post-processing, and its figures."""
-    clock = Clock()
+    clock, whole = Clock(), Clock()
     with contextlib.ExitStack() as stack:
         if post_processing:
             path, _, name = post_processing.rpartition(".")
             owner = pkgutil.resolve_name(path)
             stack.enter_context(mock.patch.object(owner, name, clock.timed(getattr(owner, name))))
-        seconds, figures = measured(run, setting)
-    return seconds, clock.seconds, figures
+        seconds, figures = measured(whole.timed(run), setting)
+    # A case without post-processing runs the framework's whole loop, and itself counts the evaluator's calls.
+    return whole.seconds if post_processing else seconds, clock.seconds, figures
 
 
 def row(name, setting, repeats):

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 from bench.agreement import Agreement, summed
-from bench.harness import Case, Unavailable
+from bench.harness import Case, SelfTimed, Unavailable, timed
 from gpucoco.synthetic import Shape
 from tests import ultralytics_oracle
 
@@ -42,7 +42,10 @@ def share_gone(ours, stock, agreement, with_masks=False):
 
 
 def rfdetr(with_masks, setting):
-    """The post-processor and the callback's hooks, with its default backend. The model's masks are 108 by 108."""
+    """The callback's hooks, with its default backend. The model's masks are 108 by 108.
+
+    The post-processor counts only with masks: for boxes both sides run the same.
+    """
     import torch
     from rfdetr.models.postprocess import PostProcess
     from rfdetr.training.callbacks import COCOEvalCallback
@@ -64,7 +67,7 @@ def rfdetr(with_masks, setting):
         outputs = loop.as_outputs(preds, shape.categories, (108, 108) if with_masks else None)
         batches.append((on_device(setting, **outputs), truths))
 
-    def run(kind):
+    def validate(kind, post_seconds):
         trainer = SimpleNamespace(callback_metrics={}, callbacks=[], is_global_zero=False, datamodule=None)
         module = mock.Mock(postprocess=PostProcess(shape.detections_per_image))
         callback = kind(segmentation=with_masks, log_per_class_metrics=False, in_notebook=False)
@@ -72,10 +75,17 @@ def rfdetr(with_masks, setting):
         callback.on_validation_start(trainer, module)
         callback.on_validation_epoch_start(trainer, module)
         for position, (outputs, targets) in enumerate(batches):
-            results = module.postprocess(outputs, torch.stack([each["orig_size"] for each in targets]))
+            sizes = torch.stack([each["orig_size"] for each in targets])
+            seconds, results = timed(functools.partial(module.postprocess, outputs, sizes), setting)
+            post_seconds.append(seconds)
             callback.on_validation_batch_end(trainer, module, {"results": results, "targets": targets}, None, position)
         callback.on_validation_epoch_end(trainer, module)
         return list(map(float, trainer.callback_metrics.values()))
+
+    def run(kind):
+        post_seconds = []
+        seconds, figures = timed(lambda: validate(kind, post_seconds), setting)
+        return SelfTimed(seconds if with_masks else seconds - sum(post_seconds), figures)
 
     return share_gone(lambda: run(rfdetr.COCOEvalCallback), lambda: run(COCOEvalCallback), LOGGED)
 

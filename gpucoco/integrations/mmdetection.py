@@ -100,6 +100,8 @@ class GpuCocoMetric(Analysable, CocoMetric):  # type: ignore[misc]
         if self._dataset is None:
             super().process(data_batch, data_samples)
             return
+        if any("pred_instances" not in sample for sample in data_samples):
+            raise InvalidAnnotation("a sample has no pred_instances, so the model has another task than detection")
         found = [sample["pred_instances"] for sample in data_samples]
         dicts = [_as_dict(instances, self.metrics) for instances in found]
         batch = Detections.from_dicts(dicts, [sample["img_id"] for sample in data_samples], box_format="xyxy")

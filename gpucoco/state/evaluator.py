@@ -213,7 +213,7 @@ class Evaluator(ABC):
 
     def __del__(self) -> None:
         """A model may need the memory. The state has to go first, since only blocks that are free can be released."""
-        if vars(self).get("_published") and not sys.is_finalizing():
+        if vars(self).get("_published") and sys and not sys.is_finalizing():  # At exit, a module's names become None.
             backend = self._state.manager.backend
             vars(self).clear()
             backend.release_memory()

@@ -1,5 +1,6 @@
 """The evaluators against detectron2's own, in `DefaultTrainer.test`."""
 
+import contextlib
 import functools
 import logging
 import subprocess
@@ -16,11 +17,13 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from gpucoco import InvalidAnnotation, InvalidConfig
 from gpucoco.integrations import detectron2 as ours
 from tests import accelerator_tensors, manual
+from tests.device_arrays import no_wait_for_own_work
 from tests.frameworks import replay
 from tests.frameworks.detectron2.loop import register, validate
 from tests.torchrun import torchrun
 
 typical = accelerator_tensors.typical
+torch_cuda = accelerator_tensors.torch_cuda
 
 
 @pytest.fixture
@@ -164,3 +167,22 @@ def test_on_an_accelerator(typical, make_scene, tmp_path):
             np.testing.assert_equal(validate(name, typical.put(predictions), ours.COCOEvaluator(name)), expected)
     each_once = sum(column.nbytes for entry in predictions.values() for column in entry.values())
     assert typical.downloaded == (0 if typical.kind == "cuda" else 2 * each_once)
+
+
+@pytest.mark.parametrize("make_scene", [replay.with_masks, replay.with_keypoints])
+def test_no_batch_waits_once_the_ground_truth_is_there(torch_cuda, make_scene, tmp_path):
+    truth, results = make_scene(1)
+    name = register(truth, tmp_path)
+    evaluator = ours.COCOEvaluator(name)
+    process, waits = evaluator.process, []
+
+    def counted(*args):
+        kernels = no_wait_for_own_work(torch_cuda.runtime) if waits else contextlib.nullcontext()
+        with torch_cuda.counting() as counter, kernels:
+            process(*args)
+        del counter["kernels"]  # Masks may wait for the batch before.
+        waits.append(+counter)
+
+    evaluator.process = counted
+    validate(name, torch_cuda.put(replay.tensors(truth, results)), evaluator)
+    assert waits[1:] == [{}] * (len(truth["images"]) - 1)

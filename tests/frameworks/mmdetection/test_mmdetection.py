@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from mmdet.datasets.api_wrappers import COCOeval
 
+from gpucoco import InvalidAnnotation
 from tests import accelerator_tensors
 from tests.frameworks import replay
 from tests.frameworks.mmdetection.loop import RECIPE, runner
@@ -144,3 +145,14 @@ def test_on_an_accelerator(typical, tmp_path):
         assert [own.val(), own.val()] == [expected] * 2
     each_once = sum(column.numpy().nbytes for entry in predictions.values() for column in entry.values())
     assert typical.downloaded == (0 if typical.kind == "cuda" else 2 * each_once)
+
+
+def test_a_model_of_another_task_is_refused(tmp_path):
+    truth, results = replay.with_masks(1)
+    predictions = replay.tensors(truth, results)
+    own = runner(truth, predictions, tmp_path, {"type": "GpuCocoMetric", "metric": "segm"})
+    (metric,) = own.val_evaluator.metrics
+    with pytest.raises(InvalidAnnotation, match="another task"):
+        metric.process(None, [{"img_id": 1, "pred_sem_seg": {}}])
+    with pytest.raises(InvalidAnnotation, match="needs masks"):
+        metric.process(None, [{"img_id": 1, "pred_instances": dict.fromkeys(["labels", "scores", "bboxes"], ())}])
