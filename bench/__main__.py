@@ -17,21 +17,13 @@ from bench import peers, report
 from bench.cases import all_cases, by_workload
 from bench.harness import Measurement, Setting, Unavailable, measure
 from bench.kernels import kernel_table
+from bench.targets import TARGETS
 from gpucoco import DeviceUnavailable
 from gpucoco.backend import backend_for
 from gpucoco.backend.cpu import thread_count
 
 FAST_PEERS = ("ultrafast-pycocotools", "hotcoco", "vernier")
 SLOW_PEERS = ("faster-coco-eval", "pycocotools")
-DEFAULT_CASES = [  # One or two for each interface and each kind of input.
-    *("evaluate/small", "evaluate/coco", "evaluate/rfdetr", "evaluate/real-detr", "stream-16/rfdetr", "merge/rfdetr"),
-    *("metric/rfdetr", "coco-evaluator/rfdetr", "compat/coco", "ultralytics/rfdetr", "error-types/coco"),
-    *("keypoints/coco", "oriented/coco", "masks/dense", "masks/rle"),
-    *(f"raw-masks/{form}{size}" for size in ("", "-1080p") for form in ("logits", "box", "prototypes")),
-    "raw-masks/logits-noisy",
-    *("semantic/logits", "semantic/uint8", "semantic/int64", "panoptic/arrays"),
-    *("files/coco", "yolo-predictions/coco", "formats/voc", "command/small"),
-]
 
 
 def devices(wanted):
@@ -89,7 +81,7 @@ def progress(measurement):
 def make_parser():
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument(
-        "patterns", nargs="*", default=DEFAULT_CASES, metavar="CASE", help="names or patterns: '*' is all"
+        "patterns", nargs="*", default=list(TARGETS), metavar="CASE", help="names or patterns: '*' is all"
     )
     parser.add_argument("--list", action="store_true", help="list the cases")
     parser.add_argument("--skip", action="append", default=[], metavar="CASE", help="leave out a name or a pattern")

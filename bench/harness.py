@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bench.agreement import SUMMARY_FIGURES, Agreement
+from bench.targets import targets_of
 from gpucoco.backend import backend_for
 from gpucoco.profiling import time_stages
 
@@ -96,12 +97,10 @@ class Case:
 
     ours: Callable
     peers: dict[str, Callable]
-    target: float | None = None  # the ratio to reach
     agreement: Agreement = SUMMARY_FIGURES
     # Further text or Goals for the table, from the median seconds of each contender.
     notes: Callable[[dict[str, float]], dict[str, str | Goal]] = lambda seconds: {}
     with_curves: Callable | None = None  # our job again, with `precision` and `scores` read
-    curves_target: float | None = None
     checks: list[Check] = field(default_factory=list)
 
 
@@ -274,8 +273,7 @@ def measure(name, case, setting, repeats, patience):
         notes = case.notes(seconds)
     measurement = Measurement(
         name,
-        case.target,
-        case.curves_target,
+        *targets_of(name, setting.on_gpu),
         seconds,
         runs={contender: len(taken) - 1 for contender, taken in times.items()},
         cold=[contender for contender, taken in times.items() if len(taken) == 1],

@@ -128,7 +128,7 @@ def contenders(setting, truth, results, caps, iou_type="bbox", lvis=False, sigma
     return {peer: job(peer) for peer in able}
 
 
-def curves_options(read_curves, jobs, target=2):
+def curves_options(read_curves, jobs):
     """A Case's options for the second ratio. `read_curves` is our whole job, and gives `precision` and `scores`.
 
     They are compared with one peer's. That is vernier only if it is alone, since they need its slower route.
@@ -143,15 +143,15 @@ def curves_options(read_curves, jobs, target=2):
         )
         for peer in sorted(jobs, key=lambda peer: peer == "vernier")[:1]
     ]
-    return {"with_curves": with_curves, "curves_target": target, "checks": checks}
+    return {"with_curves": with_curves, "checks": checks}
 
 
-def both_ratios(evaluate, jobs, caps, target=2, curves_target=2, **options):
+def both_ratios(evaluate, jobs, caps, **options):
     """A case that times `evaluate`, which gives a Summary, to its figures and with its curves read too."""
 
     def read_curves():
         summary = evaluate()
         return summary.precision, summary.scores
 
-    options |= curves_options(read_curves, jobs, curves_target)
-    return Case(lambda: evaluate().stats, jobs, target, summary_figures(caps), **options)
+    options |= curves_options(read_curves, jobs)
+    return Case(lambda: evaluate().stats, jobs, summary_figures(caps), **options)

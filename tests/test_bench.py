@@ -11,6 +11,7 @@ from bench import peers, real, report
 from bench.agreement import Agreement, Disagreement, summary_figures
 from bench.cases import all_cases, by_workload
 from bench.harness import OURS, WITH_CURVES, Case, Check, Goal, Measurement, SelfTimed, Setting, Unavailable, measure
+from bench.targets import TARGETS
 
 EXACT = Agreement("figures")
 
@@ -51,12 +52,12 @@ def test_only_an_absent_headline_is_left_out():
 
 def test_slow_peers_are_timed_warm_or_marked_cold(setting):
     contenders = {"fast": taking(0.2, 0.1), "outpaced": taking(0.9, 0.7), "outpaced and slow": taking(2, 1.5)}
-    case = Case(taking(1, 0.02), contenders, 2, with_curves=taking(1, 0.05), curves_target=4)
-    found = measure("case", case, setting, repeats=5, patience=10)
+    case = Case(taking(1, 0.02), contenders, with_curves=taking(1, 0.05))
+    found = measure("evaluate/coco", case, setting, repeats=5, patience=10)
     assert found.runs == {OURS: 5, WITH_CURVES: 5, "fast": 10, "outpaced": 1, "outpaced and slow": 0}
     assert found.seconds["outpaced"] == 0.7
     assert found.cold == ["outpaced and slow"]
-    assert found.goals == {OURS: Goal(5, 2), WITH_CURVES: Goal(2, 4)}
+    assert found.goals == {OURS: Goal(5, 7), WITH_CURVES: Goal(2, 7)}
 
     alone = measure("case", Case(taking(1), {"peer": taking(11, 9)}), setting, repeats=2, patience=10)
     assert "11000.0 cold" in report.text("title", [alone])
@@ -83,7 +84,7 @@ def test_a_failure_loses_no_other_case(monkeypatch, tmp_path, capsys):
 
     def last(setting):
         assert [len(run) for run in json.loads(saved.read_bytes()).values()] == [5]
-        return Case(taking(1), {"peer": taking(3)}, 2)
+        return Case(taking(1), {"peer": taking(3)})
 
     cases = {
         "a/figures": lambda setting: Case(lambda: [1], {"peer": lambda: [2]}),
@@ -94,6 +95,7 @@ def test_a_failure_loses_no_other_case(monkeypatch, tmp_path, capsys):
         "a/last": last,
     }
     monkeypatch.setattr(command, "all_cases", lambda: cases)
+    monkeypatch.setitem(TARGETS, "a/last", 2)
     options = ["--device=cpu", "--repeats=1", f"--save={saved}"]
     assert command.main(["*", *options]) == 1
     printed = capsys.readouterr().out
@@ -106,14 +108,16 @@ def test_a_failure_loses_no_other_case(monkeypatch, tmp_path, capsys):
 
 
 def test_a_missed_target_fails_the_run(monkeypatch):
-    cases = {f"a/{target}": lambda _, target=target: Case(taking(1), {"peer": taking(3)}, target) for target in (2, 4)}
+    cases = dict.fromkeys(["a/2", "a/4"], lambda _: Case(taking(1), {"peer": taking(3)}))
+    monkeypatch.setitem(TARGETS, "a/2", 2)
+    monkeypatch.setitem(TARGETS, "a/4", 4)
     monkeypatch.setattr(command, "all_cases", lambda: cases)
     runs = (["a/2"], ["a/*"], ["a/*", "--allow-misses"])
     assert [command.main([*arguments, "--device=cpu", "--repeats=1"]) for arguments in runs] == [0, 1, 0]
 
 
 def test_the_default_cases_exist():
-    assert set(command.DEFAULT_CASES) <= set(all_cases())
+    assert set(TARGETS) <= set(all_cases())
 
 
 def test_cases_of_one_workload_run_together():

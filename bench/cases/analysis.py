@@ -11,7 +11,7 @@ import gpucoco
 from bench import peers
 from bench.agreement import Agreement, summed
 from bench.cases.boxes import on_device
-from bench.harness import Case, Check, Goal
+from bench.harness import Case, Check
 from bench.workloads import workload
 from gpucoco import synthetic
 from gpucoco.backend.cpu import thread_count
@@ -71,9 +71,7 @@ class Contest:
         def whole(match, analyse):
             return (lambda: analyse(match())) if analyse else match
 
-        return Case(
-            whole(self.ours, ours), {peer: whole(*steps) for peer, steps in theirs.items()}, 2, agreement, notes
-        )
+        return Case(whole(self.ours, ours), {peer: whole(*steps) for peer, steps in theirs.items()}, agreement, notes)
 
     def after_evaluate(self, peer, analyse):
         return {peer: (lambda: self.evaluated(peer), analyse)}
@@ -244,7 +242,7 @@ def compare(name, setting, draws=None):
             without, with_draws = (timeit.timeit(functools.partial(theirs(), n), number=1) for n in (0, PEER_DRAWS))
             taken = (with_draws - without) / PEER_DRAWS
             found[f"hotcoco, {PEER_DRAWS} draws,"] = f"{taken * 1e3:.1f} ms each"
-            found["ratio per draw"] = Goal(taken / per_draw, 5)
+            found["ratio per draw"] = f"{taken / per_draw:.1f}x"
         return found
 
     check = Check(

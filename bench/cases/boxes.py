@@ -17,15 +17,12 @@ from bench.workloads import NAMES, TILED, image_rows, workload
 from gpucoco import synthetic
 from gpucoco.backend.cpu import thread_count
 
-# workload: the ratio to reach on the CPU to the figures, and with the curves read. For the others both are 2.
-TARGETS = {"coco": (7, 7), "rfdetr": (8, 8)}
-
 
 def on_device(columns, setting):
     return {name: setting.put(column) for name, column in columns.items()}
 
 
-def one_call(work, setting, truth=None, params=None, targets=(2, 2)):
+def one_call(work, setting, truth=None, params=None):
     """Peers get pycocotools' [N, 7] array ready made; on a GPU they copy it to the host first."""
     truth, params = truth or work.truth, params or work.params
     dataset, rows = gpucoco.Dataset.load(truth), setting.put(work.rows())
@@ -45,14 +42,11 @@ def one_call(work, setting, truth=None, params=None, targets=(2, 2)):
             found["without the peer's copy"] = f"{(peer - copy) / seconds['gpucoco']:.1f}x"
         return found
 
-    return peers.both_ratios(lambda: gpucoco.evaluate(dataset, detections, params), jobs, caps, *targets, notes=notes)
+    return peers.both_ratios(lambda: gpucoco.evaluate(dataset, detections, params), jobs, caps, notes=notes)
 
 
 def evaluate(name, setting):
-    targets = TARGETS.get(name, (2, 2))
-    if setting.on_gpu:
-        targets = 50 if name == "rfdetr" else targets[0], None
-    return one_call(workload(name, setting.seed), setting, targets=targets)
+    return one_call(workload(name, setting.seed), setting)
 
 
 def from_host(name, setting):
@@ -170,7 +164,7 @@ def stream(name, size, setting, checks="immediate"):
         "hotcoco": lambda: peers.finish(feeders["hotcoco"](everything).finalize()),
         "vernier": lambda: feeders["vernier"](everything).finalize().stats,
     }
-    return Case(ours, {peer: jobs[peer] for peer in feeders}, target=3 if size == 16 else 2, notes=notes)
+    return Case(ours, {peer: jobs[peer] for peer in feeders}, notes=notes)
 
 
 def merge(name, setting):
@@ -205,7 +199,7 @@ def merge(name, setting):
             .stats
         )
 
-    return Case(ours, jobs, 2, summary_figures(work.caps), notes)
+    return Case(ours, jobs, summary_figures(work.caps), notes)
 
 
 CASES = {

@@ -66,7 +66,7 @@ def write_files(work, setting, change=as_generated):
     return peers.write_truth(truth, setting), path
 
 
-def from_files(work, setting, truth, ours, theirs, target=1, **options):
+def from_files(work, setting, truth, ours, theirs, **options):
     """`ours` is our results' path. `theirs(peer)` gives a peer's JSON, as a path or bytes, inside its timing."""
 
     def job(peer):
@@ -79,7 +79,6 @@ def from_files(work, setting, truth, ours, theirs, target=1, **options):
     return Case(
         ours=lambda: gpucoco.evaluate(truth, ours, work.params, device=setting.device, **options).stats,
         peers={peer: functools.partial(job, peer) for peer in setting.peers},
-        target=target,
         agreement=summary_figures(work.caps),
         notes=lambda seconds: {"results": f"{size / 1e6:,.0f} MB"},
     )
@@ -124,7 +123,7 @@ def as_table(work):
 
 def parquet(work, path):
     pyarrow.parquet.write_table(as_table(work), path)
-    return path, {"target": 3 if work.shape.images > 100 else None}
+    return path, {}
 
 
 def json_lines(work, path):
@@ -160,12 +159,11 @@ def results_by_class(work, folder):
     return folder, {}
 
 
-def in_memory(work, setting, ours, theirs, target=None):
+def in_memory(work, setting, ours, theirs):
     dataset = gpucoco.Dataset.load(work.truth)
     return Case(
         ours=lambda: gpucoco.evaluate(dataset, ours, work.params, device=setting.device).stats,
         peers=peers.contenders(setting, work.truth, lambda peer: theirs, work.caps),
-        target=target,
         agreement=summary_figures(work.caps),
     )
 
@@ -180,7 +178,7 @@ def records(name, setting):
 def table(name, setting):
     """An Arrow table, which pandas' and Polars' become too. The peers get the [N, 7] array."""
     work = workload(name, setting.seed)
-    return in_memory(work, setting, as_table(work), work.rows(), target=2)
+    return in_memory(work, setting, as_table(work), work.rows())
 
 
 def last_line(setting, *arguments):
@@ -204,7 +202,6 @@ def command(name, setting):
     return Case(
         ours=lambda: last_line(setting, "-m", "gpucoco", "eval", *paths, *options)["stats"],
         peers={peer: functools.partial(last_line, setting, "-c", script(peer), *paths, caps) for peer in setting.peers},
-        target=0.8,
         agreement=summary_figures(work.caps),
     )
 

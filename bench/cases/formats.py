@@ -60,7 +60,7 @@ def reading(setting, path, read_with_hotcoco):
         return len(coco.get_img_ids()), len(coco.get_ann_ids())
 
     jobs = {"hotcoco": hotcoco} if "hotcoco" in setting.peers else {}
-    return Case(ours, jobs, target=1, agreement=Agreement("The counts of images and of objects"))
+    return Case(ours, jobs, agreement=Agreement("The counts of images and of objects"))
 
 
 def yolo(setting):

@@ -85,7 +85,6 @@ def metric(name, setting):
     return Case(
         ours,
         peers.contenders(setting, work.truth, lambda peer: host_rows(batches), work.caps),
-        target=4 if name == "rfdetr" else 2,
         agreement=dataclasses.replace(
             summary_figures(work.caps), absolute=2e-3, why="The metric has torchmetrics' float32 grids of thresholds."
         ),
@@ -102,9 +101,7 @@ def metric_against_torchmetrics(name, setting):
     batches = tensor_batches(work, setting)
     theirs = metric_job(detection.MeanAveragePrecision, work, batches, [], backend="faster_coco_eval")
     ours = metric_job(MeanAveragePrecision, work, batches, [], backend="faster_coco_eval")
-    return Case(
-        ours, {"torchmetrics": theirs}, 20 if name == "rfdetr" else 2, Agreement("torchmetrics' twelve figures")
-    )
+    return Case(ours, {"torchmetrics": theirs}, Agreement("torchmetrics' twelve figures"))
 
 
 def coco_evaluator(name, setting):
@@ -123,7 +120,7 @@ def coco_evaluator(name, setting):
         return evaluator.coco_eval["bbox"].stats
 
     contenders = peers.contenders(setting, work.truth, lambda peer: host_rows(batches), work.caps)
-    return Case(ours, contenders, 2, summary_figures(work.caps), lambda _: update_note(ours, seconds))
+    return Case(ours, contenders, summary_figures(work.caps), lambda _: update_note(ours, seconds))
 
 
 def compat_case(name, setting, kind=compat.COCOeval):
@@ -148,7 +145,7 @@ def compat_case(name, setting, kind=compat.COCOeval):
 
     contenders = peers.contenders(setting, work.truth, lambda peer: rows, work.caps)
     curves = peers.curves_options(read_curves, contenders)
-    return Case(lambda: run(truth).stats, contenders, 2, summary_figures(work.caps), notes, **curves)
+    return Case(lambda: run(truth).stats, contenders, summary_figures(work.caps), notes, **curves)
 
 
 def compat_lvis(name, setting):
@@ -195,7 +192,6 @@ def compat_batches(name, setting):
     return Case(
         job(compat.COCO, compat.COCOeval),
         {"pycocotools": job(COCO, COCOeval)},
-        2,
         Agreement("pycocotools' twelve figures"),
     )
 

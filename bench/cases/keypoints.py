@@ -103,7 +103,7 @@ def crowdpose(images, setting):
     jobs = {peer: without_sizes(job) for peer, job in contenders(truth, results, setting, params.sigmas).items()}
     why = "The peers make no figures by crowding, which our time includes."
     agreement = Agreement("AP and AR, but not AP_easy, AP_medium or AP_hard", why=why, first=6)
-    return Case(lambda: ours().stats, jobs, target=2, agreement=agreement)
+    return Case(lambda: ours().stats, jobs, agreement=agreement)
 
 
 def xtcocotools_classes(images, setting):

@@ -71,7 +71,7 @@ def hotcoco_miou(feed):
     return [evaluator.report()["metrics"]["mIoU"]]
 
 
-def from_maps(dtype, images, target, setting):
+def from_maps(dtype, images, setting):
     targets, predictions = (side.astype(dtype) for side in semantic_maps(setting, images))
     fed = batches(setting, predictions, targets)
 
@@ -89,7 +89,7 @@ def from_maps(dtype, images, target, setting):
         return [semantic.Evaluator().evaluate(dataset, given, num_threads=thread_count()).miou]
 
     jobs = chosen(setting, hotcoco=lambda: hotcoco_miou(feed), vernier=vernier)
-    return Case(lambda: our_miou(fed), jobs, target, MEAN)
+    return Case(lambda: our_miou(fed), jobs, MEAN)
 
 
 def from_logits(images, setting):
@@ -116,7 +116,7 @@ def from_logits(images, setting):
         "torch": lambda: in_torch(torch.contiguous_format),
         "torch, channels last": lambda: in_torch(torch.channels_last),
     }
-    return Case(lambda: our_miou(fed), jobs, 8, Agreement("mIoU", 1e-5, why="torch resizes in float32."))
+    return Case(lambda: our_miou(fed), jobs, Agreement("mIoU", 1e-5, why="torch resizes in float32."))
 
 
 def write_pngs(folder, images):
@@ -144,7 +144,7 @@ def semantic_files(images, setting):
     def hotcoco():
         return hotcoco_miou(lambda evaluator: evaluator.update_folders(*map(str, folders)))
 
-    return Case(ours, chosen(setting, hotcoco=hotcoco, vernier=vernier), 1, MEAN)
+    return Case(ours, chosen(setting, hotcoco=hotcoco, vernier=vernier), MEAN)
 
 
 CATEGORIES = [{"id": label + 1, "isthing": int(label < THINGS), "name": str(label)} for label in range(CLASSES)]
@@ -192,7 +192,7 @@ def panoptic_arrays(images, setting):
         given = panoptic.Predictions.from_arrays(dict(enumerate(found)), texts[1])
         return [panoptic.Evaluator().evaluate(dataset, given, num_threads=thread_count()).pq]
 
-    return Case(ours, chosen(setting, vernier=vernier), 8, QUALITY)
+    return Case(ours, chosen(setting, vernier=vernier), QUALITY)
 
 
 def panoptic_files(images, setting):
@@ -215,15 +215,15 @@ def panoptic_files(images, setting):
     def ours():
         return [gpucoco.evaluate_panoptic(*files, device=setting.device).metrics["PQ"]]
 
-    return Case(ours, chosen(setting, hotcoco=hotcoco), 1, QUALITY)
+    return Case(ours, chosen(setting, hotcoco=hotcoco), QUALITY)
 
 
 CASES = {
-    "semantic/uint8": functools.partial(from_maps, np.uint8, 128, 3),
-    "semantic/int64": functools.partial(from_maps, np.int64, 64, 1.3),
+    "semantic/uint8": functools.partial(from_maps, np.uint8, 128),
+    "semantic/int64": functools.partial(from_maps, np.int64, 64),
     "semantic/logits": functools.partial(from_logits, 4),
     "semantic/png": functools.partial(semantic_files, 128),
-    "semantic/small": functools.partial(from_maps, np.uint8, 4, None),
+    "semantic/small": functools.partial(from_maps, np.uint8, 4),
     "panoptic/arrays": functools.partial(panoptic_arrays, 64),
     "panoptic/png": functools.partial(panoptic_files, 64),
 }

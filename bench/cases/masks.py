@@ -130,7 +130,6 @@ def dense(shape, setting, size=(HEIGHT, WIDTH), dtype=np.bool_):
         ours,
         peers.contenders(setting, given.truth, peer_results, CAPS, "segm"),
         CAPS,
-        target=30 if setting.on_gpu else 2,
         notes=lambda seconds: {"over one read": f"{seconds['gpucoco'] / reading_seconds(stacks, setting):.2f}x"},
     )
 
@@ -184,7 +183,6 @@ def files(shape, setting):
     return Case(
         ours=lambda: gpucoco.evaluate(truth, results, gpucoco.Params(iou_type="segm"), device=setting.device).stats,
         peers={peer: functools.partial(job, peer) for peer in setting.peers},
-        target=1,
     )
 
 

@@ -48,7 +48,7 @@ def ultralytics(name, setting):
         jobs["ultralytics"] = lambda: ultralytics_oracle.score(images)[0]
     why = "It takes IoUs in float32, and leaves equal scores in no particular order."
     agreement = Agreement("Ultralytics' five figures", 1e-5, why=why)
-    return Case(our_job("ultralytics", work, setting), jobs, 20 if name == "rfdetr" else 2, agreement)
+    return Case(our_job("ultralytics", work, setting), jobs, agreement)
 
 
 def voc(protocol, name, setting):

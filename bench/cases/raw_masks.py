@@ -122,7 +122,7 @@ def raw(form, size, images, setting, noise=0.0, per_image=PER_IMAGE):
         allowed = max(sum(column.nbytes for column in output.values()), LEAST_PEAK)
         return {"peak over the input or 32 MB": Goal(peak / allowed, 1, at_most=True)}
 
-    return Case(ours, {"torch, then dense": through_torch}, 1 if noise else 15, ROUNDED, notes)
+    return Case(ours, {"torch, then dense": through_torch}, ROUNDED, notes)
 
 
 FORMS = "logits", "box", "prototypes"

@@ -30,12 +30,10 @@ def on_device(setting, **columns):
     return {key: column.to(setting.device) for key, column in columns.items()}
 
 
-def share_gone(ours, stock, agreement, with_masks=False):
-    """The targets are that 90% of the stock time is gone for boxes, and for masks that come raw, and 75% for others."""
+def share_gone(ours, stock, agreement):
     return Case(
         ours,
         {"stock": stock},
-        target=4 if with_masks else 10,
         agreement=agreement,
         notes=lambda seconds: {"gone": f"{1 - seconds['gpucoco'] / seconds['stock']:.1%}"},
     )
@@ -160,14 +158,14 @@ def ultralytics(task, setting):
 
     stock, ours = loop.classes(task, "Validator")
     agreement = Agreement("The validator's figures", 1e-5, why="It leaves equal scores in no particular order.")
-    return share_gone(lambda: run(ours), lambda: run(stock), agreement, task == "segment")
+    return share_gone(lambda: run(ours), lambda: run(stock), agreement)
 
 
 def whole_loop(framework, protocol, with_masks, images, setting):
     from bench import stock_share
 
     jobs = stock_share.jobs(framework, protocol, with_masks, images, setting.seed)
-    return share_gone(*jobs, summed("The logged APs"), with_masks)
+    return share_gone(*jobs, summed("The logged APs"))
 
 
 def if_installed(framework, build, setting):
