@@ -68,7 +68,7 @@ class Validation(NamedTuple):
 _RF_DETR = "rfdetr.models.postprocess:PostProcess.forward"
 _R_CNNS = {"boxes": "fasterrcnn_resnet50_fpn", "masks": "maskrcnn_resnet50_fpn", "lvis": "fasterrcnn_resnet50_fpn"}
 VALIDATIONS = {
-    "rfdetr/boxes": Validation(trainers.RAW_BOXES.images, functools.partial(rf_detr, "RFDETRNano"), _RF_DETR),
+    "rfdetr/boxes": Validation(trainers.BOXES.images, functools.partial(rf_detr, "RFDETRNano"), _RF_DETR),
     "rfdetr/masks": Validation(trainers.RAW_MASKS.images, functools.partial(rf_detr, "RFDETRSegMedium"), _RF_DETR),
     "transformers/boxes": Validation(
         trainers.QUERIES.images, detr, "transformers:DetrImageProcessor.post_process_object_detection"

@@ -16,7 +16,6 @@ from tests import ultralytics_oracle
 BATCH = 16
 BOXES = Shape(5_000, 80, 7.3, 300)
 POSES = Shape(2_000, 1, 3.0, 100)
-RAW_BOXES = Shape(480, 80, 7.3, 300)
 RAW_MASKS = Shape(32, 80, 7.3, 100)
 QUERIES = Shape(1_000, 80, 7.3, 100)
 LOGGED = Agreement("Every logged figure")
@@ -52,7 +51,7 @@ def rfdetr(with_masks, setting):
     from tests.frameworks import replayed
     from tests.frameworks.rfdetr import loop
 
-    shape = RAW_MASKS if with_masks else RAW_BOXES
+    shape = RAW_MASKS if with_masks else BOXES
     batches = []
     for preds, target in zip(*map(in_batches, replayed.images(shape, setting.seed)), strict=True):
         truths = []
