@@ -121,8 +121,8 @@ def _join_ids(ids: Sequence[Any]) -> Any:
 
 
 @functools.cache
-def _all_columns(kind: type[Batch]) -> Callable[[Batch], tuple[Any, ...]]:
-    return operator.attrgetter(*kind.COLUMNS, *PER_SLOT)
+def _getter(columns: tuple[str, ...]) -> Callable[[Batch], tuple[Any, ...]]:
+    return operator.attrgetter(*columns, *PER_SLOT)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -248,7 +248,7 @@ class Batch:
 
     def device(self) -> str:
         """The device on which the columns lie. They must all lie on one."""
-        for column in _all_columns(type(self))(self):  # An update asks several times, and most batches end here.
+        for column in _getter(self.COLUMNS)(self):  # An update asks several times, and most batches end here.
             if column is None or type(column) is np.ndarray or getattr(column, "is_cpu", False):
                 continue
             if type(column) is not list or (column and hasattr(column[0], "shape")) or self._has_prototypes:

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
 
@@ -19,10 +19,12 @@ CLASS_NAMES = "own_class_names"  # {label: name}
 _KINDS = {"supervision.Detections", "ultralytics.Results", "torchvision.BoundingBoxes"}
 
 
-@functools.lru_cache(256)
-def _kind(cls: type) -> str | None:
+def _find_kind(cls: type) -> str | None:
     names = (f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in cls.__mro__)
     return next(filter(_KINDS.__contains__, names), None)
+
+
+_kind = cast("Callable[[type], str | None]", functools.lru_cache(256)(_find_kind))  # To mypy no class is hashable.
 
 
 def is_image(value: object) -> bool:
