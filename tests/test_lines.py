@@ -64,10 +64,12 @@ def test_headers_and_several_words_are_declined_or_read_alike(tmp_path, word):
     assert taken
 
 
-def test_batches_of_files_are_one_table_only_if_they_are_equally_wide(tmp_path):
-    texts = [f"name{number // 100} {number}\n" for number in range(256)] + [""] * 256
-    assert assert_routes_agree(lines_of(tmp_path, [*texts, "name1 2\nother 3\n"]), named=True)
-    assert not assert_routes_agree(lines_of(tmp_path, [*texts, "name1 2 3\n"]), named=True)
+def test_batches_of_files_are_one_table_only_if_they_are_equally_wide(tmp_path, monkeypatch):
+    monkeypatch.setattr("gpucoco.io.lines._BATCH_BYTES", 10)
+    monkeypatch.setenv("GPUCOCO_NUM_THREADS", "2")
+    texts = ["a 1\n", "b 2\na 3\n", "", "c 4\nb 5\nc 6\n", ""]
+    assert assert_routes_agree(lines_of(tmp_path, [*texts, "d 7\na 8\n"]), named=True)
+    assert not assert_routes_agree(lines_of(tmp_path, [*texts, "d 7 8\n"]), named=True)
 
 
 def test_a_very_wide_line_is_declined_since_each_column_costs_kilobytes(tmp_path):

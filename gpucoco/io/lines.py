@@ -25,7 +25,7 @@ from gpucoco.profiling import report_progress
 _READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)  # Windows would otherwise change line ends, even in UTF-16.
 _FIRST_READ_BYTES = 1 << 14
 _BLOCK_BYTES = 1 << 18  # Each of Arrow's threads takes so much text at a time.
-_BATCH_FILES = 256
+_BATCH_BYTES = 1 << 20
 _MOST_QUICK_COLUMNS = 1024  # Arrow takes kilobytes for each column.
 _MOST_QUICK_WORDS = 8
 _NUMBER = re.compile(r"[-+]?([.,]?\d[-+.,\deE]*|(?i:nan|inf))")
@@ -99,7 +99,7 @@ class Table(NamedTuple):
     kind: NDArray[np.intp]  # [N]: each row's position in `texts`.
 
 
-def _parse(text: bytes, words: slice) -> Any:
+def _parse(text: bytearray, words: slice) -> Any:
     """Arrow's table of tidy lines, or None."""
     arrow = importlib.import_module("pyarrow")
     csv = importlib.import_module("pyarrow.csv")
@@ -141,17 +141,17 @@ class Lines:
         self._skipped = ("#", *headers)
         self._contents: list[bytes] = []
 
-    def _batches(self) -> Iterator[list[bytes]]:
-        """The files' contents, some at a time. Each file is read once, when it is first needed."""
-        for first in range(0, len(self.paths), _BATCH_FILES):
-            if first == len(self._contents):
-                self._contents += list(map(read_bytes, self.paths[first : first + _BATCH_FILES]))
-                report_progress(len(self._contents), len(self.paths))
-            yield self._contents[first : first + _BATCH_FILES]
+    def _files(self) -> Iterator[bytes]:
+        """The files' contents. Each is read once, when it is first needed."""
+        yield from self._contents
+        for path in self.paths[len(self._contents) :]:
+            self._contents.append(read_bytes(path))
+            report_progress(len(self._contents), len(self.paths))
+            yield self._contents[-1]
 
     @cached_property
     def _rows(self) -> _Rows:
-        by_file = [_decoded(data).splitlines() for batch in self._batches() for data in batch]
+        by_file = [_decoded(data).splitlines() for data in self._files()]
         first_lines = starts(list(map(len, by_file)))
         lines = list(map(str.strip, itertools.chain.from_iterable(by_file)))
         skipped = self._skipped
@@ -175,13 +175,27 @@ class Lines:
         """[N]: the position in `paths` of each row's file."""
         return self._rows.file
 
-    def _bodies(self) -> Iterator[list[bytes]]:
-        """`_batches` without the headers and comments that a file begins with, and each with a last line break."""
+    def _parsed(self, words: slice) -> tuple[list[Any], list[int]]:
+        """`_parse` of the files in batches, and their numbers of lines. Opening headers and comments are left out."""
+        from concurrent.futures import ThreadPoolExecutor
+
         skipped = tuple(map(str.encode, self._skipped))
         opening: Any = re.compile(rb"(?:(?:%b)[ -~]*\r?\n)*" % b"|".join(map(re.escape, skipped))).match
-        for batch in self._batches():
-            bodies = [data[opening(data).end() :] if data.startswith(skipped) else data for data in batch]
-            yield [data if data[-1:] in b"\n" else data + b"\n" for data in bodies]
+        has_threads = thread_count() > 1
+        counts = []
+        batch = bytearray()
+        earlier = []
+        with ThreadPoolExecutor(1) as pool:  # One batch is parsed while the next is read.
+            for data in self._files():
+                body = data[opening(data).end() :] if data.startswith(skipped) else data
+                body = body if body[-1:] in b"\n" else body + b"\n"
+                counts.append(_count_lines(body))
+                batch += body
+                if has_threads and len(batch) > _BATCH_BYTES:
+                    earlier.append(pool.submit(_parse, batch, words))
+                    batch = bytearray()
+            last = [_parse(batch, words)] if batch else []
+        return [part.result() for part in earlier] + last, counts
 
     def table(self, words: slice = slice(0)) -> Table | None:
         """The quick route, for files as programs write them. The columns in `words` are text, and the rest numbers.
@@ -189,22 +203,10 @@ class Lines:
         It gives None unless every line is a row of as many columns as the first, in ASCII and with single spaces
         between. Only `rows` can then say what is wrong, if anything is.
         """
-        from concurrent.futures import ThreadPoolExecutor
-
-        arrow = importlib.import_module("pyarrow")
-        counts: list[int] = []
-
-        def batches() -> Iterator[bytes]:
-            for bodies in self._bodies():
-                counts.extend(map(_count_lines, bodies))
-                yield b"".join(bodies)
-
-        with ThreadPoolExecutor(1) as pool:  # One batch is parsed while the next is read.
-            apply = pool.map if len(self.paths) > _BATCH_FILES and thread_count() > 1 else map
-            tables = list(apply(_parse, filter(None, batches()), itertools.repeat(words)))
+        tables, counts = self._parsed(words)
         if not tables or any(table is None or table.shape[1] != tables[0].shape[1] for table in tables):
             return None
-        table = arrow.concat_tables(tables)
+        table = importlib.import_module("pyarrow").concat_tables(tables)
         if len(table) != sum(counts):  # A carriage return ends a line too.
             return None
         texts, kind = _distinct_words(columns) if (columns := table.columns[words]) else ([], np.empty(0, np.intp))
@@ -224,7 +226,7 @@ class Lines:
 
     def are_plain(self) -> bool:
         """Whether the files have no comments, and are not in UTF-16 or UTF-32."""
-        return not any(b"#" in data or 0 in data for batch in self._batches() for data in batch)
+        return not any(b"#" in data or 0 in data for data in self._files())
 
     def locate(self, row: int) -> tuple[str, int]:
         """A row's file, and its line there, counted from 1."""
