@@ -25,7 +25,8 @@ from gpucoco.profiling import report_progress
 _READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)  # Windows would otherwise change line ends, even in UTF-16.
 _FIRST_READ_BYTES = 1 << 14
 _BLOCK_BYTES = 1 << 18  # Each of Arrow's threads takes so much text at a time.
-_BATCH_BYTES = 1 << 20
+_FILES_AT_A_TIME = 32
+_BATCH_BYTES = 1 << 19
 _MOST_QUICK_COLUMNS = 1024  # Arrow takes kilobytes for each column.
 _MOST_QUICK_WORDS = 8
 _NUMBER = re.compile(r"[-+]?([.,]?\d[-+.,\deE]*|(?i:nan|inf))")
@@ -144,10 +145,11 @@ class Lines:
     def _files(self) -> Iterator[bytes]:
         """The files' contents. Each is read once, when it is first needed."""
         yield from self._contents
-        for path in self.paths[len(self._contents) :]:
-            self._contents.append(read_bytes(path))
+        for first in range(len(self._contents), len(self.paths), _FILES_AT_A_TIME):
+            contents = list(map(read_bytes, self.paths[first : first + _FILES_AT_A_TIME]))
+            self._contents += contents
             report_progress(len(self._contents), len(self.paths))
-            yield self._contents[-1]
+            yield from contents
 
     @cached_property
     def _rows(self) -> _Rows:
