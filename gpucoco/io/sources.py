@@ -6,11 +6,9 @@ by the standard library, and `columns.coerce` then reads it value by value or na
 
 from __future__ import annotations
 
-import gzip
 import json
 import os
 import stat
-import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from io import BytesIO, IOBase
@@ -88,13 +86,15 @@ def _opening(head: bytes, name: str) -> bytes:
 
 
 def _gunzipped(text: Text, name: str) -> MemoryText:
+    from isal import igzip, isal_zlib  # It is twice as quick as zlib.
+
     data = bytearray()
     try:
-        with gzip.open(BytesIO(text.read(0, text.size))) as file:
+        with igzip.open(BytesIO(text.read(0, text.size))) as file:  # type: ignore[no-untyped-call]
             while block := file.read(_BLOCK_BYTES):
                 data += block
                 limits.check_expansion(text.size, len(data), name)
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+    except (igzip.BadGzipFile, EOFError, isal_zlib.error) as error:  # type: ignore[misc]
         raise InvalidAnnotation(f"{name}: not a readable gzip file: {error}. Write it again in full") from None
     return MemoryText(data)
 
