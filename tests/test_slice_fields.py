@@ -133,7 +133,7 @@ def test_a_slice_of_everything_gets_its_own_figure_by_chance(device):
     evaluator = fed(truth, results, Params(retain_iou=True), device=device)
     for slices, metadata in ({"all": image_ids(truth)}, None), ("source", truth):
         (row,) = evaluator.slice_table(slices, metadata=metadata, n_bootstrap=8).to_pylist()
-        assert row["by_chance"] == pytest.approx(row["AP"], abs=0.01 if metadata else 1e-12)
+        assert row["by_chance"] == pytest.approx(row["AP"], abs=1e-12)
 
 
 def test_numbers_come_in_order_even_as_text():
@@ -177,3 +177,12 @@ def test_a_table_of_boxes_is_not_read_again_as_json(tmp_path):
     assert list(evaluator.slice_by("area")) == [19 * 19]
     with pytest.raises(EvalError, match="other fields come from metadata"):
         evaluator.slice_by("occluded")
+
+
+def test_annotations_of_classes_that_are_not_evaluated_are_in_no_slice():
+    truth, results = labelled()
+    first = truth["annotations"][0]["category_id"]
+    evaluator = fed(truth, results, Params(retain_iou=True, category_ids=[first]))
+    (row,) = evaluator.slice_table("category_id", metadata=truth, n_bootstrap=8).to_pylist()
+    images = {each["image_id"] for each in truth["annotations"] if each["category_id"] == first}
+    assert (row["slice"], row["images"]) == (str(first), len(images))

@@ -62,7 +62,8 @@ class Bootstrap:
         """
         draws = draws[~np.isnan(draws)]
         spread = draws.std(ddof=1) if len(draws) > 1 else np.nan
-        return np.clip(value + spread * NormalDist().inv_cdf(self._tails[0]) * np.array([1, -1]), 0, 1)
+        margin = float(spread * NormalDist().inv_cdf(self._tails[1]))
+        return np.array([value - margin, value + margin]).clip(0, 1)
 
 
 def padded_weightings(count: int) -> int:

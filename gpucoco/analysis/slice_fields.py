@@ -126,14 +126,21 @@ class Fields:
             others = f"it is no column of {self._where} ({', '.join(self._columns)})"
         raise InvalidConfig(f"no image or annotation of {dataset.source} has the field {name!r}, and {others}")
 
-    def members(self, names: Sequence[str], bins: Bins, scored: NDArray[np.int32]) -> dict[Any, Members]:
-        """A slice for each value, or tuple of values. A list is in the slice of each element, and a gap under None."""
+    def members(
+        self, names: Sequence[str], bins: Bins, scored: NDArray[np.int32], categories: Ids | None = None
+    ) -> dict[Any, Members]:
+        """A slice for each value, or tuple of values. A list is in the slice of each element, and a gap under None.
+
+        Only the `scored` images are in a slice, and only the annotations of the `categories`.
+        """
         read = [self.read(name) for name in names]
         of_annotations = any(is_theirs for _, is_theirs in read)
         image = np.arange(len(self._images), dtype=np.int32)
         if of_annotations:
             dataset = self._needs_dataset()
             image = np.append(self._images.find(dataset.images.array), -1).astype(np.int32)[dataset.image]
+            if categories is not None:
+                image[np.append(categories.find(dataset.categories.array), -1)[dataset.category] < 0] = -1
         items = np.flatnonzero(np.isin(image, scored)).astype(np.int32)
         columns, ranks = [], []
         for name, (values, is_theirs) in zip(names, read, strict=True):

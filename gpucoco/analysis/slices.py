@@ -46,7 +46,8 @@ def members_of(matches: Matches, slices: SliceBy, bins: Bins, metadata: Metadata
         given = {name: matches.positions("image_ids", ids) for name, ids in slices.items()}
         return {name: Members(positions[is_scored[positions]]) for name, positions in given.items()}
     names = field_names(slices, bins)
-    return Fields(matches.spec.dataset, matches.images, metadata).members(names, bins, matches.scored_images)
+    fields = Fields(matches.spec.dataset, matches.images, metadata)
+    return fields.members(names, bins, matches.scored_images, matches.categories)
 
 
 def field_names(slices: str | Sequence[str], bins: Bins) -> Sequence[str]:
@@ -193,18 +194,22 @@ class _Headline:
 
     @cached_property
     def _objects(self) -> list[NDArray[Any]]:
-        """The position in the dataset, the class and the image of each annotation that counts, by class."""
+        """The position in the dataset, the kind and the image of each annotation on the chosen images, by kind.
+
+        A kind is a class, and whether the annotation counts.
+        """
         store = ByCell(self._matches)
-        counted = np.flatnonzero(store.gt_counted())
-        counted = counted[np.argsort(store.gt_classes()[counted], kind="stable")]
-        return [column[counted] for column in (store.gt_column("id"), store.gt_classes(), store.gt_column("image"))]
+        kinds, images = 2 * store.gt_classes() + store.gt_counted(), store.gt_column("image")
+        chosen = np.flatnonzero(np.isin(images, self._matches.scored_images))
+        chosen = chosen[np.argsort(kinds[chosen], kind="stable")]
+        return [column[chosen] for column in (store.gt_column("id"), kinds, images)]
 
     def _random_slice(self, like: Members, rng: np.random.Generator) -> Members:
-        """As many of the chosen images; or of their annotations, as many in each class."""
+        """As many of the chosen images; or of their annotations, as many of each kind."""
         if like.annotations is None:
             return Members(np.sort(rng.choice(self._matches.scored_images, len(like.images), replace=False)))
-        positions, classes, images = self._objects
-        chosen = np.lexsort((rng.random(len(classes)), classes))[np.isin(positions, like.annotations)]
+        positions, kinds, images = self._objects
+        chosen = np.lexsort((rng.random(len(kinds)), kinds))[np.isin(positions, like.annotations)]
         return Members(np.unique(images[chosen]), np.sort(positions[chosen]))
 
 

@@ -275,8 +275,10 @@ def _print_and_explain(
         written.write(arguments.tables, arguments.table_format)
         print_note(f"wrote {', '.join(written)} to {arguments.tables}")
     if arguments.report is not None:
-        options = _report_options(arguments) | {"min_score": "best" if min_score is None else min_score}
-        evaluator.write_report(arguments.report, title=title, results=results, **options)
+        start = "best" if min_score is None else min_score
+        evaluator.write_report(
+            arguments.report, title=title, results=results, min_score=start, **_report_options(arguments)
+        )
         print_note(f"wrote {arguments.report}")
     summary = evaluator.snapshot()
     tables = dict(evaluator.tables(["per_class"], min_score=min_score)) if arguments.per_class else {}
