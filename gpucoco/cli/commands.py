@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from gpucoco import MemoryBudget
-from gpucoco.analysis.operating_points import points_at, pooled_points
+from gpucoco.analysis.operating_points import MinScore, points_at, pooled_points
 from gpucoco.analysis.outcomes import iou_of
 from gpucoco.analysis.tables import RETAINED_TABLES
 from gpucoco.cli import decisions, provenance
@@ -275,7 +275,7 @@ def _print_and_explain(
         written.write(arguments.tables, arguments.table_format)
         print_note(f"wrote {', '.join(written)} to {arguments.tables}")
     if arguments.report is not None:
-        start = "best" if min_score is None else min_score
+        start: MinScore = "best" if min_score is None else min_score
         evaluator.write_report(
             arguments.report, title=title, results=results, min_score=start, **_report_options(arguments)
         )
