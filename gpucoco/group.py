@@ -283,7 +283,7 @@ def _files_by_id(file_names: FileNames | None) -> dict[Id, str]:
         if isinstance(file_names, str):
             raise TypeError
         by_id = file_names if isinstance(file_names, Mapping) else dict(enumerate(file_names))
-        return dict(zip(plain_ids(by_id), map(os.fspath, by_id.values()), strict=True))
+        return dict(zip(plain_ids(by_id), [os.fspath(file) for file in by_id.values()], strict=True))
     except TypeError:
         raise InvalidConfig(
             f"file_names must be {{image id: path}}, or a list that ids index, not {file_names!r:.200}"

@@ -96,7 +96,7 @@ def _box_batch(
     if keeps_all:
         detections.valid = torch.as_tensor(detections.scores) > threshold
     counts = [len(image["class_labels"]) for image in labels]
-    boxes = corners(_widened(torch.cat([image["boxes"].reshape(-1, 4) for image in labels]))).split(counts)
+    boxes = torch.split(corners(_widened(torch.cat([image["boxes"].reshape(-1, 4) for image in labels]))), counts)
     scaled = zip(boxes, sizes.flip(1).repeat(1, 2), labels, strict=True)
     target = [{"boxes": own * scale, "labels": image["class_labels"]} for own, scale, image in scaled]
     return detections, Targets.from_dicts(target, box_format="xyxy"), _names(labels)

@@ -234,7 +234,7 @@ def _results_table(table: Table, box_names: list[str], box_format: str, dataset:
         if all(isinstance(name, str) and dataset.categories.position(name) >= 0 for name in names):
             classes = columns["category_name"]
     boxes = _boxes(columns, box_names, box_format, where)
-    images = {role: columns[role] for role in ("image_id", "file_name") if role in columns}
+    images: dict[str, Any] = {role: columns[role] for role in ("image_id", "file_name") if role in columns}
     if dataset is None:  # No list of images turns a file's name into an id.
         images = {"image_id": next(iter(images.values()))}
     return pa.table(
@@ -373,5 +373,5 @@ def _from_objects(rows: list[Any], names: Sequence[str] | None, box_format: str 
     boxes = _listed_boxes([each["bbox"] for each in annotations], box_format, f"{where}: objects")
     for each, box in zip(annotations, boxes.tolist(), strict=True):
         each["bbox"] = box
-    categories = names and [{"id": id, "name": name} for id, name in enumerate(names)]
+    categories = [{"id": id, "name": name} for id, name in enumerate(names)] if names else None
     return {"images": images, "annotations": annotations, "categories": categories}
