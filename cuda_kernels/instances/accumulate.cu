@@ -415,7 +415,9 @@ DEVICE void finish_item(const Hits& hits, const Columns& columns, const f64* __r
     const i64 point = has_point ? highest - sharer<SHARERS>() : 0;
     const i64 origin = (threshold * points.count + points.row[point]) * stride + first;
     const f64 cutoff = points.cutoff[point];
+    const i64 to_later_point = (points.row[maximum<i64>(point - 8, 0)] - points.row[point]) * stride;
     const auto finish = [&](f64* __restrict__ values, auto value_of) {
+      prefetch(values + to_later_point + width - 1);
       for (int n = 0; n < width; ++n) {
         const f64 value = value_of(n, has_point ? values[n] : 0);
         if (has_point) values[n] = last_recall[n] >= cutoff ? value : minimum(last_recall[n], 0.0);
