@@ -219,7 +219,7 @@ KERNEL(count_ground_truth, const i32* __restrict__ image, const i32* __restrict_
 }
 
 // There is one item per (chunk, threshold, column), or with weights per VECTOR columns.
-KERNEL(count_hits, Hits hits, Columns columns, u32* __restrict__ counts) {  // [chunks + 1, 2, T, B]
+KERNEL(count_hits, Hits hits, CurveSet columns, u32* __restrict__ counts) {  // [chunks + 1, 2, T, B]
   const i64 curves = hits.thresholds * columns.count;
   const int width = columns.weight ? VECTOR : 1;
   Chunk chunk = {-1};
@@ -249,7 +249,7 @@ KERNEL(count_hits, Hits hits, Columns columns, u32* __restrict__ counts) {  // [
 }
 
 // There is one item per (threshold, category, column). Recall is -1 without GTs.
-KERNEL(measure_recall, Hits hits, Columns columns, const u32* __restrict__ before, f64* __restrict__ recall) {
+KERNEL(measure_recall, Hits hits, CurveSet columns, const u32* __restrict__ before, f64* __restrict__ recall) {
   FOR_EACH(item) {
     const i64 column = item % columns.count;
     const u32 category = (u32)(item / columns.count) % (u32)hits.chunks.categories;
@@ -296,7 +296,7 @@ KERNEL(count_needed, const u32* __restrict__ gt_counts, RecallPoints points, u32
 // recall, and gives them its score. Its precision goes, as a maximum, to the highest point that it reaches. Of its
 // copies the last has both the highest recall and the highest precision, so that stands for all.
 template <int N, bool WEIGHTED>
-DEVICE void trace_chunk(const Hits& hits, const Columns& columns, const u32* before, const u32* all_needed,
+DEVICE void trace_chunk(const Hits& hits, const CurveSet& columns, const u32* before, const u32* all_needed,
                         const RecallPoints& points, const Traced& out, const Chunk& chunk, i64 threshold, i64 slot) {
   const i64 column = out.first + slot * out.step;
   const i64 stride = hits.chunks.categories * out.count;
@@ -366,7 +366,7 @@ DEVICE void trace_chunk(const Hits& hits, const Columns& columns, const u32* bef
 }
 
 // There is one item per (chunk, threshold, traced column), or with weights per VECTOR columns.
-KERNEL(trace_curves, Hits hits, Columns columns, const u32* __restrict__ before, const u32* __restrict__ needed,
+KERNEL(trace_curves, Hits hits, CurveSet columns, const u32* __restrict__ before, const u32* __restrict__ needed,
        RecallPoints points, Traced out) {
   const i64 curves = hits.thresholds * out.count;
   const int width = columns.weight ? VECTOR : 1;
@@ -395,7 +395,7 @@ DEVICE f64 running_maximum(f64 precision) {
 // There is one item per threshold and VECTOR neighbouring entries of [K, traced columns]. Its sharers take the points,
 // from the last one down.
 template <int SHARERS>
-DEVICE void finish_item(const Hits& hits, const Columns& columns, const f64* __restrict__ recall,
+DEVICE void finish_item(const Hits& hits, const CurveSet& columns, const f64* __restrict__ recall,
                         const RecallPoints& points, const Traced& out, i64 item) {
   const i64 stride = hits.chunks.categories * out.count;
   const i64 vectors = (stride + VECTOR - 1) / VECTOR;
@@ -434,11 +434,11 @@ DEVICE void finish_item(const Hits& hits, const Columns& columns, const f64* __r
   }
 }
 
-KERNEL(finish_curves, Hits hits, Columns columns, const f64* __restrict__ recall, RecallPoints points, Traced out) {
+KERNEL(finish_curves, Hits hits, CurveSet columns, const f64* __restrict__ recall, RecallPoints points, Traced out) {
   FOR_EACH(item) finish_item<1>(hits, columns, recall, points, out, item);
 }
 
-GROUP_KERNEL(finish_few_curves, Hits hits, Columns columns, const f64* __restrict__ recall, RecallPoints points,
+GROUP_KERNEL(finish_few_curves, Hits hits, CurveSet columns, const f64* __restrict__ recall, RecallPoints points,
              Traced out) {
   FOR_EACH_GROUP(item) finish_item<LANES>(hits, columns, recall, points, out, item);
 }

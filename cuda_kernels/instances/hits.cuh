@@ -36,7 +36,7 @@ struct Hits {
 
 // There is a curve for each threshold, category and column. For a summary the columns are the scopes. With `weight`,
 // they are weightings of one scope, such as the bootstrap's draws: a detection counts as often as its group's weight.
-struct Columns {
+struct CurveSet {
   i64 count;                       // B; with `weight` a multiple of VECTOR
   const u32* gt_counts;            // [K, A], or [K, B] with `weight`
   OPTIONAL const u32* ahead;       // [H, B] as in `HitList`; only precision needs it
@@ -46,18 +46,18 @@ struct Columns {
   i64 scope;                       // read only with `weight`
 };
 
-DEVICE i64 gt_count_entry(const Hits& hits, const Columns& columns, i64 category, i64 column) {
+DEVICE i64 gt_count_entry(const Hits& hits, const CurveSet& columns, i64 category, i64 column) {
   const i64 entry = category * columns.count + column;
   return columns.weight ? entry : entry / hits.caps;
 }
 
-DEVICE u32 gt_count(const Hits& hits, const Columns& columns, i64 category, i64 column) {
+DEVICE u32 gt_count(const Hits& hits, const CurveSet& columns, i64 category, i64 column) {
   return columns.gt_counts[gt_count_entry(hits, columns, category, column)];
 }
 
 // Calls `visit(block, found, counted)` with the chunk's true positives, and those that count at all, in one curve.
 template <typename Visit>
-DEVICE void each_outcome(const Hits& hits, const Columns& columns, const Chunk& chunk, i64 threshold, i64 column,
+DEVICE void each_outcome(const Hits& hits, const CurveSet& columns, const Chunk& chunk, i64 threshold, i64 column,
                          Visit visit) {
   const u32 scope = columns.weight ? columns.scope : column;
   const i64 criterion = scope / (u32)hits.caps * hits.thresholds + threshold;
@@ -70,6 +70,6 @@ DEVICE void each_outcome(const Hits& hits, const Columns& columns, const Chunk& 
 }
 
 // Returns the position of a chunk's true positives in `before`. Its counted hits are `curves` further on.
-DEVICE i64 counter_of(const Hits& hits, const Columns& columns, i64 chunk, i64 threshold, i64 column) {
+DEVICE i64 counter_of(const Hits& hits, const CurveSet& columns, i64 chunk, i64 threshold, i64 column) {
   return (2 * chunk * hits.thresholds + threshold) * columns.count + column;
 }

@@ -123,7 +123,7 @@ class Reweighted:
             scan_columns(backend, sums)
             ahead = {"ahead": sums[1:], "ahead_base": backend.take(sums, self._listed.arrays["starts"])}
         columns = backend.pack(
-            "Columns",
+            "CurveSet",
             count=weights.shape[1],
             gt_counts=gt_counts,
             weight=weights,

@@ -223,7 +223,7 @@ class Geometry(ABC):
 
     # Measuring
 
-    def screen(self, detections: Table) -> Table:
+    def filter_detections(self, detections: Table) -> Table:
         """The detections, with the area under which they are to be ranked."""
         return detections
 
@@ -329,5 +329,5 @@ class Geometry(ABC):
 
     @classmethod
     def takes_part(cls, shape: Any, protocol: Protocol) -> bool:
-        """Whether `screen` keeps a detection with this value of `record_field`."""
+        """Whether `filter_detections` keeps a detection with this value of `record_field`."""
         return True

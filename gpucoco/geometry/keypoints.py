@@ -173,7 +173,7 @@ class Keypoints(Geometry):
         else:
             self._take_areas(reader, out, ABSENT, self.area_share)
 
-    def screen(self, detections: Table) -> Table:
+    def filter_detections(self, detections: Table) -> Table:
         if not self.settings.protocol.reads_detected_visibility:
             return detections
         scored_area = self.backend.empty(len(detections["area"]), np.float64)

@@ -234,7 +234,7 @@ def list_hits(ranking: Ranking, image_weight: Array | None, capacity: int) -> Li
 
 
 class Tracer:
-    """Traces the curves of some `Hits` in some `Columns`. `recall` [T, K, B] is queued at once."""
+    """Traces the curves of some `Hits` in a `CurveSet`. `recall` [T, K, B] is queued at once."""
 
     def __init__(self, backend: Backend, hits: Packed, columns: Packed, points: Packed) -> None:
         self.backend = backend

@@ -80,7 +80,7 @@ class Curves:
         assert self._source is not None
         hits, _, arrays = list_hits(*self._source, capacity)
         columns = self.backend.pack(
-            "Columns", count=self._areas * len(self.caps), gt_counts=self._gt_counts, ahead=arrays["ahead"], scope=0
+            "CurveSet", count=self._areas * len(self.caps), gt_counts=self._gt_counts, ahead=arrays["ahead"], scope=0
         )
         self.tracer = Tracer(self.backend, hits, columns, self.axes.points)
         self._total = arrays["total"]
@@ -146,7 +146,7 @@ class Curves:
         trimmed = {
             "hits": self.backend.pack("Hits", **hits | {"planes": planes, "score": hits["score"][:count]}),
             "columns": self.backend.pack(
-                "Columns", **self.tracer.columns.members | {"ahead": self.tracer.columns.ahead[:count]}
+                "CurveSet", **self.tracer.columns.members | {"ahead": self.tracer.columns.ahead[:count]}
             ),
         }
         moved = copy.copy(self)

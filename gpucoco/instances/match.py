@@ -133,7 +133,7 @@ def match(
     count = detections.kept
     image = index_key(given["image"], image_count)
     score = score_key(given["score"], wide_scores)
-    scored = geometry.screen(given)
+    scored = geometry.filter_detections(given)
     if protocol.is_federated:
         scored = federate(backend, spec, scored, [image, score], ground_truth.judged_cells)
     category = index_key(scored["category"], spec.category_count)

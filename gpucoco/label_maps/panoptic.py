@@ -28,7 +28,7 @@ from gpucoco.label_maps.task import MapTask
 from gpucoco.state.budget import MemoryBudget
 from gpucoco.state.evaluator import in_turn
 from gpucoco.state.partial.merge import HostTable
-from gpucoco.state.store import Columns
+from gpucoco.state.store import ColumnTypes
 
 TRUE_POSITIVE, FALSE_POSITIVE, FALSE_NEGATIVE = range(3)
 _GROUPS = {"All": "", "Things": "_things", "Stuff": "_stuff"}
@@ -45,7 +45,7 @@ def _areas(segments: SegmentTable, pixels: NDArray[Any]) -> NDArray[np.float64]:
 
 class Panoptic(MapTask):
     name = "panoptic"
-    columns: ClassVar[Columns] = {
+    columns: ClassVar[ColumnTypes] = {
         "category": np.dtype(np.int32),
         "outcome": np.dtype(np.uint8),
         "iou": np.dtype(np.float64),

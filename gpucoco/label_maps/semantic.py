@@ -26,7 +26,7 @@ from gpucoco.label_maps.task import MapTask
 from gpucoco.state.budget import MemoryBudget
 from gpucoco.state.evaluator import in_turn
 from gpucoco.state.partial.merge import HostTable
-from gpucoco.state.store import Columns
+from gpucoco.state.store import ColumnTypes
 
 MOST_CLASSES = 2**15 - 1  # The labels of logits are int16.
 _FEWEST_SHIFTED = 4  # Fewer classes may be taken for their neighbours by chance.
@@ -43,7 +43,7 @@ class Resizing(NamedTuple):
 
 class Semantic(MapTask):
     name = "semantic"
-    columns: ClassVar[Columns] = dict.fromkeys(("target", "predicted", "pixels"), np.dtype(np.int32))
+    columns: ClassVar[ColumnTypes] = dict.fromkeys(("target", "predicted", "pixels"), np.dtype(np.int32))
 
     def __init__(self, backend: Backend, settings: Mapping[str, Any], keep_first: bool) -> None:
         self._classes: int = settings["num_classes"]

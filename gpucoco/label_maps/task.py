@@ -26,7 +26,7 @@ from gpucoco.label_maps.pairs import PairCount, Pairs
 from gpucoco.state.images import ImageRules
 from gpucoco.state.partial.format import Count, PartialRules, StoredTable, between, require
 from gpucoco.state.partial.merge import Contents, HostTable
-from gpucoco.state.store import Columns, Schema, row_bytes
+from gpucoco.state.store import ColumnTypes, Schema, row_bytes
 from gpucoco.state.task import Task
 
 _INDEX = np.dtype(np.int32)
@@ -88,7 +88,7 @@ class MapTask(Task):
     """The sides are the predictions and the targets, as `MapBatch`."""
 
     name: ClassVar[str]
-    columns: ClassVar[Columns]  # of the table "counts", beside `image`
+    columns: ClassVar[ColumnTypes]  # of the table "counts", beside `image`
     has_rims = False
     side_tables = "counts", "images"
     headings: Mapping[str | None, str] = {None: "counts"}

@@ -10,19 +10,19 @@ import numpy as np
 from gpucoco.backend import Array, Backend, Table
 from gpucoco.data.reader import DeviceBatch
 
-Columns = dict[str, np.dtype[Any]]  # A column of several numbers a row has a dtype with a shape.
-Schema = dict[str, Columns]
+ColumnTypes = dict[str, np.dtype[Any]]  # A column of several numbers a row has a dtype with a shape.
+Schema = dict[str, ColumnTypes]
 
 
 def bytes_of(backend: Backend, arrays: Iterable[Array]) -> int:
     return sum(backend.footprint(array.nbytes) for array in arrays)
 
 
-def row_bytes(columns: Columns) -> int:
+def row_bytes(columns: ColumnTypes) -> int:
     return sum(dtype.itemsize for dtype in columns.values())
 
 
-def new_table(backend: Backend, columns: Columns, rows: int) -> Table:
+def new_table(backend: Backend, columns: ColumnTypes, rows: int) -> Table:
     return {name: backend.empty((rows, *dtype.shape), dtype.base) for name, dtype in columns.items()}
 
 

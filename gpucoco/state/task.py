@@ -10,7 +10,7 @@ from gpucoco.backend import Array, Backend, Table
 from gpucoco.data.batches import Batch
 from gpucoco.data.reader import BatchReader, DeviceBatch, Later
 from gpucoco.state.images import ImageRules
-from gpucoco.state.store import Columns, Schema
+from gpucoco.state.store import ColumnTypes, Schema
 
 if TYPE_CHECKING:
     from gpucoco.state.partial.format import PartialRules
@@ -35,7 +35,7 @@ class Task(ABC):
     backend: Backend
     schema: Schema
     side_tables: tuple[str, ...]
-    pending_columns: Sequence[Columns] = ()
+    pending_columns: Sequence[ColumnTypes] = ()
     headings: Mapping[str | None, str]
     allows_non_finite: bool
     images: ImageRules

@@ -49,7 +49,7 @@ KERNEL(keep_nearest_pairs, RowSpans spans, GroundTruth ground_truth, f64 thresho
 // the number of GTs. The sum is taken in fixed point, so that neither the chunks nor their order can change a bit.
 struct Envelopes {
   Hits hits;
-  Columns columns;
+  CurveSet columns;
   const u32* before;  // the scanned counts of `count_hits`
   i64 count;          // So many columns are traced, from `first` on and `step` apart.
   i64 first;
@@ -66,7 +66,7 @@ template <typename Visit>
 DEVICE void each_true_positive_backwards(const Envelopes& envelopes, const Chunk& chunk, i64 curve, Visit visit) {
   if (chunk.begin >= chunk.end) return;
   const Hits& hits = envelopes.hits;
-  const Columns& columns = envelopes.columns;
+  const CurveSet& columns = envelopes.columns;
   const i64 threshold = curve / envelopes.count;
   const i64 column = envelopes.first + curve % envelopes.count * envelopes.step;
   const u32* after = envelopes.before + counter_of(hits, columns, chunk.index + 1, threshold, column);
