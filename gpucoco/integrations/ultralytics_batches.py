@@ -58,7 +58,8 @@ def mask_columns(preds: list[Tensors], batch: Tensors, is_overlapped: bool) -> t
     detections: Columns = {"masks": masks}
     if isinstance(masks[0], RawMasks):
         coefficients = torch.cat([each.coefficients for each in masks])
-        detections = {"prototypes": [each.prototypes for each in masks], "coefficients": coefficients}
+        prototypes = [each.prototypes.contiguous() for each in masks]  # Channels last would take thrice as long to sum.
+        detections = {"prototypes": prototypes, "coefficients": coefficients}
     gt_masks = batch["masks"]
     if is_overlapped:
         counts = gt_counts(batch)
