@@ -227,7 +227,7 @@ def white_squares(folder):
     for id in range(31):
         x, y, side = *rng.integers(0, 40, 2), rng.integers(16, 24)
         pixels = rng.integers(0, 60, (64, 64, 3), np.uint8)
-        pixels[y : y + side, x : x + side] = 255
+        pixels[y : y + side, x : x + side] = 255 if id else 30  # The report shows only mistakes, so one is sure.
         loop.Image.fromarray(pixels).save(folder / f"images/{id}.png")
         label = 0, (x + side / 2) / 64, (y + side / 2) / 64, side / 64, side / 64
         (folder / f"labels/{id}.txt").write_text(" ".join(map(str, label)))
