@@ -98,6 +98,16 @@ def test_without_detections_or_objects(device):
     assert gpucoco.evaluate(truth | {"annotations": []}, results, PARAMS, device=device).stats.tolist() == [-1] * 5
 
 
+def test_a_batch_with_targets_and_no_detections(device):
+    """As in the first epochs of a training."""
+    evaluator = StreamingEvaluator(None, PARAMS, device=device)
+    nothing = gpucoco.Detections(
+        boxes=np.zeros((0, 4)), scores=np.zeros(0), category_ids=np.zeros(0, int), counts=[0], box_format="xyxy"
+    )
+    evaluator.update(nothing, gpucoco.Targets(boxes=[[0, 0, 5, 5]], category_ids=[0], counts=[1], box_format="xyxy"))
+    assert evaluator.snapshot().stats.tolist() == [0] * 5
+
+
 def test_the_grid_must_have_its_operating_point():
     with pytest.raises(InvalidConfig, match=r"IoU 0\.5"):
         Params(protocol="ultralytics", iou_thresholds=[0.75])

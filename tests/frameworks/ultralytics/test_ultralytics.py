@@ -93,6 +93,12 @@ def test_no_labels(task, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("task", loop.NAMES)
+def test_no_detections(task, tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "PREDS", [loop.PREDS[2]] * len(loop.PREDS))
+    assert validate(task, tmp_path, plots=task == "segment").fitness == 0
+
+
+@pytest.mark.parametrize("task", loop.NAMES)
 def test_boxes_with_negative_sides(task, tmp_path, monkeypatch):
     """YOLO26 gives some, early in a training."""
     flipped = [pred | {"boxes": pred["boxes"].clone()} for pred in loop.PREDS]
