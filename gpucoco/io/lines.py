@@ -24,9 +24,8 @@ from gpucoco.profiling import report_progress
 
 _READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)  # Windows would otherwise change line ends, even in UTF-16.
 _FIRST_READ_BYTES = 1 << 14
-_BLOCK_BYTES = 1 << 18  # Each of Arrow's threads takes so much text at a time.
 _FILES_AT_A_TIME = 32
-_BATCH_BYTES = 1 << 19
+_BATCH_BYTES = 1 << 19  # A thread parses about so much text at a time.
 _MOST_QUICK_COLUMNS = 1024  # Arrow takes kilobytes for each column.
 _MOST_QUICK_WORDS = 8
 _NUMBER = re.compile(r"[-+]?([.,]?\d[-+.,\deE]*|(?i:nan|inf))")
@@ -114,7 +113,7 @@ def _parse(text: bytearray, words: slice) -> Any:
     try:
         return csv.read_csv(
             arrow.BufferReader(text),
-            csv.ReadOptions(column_names=names, block_size=_BLOCK_BYTES, use_threads=thread_count() > 1),
+            csv.ReadOptions(column_names=names, use_threads=thread_count() > 1),
             csv.ParseOptions(delimiter=" ", quote_char=False, ignore_empty_lines=False),
             csv.ConvertOptions(column_types=types, null_values=[]),
         )
@@ -183,17 +182,17 @@ class Lines:
 
         skipped = tuple(map(str.encode, self._skipped))
         opening: Any = re.compile(rb"(?:(?:%b)[ -~]*\r?\n)*" % b"|".join(map(re.escape, skipped))).match
-        has_threads = thread_count() > 1
+        threads = thread_count()
         counts = []
         batch = bytearray()
         earlier = []
-        with ThreadPoolExecutor(1) as pool:  # One batch is parsed while the next is read.
+        with ThreadPoolExecutor(threads) as pool:  # Batches are parsed while the next are read.
             for data in self._files():
                 body = data[opening(data).end() :] if data.startswith(skipped) else data
                 body = body if body[-1:] in b"\n" else body + b"\n"
                 counts.append(_count_lines(body))
                 batch += body
-                if has_threads and len(batch) > _BATCH_BYTES:
+                if threads > 1 and len(batch) > _BATCH_BYTES:
                     earlier.append(pool.submit(_parse, batch, words))
                     batch = bytearray()
             last = [_parse(batch, words)] if batch else []
