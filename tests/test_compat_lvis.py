@@ -112,3 +112,10 @@ def test_the_results_of_load_res_are_capped_as_their_figures_say(files):
     assert ours.get_results() == theirs.get_results()
     with pytest.raises(TypeError, match="a dict was given"):
         compat.LVISEval(files[0], results_path)
+
+
+def test_an_evaluation_builds_no_dicts(files):
+    *_, truth_path, results_path = files
+    run = compat.LVISEval(truth_path, results_path, "bbox")
+    run.run()
+    assert "anns" not in vars(run.lvis_gt) | vars(run.lvis_dt)

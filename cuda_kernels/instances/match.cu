@@ -300,10 +300,8 @@ KERNEL(link_pairs, Matching matching, GroundTruth ground_truth, f64 threshold, P
 
 // The rows that match are few and far between, so a CPU would wait for each of their columns in turn.
 DEVICE void prefetch_components(const Matching& matching, const Grid& grid, const BoxIous& ious, i64 root, i64 end) {
-  const auto row_of = [&](i64 ahead) {
-    return maximum(matching.components[minimum(root + ahead, end - 1)].first - 1, 0);
-  };
-  const i64 later = row_of(12);
+  const auto row_of = [&](i64 ahead) { return matching.components[minimum(root + ahead, end - 1)].first - 1; };
+  const i64 later = maximum(row_of(12), 0);
   prefetch(matching.next + later);
   prefetch(matching.span_first + later);
   prefetch(matching.span_length + later);
@@ -311,8 +309,9 @@ DEVICE void prefetch_components(const Matching& matching, const Grid& grid, cons
   prefetch(matching.ignored + later * grid.flag_bytes);
   prefetch(ious.order + later);
   const i64 soon = row_of(6);
+  if (soon < 0) return;
   prefetch_box(ious, soon);
-  if (matching.span_length[soon]) prefetch_box(ious, maximum(matching.next[soon] - 1, 0));
+  prefetch_box(ious, maximum(matching.next[soon] - 1, 0));
 }
 
 // These two have one item per GT and per spare component.

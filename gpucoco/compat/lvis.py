@@ -204,8 +204,9 @@ class LVISEval:
         for name, value in vars(self.params).items():  # img_ids is imgIds, and so on.
             setattr(run.params, re.sub("_(.)", lambda found: found[1].upper(), name), value)
         # The lvis package's own results are capped already, and those of `loadRes` are not.
-        is_capped = hasattr(self.lvis_dt, "img_ann_map") or self.params.max_dets < 0
-        run.params.maxDets = [getattr(self.lvis_dt, "_cap", NO_CAP if is_capped else self.params.max_dets)]
+        is_capped = not isinstance(self.lvis_dt, COCO) and hasattr(self.lvis_dt, "img_ann_map")
+        cap = NO_CAP if is_capped or self.params.max_dets < 0 else self.params.max_dets
+        run.params.maxDets = [getattr(self.lvis_dt, "_cap", cap)]
         run.evaluate()
         self.params.img_ids = list(run.params.imgIds)
 

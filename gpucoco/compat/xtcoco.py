@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import operator
 import os
 import re
 from collections.abc import Iterator
@@ -73,18 +74,20 @@ class COCOeval(cocoeval.COCOeval):
         self.sigmas = np.array(_POSE.default_sigmas) if sigmas is None else sigmas
         self.use_area = use_area
 
-    def _with_keypoints(self, given: coco.COCO) -> Iterator[tuple[Record, int]]:
-        """A copy of each record with the scored part as its keypoints, and how many of them are labelled."""
+    def _with_keypoints(self, given: coco.COCO) -> Iterator[tuple[Record, bool]]:
+        """A copy of each record with the scored part as its keypoints, and whether any of them is labelled."""
         fields = self._fields if self.params.iouType == "keypoints" else ()
         for record in inputs.annotations_on(given, set(self.params.imgIds)):
-            keypoints = [*itertools.chain(*map(record.__getitem__, fields))]
-            labelled = len([visibility for visibility in keypoints[2::3] if visibility > 0])
+            keypoints: list[float] = []
+            for field in fields:
+                keypoints.extend(record[field])
+            labelled = any(map(operator.gt, keypoints[2::3], itertools.repeat(0)))
             yield record | ({"keypoints": keypoints} if fields else {}), labelled
 
     def _scored_ground_truth(self) -> Iterator[Record]:
         for record, labelled in self._with_keypoints(self.cocoGt):
             if not PROTOCOLS[self._benchmark].reads_num_keypoints:
-                record["num_keypoints"] = labelled
+                record["num_keypoints"] = int(labelled)  # Only whether it is 0 counts.
             if not self.use_area or "area" not in record:
                 record["area"] = record["bbox"][2] * record["bbox"][3] * _POSE.area_share
             yield record

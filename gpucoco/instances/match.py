@@ -100,8 +100,7 @@ def match_greedily(
     shared = {"matching": matching, "ground_truth": ground_truth, "similarities": similarities.struct}
     backend.launch(f"link_{similarities.form}", count, **shared, threshold=grid.lowest_threshold)
     backend.launch("join_lists", gts, matching=matching)
-    if count:  # The CPU looks ahead, and reads row 0 for a component that has no rows.
-        backend.launch(f"match_{similarities.form}", components, **shared, grid=grid, cost=16)
+    backend.launch(f"match_{similarities.form}", components, **shared, grid=grid, cost=16)
     return results
 
 

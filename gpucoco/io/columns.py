@@ -107,7 +107,10 @@ class _Fault(NamedTuple):
 
 
 def _stacked(values: Sequence[Any], name: str) -> NDArray[Any] | None:
-    """A column of NumPy scalars of one type, or of boxes as NumPy arrays, as one array."""
+    """A column of NumPy scalars of one type, or of boxes or poses that are all sound, as one array."""
+    if name in ("bbox", "keypoints") and values and set(map(type, values)).issubset(_LISTS) and values[0]:
+        with contextlib.suppress(OverflowError, RuntimeError, struct.error):
+            return _packed(values, 4 if name == "bbox" else len(values[0]))
     if not values or not isinstance(values[0], np.ndarray if name == "bbox" else np.integer | np.floating):
         return None
     with contextlib.suppress(ValueError):
@@ -219,13 +222,17 @@ def row_array(rows: Sequence[Sequence[float] | None], width: int) -> NDArray[np.
     """[N, width], with NaN for a row that is absent or of another length."""
     if isinstance(rows, np.ndarray):
         return np.asarray(rows, np.float64) if rows.shape[1] == width else np.full((len(rows), width), np.nan)
-    pack = struct.Struct(f"{width}d").pack  # Three times as quick as NumPy's conversion.
     try:
-        packed = list(itertools.starmap(pack, rows))  # type: ignore[arg-type]
+        return _packed(rows, width)
     except (TypeError, struct.error):
-        absent = pack(*[math.nan] * width)
-        packed = [pack(*row) if row and len(row) == width else absent for row in rows]
-    return np.frombuffer(bytearray().join(packed), np.float64).reshape(-1, width)
+        absent = [math.nan] * width
+        return _packed([row if row and len(row) == width else absent for row in rows], width)
+
+
+def _packed(rows: Sequence[Any], width: int) -> NDArray[np.float64]:
+    """[N, width] from rows that all have so many numbers. It is three times as quick as NumPy's conversion."""
+    packed = bytearray().join(itertools.starmap(struct.Struct(f"{width}d").pack, rows))
+    return np.frombuffer(packed, np.float64).reshape(-1, width)
 
 
 def joined_poses(fields: Columns, parts: Sequence[PosePart]) -> NDArray[np.float64]:

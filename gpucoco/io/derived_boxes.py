@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -67,9 +67,19 @@ def measure_corners(corners: NDArray[np.float64]) -> tuple[NDArray[np.float64], 
         return boxes, np.abs((xs[:, :-1] * ys[:, 1:] - xs[:, 1:] * ys[:, :-1]).sum(axis=1)) / 2
 
 
-def extent(points: Sequence[float] | None) -> schema.Box | None:
-    """The box around all the keypoints, labelled or not."""
-    if points is None or not len(points) or len(points) % 3 or math.isnan(sum(points[0::3]) + sum(points[1::3])):
-        return None
-    left, right, top, bottom = (float(end(points[axis::3])) for axis in (0, 1) for end in (min, max))
-    return left, top, right - left, bottom - top
+def extents(poses: Sequence[Sequence[float] | None]) -> NDArray[np.float64]:
+    """[N, 4]: the box around all of each pose's keypoints, labelled or not. It is NaN if they have none."""
+    boxes = np.full((len(poses), 4), np.nan)
+    rows_of_width = defaultdict(list)
+    for row, pose in enumerate(poses):
+        rows_of_width[0 if pose is None or len(pose) % 3 else len(pose)].append(row)
+    rows_of_width.pop(0, None)
+    for width, listed in rows_of_width.items():
+        rows = np.array(listed)
+        own = poses if len(rows) == len(poses) else [poses[row] for row in listed]
+        points = columns.row_array(own, width).T.reshape(-1, 3, len(rows))[:, :2].copy()  # [J, 2, n]
+        with np.errstate(all="ignore"):
+            corner = points.min(axis=0)
+            is_sound = ~np.isnan(points.sum(axis=(0, 1)))
+            boxes[rows[is_sound]] = np.vstack([corner, points.max(axis=0) - corner]).T[is_sound]
+    return boxes

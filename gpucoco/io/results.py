@@ -334,7 +334,7 @@ class _Reader:
         # Whichever parts are scored, the area is that around the `keypoints` field.
         takes_extent = self.deciding == "keypoints" and bool(self.uses_boxes or self.protocol.pose_parts)
         if takes_extent:
-            batch["bbox"] = list(map(derived_boxes.extent, batch["keypoints"]))
+            batch["bbox"] = derived_boxes.extents(batch["keypoints"])
         boxes = columns.row_array(batch["bbox"], 4)
         if self.scores_masks:
             fields["segmentation"] = columns.segmentations(batch["segmentation"], self.where, first)
