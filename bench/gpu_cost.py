@@ -1,4 +1,4 @@
-"""Counts and estimates of what a case would cost on a GPU, from the emulated one. docs/gpu.md gives the method."""
+"""Counts and estimates of what a case would cost on a GPU, from the emulated one. bench/README.md gives the method."""
 
 import collections
 import contextlib

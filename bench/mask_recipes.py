@@ -2,7 +2,7 @@
 
     python -m bench.mask_recipes FRAMEWORK instances.json
 
-Run it where the framework is installed. docs/masks.md gives the method and the figures.
+Run it where the framework is installed. bench/README.md gives the method, and docs/iou-types.md the figures.
 """
 
 from __future__ import annotations

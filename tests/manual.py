@@ -13,7 +13,7 @@ from gpucoco import synthetic
 from tests.label_map_scenes import panoptic_scene, write_panoptic
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md")), ROOT / "bench/README.md"]
 SHAPE = synthetic.Shape(images=30, categories=4, objects_per_image=5, detections_per_image=20)
 
 

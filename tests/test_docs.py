@@ -33,7 +33,7 @@ exec(compile(sys.stdin.read(), sys.argv[1], "exec"), training_names())
 
 
 def each_page(having=manual.tokens):
-    return pytest.mark.parametrize("page", [*filter(having, PAGES)], ids=lambda page: page.name)
+    return pytest.mark.parametrize("page", [*filter(having, PAGES)], ids=lambda page: page.relative_to(ROOT).as_posix())
 
 
 def python_of(page):

@@ -1,4 +1,4 @@
-"""The partial format: a short frame around one MessagePack document. docs/partials.md describes it."""
+"""The partial format: a short frame around one MessagePack document. docs/multi-rank.md describes it."""
 
 from __future__ import annotations
 
