@@ -402,12 +402,13 @@ DEVICE void finish_item(const Hits& hits, const CurveSet& columns, const f64* __
   const i64 threshold = item / vectors;
   const u32 first = item % vectors * VECTOR;
   const int width = minimum<i64>(VECTOR, stride - first);
-  f64 last_recall[VECTOR], top_score[VECTOR];
+  f64 last_recall[VECTOR], unreached[VECTOR], top_score[VECTOR];
   f64 best[VECTOR] = {};
   for (int n = 0; n < width; ++n) {
     const u32 category = (first + n) / (u32)out.count;
     const i64 column = out.first + (first + n) % (u32)out.count * out.step;
     last_recall[n] = recall[(threshold * hits.chunks.categories + category) * columns.count + column];
+    unreached[n] = minimum(last_recall[n], 0.0);
     top_score[n] = hits.top_score[category];
   }
   for (i64 highest = points.count - 1; highest >= 0; highest -= SHARERS) {
@@ -420,7 +421,8 @@ DEVICE void finish_item(const Hits& hits, const CurveSet& columns, const f64* __
       prefetch(values + to_later_point + width - 1);
       for (int n = 0; n < width; ++n) {
         const f64 value = value_of(n, has_point ? values[n] : 0);
-        if (has_point) values[n] = last_recall[n] >= cutoff ? value : minimum(last_recall[n], 0.0);
+        const f64 otherwise = unreached[n];  // Read either way, so that the loop has no branch.
+        if (has_point) values[n] = last_recall[n] >= cutoff ? value : otherwise;
       }
     };
     finish(out.precision + origin, [&](int n, f64 offered) {

@@ -11,7 +11,7 @@ import math
 import sys
 from collections.abc import Callable
 from struct import Struct
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -84,18 +84,17 @@ class Packed:
     `members` also keeps alive what the struct points to, which lies on `device`.
     """
 
-    __slots__ = ("data", "device", "members", "struct")
+    __slots__ = ("__dict__", "data", "device", "members", "struct")
 
     def __init__(self, struct: str, data: bytes, device: str | None, members: dict[str, Any]) -> None:
         self.struct = struct
         self.data = data
         self.device = device
-        self.members = members
+        self.members = self.__dict__ = members
 
-    def __getattr__(self, name: str) -> Any:
-        if name == "members" or name not in self.members:
-            raise AttributeError(name)
-        return self.members[name]
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
 
 
 class View(NamedTuple):
