@@ -105,8 +105,9 @@ def test_gzip_through_a_pipe(tmp_path):
         (lines([*RESULTS[:4], RESULTS[4] | {"score": "high"}]), "record 4: score is 'high'"),
         (gzip.compress(lines(RESULTS))[:-9], "not a readable gzip"),
         (gzip.compress(lines(RESULTS))[:-8] + bytes(8), "not a readable gzip.*CRC"),
+        (gzip.compress(lines(RESULTS[:9])) + gzip.compress(lines(RESULTS[9:]))[:5], "not a readable gzip"),
     ],
-    ids=["cut off", "log line", "bad value", "gzip cut off", "gzip damaged"],
+    ids=["cut off", "log line", "bad value", "gzip cut off", "gzip damaged", "gzip cut off between members"],
 )
 def test_damage_is_named(content, cause):
     with pytest.raises(InvalidAnnotation, match=cause):
