@@ -19,10 +19,9 @@ from gpucoco.analysis.arrow import ArrowTable, make_table
 from gpucoco.analysis.by_cell import ByCell
 from gpucoco.analysis.operating_points import MinScore, from_score, score_threshold, short_among
 from gpucoco.analysis.outcomes import classes_of, ratio
-from gpucoco.analysis.pairing import in_terms_of, leading
+from gpucoco.analysis.pairing import in_terms_of, leading, order_of_ids
 from gpucoco.analysis.reweighting import Bootstrap, Resampler
 from gpucoco.analysis.tables import class_means, greatest_rows, image_outcomes
-from gpucoco.data.ids import Ids
 from gpucoco.errors import InvalidConfig
 from gpucoco.instances.accumulate import Ranking
 from gpucoco.instances.curves import Curves
@@ -241,18 +240,19 @@ class _Model:
             self.names = list(figures)
             self.resampler = Resampler(ranking, curves, list(figures.values()))
             present = np.flatnonzero(curves.gt_counts[:, spec.main_area])
+            classes_by_id = order_of_ids(classes_of(matches).ids[present])
+            present = present[classes_by_id]
             self.classes = classes_of(matches).columns(present)
             self.images_per_class = _images_per_class(matches, len(curves.category_ids))[present]
             self._kept = np.append(np.arange(len(figures)), len(figures) + present)
-            class_ap = class_means(curves.ap_terms()[spec.main_area])
+            class_ap = class_means(curves.ap_terms()[spec.main_area])[classes_by_id]
             observed = np.append([self.summary.metrics[name] for name in figures], class_ap)
             self.observed = np.where(observed < 0, np.nan, observed)
             self.min_score = self.shown_score = score_threshold(matches, min_score)
             if self.min_score is not None:
                 self.shown_score = short_among(self.min_score, matches.backend.download(matches.detections["score"]))
-            # A framework's matches may list the images as they arrived. Both sides pair them in order of id.
             ids = matches.images.array[matches.scored_images]
-            by_id = np.argsort(Ids(ids.tolist()).find(ids))
+            by_id = order_of_ids(ids)
             self._images = matches.scored_images[by_id]
             outcomes = image_outcomes(from_score(matches, self.min_score))
             self.outcomes = {name: column[by_id] for name, column in outcomes.items()}

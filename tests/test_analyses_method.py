@@ -157,6 +157,43 @@ def test_runs_compare_whatever_their_source(tmp_path):
     assert "Images that got worse" in (tmp_path / "page.html").read_text("utf-8")
 
 
+def by_labels(results, order, extra=None):
+    """A metric whose labels are the positions of the classes in `order`. It finds one object of the `extra` label."""
+    import torch
+
+    from gpucoco.torch import MeanAveragePrecision
+    from tests import test_flat_tables as flat
+    from tests.test_ecosystem_objects import IDS, columns
+
+    def image(records, id):
+        boxes, scores, ids = columns(records, id)
+        labels = torch.tensor([order.index(each) for each in ids], dtype=int)
+        return {"boxes": torch.tensor(boxes), "scores": torch.tensor(scores), "labels": labels, "image_id": id}
+
+    metric = MeanAveragePrecision(class_names=[flat.NAMES.get(id, f"other {id}") for id in order], retain_iou=True)
+    results = results + [results[0] | {"category_id": extra, "score": 1e-9}] * (extra is not None)
+    metric.update([image(results, id) for id in IDS], [image(flat.TRUTH["annotations"], id) for id in IDS])
+    return metric.analyses()
+
+
+@pytest.mark.parametrize(("order", "extra"), [([8, 3, 7], None), ([7, 8, 3, 50], 50), ([50, 8, 7, 3], 50)])
+def test_runs_compare_whatever_the_order_of_their_classes(order, extra, tmp_path):
+    """An extra class has no ground truth, and its label may be the other run's id of another class."""
+    pytest.importorskip("torchmetrics")
+    from tests import test_flat_tables as flat
+
+    fewer = flat.RESULTS[::2]
+    other = by_labels(fewer, order, extra)
+    runs = [fed(flat.TRUTH, results, Params(retain_iou=True)) for results in (flat.RESULTS, fewer)]
+    for whole, half in (runs, [by_labels(results, [3, 7, 8]) for results in (flat.RESULTS, fewer)]):
+        found, expected = compare(whole, other, 20), compare(whole, half, 20)
+        assert found.per_class == expected.per_class
+        assert found.draws["AP"] == pytest.approx(expected.draws["AP"], abs=1e-15)  # The mean has another order.
+        found.write_report(tmp_path / "page.html", whole, other)
+        turned = compare(other, whole, 20).per_class.sort_by("category_name")
+        assert turned["a"] == expected.per_class.sort_by("category_name")["b"]
+
+
 def test_coco_evaluator_takes_names():
     scenes = pytest.importorskip("tests.torch_scenes")
     from gpucoco.torch import CocoEvaluator

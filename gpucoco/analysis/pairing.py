@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpucoco.data.ids import Id, Ids
 from gpucoco.instances.match import Matches
@@ -56,11 +60,25 @@ def _with_images_of(matches: Matches, lead: Matches) -> Matches:
 
 
 def _with_classes_of(matches: Matches, lead: Matches) -> Matches:
-    """A model's labels count from 0, where a dataset's ids may have gaps. Both must list the classes in one order."""
-    names, lead_names = matches.class_names, lead.class_names
-    id_named = {name: id for id, name in lead_names.items()}
-    ids = tuple(id_named[names[id]] for id in matches.categories.values if names.get(id) in id_named)
-    is_complete = len(ids) == len(matches.categories) and len(id_named) == len(lead_names)
-    if not is_complete or ids == matches.categories.values or ids != Ids(ids).values:
+    """Names outrank a model's labels. The classes stay in their own order, and one that the lead lacks is kept."""
+    names = matches.class_names
+    own, wanted = _ids_by_name(names), _ids_by_name(lead.class_names)
+    new_ids = {id: wanted[name] for name, id in own.items() if name in wanted}
+    taken = set(new_ids.values())
+    ids = tuple(new_ids.get(id, f"not paired: {id!r}" if id in taken else id) for id in matches.categories.values)
+    if ids == matches.categories.values:
         return matches
-    return replace(matches, categories=Ids(ids), captions=matches.captions._replace(class_names=lead_names))
+    renamed = {new: names.get(id, str(id)) for id, new in zip(matches.categories.values, ids, strict=True)}
+    captions = matches.captions._replace(class_names=renamed)
+    return replace(matches, categories=Ids(ids, keep_order=True), captions=captions)
+
+
+def _ids_by_name(names: Mapping[Id, str]) -> dict[str, Id]:
+    """Without the names that several classes share."""
+    uses = Counter(names.values())
+    return {name: id for id, name in names.items() if uses[name] == 1}
+
+
+def order_of_ids(ids: NDArray[Any]) -> NDArray[np.intp]:
+    """A framework's matches may list images and classes in any order. Both sides pair them in order of id."""
+    return np.argsort(Ids(ids.tolist()).find(ids))
