@@ -35,7 +35,7 @@ from gpucoco.instances.mistakes import (
 )
 from gpucoco.instances.summary import Summary, curves_of, summarize
 from gpucoco.instances.task import Instances
-from gpucoco.io.image_objects import as_batch, holds_objects
+from gpucoco.io.image_objects import as_batch, check_same_classes, holds_objects
 from gpucoco.io.results import ResultsSource, read_results
 from gpucoco.params import Params
 from gpucoco.spec import Spec, make_spec, read_label_map
@@ -207,6 +207,8 @@ class StreamingEvaluator(Analyses, Evaluator):
         spec = self._spec
         params = replace(spec.params, iou_type=DEFAULT_IOU_TYPE) if self._follows_the_data() else spec.params
         if targets is not None and holds_objects(targets):
+            if spec.label_map is None and holds_objects(detections):
+                check_same_classes(detections, targets)
             targets = as_batch(Targets, targets, image_ids, params.geometry.column, None, by_name=False)
         if not isinstance(targets, type(None) if spec.dataset else Targets):
             raise InvalidConfig(
@@ -216,7 +218,7 @@ class StreamingEvaluator(Analyses, Evaluator):
             detections,
             params,
             spec.dataset,
-            has_label_map=spec.label_map is not None,
+            label_map=spec.label_map,
             strict=spec.strict,
             image_ids=image_ids,
         )

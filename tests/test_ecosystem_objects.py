@@ -1,9 +1,12 @@
 """Other packages' objects, made by those packages, score as the same records do."""
 
+import json
+
 import numpy as np
 import pytest
 
-from gpucoco import Detections, InvalidAnnotation, Params, StreamingEvaluator, Targets, evaluate
+from gpucoco import Dataset, Detections, InvalidAnnotation, Params, StreamingEvaluator, Targets, evaluate
+from tests.oracle import reference
 from tests.test_flat_tables import EXPECTED, FORMATS, NAMES, RESULTS, TRUTH
 
 torch = pytest.importorskip("torch")
@@ -145,3 +148,68 @@ def test_rows_of_a_hugging_face_dataset():
         evaluator = StreamingEvaluator()
         evaluator.update(Detections.from_dicts(preds, box_format="xyxy"), Targets.from_dicts(images, box_format="xywh"))
         assert evaluator.snapshot().stats.tolist() == EXPECTED
+
+
+WITH_CROWDS = TRUTH | {
+    "annotations": [
+        each | {"iscrowd": int(each["id"] % 4 == 0), "area": each["area"] / 3} for each in TRUTH["annotations"]
+    ]
+}
+
+
+@pytest.mark.parametrize("as_lists", [True, False])
+@pytest.mark.parametrize(
+    ("label", "crowd"), [("category", "iscrowd"), ("label", "is_crowd"), ("categories", "iscrowd")]
+)
+def test_hugging_faces_other_spellings(as_lists, label, crowd):
+    datasets = pytest.importorskip("datasets")
+    names = {"bbox": "bbox", "area": "area", label: "category_id", crowd: "iscrowd"}
+    listed = []
+    for id in IDS:
+        own = [{n: each[names[n]] for n in names} for each in WITH_CROWDS["annotations"] if each["image_id"] == id]
+        listed.append({"image_id": id, "objects": {n: [each[n] for each in own] for n in names} if as_lists else own})
+    source = datasets.Dataset.from_list(listed)
+    expected = reference(WITH_CROWDS, RESULTS, Params()).stats.tolist()
+    assert evaluate(Dataset.load(source, box_format="xywh"), RESULTS).stats.tolist() == expected != EXPECTED
+    preds = [dict(zip(("boxes", "scores", "labels"), columns(RESULTS, id), strict=True)) for id in IDS]
+    for form in (None, "numpy", "torch"):
+        evaluator = StreamingEvaluator()
+        targets = Targets.from_dicts(list(source.with_format(form)), box_format="xywh")
+        evaluator.update(Detections.from_dicts(preds, IDS, box_format="xyxy"), targets)
+        assert evaluator.snapshot().stats.tolist() == expected
+
+
+def test_supervisions_own_reader_keeps_crowds_and_areas(sv, tmp_path):
+    (tmp_path / "gt.json").write_text(json.dumps(WITH_CROWDS))
+    truth = list(sv.DetectionDataset.from_coco(str(tmp_path), str(tmp_path / "gt.json")).annotations.values())
+    listed = [columns(RESULTS, id) for id in IDS]
+    found = [sv.Detections(b, confidence=s, class_id=np.searchsorted([*NAMES], c)) for b, s, c in listed]
+    evaluator = StreamingEvaluator()
+    evaluator.update(found, truth)
+    assert evaluator.snapshot().stats.tolist() == reference(WITH_CROWDS, RESULTS, Params()).stats.tolist()
+
+
+def test_objects_name_their_classes_and_must_number_them_alike(make_results, sv):
+    from gpucoco.torch import MeanAveragePrecision
+
+    def truth(labels):
+        return [
+            sv.Detections(
+                b, class_id=np.array([labels[c] for c in own], int), data={"class_name": [*map(NAMES.get, own)]}
+            )
+            for b, _, own in (columns(TRUTH["annotations"], id) for id in IDS)
+        ]
+
+    results, metric = list(map(make_results, IDS)), MeanAveragePrecision()
+    others = {id: label for label, id in enumerate(NAMES)}
+    for taker in (metric, StreamingEvaluator()):
+        with pytest.raises(InvalidAnnotation, match="'cat' is class 2 in the detections, and 0 in"):
+            taker.update(results, truth(others))
+        taker.update(results, truth(LABELS))
+    assert metric.analyses().tables().per_class["category_name"].to_pylist() == [*MODEL_NAMES.values()]
+    mapped = StreamingEvaluator(label_map={LABELS[id]: others[id] for id in NAMES})
+    mapped.update(results, truth(others))
+    assert mapped.snapshot().stats.tolist() == EXPECTED
+    metric.reset()
+    metric.update([{}], [{"boxes": torch.tensor([[0.0, 0, 5, 5]]), "labels": torch.tensor([0])}])
+    assert metric.analyses().tables().per_class["category_name"].to_pylist() == ["0"]

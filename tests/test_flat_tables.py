@@ -123,12 +123,32 @@ def test_names_as_spreadsheets_save_them(encoding, delimiter, tmp_path):
     assert stats(truth, results) == pytest.approx(EXPECTED, abs=1e-12)  # The classes are in another order.
 
 
-def test_a_models_class_numbers_give_way_to_names():
+def renumbered(names=NAMES):
+    """As a model's table has them: its own class numbers, and the names."""
     listed = rows(RESULTS)
     for row in listed:
         id = row.pop("category_id")
-        row |= {"class_id": {3: 7, 7: 8, 8: 3}[id], "class_name": NAMES[id], "confidence": row.pop("score")}
-    assert stats(TRUTH, pa.Table.from_pylist(listed)) == EXPECTED
+        row |= {"class_id": {3: 7, 7: 8, 8: 3}[id], "class_name": names[id], "confidence": row.pop("score")}
+    return listed
+
+
+def test_a_models_class_numbers_give_way_to_names():
+    assert stats(TRUTH, pa.Table.from_pylist(renumbered())) == EXPECTED
+
+
+def test_one_unknown_name_does_not_bring_the_numbers_back():
+    listed = renumbered()
+    table = pa.Table.from_pylist([*listed, listed[0] | {"class_name": "zebra"}])
+    with pytest.raises(InvalidAnnotation, match="zebra"):
+        evaluate(TRUTH, table)
+    assert evaluate(TRUTH, table, unknown_categories="ignore").stats.tolist() == EXPECTED
+
+
+def test_a_label_map_takes_whichever_column_it_lists():
+    assert evaluate(TRUTH, pa.Table.from_pylist(renumbered()), label_map={7: 3, 8: 7, 3: 8}).stats.tolist() == EXPECTED
+    names = {id: name.upper() for id, name in NAMES.items()}
+    label_map = {name: id for id, name in names.items()}
+    assert evaluate(TRUTH, pa.Table.from_pylist(renumbered(names)), label_map=label_map).stats.tolist() == EXPECTED
 
 
 def test_our_own_per_detection(tmp_path):
@@ -203,3 +223,54 @@ def test_hugging_face(as_lists, tmp_path):
     assert stats(dataset, results) == EXPECTED
     source.with_format(None).to_parquet(tmp_path / "test.parquet")
     assert stats(Dataset.load(tmp_path / "test.parquet", box_format="xyxy"), results) == EXPECTED
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+@pytest.mark.parametrize("spelled", ["{id:04}.jpg", "{id}/street.jpg"])
+def test_files_outrank_ids_that_only_count(library, spelled):
+    frame = pytest.importorskip(library).DataFrame
+    truth = TRUTH | {"images": [image | {"file_name": spelled.format(**image)} for image in TRUTH["images"]]}
+    listed = [row | {"file_name": spelled.format(id=row["image_id"])} for row in rows(RESULTS)]
+    counted = [row | {"image_id": 13 - row["image_id"]} for row in listed]
+    assert stats(truth, frame(counted)) == EXPECTED
+    named = frame([own | row for own, row in zip(counted, renumbered(), strict=True)])
+    text = ["file_name", "class_name"]
+    if library == "pandas":
+        coded = named.astype(dict.fromkeys(text, "category")).drop(columns=["category_id", "score"])
+    else:
+        coded = named.cast(dict.fromkeys(text, pytest.importorskip(library).Categorical)).drop("category_id", "score")
+    assert stats(truth, coded) == EXPECTED
+    assert stats(truth, frame([row | {"file_name": "elsewhere.png"} for row in listed])) == EXPECTED
+    with pytest.raises(InvalidAnnotation, match="elsewhere"):
+        evaluate(truth, frame([*counted, counted[0] | {"file_name": "elsewhere.png"}]))
+
+
+def test_the_images_size_is_not_taken_for_the_boxes():
+    def table(width, height):
+        return pa.Table.from_pylist([row | {width: 400, height: 300} for row in rows(RESULTS, "cx cy w h", "cxcywh")])
+
+    with pytest.raises(InvalidAnnotation, match="width and w could both"):
+        evaluate(TRUTH, table("width", "height"))
+    assert stats(TRUTH, table("image_width", "image_height")) == EXPECTED
+
+
+def test_cleared_rows_and_arrays_as_text(tmp_path):
+    pandas = pytest.importorskip("pandas")
+    pandas.DataFrame([row | {"bbox": np.array(row["bbox"])} for row in RESULTS]).to_csv(tmp_path / "a.csv", index=False)
+    (tmp_path / "b.csv").write_text((tmp_path / "a.csv").read_text() + ",,,\n,,,\n")
+    assert stats(TRUTH, tmp_path / "a.csv") == stats(TRUTH, tmp_path / "b.csv") == EXPECTED
+
+
+@pytest.mark.parametrize("column", ["ignore", "difficult"])
+def test_ground_truth_keeps_its_flags_and_ids(column):
+    flagged = [each | {"ignore": each["id"] % 3 == 0, "id": each["id"] + 100} for each in TRUTH["annotations"]]
+    listed = [
+        row | {column: each["ignore"], "id": each["id"]} for row, each in zip(rows(flagged), flagged, strict=True)
+    ]
+    table = pa.Table.from_pylist([*listed, {"image_id": 12}])
+    runs = []
+    for truth in (table, TRUTH | {"annotations": flagged}):
+        evaluator = StreamingEvaluator(truth, Params(honor_ignore=True, retain_iou=True))
+        evaluator.update(RESULTS[::2])
+        runs.append((evaluator.snapshot().stats.tolist(), evaluator.tables().missed["ground_truth_id"].to_pylist()))
+    assert runs[0] == runs[1]

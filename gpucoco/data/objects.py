@@ -16,6 +16,12 @@ from gpucoco.errors import InvalidAnnotation
 
 BOX_FORMAT = "own_box_format"  # In a dict, it outranks the caller's `box_format`.
 CLASS_NAMES = "own_class_names"  # {label: name}
+# The other names that datasets on Hugging Face give to COCO's fields.
+_OTHER_NAMES = {
+    "category_id": ("category", "categories", "label"),
+    "iscrowd": ("is_crowd",),
+    "ignore": ("difficult",),
+}
 _KINDS = {"supervision.Detections", "ultralytics.Results", "torchvision.BoundingBoxes"}
 
 
@@ -54,8 +60,8 @@ def _as_dict(image: Any, keys: Collection[str]) -> Any:
         return _READERS[_kind(type(image))](image, keys) | {BOX_FORMAT: "xyxy"}
     if not isinstance(image, Mapping):
         return image
-    if "labels" not in image and isinstance(objects := image.get("objects", image), Mapping) and "bbox" in objects:
-        return _from_hugging_face(objects) | {key: image[key] for key in ("image_id", "file_name") if key in image}
+    if "labels" not in image and ("objects" in image or "bbox" in image):
+        return _from_hugging_face(image)
     return {**image, BOX_FORMAT: own} if (own := own_box_format(image.get("boxes"))) else image
 
 
@@ -71,13 +77,57 @@ def with_options(columns: Mapping[str, Any], options: Mapping[str, Any]) -> dict
     return {**columns, **options, **{name: columns[name] for name in columns.keys() & {"box_format"}}}
 
 
+def class_names_of(detections: Sequence[Any], targets: Sequence[Any]) -> dict[int, str]:
+    """{label: name}, as far as either side's objects have names. The two sides' numbers must then mean the same."""
+    found, true = _named_labels(detections), _named_labels(targets)
+    labels_of = {name: label for label, name in found}
+    # Classes are often spelled differently, or share a name, so only a name with no number in common is proof.
+    agreed = {name for _, name in set(found) & set(true)}
+    for label, name in true:
+        if name in labels_of and name not in agreed:
+            raise InvalidAnnotation(
+                f"{name!r} is class {labels_of[name]} in the detections, and {label} in the ground truth. Number them "
+                "alike, or give a StreamingEvaluator the ground truth as a dataset, with which classes go by name"
+            )
+    return dict(found + true)
+
+
+def _named_labels(dicts: Sequence[Any]) -> list[tuple[int, str]]:
+    named = (entry[CLASS_NAMES] for entry in dicts if isinstance(entry, dict) and CLASS_NAMES in entry)
+    distinct = {id(names): names for names in named}  # A model's images share theirs.
+    return sorted({pair for names in distinct.values() for pair in names.items()})
+
+
 def _given(columns: Mapping[str, Any]) -> dict[str, Any]:
     return {key: column for key, column in columns.items() if column is not None}
 
 
-def _from_hugging_face(objects: Mapping[str, Any]) -> dict[str, Any]:
-    columns = {"boxes": "bbox", "labels": "category", "area": "area", "iscrowd": "iscrowd"}
-    return _given({key: objects.get(name) for key, name in columns.items()})
+def hugging_face_columns(objects: Any) -> dict[str, Any]:
+    """An image's `objects`, which are a dict of lists or a list of dicts, as a dict of lists with COCO's names."""
+    # Under `with_format`, an empty list is an empty array.
+    if (isinstance(objects, list) or getattr(objects, "ndim", 0) == 1) and all(
+        isinstance(each, Mapping) for each in objects
+    ):
+        objects = {name: [each.get(name) for each in objects] for name in set().union(*objects)}
+    if objects is not None and not isinstance(objects, Mapping):
+        return {}
+    columns = _given(objects or {}) or {"bbox": [], "category_id": []}
+    for name, others in _OTHER_NAMES.items():
+        if found := next(filter(columns.__contains__, (name, *others)), None):
+            columns[name] = columns.pop(found)
+    return columns
+
+
+def _from_hugging_face(row: Mapping[str, Any]) -> dict[str, Any]:
+    columns = hugging_face_columns(row.get("objects", row))
+    if not {"bbox", "category_id"} <= columns.keys():
+        raise InvalidAnnotation("an image's dict must have 'labels', or objects with a bbox and a category")
+    own = {"boxes": columns["bbox"], "labels": columns["category_id"]} | _of_ground_truth(columns)
+    return own | {key: row[key] for key in ("image_id", "file_name") if key in row}
+
+
+def _of_ground_truth(columns: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: columns[key] for key in ("area", "iscrowd", "ignore") if key in columns}
 
 
 def _from_supervision(found: Any, keys: Collection[str]) -> dict[str, Any]:
@@ -85,6 +135,7 @@ def _from_supervision(found: Any, keys: Collection[str]) -> dict[str, Any]:
         raise InvalidAnnotation("supervision's Detections have no class_id; set it")
     labels = np.empty(0, np.int64) if found.class_id is None else found.class_id
     columns = {"labels": labels, "boxes": found.xyxy, "scores": found.confidence, "corners": found.data.get("xyxyxyxy")}
+    columns |= _of_ground_truth(found.data)  # Its reader of COCO files keeps them there.
     if found.mask is not None and "masks" in keys:
         columns["masks"] = np.asarray(found.mask)
     if (names := found.data.get("class_name")) is not None:

@@ -32,7 +32,7 @@ def is_table(value: object) -> bool:
 
 
 @contextmanager
-def arrow_errors(name: str) -> Iterator[Any]:
+def arrow_errors(name: str, remedy: str = "Write it again in full") -> Iterator[Any]:
     """pyarrow, with its errors turned into ours."""
     arrow = importlib.import_module("pyarrow")
     try:
@@ -40,7 +40,7 @@ def arrow_errors(name: str) -> Iterator[Any]:
     except (InvalidAnnotation, MemoryError):
         raise
     except (arrow.ArrowException, OSError, ValueError) as error:
-        raise InvalidAnnotation(f"{name}: not a readable table: {error}. Write it again in full") from None
+        raise InvalidAnnotation(f"{name}: not a readable table: {error}. {remedy}") from None
 
 
 class Table(NamedTuple):
@@ -103,7 +103,7 @@ def _column(arrow: Any, batch: Any, name: str) -> Any:
 
 
 def from_memory(source: Any, name: str) -> Table:
-    with arrow_errors(name) as arrow:
+    with arrow_errors(name, "Drop a column that mixes kinds of values, or give the rows as records") as arrow:
         table = arrow.table(source)
     return Table(table.column_names, len(table), lambda names, size: table.select(names).to_reader(size))
 

@@ -65,7 +65,7 @@ def _number(value: Any) -> Any:
     return value
 
 
-def _numbers(value: Any) -> Any:
+def as_numbers(value: Any) -> Any:
     value = _unwrapped(value)
     if isinstance(value, str):
         value = None if _is_placeholder(value) else value.strip("[]() ").replace(",", " ").split()
@@ -82,7 +82,7 @@ def _points(width: int, value: Any) -> Any:
     value = _unwrapped(value)
     if isinstance(value, _LISTS) and all(isinstance(point, _LISTS) and len(point) == width for point in value):
         value = [number for point in value for number in point]
-    return _numbers(value)
+    return as_numbers(value)
 
 
 def _ids(value: Any) -> Any:
@@ -94,7 +94,7 @@ _KINDS: dict[Any, tuple[Callable[[Any], Any], str]] = {
     schema.RawId | None: (_unwrapped, "an integer or text"),
     float | None: (_number, "a number"),
     schema.Flag | None: (_number, "0 or 1"),
-    schema.Box | None: (_numbers, "four numbers: x, y, width, height"),
+    schema.Box | None: (as_numbers, "four numbers: x, y, width, height"),
     schema.Corners | None: (functools.partial(_points, 2), "eight numbers: x and y of each corner"),
     list[float] | None: (functools.partial(_points, 3), "a list of x, y and visibility for each keypoint"),
     list[schema.RawId] | None: (_ids, "a list of category ids"),

@@ -6,7 +6,7 @@ Each becomes a table or a document with COCO's names, which the usual readers th
 from __future__ import annotations
 
 import csv
-import json
+import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -15,9 +15,13 @@ import numpy as np
 
 from gpucoco.data.batches import BOX_FORMATS
 from gpucoco.data.dataset import Dataset
+from gpucoco.data.ids import LabelMap
+from gpucoco.data.objects import hugging_face_columns
 from gpucoco.errors import InvalidAnnotation, worded
 from gpucoco.io import BoxTable, arrow_tables, sources
 from gpucoco.io.arrow_tables import Table
+from gpucoco.io.columns import as_numbers
+from gpucoco.io.numbering import files_outrank_ids
 from gpucoco.params import check_choice
 
 # Names are compared in lower case, without "_", "-" and spaces. Corners come first, since beside them a width and a
@@ -38,8 +42,11 @@ _ROLES = {
     "category_name": ("categoryname", "classname", "labelname", "name"),
     "score": ("score", "confidence", "conf"),
     "iscrowd": ("iscrowd",),
+    "ignore": ("ignore", "difficult"),
     "area": ("area",),
+    "num_keypoints": ("numkeypoints",),
 }
+_OF_THE_IMAGE = "image", "img", "orig", "frame"  # How the names of an image's own width and height begin.
 _CSV_SUFFIXES = ".csv", ".tsv"
 
 
@@ -69,12 +76,24 @@ def _box_columns(names: Sequence[str], box_format: str | None, where: str, how: 
         raise InvalidAnnotation(f"{where}: the columns {listed} give a coordinate twice; remove one")
     if "x3" in plain:
         raise InvalidAnnotation(f"{where}: {listed} and x3 are an oriented box's; give a list of all eight as corners")
+    if four[2:] in _SIDES and (rival := _other_width(names, given[2])):
+        raise InvalidAnnotation(
+            f"{where}: {given[2]} and {rival} could both be the box's width. Remove the image's width and height, or "
+            "call them image_width and image_height"
+        )
     own = _BOX_COLUMNS[four]
     if own is None and box_format is None:
         raise InvalidAnnotation(f'{where}: {listed} may begin with a corner, "xywh", or the centre, "cxcywh". {how}')
     if own and box_format not in (None, own):
         raise InvalidAnnotation(f"{where}: the columns {listed} are {own!r}, but the box format is {box_format!r}")
     return given, str(own or box_format)
+
+
+def _other_width(names: Sequence[str], width: str) -> str | None:
+    """Another column, such as w or box_width, that has a height to go with it."""
+    plain = {_plain(name): name for name in names if name != width and not _plain(name).startswith(_OF_THE_IMAGE)}
+    pairs = ((own, own.removesuffix(w) + h) for own in plain for w, h in _SIDES if own.endswith(w))
+    return next((plain[own] for own, height in pairs if height in plain), None)
 
 
 def _as_xywh(boxes: Any, box_format: str) -> Any:
@@ -120,9 +139,9 @@ def _listed_boxes(cells: Sequence[Any], box_format: str, where: str) -> Any:
     for row, cell in enumerate(cells):
         try:
             if cell is not None:
-                x, y, third, fourth = json.loads(cell) if isinstance(cell, str) else cell
+                x, y, third, fourth = as_numbers(cell) if isinstance(cell, str) else cell
                 boxes[row] = x, y, third, fourth
-        except (RecursionError, TypeError, ValueError):
+        except (TypeError, ValueError):
             raise InvalidAnnotation(f"{where}: record {row}: bbox is {cell!r:.100}; it must be four numbers") from None
     return _as_xywh(boxes, box_format)
 
@@ -136,7 +155,10 @@ def is_csv(source: object) -> bool:
 
 
 def _read_csv(path: str) -> Table:
-    """Every column is text, but for one of plain integers. "007" thus keeps its zeros."""
+    """Every column is text, but for one of plain integers. "007" thus keeps its zeros.
+
+    A row of empty cells, such as a spreadsheet writes for a row that was cleared, counts as an empty line.
+    """
     import pyarrow as pa
     from pyarrow import compute
     from pyarrow import csv as arrow_csv
@@ -156,6 +178,8 @@ def _read_csv(path: str) -> Table:
                 column_types=dict.fromkeys(names, pa.string()), null_values=[""], strings_can_be_null=True
             ),
         )
+
+    table = table.filter(functools.reduce(compute.or_, map(compute.is_valid, table.columns)))
 
     def tidied(column: Any) -> Any:
         column = compute.utf8_trim_whitespace(column.cast(pa.string()))
@@ -182,7 +206,7 @@ def _opened(source: Any, kind: str) -> Iterator[tuple[Table, str]]:
                 yield arrow_tables.from_parquet(content.text, name), name
 
 
-def as_results(source: Any, dataset: Dataset | None) -> tuple[Any, str] | None:
+def as_results(source: Any, dataset: Dataset | None, label_map: LabelMap | None) -> tuple[Any, str] | None:
     """An Arrow table with COCO's names, and what to call it. None if the source is no table, or already has those."""
     box_format = source.box_format if isinstance(source, BoxTable) else None
     given = source.table if isinstance(source, BoxTable) else source
@@ -195,7 +219,7 @@ def as_results(source: Any, dataset: Dataset | None) -> tuple[Any, str] | None:
         if is_coco and box_format is None and not is_csv(given):
             continue
         if boxes := _box_columns(table.names, box_format, where, how):
-            found = _results_table(table, *boxes, dataset, where), where
+            found = _results_table(table, *boxes, dataset, label_map, where), where
         elif box_format or is_csv(given):
             raise _no_boxes(table, where)
     if found is None and isinstance(source, BoxTable):
@@ -223,20 +247,31 @@ def _columns_by_role(table: Table, box_names: list[str], needed: Sequence[Sequen
 _IMAGE_AND_CLASS = ("image_id", "file_name"), ("category_id", "category_name")
 
 
-def _results_table(table: Table, box_names: list[str], box_format: str, dataset: Dataset | None, where: str) -> Any:
+def _results_table(
+    table: Table, box_names: list[str], box_format: str, dataset: Dataset | None, label_map: LabelMap | None, where: str
+) -> Any:
     import pyarrow as pa
 
     columns = _columns_by_role(table, box_names, [*_IMAGE_AND_CLASS, ["score"]], where)
     classes = columns.get("category_id", columns.get("category_name"))
-    # A model's class numbers need not be the dataset's ids, so names that the dataset knows come first.
+    # A model's class numbers need not be the dataset's ids, so its names count if any of them is known.
     if dataset and "category_name" in columns and "category_id" not in table.names:
-        names = columns["category_name"].unique().to_pylist()
-        if all(isinstance(name, str) and dataset.categories.position(name) >= 0 for name in names):
+        with arrow_tables.arrow_errors(where):
+            names = [
+                name for name in _groupable(columns["category_name"]).unique().to_pylist() if isinstance(name, str)
+            ]
+        if any(dataset.categories.position(n) >= 0 if label_map is None else n in label_map for n in names):
             classes = columns["category_name"]
     boxes = _boxes(columns, box_names, box_format, where)
     images: dict[str, Any] = {role: columns[role] for role in ("image_id", "file_name") if role in columns}
     if dataset is None:  # No list of images turns a file's name into an id.
         images = {"image_id": next(iter(images.values()))}
+    elif len(images) == 2:
+        with arrow_tables.arrow_errors(where):
+            plain = {role: _groupable(column) for role, column in images.items()}
+            pairs = pa.table(plain).group_by(list(plain)).aggregate([]).to_pydict()
+        if files_outrank_ids(pairs["image_id"], pairs["file_name"], dataset):
+            del images["image_id"]
     return pa.table(
         {
             **images,
@@ -246,6 +281,18 @@ def _results_table(table: Table, box_names: list[str], box_format: str, dataset:
             **_further(table, where),
         }
     )
+
+
+def _groupable(column: Any) -> Any:
+    """Arrow cannot group Polars' text, or categoricals whose chunks differ. A list, such as [2], counts as absent."""
+    import pyarrow as pa
+
+    if pa.types.is_dictionary(column.type):
+        chunks = [chunk.dictionary.cast(pa.large_string()).take(chunk.indices) for chunk in column.chunks]
+        return pa.chunked_array(chunks, pa.large_string())
+    if pa.types.is_nested(column.type):
+        return pa.nulls(len(column))
+    return column.cast(pa.large_string()) if str(column.type) == "string_view" else column
 
 
 def _further(table: Table, where: str) -> dict[str, Any]:
@@ -292,6 +339,8 @@ def _from_rows(table: Table, box_names: list[str], box_format: str, where: str) 
     boxes = _boxes(columns, box_names, box_format, where)
     lists = {role: columns[role].to_pylist() for role in columns if role in _ROLES}
     lists |= {name: column.to_pylist() for name, column in _further(table, where).items()}
+    if {"id", "image_id"} <= {*table.names}:  # Without COCO's other names, an id could as well be the image's.
+        lists["id"] = _whole(table, ["id"], where)["id"].to_pylist()
     image_ids = lists.get("image_id", lists.get("file_name", []))
     class_ids = lists.get("category_id", lists.get("category_name", []))
     copied = lists.keys() - {"image_id", "file_name", "category_id", "category_name", "score"}
@@ -319,7 +368,6 @@ def _from_rows(table: Table, box_names: list[str], box_format: str, where: str) 
 
 
 _IMAGE_FIELDS = "image_id", "file_name", "width", "height", "objects"
-_OBJECT_CLASSES = "category", "category_id", "categories", "label"
 
 
 def _from_hugging_face(source: Any, box_format: str | None) -> dict[str, Any]:
@@ -340,13 +388,12 @@ def _from_hugging_face(source: Any, box_format: str | None) -> dict[str, Any]:
     def inner(feature: Any) -> Any:
         return feature[0] if isinstance(feature, list) else getattr(feature, "feature", feature)
 
-    fields = inner(source.features["objects"])
-    label = next((fields[name] for name in _OBJECT_CLASSES if isinstance(fields, Mapping) and name in fields), None)
+    label = hugging_face_columns(inner(source.features["objects"])).get("category_id")
     return _from_objects(rows, getattr(inner(label), "names", None), box_format, "ground truth")
 
 
 def _from_objects(rows: list[Any], names: Sequence[str] | None, box_format: str | None, where: str) -> dict[str, Any]:
-    """Each row is an image. Its `objects` are a dict of lists, or a list of dicts."""
+    """Each row is an image."""
     if box_format is None:
         raise InvalidAnnotation(
             f"{where}: datasets differ in what the bbox of their objects means. "
@@ -355,16 +402,12 @@ def _from_objects(rows: list[Any], names: Sequence[str] | None, box_format: str 
     images = []
     annotations: list[dict[str, Any]] = []
     for position, row in enumerate(rows):
-        objects = row.pop("objects") or []
+        columns = hugging_face_columns(row.pop("objects"))
         images.append(row | {"id": row.pop("image_id", position)})
         try:
-            if isinstance(objects, Mapping):
-                given = {name: values for name, values in objects.items() if values is not None}
-                objects = [dict(zip(given, values, strict=True)) for values in zip(*given.values(), strict=True)]
-            for each in objects:
-                label = each[next(filter(each.__contains__, _OBJECT_CLASSES), "category")]
-                annotations.append(each | {"image_id": images[-1]["id"], "category_id": label, "bbox": each["bbox"]})
-        except (AttributeError, KeyError, TypeError, ValueError):
+            columns |= {"image_id": [images[-1]["id"]] * len(columns["bbox"]), "category_id": columns["category_id"]}
+            annotations += [dict(zip(columns, own, strict=True)) for own in zip(*columns.values(), strict=True)]
+        except (KeyError, TypeError, ValueError):
             raise InvalidAnnotation(
                 f"{where}: image {position}: objects must have a bbox and a category for each object"
             ) from None

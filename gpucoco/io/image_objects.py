@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
 from gpucoco.backend.arrays import copied_to_host, device_of
@@ -14,12 +14,18 @@ from gpucoco.errors import InvalidAnnotation
 B = TypeVar("B", bound=Batch)
 
 
+def _images(source: Any) -> Collection[Any]:
+    return source.values() if isinstance(source, Mapping) else source if isinstance(source, list | tuple) else [source]
+
+
 def holds_objects(source: object) -> bool:
     """Whether it is one image's object, a list of them, or {image id: object}."""
-    images = (
-        source.values() if isinstance(source, Mapping) else source if isinstance(source, list | tuple) else [source]
-    )
-    return objects.is_image(next(iter(images), None))
+    return objects.is_image(next(iter(_images(source)), None))
+
+
+def check_same_classes(detections: Any, targets: Any) -> None:
+    """Without a dataset, classes go by their numbers."""
+    objects.class_names_of(*(objects.as_dicts(list(_images(side)), keys=()) for side in (detections, targets)))
 
 
 def as_batch(kind: type[B], source: Any, image_ids: Any, column: str, dataset: Dataset | None, by_name: bool) -> B:
@@ -28,9 +34,9 @@ def as_batch(kind: type[B], source: Any, image_ids: Any, column: str, dataset: D
     With `by_name`, classes go by their names wherever both the object and the dataset have names.
     """
     if isinstance(source, Mapping):
-        image_ids, source = list(source), list(source.values())
+        image_ids = list(source)
     keys = {column, "scores", "boxes", "corners"}
-    dicts = objects.as_dicts([source] if objects.is_image(source) else source, keys)
+    dicts = objects.as_dicts(list(_images(source)), keys)
     if image_ids is None and dataset:
         if not all("file_name" in entry for entry in dicts):
             raise InvalidAnnotation("these detections do not name their images; pass image_ids, or {image id: object}")

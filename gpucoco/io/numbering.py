@@ -91,6 +91,15 @@ def names_images_by_file(first: Mapping[str, Any], dataset: Dataset) -> bool:
     return _is_stem(first["image_id"], name) and has_other_ids and dataset.position_of_file(name) >= 0
 
 
+def files_outrank_ids(ids: Sequence[Any], files: Sequence[Any], dataset: Dataset) -> bool:
+    """Whether the ground truth has any of these files under another id. Ids may only count the images as they came."""
+    for position, file in zip(map(dataset.images.position, ids), files, strict=True):
+        is_listed_so = position >= 0 and dataset.file_names[position] == file
+        if isinstance(file, str) and not is_listed_so and dataset.position_of_file(file) not in (-1, position):
+            return True
+    return False
+
+
 def resolve_stems(ids: NDArray[Any], dataset: Dataset, *, are_files: bool) -> NDArray[Any]:
     """The ids, with the ground truth's own for file names that would pass for ids.
 

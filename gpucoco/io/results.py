@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from gpucoco.data.batches import ArrayLike, Detections, as_array, on_device_of
 from gpucoco.data.dataset import CocoObject, Dataset
-from gpucoco.data.ids import record_ids
+from gpucoco.data.ids import LabelMap, record_ids
 from gpucoco.errors import InvalidAnnotation, option
 from gpucoco.io import (
     BoxTable,
@@ -62,7 +62,7 @@ def read_results(
     params: Params,
     dataset: Dataset | None,
     *,
-    has_label_map: bool,
+    label_map: LabelMap | None,
     strict: bool,
     image_ids: Any = None,
 ) -> Detections:
@@ -71,14 +71,14 @@ def read_results(
         return results
     if image_objects.holds_objects(results):
         return image_objects.as_batch(
-            Detections, results, image_ids, params.geometry.column, dataset, not has_label_map
+            Detections, results, image_ids, params.geometry.column, dataset, label_map is None
         )
-    detections = as_detections(results, params, dataset)
+    detections = as_detections(results, params, dataset, label_map)
     has_rows = len(detections.scores) if detections.valid is None else np.any(detections.valid)  # type: ignore[arg-type]
     if not has_rows:
         return detections
     params.geometry.check_results(detections, strict)
-    if dataset is None or has_label_map:
+    if dataset is None or label_map is not None:
         return detections
     if getattr(detections, "has_class_indices", False):
         class_numbers.check_indices(detections, dataset)
@@ -91,7 +91,9 @@ def read_results(
     return detections
 
 
-def as_detections(results: ResultsSource, params: Params, dataset: Dataset | None) -> Detections:
+def as_detections(
+    results: ResultsSource, params: Params, dataset: Dataset | None, label_map: LabelMap | None = None
+) -> Detections:
     """Reads `Detections`, an [N, 7] array, a table, records, or a path or bytes of JSON, JSON Lines or Parquet.
 
     Records may be wrapped as a dataset's annotations, or be those of a COCO object. A path may also be a folder of
@@ -104,9 +106,9 @@ def as_detections(results: ResultsSource, params: Params, dataset: Dataset | Non
     ):
         return _from_array(as_array(results, "results"))
     if dataset is None or dataset._before_drops is None:
-        return _from_records(results, params, dataset)
+        return _from_records(results, params, dataset, label_map)
     return _without_dropped_images(
-        _from_records(results, params, dataset._before_drops), dataset, dataset._before_drops
+        _from_records(results, params, dataset._before_drops, label_map), dataset, dataset._before_drops
     )
 
 
@@ -148,9 +150,9 @@ def _from_array(rows: Any) -> Detections:
 
 
 @stage("read results")
-def _from_records(source: Any, params: Params, dataset: Dataset | None) -> Detections:
+def _from_records(source: Any, params: Params, dataset: Dataset | None, label_map: LabelMap | None) -> Detections:
     table_name = None
-    if flat := flat_tables.as_results(source, dataset):
+    if flat := flat_tables.as_results(source, dataset, label_map):
         source, table_name = flat
     if os.path.isdir(sources.path_of(source)):
         from gpucoco.io import result_folders

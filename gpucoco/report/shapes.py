@@ -55,9 +55,7 @@ def _read_shapes(matches: Matches, results: Results) -> Iterator[tuple[NDArray[A
     is_batches = isinstance(results, list | tuple) and results and isinstance(results[0], Detections)
     sources: Any = results if is_batches else [results]
     for source in sources:
-        batch = read_results(
-            source, spec.params, spec.dataset, has_label_map=spec.label_map is not None, strict=spec.strict
-        )
+        batch = read_results(source, spec.params, spec.dataset, label_map=spec.label_map, strict=spec.strict)
         scores: Any
         if batch.source:
             image_ids, labels, scores = np.asarray(batch.image_ids), np.asarray(batch.category_ids), batch.scores

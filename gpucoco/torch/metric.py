@@ -18,12 +18,12 @@ from torchmetrics.utilities.exceptions import TorchMetricsUserError
 from gpucoco import Cells, Frame, MemoryBudget, Summary, pickling
 from gpucoco.analysis.by_cell import column_by_image
 from gpucoco.analysis.summaries import mean_of_defined, summarize_in_order
-from gpucoco.atomic import Lock
+from gpucoco.atomic import Lock, assignment
 from gpucoco.backend.arrays import never_compiled
 from gpucoco.backend.base import staying_warm
 from gpucoco.data.batches import BOX_FORMATS
 from gpucoco.data.ids import Id
-from gpucoco.data.objects import BOX_FORMAT
+from gpucoco.data.objects import BOX_FORMAT, class_names_of
 from gpucoco.errors import InvalidConfig, WarnOnce
 from gpucoco.group import ClassNames, EvaluatorGroup, FileNames
 from gpucoco.params import Params, check_choice, names_by_label, one_iou_type, sorted_caps
@@ -107,6 +107,7 @@ class MeanAveragePrecision(Metric):
     keep_inputs = False  # If true, `update` also copies its inputs to the host, for `tm_to_coco`.
     class_names = None  # Not annotated, for TorchScript.
     file_names = None
+    _object_names = None  # {label: name}, from other packages' objects
 
     def __init__(
         self,
@@ -281,6 +282,7 @@ class MeanAveragePrecision(Metric):
         super().reset()
         self._warn_once.start_epoch()
         self._inputs = []
+        vars(self).pop("_object_names", None)
         vars(self).pop("_group", None)  # Dropping the evaluators gives their memory back.
 
     def persistent(self, mode: bool = False) -> None:
@@ -332,9 +334,11 @@ class MeanAveragePrecision(Metric):
             [coco_files.as_records(entry, geometry, entry.get(BOX_FORMAT, self.box_format)) for entry in pair]
             for pair in pairs
         ]
-        keep = functools.partial(self._inputs.extend, kept)
+        also = [functools.partial(self._inputs.extend, kept)]
+        if named := class_names_of(preds, target):
+            also.append(assignment(self, "_object_names", (self._object_names or {}) | named))
         names = inputs.names(preds, target, targets)
-        self._group.update(detections, targets, names=names, adapt=self._for_evaluator, also=[keep])
+        self._group.update(detections, targets, names=names, adapt=self._for_evaluator, also=also)
 
     _for_evaluator = staticmethod(inputs.for_average)
 
@@ -395,7 +399,8 @@ class MeanAveragePrecision(Metric):
             merges = self.sync_on_compute and not self._is_synced and self.distributed_available_fn()
             group = self._group.gather(self.process_group) if merges else self._group
             positions = self._scored_images(group).values()
-            return group.analyses(name, positions, class_names=self.class_names, file_names=self.file_names)
+            class_names = self._object_names if self.class_names is None else self.class_names
+            return group.analyses(name, positions, class_names=class_names, file_names=self.file_names)
 
     def plot(self, val: Any = None, ax: Any = None) -> Any:
         """Plot one result or a sequence of them; by default, that of `compute`."""
