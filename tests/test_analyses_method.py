@@ -112,6 +112,12 @@ def test_names_change_no_figure_and_last_through_a_pickle(tmp_path):
     assert by_option.equals(tables.per_image)
 
 
+def test_micro_averaging_borrows_no_class_name():
+    pytest.importorskip("torchmetrics")
+    cells = named_run(range(11), average="micro", class_names=["cat", "dog"]).analyses()
+    assert cells.tables().per_class["category_name"].to_pylist() == ["all"]
+
+
 def test_runs_compare_whatever_their_order_and_folder(tmp_path):
     pytest.importorskip("torchmetrics")
     a = named_run(range(11), tmp_path / "here").analyses()

@@ -274,3 +274,10 @@ def test_ground_truth_keeps_its_flags_and_ids(column):
         evaluator.update(RESULTS[::2])
         runs.append((evaluator.snapshot().stats.tolist(), evaluator.tables().missed["ground_truth_id"].to_pylist()))
     assert runs[0] == runs[1]
+
+
+def test_a_column_that_arrow_cannot_hold_is_named():
+    frame = pytest.importorskip("pandas").DataFrame(TRUTH["annotations"][:2])
+    frame["segmentation"] = [[[0, 0, 5, 0, 5, 5]], {"size": [300, 400], "counts": [120_000]}]
+    with pytest.raises(InvalidAnnotation, match=r"segmentation.*Drop a column"):
+        Dataset.load(frame)

@@ -103,7 +103,7 @@ def _column(arrow: Any, batch: Any, name: str) -> Any:
 
 
 def from_memory(source: Any, name: str) -> Table:
-    with arrow_errors(name, "Drop a column that mixes kinds of values, or give the rows as records") as arrow:
+    with arrow_errors(name, "Drop a column that mixes kinds of values, such as polygons and RLEs") as arrow:
         table = arrow.table(source)
     return Table(table.column_names, len(table), lambda names, size: table.select(names).to_reader(size))
 

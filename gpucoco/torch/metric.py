@@ -400,6 +400,8 @@ class MeanAveragePrecision(Metric):
             group = self._group.gather(self.process_group) if merges else self._group
             positions = self._scored_images(group).values()
             class_names = self._object_names if self.class_names is None else self.class_names
+            if class_names and self.average == "micro":  # Its one class has the label 0.
+                class_names = {0: "all"}
             return group.analyses(name, positions, class_names=class_names, file_names=self.file_names)
 
     def plot(self, val: Any = None, ax: Any = None) -> Any:
