@@ -11,13 +11,13 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
-from gpucoco import Cells, EvalError, InvalidConfig, Params, StreamingEvaluator, distributed
+from gpucoco import Cells, InvalidConfig, Params, StreamingEvaluator, distributed
 from gpucoco.analysis.by_cell import column_by_image
 from gpucoco.analysis.summaries import class_curves
 from gpucoco.analysis.tables import per_image
@@ -85,6 +85,15 @@ def _check_task(user: object, own_task: str, task: str | None) -> None:
             f"{type(user).__name__} is for the task {own_task!r}, but this model's is {task!r}. Leave the class out, "
             "and call gpucoco.integrations.ultralytics.install() first, which picks the right one"
         )
+
+
+@contextlib.contextmanager
+def _only_warning(consequence: str) -> Iterator[None]:
+    """For work on the report, whose failure must not cost a finished training its results."""
+    try:
+        yield
+    except Exception as error:  # torch, CuPy and matplotlib each have errors of their own, as for a lack of memory.
+        LOGGER.warning(f"{consequence} ({type(error).__name__}: {error})")
 
 
 class _OfOneTask:
@@ -248,15 +257,13 @@ class DetectionValidator(_OfOneTask, Analysable, detect.DetectionValidator):  # 
         if batches is None:
             return None
         params = dataclasses.replace(self.evaluators["box"].params, retain_iou=True, error_analysis=True)
-        group = EvaluatorGroup.start(None, {self._BOX_IOU: params}, self._warn_once)
-        try:
+        with _only_warning("gpucoco's report will have no pictures"):
             with distributed.fail_together() if RANK >= 0 else contextlib.nullcontext():
+                group = EvaluatorGroup.start(None, {self._BOX_IOU: params}, self._warn_once)
                 if batches:
                     group.update(*batches.sides(), names=Names(files=batches.files))
             return group.gather() if RANK >= 0 else group
-        except EvalError as error:
-            LOGGER.warning(f"gpucoco's report will have no pictures: {error}")
-            return None
+        return None
 
     def _count_confusions(self, evaluator: StreamingEvaluator) -> None:
         """The package has a row for each predicted class. Its last row and column are the background."""
@@ -284,13 +291,9 @@ class DetectionValidator(_OfOneTask, Analysable, detect.DetectionValidator):  # 
         return super().get_stats()
 
     def _write_report(self) -> None:
-        """A finished training keeps its results even if the page cannot be made."""
         path = self.save_dir / "report.html"
-        try:
+        with _only_warning(f"gpucoco could not write {path}"):
             self.analyses(self._BOX_IOU).write_report(path, title=self.save_dir.name)
-        except (EvalError, ImportError, OSError) as error:
-            LOGGER.warning(f"gpucoco could not write {path}: {error}")
-        else:
             LOGGER.info(f"gpucoco's report is in {path}")
 
     def _count_ground_truth(self) -> None:

@@ -6,6 +6,7 @@ import importlib
 import pickle
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -110,11 +111,26 @@ def test_boxes_with_negative_sides(task, tmp_path, monkeypatch):
 
 def test_pictures_that_cannot_be_made_cost_no_result(tmp_path, monkeypatch):
     def fail():
-        raise gpucoco.EvalError("no room")
+        raise torch.cuda.OutOfMemoryError("no room")
 
     monkeypatch.setattr(integration.Batches, "_frame", lambda self: fail() if self._in_photographs else {})
     report = validate("detect", tmp_path, plots=True).save_dir / "report.html"
     assert "data:image/jpeg" not in report.read_text(encoding="utf-8")
+
+
+def test_a_report_that_cannot_be_written_costs_no_training(tmp_path):
+    settings = {"data": loop.write_dataset(tmp_path, "detect"), "project": tmp_path, "epochs": 1, "amp": False}
+    integration.install()
+    model = YOLO(loop.MODELS["detect"])
+    with (
+        loop.replaying("detect"),
+        mock.patch.object(gpucoco.Cells, "write_report", side_effect=MemoryError("no room")),
+        mock.patch.object(integration.LOGGER, "warning") as warn,
+    ):
+        results = model.train(**settings | loop.COMMON | {"plots": True})
+    assert results.box.map > 0.05
+    assert model.ckpt
+    warn.assert_any_call(f"gpucoco could not write {results.save_dir / 'report.html'} (MemoryError: no room)")
 
 
 @pytest.mark.parametrize("task", loop.NAMES)
