@@ -92,6 +92,17 @@ def test_boundary_pq_takes_the_smaller_of_two_ious(device, seed, ratio):
     assert list(ours) == expected
 
 
+@pytest.mark.parametrize("ratio", [0.03, 0.13, 0.15])
+def test_a_rim_may_be_wider_than_a_warp(device, ratio):
+    true, found = np.ones((2, 100, 257), np.int32)
+    true[:, 160:], found[:, 159:], found[:3] = 2, 2, 0
+    info = [{"id": id, "category_id": 7, "iscrowd": 0} for id in (1, 2)]
+    summary = scored(on(device, [(found, info)]), on(device, [(true, info)]), boundary=True, dilation_ratio=ratio)
+    expected = [iou for _, _, iou in boundary_matches((found, info), (true, info), ratio)]
+    assert expected
+    assert summary.counts["iou"][summary.counts["outcome"] == 0].tolist() == expected
+
+
 def test_the_default_parity_mends_a_stale_area_and_counts_every_crowd():
     ids = np.ones((1, 10), int)
     stale = [(ids, [{"id": 1, "category_id": 7}])], [(ids, [{"id": 1, "category_id": 7, "area": 1}])]

@@ -8,6 +8,7 @@ import pytest
 
 import gpucoco
 from gpucoco import Frame, InvalidAnnotation, InvalidConfig, SemanticEvaluator
+from gpucoco.backend import backend_for
 from tests.conftest import SHARED
 from tests.label_map_scenes import confusion, patches
 
@@ -66,6 +67,19 @@ def test_a_large_image_is_shared_among_threads():
     predictions, targets = scene(3, shapes=[(701, 903)])
     evaluator = SemanticEvaluator(7, ignore_label=100)
     evaluator.update(predictions, targets)
+    assert np.array_equal(evaluator.snapshot().confusion, confusion(predictions, targets, 7, 100))
+
+
+@pytest.mark.parametrize("layout", ["flattened", "two rows with gaps", "one column"])
+def test_a_long_row_is_shared_among_threads(device, layout):
+    pixels = 5 * backend_for(device).band_pixels // 2 + 2
+    sides = [side[0] for side in scene(3, shapes=[(4, pixels // 2)])]
+    if layout == "two rows with gaps":
+        predictions, targets = ([side[::2, 1:]] for side in sides)
+    else:
+        predictions, targets = ([side[:2].reshape((1, -1) if layout == "flattened" else (-1, 1))] for side in sides)
+    evaluator = SemanticEvaluator(7, ignore_label=100)
+    evaluator.update([*map(device.put, predictions)], [*map(device.put, targets)])
     assert np.array_equal(evaluator.snapshot().confusion, confusion(predictions, targets, 7, 100))
 
 

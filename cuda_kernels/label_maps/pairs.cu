@@ -112,7 +112,6 @@ const int STRETCH_PIXELS = 2048;
 template <typename KeyAt, typename Add>
 DEVICE i64 add_runs(const char* target, i64 target_size, const char* predicted, i64 predicted_size, i64 width,
                     KeyAt key_at, Add add) {
-  if (!width) return 0;
   i64 done = 0;
   i64 x = 1;
   while (x + 64 < width) {  // The last pixel's fourth byte may lie outside the array.
@@ -130,22 +129,26 @@ DEVICE i64 add_runs(const char* target, i64 target_size, const char* predicted, 
   return x;
 }
 
-// Each image is cut into `bands` of rows, and each of those is an item.
+// Each image's pixels, row after row, are cut into `bands`, and each of those is an item. A band may end within a row,
+// since flattened labels have only one.
 GROUP_KERNEL(count_label_pairs, const PixelMap* __restrict__ targets, const PixelMap* __restrict__ predictions,
              i64 has_rims, i64 bands, PairTables tables) {
   FOR_EACH_GROUP(item) {
     const i64 image = item / bands;
     const PixelMap target = targets[image];
     const PixelMap predicted = predictions[image];
-    const i64 first_row = target.height * (item % bands) / bands;
-    i64 rows = target.height * (item % bands + 1) / bands - first_row;
-    i64 width = target.width;
-    if (target.row_stride == width * target.pixel_stride && predicted.row_stride == width * predicted.pixel_stride)
-      width *= rows, rows = width > 0;
+    if (broadcast(atomic_load(&tables.entries[image])) > 1ll << (tables.bits - 1)) continue;  // It is of no use.
+    const i64 area = target.height * target.width;
+    const bool rows_adjoin = target.row_stride == target.width * target.pixel_stride &&
+                             predicted.row_stride == target.width * predicted.pixel_stride;
+    const i64 row_length = rows_adjoin ? area : target.width;
+    const i64 end = area * (item % bands + 1) / bands;
     PairCache cache = {};
-    for (i64 row = first_row; row < first_row + rows; ++row) {
-      const char* target_row = target.data + row * target.row_stride;
-      const char* predicted_row = predicted.data + row * predicted.row_stride;
+    for (i64 first = area * (item % bands) / bands, width; first < end; first += width) {
+      const i64 row = first / row_length, column = first % row_length;
+      width = minimum(row_length - column, end - first);
+      const char* target_row = target.data + row * target.row_stride + column * target.pixel_stride;
+      const char* predicted_row = predicted.data + row * predicted.row_stride + column * predicted.pixel_stride;
       const auto key_at = [&](i64 x) {
         return pair_key(counted_label(target, target_row + x * target.pixel_stride, has_rims),
                         counted_label(predicted, predicted_row + x * predicted.pixel_stride, has_rims));
