@@ -1,7 +1,10 @@
 """Label maps as PNG files, and the commands `semantic` and `panoptic`."""
 
 import json
+import struct
 import sys
+import zlib
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -61,6 +64,19 @@ def test_a_png_of_one_bit_has_labels_0_and_1():
     assert np.array_equal(gpucoco.evaluate_semantic("true", "found", 5).confusion, expected)
 
 
+@pytest.mark.parametrize(
+    ("levels", "is_doubtful"),
+    [([3, 0, 1, 2], True), ([0, 1, 4, 255], True), ([0, 1, 2, 3, 0, 0], False), ([0, 85, 170, 255], False)],
+)
+def test_a_palette_of_other_labels_is_warned_of(levels, is_doubtful):
+    image = Image.fromarray(MAPS["found"][3])
+    image.putpalette(np.repeat(levels, 3).tolist())
+    image.save("found/city/3.png")
+    with pytest.warns(gpucoco.EvalWarning, match=r"3\.png, are read by index") if is_doubtful else nullcontext():
+        summary = gpucoco.evaluate_semantic("true", "found", 5, ignore_label=255)
+    assert np.array_equal(summary.confusion, EXPECTED)
+
+
 @pytest.mark.parametrize("mode", ["RGBA", "P"])
 def test_panoptic_ids_are_colours_however_they_are_stored(mode):
     expected = gpucoco.evaluate_panoptic("gt.json", "dt.json").metrics
@@ -99,8 +115,21 @@ def test_the_panoptic_command(capsys, boundary):
         main([*command, "--require", "AP>0.1"])
 
 
-def cut_short(path):
-    Path(path).write_bytes(Path(path).read_bytes()[:50])
+def cut_short(path, length=50):
+    Path(path).write_bytes(Path(path).read_bytes()[:length])
+
+
+def save_16_bits(path, channels):
+    """As OpenCV saves uint16 [9, 14, channels], which Pillow cannot."""
+    header = struct.pack(">IIBBBBB", 14, 9, 16, {2: 4, 3: 2, 4: 6}[channels], 0, 0, 0)
+    chunks = b"IHDR" + header, b"IDAT" + zlib.compress((b"\0" + b"\0\1" * 14 * channels) * 9), b"IEND"
+    framed = (struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in chunks)
+    Path(path).write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+
+
+def save_as_transparency(path, channels):
+    labels = MAPS["found"][0]
+    Image.fromarray(np.dstack([0 * labels] * (channels - 1) + [labels])).save(path)
 
 
 def edit_json(path, change):
@@ -119,6 +148,12 @@ def edit_json(path, change):
         (SEMANTIC, lambda: Image.new("RGB", (14, 9), "red").save("found/city/0.png"), "0.png: it has colours"),
         (SEMANTIC, lambda: Image.new("L", (14, 9)).save("found/city/0.png", "JPEG"), "0.png: it is no readable PNG"),
         (SEMANTIC, lambda: cut_short("found/city/7.png"), "7.png: "),
+        (SEMANTIC, lambda: cut_short("found/city/7.png", 20), "7.png: it is no readable PNG"),
+        (SEMANTIC, lambda: save_16_bits("found/city/0.png", 2), "0.png: it has several channels of 16 bits"),
+        (SEMANTIC, lambda: save_16_bits("found/city/0.png", 3), "0.png: it has several channels of 16 bits"),
+        (PANOPTIC, lambda: save_16_bits("dt/0.png", 4), "0.png: it has several channels of 16 bits"),
+        (SEMANTIC, lambda: save_as_transparency("found/city/0.png", 2), "0.png: only its transparency varies"),
+        (SEMANTIC, lambda: save_as_transparency("found/city/0.png", 4), "0.png: only its transparency varies"),
         (SEMANTIC, lambda: Path("found").rename("lost"), "found"),
         (PANOPTIC, lambda: Path("dt").rename("lost"), "its PNGs must be in dt"),
         (PANOPTIC, lambda: Path("dt/1.png").unlink(), "1.png"),

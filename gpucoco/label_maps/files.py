@@ -6,6 +6,7 @@ import collections
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -41,11 +42,16 @@ def _open(path: Path) -> Image.Image:
 
     try:
         image = PngImagePlugin.PngImageFile(path)
-    except (SyntaxError, ValueError) as error:
+    except (OSError, SyntaxError, ValueError) as error:
+        if getattr(error, "filename", None):  # The system's own error names the file.
+            raise
         raise InvalidAnnotation(f"{path}: it is no readable PNG ({error}). Save label maps as PNG") from None
     if image.width * image.height > MOST_FILE_PIXELS:
         image.close()
         raise InvalidAnnotation(f"{path}: it has over {MOST_FILE_PIXELS:,} pixels; cut it into tiles")
+    if len(image.getbands()) > 1 and any(";16" in str(tile[3]) for tile in image.tile):  # Pillow drops the low bytes.
+        image.close()
+        raise InvalidAnnotation(f"{path}: it has several channels of 16 bits. Save it with one, or with 8 bits in each")
     return image
 
 
@@ -58,7 +64,20 @@ def _labels(image: Image.Image) -> Pixels:
         return pixels
     if image.mode != "LA" and (pixels[..., 1:3] != pixels[..., :1]).any():
         raise ValueError("it has colours, which name no classes. Save each pixel's class as its grey level or index")
-    return np.ascontiguousarray(pixels[..., 0])
+    levels = np.ascontiguousarray(pixels[..., 0])
+    if image.mode.endswith("A") and not np.ptp(levels) and np.ptp(pixels[..., -1]):
+        raise ValueError("only its transparency varies. Save each pixel's class as its grey level or index")
+    return levels
+
+
+def _has_labels_for_colours(image: Image.Image, highest: int, ignored: int | None) -> bool:
+    """Whether a palette looks as if an optimiser made it of a grey label map. Black and white prove nothing."""
+    if image.mode != "P":
+        return False
+    colours = np.array(image.getpalette(), np.int64).reshape(-1, 3)
+    levels = colours[:, 0]
+    are_labels = (colours == colours[:, :1]).all() and ((levels <= highest) | (levels == ignored)).all()
+    return bool(are_labels and ((levels != np.arange(len(levels))) & (levels > 0) & (levels < 255)).any())
 
 
 def _ids(image: Image.Image) -> Pixels:
@@ -90,7 +109,9 @@ def _each_decoded(paths: Sequence[tuple[Path, Path]], read: Callable[[Image.Imag
         for pair in paths:
             while len(running) > min(4 * threads, 64) or sum(pixels for _, pixels in running) > _DECODING_PIXELS:
                 yield running.popleft()[0].result()
-            images = [*map(_open, pair)]
+            with ExitStack() as opened_first:
+                images = [opened_first.enter_context(_open(path)) for path in pair]
+                opened_first.pop_all()  # Now they are for `_decoded` to close.
             running.append((pool.submit(_decoded, images, pair, read), sum(i.width * i.height for i in images)))
         while running:
             yield running.popleft()[0].result()
@@ -152,7 +173,22 @@ def evaluate_semantic(ground_truth: StrPath, predictions: StrPath, num_classes: 
     names = sorted(true)
     paths = [(predicted[name], true[name]) for name in names]
     ids = [*map(safe_text, names)]
-    _feed(paths, _labels, lambda batch, *sides: evaluator.update(*sides, image_ids=ids[batch]))
+    settings = evaluator.settings
+    highest = settings["num_classes"] - 1 + settings["reduce_zero_label"]
+    doubtful: list[str] = []
+
+    def read(image: Image.Image) -> Pixels:
+        labels = _labels(image)
+        if _has_labels_for_colours(image, highest, settings["ignore_label"]):
+            doubtful.append(str(getattr(image, "filename", "")))
+        return labels
+
+    _feed(paths, read, lambda batch, *sides: evaluator.update(*sides, image_ids=ids[batch]))
+    if doubtful:
+        warn(
+            f"{len(doubtful):,} file(s), such as {min(doubtful)}, are read by index, but their palettes' grey levels "
+            "could be labels too. If a PNG optimiser made those palettes, save the maps as grey again"
+        )
     fields: dict[Id, Any] = {
         id: {"file_name": id + path.suffix, "folder": id.rpartition("/")[0] or "."}
         for id, (_, path) in zip(ids, paths, strict=True)
