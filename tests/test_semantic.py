@@ -45,6 +45,13 @@ def test_maps_of_any_dtype_and_size_give_the_exact_confusion(device, dtype):
     assert np.array_equal(evaluator.snapshot().confusion, confusion(predictions, targets, 7, 100))
 
 
+def test_the_true_of_a_one_bit_image_is_label_1(device):
+    masks = np.array([[[0, 255, 255], [0, 0, 255]]], np.uint8)  # Pillow's bytes
+    evaluator = SemanticEvaluator(2, ignore_label=255)
+    evaluator.update(device.put(masks // 255), device.put(masks.view(bool)))
+    assert evaluator.snapshot().confusion.tolist() == [[3, 0], [0, 3]]
+
+
 @pytest.mark.parametrize(
     "view", [np.s_[:, ::2, ::3], np.s_[::-1, ::-1, ::-1], np.s_[:, 3:, 1:], np.s_[:, None], np.s_[:, :0]]
 )

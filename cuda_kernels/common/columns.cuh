@@ -57,6 +57,8 @@ DEVICE i64 load_integer(const char* address, i64 type) {
       return load<u32>(address);
     case UINT16:
       return load<u16>(address);
+    case BOOL:  // Pillow's true is a byte of 255.
+      return load<u8>(address) != 0;
     default:
       return load<u8>(address);
   }

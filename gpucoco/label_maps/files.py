@@ -58,8 +58,6 @@ def _open(path: Path) -> Image.Image:
 def _labels(image: Image.Image) -> Pixels:
     """Grey levels, or a palette's indices."""
     pixels = np.asarray(image)
-    if image.mode == "1":
-        return pixels.view(np.uint8) != 0  # type: ignore[no-any-return]  # Pillow's true is a byte of 255.
     if pixels.ndim == 2:
         return pixels
     if image.mode != "LA" and (pixels[..., 1:3] != pixels[..., :1]).any():
