@@ -74,3 +74,32 @@ def test_the_callback_in_a_training(package, tmp_path):
     assert list(loggers[1].keys) == plots * 2
     with pytest.raises(InvalidConfig, match=r"Module\.metric must be"):
         pl.Trainer(logger=False, callbacks=[LogMetric()], **options).validate(module, loader)
+
+
+def test_the_callback_in_a_run_without_a_local_folder(tmp_path, monkeypatch):
+    pl = pytest.importorskip("lightning.pytorch")
+    from gpucoco.integrations.lightning import LogMetric
+    from gpucoco.torch import MeanAveragePrecision
+    from tests.torch_scenes import metric_inputs
+
+    class Module(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.metric = MeanAveragePrecision()
+
+        def validation_step(self, batch):
+            self.metric.update(*metric_inputs(8, images=6))
+
+    def saved(**options):
+        trainer = pl.Trainer(callbacks=[LogMetric()], accelerator="cpu", enable_progress_bar=False, **options)
+        assert "val/AP" in trainer.validate(Module(), [0], verbose=False)[0]
+        return sorted(path.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("*.png"))
+
+    monkeypatch.chdir(tmp_path)
+    charts = ["plots/val/classes.png", "plots/val/thresholds.png"]
+    assert saved(fast_dev_run=True) == []
+    for _ in range(2):
+        assert saved(logger=False, default_root_dir=f"memory://{tmp_path.name}") == []
+    memory = importlib.import_module("fsspec").filesystem("memory")
+    assert memory.find(f"/{tmp_path.name}") == [f"/{tmp_path.name}/{name}" for name in charts]
+    assert saved(logger=pl.loggers.logger.DummyLogger()) == charts  # Like MLflow's with a server, it has no folder.

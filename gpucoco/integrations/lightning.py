@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.util
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -72,10 +75,25 @@ class LogMetric(*_CALLBACKS):  # type: ignore[misc]
             cells = metric.analyses(iou_type)
             # Every rank has the figures of all, so Lightning has nothing to reduce.
             module.log_dict(cells.flat_metrics(prefix), rank_zero_only=True)
-            folder = trainer.log_dir  # Every rank must ask for it.
-            if self.plots and trainer.is_global_zero and len(cells.tables(["per_class"]).per_class):
-                _log_plots(trainer, cells, metric.error_analysis, prefix, Path(folder, "plots"))
+            # Every rank must ask for the folder. A logger that writes to a server has none.
+            folder = trainer.log_dir or trainer.default_root_dir
+            draws = self.plots and trainer.is_global_zero and not trainer.fast_dev_run
+            if draws and len(cells.tables(["per_class"]).per_class):
+                with _local(f"{folder}/plots") as local:
+                    _log_plots(trainer, cells, metric.error_analysis, prefix, local)
         metric._group.release_scratch()
+
+
+@contextlib.contextmanager
+def _local(folder: str) -> Iterator[Path]:
+    """The folder itself, or for a URL such as s3://bucket/run a temporary one, whose files are then sent there."""
+    if "://" not in folder:
+        yield Path(folder)
+        return
+    system, remote = importlib.import_module("fsspec.core").url_to_fs(folder)  # Lightning depends on it.
+    with tempfile.TemporaryDirectory() as local:
+        yield Path(local)
+        system.put(f"{local}/", f"{remote}/", recursive=True)
 
 
 def _log_plots(trainer: Any, cells: Cells, has_errors: bool, prefix: str, folder: Path) -> None:
