@@ -57,6 +57,12 @@ def test_each_kind_of_png_gives_the_same_counts(saved):
     assert summary.image_ids[:2] == ["city/0", "city/1"]
 
 
+def test_a_folder_is_read_once_whatever_links_to_it():
+    for side in MAPS:
+        Path(side, "city", "again").symlink_to("..")
+    assert np.array_equal(gpucoco.evaluate_semantic("true", "found", 5).confusion, EXPECTED)
+
+
 def test_a_png_of_one_bit_has_labels_0_and_1():
     for number, labels in enumerate(MAPS["found"]):
         Image.fromarray(labels > 1).save(f"found/city/{number}.png")

@@ -18,6 +18,7 @@ from gpucoco.backend.cpu import thread_count
 from gpucoco.data.ids import Id, Ids, plain_id
 from gpucoco.data.names import safe_text
 from gpucoco.errors import InvalidAnnotation, InvalidConfig, warn
+from gpucoco.io.folders import Folder
 from gpucoco.io.sources import opened
 from gpucoco.label_maps.panoptic import PanopticEvaluator, PanopticSummary
 from gpucoco.label_maps.segments import Segments
@@ -133,21 +134,15 @@ def _feed(
 
 
 def _pngs(folder: Path) -> dict[str, Path]:
-    """By their path within the folder, without the suffix. Hidden files and folders are no part of a dataset."""
-
-    def refuse(error: OSError) -> None:
-        raise error
-
-    found: dict[str, Path] = {}
-    others = []
-    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith(".") and name != "__MACOSX"]
-        for path in (Path(parent, name) for name in sorted(names) if not name.startswith(".")):
-            if path.suffix.lower() == ".png":
-                if (first := found.setdefault(path.relative_to(folder).as_posix()[:-4], path)) is not path:
-                    raise InvalidAnnotation(f"{first} and {path} have the same name; remove one")
-            elif path.name.lower() not in ("thumbs.db", "desktop.ini"):
-                others.append(path)
+    """By their path within the folder, without the suffix."""
+    top = Folder(os.fspath(folder))
+    found = {name: Path(path) for name, path in top.all_files("png").items()}
+    files = (Path(path) for each in top.tree for paths in each.by_suffix.values() for path in paths.values())
+    others = [
+        path
+        for path in files
+        if path.suffix.lower() != ".png" and path.name.lower() not in ("thumbs.db", "desktop.ini")
+    ]
     if not found:
         raise InvalidAnnotation(f"{folder}: it has no PNG files. Save each image's label map as one")
     if others:
