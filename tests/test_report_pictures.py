@@ -180,7 +180,7 @@ def test_crops_show_the_mistake_that_their_gallery_names(tmp_path):
     assert galleries["label-1"][0]["note"] == "#1, annotation 101"
 
 
-@pytest.mark.parametrize("stored", ["as it is", "halved", "turned", "16 bits", "without a size"])
+@pytest.mark.parametrize("stored", ["as it is", "halved", "turned", "16 bits", "without a size", "JPEG2000", "AVIF"])
 def test_a_picture_has_the_pixels_of_its_window(tmp_path, stored):
     truth, results = picture_scene(tmp_path, images=1, sloppiness=3)
     upright = Image.open(tmp_path / "0001.png").convert("L")
@@ -194,6 +194,8 @@ def test_a_picture_has_the_pixels_of_its_window(tmp_path, stored):
         upright.transpose(Image.ROTATE_90).save(file, "JPEG", exif=exif)
     elif stored == "16 bits":
         Image.fromarray(np.asarray(upright, np.uint16) * 200).save(file)
+    elif stored in ("JPEG2000", "AVIF"):
+        upright.save(file, stored)
     elif stored == "without a size":
         del truth["images"][0]["width"], truth["images"][0]["height"]
     galleries = galleries_of(drawable(truth, results), tmp_path, images=tmp_path)

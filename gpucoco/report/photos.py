@@ -24,7 +24,8 @@ from gpucoco.io.descriptions import Description
 FileNames: TypeAlias = Mapping[Id, str | os.PathLike[str]]
 Window = tuple[float, float, float, float]  # x, y, width and height, in the annotations' pixels.
 
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF")  # Some of Pillow's other readers start programs.
+# Some of Pillow's other readers start programs. The last two need a recent Pillow or a plugin.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "JPEG2000", "AVIF", "HEIF")
 _SUFFIXES = (".jpg", ".png", ".jpeg", ".tif", ".bmp")
 _PROBED_IMAGES = 5
 
@@ -157,8 +158,9 @@ class Photo:
         with warnings.catch_warnings(), contextlib.ExitStack() as stack:
             warnings.simplefilter("ignore")
             file = None
+            formats = [name for name in _FORMATS if name in Image.registered_extensions().values()]
             with contextlib.suppress(Exception):
-                file = stack.enter_context(Image.open(self._path, formats=_FORMATS)) if self._path else None
+                file = stack.enter_context(Image.open(self._path, formats=formats)) if self._path else None
             with contextlib.suppress(Exception):
                 yield file
 
