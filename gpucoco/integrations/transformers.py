@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
@@ -206,6 +207,15 @@ class DetectionTrainer(Analysable, _ScoringTrainer):
         self._mask_family = _mask_family(self.model)
         if not self._mask_family and not hasattr(self.processing_class, "post_process_object_detection"):
             raise InvalidConfig("DetectionTrainer needs the detector's image processor as processing_class")
+
+    def evaluation_loop(self, dataloader: torch.utils.data.DataLoader[Any], *args: Any, **kwargs: Any) -> Any:
+        """`Trainer`'s loop, whose metrics gain the mAP."""
+        if isinstance(dataloader, importlib.import_module("accelerate.data_loader").DataLoaderDispatcher):
+            raise InvalidConfig(
+                "accelerate dispatches these batches, as it does for an iterable dataset, and so cuts each image's "
+                'labels to the batch size. Give TrainingArguments accelerator_config={"dispatch_batches": False}'
+            )
+        return super().evaluation_loop(dataloader, *args, **kwargs)
 
     def _start_scoring(self) -> None:
         kept: dict[str, Any] = {"retain_iou": self.retain_iou, "error_analysis": self.error_analysis}

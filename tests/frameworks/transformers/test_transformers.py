@@ -43,6 +43,17 @@ def test_short_last_batches(tmp_path):
     loop.compare_at_each_length(loop.trainer(DetectionTrainer, tmp_path, None))
 
 
+def test_an_iterable_dataset(tmp_path):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(range(21))
+
+    with pytest.raises(InvalidConfig, match="dispatch_batches"):
+        loop.trainer(DetectionTrainer, tmp_path, None).evaluate(Stream())
+    trainer = loop.trainer(DetectionTrainer, tmp_path, None, accelerator_config={"dispatch_batches": False})
+    assert loop.figures(trainer.evaluate(Stream())) == loop.stock_metrics([(loop.LOGITS, loop.BOXES, loop.LABELS)])
+
+
 def test_two_ranks(tmp_path):
     torchrun(2, "-m", "tests.frameworks.transformers.loop", tmp_path)
 
