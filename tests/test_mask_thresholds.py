@@ -61,12 +61,13 @@ def test_an_integer_mask_has_one_value_besides_zero(device, dtype, layout):
     masks = LAYOUTS[layout](masks)
     assert exact_matches(device, masks, masks != 0).all()
     highest_bit = np.array(1, dtype) << np.array(8 * masks.itemsize - 1, dtype)
+    odd_at_the_top = highest_bit | np.array(3, dtype)
     for row, column, value in (
         (3, 5, 2),
-        (31, 15, highest_bit | 3),
+        (31, 15, odd_at_the_top),
         (39, 29, 7),
         (69, -1, 1),
-        (0, 40, highest_bit | 3),
+        (0, 40, odd_at_the_top),
     ):
         odd = masks.copy("K")
         odd[1, row, column] = value
