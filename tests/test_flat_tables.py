@@ -221,6 +221,9 @@ def test_hugging_face(as_lists, tmp_path):
     assert list(dataset.file_names) == [image["file_name"] for image in TRUTH["images"]]
     results = [result | {"category_id": label[result["category_id"]]} for result in RESULTS]
     assert stats(dataset, results) == EXPECTED
+    with pytest.raises(InvalidAnnotation, match="Pass its to_pandas"):
+        evaluate(dataset, datasets.Dataset.from_list(results))
+    assert stats(dataset, datasets.Dataset.from_list(results).to_pandas()) == EXPECTED
     source.with_format(None).to_parquet(tmp_path / "test.parquet")
     assert stats(Dataset.load(tmp_path / "test.parquet", box_format="xyxy"), results) == EXPECTED
 

@@ -299,12 +299,16 @@ def _further(table: Table, where: str) -> dict[str, Any]:
     return _whole(table, [name for name in ("segmentation", "keypoints", "corners") if name in table.names], where)
 
 
+def is_hugging_face(source: object) -> bool:
+    return hasattr(source, "features") and hasattr(source, "with_format")
+
+
 def as_ground_truth(source: Any, split: str | None, box_format: str | None) -> tuple[dict[str, Any], str] | None:
     """COCO's document, and what to call it. None if the source is no table."""
     if hasattr(source, "column_names") and isinstance(source, Mapping):  # a DatasetDict
         check_choice("split", split, tuple(source))
         source, split = source[split], None
-    if hasattr(source, "features") and hasattr(source, "with_format"):
+    if is_hugging_face(source):
         _check_options(split, box_format)
         return _from_hugging_face(source, box_format), "ground truth"
     how = worded("Say which with box_format in Dataset.load", "Say which with --gt-box-format")

@@ -101,6 +101,8 @@ def as_detections(
     """
     if isinstance(results, Detections):
         return results
+    if flat_tables.is_hugging_face(results):
+        raise InvalidAnnotation("results: a Hugging Face dataset is read only as ground truth. Pass its to_pandas()")
     if (hasattr(results, "shape") or hasattr(results, "__dlpack__")) and not (
         isinstance(results, memoryview) or arrow_tables.is_table(results)
     ):
