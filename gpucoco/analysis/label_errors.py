@@ -112,7 +112,7 @@ def find_label_errors(everything: Matches, min_score: MinScore = "best") -> dict
     def of_label(values: NDArray[Any]) -> ArrowColumn:
         return arrow_column(values).take(arrow_column(about, about < 0))
 
-    kind = np.where(about < 0, 0, np.where(np.append(gts.category, -1)[about] != category[rows], 1, 2))
+    kind = np.where(about < 0, 0, np.where(np.append(gts.category, np.int32(-1))[about] != category[rows], 1, 2))
     classes = classes_of(matches)
     image = own["image"][rows]
     return {
@@ -122,7 +122,7 @@ def find_label_errors(everything: Matches, min_score: MinScore = "best") -> dict
         "image_id": matches.images.array[image],
         "ground_truth_id": of_label(store.gt_ids()),
         **{
-            name: column.take(arrow_column(np.append(gts.category, 0)[about], about < 0))
+            name: column.take(arrow_column(np.append(gts.category, np.int32(0))[about], about < 0))
             for name, column in classes.repeated(np.arange(len(classes.ids))).items()
         },
         **{f"suggested_{name}": column for name, column in classes.repeated(category[rows]).items()},

@@ -138,9 +138,9 @@ class Fields:
         image = np.arange(len(self._images), dtype=np.int32)
         if of_annotations:
             dataset = self._needs_dataset()
-            image = np.append(self._images.find(dataset.images.array), -1).astype(np.int32)[dataset.image]
+            image = np.append(self._images.find(dataset.images.array), np.int32(-1))[dataset.image]
             if categories is not None:
-                image[np.append(categories.find(dataset.categories.array), -1)[dataset.category] < 0] = -1
+                image[np.append(categories.find(dataset.categories.array), np.int32(-1))[dataset.category] < 0] = -1
         items = np.flatnonzero(np.isin(image, scored)).astype(np.int32)
         columns, ranks = [], []
         for name, (values, is_theirs) in zip(names, read, strict=True):
