@@ -70,7 +70,8 @@ def main() -> int:
         parser.error(f"no such framework: {', '.join(sorted(unknown))}")
 
     search_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | OFFLINE | {"PYTHONPATH": search_path}
+    # A shared package's pytest plugin may be missing from the older release that a framework puts before it.
+    environment = os.environ | OFFLINE | {"PYTHONPATH": search_path, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     failed = []
     for name in arguments.names or known:
         start = time.monotonic()
