@@ -33,7 +33,7 @@ def draw_column(axes, measurements, height):
             if goal.target:
                 axes.vlines(goal.target, place - 0.45, place + 0.45, color="black", linewidth=1)
             label = f"{goal.ratio:.1f}" + " cold" * (measurement.fastest_peer in measurement.cold)
-            axes.text(1.1 * max(end, goal.target or 1), place, label, fontsize=7, va="center")
+            axes.text(1.1 * max(end, goal.target or 1, 1), place, label, fontsize=7, va="center")
             if ours == OURS:
                 labels[place] = measurement.name
             place += 1
