@@ -195,6 +195,8 @@ def test_a_picture_has_the_pixels_of_its_window(tmp_path, stored):
     elif stored == "16 bits":
         Image.fromarray(np.asarray(upright, np.uint16) * 200).save(file)
     elif stored in ("JPEG2000", "AVIF"):
+        if stored not in Image.registered_extensions().values():
+            pytest.skip(f"this Pillow has no {stored}")
         upright.save(file, stored)
     elif stored == "without a size":
         del truth["images"][0]["width"], truth["images"][0]["height"]
